@@ -10,9 +10,9 @@ pub struct Arguments {
 }
 
 pub fn drain(arguments: Arguments) -> anyhow::Result<()> {
-    super::block_on(async { arguments.choice.find().await?.tell(&Request::Drain).await })
+    super::block_on_sockets(async { arguments.choice.find().await?.tell(&Request::Drain).await })
 }
 
 pub fn undrain(arguments: Arguments) -> anyhow::Result<()> {
-    super::block_on(async { arguments.choice.find().await?.tell(&Request::Undrain).await })
+    super::block_on_sockets(async { arguments.choice.find().await?.tell(&Request::Undrain).await })
 }

@@ -18,8 +18,11 @@ mod wait;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
 
 use anstyle::AnsiColor;
+use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
 use crate::config::Mistake;
@@ -100,8 +103,24 @@ fn warn(message: impl std::fmt::Display) {
 }
 
 /// Runs a command's work on this thread. What is still blocked at its end, such as a name lookup, is abandoned.
+///
+/// Tokio panics if it cannot start a thread for blocking work and has none. So one is started now and kept, and
+/// work waits for it whenever the system refuses more.
 fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let trial = thread::Builder::new().spawn(|| ()).map_err(|error| {
+        anyhow!("cannot start a thread: {error}\n  Raise the limit on processes (TasksMax, pids.max or ulimit -u).")
+    })?;
+    let _ = trial.join();
+    block_on_sockets(async {
+        tokio::task::spawn_blocking(|| ()).await?;
+        work.await
+    })
+}
+
+/// Like [`block_on`], for work that only uses sockets and timers. It needs no second thread.
+fn block_on_sockets<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().thread_keep_alive(Duration::MAX).enable_all().build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     outcome

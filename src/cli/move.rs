@@ -17,7 +17,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    super::block_on(async {
+    super::block_on_sockets(async {
         if arguments.rebalance {
             return rebalance().await;
         }

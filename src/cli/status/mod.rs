@@ -51,7 +51,7 @@ impl Document {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    super::block_on(async {
+    super::block_on_sockets(async {
         if arguments.watch {
             return watch(&arguments).await;
         }
