@@ -12,7 +12,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::group::{self, Handover, Parting, SetupError, Shared};
+use super::group::{self, Handover, Parting, ReservedThreads, SetupError, Shared};
 use super::http::Listeners;
 use super::parts::Parts;
 use super::running::{Drains, Roster};
@@ -41,8 +41,8 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let hangup = signal(SignalKind::hangup())?;
 
     let (events, mut inbox) = mpsc::channel(1);
-    let _reader = Task::spawn(read_again(hangup, sources, loaded.names.clone(), events.clone()));
-    let mut supervisor = Supervisor::new(loaded, events);
+    let mut supervisor = Supervisor::new(loaded, events.clone());
+    let _reader = Task::spawn(read_again(hangup, sources, supervisor.names.subscribe(), events));
     let _watchdog = Task::spawn(systemd::feed_watchdog(supervisor.roster.subscribe()));
     let _desk = Task::spawn(control::serve_process(supervisor.roster.subscribe(), supervisor.description.subscribe()));
 
@@ -58,7 +58,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
                 _ = show.recv() => supervisor.description.borrow().lines().for_each(|line| info!("in effect: {line}")),
                 Some(event) = inbox.recv() => match event {
                     Event::Turn(lead, turn) => supervisor.take_turn(lead, turn).await?,
-                    Event::Read(read) => supervisor.reload(*read).await?,
+                    Event::Read { read, changed_name } => supervisor.reload(*read, changed_name).await?,
                 },
             }
         }
@@ -72,37 +72,40 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
 enum Event {
     /// The instance that this one was a spare for, in the group with this lead VIP, has made way.
     Turn(IpAddr, Turn),
-    Read(Box<Result<Loaded, Mistake>>),
+    /// The settings were read again, because of this DNS name or else on SIGHUP.
+    Read { read: Box<Result<Loaded, Mistake>>, changed_name: Option<Name> },
 }
 
-/// Reads the settings again on SIGHUP, and when a VIP's DNS name has new addresses.
-async fn read_again(mut hangup: Signal, sources: Sources, mut names: Vec<Name>, events: mpsc::Sender<Event>) {
+/// Reads the settings again on SIGHUP, and for as long as a VIP's DNS name has other addresses than those in force.
+async fn read_again(
+    mut hangup: Signal,
+    sources: Sources,
+    mut in_force: watch::Receiver<Vec<Name>>,
+    events: mpsc::Sender<Event>,
+) {
     loop {
-        tokio::select! {
-            _ = hangup.recv() => {}
-            () = until_one_changes(&mut names) => {}
-        }
+        let names = in_force.borrow_and_update().clone();
+        let changed_name = tokio::select! {
+            _ = hangup.recv() => None,
+            Ok(()) = in_force.changed() => continue,
+            name = until_one_changes(&names) => Some(name),
+        };
         systemd::reloading();
         let sources = sources.clone();
         let Ok(read) = spawn_blocking(move || sources.load()).await else { return };
-        if let Ok(loaded) = &read {
-            names.clone_from(&loaded.names);
-        }
-        let _ = events.send(Event::Read(read.into())).await;
+        let _ = events.send(Event::Read { read: read.into(), changed_name }).await;
     }
 }
 
-async fn until_one_changes(names: &mut [Name]) {
+async fn until_one_changes(names: &[Name]) -> Name {
     if names.is_empty() {
         return std::future::pending().await;
     }
     loop {
         sleep(LOOK_UP_EVERY).await;
-        for name in &mut *names {
-            let mut fresh = name.clone();
-            if let Ok(Some(fresh)) = spawn_blocking(move || fresh.refresh().then_some(fresh)).await {
-                *name = fresh;
-                return info!("{} now stands for {:?}", name.text, name.addresses);
+        for mut name in names.iter().cloned() {
+            if let Ok(Some(changed)) = spawn_blocking(move || name.refresh().then_some(name)).await {
+                return changed;
             }
         }
     }
@@ -111,6 +114,10 @@ async fn until_one_changes(names: &mut [Name]) {
 struct Supervisor {
     settings: Settings,
     description: watch::Sender<String>,
+    /// The VIPs' DNS names, with the addresses that the running settings have for them.
+    names: watch::Sender<Vec<Name>>,
+    /// The last change of a DNS name that was logged, so that the retries of its reload log nothing more.
+    changed_name: Option<Name>,
     host: Host,
     /// Each group is in one of these two, by its lead VIP.
     seats: BTreeMap<IpAddr, Seat>,
@@ -139,6 +146,8 @@ impl Supervisor {
             host: host(&loaded.settings, &description),
             settings: loaded.settings.clone(),
             description,
+            names: watch::Sender::new(loaded.names.clone()),
+            changed_name: None,
             seats: BTreeMap::new(),
             waiting: BTreeMap::new(),
             last_hooks: JoinSet::new(),
@@ -164,12 +173,13 @@ impl Supervisor {
     /// Starts each group that is not running, or waits as its spare.
     async fn fill_seats(&mut self, drains: &Drains) -> Result<(), SetupError> {
         let mut outcome = Ok(());
-        for group in self.settings.groups.clone() {
+        let is_started = |lead| self.seats.contains_key(&lead) || self.waiting.contains_key(&lead);
+        let groups = self.settings.groups.iter().filter(|group| !is_started(group.election.vips[0]));
+        // Any user can take a socket's name and so delay its claim. These delays must not add up.
+        let claims = groups.map(async |group| (group.clone(), spare::claim(&group.name, group.election.vips[0]).await));
+        for (group, claim) in join_all(claims).await {
             let lead = group.election.vips[0];
-            if self.seats.contains_key(&lead) || self.waiting.contains_key(&lead) {
-                continue;
-            }
-            match spare::claim(&group.name, lead).await {
+            match claim {
                 Claim::Won(listener) => {
                     let handover = Handover { inheritance: None, drained: drains.cover(&group) };
                     let taken = Seat::take(Arc::new(group), &self.host, listener, handover).await;
@@ -198,9 +208,15 @@ impl Supervisor {
     }
 
     /// Fails only if a group that was running can be started with neither its new settings nor its old.
-    async fn reload(&mut self, read: Result<Loaded, Mistake>) -> Result<(), SetupError> {
-        let Loaded { settings, warnings, description, .. } = match self.vet(read).await {
-            Ok(loaded) => loaded,
+    async fn reload(&mut self, read: Result<Loaded, Mistake>, changed_name: Option<Name>) -> Result<(), SetupError> {
+        let is_retry = changed_name.is_some() && changed_name == self.changed_name;
+        if let Some(name) = changed_name.filter(|_| !is_retry) {
+            info!("{} now stands for {:?}", name.text, name.addresses);
+            self.changed_name = Some(name);
+        }
+        let (Loaded { settings, warnings, description, names, .. }, _threads) = match self.vet(read).await {
+            Ok(vetted) => vetted,
+            Err(_) if is_retry => return Ok(()),
             Err(why) => {
                 error!("not reloaded, and the running settings stay in force: {why}");
                 return Ok(());
@@ -208,6 +224,8 @@ impl Supervisor {
         };
         let old = std::mem::replace(&mut self.settings, settings);
         self.description.send_replace(description);
+        self.names.send_replace(names);
+        self.changed_name = None;
         logging::set_level(self.settings.log.level);
         warnings.iter().for_each(|warning| warn!("{warning}"));
         if self.settings.log.format != old.log.format {
@@ -237,7 +255,7 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn vet(&self, read: Result<Loaded, Mistake>) -> Result<Loaded, String> {
+    async fn vet(&self, read: Result<Loaded, Mistake>) -> Result<(Loaded, ReservedThreads), String> {
         let loaded = read.map_err(one_line)?;
         let own: Vec<IpAddr> = self.seats.keys().copied().collect();
         for group in loaded.settings.groups.iter().filter(|group| !self.settings.groups.contains(group)) {
@@ -245,7 +263,21 @@ impl Supervisor {
             overlap::refuse(group, &own).await.map_err(one_line)?;
         }
         loaded.settings.services.iter().try_for_each(services::verify).map_err(one_line)?;
-        Ok(loaded)
+        let threads = ReservedThreads::new(self.threads_needed(&loaded.settings)).map_err(|error| {
+            format!("cannot start a thread: {error}. Raise the limit on processes (TasksMax, pids.max), and reload.")
+        })?;
+        Ok((loaded, threads))
+    }
+
+    /// How many groups a reload to these settings would start, or start again.
+    fn threads_needed(&self, new: &Settings) -> usize {
+        let old = &self.settings;
+        let all = (&old.node_name, old.peer_port) != (&new.node_name, new.peer_port);
+        let runs_as_it_is = |group: &Group| match self.seats.get(&group.election.vips[0]) {
+            Some(seat) => !all && *seat.running().settings == *group,
+            None => self.waiting.contains_key(&group.election.vips[0]) && old.groups.contains(group),
+        };
+        new.groups.iter().filter(|group| !runs_as_it_is(group)).count()
     }
 
     /// Restarts in place the groups whose settings have changed, or `all`.

@@ -92,6 +92,8 @@ pub struct Routed {
     /// A holder that is drained or stopping announces until then.
     parting_until: Option<BootTime>,
     announcing_since: Option<BootTime>,
+    /// This node began to announce before the store had elected anybody, so others may have done so too.
+    unelected: bool,
     /// The routers have been given this run's first word, either way.
     spoken: bool,
     refresh_at: BootTime,
@@ -117,6 +119,7 @@ impl Routed {
             stop: None,
             parting_until: None,
             announcing_since: None,
+            unelected: false,
             spoken: false,
             refresh_at: now,
             release_at: (start != Start::Clean).then_some(now),
@@ -295,7 +298,10 @@ impl Routed {
                 _ => (now, Gain::NoneElected),
             };
             (self.announcing_since, self.spoken, self.start) = (Some(since), true, Start::Clean);
+            self.unelected = gain == Gain::NoneElected;
             actions.push(Action::Tell(Change::Gained(gain)));
+        } else if self.lease.is_mine() && mem::take(&mut self.unelected) {
+            actions.push(Action::Tell(Change::RivalYielded));
         }
     }
 

@@ -10,6 +10,8 @@ use super::{BootTime, LinkState, Mac, Node, Readiness, Report, Role, VipIndex};
 pub enum Change {
     Gained(Gain),
     Lost(Loss),
+    /// Another node held the VIP at the same time, or may have, and this one is still the holder.
+    RivalYielded,
     /// Another vipd node is now the holder.
     Following(Node),
     /// This standby is not taking a VIP that no vipd daemon holds.

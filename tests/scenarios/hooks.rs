@@ -5,6 +5,103 @@ use std::fs;
 use crate::commands::wait_until_acquainted;
 use crate::lab::*;
 
+/// Appends each event to the file `NODE.events`.
+pub const RECORD: [&str; 2] = ["--on-change", "sh -c 'echo $VIPD_EVENT >> $VIPD_NODE_NAME.events'"];
+
+/// The events that the node's hook has been told so far, apart by spaces.
+pub fn events(lab: &Lab, node: &Host) -> String {
+    let text = fs::read_to_string(lab.path(&format!("{node}.events"))).unwrap_or_default();
+    Vec::from_iter(text.lines()).join(" ")
+}
+
+#[track_caller]
+pub fn wait_for_events(lab: &Lab, node: &Host, expected: &str) {
+    wait_until(&format!("the hook on {node} was told: {expected}"), || events(lab, node) == expected);
+}
+
+fn held_by_a() -> (Lab, Host, Host) {
+    let lab = Lab::with_nodes(["a", "b"]).flags(RECORD).build();
+    let [a, b] = lab.each_node();
+    a.start();
+    wait_for_events(&lab, &a, "gained");
+    b.start();
+    wait_for_events(&lab, &b, "lost");
+    wait_until_acquainted(&lab, &a);
+    (lab, a, b)
+}
+
+#[test]
+fn a_holder_that_crashes_and_returns_as_a_standby_is_told_lost() {
+    let (lab, a, b) = held_by_a();
+    a.power_off();
+    wait_for_events(&lab, &b, "lost gained");
+    a.power_on();
+    a.start();
+    wait_for_events(&lab, &a, "gained lost");
+
+    b.kill();
+    wait_for_events(&lab, &a, "gained lost gained");
+    b.start();
+    wait_for_events(&lab, &b, "lost gained lost");
+}
+
+#[test]
+fn a_holder_that_is_killed_and_adopts_its_address_is_never_told_lost() {
+    let lab = Lab::with_nodes(["a"]).flags(RECORD).start();
+    let a = lab.wait_for_holder();
+    wait_for_events(&lab, &a, "gained");
+    a.kill();
+    a.start();
+    wait_for_events(&lab, &a, "gained gained");
+}
+
+#[test]
+fn the_winner_of_two_holders_is_told_gained_again() {
+    let (lab, a, b) = held_by_a();
+    lab.partition([&a], [&b]);
+    wait_for_events(&lab, &b, "lost gained");
+    lab.heal();
+    wait_for_events(&lab, &b, "lost gained lost");
+    wait_for_events(&lab, &a, "gained gained");
+}
+
+#[test]
+fn a_reload_tells_a_new_command_the_state_and_repeats_nothing_to_the_old_one() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    let file = lab.write("vipd.yaml", "");
+    a.start_with(["--config", &file]);
+    lab.wait_until_held_by(&a);
+    b.start_with(["--config", &file]);
+    b.wait_until_following(&a);
+
+    for priority in [101, 102] {
+        lab.write("vipd.yaml", format!("on-change: {}\npriority: {priority}", RECORD[1]));
+        for node in [&a, &b] {
+            node.daemon().signal(Signal::HUP);
+            wait_until("the reload applies", || node.status()["groups"][0]["nodes"][0]["priority"] == priority);
+            wait_until("the holder is known", || node.status()["groups"][0]["holder"]["name"] == "a");
+        }
+    }
+    assert!(b.terminate().success() && a.terminate().success());
+    assert_eq!([events(&lab, &a), events(&lab, &b)], ["gained lost", "lost"]);
+}
+
+#[test]
+fn a_node_of_a_group_in_a_routing_table_is_told_its_state_at_the_start() {
+    let flags = ["--route-table=198", "--check=exec:test ! -e down", "--check-interval=200ms"];
+    let lab = Lab::with_nodes(["a"]).vips([[203, 0, 113, 1].into()]).flags(flags).ask_every(secs(60)).build();
+    let [a] = lab.each_node();
+    a.start_with(RECORD);
+    wait_for_events(&lab, &a, "gained");
+    a.kill();
+    let down = lab.write("down", "");
+    a.start_with(RECORD);
+    wait_for_events(&lab, &a, "gained lost");
+    fs::remove_file(down).unwrap();
+    wait_for_events(&lab, &a, "gained lost gained");
+}
+
 #[test]
 fn hooks_run_in_order_and_the_last_ends_before_the_daemon_does() {
     let lab = Lab::with_nodes(["a", "b"]).build();

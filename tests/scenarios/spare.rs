@@ -5,6 +5,7 @@ use std::time::Instant;
 use serde_json::json;
 
 use crate::commands::{assert_fails, group, wait_until_acquainted};
+use crate::hooks::{RECORD, events};
 use crate::lab::*;
 use crate::monitoring::{get, wait_for_metric};
 
@@ -29,7 +30,7 @@ fn start_spare(node: &Host) -> Process {
 
 #[test]
 fn a_spare_takes_over_with_the_address_left_on_the_link() {
-    let (lab, a, _) = held_by_a(&["--metrics-address", ":2112", "--on-change", "sh -c 'echo $VIPD_EVENT >> events'"]);
+    let (lab, a, _) = held_by_a(&["--metrics-address", ":2112", RECORD[0], RECORD[1]]);
     let first = a.daemon();
     let spare = start_spare(&a);
     a.wait_for_status("waits to take over");
@@ -46,7 +47,7 @@ fn a_spare_takes_over_with_the_address_left_on_the_link() {
     wait_until_acquainted(&lab, &a);
     wait_for_metric(&a, &format!("vipd_holder{{group=\"{VIP}\"}} 1"));
     assert!(!spare.log().contains("WARN"), "{}", spare.log());
-    assert_eq!(std::fs::read_to_string(lab.path("events")).unwrap(), "gained\n");
+    assert_eq!(events(&lab, &a), "gained");
 }
 
 #[test]

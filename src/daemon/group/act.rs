@@ -6,7 +6,7 @@ use std::time::Duration;
 use tracing::{Span, debug, info};
 
 use super::runner::Runner;
-use crate::election::{Action, BootTime, Event, StoreEvent};
+use crate::election::{Action, BootTime, Change, Event, StoreEvent};
 use crate::link::{self, Announcer, Reach};
 use crate::sys::boot_time;
 
@@ -21,6 +21,12 @@ const TAKE_WITHIN: Duration = Duration::from_millis(50);
 struct Setback {
     /// The VIPs are not all on their links, and the election must be told.
     report: Option<Event>,
+}
+
+impl Setback {
+    fn is_off_the_link(&self) -> bool {
+        matches!(self.report, Some(Event::AddressRefused | Event::RefreshLate))
+    }
 }
 
 impl Runner {
@@ -50,12 +56,16 @@ impl Runner {
         }
         for action in actions {
             match *action {
+                Action::Tell(Change::Gained(_) | Change::Restored) if setback.is_off_the_link() => {}
                 Action::Tell(change) => {
                     self.journal.change(change, self.links.lead_name(), Some(&self.peers), boot_time())
                 }
                 Action::ResetConnections => self.reset_connections(),
                 _ => {}
             }
+        }
+        if actions.contains(&Action::Release) {
+            self.journal.standing_by();
         }
         setback.report
     }
@@ -143,7 +153,10 @@ mod in_a_namespace {
     use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
     use super::super::bench::plain_runner;
+    use super::super::journal::Journal;
+    use super::super::{HookEvent, Transition};
     use super::*;
+    use crate::election::Loss;
     use crate::sandbox::{self, PATIENCE, ip};
 
     fn allow_changes(allowed: bool) {
@@ -159,6 +172,26 @@ mod in_a_namespace {
             runner.turn();
             std::thread::sleep(Duration::from_millis(5));
         }
+    }
+
+    #[tokio::test]
+    async fn a_vip_that_the_kernel_refused_is_not_reported_as_gained() {
+        sandbox::enter();
+        ip("link add name eth0 up type veth peer name eth1");
+        ip("link set dev eth1 up");
+        ip("address add 192.0.2.11/24 dev eth0");
+        let vips = [[192, 0, 2, 100].into()];
+        let mut runner = plain_runner(&vips, None);
+        let (sender, mut hook_events) = tokio::sync::mpsc::channel(16);
+        runner.journal = Journal::new(&vips, sender);
+
+        allow_changes(false);
+        run_until(&mut runner, |runner| runner.journal.last_move.is_some());
+        allow_changes(true);
+        let events = Vec::from_iter(std::iter::from_fn(|| hook_events.try_recv().ok()));
+        assert!(!events.iter().any(|event| matches!(event, HookEvent::Moved(Transition::Gained(_)))), "{events:?}");
+        assert_eq!(events.last(), Some(&HookEvent::Moved(Transition::Lost(Loss::AddressRefused))));
+        assert_eq!((runner.journal.counters.gains, runner.journal.counters.losses), (0, 0));
     }
 
     #[tokio::test]

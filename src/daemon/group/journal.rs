@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
-use super::{Counters, Transition};
+use super::{Counters, HookEvent, Transition};
 use crate::election::{BootTime, Change, LinkState, Loss, Outcome, Wait};
 use crate::link::Links;
 use crate::peer::Peers;
@@ -18,7 +18,9 @@ pub struct Journal {
     vips: Vec<IpAddr>,
     /// The VIPs as they read in a sentence.
     subject: String,
-    transitions: mpsc::Sender<Transition>,
+    transitions: mpsc::Sender<HookEvent>,
+    /// The hooks have been told this node's state since the group started.
+    has_told_hooks: bool,
     pub counters: Counters,
     pub last_move: Option<(Transition, BootTime)>,
     pub check: Option<(Outcome, String)>,
@@ -29,11 +31,12 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn new(vips: &[IpAddr], transitions: mpsc::Sender<Transition>) -> Self {
+    pub fn new(vips: &[IpAddr], transitions: mpsc::Sender<HookEvent>) -> Self {
         Self {
             vips: vips.to_vec(),
             subject: vips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(", "),
             transitions,
+            has_told_hooks: false,
             counters: Counters::default(),
             last_move: None,
             check: None,
@@ -44,6 +47,9 @@ impl Journal {
     }
 
     pub fn change(&mut self, change: Change, link: Option<&str>, peers: Option<&Peers>, now: BootTime) {
+        if matches!(change, Change::Following(_) | Change::Waiting(_) | Change::LeftoverCleared) {
+            self.standing_by();
+        }
         let (vips, link) = (&self.subject, link.unwrap_or("its link"));
         match change {
             Change::Gained(gain) => {
@@ -56,9 +62,11 @@ impl Journal {
                     Loss::HandedOver { .. } | Loss::Stopping | Loss::Withdrawn(_) => info!("released {vips}: {loss}"),
                     _ => warn!("released {vips}: {loss}"),
                 }
-                self.counters.losses += 1;
+                // A VIP that the kernel refused was never gained.
+                self.counters.losses += u64::from(matches!(self.last_move, Some((Transition::Gained(_), _))));
                 self.moved(Transition::Lost(loss), now);
             }
+            Change::RivalYielded => self.tell_hooks(HookEvent::RivalYielded),
             Change::Following(holder) => {
                 match peers.into_iter().flat_map(Peers::names).find(|(address, _)| *address == holder.address) {
                     Some((address, name)) => info!("standing by: {name} ({address}) holds {vips}"),
@@ -89,8 +97,20 @@ impl Journal {
 
     fn moved(&mut self, transition: Transition, now: BootTime) {
         self.last_move = Some((transition, now));
+        self.tell_hooks(HookEvent::Moved(transition));
+    }
+
+    /// Notes that this node does not hold the VIP. That is news to the hooks only when the group has just started.
+    pub fn standing_by(&mut self) {
+        if !self.has_told_hooks {
+            self.tell_hooks(HookEvent::StandingBy);
+        }
+    }
+
+    fn tell_hooks(&mut self, event: HookEvent) {
+        self.has_told_hooks = true;
         // The queue is full for good if nobody runs hooks, so this is not worth a line.
-        let _ = self.transitions.try_send(transition);
+        let _ = self.transitions.try_send(event);
     }
 
     pub fn link(&mut self, state: LinkState, links: &Links) {

@@ -15,11 +15,12 @@ mod readiness;
 mod routed;
 mod runner;
 mod snapshot;
+mod threads;
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
-use std::{io, panic, process, thread};
+use std::{io, panic, process};
 
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::Instrument;
@@ -30,6 +31,7 @@ pub(super) use self::routed::Announcer;
 use self::routed::{RoutedRunner, Sessions};
 use self::runner::{Runner, Wiring};
 pub use self::snapshot::*;
+pub use self::threads::ReservedThreads;
 use super::balancer;
 use crate::config::{Group, Mistake, Secret};
 use crate::election::{Inheritance, MoveError, Node, Stop};
@@ -164,7 +166,7 @@ pub async fn start(
     let checks = AbortOnDrop(tokio::spawn(checks.in_current_span()));
     let handle = GroupHandle { mailbox, cloud, last: Arc::default(), transitions: Arc::new(Mutex::new(Some(hooks))) };
     let (last, span) = (handle.last.clone(), span.clone());
-    thread::Builder::new().name("election".into()).spawn(move || {
+    threads::spawn(move || {
         let _entered = span.enter();
         // A daemon that lived on without its election would look healthy and never hold the VIP again.
         match panic::catch_unwind(panic::AssertUnwindSafe(|| run(&last))) {
@@ -218,7 +220,7 @@ pub struct GroupHandle {
     cloud: Option<watch::Receiver<Knowledge>>,
     /// Set before the thread stops reading its mail.
     last: Arc<OnceLock<(Snapshot, Handover)>>,
-    transitions: Arc<Mutex<Option<mpsc::Receiver<Transition>>>>,
+    transitions: Arc<Mutex<Option<mpsc::Receiver<HookEvent>>>>,
 }
 
 impl GroupHandle {
@@ -245,8 +247,8 @@ impl GroupHandle {
         self.ask(|reply| Mail::Stop { parting, reply }).await.unwrap_or_else(|| self.last.wait().1)
     }
 
-    /// Every gain and loss since the start, in order, ending when the group stops. Only the first call gets it.
-    pub fn transitions(&self) -> Option<mpsc::Receiver<Transition>> {
+    /// This node's state and each change of it, in order, ending when the group stops. Only the first call gets it.
+    pub fn hook_events(&self) -> Option<mpsc::Receiver<HookEvent>> {
         self.transitions.lock().ok()?.take()
     }
 

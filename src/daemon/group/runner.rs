@@ -11,7 +11,7 @@ use tracing::info;
 
 use super::journal::Journal;
 use super::mailbox::Mail;
-use super::{Counters, Handover, Shared, Snapshot, Transition};
+use super::{Counters, Handover, HookEvent, Shared, Snapshot};
 use crate::config::Group;
 use crate::daemon::agreement;
 use crate::election::{Action, BootTime, Election, Event, Inheritance, LinkState, MoveError, Node, Require, Start};
@@ -35,7 +35,7 @@ const MAX_ACTIONS: usize = 256;
 pub struct Wiring {
     pub poller: Poller,
     pub inbox: Receiver<Mail>,
-    pub transitions: mpsc::Sender<Transition>,
+    pub transitions: mpsc::Sender<HookEvent>,
     pub store: Option<StoreHandle>,
 }
 

@@ -49,6 +49,16 @@ pub enum Transition {
     Lost(Loss),
 }
 
+/// What the `--on-change` command may have to be told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HookEvent {
+    Moved(Transition),
+    /// The group has started, and has found that this node is not the holder.
+    StandingBy,
+    /// This node stays the holder, but another node's command may have undone what this node's did.
+    RivalYielded,
+}
+
 /// Totals since the group started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {

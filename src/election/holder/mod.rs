@@ -36,6 +36,8 @@ pub struct Holder {
     /// The Lease's owner and term as this holder found or left them. Any other is a later one.
     lease_found: Option<(Owner, u64)>,
     rival_heard: Option<BootTime>,
+    /// When another node last said that it holds the VIP, or that it had until now.
+    contested: Option<BootTime>,
     challenger: Option<Challenger>,
     /// When another host's announcement was last countered.
     contradicted: Option<BootTime>,
@@ -57,6 +59,7 @@ impl Holder {
             asking_until: None,
             lease_found: cx.lease.tenure(),
             rival_heard: None,
+            contested: None,
             challenger: None,
             contradicted: None,
         }
@@ -181,6 +184,9 @@ impl Holder {
     }
 
     pub fn hear(&mut self, cx: &mut Context, heard: &Heard) -> Option<Loss> {
+        if heard.report.role == Role::Holder || heard.note == Some(Note::AnnounceAgain) {
+            self.contested = Some(cx.now());
+        }
         match heard.note {
             Some(Note::AnnounceAgain) => self.announce_again(cx),
             Some(Note::Move(to)) => self.request_move(cx, to),

@@ -12,7 +12,7 @@ use crate::election::lease::Standing;
 use crate::election::peers::Answerer;
 use crate::election::search::Target;
 use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
-use crate::election::{Ask, BootTime, Loss, Owner, Report};
+use crate::election::{Ask, BootTime, Change, Loss, Owner, Report};
 
 const RIVALRY_LASTS: Duration = Duration::from_millis(1500);
 
@@ -80,6 +80,9 @@ impl Holder {
         if self.rival_heard.take_if(|heard| cx.due(*heard + RIVALRY_LASTS)).is_some() {
             cx.voice.serving_frozen_at = None;
             self.announcements.restart(now);
+        }
+        if self.contested.take_if(|heard| cx.due(*heard + RIVALRY_LASTS)).is_some() {
+            cx.tell(Change::RivalYielded);
         }
         let Some(challenger) = &mut self.challenger else { return };
         if !cx.due(challenger.next_probe) {

@@ -15,7 +15,7 @@ use super::runner::Wiring;
 use super::{Handover, SetupError, Shared, Snapshot, link_settings};
 use crate::config::{self, Group};
 use crate::election::routed::{Action, Event, Routed, Rules};
-use crate::election::{Inheritance, LinkState, Mac, MoveError, Node, Start, Stop, View};
+use crate::election::{Change, Inheritance, LinkState, Mac, MoveError, Node, Start, Stop, View};
 use crate::link::{self, RoutedAddresses};
 use crate::store::StoreHandle;
 use crate::sys::boot_time;
@@ -152,7 +152,10 @@ impl RoutedRunner {
     fn handle(&mut self, event: Event) {
         let mut actions = Vec::new();
         self.machine.handle(boot_time(), event, &mut actions);
-        let answers = Vec::from_iter(actions.into_iter().filter_map(|action| self.act(action)));
+        let answers = Vec::from_iter(actions.iter().filter_map(|action| self.act(*action)));
+        if actions.contains(&Action::Withdraw) {
+            self.journal.standing_by();
+        }
         answers.into_iter().for_each(|answer| self.handle(answer));
     }
 
@@ -176,6 +179,7 @@ impl RoutedRunner {
             }
             Action::Linger(lifetime) => _ = self.journal.attempt("extend the life of", self.addresses.hold(lifetime)),
             Action::Write(write) => self.wiring.store.iter().for_each(|store| store.write(write)),
+            Action::Tell(Change::Gained(_)) if self.refusal.is_some() => {}
             Action::Tell(change) => {
                 self.journal.change(change, self.addresses.link().map(|link| link.1), None, boot_time())
             }
