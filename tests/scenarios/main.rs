@@ -24,6 +24,7 @@ mod on_kubernetes;
 mod privileges;
 mod quorum;
 mod readiness;
+mod release;
 mod reload;
 mod routed;
 mod services_api;

@@ -1,7 +1,7 @@
 //! What is in `deploy/`, and what `vipd manifest` prints.
 
 mod alerts;
-mod chart;
+pub mod chart;
 mod cluster_api;
 mod generator;
 mod kubeadm;
@@ -42,7 +42,7 @@ fn generate<'a>(arguments: impl IntoIterator<Item = &'a str>) -> String {
     run(&mut manifest_command(arguments)).expect_success()
 }
 
-fn objects(yaml: &str) -> Vec<Value> {
+pub fn objects(yaml: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(yaml).unwrap_or_else(|error| panic!("{error}\n{yaml}"))
 }
 

@@ -1,0 +1,11 @@
+vip: [192.0.2.100]
+check: https://127.0.0.1:8443/healthz
+check-insecure: true
+etcd: [https://192.0.2.1:2379]
+etcd-election: web
+older-etcd-election: old-web
+etcd-ca-file: ca.crt
+etcd-cert-file: client.crt
+etcd-key-file: client.key
+etcd-user: vipd
+etcd-password-file: key
