@@ -28,6 +28,33 @@ pub fn nft(arguments: &str) -> String {
     run("nft", arguments)
 }
 
+/// What an administrator keeps in `/etc/nftables.conf`.
+pub struct SavedRuleset(tempfile::NamedTempFile);
+
+impl SavedRuleset {
+    /// Saves the first output of `nft list ruleset` that `is_complete`.
+    pub fn when(mut is_complete: impl FnMut(&str) -> bool) -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        wait_until("the ruleset is complete", || {
+            let ruleset = nft("list ruleset");
+            std::fs::write(&file, &ruleset).unwrap();
+            is_complete(&ruleset)
+        });
+        Self(file)
+    }
+
+    pub fn load(&self) {
+        nft(&format!("--file {}", self.0.path().display()));
+    }
+
+    /// Flushes and loads in one transaction, as a firewall's reload does.
+    pub fn load_after_flush(&self) {
+        let script = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&script, format!("flush ruleset\ninclude {:?}\n", self.0.path())).unwrap();
+        Self(script).load();
+    }
+}
+
 fn run(program: &str, arguments: &str) -> String {
     let path = format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap_or_default());
     let output = Command::new(program).env("PATH", path).args(arguments.split(' ')).output();

@@ -271,7 +271,8 @@ sections! {
         SERVICES_NAMESPACE = one("services-namespace", "NAMESPACE"),
             "Serve the Services of this namespace only";
         SERVICES_INTERFACE = one("services-interface", "LINK"),
-            "The link for the Services' addresses, or auto to choose by subnet. Without it, as --interface";
+            "The link for the Services' addresses, or auto to choose by subnet and fall back on --interface. \
+             Without it, as --interface";
         SERVICES_RESERVED = list("services-reserved", "ADDR"),
             "An address that something else keeps, such as the control-plane VIP on a node without --vip. \
              It is never given out or announced";
@@ -280,7 +281,7 @@ sections! {
         SERVICES_ON_EXCLUDED_NODES = switch("services-on-excluded-nodes"),
             "Hold addresses even if the Node has the label exclude-from-external-load-balancers. \
              kubeadm puts it on control planes, so with --control-plane the default is true";
-        SERVICES_PORT_FILTER = switch("services-port-filter"),
+        SERVICES_PORT_FILTER = switch("services-port-filter").default("true"),
             "Drop traffic to a Service's address on any port but the Service's";
         SERVICES_STATUS = switch("services-status").default("true"),
             "Write each Service's addresses to its status";

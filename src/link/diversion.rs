@@ -13,11 +13,10 @@ use socket2::{Domain, Socket, Type};
 use super::nftables::{Family, Field, Filled, Hook, Refusal, Rule, Table, Transaction};
 
 const CHAIN: &str = "divert";
-/// Holds the diverted port while the pulse beats.
+/// Has one element while the pulse beats: the packet type `host`, which the pulse and a connection have in common.
 const ALIVE: &str = "alive";
 /// Short enough for P6. A lapse does little harm, as connections then reach the local server.
 const LIFETIME: Duration = Duration::from_millis(900);
-const LOOPBACK_INDEX: u32 = 1;
 /// The kernel cuts this down to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 
@@ -51,7 +50,7 @@ impl Diversion {
     pub fn install(&self) -> Result<Table, Refusal> {
         let table = Table::create("balance")?;
         let mut transaction = table.transaction();
-        transaction.add_set(ALIVE, &[Field::DestinationPort], Filled::ByPackets);
+        transaction.add_set(ALIVE, &[Field::PacketType], Filled::ByPackets);
         self.add_chain(&mut transaction);
         transaction.commit()?;
         Ok(table)
@@ -71,16 +70,17 @@ impl Diversion {
     /// This node's own connections to a VIP pass the same hook, on the loopback link.
     fn add_chain(&self, transaction: &mut Transaction<'_>) {
         let pulse = Rule::new()
-            .with(Field::Link, &LOOPBACK_INDEX.to_ne_bytes())
+            .on_loopback(Field::Link)
             .destination(Ipv4Addr::LOCALHOST.into())
             .protocol(libc::IPPROTO_UDP)
             .with(Field::SourcePort, &self.pulse_port.to_be_bytes())
             .with(Field::DestinationPort, &self.pulse_port.to_be_bytes())
-            .refresh(ALIVE, &self.port.to_be_bytes(), LIFETIME)
+            .refresh(ALIVE, Field::PacketType, LIFETIME)
             .discard();
         let routes = self.routes.iter().map(|&(vip, listener)| {
             let to_vip = Rule::new().destination(vip).protocol(libc::IPPROTO_TCP);
-            to_vip.in_set(ALIVE, &[Field::DestinationPort]).for_this_node().divert(listener)
+            let to_port = to_vip.with(Field::DestinationPort, &self.port.to_be_bytes());
+            to_port.in_set(ALIVE, &[Field::PacketType]).for_this_node().divert(listener)
         });
         transaction.add_chain(CHAIN, Hook::Prerouting, i32::MIN, routes.chain([pulse]));
     }
@@ -132,7 +132,7 @@ mod in_a_namespace {
     use std::net::TcpStream;
 
     use super::*;
-    use crate::sandbox::{self, ip, nft, wait_until};
+    use crate::sandbox::{self, SavedRuleset, ip, nft, wait_until};
 
     const PORT: u16 = 6443;
 
@@ -179,5 +179,28 @@ mod in_a_namespace {
             client.write_all(b"x").unwrap();
             server.read_exact(&mut [0]).unwrap();
         }
+    }
+
+    #[test]
+    fn a_saved_ruleset_loads_with_or_without_vipd_and_leaves_no_copy_of_its_rules() {
+        sandbox::enter();
+        let vips: [IpAddr; 2] = ["192.0.2.100", "2001:db8::64"].map(|vip| vip.parse().unwrap());
+        vips.iter().for_each(|vip| _ = ip(&format!("address add {vip} dev lo")));
+        let (diversion, listeners, pulse) = Diversion::open(&vips, PORT).unwrap();
+        let table = diversion.install().unwrap();
+        nft("add table inet firewall");
+        let saved = SavedRuleset::when(|ruleset| pulse.beat().is_ok() && ruleset.contains("expires"));
+
+        for load in [SavedRuleset::load, SavedRuleset::load_after_flush] {
+            load(&saved);
+            wait_until("the copy is gone", || nft("list ruleset").matches("tproxy").count() == 2);
+            for vip in vips {
+                wait_until("it is diverted", || pulse.beat().is_ok() && reaches(&listeners, (vip, PORT)).is_some());
+            }
+        }
+        drop(table);
+        nft("flush ruleset");
+        saved.load();
+        wait_until("only the administrator's table is there", || nft("list tables") == "table inet firewall\n");
     }
 }

@@ -39,7 +39,7 @@ use self::listener::Listener;
 use self::neighbours::Neighbours;
 pub use self::neighbours::Reach;
 use self::placement::Placement;
-pub use self::port_filter::{Port, PortFilter};
+pub use self::port_filter::{HeldAddresses, OpenPorts, Port, PortFilter};
 pub use self::routed::{RoutedAddresses, lasting_addresses_beside};
 pub use self::services::{Hand, Refusal, ServiceLinks, ServiceSettings};
 pub use self::table::Table;

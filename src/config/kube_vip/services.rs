@@ -18,7 +18,9 @@ impl Translator<'_> {
         self.classes()?;
         self.copy(&SERVICES_NAMESPACE, "svc_namespace");
         self.copy(&SERVICES_INTERFACE, "vip_servicesinterface");
-        self.set(&SERVICES_PORT_FILTER, "enable_service_security", on(given.is_on("enable_service_security")?));
+        // Unlike kube-vip, vipd filters unless it is told not to.
+        let filters = given.get("enable_service_security").map_or(Ok(true), |setting| setting.is_on())?;
+        self.set(&SERVICES_PORT_FILTER, "enable_service_security", (!filters).then_some("false"));
         let writes = !given.is_on("disable_service_updates")?;
         self.set(&SERVICES_STATUS, "disable_service_updates", (!writes).then_some("false"));
 

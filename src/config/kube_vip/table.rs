@@ -196,7 +196,7 @@ pub static TABLE: &[(&str, &[Row])] = &[
         switch("per_service_election_on_demand --perServiceElectionOnDemand",
             Unread("perServiceElectionOnDemand"), Honoured("`--kube-vip-service-election annotated`, with ARP")),
         switch("enable_service_security --onlyAllowTrafficServicePorts",
-            Unread("enableServiceSecurity"), Honoured("`--services-port-filter`")),
+            Unread("enableServiceSecurity"), Honoured("`--services-port-filter`, which is on unless this is `false`")),
         switch("disable_service_updates --disableServiceUpdates",
             Unread("disableServiceUpdates"), Honoured("`--services-status=false`")),
         switch("enable_endpoints --enableEndpoints", Unread("enableEndpoints"), EITHER_ENDPOINTS),

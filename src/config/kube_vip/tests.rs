@@ -226,6 +226,7 @@ fn each_setting_for_services_has_its_native_flag() {
         ("lb_class_legacy_handling=false lb_class_name=", "--services-class none --services-need-endpoints"),
         ("svc_namespace=web vip_servicesinterface=auto", "--services-namespace web --services-interface auto"),
         ("disable_service_updates=true", "--services-status=false"),
+        ("enable_service_security=false", "--services-port-filter=false"),
         ("svc_leasename=a/b", "--kube-vip-services-lease a/b"),
         ("--perServiceElectionOnDemand", "kube-system/plndr-svcs-lock --kube-vip-service-election annotated"),
         ("svc_enable= svc_election=true --services", "--kube-vip-services-lease kube-system/plndr-svcs-lock"),

@@ -45,6 +45,8 @@ pub struct Services {
     /// `None` announces on the link, by ARP and NDP.
     pub announcer: Option<Announcer>,
     pub interface: Option<String>,
+    /// With `--services-interface auto`, the link for an address that lies in no link's subnet.
+    pub fallback_interface: Option<String>,
     pub ignore_macs: Vec<Mac>,
     pub heartbeat: Duration,
     /// The most ARP and NDP frames a second.
@@ -100,9 +102,10 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     classes.dedup();
     let access = store::kube_access(values)?;
     let on_excluded_nodes = access.control_plane.to_string();
-    let interface = match values.optional(&SERVICES_INTERFACE, parse::word(15))? {
-        Some(link) => Some(link).filter(|link| link != "auto"),
-        None => values.optional(&INTERFACE, parse::word(15))?,
+    let (interface, fallback_interface) = match values.optional(&SERVICES_INTERFACE, parse::word(15))? {
+        Some(link) if link == "auto" && on_link => (None, values.optional(&INTERFACE, parse::word(15))?),
+        Some(link) => (Some(link).filter(|link| link != "auto"), None),
+        None => (values.optional(&INTERFACE, parse::word(15))?, None),
     };
     let rate = if on_link { values.optional(&ANNOUNCE_RATE, parse::number(10..=1_000_000))? } else { None };
     Ok(Some(Services {
@@ -124,6 +127,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },
         announcer,
         interface,
+        fallback_interface,
         ignore_macs: values.list(&IGNORE_MAC, parse::mac)?,
         heartbeat: values.get(&HEARTBEAT, parse::duration(HEARTBEATS))?,
         rate: rate.and_then(NonZeroU32::new),

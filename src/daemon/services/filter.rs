@@ -1,45 +1,87 @@
-//! Decides which addresses the port filter covers.
+//! Gives the port filter each Service's ports before the engine hears of the Service.
 //!
-//! It covers one only once this node has held it. Otherwise a Service that asked for a node's own address, which
-//! vipd never takes, could still shut that node's ports.
+//! So an address is filtered from the moment that it is added, and a takeover never waits for nftables.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
+use std::{io, mem};
 
+use super::thread::Mail;
 use crate::daemon::status::Problem;
-use crate::link::{self, PortFilter};
-use crate::services::{Port, Protocol, Want};
+use crate::link::{self, HeldAddresses, OpenPorts, PortFilter};
+use crate::poller::Poller;
+use crate::services::{Port, Protocol, Update, Want};
 
 pub struct Filter {
     kernel: PortFilter,
-    /// One that has moved on stays covered, as it may linger or come back.
-    once_held: BTreeSet<IpAddr>,
+    /// Mail whose ports the kernel has not been given yet.
+    queued: VecDeque<Mail>,
+    /// Earlier mail, whose ports it has been given.
+    submitted: VecDeque<Mail>,
+    /// Some of those ports may not have been written yet.
+    is_waiting: bool,
+    /// The addresses that the submitted mail calls unwanted.
+    unwanted: Vec<IpAddr>,
 }
 
 impl Filter {
-    pub fn start() -> io::Result<Self> {
-        Ok(Self { kernel: PortFilter::start()?, once_held: BTreeSet::new() })
+    /// Rings the poller when mail is ready.
+    pub fn start(poller: Poller) -> io::Result<Self> {
+        let kernel = PortFilter::start(move || poller.ring())?;
+        Ok(Self {
+            kernel,
+            queued: VecDeque::new(),
+            submitted: VecDeque::new(),
+            is_waiting: false,
+            unwanted: Vec::new(),
+        })
     }
 
-    pub fn taken(&mut self, addresses: &[IpAddr], wanted: &BTreeMap<IpAddr, Want>) {
-        for (&address, want) in addresses.iter().filter_map(|address| wanted.get_key_value(address)) {
-            if self.once_held.insert(address) && want.ports.is_some() {
-                self.wanted(address, want);
+    /// Queues the catalogue's mail, which must stay in order. Returns any other.
+    pub fn queue(&mut self, mail: Mail) -> Option<Mail> {
+        if !matches!(mail, Mail::Update(_) | Mail::Retell(_)) {
+            return Some(mail);
+        }
+        self.queued.push_back(mail);
+        None
+    }
+
+    /// The next queued mail, if the kernel is ready for it. `wanted` must reflect all that was returned before.
+    pub fn next_ready(&mut self, wanted: &BTreeMap<IpAddr, Want>) -> Option<Mail> {
+        if self.submitted.is_empty() {
+            self.submit(wanted);
+        }
+        self.is_waiting = self.is_waiting && !self.kernel.is_written();
+        if self.is_waiting { None } else { self.submitted.pop_front() }
+    }
+
+    fn submit(&mut self, wanted: &BTreeMap<IpAddr, Want>) {
+        for address in self.unwanted.drain(..).filter(|address| !wanted.contains_key(address)) {
+            self.kernel.forget(address);
+        }
+        self.submitted = mem::take(&mut self.queued);
+        let mut changes = BTreeMap::new();
+        for mail in &self.submitted {
+            match mail {
+                Mail::Update(Update::Wanted(address, want)) => _ = changes.insert(*address, &want.ports),
+                Mail::Update(Update::Unwanted(address)) => self.unwanted.push(*address),
+                _ => {}
             }
         }
-    }
-
-    pub fn wanted(&self, address: IpAddr, want: &Want) {
-        if self.once_held.contains(&address) {
-            self.kernel.set(address, want.ports.as_ref().map(|ports| ports.iter().map(for_the_kernel).collect()));
+        changes.retain(|address, ports| wanted.get(address).is_none_or(|before| before.ports != **ports));
+        self.is_waiting = !changes.is_empty();
+        if self.is_waiting {
+            let convert = |ports: &Vec<Port>| ports.iter().map(for_the_kernel).collect();
+            self.kernel.set(OpenPorts::from_iter(changes.iter().map(|(it, ports)| (*it, ports.as_ref().map(convert)))));
         }
     }
 
-    pub fn unwanted(&mut self, address: IpAddr) {
-        if self.once_held.remove(&address) {
-            self.kernel.set(address, None);
-        }
+    pub fn held_addresses(&self) -> HeldAddresses {
+        self.kernel.held_addresses()
+    }
+
+    pub fn stop(&self) {
+        self.kernel.stop();
     }
 
     pub fn problem(&self) -> Option<Problem> {

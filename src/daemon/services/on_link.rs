@@ -60,7 +60,8 @@ impl OnLink {
         let (interface, ignore_macs) = (settings.interface.clone(), settings.ignore_macs.clone());
         let (pool, succeeds_kube_vip) =
             (settings.pools.first().map(|pool| pool.first), settings.kube_vip != Default::default());
-        let links = ServiceSettings { interface, ignore_macs, pool, succeeds_kube_vip };
+        let fallback_interface = settings.fallback_interface.clone();
+        let links = ServiceSettings { interface, fallback_interface, ignore_macs, pool, succeeds_kube_vip };
         let mut engine = Self {
             machine: Shares::new(rules, peer::random() as u32, boot_time()),
             realm,
@@ -76,6 +77,7 @@ impl OnLink {
             sight: Sight::Missing,
             company: None,
         };
+        engine.links.use_port_filter(cx.filter.held_addresses());
         let _ = cx.steward.send(Order::Dealing(false));
         engine.deliver(cx);
         for address in Vec::from_iter(cx.wanted.keys().copied()) {
@@ -156,7 +158,6 @@ impl OnLink {
                 addresses.retain(|address| self.links.hand().held().contains_key(address));
                 self.unreleased.retain(|address| !addresses.contains(address));
                 cx.journal.taken(&addresses);
-                cx.filter.taken(&addresses, &cx.wanted);
             }
             Action::Refresh { addresses, by } => {
                 if boot_time() <= by {

@@ -44,7 +44,8 @@ pub struct Routed {
 
 impl Routed {
     pub fn start(plan: &Plan, announcer: &config::Announcer, cx: &Context) -> Result<Self, SetupError> {
-        let hand = Hand::open(MOST_IPV6)?;
+        let mut hand = Hand::open(MOST_IPV6)?;
+        hand.use_port_filter(cx.filter.held_addresses());
         cx.poller.watch(&hand)?;
         let leftovers = hand.leftovers();
         Ok(Self {
@@ -95,8 +96,6 @@ impl Routed {
         added.iter().for_each(|address| _ = self.leaving.remove(address));
         self.leaving.extend(withdrawn.iter().map(|address| (*address, boot_time() + ROUTERS_LEARN_WITHIN)));
         cx.journal.taken(&added);
-        let own = Vec::from_iter(added.iter().copied().filter(|address| self.hand.held().contains_key(address)));
-        cx.filter.taken(&own, &cx.wanted);
         cx.journal.released(&withdrawn);
 
         let link = self.hand.link_or_loopback(self.interface.as_deref()).unwrap_or(0);

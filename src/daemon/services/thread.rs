@@ -112,7 +112,7 @@ pub fn start(steward: mpsc::UnboundedSender<Order>, span: Span) -> io::Result<Ma
         excluded: false,
         drained: false,
         journal,
-        filter: Filter::start()?,
+        filter: Filter::start(poller.clone())?,
         poller,
         runtime,
         steward,
@@ -144,10 +144,7 @@ struct Runner {
 impl Runner {
     fn run(mut self, inbox: &Receiver<Mail>) -> io::Result<()> {
         loop {
-            // Unlike a socket, the inbox does not wake the poller for what is left.
-            if inbox.try_iter().take(BUDGET).map(|mail| self.read(mail)).count() == BUDGET {
-                self.cx.poller.ring();
-            }
+            self.read_some(inbox);
             if self.engine.is_none() && self.stopping.is_none() {
                 self.start_engine();
             }
@@ -155,6 +152,7 @@ impl Runner {
             if let Some(reply) = self.stopping.take_if(|_| due.is_none()) {
                 // The process may exit as soon as it has the reply, so sessions end and the port closes first.
                 self.engine = None;
+                self.cx.filter.stop();
                 self.cx.journal.flush();
                 let _ = reply.send(Legacy { realm: self.realm, drained: self.cx.drained });
                 return Ok(());
@@ -162,6 +160,17 @@ impl Runner {
             let due = due.unwrap_or(boot_time() + RETRY_EVERY);
             self.cx.poller.wait(self.cx.journal.turn().map_or(due, |line_due| line_due.min(due)))?;
         }
+    }
+
+    fn read_some(&mut self, inbox: &Receiver<Mail>) {
+        for _ in 0..BUDGET {
+            let filter = &mut self.cx.filter;
+            let unqueued = inbox.try_iter().find_map(|mail| filter.queue(mail));
+            let Some(mail) = unqueued.or_else(|| filter.next_ready(&self.cx.wanted)) else { return };
+            self.read(mail);
+        }
+        // Unlike a socket, the inbox does not wake the poller for what is left.
+        self.cx.poller.ring();
     }
 
     fn start_engine(&mut self) {
@@ -237,14 +246,12 @@ impl Runner {
                 return;
             }
             Update::Wanted(address, want) => {
-                cx.filter.wanted(address, &want);
                 cx.wanted.insert(address, want);
                 News::Address(address)
             }
             Update::Unwanted(address) => {
                 cx.wanted.remove(&address);
                 cx.journal.forget(address);
-                cx.filter.unwanted(address);
                 News::Address(address)
             }
             Update::Sight(sight) => {
@@ -288,7 +295,7 @@ impl Runner {
 fn announce_alike(old: &Plan, new: &Plan) -> bool {
     let [old_key, new_key] = [old, new].map(|Plan { settings, host }| {
         let pool = settings.pools.first().filter(|_| settings.announcer.is_none()).map(|pool| pool.first);
-        let on_link = (pool, &settings.ignore_macs, settings.heartbeat, settings.rate);
+        let on_link = (pool, &settings.fallback_interface, &settings.ignore_macs, settings.heartbeat, settings.rate);
         (&settings.announcer, &settings.interface, on_link, Arc::as_ptr(&host.port))
     });
     old_key == new_key

@@ -1,10 +1,13 @@
-//! nftables over netlink, with no `nft` program. A [`Table`] belongs to its socket: nobody else can change or flush
-//! it, and the kernel removes it when the process ends (P8).
+//! nftables over netlink, with no `nft` program.
+//!
+//! Administrators save the output of `nft list ruleset` and load it again, so every rule must be one that `nft` can
+//! print and read back, and must do no harm without its vipd.
 //!
 //! A commit waits for any other program's, and kube-proxy's can take seconds. So keep these calls, and the dropping
 //! of a table, off the threads that must stay prompt.
 
 mod attributes;
+mod listing;
 mod rule;
 
 use std::io;
@@ -13,11 +16,15 @@ use std::net::IpAddr;
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
 
 use self::attributes::Attributes;
+pub use self::listing::Fingerprint;
 pub use self::rule::{Field, Rule};
 use super::netlink::{Batch, Netlink};
 
 /// The most elements for one transaction, which must fit in an attribute and in the socket's buffer.
 pub const MAX_ELEMENTS: usize = 1000;
+/// The most elements in a set that packets fill. The kernel's default is too few, as it counts expired ones for a while.
+const MAX_FILLED_BY_PACKETS: u32 = 1 << 20;
+const TABLE_FLAGS: u16 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -50,7 +57,7 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
 #[derive(Clone, Copy)]
 pub enum Hook {
     Prerouting = 0,
-    Input = 1,
+    Output = 3,
 }
 
 /// Who fills a set.
@@ -72,7 +79,7 @@ fn advice(cause: &io::Error) -> &'static str {
     match cause.raw_os_error() {
         Some(libc::EPERM) => ". vipd needs CAP_NET_ADMIN",
         Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::EINVAL) => {
-            ". It takes Linux 5.13 or later, with the modules nf_tables, nft_ct, nft_fib_inet and nft_tproxy"
+            ". It takes the modules nf_tables, nft_ct and nft_fib_inet, and to balance also nft_tproxy and Linux 5.13 or later"
         }
         _ => "",
     }
@@ -82,19 +89,41 @@ fn advice(cause: &io::Error) -> &'static str {
 pub struct Table {
     netlink: Netlink,
     name: String,
+    is_owned: bool,
 }
 
 impl Table {
-    /// The name ends in the socket's number, so that each vipd on a node has a table of its own.
+    /// A table that is owned by its socket: nobody else can change or flush it, and the kernel removes it when the
+    /// process ends (P8). The name has the socket's number, so that each vipd on a node has a table of its own.
+    ///
+    /// The name ends in a space, which `nft` prints but does not read. So a saved copy names another table, and that
+    /// ends with the `nft` that loads it. If it named this one, the kernel would refuse the administrator's whole file.
     pub fn create(purpose: &str) -> Result<Self, Refusal> {
-        const FLAGS: u16 = 2;
         const OWNED: u32 = 2;
         let netlink = Netlink::netfilter()?;
-        let table = Self { name: format!("vipd-{purpose}-{}", netlink.port()?), netlink };
+        let table = Self { name: format!("vipd-{purpose}-{} ", netlink.port()?), netlink, is_owned: true };
         let mut transaction = table.transaction();
-        transaction.push(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE | NLM_F_EXCL, |table| table.number(FLAGS, OWNED));
+        transaction.push(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE | NLM_F_EXCL, |table| table.number(TABLE_FLAGS, OWNED));
         transaction.commit()?;
         Ok(table)
+    }
+
+    /// A table that outlasts the process, and that any program can change. It need not exist before
+    /// [`Transaction::reset_table`].
+    pub fn persistent(purpose: &str) -> Result<Self, Refusal> {
+        Ok(Self { name: format!("vipd-{purpose}"), netlink: Netlink::netfilter()?, is_owned: false })
+    }
+
+    pub fn is_owned(&self) -> bool {
+        self.is_owned
+    }
+
+    pub fn delete(self) -> Result<(), Refusal> {
+        let mut transaction = self.transaction();
+        // Deleting a table that does not exist would fail.
+        transaction.reset_table();
+        transaction.push(libc::NFT_MSG_DELTABLE, 0, |table| table);
+        transaction.commit()
     }
 
     pub fn transaction(&self) -> Transaction<'_> {
@@ -102,6 +131,16 @@ impl Table {
         transaction.mark(libc::NFNL_MSG_BATCH_BEGIN);
         transaction
     }
+
+    /// In every kind of message, the first attribute names the table.
+    fn payload(&self, fill: impl FnOnce(Attributes) -> Attributes) -> Vec<u8> {
+        let attributes = fill(Attributes::new().text(1, &self.name));
+        [&[libc::NFPROTO_INET as u8, 0, 0, 0], attributes.as_bytes()].concat()
+    }
+}
+
+fn message_type(kind: i32) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16
 }
 
 /// Changes that take effect together, or not at all.
@@ -112,6 +151,14 @@ pub struct Transaction<'a> {
 }
 
 impl Transaction<'_> {
+    /// Makes sure that the table exists and is not dormant, and removes its rules. Its chains and sets stay.
+    pub fn reset_table(&mut self) {
+        if !self.table.is_owned {
+            self.push(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, |table| table.number(TABLE_FLAGS, 0));
+        }
+        self.push(libc::NFT_MSG_DELRULE, 0, |all| all);
+    }
+
     /// A chain that lets pass whatever its rules do not drop. The lowest priority sees a packet first, and among
     /// equals the newest does.
     pub fn add_chain(&mut self, name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) {
@@ -121,6 +168,17 @@ impl Transaction<'_> {
             let hook = Attributes::new().number(hook_number, hook as u32).number(hook_priority, priority as u32);
             chain.text(chain_name, name).nested(chain_hook, hook).text(chain_type, "filter")
         });
+        self.add_rules(name, rules);
+    }
+
+    /// A chain that sees only what [`Rule::go_to`] sends to it.
+    pub fn add_regular_chain(&mut self, name: &str, rules: impl IntoIterator<Item = Rule>) {
+        const NAME: u16 = 3;
+        self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| chain.text(NAME, name));
+        self.add_rules(name, rules);
+    }
+
+    fn add_rules(&mut self, name: &str, rules: impl IntoIterator<Item = Rule>) {
         let [rule_chain, rule_expressions] = [2, 4];
         for rule in rules {
             self.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, |message| {
@@ -137,7 +195,8 @@ impl Transaction<'_> {
 
     /// A set whose elements each have a value for every field of `key`.
     pub fn add_set(&mut self, name: &str, key: &[Field], filled: Filled) {
-        let [set_name, set_flags, key_type, key_len, set_id] = [2, 3, 4, 5, 10];
+        let [set_name, set_flags, key_type, key_len, description, set_id] = [2, 3, 4, 5, 9, 10];
+        let size = 1;
         let flags = match filled {
             Filled::ByTransactions => 0,
             Filled::ByPackets => (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL) as u32,
@@ -150,7 +209,11 @@ impl Transaction<'_> {
         self.push(libc::NFT_MSG_NEWSET, NLM_F_CREATE, |set| {
             // The kernel insists on an id, but looks for the name first.
             let set = set.text(set_name, name).number(set_id, 0).number(set_flags, flags);
-            set.number(key_type, data_type).number(key_len, len)
+            let set = set.number(key_type, data_type).number(key_len, len);
+            match filled {
+                Filled::ByTransactions => set,
+                Filled::ByPackets => set.nested(description, Attributes::new().number(size, MAX_FILLED_BY_PACKETS)),
+            }
         });
     }
 
@@ -175,11 +238,8 @@ impl Transaction<'_> {
         self.push(kind, flags, |list| list.text(list_set, set).nested(list_elements, elements));
     }
 
-    /// In every kind of message, the first attribute names the table.
     fn push(&mut self, kind: i32, flags: u16, fill: impl FnOnce(Attributes) -> Attributes) {
-        let attributes = fill(Attributes::new().text(1, &self.table.name));
-        let payload = [&[libc::NFPROTO_INET as u8, 0, 0, 0], attributes.as_bytes()].concat();
-        self.batch.push_bytes((libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16, flags, &payload);
+        self.batch.push_bytes(message_type(kind), flags, &self.table.payload(fill));
     }
 
     fn mark(&mut self, kind: i32) {

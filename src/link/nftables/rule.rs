@@ -8,6 +8,7 @@ use super::{Family, octets};
 
 /// The first of the registers of four bytes. A longer value runs on into the next ones.
 const REGISTER: u32 = libc::NFT_REG32_00 as u32;
+const LOOPBACK_INDEX: u32 = 1;
 
 /// Something that a rule can read from a packet.
 #[derive(Clone, Copy)]
@@ -15,6 +16,10 @@ pub enum Field {
     Family,
     /// The index of the link that it came in on, in the host's byte order.
     Link,
+    /// The same for the link that it leaves by.
+    OutputLink,
+    /// Whether it is for this host, or is a broadcast or a multicast.
+    PacketType,
     Protocol,
     /// Only after [`Rule::family`].
     Destination(Family),
@@ -25,9 +30,9 @@ pub enum Field {
 impl Field {
     pub(super) fn len(self) -> u32 {
         match self {
-            Self::Family | Self::Protocol => 1,
+            Self::Family | Self::PacketType | Self::Protocol => 1,
             Self::SourcePort | Self::DestinationPort => 2,
-            Self::Link | Self::Destination(Family::V4) => 4,
+            Self::Link | Self::OutputLink | Self::Destination(Family::V4) => 4,
             Self::Destination(Family::V6) => 16,
         }
     }
@@ -40,7 +45,8 @@ impl Field {
             Self::Destination(Family::V6) => 8,
             Self::Protocol => 12,
             Self::SourcePort | Self::DestinationPort => 13,
-            Self::Link => 20,
+            Self::Link | Self::OutputLink => 20,
+            Self::PacketType => 31,
         }
     }
 }
@@ -67,18 +73,34 @@ impl Rule {
         self.family(family).with(Field::Destination(family), &octets(address))
     }
 
+    pub fn on_loopback(self, link: Field) -> Self {
+        self.with(link, &LOOPBACK_INDEX.to_ne_bytes())
+    }
+
     pub fn with(self, field: Field, value: &[u8]) -> Self {
         self.load(field, REGISTER).equals(value)
     }
 
-    pub fn in_set(mut self, set: &str, key: &[Field]) -> Self {
-        let [name, source] = [1, 2];
+    pub fn in_set(self, set: &str, key: &[Field]) -> Self {
+        self.lookup(set, key, 0)
+    }
+
+    /// Like [`Rule::in_set`], it is not met by a packet that lacks one of the fields.
+    pub fn not_in_set(self, set: &str, key: &[Field]) -> Self {
+        self.lookup(set, key, libc::NFT_LOOKUP_F_INV)
+    }
+
+    fn lookup(mut self, set: &str, key: &[Field], flags: i32) -> Self {
+        let [name, source, lookup_flags] = [1, 2, 5];
         let mut register = REGISTER;
         for field in key {
             self = self.load(*field, register);
             register += field.len().div_ceil(4);
         }
-        self.then("lookup", Attributes::new().text(name, set).number(source, REGISTER))
+        self.then(
+            "lookup",
+            Attributes::new().text(name, set).number(source, REGISTER).number(lookup_flags, flags as u32),
+        )
     }
 
     /// The destination is one of this node's addresses at this moment.
@@ -100,19 +122,32 @@ impl Rule {
 /// Actions.
 impl Rule {
     pub fn accept(self) -> Self {
-        self.verdict(libc::NF_ACCEPT)
+        self.verdict(libc::NF_ACCEPT, None)
     }
 
     pub fn discard(self) -> Self {
-        self.verdict(libc::NF_DROP)
+        self.verdict(libc::NF_DROP, None)
     }
 
-    /// Puts `key` in the set, or keeps it there, for this long from now.
-    pub fn refresh(self, set: &str, key: &[u8], lifetime: Duration) -> Self {
+    pub fn go_to(self, chain: &str) -> Self {
+        self.verdict(libc::NFT_GOTO, Some(chain))
+    }
+
+    /// Puts the packet's `key` in the set, or keeps it there, for this long from now. `nft` could not read a constant
+    /// key back.
+    pub fn refresh(self, set: &str, key: Field, lifetime: Duration) -> Self {
         let [name, operation, source, timeout] = [1, 3, 4, 6];
         let update = Attributes::new().text(name, set).number(operation, libc::NFT_DYNSET_OP_UPDATE as u32);
         let update = update.number(source, REGISTER).bytes(timeout, &(lifetime.as_millis() as u64).to_be_bytes());
-        self.constant(REGISTER, key).then("dynset", update)
+        self.load(key, REGISTER).then("dynset", update)
+    }
+
+    /// Takes the packet's `key` out of the set, if it is there.
+    pub fn remove(self, set: &str, key: Field) -> Self {
+        const DELETE: u32 = 2;
+        let [name, operation, source] = [1, 3, 4];
+        let delete = Attributes::new().text(name, set).number(operation, DELETE).number(source, REGISTER);
+        self.load(key, REGISTER).then("dynset", delete)
     }
 
     /// Gives the packet, unchanged, to the transparent socket that listens there. If none does, it goes its usual way.
@@ -142,6 +177,8 @@ impl Rule {
         let (name, data) = match field {
             Field::Family => meta(libc::NFT_META_NFPROTO),
             Field::Link => meta(libc::NFT_META_IIF),
+            Field::OutputLink => meta(libc::NFT_META_OIF),
+            Field::PacketType => meta(libc::NFT_META_PKTTYPE),
             Field::Protocol => meta(libc::NFT_META_L4PROTO),
             Field::Destination(Family::V4) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 16),
             Field::Destination(Family::V6) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24),
@@ -162,9 +199,13 @@ impl Rule {
         self.then("immediate", Attributes::new().number(destination, register).value(data, value))
     }
 
-    fn verdict(self, verdict: i32) -> Self {
-        let [destination, data, data_verdict, code] = [1, 2, 2, 1];
-        let verdict = Attributes::new().nested(data_verdict, Attributes::new().number(code, verdict as u32));
+    fn verdict(self, verdict: i32, chain: Option<&str>) -> Self {
+        let [destination, data, data_verdict, code, chain_name] = [1, 2, 2, 1, 2];
+        let mut verdict = Attributes::new().number(code, verdict as u32);
+        if let Some(chain) = chain {
+            verdict = verdict.text(chain_name, chain);
+        }
+        let verdict = Attributes::new().nested(data_verdict, verdict);
         self.then(
             "immediate",
             Attributes::new().number(destination, libc::NFT_REG_VERDICT as u32).nested(data, verdict),

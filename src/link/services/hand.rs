@@ -12,10 +12,12 @@ use crate::link::netlink::{Batch, Failure, Netlink, PER_CALL};
 use crate::link::placement::{self, Placement};
 use crate::link::topology::{Link, Topology};
 use crate::link::watch::Watch;
-use crate::link::{Error, Settings, addresses};
+use crate::link::{Error, HeldAddresses, Settings, addresses};
 
 /// The most messages read from the kernel in one turn.
 const BUDGET: usize = 4096;
+/// Where kube-proxy and kube-router keep every Service's address, for IPVS.
+const IPVS_LINKS: [&str; 2] = ["kube-ipvs0", "kube-dummy-if"];
 
 /// Why an address cannot be added or removed.
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +49,7 @@ pub struct Hand {
     /// The node's other addresses, each with whether it calls for a closer look. Those on `kube-ipvs0` do not, and
     /// may be thousands. `None` after a change, until it is needed.
     others: Option<HashMap<IpAddr, bool>>,
+    port_filter: Option<HeldAddresses>,
 }
 
 impl Hand {
@@ -55,7 +58,20 @@ impl Hand {
         crate::link::check_capabilities()?;
         let watch = Watch::open().map_err(Error::during("watch the node's links"))?;
         let netlink = Netlink::route().map_err(Error::during("open a netlink socket"))?;
-        Ok(Self { watch, netlink, held: BTreeMap::new(), most_ipv6, estate: HashSet::new(), others: None })
+        Ok(Self {
+            watch,
+            netlink,
+            held: BTreeMap::new(),
+            most_ipv6,
+            estate: HashSet::new(),
+            others: None,
+            port_filter: None,
+        })
+    }
+
+    /// From now on the port filter learns of each address before it is added, and after it is removed.
+    pub fn use_port_filter(&mut self, port_filter: HeldAddresses) {
+        self.port_filter = Some(port_filter);
     }
 
     /// For a vipd that replaces kube-vip, which may have left any of the addresses that are on the node now.
@@ -122,7 +138,7 @@ impl Hand {
         let mut refused = Vec::new();
         let mut ipv6 = self.held.range(IpAddr::from(Ipv6Addr::UNSPECIFIED)..).count();
         for places in places.chunks(PER_CALL) {
-            let (mut batch, earlier) = (Batch::default(), refused.len());
+            let (mut batch, earlier, mut filtered) = (Batch::default(), refused.len(), Vec::new());
             for (label, &(address, link)) in (0..).zip(places) {
                 batch.label = label;
                 let is_one_more = address.is_ipv6() && !self.held.contains_key(&address);
@@ -133,10 +149,14 @@ impl Hand {
                     Ok(None) if self.is_parked_on(address, link) => refused.push((address, Refusal::Present)),
                     Ok(copies) => {
                         ipv6 += usize::from(is_one_more);
+                        filtered.extend((copies.is_some() || !self.has_other_use(address)).then_some(address));
                         self.add(&mut batch, address, link, copies, lifetime);
                     }
                     Err(refusal) => refused.push((address, refusal)),
                 }
+            }
+            if let Some(port_filter) = &self.port_filter {
+                port_filter.hold(filtered, lifetime);
             }
             refused.extend(self.execute(&batch, &Vec::from_iter(places.iter().map(|(address, _)| *address))));
             for &(address, link) in places {
@@ -164,10 +184,22 @@ impl Hand {
             let failed = self.execute(&batch, doomed);
             for &address in doomed.iter().filter(|address| failed.iter().all(|(other, _)| other != *address)) {
                 self.record(address, None);
+                if let Some(port_filter) = &self.port_filter {
+                    port_filter.release([address]);
+                }
             }
             stuck.extend(failed);
         }
         stuck
+    }
+
+    /// Whether the node also has the address for a purpose of its own, such as an anycast address on `lo`. A Service
+    /// must not close the ports of that.
+    fn has_other_use(&mut self, address: IpAddr) -> bool {
+        let has_it = |link: &Link| {
+            !IPVS_LINKS.contains(&&*link.name) && link.addresses.iter().any(|copy| copy.net.addr() == address)
+        };
+        self.others().contains_key(&address) && self.topology().links.values().any(has_it)
     }
 
     /// An addition would replace such a copy, and so make it expire.

@@ -1,6 +1,7 @@
 use super::*;
+use crate::link::PortFilter;
 use crate::link::watch::Watch;
-use crate::sandbox::{self, ip, wait_until};
+use crate::sandbox::{self, ip, nft, wait_until};
 
 fn address(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -8,6 +9,10 @@ fn address(text: &str) -> IpAddr {
 
 /// A node with a subnet on each of two links, and its default route on the first.
 fn node(before: &[&str]) -> (ServiceLinks, Vec<Event>) {
+    node_with(before, |_| {})
+}
+
+fn node_with(before: &[&str], adjust: impl FnOnce(&mut ServiceSettings)) -> (ServiceLinks, Vec<Event>) {
     sandbox::enter();
     for (link, own) in [("eth0", "192.0.2.11/24"), ("eth1", "198.51.100.11/24")] {
         ip(&format!("link add name {link} up type veth peer name {link}-end"));
@@ -19,7 +24,14 @@ fn node(before: &[&str]) -> (ServiceLinks, Vec<Event>) {
     before.iter().for_each(|line| drop(ip(line)));
     // The kernel reports carrier a moment after it comes.
     wait_until("every link is up", || ip("-oneline link show").matches("state UP").count() == 4);
-    let settings = ServiceSettings { interface: None, pool: None, ignore_macs: Vec::new(), succeeds_kube_vip: true };
+    let mut settings = ServiceSettings {
+        interface: None,
+        fallback_interface: None,
+        pool: None,
+        ignore_macs: Vec::new(),
+        succeeds_kube_vip: true,
+    };
+    adjust(&mut settings);
     let mut links = ServiceLinks::open(settings, Realm(1), Poller::new().unwrap()).unwrap();
     let events = changes(&mut links);
     (links, events)
@@ -55,6 +67,44 @@ fn each_address_goes_on_its_own_link_and_follows_its_service_to_another() {
     assert_eq!(changes(&mut links), [Event::Gone(all[0])]);
     assert!(links.release(&all).is_empty());
     assert_eq!(all.map(copies).concat(), [""; 0]);
+}
+
+#[test]
+fn an_address_that_auto_finds_no_subnet_for_goes_on_the_link_in_the_settings() {
+    let all = ["192.0.2.50", "203.0.113.50"].map(address);
+    let (mut links, _) = node_with(&[], |settings| settings.fallback_interface = Some("eth1".into()));
+    assert!(links.put(&all).is_empty());
+    assert_eq!(all.map(copies).concat(), ["eth0 192.0.2.50/32", "eth1 203.0.113.50/32"]);
+    assert_eq!(links.meeting_link(), Some("eth0"));
+
+    let (mut links, _) = node_with(&[], |settings| settings.interface = Some("eth1".into()));
+    all.iter().for_each(|address| _ = links.want(*address, Some("auto".into())));
+    assert!(links.put(&all).is_empty());
+    assert_eq!(all.map(copies).concat(), ["eth0 192.0.2.50/32", "eth1 203.0.113.50/32"]);
+}
+
+#[test]
+fn the_port_filter_covers_no_address_that_the_node_has_for_another_purpose() {
+    let (mut links, _) = node(&[
+        "link add name kube-ipvs0 type bridge",
+        "link set dev kube-ipvs0 arp off",
+        "address add 192.0.2.51/32 dev kube-ipvs0",
+        "address add 192.0.2.53/32 dev lo",
+        "address add 192.0.2.100/32 dev eth0 valid_lft 60 preferred_lft 0",
+    ]);
+    let all = [50, 51, 53, 100, 11].map(|host| IpAddr::from([192, 0, 2, host]));
+    let filter = PortFilter::start(|| {}).unwrap();
+    filter.set(all.map(|address| (address, Some(Vec::new()))).into());
+    wait_until("the ports are written", || filter.is_written());
+    links.use_port_filter(filter.held_addresses());
+    let held = || {
+        let set = nft("list set inet vipd-ports held4");
+        all.map(|address| set.contains(&format!("{address} ")))
+    };
+    links.put(&all);
+    assert_eq!(held(), [true, true, false, false, false]);
+    links.release(&all);
+    assert_eq!(held(), [false; 5]);
 }
 
 #[test]

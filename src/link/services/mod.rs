@@ -17,8 +17,8 @@ use socket2::{Domain, Socket, Type};
 use self::ears::{Ear, Topic};
 pub use self::hand::{Hand, Refusal};
 use self::sites::Sites;
-use super::Error;
 use super::placement::Site;
+use super::{Error, HeldAddresses};
 use crate::election::shares::Event;
 use crate::election::{ADDRESS_LIFETIME, LinkState, Mac, Node};
 use crate::poller::Poller;
@@ -32,6 +32,8 @@ const MOST_IPV6: usize = 750;
 #[derive(Clone, Debug)]
 pub struct ServiceSettings {
     pub interface: Option<String>,
+    /// The link for an address that is to be placed by subnet, and lies in none.
+    pub fallback_interface: Option<String>,
     /// An address of the first pool, on whose link the nodes meet.
     pub pool: Option<IpAddr>,
     pub ignore_macs: Vec<Mac>,
@@ -74,7 +76,7 @@ impl ServiceLinks {
         let _ = sockopt::set_socket_send_buffer_size_force(&mouth, SEND_BUFFER)
             .or_else(|_| mouth.set_send_buffer_size(SEND_BUFFER));
         Ok(Self {
-            sites: Sites::new(settings.interface.clone()),
+            sites: Sites::new(settings.interface.clone(), settings.fallback_interface.clone()),
             settings,
             realm,
             poller,
@@ -89,6 +91,10 @@ impl ServiceLinks {
             mouth,
             frames_sent: 0,
         })
+    }
+
+    pub fn use_port_filter(&mut self, port_filter: HeldAddresses) {
+        self.hand.use_port_filter(port_filter);
     }
 
     /// Reports the state of the link where the nodes meet, and each held address that is no longer in its place.

@@ -17,6 +17,8 @@ const MAX_SUBNETS: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sites {
     interface: Option<String>,
+    /// For an address in no subnet, in place of the default route's link.
+    fallback: Option<String>,
     /// The narrowest first. One that has gone is likely to return, and meanwhile the default route's link is the wrong one.
     subnets: Vec<(IpNet, String)>,
     /// For IPv4 and for IPv6, as are the sites of each link.
@@ -25,13 +27,13 @@ pub struct Sites {
 }
 
 impl Sites {
-    pub fn new(interface: Option<String>) -> Self {
-        Self { interface, ..Self::default() }
+    pub fn new(interface: Option<String>, fallback: Option<String>) -> Self {
+        Self { interface, fallback, ..Self::default() }
     }
 
     /// These sites, brought up to date.
     pub fn review(&self, topology: &Topology) -> Self {
-        let mut new = Self::new(self.interface.clone());
+        let mut new = Self::new(self.interface.clone(), self.fallback.clone());
         let mut usable = Vec::from_iter(topology.links.values().filter(|link| link.has_neighbours()));
         usable.sort_by_key(|link| !link.has_carrier());
         for link in usable {
@@ -75,14 +77,20 @@ impl Sites {
         self.interface.as_deref().or_else(|| self.choose(address))
     }
 
-    /// The name of the link whose subnet contains the address, or else that of the default route.
+    /// The name of the link whose subnet contains the address, or else the one in the settings, or else that of the
+    /// default route.
     pub fn choose(&self, address: IpAddr) -> Option<&str> {
+        self.by_subnet_or(self.interface.as_ref().or(self.fallback.as_ref()), address)
+    }
+
+    fn by_subnet_or<'a>(&'a self, named: Option<&'a String>, address: IpAddr) -> Option<&'a str> {
         let by_subnet = self.subnets.iter().find(|(net, _)| net.contains(&address)).map(|(_, link)| link);
         let by_route = self.default[usize::from(address.is_ipv6())].as_ref();
-        by_subnet.or(by_route).map(String::as_str)
+        by_subnet.or(named).or(by_route).map(String::as_str)
     }
 
     /// Every node must come to the same choice: the link of this pool address, or else that of the default route.
+    /// The fallback plays no part, as nodes of every version must meet.
     pub fn meeting_link(&self, pool: Option<IpAddr>) -> Option<&str> {
         let any = || {
             self.subnets
@@ -90,7 +98,8 @@ impl Sites {
                 .map(|(_, link)| link)
                 .min_by_key(|link| self.on(link, false).map_or(u32::MAX, |site| site.index))
         };
-        let without_pool = || self.interface.as_ref().or(self.default.iter().flatten().next()).or_else(any);
-        pool.and_then(|pool| self.link_for(pool)).or_else(|| without_pool().map(String::as_str))
+        let without_pool = || self.default.iter().flatten().next().or_else(any).map(String::as_str);
+        let of_pool = || pool.and_then(|pool| self.by_subnet_or(None, pool));
+        self.interface.as_deref().or_else(of_pool).or_else(without_pool)
     }
 }

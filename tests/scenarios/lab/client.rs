@@ -4,12 +4,17 @@
 //! too: the kernel carries a datagram across the lab within the call that sends it, so one wake-up covers a round trip.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::wait::Ticker;
 use super::{Host, Lab, World, millis, secs, wait_for, wait_until};
+
+/// The UDP ports that clients use first, and the same for TCP. A lab's Services list them, so that their filter passes them.
+pub const CLIENT_UDP_PORTS: Range<u16> = 29_984..30_000;
+pub const CLIENT_TCP_PORTS: Range<u16> = 29_998..30_000;
 
 /// Sends numbered datagrams to a VIP until it is dropped.
 pub struct Client {
@@ -63,12 +68,14 @@ impl Host {
     }
 
     pub fn watching_every(&self, vip: IpAddr, period: Duration) -> Client {
+        let (port, servers) = self.bind_on_every_host(vip, CLIENT_UDP_PORTS, UdpSocket::bind);
+        servers.iter().for_each(|(_, socket)| socket.set_nonblocking(true).unwrap());
         let state = Arc::new(Mutex::new(State {
             world: Arc::downgrade(&self.world()),
             label: self.to_string(),
             socket: udp_socket(self, any_address(vip, 0)),
-            target: SocketAddr::new(vip, unused_port()),
-            servers: Vec::new(),
+            target: SocketAddr::new(vip, port),
+            servers,
             requests: Vec::new(),
             server: None,
         }));
@@ -85,18 +92,27 @@ impl Host {
 
     /// Opens a new TCP connection from this host to `vip`, or gives up after three seconds.
     pub fn connect(&self, vip: IpAddr) -> Option<Connection> {
-        let port = unused_port();
-        let listen = |host: Host| {
-            let listener = host.enter(|| TcpListener::bind(any_address(vip, port))).unwrap();
-            listener.set_nonblocking(true).unwrap();
-            (host, listener)
-        };
-        let listeners: Vec<_> = self.world().hosts().into_iter().map(listen).collect();
+        let (port, listeners) = self.bind_on_every_host(vip, CLIENT_TCP_PORTS, TcpListener::bind);
+        listeners.iter().for_each(|(_, listener)| listener.set_nonblocking(true).unwrap());
         let client_end = self.enter(|| TcpStream::connect_timeout(&SocketAddr::new(vip, port), secs(3))).ok()?;
         let (server, server_end) = wait_for("a host accepts the connection", || {
             listeners.iter().find_map(|(host, listener)| Some((host.clone(), listener.accept().ok()?.0)))
         });
         Some(Connection { server, client_end, server_end })
+    }
+
+    /// Uses the first of these ports that is free on all of them, or else an unused one.
+    fn bind_on_every_host<S: Send>(
+        &self,
+        family: IpAddr,
+        preferred: Range<u16>,
+        bind: fn(SocketAddr) -> std::io::Result<S>,
+    ) -> (u16, Vec<(Host, S)>) {
+        let bind_all = |port| {
+            let bind_on = |host: Host| host.enter(|| bind(any_address(family, port))).ok().map(|socket| (host, socket));
+            Some((port, self.world().hosts().into_iter().map(bind_on).collect::<Option<_>>()?))
+        };
+        preferred.chain([unused_port()]).find_map(bind_all).expect("no port is free on every host")
     }
 }
 
@@ -222,5 +238,5 @@ fn any_address(family: IpAddr, port: u16) -> SocketAddr {
 /// Below the kernel's ephemeral ports, and above those of the programs that labs run.
 fn unused_port() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
-    20_000 + TAKEN.fetch_add(1, Ordering::Relaxed) % 10_000
+    20_000 + TAKEN.fetch_add(1, Ordering::Relaxed) % (CLIENT_UDP_PORTS.start - 20_000)
 }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
+use super::client::{CLIENT_TCP_PORTS, CLIENT_UDP_PORTS};
 use super::{Cluster, Host, Plan, Process, vipd_path, wait_for};
 
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
@@ -42,15 +43,26 @@ pub fn load_balancer(name: &str, addresses: &[IpAddr]) -> Value {
     })
 }
 
+/// Adds the ports that [`Host::watching`] and [`Host::connect`] use, which the port filter would otherwise close.
+pub fn with_client_ports(mut service: Value) -> Value {
+    let ports = service["spec"]["ports"].as_array_mut().unwrap();
+    ports[0]["name"] = "first".into();
+    for (protocol, numbers) in [("TCP", CLIENT_TCP_PORTS), ("UDP", CLIENT_UDP_PORTS)] {
+        let name = |number| format!("{}-{number}", protocol.to_lowercase());
+        ports.extend(numbers.map(|number| json!({ "name": name(number), "port": number, "protocol": protocol })));
+    }
+    service
+}
+
 impl Cluster {
     pub fn add_service(&self, name: &str, addresses: &[IpAddr]) {
-        self.insist("POST", SERVICES, &load_balancer(name, addresses));
+        self.insist("POST", SERVICES, &with_client_ports(load_balancer(name, addresses)));
         self.lab.note(format!("* created the Service {name}"));
     }
 
     /// A Service with `externalTrafficPolicy: Local`, and no endpoint yet.
     pub fn add_local_service(&self, name: &str, address: IpAddr) {
-        let mut service = load_balancer(name, &[address]);
+        let mut service = with_client_ports(load_balancer(name, &[address]));
         service["spec"]["externalTrafficPolicy"] = "Local".into();
         self.insist("POST", SERVICES, &service);
     }
@@ -69,7 +81,7 @@ impl Cluster {
             "metadata": { "name": name, "labels": { "kubernetes.io/service-name": name } },
             "addressType": "IPv4",
             "endpoints": Vec::from_iter(nodes.iter().map(endpoint)),
-            "ports": [{ "port": 80 }],
+            "ports": [{ "name": "first", "port": 80 }],
         });
         wait_for("the slice is written", || {
             self.request("PATCH", &format!("{SLICES}/{name}"), &slice).or_else(|| self.request("POST", SLICES, &slice))

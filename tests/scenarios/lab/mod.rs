@@ -46,7 +46,7 @@ pub use etcd::Etcd;
 pub use frames::{Frame, Kind, Wire};
 pub use host::Host;
 pub use kube_vip::{Configuration, Manager};
-pub use load_balancers::{SERVICES, load_balancer};
+pub use load_balancers::{SERVICES, load_balancer, with_client_ports};
 pub use observer::{Observer, Round};
 pub use pki::Authority;
 pub use plan::{Plan, allow_labs};

@@ -42,7 +42,7 @@ fn a_reload_leaves_the_addresses_in_place(cluster: &Cluster) {
     lab.write("vipd.yaml", "pool: 192.0.2.160");
     a.daemon().signal(Signal::HUP);
     a.daemon().wait_for_log("restarting in place");
-    let mut service = load_balancer("pooled", &[ipv4(160)]);
+    let mut service = with_client_ports(load_balancer("pooled", &[ipv4(160)]));
     service["metadata"]["annotations"].take();
     cluster.insist("POST", SERVICES, &service);
     lab.client().watching(ipv4(160)).wait_until_served_by(&a);
