@@ -1,10 +1,10 @@
 //! What both simulators do with seeds: run many at once, and run them on an election that was broken on purpose.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::{env, fs, thread};
 
 const FAILURES_SHOWN: usize = 20;
@@ -64,28 +64,38 @@ fn copy_sources(from: &Path, to: &Path) {
 /// Replaces `right` by `wrong` in a copy of the election's `file`, builds the simulator around the copy, and expects a
 /// seed to fail with `verdict`.
 pub fn assert_caught(file: &str, right: &str, wrong: &str, verdict: &str) {
-    let name = std::thread::current().name().unwrap_or("breakage").replace(':', "-");
-    let copy = Path::new(option_env!("CARGO_TARGET_TMPDIR").unwrap_or("/tmp")).join(name);
-    _ = fs::remove_dir_all(&copy);
-    for directory in ["src/election", "tests/simulator", "tests/shares"] {
-        copy_sources(Path::new(directory), &copy.join(directory));
-    }
-    let file = copy.join("src/election").join(file);
-    let source = fs::read_to_string(&file).unwrap();
-    assert_eq!(source.matches(right).count(), 1, "{} no longer has exactly one `{right}`", file.display());
-    fs::write(&file, source.replace(right, wrong)).unwrap();
-
-    let simulator = copy.join("simulator");
-    let build = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
-        .args(["--edition=2024", "--test", "-Copt-level=1", "--cap-lints=allow", "-o"])
-        .args([&simulator, &copy.join("tests").join(env!("CARGO_CRATE_NAME")).join("main.rs")])
-        .env("CARGO_CRATE_NAME", env!("CARGO_CRATE_NAME"))
-        .output()
-        .unwrap();
-    assert!(build.status.success(), "{}", String::from_utf8_lossy(&build.stderr));
+    let simulator = build_with_replacement(file, right, wrong);
     let run = Command::new(&simulator).arg("no_seed_breaks_a_promise").env("SIM_SEEDS", SEEDS).output().unwrap();
     let report = String::from_utf8_lossy(&run.stdout);
     let caught = report.lines().find(|line| line.starts_with("seed ") && line.contains(verdict));
     println!("{}", caught.unwrap_or_else(|| panic!("no seed of {SEEDS} failed with `{verdict}`:\n{report}")));
-    fs::remove_dir_all(&copy).unwrap();
+    fs::remove_file(&simulator).unwrap();
+}
+
+/// The builds take turns in one directory, so that the compiler reuses all but the changed code.
+fn build_with_replacement(file: &str, right: &str, wrong: &str) -> PathBuf {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let crate_name = env!("CARGO_CRATE_NAME");
+    let workspace =
+        Path::new(option_env!("CARGO_TARGET_TMPDIR").unwrap_or("/tmp")).join(format!("{crate_name}-broken"));
+    for directory in ["src/election", "tests/simulator", "tests/shares"] {
+        copy_sources(Path::new(directory), &workspace.join(directory));
+    }
+    let file = workspace.join("src/election").join(file);
+    let source = fs::read_to_string(&file).unwrap();
+    assert_eq!(source.matches(right).count(), 1, "{} no longer has exactly one `{right}`", file.display());
+    fs::write(&file, source.replace(right, wrong)).unwrap();
+
+    let build = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()))
+        .args(["--edition=2024", "--test", "-Copt-level=1", "-Cincremental=cache", "--cap-lints=allow", "-osimulator"])
+        .arg(format!("tests/{crate_name}/main.rs"))
+        .current_dir(&workspace)
+        .env("CARGO_CRATE_NAME", crate_name)
+        .output()
+        .unwrap();
+    assert!(build.status.success(), "{}", String::from_utf8_lossy(&build.stderr));
+    let simulator = workspace.join(thread::current().name().unwrap_or("breakage").replace(':', "-"));
+    fs::rename(workspace.join("simulator"), &simulator).unwrap();
+    simulator
 }
