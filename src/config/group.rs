@@ -31,6 +31,9 @@ pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>)
         vips,
         peers,
     };
+    if let Some(Store::Etcd(etcd)) = &mut store {
+        etcd.waits_for_expiry = routed.is_some() || election.require == Some(Require::Lease);
+    }
     let kube_vip_metrics = values.switch(&KUBE_VIP_METRICS)?.then(|| match &store {
         Some(Store::Kubernetes { lease, .. }) => lease.name.clone(),
         Some(Store::Etcd(etcd)) => etcd.older_election.as_ref().unwrap_or(&etcd.election).clone(),

@@ -161,6 +161,8 @@ pub struct Etcd {
     pub identity: Option<(PathBuf, PathBuf)>,
     /// The user and the password.
     pub login: Option<(String, Secret)>,
+    /// Nothing but etcd keeps two nodes from holding the VIP, so another node's key is left until it has expired.
+    pub waits_for_expiry: bool,
 }
 
 /// Bytes that must never reach a log.

@@ -98,7 +98,7 @@ fn etcd(values: &Values, lead: IpAddr, control_plane: bool) -> Result<Etcd, Mist
     let default = if control_plane { "kube-system-plndr-cp-lock".to_owned() } else { format!("vipd/{lead}") };
     let election = values.get_or(&ETCD_ELECTION, Some(&default), prefix)?;
     let older_election = values.optional(&OLDER_ETCD_ELECTION, prefix)?.filter(|older| *older != election);
-    Ok(Etcd { endpoints, election, older_election, ca_file, identity, login })
+    Ok(Etcd { endpoints, election, older_election, ca_file, identity, login, waits_for_expiry: false })
 }
 
 fn prefix(text: &str) -> Result<String, String> {

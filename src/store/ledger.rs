@@ -54,7 +54,9 @@ impl<Basis> Ledger<Basis> {
 
     /// Takes an entry from a watch, unless a read or a write has overtaken it, and says whether it was news.
     pub fn offer(&mut self, place: Place, entry: Entry<Basis>, now: Instant) -> bool {
-        let fresh = self.entry(place).is_some_and(|known| entry.as_of > known.as_of);
+        // In etcd, a renewal adds no revision.
+        let is_renewal = |known: &Entry<Basis>| entry.written == known.written && entry.renewal > known.renewal;
+        let fresh = self.entry(place).is_some_and(|known| entry.as_of > known.as_of || is_renewal(known));
         fresh && self.set(place, Some(entry), now)
     }
 

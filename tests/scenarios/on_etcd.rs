@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use serde_json::Value;
+
 use crate::lab::*;
 
 const ELECTION: &str = "vipd/192.0.2.100";
@@ -16,16 +18,56 @@ fn lab_with_etcd(etcd_flags: &[&str]) -> (Lab, Etcd, [Host; 3], [Host; 3]) {
     (lab, etcd, [a, b, c], members)
 }
 
-/// Waits for a write after which the node leads, so that a key left from before a fault does not count.
+fn keys(etcd: &Etcd, member: &Host, login: &[&str]) -> Option<Value> {
+    let get = [&["get", "--prefix", ELECTION, "--write-out=json"], login].concat();
+    serde_json::from_str(&etcd.try_ctl(member, &get).stdout).ok()
+}
+
+/// Waits for a renewal after which the node leads, so that a key left from before a fault does not count.
 #[track_caller]
 fn wait_until_leader(etcd: &Etcd, member: &Host, node: &Host, login: &[&str]) {
-    let get = [&["get", "--prefix", ELECTION, "--write-out=json"], login].concat();
-    let mut first = None;
+    let mut ends_before = None;
     wait_for_within(secs(60), &format!("{node} renews the leading key"), || {
-        let keys = serde_json::from_str::<serde_json::Value>(&etcd.try_ctl(member, &get).stdout).ok()?["kvs"].take();
-        let renewed = *first.get_or_insert_with(|| keys.clone()) != keys;
+        let lease = keys(etcd, member, login)?["kvs"].as_array()?.iter().find_map(|key| key["lease"].as_i64())?;
+        let (lease, asked) = (format!("{lease:x}"), Instant::now());
+        let answer = etcd.try_ctl(member, &[&["lease", "timetolive", &lease, "--write-out=json"], login].concat());
+        let left = secs(serde_json::from_str::<Value>(&answer.stdout).ok()?["ttl"].as_u64()?);
+        let renewed = asked + left >= *ends_before.get_or_insert(Instant::now() + left + secs(1));
         (renewed && etcd.candidates(member, ELECTION, login)?.first()? == node.name()).then_some(())
     });
+}
+
+#[test]
+fn an_election_at_rest_adds_no_revision_and_outlasts_its_lease() {
+    const TIMES: [&str; 3] = ["--lease-duration=4s", "--lease-renew-deadline=3s", "--lease-renew-interval=1s"];
+    let lab = Lab::with_nodes(["a", "b", "x"]).build();
+    let [a, b, x] = lab.each_node();
+    let etcd = Etcd::start(std::slice::from_ref(&x), &[]);
+    // A routed group has only etcd to tell it that the holder is alive.
+    let routed = ipv4(101);
+    let file =
+        lab.write("vipd.yaml", format!("groups: [vip: {VIP}, {{vip: {routed}, route-table: 198, elect: true}}]"));
+    let start = |node: &Host| {
+        node.start_daemon(
+            node.command(vipd_path()).args(["run", "--config", &file]).args(TIMES).args(etcd.vipd_flags()),
+        )
+    };
+    let leads = |node: &Host| etcd.candidates(&x, &format!("vipd/{routed}"), &[]) == Some(vec![node.to_string()]);
+    start(&a);
+    wait_until_leader(&etcd, &x, &a, &[]);
+    wait_until("a leads the routed group", || leads(&a));
+    start(&b);
+    b.wait_until_following(&a);
+
+    let revision = || keys(&etcd, &x, &[]).unwrap()["header"]["revision"].as_u64().unwrap();
+    let before = revision();
+    lab.assert_holder_stays_for(&a, secs(6));
+    assert_eq!(revision(), before);
+    assert!(!b.has_address(routed));
+
+    a.power_off();
+    wait_until("b leads the routed group", || leads(&b) && b.has_address(routed));
+    wait_until_leader(&etcd, &x, &b, &[]);
 }
 
 #[test]

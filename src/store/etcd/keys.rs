@@ -21,15 +21,27 @@ struct Mark {
     version: u32,
     /// `None` after a release, which tells it from a key that expired or was deleted under its holder.
     address: Option<IpAddr>,
+    /// Takes the place of `address` if the key must be left until etcd expires it. A vipd that does not know this field
+    /// would take the key for abandoned, as it is never written again. This way it sees another program's key, and waits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    protected_address: Option<IpAddr>,
     term: u64,
     seconds: u64,
 }
 
+impl Mark {
+    fn holder(&self) -> Option<IpAddr> {
+        self.address.or(self.protected_address)
+    }
+}
+
 /// The mark of a claim or a release. Its term is no lower than `least_term`.
-pub fn mark_value(claim: Option<Claim>, least_term: u64) -> String {
+pub fn mark_value(claim: Option<Claim>, least_term: u64, is_protected: bool) -> String {
     let term = claim.map_or(0, |claim| claim.term).max(least_term);
     let seconds = claim.map_or(0, |claim| claim.seconds().unsigned_abs().into());
-    json!(Mark { version: MARK_VERSION, address: claim.map(|claim| claim.address), term, seconds }).to_string()
+    let holder = claim.map(|claim| claim.address);
+    let (address, protected_address) = if is_protected { (None, holder) } else { (holder, None) };
+    json!(Mark { version: MARK_VERSION, address, protected_address, term, seconds }).to_string()
 }
 
 /// The name of an election.
@@ -60,6 +72,8 @@ pub struct Stored {
     pub value: Vec<u8>,
     pub created: u64,
     pub written: u64,
+    /// The etcd lease that it ends with, or 0.
+    pub lease: i64,
 }
 
 /// A copy of the election's range.
@@ -80,14 +94,15 @@ impl Keys {
         let mut entry = Entry::absent(as_of);
         // Whatever follows the last vipd's term is a later one.
         entry.term = mark.as_ref().map_or(0, |(mark, _)| mark.term.saturating_add(1));
-        if mark.as_ref().is_some_and(|(mark, _)| mark.address.is_none()) {
+        if mark.as_ref().is_some_and(|(mark, _)| mark.holder().is_none()) {
             entry.owner = Owner::Released;
         }
         if let Some((_, leader)) = self.leader(name) {
             let holder = String::from_utf8_lossy(&leader.value).into_owned();
             (entry.written, entry.renewal) = (leader.written, leader.written);
-            match mark.filter(|(_, written)| *written == leader.written) {
-                Some((Mark { address: Some(address), term, seconds, .. }, _)) => {
+            let mark = mark.filter(|(_, written)| *written == leader.written);
+            match mark.and_then(|(mark, _)| mark.holder().zip(Some(mark))) {
+                Some((address, Mark { term, seconds, .. })) => {
                     (entry.owner, entry.term) = (Owner::Vipd(address), term);
                     entry.duration = Some(Duration::from_secs(seconds));
                 }
@@ -105,7 +120,7 @@ mod tests {
 
     fn entry(keys: &[(&str, &str, u64, u64)]) -> Entry<Keys> {
         let stored = |&(key, value, created, written): &(&str, &str, _, _)| {
-            (key.into(), Stored { value: value.into(), created, written })
+            (key.into(), Stored { value: value.into(), created, written, lease: 0 })
         };
         Keys(keys.iter().map(stored).collect()).interpret(&Name("lock".into()), "n1", 99)
     }
@@ -113,7 +128,7 @@ mod tests {
     #[test]
     fn the_oldest_key_leads_and_is_vipds_only_if_written_with_the_mark() {
         let address = "2001:db8::2".parse().unwrap();
-        let mark = mark_value(Some(Claim { address, term: 3, duration: Duration::from_secs(15) }), 0);
+        let mark = mark_value(Some(Claim { address, term: 3, duration: Duration::from_secs(15) }), 0, false);
         let (mark, queued) = (("lock.vipd", &*mark, 2, 9), ("lock/-1a", "n3", 7, 7));
 
         let marked = entry(&[mark, ("lock.x", "another election", 1, 1), ("lock/ff", "n2", 5, 9), queued]);
@@ -122,6 +137,16 @@ mod tests {
         assert_eq!((foreign.owner, foreign.term, foreign.duration), (Owner::Foreign, 4, None));
         assert_eq!(entry(&[mark, ("lock/ff", "n1", 5, 10)]).owner, Owner::Namesake);
         assert_eq!(entry(&[mark]).owner, Owner::Absent);
-        assert_eq!(entry(&[("lock.vipd", &mark_value(None, 3), 2, 11)]).owner, Owner::Released);
+        assert_eq!(entry(&[("lock.vipd", &mark_value(None, 3, false), 2, 11)]).owner, Owner::Released);
+    }
+
+    #[test]
+    fn a_protected_key_is_vipds_and_its_expiry_is_no_release() {
+        let address = "192.0.2.11".parse().unwrap();
+        let mark = mark_value(Some(Claim { address, term: 3, duration: Duration::from_secs(15) }), 0, true);
+        assert_eq!(mark, r#"{"address":null,"protected_address":"192.0.2.11","seconds":15,"term":3,"version":1}"#);
+        let mark = ("lock.vipd", &*mark, 2, 9);
+        assert_eq!(entry(&[mark, ("lock/ff", "n2", 5, 9)]).owner, Owner::Vipd(address));
+        assert_eq!(entry(&[mark]).owner, Owner::Absent);
     }
 }

@@ -2,23 +2,32 @@
 //!
 //! Standbys do not queue. A successor writes its own name and etcd lease into the leading key, which keeps the
 //! key's place at the head, so a kube-vip that is queued behind it is not woken by a move between vipd nodes.
+//!
+//! The holder writes once, and then only renews its etcd lease. So an election at rest adds nothing to etcd's history.
 
 mod connect;
 mod keys;
+mod renewals;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use etcd_client::{
     Client, Compare, CompareOp, EventType, GetOptions, KeyValue, PutOptions, ResponseHeader, Txn, TxnOp, WatchOptions,
 };
 use futures_util::stream::{self, StreamExt};
+use tokio::time::{Instant, sleep};
 
 use super::backend::{Backend, Changes, Claim, Entry, Failure, Place, Server};
 use super::state::Shared;
 use crate::config;
 use crate::election::Owner;
 use keys::{Keys, Name, Stored};
+use renewals::{Renewals, Sample};
+
+/// How often a standby asks how long the holder's lease has left. It must see a renewal before that is 1 s late.
+const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Etcd {
     members: Vec<Member>,
@@ -32,13 +41,17 @@ struct Common {
     node_name: String,
     /// The etcd lease that this node's key hangs on, and its time to live.
     lease: Mutex<Option<(i64, i32)>>,
+    /// One for each election.
+    renewals: Vec<Mutex<Renewals>>,
 }
 
 impl Etcd {
     pub fn new(settings: &config::Etcd, node_name: &str, shared: Arc<Shared>) -> Self {
-        let elections = [&settings.election].into_iter().chain(&settings.older_election).cloned().map(Name).collect();
+        let elections: Vec<_> =
+            [&settings.election].into_iter().chain(&settings.older_election).cloned().map(Name).collect();
         let (settings, node_name) = (settings.clone(), node_name.to_owned());
-        let common = Arc::new(Common { settings, elections, node_name, lease: Mutex::new(None) });
+        let renewals = elections.iter().map(|_| Mutex::default()).collect();
+        let common = Arc::new(Common { settings, elections, node_name, lease: Mutex::new(None), renewals });
         let member = |url: &String| Member { url: url.clone(), client: Arc::default(), common: common.clone() };
         Self { members: common.settings.endpoints.iter().map(member).collect(), common, shared }
     }
@@ -90,7 +103,52 @@ impl Member {
     }
 
     fn entry(&self, place: Place, keys: Keys, as_of: u64) -> Entry<Keys> {
-        keys.interpret(&self.common.elections[place], &self.common.node_name, as_of)
+        let mut entry = keys.interpret(&self.common.elections[place], &self.common.node_name, as_of);
+        if let Owner::Vipd(_) = entry.owner {
+            entry.renewal = entry.renewal.wrapping_add(lock(&self.common.renewals[place]).count);
+        }
+        entry
+    }
+
+    async fn get(&self, place: Place) -> Result<Entry<Keys>, Failure> {
+        let name = &self.common.elections[place];
+        let range = self.client().await?.get(name.mark(), Some(GetOptions::new().with_range(name.end()))).await?;
+        Ok(self.entry(place, Keys(range.kvs().iter().map(stored).collect()), revision(range.header())))
+    }
+
+    /// How long the leading key has left, if it is another vipd's and its lease is alive.
+    async fn sample(&self, place: Place, entry: &Entry<Keys>) -> Result<Option<Sample>, Failure> {
+        let lease = entry.basis.leader(&self.common.elections[place]).map_or(0, |(_, leader)| leader.lease);
+        let is_own = lock(&self.common.lease).is_some_and(|(own, _)| own == lease);
+        if lease == 0 || is_own || !matches!(entry.owner, Owner::Vipd(_)) {
+            return Ok(None);
+        }
+        let (mut client, asked) = (self.client().await?, Instant::now());
+        let seconds_left = u32::try_from(client.lease_time_to_live(lease, None).await?.ttl()).ok();
+        Ok(seconds_left.map(|seconds_left| Sample { lease, asked, answered: Instant::now(), seconds_left }))
+    }
+
+    /// Whether another vipd has renewed the leading key since the last look.
+    async fn is_renewed(&self, place: Place, entry: &Entry<Keys>) -> Result<bool, Failure> {
+        let sample = self.sample(place, entry).await?;
+        Ok(sample.is_some_and(|sample| lock(&self.common.renewals[place]).observe(sample)))
+    }
+
+    /// A failure counts as no renewal, upon which the driver reads and finds out why.
+    async fn until_renewed(&self, place: Place, entry: &Entry<Keys>) {
+        loop {
+            sleep(SAMPLE_EVERY).await;
+            if let Ok(true) = self.is_renewed(place, entry).await {
+                return;
+            }
+        }
+    }
+
+    /// After this node has renewed its lease, checks with a quorum of etcd that its key still leads.
+    async fn confirm_renewal(&self, place: Place, over: &Entry<Keys>) -> Result<Entry<Keys>, Failure> {
+        lock(&self.common.renewals[place]).count += 1;
+        let entry = self.get(place).await?;
+        if (entry.written, entry.owner) == (over.written, over.owner) { Ok(entry) } else { Err(Failure::Conflict) }
     }
 
     /// Renews this node's etcd lease, or gets a new one.
@@ -118,9 +176,9 @@ impl Server for Member {
     }
 
     async fn read(&self, place: Place) -> Result<Entry<Keys>, Failure> {
-        let name = &self.common.elections[place];
-        let range = self.client().await?.get(name.mark(), Some(GetOptions::new().with_range(name.end()))).await?;
-        Ok(self.entry(place, Keys(range.kvs().iter().map(stored).collect()), revision(range.header())))
+        let entry = self.get(place).await?;
+        self.is_renewed(place, &entry).await?;
+        Ok(self.entry(place, entry.basis, entry.as_of))
     }
 
     async fn watch(&self, place: Place) -> Result<Changes<Keys>, Failure> {
@@ -128,11 +186,14 @@ impl Server for Member {
         let first = self.read(place).await?;
         let options = WatchOptions::new().with_range(name.end()).with_start_revision(first.as_of.cast_signed() + 1);
         let responses = self.client().await?.watch(name.mark(), Some(options)).await?;
-        let start = (self.clone(), responses, first.basis.clone());
-        let changes = stream::unfold(start, move |(member, mut responses, mut keys)| async move {
-            let mut as_of = None;
+        let start = (self.clone(), responses, first.clone());
+        let changes = stream::unfold(start, move |(member, mut responses, last)| async move {
+            let (mut keys, mut as_of) = (last.basis.clone(), None);
             while as_of.is_none() {
-                let response = responses.message().await.ok()?.filter(|response| !response.canceled())?;
+                let response = tokio::select! {
+                    response = responses.message() => response.ok()?.filter(|response| !response.canceled())?,
+                    () = member.until_renewed(place, &last) => break,
+                };
                 for event in response.events() {
                     let (key, value) = stored(event.kv()?);
                     as_of = Some(value.written);
@@ -142,7 +203,8 @@ impl Server for Member {
                     };
                 }
             }
-            Some((member.entry(place, keys.clone(), as_of?), (member, responses, keys)))
+            let entry = member.entry(place, keys, as_of.unwrap_or(last.as_of));
+            Some((entry.clone(), (member, responses, entry)))
         });
         Ok(stream::iter([first]).chain(changes).boxed())
     }
@@ -150,10 +212,22 @@ impl Server for Member {
     async fn write(&self, place: Place, over: &Entry<Keys>, claim: Option<Claim>) -> Result<Entry<Keys>, Failure> {
         let name = &self.common.elections[place];
         let leader = over.basis.leader(name);
+        let waits_for_expiry = self.common.settings.waits_for_expiry;
+        let mark = keys::mark_value(claim, over.term, waits_for_expiry);
         let mut client = self.client().await?;
         let change = match (claim, over.owner, leader) {
             (Some(claim), owner, _) if owner != Owner::Foreign => {
+                let is_mine = owner == Owner::Vipd(claim.address);
+                // The comparison below cannot notice that the other node has just renewed its lease.
+                if waits_for_expiry && !is_mine && self.sample(place, over).await?.is_some() {
+                    return Err(Failure::Conflict);
+                }
                 let lease = self.live_lease(&mut client, claim.seconds()).await?;
+                let same_mark =
+                    over.basis.0.get(name.mark().as_bytes()).is_some_and(|old| old.value == mark.as_bytes());
+                if is_mine && same_mark && leader.is_some_and(|(_, leader)| leader.lease == lease) {
+                    return self.confirm_renewal(place, over).await;
+                }
                 let key = leader.map_or_else(|| name.candidate(lease), |(key, _)| key.clone());
                 Some(TxnOp::put(key, &*self.common.node_name, Some(PutOptions::new().with_lease(lease))))
             }
@@ -161,7 +235,7 @@ impl Server for Member {
             (None, _, None) => None,
             _ => return Err(Failure::Denied("has another program's key in the lead, which vipd leaves alone".into())),
         };
-        let mark = TxnOp::put(name.mark(), keys::mark_value(claim, over.term), None);
+        let mark = TxnOp::put(name.mark(), mark, None);
         let result = TxnOp::get(name.mark(), Some(GetOptions::new().with_range(name.end())));
         let steps: Vec<_> = change.into_iter().chain([mark, result]).collect();
         let unchanged = match leader {
@@ -180,7 +254,7 @@ impl Server for Member {
 
 fn stored(pair: &KeyValue) -> (Vec<u8>, Stored) {
     let (created, written) = (pair.create_revision().unsigned_abs(), pair.mod_revision().unsigned_abs());
-    (pair.key().to_vec(), Stored { value: pair.value().to_vec(), created, written })
+    (pair.key().to_vec(), Stored { value: pair.value().to_vec(), created, written, lease: pair.lease() })
 }
 
 fn revision(header: Option<&ResponseHeader>) -> u64 {
