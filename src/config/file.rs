@@ -126,6 +126,7 @@ impl Reader {
             }
         });
         let mut entry = Entry::new(key, texts.collect::<Result<Vec<_>, _>>()?, origin);
+        entry.check_size()?;
         if let ("FILE", Some(directory)) = (key.placeholder, self.path.parent()) {
             for item in &mut entry.items {
                 *item = directory.join(&item).to_string_lossy().into_owned();
@@ -144,6 +145,10 @@ impl Reader {
                 return Ok(items.iter().map(|item| format!("{prefix}{item}")).collect());
             }
             Value::List(nodes) => nodes.iter().map(|node| self.pools(node, prefix)).collect(),
+            // Each pool gets a copy of its namespace's name.
+            Value::Map(pairs) if pairs.iter().any(|(namespace, _)| namespace.len() > 63) => Err(self
+                .mistake(node, "a pool's namespace is too long")
+                .note("A namespace has up to 63 lower-case letters, digits and inner dashes.")),
             Value::Map(pairs) if prefix.is_empty() => {
                 pairs.iter().map(|(namespace, node)| self.pools(node, &format!("{namespace}="))).collect()
             }

@@ -8,8 +8,12 @@ use std::sync::Arc;
 use clap::{Arg, ArgAction, ArgMatches};
 
 use super::Secret;
-use super::keys::{self, Key, Shape};
+use super::keys::{self, Key, Scope, Shape};
 use super::mistake::{Mistake, nearest};
+
+/// Every group has its own copy of what it inherits, so these limit the memory that a file can need.
+const MAX_GROUP_ITEMS: usize = 256;
+const MAX_GROUP_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Layer {
@@ -48,6 +52,18 @@ impl Entry {
         };
         let items = texts.into_iter().flat_map(|text| text.split(separates)).map(str::trim);
         Self { key, items: items.filter(|item| !item.is_empty()).map(str::to_owned).collect(), origin }
+    }
+
+    /// Refuses a setting of a group that is far larger than any real one.
+    pub fn check_size(&self) -> Result<(), Mistake> {
+        let (items, bytes) = (self.items.len(), self.items.iter().map(String::len).sum::<usize>());
+        match keys::scope(self.key) {
+            Scope::Group if items > MAX_GROUP_ITEMS => Err(Mistake::new(format!("{self} has {items} values"))
+                .note(format!("A setting of a group has at most {MAX_GROUP_ITEMS}. Is it the right text?"))),
+            Scope::Group if bytes > MAX_GROUP_BYTES => Err(Mistake::new(format!("{self} has {bytes} bytes"))
+                .note(format!("A setting of a group has at most {MAX_GROUP_BYTES}. Put a long command in a script."))),
+            Scope::Group | Scope::Process => Ok(()),
+        }
     }
 }
 

@@ -14,6 +14,9 @@ use super::{Command, LeaseName, read};
 use crate::election::Mac;
 
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// humantime panics if the parts add up to exactly 2^64 seconds, which cannot be written in so few digits.
+const MAX_DURATION_DIGITS: usize = 15;
+const MAX_COMMAND_WORDS: usize = 256;
 
 pub fn boolean(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
@@ -35,11 +38,18 @@ pub fn port(text: &str) -> Result<u16, String> {
 }
 
 pub fn duration(range: RangeInclusive<Duration>) -> impl Fn(&str) -> Result<Duration, String> {
-    move |text| match humantime::parse_duration(text) {
-        Ok(duration) if range.contains(&duration) => Ok(duration),
-        Ok(_) => Err(format!("Choose from {} to {}.", format_duration(*range.start()), format_duration(*range.end()))),
-        Err(_) if text.parse::<u32>().is_ok() => Err(format!("It needs a unit, such as {text}ms or {text}s.")),
-        Err(_) => Err("Write a number and a unit, such as 100ms, 15s or 2m.".into()),
+    move |text| {
+        let out_of_range =
+            || format!("Choose from {} to {}.", format_duration(*range.start()), format_duration(*range.end()));
+        if text.bytes().filter(u8::is_ascii_digit).count() > MAX_DURATION_DIGITS {
+            return Err(format!("It has more than {MAX_DURATION_DIGITS} digits. {}", out_of_range()));
+        }
+        match humantime::parse_duration(text) {
+            Ok(duration) if range.contains(&duration) => Ok(duration),
+            Ok(_) => Err(out_of_range()),
+            Err(_) if text.parse::<u32>().is_ok() => Err(format!("It needs a unit, such as {text}ms or {text}s.")),
+            Err(_) => Err("Write a number and a unit, such as 100ms, 15s or 2m.".into()),
+        }
     }
 }
 
@@ -117,6 +127,9 @@ pub fn readable_file(text: &str) -> Result<PathBuf, String> {
 /// Splits words as a shell would. Nothing else of a shell applies.
 pub fn command(text: &str) -> Result<Command, String> {
     let words = shlex::split(text).ok_or("A quote is not closed.")?;
+    if words.len() > MAX_COMMAND_WORDS {
+        return Err(format!("It has {} words, and the most is {MAX_COMMAND_WORDS}. Put it in a script.", words.len()));
+    }
     let operators = ["|", "||", "&&", "&", ">", ">>", "<", "2>&1", ">/dev/null", "2>/dev/null"];
     if let Some(operator) = words.iter().find(|word| operators.contains(&word.as_str())) {
         return Err(format!("No shell runs the command, so {operator} would be an argument. Write: sh -c '...'"));

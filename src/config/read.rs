@@ -7,6 +7,7 @@ use std::path::Path;
 use super::Secret;
 
 const MAX_BYTES: u64 = 1 << 20;
+const MAX_PASSWORD_BYTES: usize = 4096;
 const MIN_KEY_BYTES: usize = 32;
 
 fn bytes(path: &Path) -> Result<Vec<u8>, String> {
@@ -68,6 +69,9 @@ pub fn key(path: &Path) -> Result<Secret, String> {
 pub fn password(path: &Path) -> Result<Secret, String> {
     match text(path)?.trim_end_matches('\n') {
         "" => Err(format!("{} is empty. Put the password in it.", path.display())),
+        password if password.len() > MAX_PASSWORD_BYTES => {
+            Err(format!("{} has more than {MAX_PASSWORD_BYTES} bytes. Is it the right file?", path.display()))
+        }
         password => Ok(Secret::new(password)),
     }
 }

@@ -304,6 +304,30 @@ fn a_build_without_etcd_says_how_to_add_it() {
     assert_refused(load("--vip 192.0.2.10 --etcd 192.0.2.1"), "--features etcd");
 }
 
+#[test]
+fn a_duration_that_would_overflow_is_refused() {
+    for text in
+        ["18446744073709551615s 1000000000ns", "1844674407 3709551615s 0.5s 0.5s", "584542046090y 19767615s 1000ms"]
+    {
+        assert_refused(load_file(format!("vip: 192.0.2.10\nheartbeat: {text}")), "Choose from 10ms to 1s");
+    }
+}
+
+#[test]
+fn a_small_file_that_would_need_much_memory_is_refused() {
+    let groups: String = (0..256).map(|number| format!("- vip: 10.0.{number}.1\n")).collect();
+    let inherited = |setting: String| load_file(format!("{setting}\ngroups:\n{groups}"));
+    assert_refused(inherited(format!("on-change: {}", "a ".repeat(400_000))), "line 1) has 799999 bytes");
+    assert_refused(inherited(format!("on-change: {}", "a ".repeat(8000))), "8000 words");
+    assert_refused(inherited(format!("kubeconfig: [{}]", "a,".repeat(1000))), "has 1000 values");
+    assert_refused(inherited(format!("pool: {{{}: [a]}}", "n".repeat(1000))), "namespace is too long");
+    assert_refused(
+        load(&format!("--vip 192.0.2.10 --on-change {}", "a".repeat(20_000))),
+        "--on-change has 20000 bytes",
+    );
+    assert_eq!(inherited(format!("on-change: sh -c '{}'", "true; ".repeat(2000))).unwrap().settings.groups.len(), 256);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 

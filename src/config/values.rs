@@ -42,6 +42,7 @@ impl<'a> Values<'a> {
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Result<Vec<T>, Mistake> {
         let entry = self.given(key).cloned().unwrap_or_else(|| Entry::new(key, default, Origin::Default));
+        entry.check_size()?;
         let parse_item = |(index, item): (usize, &String)| {
             parse(item).map_err(|why| {
                 // A password with a comma or a space has been split, so any item up to the last `@` may be part of it.

@@ -12,7 +12,7 @@ use super::read;
 
 const MAX_DEPTH: usize = 32;
 /// The most that a file may grow to when its aliases are expanded, in rough bytes.
-const MAX_WEIGHT: usize = 16 << 20;
+const MAX_WEIGHT: usize = 4 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Node {
