@@ -20,6 +20,7 @@ use super::seat::{Host, Seat};
 use super::spare::{self, Claim, Turn};
 use super::{Task, control, overlap, services, systemd};
 use crate::config::{Group, Loaded, Mistake, Name, Settings, Sources};
+use crate::health;
 use crate::logging::{self, about, one_line};
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(3);
@@ -43,6 +44,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let (events, mut inbox) = mpsc::channel(1);
     let mut supervisor = Supervisor::new(loaded, events.clone());
     let _reader = Task::spawn(read_again(hangup, sources, supervisor.names.subscribe(), events));
+    let _reaper = Task::spawn(health::reap_orphans());
     let _watchdog = Task::spawn(systemd::feed_watchdog(supervisor.roster.subscribe()));
     let _desk = Task::spawn(control::serve_process(supervisor.roster.subscribe(), supervisor.description.subscribe()));
 

@@ -4,16 +4,19 @@ use std::io;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::process::Child;
+use tokio::sync::Semaphore;
 
+use super::children::ProcessGroup;
 use crate::config::Command;
 use crate::dial::excerpt;
 
 /// How much of the end of a program's output is kept.
 const TAIL_BYTES: usize = 1024;
+/// How many pipes are kept open for children in the background. A check that left one each time would otherwise use up
+/// the daemon's descriptors.
+static BACKGROUND_PIPES: Semaphore = Semaphore::const_new(128);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
@@ -43,26 +46,29 @@ pub async fn run_command(command: &Command, env: &[(&str, String)], deadline: Du
 async fn run(command: &Command, env: &[(&str, String)]) -> io::Result<(ExitStatus, Vec<u8>)> {
     let (reader, writer) = io::pipe()?;
     let mut output = pipe::Receiver::from_owned_fd(reader.into())?;
-    let mut group = Group(
+    let mut group = ProcessGroup::spawn(
         tokio::process::Command::new(&command.program)
             .args(&command.arguments)
             .env_remove("NOTIFY_SOCKET")
             .envs(env.iter().map(|(name, value)| (name, value)))
             .stdin(Stdio::null())
             .stdout(writer.try_clone()?)
-            .stderr(writer)
-            .process_group(0)
-            .spawn()?,
-    );
+            .stderr(writer),
+    )?;
     let mut tail = Vec::new();
     let status = tokio::select! {
-        status = group.0.wait() => status?,
-        () = keep_tail(&mut output, &mut tail) => return Ok((group.0.wait().await?, tail)),
+        status = group.wait() => status?,
+        () = keep_tail(&mut output, &mut tail) => return Ok((group.wait().await?, tail)),
     };
     // The last words may still be in the pipe, and a child left in the background may hold it open.
-    if tokio::time::timeout(Duration::from_millis(10), keep_tail(&mut output, &mut tail)).await.is_err() {
+    if tokio::time::timeout(Duration::from_millis(10), keep_tail(&mut output, &mut tail)).await.is_err()
+        && let Ok(permit) = BACKGROUND_PIPES.try_acquire()
+    {
         // Closing the pipe would kill that child with SIGPIPE.
-        tokio::spawn(async move { keep_tail(&mut output, &mut Vec::new()).await });
+        tokio::spawn(async move {
+            keep_tail(&mut output, &mut Vec::new()).await;
+            drop(permit);
+        });
     }
     Ok((status, tail))
 }
@@ -72,17 +78,5 @@ async fn keep_tail(output: &mut pipe::Receiver, tail: &mut Vec<u8>) {
     while let Ok(length @ 1..) = output.read(&mut chunk).await {
         tail.extend_from_slice(&chunk[..length]);
         tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
-    }
-}
-
-/// A child that leads a process group.
-struct Group(Child);
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        // The child has an id only until it is reaped, so the id cannot have passed to another process.
-        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-            let _ = kill_process_group(leader, Signal::KILL);
-        }
     }
 }

@@ -1,5 +1,6 @@
 //! Health checks. They only observe: the election decides what an [`Outcome`] is worth.
 
+mod children;
 mod command;
 mod http;
 mod readyz;
@@ -16,6 +17,7 @@ use crate::config::{Check, CheckTarget, Command};
 use crate::dial::DialError;
 use crate::election::Outcome;
 
+pub use children::reap_orphans;
 pub use command::{CommandError, run_command};
 pub use readyz::judge_page;
 
@@ -92,7 +94,7 @@ async fn execute(command: &Command, deadline: Duration) -> Verdict {
     }
 }
 
-/// A redirect passes, as it does for the kubelet, and is not followed.
+/// A redirect that is not followed passes, as it does for the kubelet.
 fn judge_status(status: StatusCode) -> Verdict {
     let outcome = match status.as_u16() {
         200..=399 => Outcome::Passed,

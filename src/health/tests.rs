@@ -41,6 +41,46 @@ async fn http_statuses_are_ranked_and_an_endless_body_is_not_awaited() {
     }
 }
 
+/// Checks a server whose `/app/ready` redirects to `location`, in which `PORT` stands for its port.
+async fn check_redirect(location: &str) -> Verdict {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let redirect = format!("302 Found\r\nlocation: {}", location.replace("PORT", &address.port().to_string()));
+    tokio::spawn(async move {
+        while let Ok((mut stream, _)) = listener.accept().await {
+            let mut request = [0; 1024];
+            let _ = stream.read(&mut request).await;
+            let answer = match String::from_utf8_lossy(&request).split([' ', '?']).nth(1).unwrap() {
+                "/app/ready" => &redirect,
+                "/app/up" => "200 OK",
+                "/app/down" => "503 Service Unavailable",
+                _ => "404 Not Found",
+            };
+            stream.write_all(format!("HTTP/1.1 {answer}\r\n\r\n").as_bytes()).await.unwrap();
+        }
+    });
+    let url = format!("http://{address}/app/ready").parse().unwrap();
+    Checker::new(CheckTarget::Http { url, ca_file: None, insecure: false }).check(PATIENT).await
+}
+
+#[tokio::test]
+async fn a_redirect_on_the_same_host_is_followed() {
+    for (location, expected, ending) in [
+        ("/app/down?token=hush", Outcome::Struggling, "/app/down, which answered 503 Service Unavailable"),
+        ("down", Outcome::Struggling, "503 Service Unavailable"),
+        ("../app/./down?a=b c|é#part", Outcome::Struggling, "503 Service Unavailable"),
+        ("http://127.0.0.1:PORT/app/down", Outcome::Struggling, "503 Service Unavailable"),
+        ("//127.0.0.1:PORT/app/up", Outcome::Passed, "200 OK"),
+        ("/gone", Outcome::Down, "404 Not Found"),
+        ("ready", Outcome::Down, "redirected 10 times without an answer"),
+        ("http://127.0.0.2:PORT/app/down", Outcome::Passed, "/app/ready answered 302 Found"),
+    ] {
+        let Verdict(outcome, why) = check_redirect(location).await;
+        assert_eq!(outcome, expected, "{location}: {why}");
+        assert!(why.ends_with(ending) && !why.contains("hush"), "{location}: {why}");
+    }
+}
+
 #[tokio::test]
 async fn a_server_that_accepts_and_hangs_is_struggling() {
     let Verdict(outcome, why) = check_http("", HASTY).await;

@@ -59,3 +59,30 @@ fn an_https_check_trusts_only_the_given_authority_unless_told_not_to_verify() {
     server.kill();
     a.wait_for_status("refused the connection");
 }
+
+#[test]
+fn as_process_1_the_daemon_reaps_what_its_checks_leave_behind_and_still_learns_their_results() {
+    let lab = Lab::with_nodes(["a"]).build();
+    let [a] = lab.each_node();
+    // Each run of this check lists the zombies, and is then killed with its two children.
+    lab.write("hangs", "echo $(grep -ls '^State:.Z' /proc/[0-9]*/status) >> zombies\nsleep 100 & sleep 100\n");
+    let groups = format!(
+        "{{vip: {VIP}, check: 'exec:true'}}, {{vip: {}, check: 'exec:sh hangs', check-timeout: 300ms}}",
+        ipv4(101)
+    );
+    let file = lab.write("vipd.yaml", format!("check-interval: 20ms\ncheck-timeout: 30s\ngroups: [{groups}]"));
+    let mut container = a.command("unshare");
+    a.start_daemon(
+        container.args(["--pid", "--fork", "--mount-proc"]).arg(vipd_path()).args(["run", "--config", &file]),
+    );
+
+    let listed = wait_for("the check has run ten times", || {
+        std::fs::read_to_string(lab.path("zombies")).ok().filter(|listed| listed.lines().count() >= 10)
+    });
+    // A process that has only just ended is a zombie for a moment.
+    let zombies = Vec::from_iter(listed.split_whitespace());
+    assert!(zombies.iter().all(|zombie| zombies.iter().filter(|other| *other == zombie).count() < 3), "{listed}");
+    let passing = &a.status()["groups"][0];
+    assert_eq!(passing["daemon"]["pid"], 1);
+    assert_eq!(passing["counters"]["failed_checks"], 0);
+}
