@@ -3,27 +3,35 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use http_body_util::Full;
+use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use socket2::{Domain, Socket, Type};
-use tokio::net::TcpListener;
-use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, watch};
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
+use super::parts::ProcessStatus;
 use super::running::{self, Roster};
+use super::status::GroupStatus;
 use super::{Task, metrics};
 use crate::config::Settings;
 
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
+/// Requests within this time of a poll that succeeded share its result.
+const POLL_LASTS: Duration = Duration::from_millis(50);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 /// How long a spare leaves a port that has come free to the instance that is taking over.
 const HEIRS_HEAD_START: Duration = Duration::from_secs(5);
@@ -72,7 +80,7 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     }
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())?;
-    socket.listen(128)?;
+    socket.listen(4096)?;
     TcpListener::from_std(socket.into())
 }
 
@@ -108,32 +116,84 @@ async fn bind_patiently(Site { address, has_metrics }: Site, roster: &mut watch:
 
 async fn serve(site: Site, mut roster: watch::Receiver<Roster>) {
     let listener = bind_patiently(site, &mut roster).await;
-    let roster = Arc::new(roster);
-    let mut connections = JoinSet::new();
+    let polls = Arc::new(Polls { roster, latest: Mutex::default() });
+    let mut connections: Vec<Connection> = Vec::new();
     loop {
+        // This lets the last connection be read, and keeps a flood from holding up the checks and the store.
+        yield_now().await;
         let Ok((stream, _)) = listener.accept().await else {
             sleep(RETRY_EVERY).await;
             continue;
         };
-        while connections.try_join_next().is_some() {}
-        // Idle connections must not keep a kubelet's probe out, or it would have the daemon killed.
-        if connections.len() >= MAX_CONNECTIONS {
-            connections.shutdown().await;
+        make_room(&mut connections).await;
+        connections.push(Connection::serve(stream, site, polls.clone()));
+    }
+}
+
+/// Closes the oldest connection if there are too many, but never a probe's: a kubelet would have the daemon killed.
+async fn make_room(connections: &mut Vec<Connection>) {
+    loop {
+        connections.retain(|connection| !connection.task.0.is_finished());
+        if connections.len() < MAX_CONNECTIONS {
+            return;
         }
-        let roster = roster.clone();
+        match connections.iter().position(|connection| !connection.is_a_probe.load(Relaxed)) {
+            Some(oldest) => drop(connections.remove(oldest)),
+            None => sleep(Duration::from_millis(1)).await,
+        }
+    }
+}
+
+struct Connection {
+    task: Task,
+    /// It has asked for `/healthz`. That answer is short, so the connection ends whether or not the client reads.
+    is_a_probe: Arc<AtomicBool>,
+}
+
+impl Connection {
+    fn serve(stream: TcpStream, site: Site, polls: Arc<Polls>) -> Self {
+        let is_a_probe = Arc::new(AtomicBool::new(false));
+        let flag = is_a_probe.clone();
         let service = service_fn(move |request: hyper::Request<_>| {
-            let roster = roster.clone();
-            async move { Ok::<_, Infallible>(respond(request.method(), request.uri().path(), site, &roster).await) }
+            flag.store(request.uri().path() == "/healthz", Relaxed);
+            let polls = polls.clone();
+            async move { Ok::<_, Infallible>(respond(request.method(), request.uri().path(), site, &polls).await) }
         });
         let mut builder = http1::Builder::new();
         let connection =
             builder.keep_alive(false).max_buf_size(16 << 10).serve_connection(TokioIo::new(stream), service);
-        connections.spawn(timeout(CONNECTION_DEADLINE, connection));
+        Self { task: Task::spawn(async { drop(timeout(CONNECTION_DEADLINE, connection).await) }), is_a_probe }
+    }
+}
+
+/// Asks the elections on behalf of all clients, so that no number of requests can keep their threads busy.
+struct Polls {
+    roster: watch::Receiver<Roster>,
+    latest: Mutex<Option<Arc<Poll>>>,
+}
+
+struct Poll {
+    finished: Instant,
+    /// The error names what is stuck.
+    outcome: Result<(Vec<GroupStatus>, ProcessStatus), String>,
+    metrics: OnceLock<Bytes>,
+}
+
+impl Polls {
+    async fn recent(&self) -> Arc<Poll> {
+        let asked = Instant::now();
+        let mut latest = self.latest.lock().await;
+        let lasts = |poll: &Poll| if poll.outcome.is_ok() { POLL_LASTS } else { Duration::ZERO };
+        if let Some(poll) = latest.as_ref().filter(|poll| asked < poll.finished + lasts(poll)) {
+            return poll.clone();
+        }
+        let outcome = running::poll(&self.roster).await;
+        latest.insert(Arc::new(Poll { finished: Instant::now(), outcome, metrics: OnceLock::new() })).clone()
     }
 }
 
 /// `/healthz` says only that the elections run. Restarting vipd would cure neither a store nor a failed check.
-async fn respond(method: &Method, path: &str, site: Site, roster: &watch::Receiver<Roster>) -> Response<String> {
+async fn respond(method: &Method, path: &str, site: Site, polls: &Polls) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
     let wants_metrics = path == "/metrics" && site.has_metrics;
     let (status, content_type, body) = if !wants_metrics && path != "/healthz" {
@@ -141,15 +201,17 @@ async fn respond(method: &Method, path: &str, site: Site, roster: &watch::Receiv
     } else if method != Method::GET && method != Method::HEAD {
         (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into())
     } else {
-        match running::poll(roster).await {
+        let poll = polls.recent().await;
+        match &poll.outcome {
             Ok((groups, process)) if wants_metrics => {
-                (StatusCode::OK, metrics::CONTENT_TYPE, metrics::render(&groups, &process, &roster.borrow()))
+                let render = || metrics::render(groups, process, &polls.roster.borrow()).into();
+                (StatusCode::OK, metrics::CONTENT_TYPE, poll.metrics.get_or_init(render).clone())
             }
             Ok(_) => (StatusCode::OK, TEXT, "OK".into()),
-            Err(what) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{what} is stuck\n")),
+            Err(what) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{what} is stuck\n").into()),
         }
     };
-    let mut response = Response::new(body);
+    let mut response = Response::new(Full::new(body));
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response

@@ -1,15 +1,19 @@
 //! The daemon and its commands as users other than root.
 
 use std::fs::{self, Permissions};
+use std::io::Write;
+use std::net::TcpStream;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{SocketAddr, UnixListener};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::process::Command;
+use std::time::Instant;
 
-use rustix::process::Uid;
+use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
 
-use crate::commands::assert_fails;
+use crate::commands::{assert_fails, wait_until_acquainted};
 use crate::lab::*;
+use crate::monitoring::get;
 
 const SERVICE: u32 = 61_001;
 const VISITOR: u32 = 61_002;
@@ -107,4 +111,91 @@ fn the_daemon_runs_on_when_another_user_has_its_sockets_name() {
 
     drop(other);
     a.wait_for_status("is held by a");
+}
+
+#[test]
+fn idle_connections_to_every_control_socket_disturb_neither_the_daemon_nor_other_users() {
+    let lab = open_lab(["a"]);
+    let [a] = lab.each_node();
+    let vips = Vec::from_iter((100..128).map(ipv4));
+    let file =
+        lab.write("vipd.yaml", vips.iter().fold("groups:".to_owned(), |file, vip| format!("{file}\n- vip: {vip}")));
+    let mut limited = a.command("prlimit");
+    a.start_daemon(limited.args(["--nofile=1024", "./vipd", "run", "--health-address=8080", "--config", &file]));
+    lab.wait_until_held_by(&a);
+    wait_until("every group answers", || a.status()["groups"].as_array().unwrap().len() == vips.len());
+    let descriptors = || fs::read_dir(format!("/proc/{}/fd", a.daemon().id())).unwrap().count();
+    let (before, since) = (descriptors(), Instant::now());
+
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    let _idle: Vec<_> = a.enter(|| {
+        rustix::thread::set_thread_uid(Uid::from_raw(VISITOR)).unwrap();
+        let names = vips.iter().map(|vip| SocketAddr::from_abstract_name(format!("vipd/{vip}")).unwrap());
+        names.flat_map(|name| [(); 32].map(|()| UnixStream::connect_addr(&name).unwrap())).collect()
+    });
+    for _ in 0..20 {
+        assert!(descriptors() < before + 100, "{} descriptors, after {before}", descriptors());
+        assert!(get(&a, 8080, "/healthz").unwrap().starts_with("HTTP/1.1 200"));
+    }
+    let status = a.run(&mut vipd_as(&a, SERVICE, "-all", "status --json")).expect_success();
+    assert!(vips.iter().all(|vip| status.contains(&format!("\"{vip}\""))), "{status}");
+    lab.assert_held_since(&a, since);
+}
+
+#[test]
+fn a_probe_of_healthz_is_answered_however_many_other_clients_connect() {
+    let lab = Lab::with_nodes(["a"]).flags(["--metrics-address=2112"]).start();
+    let a = lab.wait_for_holder();
+    let connect = |request: &str| {
+        let mut stream = TcpStream::connect("127.0.0.1:2112").unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        stream
+    };
+    wait_until("the port is open", || get(&a, 2112, "/healthz").is_some());
+    for other in ["", "G", "GET /metrics HTTP/1.1\r\n\r\n"] {
+        // The daemon finds all of them waiting when it resumes, so they arrive while the probe is being answered.
+        a.freeze();
+        let (probe, _others) =
+            a.enter(|| (connect("GET /healthz HTTP/1.1\r\n\r\n"), [(); 100].map(|()| connect(other))));
+        a.thaw();
+        let response = std::io::read_to_string(probe).unwrap_or_else(|error| error.to_string());
+        assert!(response.starts_with("HTTP/1.1 200"), "beside {other:?}: {response}");
+    }
+}
+
+#[test]
+fn a_daemon_that_can_start_no_more_threads_keeps_its_vip_through_reloads_and_moves() {
+    // The limit counts all of a user's threads, so no other scenario may run as this one.
+    let user = 62_000 + std::process::id() % 3000;
+    let lab = open_lab(["a", "b"]);
+    let [a, b] = lab.each_node();
+    let file = lab.write("vipd.yaml", format!("vip: {VIP}"));
+    let daemon = a.start_daemon(&mut vipd_as(&a, user, "+net_admin,+net_raw", &format!("run --config {file}")));
+    lab.wait_until_held_by(&a);
+    b.start();
+    wait_until_acquainted(&lab, &b);
+    let limit_threads = |most: &str| {
+        let (user, pid) = (user.to_string(), daemon.id().to_string());
+        let mut prlimit = Command::new("setpriv");
+        prlimit.args(["--clear-groups", "--reuid", &user, "--regid", &user, "--inh-caps=+net_admin,+net_raw"]);
+        prlimit.args(["--ambient-caps=+net_admin,+net_raw", "prlimit", "--pid", &pid, &format!("--nproc={most}:")]);
+        assert!(prlimit.status().unwrap().success());
+    };
+    limit_threads("1");
+    let since = Instant::now();
+
+    daemon.signal(Signal::HUP);
+    daemon.wait_for_log("reloaded the settings");
+    lab.write("vipd.yaml", format!("vip: {VIP}\npriority: 7"));
+    daemon.signal(Signal::HUP);
+    daemon.wait_for_log("stay in force: cannot start a thread");
+    lab.assert_held_since(&a, since);
+
+    b.vipd(["move", "b"]).expect_success();
+    lab.wait_until_held_by(&b);
+    limit_threads("100");
+    daemon.signal(Signal::HUP);
+    wait_until("the reload applies", || b.status()["groups"][0]["nodes"][1]["priority"] == 7);
+    assert!(a.terminate().success());
 }

@@ -193,3 +193,25 @@ fn a_reload_may_regroup_its_own_vips_but_not_take_another_instances() {
     wait_until("each VIP is up in its own group", || a.has_address(VIP) && a.has_address(SECOND_VIP));
     assert_eq!(a.status()["groups"].as_array().unwrap().len(), 3);
 }
+
+#[test]
+fn a_names_new_address_applies_once_the_file_is_valid_again() {
+    let lab = Lab::with_nodes(["a"]).build();
+    let [a] = lab.each_node();
+    let hosts = lab.write("hosts", format!("{VIP} api.vipd.test\n"));
+    lab.write("nsswitch.conf", "hosts: files\n");
+    lab.write("vipd.yaml", "vip: api.vipd.test");
+    let script = "mount --bind hosts /etc/hosts && mount --bind nsswitch.conf /etc/nsswitch.conf && \
+                  exec \"$0\" run --config vipd.yaml";
+    let daemon = a.start_daemon(a.command("unshare").args(["--mount", "sh", "-c", script]).arg(vipd_path()));
+    lab.wait_until_held_by(&a);
+
+    lab.write("vipd.yaml", "vip: [api.vipd.test");
+    std::fs::write(hosts, format!("{SECOND_VIP} api.vipd.test\n")).unwrap();
+    daemon.wait_for_log("not reloaded");
+    lab.assert_holder_stays_for(&a, secs(4));
+
+    lab.write("vipd.yaml", "vip: api.vipd.test");
+    wait_until("the new address is up", || a.has_address(SECOND_VIP));
+    assert_eq!(daemon.log().matches("not reloaded").count(), 1);
+}

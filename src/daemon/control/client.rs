@@ -4,10 +4,12 @@ use std::time::Duration;
 use std::{fs, io};
 
 use tokio::net::UnixStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::trust::Peer;
 use super::{Connection, Door, PREFIX, Reply, Request, SocketName};
+
+const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -20,6 +22,14 @@ pub enum Error {
     Untrusted(Door, u32),
     #[error("the vipd for {0} does not answer\n  Its process may be stopped or starved. See its log.")]
     Silent(Door),
+}
+
+impl Error {
+    /// The daemon has too many callers: it hung up, or its queue is full.
+    fn is_busy(&self) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
+        matches!(self, Self::Io(_, cause) if matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof | WouldBlock))
+    }
 }
 
 /// The abstract sockets in this network namespace whose names `parse` knows, whoever owns them.
@@ -62,6 +72,16 @@ async fn open(path: String, door: Door) -> Result<Connection, Error> {
 pub async fn ask(door: impl Into<Door>, request: &Request) -> Result<Reply, Error> {
     let door = door.into();
     let patience = Duration::from_secs(if matches!(request, Request::Status) { 5 } else { 20 });
-    let exchange = async { open(door.path(), door).await?.request(request).await.map_err(|why| Error::Io(door, why)) };
+    let exchange = async {
+        loop {
+            let reply =
+                async { open(door.path(), door).await?.request(request).await.map_err(|why| Error::Io(door, why)) };
+            match reply.await {
+                // Only a call that changes nothing is safe to repeat.
+                Err(error) if error.is_busy() && matches!(request, Request::Status) => sleep(RETRY_AFTER).await,
+                reply => return reply,
+            }
+        }
+    };
     timeout(patience, exchange).await.unwrap_or(Err(Error::Silent(door)))
 }

@@ -4,6 +4,7 @@
 //! vanishes with its process, so it is also the lock that lets only one instance act. Messages are lines of JSON.
 //! What belongs to no group is reached at `vipd/process/` and a number.
 
+mod callers;
 mod client;
 mod process;
 mod server;

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::server::{self, may_not_move, not_understood};
 use super::trust::Peer;
-use super::{Connection, Door, Reply, Request};
+use super::{Connection, Door, Reply, Request, callers};
 use crate::daemon::parts::Handles;
 use crate::daemon::running::Roster;
 
@@ -41,10 +41,13 @@ async fn answer(parts: Handles, description: watch::Receiver<String>, mut connec
     let Some(request) = server::read_request(&mut connection).await else { return };
     let done = |outcome: Option<Result<String, String>>| outcome.map_or(Ok(Reply::Idle), |it| it.map(Reply::Done));
     let reply = match request {
-        Request::Status => match parts.status(true).await {
-            Ok(status) => Ok(Reply::Process(status.into())),
-            Err(part) => Err(format!("{part} is stuck\n  Restart the daemon.")),
-        },
+        Request::Status => {
+            callers::PROCESS_STATUS.wait(peer).await;
+            match parts.status(true).await {
+                Ok(status) => Ok(Reply::Process(status.into())),
+                Err(part) => Err(format!("{part} is stuck\n  Restart the daemon.")),
+            }
+        }
         Request::Settings => server::settings(peer, &description),
         Request::Unknown | Request::Move { .. } | Request::WaitAsSpare { .. } => Err(not_understood()),
         _ if !peer.is_root_or_this_user() => Err(may_not_move(peer)),

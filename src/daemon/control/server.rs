@@ -4,11 +4,14 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use futures_util::future::Either;
 use tokio::net::UnixListener;
 use tokio::sync::{Semaphore, watch};
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
+use super::callers::{self, Admission};
 use super::trust::Peer;
 use super::{Connection, Reply, Request, VERSION, Versioned};
 use crate::daemon::running::Running;
@@ -16,8 +19,8 @@ use crate::daemon::spare::Spare;
 use crate::daemon::status::{GroupStatus, Instance, NodeStatus, Role};
 use crate::logging::about;
 
-/// Counted apart for those who may make changes and those who may not, so that nobody can lock root out.
-const MAX_CALLERS: usize = 32;
+/// For each socket. Other users are [limited apart](callers), so that they cannot lock root or a spare out.
+const MAX_PRIVILEGED_CALLERS: usize = 32;
 const MAX_SPARES: usize = 8;
 const REQUEST_DEADLINE: Duration = Duration::from_secs(2);
 const CALL_DEADLINE: Duration = Duration::from_secs(15);
@@ -29,15 +32,20 @@ pub(super) async fn accept<Call>(listener: UnixListener, answer: impl Fn(Connect
 where
     Call: Future<Output = ()> + Send + 'static,
 {
-    let [owners, others] = [(); 2].map(|()| Arc::new(Semaphore::new(MAX_CALLERS)));
+    let privileged = Arc::new(Semaphore::new(MAX_PRIVILEGED_CALLERS));
     loop {
+        // A flood of calls must not hold up the checks and the store, which share this thread.
+        yield_now().await;
         let Ok((stream, _)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         let Ok(peer) = Peer::of(&stream) else { continue };
-        let places = if peer.is_root_or_this_user() { &owners } else { &others };
-        let Ok(place) = places.clone().try_acquire_owned() else { continue };
+        let place = match peer.may_be_a_daemon() {
+            true => privileged.clone().try_acquire_owned().ok().map(Either::Left),
+            false => Admission::of(peer.user).map(Either::Right),
+        };
+        let Some(place) = place else { continue };
         let call = answer(Connection::new(stream), peer);
         tokio::spawn(async move {
             let _ = timeout(CALL_DEADLINE, call).await;
@@ -105,7 +113,10 @@ impl Desk {
     async fn answer(self: Arc<Self>, mut connection: Connection, peer: Peer) {
         let Some(request) = read_request(&mut connection).await else { return };
         let reply = match request {
-            Request::Status => self.status().await.map(|status| Reply::Status(status.into())),
+            Request::Status => {
+                callers::GROUP_STATUS.wait(peer).await;
+                self.status().await.map(|status| Reply::Status(status.into()))
+            }
             Request::Settings => settings(peer, &self.description),
             Request::Unknown | Request::Rebalance => Err(not_understood()),
             Request::WaitAsSpare { release, vips } if peer.may_be_a_daemon() && self.spares().len() < MAX_SPARES => {
