@@ -3,6 +3,7 @@
 //! A command calls [`connect`], and then makes one [`Pass`] for what is [`Wanted`]. The daemon's [`Keeper`] makes one
 //! every so often.
 
+mod catalog;
 mod cloud;
 mod credentials;
 mod error;

@@ -65,6 +65,6 @@ fn each_kind_of_credential_logs_in_and_each_fault_is_explained() {
     let second = yaml.replace(REGION, "Second");
     works(with(&second));
     expect(with(&format!("{second}    interface: internal\n")), 1, &["198.18.0.1:9697 refused the connection"]);
-    expect(with(&yaml.replace("region_name:", "comment:")), 2, &["several regions", "public in Second"]);
+    works(with(&yaml.replace("region_name:", "comment:")));
     expect(with(&yaml.replace(REGION, "Third")), 2, &["no public network endpoint in Third", "public in RegionOne"]);
 }
