@@ -32,6 +32,10 @@ pub fn is_flag(name: &str) -> bool {
     name.starts_with('-') && (name == "--image" || SWITCHES.contains(&name) || table::row(name).is_some())
 }
 
+pub fn takes_value(flag: &str) -> bool {
+    flag == "--image" || flag.starts_with('-') && table::row(flag).is_some_and(|row| !row.is_switch)
+}
+
 impl Generation {
     pub fn read(Invocation { arguments, mut variables, .. }: Invocation) -> Result<Self, Mistake> {
         let (mut image, mut switches, mut flags) = (None, Vec::new(), Vec::new());
@@ -42,7 +46,7 @@ impl Generation {
                     image = Some(text.map(str::to_owned).or_else(|| arguments.next()).unwrap_or_default())
                 }
                 (flag, text) if SWITCHES.contains(&flag) => switches.push((flag.to_owned(), is_true(flag, text)?)),
-                (flag, None) if table::row(flag).is_some_and(|row| !row.is_switch) => {
+                (flag, None) if takes_value(flag) => {
                     flags.push(arguments.next().map_or_else(|| flag.to_owned(), |text| format!("{flag}={text}")));
                 }
                 _ => flags.push(argument),
@@ -50,7 +54,8 @@ impl Generation {
         }
         let is_on = |name: &str| switches.iter().rfind(|(flag, _)| flag == name).is_some_and(|(_, is_on)| *is_on);
         let is_setting = |name: &str| name.starts_with("VIPD_") || table::row(name).is_some();
-        variables.retain(|(name, value)| is_setting(name) && !value.is_empty());
+        // An empty variable is unset, except for the class.
+        variables.retain(|(name, value)| is_setting(name) && (!value.is_empty() || name == "lb_class_name"));
         variables.sort();
         refuse_passwords(&flags, &variables)?;
 
@@ -114,7 +119,7 @@ fn holds_password(row: &Row, text: &str) -> bool {
     };
     match row.names().next() {
         Some("bgp_peerpass") => !text.is_empty(),
-        Some("bgp_peers") => text.split(',').any(peer_has_one),
+        Some("bgp_peers" | "--bgppeers") => text.split(',').any(peer_has_one),
         _ => false,
     }
 }

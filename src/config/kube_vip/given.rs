@@ -11,6 +11,9 @@ use crate::config::yaml::{self, Node, Value};
 const NEED_SVC_ENABLE: [&str; 6] =
     ["svc_election", "svc_leasename", "svc_namespace", "lb_class_only", "lb_class_name", "lb_class_legacy_handling"];
 
+/// Each use of these adds to a list. Of any other flag, the last counts.
+const LIST_FLAGS: [&str; 2] = ["--bgppeers", "--etcdEndpoints"];
+
 pub struct Setting {
     pub row: &'static Row,
     /// As the user wrote it.
@@ -126,7 +129,9 @@ impl Given {
             let text =
                 text.ok_or_else(|| Mistake::new(format!("{flag} has no value")).note(format!("Write {flag}=VALUE")))?;
             let mut setting = Setting::new(row, flag, text.trim());
-            if let ("--etcdEndpoints", Some(earlier)) = (flag, self.settings.iter().find(|known| known.row == row)) {
+            if LIST_FLAGS.contains(&flag)
+                && let Some(earlier) = self.settings.iter().find(|known| known.row == row)
+            {
                 setting.text = format!("{},{text}", earlier.text);
             }
             self.put(setting);
@@ -199,13 +204,30 @@ fn flatten(row: &Row, value: &Value) -> String {
         Value::Text(text) if row.is_switch => yaml_switch(text),
         Value::Text(text) => text.trim().to_owned(),
         Value::List(nodes) => nodes.iter().map(|node| flatten(row, &node.value)).collect::<Vec<_>>().join(","),
-        Value::Map(pairs) => {
-            let text = |name| field(pairs, name).unwrap_or_default().trim();
-            let address = text("address");
-            let address = if address.contains(':') { format!("[{address}]") } else { address.to_owned() };
-            format!("{address}:{}::{}", text("as"), yaml_switch(text("multiHop")))
-        }
+        Value::Map(pairs) => flatten_peer(pairs),
     }
+}
+
+fn flatten_peer(pairs: &[(String, Node)]) -> String {
+    // Go cannot tell a zero from a field that was left out.
+    let text = |name| field(pairs, name).map(str::trim).filter(|text| *text != "0").unwrap_or_default();
+    let place = match (text("interface"), text("address")) {
+        ("", address) if address.contains(':') => format!("[{address}]"),
+        ("", address) => address.to_owned(),
+        (link, _) => format!("unnumbered:{link}"),
+    };
+    let asn = field(pairs, "as").map_or("0", str::trim);
+    let bfd = match text("bfdEnabled") {
+        "" => String::new(),
+        switch => {
+            let times = ["bfdReceiveInterval", "bfdTransmitInterval", "bfdDetectMultiplier"].map(text).join(";");
+            format!("{};{times}", yaml_switch(switch))
+        }
+    };
+    // These go last, after a slash, where they may hold the colons of an IPv6 address.
+    let [choice, ipv4, ipv6] = ["mpbgpNexthop", "mpbgpIPv4", "mpbgpIPv6"].map(text);
+    let next_hops = format!("mpbgp_nexthop={choice};mpbgp_ipv4={ipv4};mpbgp_ipv6={ipv6}");
+    format!("{place}:{asn}::{}:::{bfd}/{next_hops}", yaml_switch(text("multiHop")))
 }
 
 /// YAML has `yes` and `on` too.

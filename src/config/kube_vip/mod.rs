@@ -16,7 +16,7 @@ mod translate;
 use std::collections::BTreeMap;
 use std::{env, fs};
 
-pub use generator::{Generation, is_flag};
+pub use generator::{Generation, is_flag, takes_value};
 pub use translate::translate;
 
 /// All that `kube-vip manager` is started with.

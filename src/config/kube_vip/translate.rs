@@ -43,6 +43,7 @@ pub fn translate(invocation: &Invocation) -> Result<Translation, Mistake> {
     }
     if services {
         translator.services()?;
+        translator.warn_of_routed_elections()?;
     }
     translator.balancing()?;
     translator.daemon()?;
@@ -128,7 +129,9 @@ impl Translator<'_> {
             (true, false, false) => given.is_on("vip_leaderelection").map(|_| true),
             (false, true, false) => {
                 let elects = control_plane && given.is_on("vip_leaderelection")?;
-                self.set(&ELECT, "vip_leaderelection", elects.then_some("true"));
+                if elects {
+                    self.set(&ELECT, "vip_leaderelection", ["true"]);
+                }
                 self.bgp().map(|()| elects)
             }
             (false, false, true) => self.table().map(|()| false),
@@ -138,6 +141,23 @@ impl Translator<'_> {
                 "Versions of kube-vip differ on which wins. Keep one of vip_arp, bgp_enable and vip_routingtable.",
             )),
         }
+    }
+
+    /// With these, kube-vip has one node announce each routed Service.
+    fn warn_of_routed_elections(&mut self) -> Result<(), Mistake> {
+        let given = self.given;
+        let names: &[&str] = match (given.is_on("bgp_enable")?, given.is_on("vip_routingtable")?) {
+            (true, _) => &["svc_election"],
+            (_, true) => &["svc_election", "vip_leaderelection"],
+            _ => &[],
+        };
+        for setting in names.iter().filter_map(|name| given.get(name)) {
+            if setting.is_on()? {
+                let why = "with BGP or a routing table, every node that can serve a Service announces it";
+                self.warnings.push(format!("{} is ignored: {why}.", setting.spelling));
+            }
+        }
+        Ok(())
     }
 
     fn addresses(&mut self) -> Result<(), Mistake> {
