@@ -125,9 +125,15 @@ spec:
                   seccompProfile: {type: RuntimeDefault}
                 volumeMounts:
                   - {name: host-0, mountPath: /etc/kubernetes, readOnly: true}
+                  - {name: host-1, mountPath: /etc/kubernetes/pki, readOnly: true}
+                  - {name: host-2, mountPath: /etc/kubernetes/tmp, readOnly: true}
             volumes:
               - name: host-0
                 hostPath: {path: /etc/kubernetes, type: DirectoryOrCreate}
+              - name: host-1
+                hostPath: {path: /etc/kubernetes/pki/.vipd-empty, type: DirectoryOrCreate}
+              - name: host-2
+                hostPath: {path: /etc/kubernetes/tmp/.vipd-empty, type: DirectoryOrCreate}
 ---
 apiVersion: infrastructure.cluster.x-k8s.io/v1beta1
 kind: OpenStackMachineTemplate

@@ -91,6 +91,10 @@ impl Launch {
         self.settings.services.as_ref()
     }
 
+    pub fn has_vip(&self) -> bool {
+        !self.settings.groups.is_empty()
+    }
+
     /// It holds no address, so it needs no capability and may run on any node.
     pub fn is_only_a_proxy(&self) -> bool {
         self.settings.services.is_none()

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use clap::CommandFactory;
 
-use super::DEFAULT_IMAGE;
-use super::workload::{self, Identity, Kind, Workload};
+use super::workload::{Identity, Kind, Workload};
+use super::{DEFAULT_IMAGE, mounts};
 use crate::cli::{Cli, warn};
 use crate::config::Mistake;
 use crate::config::kube_vip::{self, Generation, Invocation};
@@ -23,11 +23,12 @@ impl CommandLine {
     /// It has a flag that only kube-vip knows, or it runs as `kube-vip` and has none that only vipd knows.
     pub fn recognise(arguments: &[OsString]) -> Option<Self> {
         let words: Vec<&str> = arguments.iter().map(|word| word.to_str()).collect::<Option<_>>()?;
-        let [program, "manifest", name, flags @ ..] = words.as_slice() else { return None };
-        let kind = match *name {
-            "pod" => Some(Kind::StaticPod),
-            "daemonset" => Some(Kind::DaemonSet),
-            "rbac" => None,
+        let (program, words) = words.split_first()?;
+        let mut flags = words.to_vec();
+        let (name, kind) = match (take_command(&mut flags)?, take_command(&mut flags)?) {
+            ("manifest", "pod") | ("kubeadm", "init" | "join") => ("pod", Some(Kind::StaticPod)),
+            ("manifest", "daemonset") => ("daemonset", Some(Kind::DaemonSet)),
+            ("manifest", "rbac") => ("rbac", None),
             _ => return None,
         };
         let cli = Cli::command();
@@ -50,6 +51,10 @@ impl CommandLine {
                 .note("For only the rights that vipd uses: vipd manifest rbac --instance kube-vip")
         })?;
         let asked = Generation::read(Invocation::of_this_process(self.flags))?;
+        if kind == Kind::DaemonSet && asked.node_name_variable.is_none() {
+            return Err(Mistake::new("a DaemonSet would give every node the same --nodeName or vip_nodename")
+                .note("Leave it out. Each pod takes the name of its Node."))?;
+        }
         asked.warnings.iter().for_each(warn);
         let name = if kind == Kind::DaemonSet { "kube-vip-ds" } else { "kube-vip" };
         let selector = vec![("app.kubernetes.io/name", name.to_owned())];
@@ -63,13 +68,22 @@ impl CommandLine {
             arguments: ["manager".to_owned()].into_iter().chain(asked.flags).collect(),
             variables: asked.variables,
             node_name_variable: asked.node_name_variable,
-            mounts: workload::mounts(asked.files.iter())?,
+            mounts: mounts::for_files(asked.files.iter())?,
             account: asked.in_cluster.then(|| "kube-vip".to_owned()),
-            control_plane: asked.only_control_plane,
+            node_roles: if asked.only_control_plane { &["control-plane", "master"] } else { &[] },
             holds_addresses: true,
         };
         Ok(io::stdout().write_all(workload.render(kind).as_bytes())?)
     }
+}
+
+/// Removes the first word that is neither a flag nor a flag's value, as kube-vip takes flags before its commands too.
+fn take_command<'a>(words: &mut Vec<&'a str>) -> Option<&'a str> {
+    let mut position = 0;
+    while words.get(position)?.starts_with('-') {
+        position += if kube_vip::takes_value(words[position]) { 2 } else { 1 };
+    }
+    Some(words.remove(position))
 }
 
 /// kube-vip gives an image with no tag its own version.

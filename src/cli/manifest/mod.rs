@@ -1,6 +1,7 @@
 //! `vipd manifest`: the files that run vipd under Kubernetes or systemd.
 
 mod kube_vip;
+mod mounts;
 mod quote;
 mod rbac;
 mod systemd;
@@ -20,6 +21,8 @@ const DEFAULT_IMAGE: &str = match option_env!("DEFAULT_IMAGE") {
     Some(image) if !image.is_empty() => image,
     _ => concat!("localhost/vipd:", env!("CARGO_PKG_VERSION")),
 };
+
+const CONTROL_PLANE_INSTANCE: &str = "vipd";
 
 /// Print a static pod, a DaemonSet, its roles or a systemd unit that runs vipd with the given settings
 #[derive(clap::Args)]
@@ -48,9 +51,10 @@ struct ForKubernetes {
     /// The namespace of the pods and their service account
     #[arg(long, value_name = "NAME", default_value = "kube-system", value_parser = label)]
     namespace: String,
-    /// The name of the objects. Give each installation in a cluster its own
-    #[arg(long, value_name = "NAME", default_value = "vipd", value_parser = label)]
-    instance: String,
+    /// The name of the objects. The default is vipd for the control plane's VIP, and otherwise vipd-services, vipd-vip
+    /// or vipd-proxy. Give a second installation of one kind its own
+    #[arg(long, value_name = "NAME", value_parser = label)]
+    instance: Option<String>,
     #[command(flatten)]
     settings: Layer,
 }
@@ -98,21 +102,22 @@ impl ForKubernetes {
         }
         let searches = launch.clouds().any(|access| access.credentials.is_none());
         let clouds_yaml = searches.then(|| Path::new(openstack::SYSTEM_DIRECTORY).join("clouds.yaml"));
-        let mut mounts = workload::mounts(launch.files.iter().chain(&kubeconfigs).chain(&clouds_yaml))?;
+        let mut mounts = mounts::for_files(launch.files.iter().chain(&kubeconfigs).chain(&clouds_yaml))?;
         if let Some(cache) = launch.local_proxy().and_then(|proxy| proxy.cache.as_deref()) {
-            mounts.push(workload::cache_mount(cache, &mounts)?);
+            mounts.push(mounts::for_cache(cache, &mounts)?);
         }
         let uses_the_api = !launch.leases().is_empty() || launch.local_proxy().is_some() || launch.services().is_some();
+        let instance = self.instance.unwrap_or_else(|| default_instance(&launch).to_owned());
         let workload = Workload {
-            identity: Identity::of(&self.instance),
+            identity: Identity::of(&instance),
             namespace: self.namespace,
             image: self.image,
             arguments: ["run".to_owned()].into_iter().chain(launch.flags.iter().cloned()).collect(),
             variables: Vec::new(),
             node_name_variable: (!launch.names_node).then_some("VIPD_NODE_NAME"),
             mounts,
-            account: (kind == Kind::DaemonSet && uses_the_api).then_some(self.instance),
-            control_plane: launch.control_plane,
+            account: (kind == Kind::DaemonSet && uses_the_api).then_some(instance),
+            node_roles: if launch.control_plane { &["control-plane"] } else { &[] },
             holds_addresses: !launch.is_only_a_proxy(),
         };
         Ok(workload.render(kind))
@@ -121,13 +126,34 @@ impl ForKubernetes {
     fn rbac(self) -> Result<String, Mistake> {
         let launch = Launch::with_any_vip(&Sources::new(self.settings, env::vars_os())?)?;
         let mut leases = launch.leases();
+        let mut default_name = default_instance(&launch);
+        // Settings that need no role at all stand for the control plane's.
         if leases.is_empty() && launch.local_proxy().is_none() && launch.services().is_none() {
-            leases.push(LeaseName { namespace: "kube-system".into(), name: "plndr-cp-lock".into() });
+            leases.push(control_plane_lease());
+            default_name = CONTROL_PLANE_INSTANCE;
         }
-        let account = rbac::Account { name: &self.instance, namespace: &self.namespace };
+        let name = self.instance.as_deref().unwrap_or(default_name);
+        let account = rbac::Account { name, namespace: &self.namespace };
         let for_services = launch.services().map(|services| account.services_roles(services));
         Ok(account.render(&leases, launch.labels_node()) + &for_services.unwrap_or_default())
     }
+}
+
+/// Each kind of installation has its own name, so that applying one never replaces another.
+fn default_instance(launch: &Launch) -> &'static str {
+    if launch.has_vip() && launch.control_plane || launch.leases().contains(&control_plane_lease()) {
+        CONTROL_PLANE_INSTANCE
+    } else if launch.services().is_some() {
+        "vipd-services"
+    } else if launch.has_vip() {
+        "vipd-vip"
+    } else {
+        "vipd-proxy"
+    }
+}
+
+fn control_plane_lease() -> LeaseName {
+    LeaseName { namespace: "kube-system".into(), name: "plndr-cp-lock".into() }
 }
 
 fn image(text: &str) -> Result<String, &'static str> {

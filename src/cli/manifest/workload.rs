@@ -1,10 +1,7 @@
 //! The static pod and the DaemonSet, which share their container.
 
-use std::collections::BTreeSet;
-use std::path::{Component, Path, PathBuf};
-
+use super::mounts::Mount;
 use super::quote::{for_kubelet, yaml};
-use crate::config::Mistake;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -22,8 +19,8 @@ pub struct Workload {
     pub node_name_variable: Option<&'static str>,
     pub mounts: Vec<Mount>,
     pub account: Option<String>,
-    /// A DaemonSet runs on the control-plane nodes alone.
-    pub control_plane: bool,
+    /// A DaemonSet runs only on the Nodes that have one of these roles. With none, it runs on any.
+    pub node_roles: &'static [&'static str],
     /// If not, it needs no capability, and every node needs it whatever its taints.
     pub holds_addresses: bool,
 }
@@ -40,60 +37,6 @@ impl Identity {
         let selector = vec![("app.kubernetes.io/name", "vipd".into()), ("app.kubernetes.io/instance", instance.into())];
         Self { name: instance.to_owned(), container: "vipd", selector }
     }
-}
-
-/// A path of the node that the container sees at the same place.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mount {
-    path: PathBuf,
-    is_directory: bool,
-    is_read_only: bool,
-}
-
-/// A mounted file would hide its own replacement, and must exist first. So each file's directory is mounted,
-/// unless that is one such as `/etc`, which would show the pod far too much and cover the image's own.
-pub fn mounts<'a>(files: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Mount>, Mistake> {
-    let mut wanted = BTreeSet::new();
-    for file in files {
-        if file.is_relative() || file.components().any(|part| part == Component::ParentDir) {
-            return Err(Mistake::new(format!("a pod cannot mount {}", file.display()))
-                .note("Give the file's whole path on the nodes, without `..`."));
-        }
-        let file: PathBuf = file.components().collect();
-        wanted.insert(match file.parent().filter(|directory| !is_shared(directory)) {
-            Some(directory) => Mount { path: directory.to_owned(), is_directory: true, is_read_only: true },
-            None => Mount { path: file, is_directory: false, is_read_only: true },
-        });
-    }
-    let mut mounts: Vec<Mount> = Vec::new();
-    for mount in wanted {
-        if !mounts.iter().any(|outer| mount.path.starts_with(&outer.path)) {
-            mounts.push(mount);
-        }
-    }
-    for Mount { path, .. } in mounts.iter().filter(|mount| !mount.is_directory) {
-        crate::cli::warn(format_args!(
-            "{} is mounted alone: it must exist before the pod starts, and a replacement will not be seen. \
-             Give it a directory of its own, such as /etc/vipd.",
-            path.display()
-        ));
-    }
-    Ok(mounts)
-}
-
-/// The one place that the pod may write to, so it must hold nothing else.
-pub fn cache_mount(directory: &Path, others: &[Mount]) -> Result<Mount, Mistake> {
-    let overlaps = |other: &Mount| other.path.starts_with(directory) || directory.starts_with(&other.path);
-    if is_shared(directory) || others.iter().any(overlaps) {
-        return Err(Mistake::new(format!("a pod must not write to {}, which has other uses", directory.display()))
-            .note("Give --local-proxy-cache a directory of its own, such as /var/lib/vipd."));
-    }
-    Ok(Mount { path: directory.components().collect(), is_directory: true, is_read_only: false })
-}
-
-fn is_shared(directory: &Path) -> bool {
-    let deeper = ["/etc/ssl", "/etc/ssl/certs", "/var/lib", "/var/run"];
-    directory.components().count() <= 2 || deeper.iter().any(|shared| directory == Path::new(shared))
 }
 
 impl Workload {
@@ -127,21 +70,23 @@ spec:
     fn daemon_set(&self, metadata: &str) -> String {
         let labels: String =
             self.identity.selector.iter().map(|(key, value)| format!("{key}: {}\n", yaml(value))).collect();
-        let placement = match self.control_plane {
-            true => {
+        let term = |role| format!("- matchExpressions: [{{key: node-role.kubernetes.io/{role}, operator: Exists}}]\n");
+        let placement = match self.node_roles {
+            [] if !self.holds_addresses => "tolerations:\n  - operator: Exists\n".to_owned(),
+            [] => "tolerations:\n  - {key: node.kubernetes.io/not-ready, operator: Exists}\n".to_owned(),
+            roles => format!(
                 "\
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       nodeSelectorTerms:
-        - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+{}
 # A node has taints until its CNI and cloud provider run, and those may need the VIP.
 tolerations:
   - operator: Exists
-"
-            }
-            false if !self.holds_addresses => "tolerations:\n  - operator: Exists\n",
-            false => "tolerations:\n  - {key: node.kubernetes.io/not-ready, operator: Exists}\n",
+",
+                indent(8, &roles.iter().map(term).collect::<String>())
+            ),
         };
         let no_account = if self.account.is_none() { "automountServiceAccountToken: false\n" } else { "" };
         let spec = indent(6, &format!("{placement}{no_account}{}", self.pod_spec()));
@@ -175,9 +120,9 @@ spec:
     /// It declares no port, as a host port would keep a new pod from starting beside the old one.
     fn pod_spec(&self) -> String {
         let account = self.account.as_ref().map(|name| format!("serviceAccountName: {}\n", yaml(name)));
-        let volumes = self.mounts.iter().enumerate().map(|(number, Mount { path, is_directory, .. })| {
+        let volumes = self.mounts.iter().enumerate().map(|(number, Mount { host_path, is_directory, .. })| {
             let (path, kind) =
-                (yaml(&path.to_string_lossy()), if *is_directory { "DirectoryOrCreate" } else { "File" });
+                (yaml(&host_path.to_string_lossy()), if *is_directory { "DirectoryOrCreate" } else { "File" });
             format!("name: host-{number}\n    hostPath: {{path: {path}, type: {kind}}}")
         });
         let (account, container, volumes) =

@@ -75,7 +75,7 @@ fn the_chart_gives_the_same_objects_as_the_generator() {
 
     let hook = format!("--on-change={AWKWARD}");
     let values = json!({ "vips": [VIP], "controlPlane": false, "extraArgs": [hook] });
-    assert_same(template("vipd", "kube-system", &values), &both(&[&hook])[..1]);
+    assert_same(template("vipd-vip", "kube-system", &values), &both(&[&hook, "--instance=vipd-vip"])[..1]);
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn the_chart_and_the_generator_agree_on_the_local_proxy() {
     let both = |flags: &[&str]| ["daemonset", "rbac"].map(|kind| generate([&[kind], flags].concat()));
     let values = json!({ "controlPlane": false, "localProxy": { "address": "127.0.0.1:7445", "seeds": [VIP] } });
     let flags = ["--local-proxy=127.0.0.1:7445", "--local-proxy-seed=192.0.2.100"];
-    assert_same(template("vipd", "kube-system", &values), &both(&flags));
+    assert_same(template("vipd-proxy", "kube-system", &values), &both(&flags));
 
     let values = json!({ "vips": [VIP], "localProxy": { "address": 7445, "cache": "none" } });
     let flags = ["--vip=192.0.2.100", "--control-plane", "--local-proxy=7445", "--local-proxy-cache=none"];
@@ -96,7 +96,7 @@ fn the_chart_and_the_generator_agree_on_services() {
     let services = json!({ "enabled": true, "pools": ["192.0.2.64/27", "a=2001:db8::/120"] });
     let values = json!({ "controlPlane": false, "services": services });
     let flags = ["--services", "--pool=192.0.2.64/27", "--pool=a=2001:db8::/120"];
-    assert_same(template("vipd", "kube-system", &values), &both(&flags));
+    assert_same(template("vipd-services", "kube-system", &values), &both(&flags));
 
     let values = json!({ "vips": [VIP], "services": { "enabled": true, "classes": ["vipd"], "lease": "010/no" } });
     let flags =
@@ -138,6 +138,8 @@ fn the_chart_refuses_values_that_would_not_work() {
         (json!({ "vip": VIP }), "vip"),
         (json!({ "vips": [VIP], "balance": true, "controlPlane": false }), "needs controlPlane"),
         (json!({ "vips": [VIP], "lease": "nameless" }), "lease"),
+        (json!({ "localProxy": { "address": 7445, "cache": "/etc/kubernetes" } }), "cache"),
+        (json!({ "localProxy": { "address": 7445, "cache": "/var/lib" } }), "cache"),
         (json!({ "vips": [VIP], "extraArgs": ["--lease=a/b"] }), "roles would not follow"),
     ] {
         let finished = template("vipd", "kube-system", &values);

@@ -50,10 +50,7 @@ fn the_static_pod_has_two_capabilities_and_writes_nothing() {
         json!({ "drop": ["ALL"], "add": ["NET_ADMIN", "NET_RAW"] })
     );
     assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
-    assert_eq!(
-        container["volumeMounts"],
-        json!([{ "name": "host-0", "mountPath": "/etc/kubernetes", "readOnly": true }])
-    );
+    assert!(container["volumeMounts"].as_array().unwrap().iter().all(|mount| mount["readOnly"] == true), "{text}");
 }
 
 #[test]
@@ -71,13 +68,16 @@ fn a_workers_proxy_has_no_capability_and_writes_only_its_cache() {
     assert_eq!(container["securityContext"]["capabilities"], json!({ "drop": ["ALL"] }));
     let mounts =
         container["volumeMounts"].as_array().unwrap().iter().map(|it| json!([it["mountPath"], it["readOnly"]]));
-    let expected = json!([["/etc/kubernetes", true], ["/var/lib/kubelet/pki", true], ["/var/lib/vipd", false]]);
+    let expected =
+        json!([["/etc/kubernetes/kubelet.conf", true], ["/var/lib/kubelet/pki", true], ["/var/lib/vipd", false]]);
     assert_eq!(Value::from_iter(mounts), expected);
     let roles = generate(words("rbac --local-proxy 7445"));
     assert!(roles.contains("[endpoints]") && !roles.contains("[nodes]") && !roles.contains("leases"), "{roles}");
     assert!(generate(words("systemd --local-proxy 7445")).contains("\nStateDirectory=vipd\n"));
 
-    assert_refused("pod --local-proxy 7445 --local-proxy-cache /etc/kubernetes", "has other uses");
+    for directory in ["/etc/kubernetes", "/etc/kubernetes/manifests", "/etc/rancher", "/var/lib/kubelet"] {
+        assert_refused(&format!("daemonset --local-proxy 7445 --local-proxy-cache {directory}"), "has other uses");
+    }
     assert_refused("pod --local-proxy 6443 --control-plane", "which the API server needs");
     assert_refused("pod --local-proxy 7445 --local-proxy-seed 127.0.0.1:7445", "the proxy itself");
 }
@@ -215,7 +215,36 @@ fn kube_vips_line_for_a_daemonset_keeps_its_name_selector_and_account() {
     assert_eq!(set["spec"]["selector"], json!({ "matchLabels": { "app.kubernetes.io/name": "kube-vip-ds" } }));
     let spec = &set["spec"]["template"]["spec"];
     assert_eq!((&spec["serviceAccountName"], &spec["volumes"]), (&json!("kube-vip"), &Value::Null));
-    assert!(spec["affinity"].is_object() && object(&line.replace("--taint", "--taint=false")) != set);
+    let terms = &spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+    let labels = [0, 1].map(|number| &terms["nodeSelectorTerms"][number]["matchExpressions"][0]["key"]);
+    assert_eq!(labels, ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"]);
+    assert_ne!(object(&line.replace("--taint", "--taint=false")), set);
+    assert_refused(&format!("{line} --nodeName a"), "the same --nodeName");
+}
+
+#[test]
+fn kube_vips_line_keeps_every_bgp_peer() {
+    let both = ["192.0.2.1:65001", "192.0.2.2:65002"];
+    for (flags, peers) in [
+        ("--bgppeers 192.0.2.1:65001 --bgppeers 192.0.2.2:65002", &both),
+        ("--bgppeers=192.0.2.1:65001,192.0.2.2:65002", &both),
+    ] {
+        let pod = object(&format!("pod --address 203.0.113.1 --controlplane --bgp {flags}"));
+        let mut manager = Command::new(vipd_path());
+        let arguments = pod["spec"]["containers"][0]["args"].as_array().unwrap();
+        manager.env_clear().args(arguments.iter().map(|word| word.as_str().unwrap())).arg("--dry-run");
+        assert_eq!(objects(&run(&mut manager).expect_success())[0]["bgp-peer"], json!(peers), "{flags}");
+    }
+}
+
+#[test]
+fn kube_vips_flags_may_come_first_and_its_kubeadm_commands_give_the_static_pod() {
+    let print = |line: &str| run(Command::new(vipd_path()).arg0("/kube-vip").env_clear().args(words(line)));
+    let flags = "--interface pod --address 192.0.2.100 --controlplane --arp";
+    let pod = generate(words(&format!("pod {flags}")));
+    for line in ["FLAGS manifest pod", "manifest FLAGS pod", "kubeadm init FLAGS", "kubeadm join FLAGS"] {
+        assert_eq!(print(&line.replace("FLAGS", flags)).expect_success(), pod, "{line}");
+    }
 }
 
 #[test]

@@ -4,6 +4,8 @@ mod alerts;
 pub mod chart;
 mod cluster_api;
 mod generator;
+mod host_files;
+mod installations;
 mod kubeadm;
 mod packages;
 

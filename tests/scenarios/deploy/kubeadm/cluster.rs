@@ -166,7 +166,7 @@ impl Kubeadm {
     }
 
     #[track_caller]
-    fn shell(&self, node: &Host, script: &str) -> String {
+    pub fn shell(&self, node: &Host, script: &str) -> String {
         self.machines.run(node, &["sh", "-c", script]).expect_success()
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::cluster::{Kubeadm, NEW_IMAGE, eventually};
+use super::host_files::files_seen_by;
 use crate::deploy::generate;
 use crate::lab::*;
 use crate::local_proxy::{PROXY, proxy_status};
@@ -13,13 +14,14 @@ const API_SERVER: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 pub fn kubelets_on_the_local_proxy_see_their_api_servers_replaced(cluster: &Kubeadm, _: &Client) {
     let nodes = cluster.lab().nodes();
     // A worker's pod, so it has nothing but the kubelet's own credential.
-    let flags = ["--instance=vipd-proxy", "--local-proxy=127.0.0.1:7445", "--local-proxy-seed=192.0.2.100"];
+    let flags = ["--local-proxy=127.0.0.1:7445", "--local-proxy-seed=192.0.2.100"];
     let pod = generate(["pod", "--image", NEW_IMAGE].into_iter().chain(flags));
     // The other steps take every container named vipd for one that keeps the VIP.
     let pod = pod.replace("- name: vipd\n", "- name: proxy\n");
     nodes.iter().for_each(|node| cluster.place_static_pod(node, "vipd-proxy", &pod));
     for node in &nodes {
         wait_for_three_servers(node);
+        assert_eq!(files_seen_by(cluster, node, "--local-proxy="), ["kubelet.conf"]);
         shell(
             cluster,
             node,

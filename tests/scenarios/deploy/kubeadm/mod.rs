@@ -3,6 +3,7 @@
 //! Each step starts from what the last one left, as a cluster takes too long to build for each.
 
 mod cluster;
+mod host_files;
 mod local_proxy;
 mod machines;
 mod services;
@@ -10,6 +11,7 @@ mod services;
 use std::time::Instant;
 
 use self::cluster::{Kubeadm, NEW_IMAGE, OLD_IMAGE, eventually};
+use self::host_files::the_static_pod_sees_no_keys_and_follows_admin_conf;
 use self::local_proxy::*;
 use self::services::a_client_reaches_a_pod_through_its_services_across_a_power_loss;
 use super::{generate, read_source, source_path};
@@ -27,6 +29,7 @@ fn a_cluster_keeps_its_vip_from_init_through_rollouts_and_power_cuts() {
     }
     steps![
         init_finds_the_vip_before_there_is_an_api,
+        the_static_pod_sees_no_keys_and_follows_admin_conf,
         a_lone_node_moves_to_the_daemonset_and_rolls_it_without_loss,
         joining_nodes_use_the_same_pod_and_leave_the_vip_alone,
         wait_and_doctor_find_all_well,

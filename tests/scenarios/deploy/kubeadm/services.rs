@@ -10,8 +10,7 @@ use super::cluster::{Kubeadm, NEW_IMAGE, eventually};
 use crate::deploy::generate;
 use crate::lab::*;
 
-const FLAGS: [&str; 4] =
-    ["--instance=vipd-services", "--services", "--services-on-excluded-nodes", "--pool=192.0.2.200-192.0.2.202"];
+const FLAGS: [&str; 3] = ["--services", "--services-on-excluded-nodes", "--pool=192.0.2.200-192.0.2.202"];
 const ADDRESSES: [IpAddr; 3] = [ipv4(200), ipv4(201), ipv4(202)];
 const GREETING: &str = "hello from the pod";
 
