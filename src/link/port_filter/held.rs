@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, Protocol, Socket, Type};
 
-use super::Shared;
+use super::{Shared, describe};
 
 /// A failure is reported for longer than the time between two refreshes.
 const REPORT_FOR: Duration = Duration::from_secs(5);
@@ -92,9 +92,7 @@ impl Signals {
             Ok(Err(error)) => error,
             Err(error) => *error,
         };
-        let message = format!(
-            "cannot filter the Services' ports: cannot send to {loopback}: {error}. The loopback link needs that address"
-        );
+        let message = describe(format!("cannot send to {loopback}, which the loopback link must have: {error}"));
         *self.last_failure.lock().unwrap_or_else(PoisonError::into_inner) =
             Some(Failure { at: Instant::now(), message });
     }

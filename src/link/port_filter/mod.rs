@@ -14,6 +14,7 @@ mod rules;
 mod tables;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -118,6 +119,10 @@ impl PortFilter {
     }
 }
 
+fn describe(cause: impl Display) -> String {
+    format!("cannot filter the Services' ports: {cause}. To do without the filter, set --services-port-filter=false")
+}
+
 impl Drop for PortFilter {
     fn drop(&mut self) {
         self.stop();
@@ -150,7 +155,7 @@ impl Shared {
 
             let tables = tables.get_or_insert_with(Tables::new);
             tables.update(changes.unwrap_or_default(), address_lifetime, &self.signals);
-            self.report(tables.refusal().map(|refusal| format!("cannot filter the Services' ports: {refusal}")));
+            self.report(tables.refusal().map(describe));
             if mem::take(&mut self.state().is_writing) {
                 on_written();
             }
