@@ -14,7 +14,7 @@ use super::group::{Snapshot, Transition};
 use super::openstack::OpenStackStatus;
 use super::routing::{self, RoutingStatus};
 use crate::config::{Group, Store};
-use crate::election::{self, LinkState, PeerView};
+use crate::election::{self, LinkFault, LinkFaultKind, LinkState, PeerView};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -227,7 +227,7 @@ impl GroupStatus {
             last_move,
             nodes: nodes(group, node_name, snapshot),
             problems: [
-                problems(snapshot),
+                problems(group, node_name, snapshot),
                 disagreements(group, node_name, snapshot),
                 routing::problems(group, snapshot),
             ]
@@ -317,11 +317,20 @@ fn peer(peer: &PeerView, snapshot: &Snapshot) -> NodeStatus {
     }
 }
 
-fn problems(snapshot: &Snapshot) -> Vec<Problem> {
+fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
-    if let Some(conflict) = snapshot.view.conflict {
-        add("conflict", conflict.to_string());
+    for conflict in &snapshot.view.conflicts {
+        add("conflict", format!("{}: {conflict}", group.election.vips[usize::from(conflict.vip.0)]));
+    }
+    for LinkFault { node, kind } in &snapshot.view.link_faults {
+        let is_me = matches!(snapshot.view.link, LinkState::Up { me, .. } if me.address == *node);
+        let name = if is_me { node_name.to_owned() } else { name_of(*node, snapshot) };
+        let problem = match kind {
+            LinkFaultKind::Deaf => "receives_nothing",
+            LinkFaultKind::Unreachable => "vip_unreachable",
+        };
+        add(problem, format!("{name} {kind}"));
     }
     for (peer, trouble) in &snapshot.peer_trouble {
         add(trouble.name(), format!("{}: {trouble}", name_of(*peer, snapshot)));

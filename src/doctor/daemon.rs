@@ -59,6 +59,16 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
     let (summary, fix) = match kind.as_str() {
         "bgp_session" => return None,
         "conflict" => ("another host answers for the VIP", "Run `sudo vipd doctor` here to learn what that host is."),
+        "receives_nothing" => (
+            "a node receives nothing from the link",
+            "Check that node's cable, switch port and VLAN, and any filter on traffic to it. If other nodes do not \
+             report it, check the gateway too.",
+        ),
+        "vip_unreachable" => (
+            "the network drops what a node sends from the VIP",
+            "Allow the VIP as a source on that node's port: on OpenStack run `vipd openstack ensure` there, and on a \
+             switch check ARP inspection and source guard. Then try the node with `vipd move NODE`.",
+        ),
         "udp_blocked" | "no_udp" => (
             "peer UDP is blocked",
             "Let UDP to --peer-port (7446 by default) pass between the nodes, both ways, in firewalls and security \

@@ -53,6 +53,11 @@ impl Attachment {
         matches!(self.state, LinkState::Up { gateway: true, .. })
     }
 
+    /// The link has a gateway, which has answered since the link got carrier.
+    pub fn knows_gateway(&self) -> bool {
+        self.has_gateway() && self.gateway.is_some()
+    }
+
     pub fn heard_host(&mut self, now: BootTime) {
         self.host_heard.get_or_insert(now);
     }

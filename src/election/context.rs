@@ -10,12 +10,16 @@ use super::lease::{Lease, Standing};
 use super::peers::{Answerer, Peers};
 use super::quorum::Quorum;
 use super::readiness::Health;
+use super::reception::Reception;
 use super::timing::{Pace, REPORT_EVERY};
+use super::vetting::Vetting;
 use super::voice::Voice;
 use super::{Action, BootTime, Change, Conflict, Mac, Require, Settings, Stop, VipIndex};
 
 const CONFLICTS: usize = 8;
 const CONFLICT_LASTS: Duration = Duration::from_secs(10);
+/// The holder probes for the other VIPs in turn, so each is asked for less often in a larger group.
+const CONFLICT_LASTS_PER_VIP: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
@@ -25,6 +29,8 @@ pub struct Context {
     /// The caller's list, borrowed for the length of one event.
     pub actions: Vec<Action>,
     pub link: Attachment,
+    pub reception: Reception,
+    pub vetting: Vetting,
     pub health: Health,
     pub peers: Peers,
     pub lease: Lease,
@@ -32,6 +38,8 @@ pub struct Context {
     pub budget: Budget,
     pub voice: Voice,
     pub drained: bool,
+    /// See [`Report::unreachable`](super::Report::unreachable).
+    pub unreachable: bool,
     pub stopping: Option<(Stop, BootTime)>,
     /// The kernel refused the address, so this node leaves the VIP to others until then.
     pub abstains_until: BootTime,
@@ -49,6 +57,8 @@ impl Context {
             alarm: Alarm::new(now, REPORT_EVERY),
             actions: Vec::new(),
             link: Attachment::new(now),
+            reception: Reception::new(now),
+            vetting: Vetting::new(settings.vips.len()),
             health: Health::new(now, settings.checked),
             peers: Peers::new(),
             lease: Lease::new(now, settings.lease, settings.require == Some(Require::Lease)),
@@ -56,6 +66,7 @@ impl Context {
             budget: Budget::default(),
             voice: Voice::new(now, seed),
             drained: false,
+            unreachable: false,
             stopping: None,
             abstains_until: now,
             stalled: None,
@@ -145,10 +156,11 @@ impl Context {
     /// Tells of a conflict once, for as long as it keeps being heard.
     pub fn conflict(&mut self, mac: Mac, vip: VipIndex, standby: Option<IpAddr>) {
         let (now, conflict) = (self.now(), Conflict { mac, vip, standby });
+        let lasts = self.conflict_lasts();
         for slot in &mut self.conflicts {
-            slot.take_if(|(_, heard)| now - *heard > CONFLICT_LASTS);
+            slot.take_if(|(_, heard)| now - *heard > lasts);
         }
-        if let Some(known) = self.conflicts.iter_mut().flatten().find(|(known, _)| known.mac == mac) {
+        if let Some(known) = self.conflicts.iter_mut().flatten().find(|(it, _)| (it.mac, it.vip) == (mac, vip)) {
             *known = (conflict, now);
         } else if let Some(free) = self.conflicts.iter_mut().find(|slot| slot.is_none()) {
             *free = Some((conflict, now));
@@ -156,8 +168,12 @@ impl Context {
         }
     }
 
-    pub fn current_conflict(&self, now: BootTime) -> Option<Conflict> {
-        let latest = self.conflicts.iter().flatten().max_by_key(|(_, heard)| *heard);
-        latest.filter(|(_, heard)| now - *heard <= CONFLICT_LASTS).map(|(conflict, _)| *conflict)
+    fn conflict_lasts(&self) -> Duration {
+        CONFLICT_LASTS + CONFLICT_LASTS_PER_VIP * (self.settings.vips.len() as u32 - 1)
+    }
+
+    pub fn current_conflicts(&self, now: BootTime) -> Vec<Conflict> {
+        let current = self.conflicts.iter().flatten().filter(|(_, heard)| now - *heard <= self.conflict_lasts());
+        current.map(|(conflict, _)| *conflict).collect()
     }
 }

@@ -29,7 +29,7 @@ impl Errand {
         match to {
             Some(to) if to == from.address => Err(MoveError::AlreadyThere),
             Some(to) if !is_fit(&report_of(to).ok_or(MoveError::NotHeard)?, &held) => Err(MoveError::NotFit),
-            None if !nodes().any(|(_, it)| it.role != Role::Holder && is_fit(&it, &held)) => {
+            None if !nodes().any(|(_, it)| it.role != Role::Holder && !it.unreachable && is_fit(&it, &held)) => {
                 Err(MoveError::NoSuccessor)
             }
             _ => Ok(Self { from, to, next_request: now, gives_up: now + PATIENCE }),

@@ -50,6 +50,8 @@ pub enum Event {
         from: Node,
         datagram: Datagram,
     },
+    /// The holder's datagram showed that it has the same VIPs as this node. Once is enough.
+    HolderHasSameVips,
     /// Another node's [`Action::Echo`](super::Action::Echo) reached this node's kernel.
     EchoRequest {
         from: IpAddr,

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::context::Context;
-use super::timing::UDP_WORKS_FOR;
+use super::timing::{BEACON_HEARD_FOR, UDP_WORKS_FOR};
 use super::voice::Via;
 use super::{Ballot, Datagram, Message, Node, Note, Report, Role, Stamp};
 
@@ -58,6 +58,8 @@ impl Context {
 
     fn hear(&mut self, from: Node, via: Via, Message { report, note }: Message) -> Option<Heard> {
         let now = self.now();
+        let answers_heartbeats = self.way_to(from.address) == Via::Udp;
+        self.reception.heard(now + if answers_heartbeats { self.pace.prompt() } else { BEACON_HEARD_FOR });
         if self.link.me().is_none() || !self.admits(from.address) {
             return None;
         }

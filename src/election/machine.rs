@@ -13,7 +13,7 @@ use super::holder::Holder;
 use super::peers::Answerer;
 use super::search::Target;
 use super::standby::{Promotion, Standby};
-use super::timing::{LINGER, REPORT_EVERY};
+use super::timing::{GATEWAY_HEARD_FOR, LINGER, REPORT_EVERY};
 use super::{
     Action, Ask, BootTime, Change, Event, Inheritance, LinkState, Loss, MoveError, Node, Note, PeerView, Settings,
     Start, Stop, View,
@@ -96,6 +96,7 @@ impl Election {
             Event::GatewayAnswered(mac) => {
                 cx.link.heard_host(now);
                 cx.link.gateway = Some(mac);
+                cx.reception.heard(now + GATEWAY_HEARD_FOR);
             }
             Event::Marked { from, message, asks } => {
                 if asks.is_some() {
@@ -119,6 +120,7 @@ impl Election {
                     holder.solicited(cx, mac);
                 }
             }
+            Event::HolderHasSameVips => cx.vetting.clear_all(),
             Event::EchoRequest { from } => {
                 cx.quorum.iter_mut().for_each(|quorum| quorum.pledge(now, from));
                 self.withdraw_claim();
@@ -132,6 +134,7 @@ impl Election {
                 _ => self.as_holder(Holder::address_gone),
             },
             Event::Rewired => {
+                cx.unreachable = false;
                 if let State::Holder(holder) = &mut self.state {
                     holder.announce_again(cx);
                 }
@@ -180,7 +183,10 @@ impl Election {
         let now = self.cx.now();
         self.cx.stalled = Some(now);
         match &mut self.state {
-            State::Holder(holder) => holder.stalled(),
+            State::Holder(holder) => {
+                self.cx.reception.stalled(late);
+                holder.stalled();
+            }
             State::Standby(standby) if late > HICCUP => {
                 self.cx.quorum.iter_mut().for_each(|quorum| quorum.stalled(now));
                 standby.stalled(&mut self.cx);
@@ -356,7 +362,8 @@ impl Election {
             drained: cx.drained,
             holder: self.holder(),
             waiting: if let State::Standby(standby) = &self.state { standby.waiting } else { None },
-            conflict: cx.current_conflict(now),
+            conflicts: cx.current_conflicts(now),
+            link_faults: cx.link_faults(now),
             store_answers: cx.lease.answers(now),
             holds_lease: cx.lease.is_mine(),
             peers: peers.collect(),

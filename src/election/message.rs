@@ -72,6 +72,10 @@ pub struct Report {
     pub hears_holder: bool,
     /// As holder, a majority supports it.
     pub has_quorum: bool,
+    /// As holder or claimant, it hears no other host on the link.
+    pub deaf: bool,
+    /// When it last held the VIP, its answers for that address did not reach the heir.
+    pub unreachable: bool,
     /// Tenths of a second for which `readiness` has been the same, saturating.
     pub steady_for: u8,
     /// Tenths of a second since its check last passed, saturating.
@@ -108,7 +112,7 @@ impl Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u16);
 
-/// A word for one node. Notes are only ever sent by unicast.
+/// A word for one node. Only [`Note::Unanswered`] may be broadcast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Note {
     /// Holder to successor: will you take the VIP?
@@ -121,6 +125,10 @@ pub enum Note {
     Move(Option<Tag>),
     /// Old holder to holder: clients may have learnt my MAC.
     AnnounceAgain,
+    /// Heir to holder, on a probe: the probes before this one went unanswered.
+    Unanswered,
+    /// Heir to a holder that reports itself unreachable: it answers for every VIP.
+    Answered,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -13,6 +13,7 @@
 // The vocabulary that the rest of vipd shares with the election.
 mod action;
 mod event;
+mod link_fault;
 mod message;
 mod settings;
 mod time;
@@ -41,12 +42,15 @@ mod lease;
 mod peers;
 mod quorum;
 mod readiness;
+mod reception;
 mod search;
 mod timing;
+mod vetting;
 mod voice;
 
 pub use action::*;
 pub use event::*;
+pub use link_fault::*;
 pub use machine::Election;
 pub use message::*;
 pub use settings::*;

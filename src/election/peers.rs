@@ -17,6 +17,8 @@ pub struct Peer {
     pub confirmed: Option<BootTime>,
     /// It let an offer go unanswered, so others are tried first until then.
     pub passed_over_until: BootTime,
+    /// Since when every report from it has been that of a deaf holder.
+    pub deaf_since: Option<BootTime>,
     mirage: Mirage,
 }
 
@@ -48,6 +50,16 @@ impl Peer {
 
     pub fn udp_works(&self, now: BootTime) -> bool {
         self.confirmed.is_some_and(|sent| now - sent < UDP_WORKS_FOR)
+    }
+
+    /// It has said more than once that it holds the VIP and hears nobody, so this node does not count on it.
+    pub fn is_deaf_holder(&self) -> bool {
+        self.deaf_since.is_some_and(|since| since < self.heard)
+    }
+
+    /// It holds the VIP, as far as this node knows, and is not deaf.
+    pub fn is_hearing_holder(&self) -> bool {
+        self.report.role == Role::Holder && !self.is_deaf_holder()
     }
 
     /// It could take the VIP.
@@ -98,8 +110,17 @@ impl Peers {
     pub fn hear(&mut self, now: BootTime, node: Node, report: Report) -> Option<&mut Peer> {
         let index = self.0.iter().position(|peer| peer.node.address == node.address).unwrap_or_else(|| {
             self.make_room(now);
-            let (stamp, confirmed, mirage) = (None, None, Mirage::No);
-            self.0.push(Peer { node, report, heard: now, stamp, confirmed, passed_over_until: now, mirage });
+            let (stamp, confirmed, deaf_since, mirage) = (None, None, None, Mirage::No);
+            self.0.push(Peer {
+                node,
+                report,
+                heard: now,
+                stamp,
+                confirmed,
+                passed_over_until: now,
+                deaf_since,
+                mirage,
+            });
             self.0.len() - 1
         });
         let peer = &mut self.0[index];
@@ -113,6 +134,8 @@ impl Peers {
             Mirage::Answered | Mirage::AnsweredThenDenied if still_standby => Mirage::AnsweredThenDenied,
             _ => Mirage::No,
         };
+        let known_deaf = peer.deaf_since.filter(|_| same_run && peer.report.epoch == report.epoch);
+        peer.deaf_since = (report.role == Role::Holder && report.deaf).then(|| known_deaf.unwrap_or(now));
         (peer.node, peer.report, peer.heard) = (node, report, now);
         Some(peer)
     }

@@ -179,6 +179,9 @@ impl Search {
                 None if self.finding == Finding::Silence => VipIndex(self.unanswered % vips),
                 None => VipIndex((vips - 1).saturating_sub(self.unanswered)),
             };
+            if self.target.is_none() {
+                cx.vetting.clear(vip);
+            }
             cx.frame(self.target.map(|target| target.mac), Ask::Vip(vip), None);
             (self.unanswered, self.probed) = (self.unanswered.wrapping_add(1), Some(cx.now()));
             cx.due(cx.now() + cx.pace.probe_wait());

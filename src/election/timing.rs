@@ -32,6 +32,11 @@ pub const UDP_WORKS_FOR: Duration = millis(2300);
 pub const PEER_LIVES_FOR: Duration = millis(3000);
 pub const PEER_FORGOTTEN_AFTER: Duration = millis(600_000);
 
+/// A holder is deaf if it hears nothing for this long after a standby that UDP does not reach.
+pub const BEACON_HEARD_FOR: Duration = millis(1500);
+/// The same after the gateway's answer.
+pub const GATEWAY_HEARD_FOR: Duration = millis(2000);
+
 /// How often the heir probes a kernel that keeps answering.
 pub const WATCH_EVERY: Duration = millis(300);
 /// Each further standby in rank leaves this much more time to those before it.

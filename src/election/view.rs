@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{BootTime, LinkState, Mac, Node, Readiness, Report, Role, VipIndex};
+use super::{BootTime, LinkFault, LinkState, Mac, Node, Readiness, Report, Role, VipIndex};
 
 /// One change, told once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,6 +85,7 @@ pub enum Cause {
     Stopping,
     Asked,
     Drained,
+    Unreachable,
     Unhealthy,
     Preempted,
 }
@@ -129,8 +130,9 @@ pub struct View {
     /// The vipd node that holds the VIP, which may be this one, and since when.
     pub holder: Option<(Node, BootTime)>,
     pub waiting: Option<Wait>,
-    /// The latest conflict, for as long as it is still being heard.
-    pub conflict: Option<Conflict>,
+    /// The conflicts that are still being heard.
+    pub conflicts: Vec<Conflict>,
+    pub link_faults: Vec<LinkFault>,
     /// The store answers reads, and did not fail the last write.
     pub store_answers: bool,
     /// The Lease named this node when it was last read.

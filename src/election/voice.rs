@@ -78,7 +78,7 @@ impl Voice {
 
 /// Whether the others should hear of the difference at once. The counters can wait for the next report.
 fn is_news(old: &Report, new: &Report) -> bool {
-    let gist = |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.heir);
+    let gist = |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.heir, it.deaf, it.unreachable);
     gist(old) != gist(new)
 }
 
@@ -99,6 +99,8 @@ impl Context {
             wants: !holding && self.settings.preempt_after.is_some_and(|delay| settled_for >= delay),
             hears_holder: now < voice.hears_holder_until,
             has_quorum: holding && self.quorum.as_ref().is_some_and(|quorum| now < quorum.supported_until),
+            deaf: self.is_deaf(),
+            unreachable: self.unreachable,
             steady_for: self.health.steady_for(now),
             passed_ago: self.health.passed_ago(now),
             serving_for: if holding { u16::try_from(serving.as_secs()).unwrap_or(u16::MAX) } else { 0 },

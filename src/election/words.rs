@@ -46,6 +46,7 @@ impl Display for Cause {
             Self::Stopping => "vipd is stopping",
             Self::Asked => "asked by `vipd move`",
             Self::Drained => "the node is drained",
+            Self::Unreachable => "the network drops what this node sends from the VIP",
             Self::Unhealthy => "the health check fails",
             Self::Preempted => "pre-empted by a higher priority",
         })

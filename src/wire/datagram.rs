@@ -64,6 +64,13 @@ pub struct Envelope<'a, B = Datagram> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digests(pub [u16; 9]);
 
+impl Digests {
+    /// The digest of the list of VIPs.
+    pub fn vips(self) -> u16 {
+        self.0[0]
+    }
+}
+
 /// Shows that a signed datagram is not a replay.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Proof {

@@ -21,6 +21,8 @@ const HEARS_HOLDER: u16 = 1 << 7;
 const HAS_QUORUM: u16 = 1 << 8;
 const HAS_LEASE_TERM: u16 = 1 << 9;
 const HAS_HEIR: u16 = 1 << 10;
+const DEAF: u16 = 1 << 11;
+const UNREACHABLE: u16 = 1 << 12;
 
 /// Tells the groups on one link apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +53,8 @@ impl Marker {
             Some(Note::Move(None)) => (4, 0),
             Some(Note::Move(Some(Tag(tag)))) => (5, tag),
             Some(Note::AnnounceAgain) => (6, 0),
+            Some(Note::Unanswered) => (7, 0),
+            Some(Note::Answered) => (8, 0),
         };
         let mut packet = Packet::<LEN>::default();
         packet
@@ -88,6 +92,8 @@ impl Marker {
             (4, _) => Some(Note::Move(None)),
             (5, tag) => Some(Note::Move(Some(Tag(tag)))),
             (6, _) => Some(Note::AnnounceAgain),
+            (7, _) => Some(Note::Unanswered),
+            (8, _) => Some(Note::Answered),
             _ => None,
         };
         let report = Report {
@@ -102,6 +108,8 @@ impl Marker {
             wants: has(WANTS),
             hears_holder: has(HEARS_HOLDER),
             has_quorum: has(HAS_QUORUM),
+            deaf: has(DEAF),
+            unreachable: has(UNREACHABLE),
             steady_for,
             passed_ago,
             serving_for,
@@ -131,6 +139,8 @@ fn flags(report: &Report) -> u16 {
         (HAS_QUORUM, report.has_quorum),
         (HAS_LEASE_TERM, report.lease_term.is_some()),
         (HAS_HEIR, report.heir.is_some()),
+        (DEAF, report.deaf),
+        (UNREACHABLE, report.unreachable),
     ];
     let bits: u16 = bits.into_iter().filter_map(|(bit, set)| set.then_some(bit)).sum();
     role | (readiness << READINESS_SHIFT) | bits

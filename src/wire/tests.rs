@@ -25,6 +25,8 @@ const MESSAGE: Message = Message {
         wants: false,
         hears_holder: false,
         has_quorum: true,
+        deaf: false,
+        unreachable: false,
         steady_for: 0x11,
         passed_ago: 0x22,
         serving_for: 0x0304,
@@ -157,7 +159,7 @@ fn a_later_versions_marker_is_read_without_its_additions() {
     let mut marker = marker_for(ip("192.0.2.100"));
     let mut bytes = marker.encode().to_vec();
     (bytes[2], bytes[18]) = (2, 200); // The version, and the kind of note.
-    bytes[5] |= 0xf8; // Flags that version 1 does not use.
+    bytes[5] |= 0xe0; // Flags that are not in use.
     bytes.extend([0xee; 8]);
     marker.message.note = None;
     assert_eq!(Marker::decode(&bytes), Some(marker));
@@ -209,14 +211,14 @@ fn an_impossible_heartbeat_is_refused_and_overlong_support_is_cut() {
 fn any_message() -> impl Strategy<Value = Message> {
     let role = sample::select(&[Role::Standby, Role::Claimant, Role::Holder][..]);
     let readiness = sample::select(&[Readiness::Failed, Readiness::Unsure, Readiness::Ready][..]);
-    let note = (0..7usize, any::<u16>()).prop_map(|(kind, number)| {
+    let note = (0..9usize, any::<u16>()).prop_map(|(kind, number)| {
         let (ticket, tag) = (Ticket(number), Some(Tag(number)));
         let notes = [Note::Offer(ticket), Note::Accept(ticket), Note::Go(ticket), Note::Move(None), Note::Move(tag)];
-        notes.into_iter().chain([Note::AnnounceAgain]).nth(kind)
+        notes.into_iter().chain([Note::AnnounceAgain, Note::Unanswered, Note::Answered]).nth(kind)
     });
     let numbers = any::<([u8; 4], [u16; 2], Option<u32>, Option<u16>)>();
-    (role, readiness, any::<[bool; 5]>(), numbers, note).prop_map(|(role, readiness, flags, numbers, note)| {
-        let [drained, able, wants, hears_holder, has_quorum] = flags;
+    (role, readiness, any::<[bool; 7]>(), numbers, note).prop_map(|(role, readiness, flags, numbers, note)| {
+        let [drained, able, wants, hears_holder, has_quorum, deaf, unreachable] = flags;
         let ([epoch, priority, steady_for, passed_ago], [instance, serving_for], lease_term, heir) = numbers;
         let report = Report {
             instance,
@@ -229,6 +231,8 @@ fn any_message() -> impl Strategy<Value = Message> {
             wants,
             hears_holder,
             has_quorum,
+            deaf,
+            unreachable,
             steady_for,
             passed_ago,
             serving_for,

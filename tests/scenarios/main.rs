@@ -8,6 +8,7 @@ mod addresses;
 mod beside_kube_vip;
 mod command_line;
 mod commands;
+mod defaults;
 mod demo;
 mod deploy;
 mod doctor;

@@ -49,3 +49,15 @@ fn letting_every_standby_probe_fast() {
 fn never_yielding_to_a_rival() {
     assert_caught("holder/rivals.rs", "return Some(Loss::Rival(heard.from));", "", "both hold the VIP");
 }
+
+/// Before rule 11, a node that received nothing took the VIP, or kept it, like any other.
+#[test]
+fn never_reporting_deafness() {
+    assert_caught("voice.rs", "deaf: self.is_deaf()", "deaf: false", "the client gets nothing");
+}
+
+/// Before rule 12, heartbeats alone showed that a holder works.
+#[test]
+fn never_checking_that_the_holder_answers() {
+    assert_caught("standby/mod.rs", "check.advance(cx, *node);", "", "the client gets nothing");
+}

@@ -36,6 +36,8 @@ pub enum Fault {
     DeleteVip(usize),
     /// The machine answers for the VIP whether it holds it or not.
     ProxyArp(usize),
+    /// Whether the machine's port drops what it sends from the VIP.
+    FilterVip(usize, bool),
     /// What the machine's health check says from now on.
     Service(usize, Outcome),
     Move {
@@ -43,7 +45,8 @@ pub enum Fault {
         to: Option<usize>,
     },
     Drain(usize, bool),
-    /// Sets what passes from each of one set of machines to each of another. A set is a bit mask.
+    /// Sets what passes from each of one set of machines to each of another. A set is a bit mask, in which the
+    /// client and the gateway are [`OUTSIDE`](crate::wire::OUTSIDE).
     Block {
         from: u16,
         to: u16,
@@ -91,6 +94,7 @@ impl World {
             Fault::OwnAddress(host, present) => self.change_link(host, |host| host.has_address = present),
             Fault::DeleteVip(host) => self.lose_vip(host),
             Fault::ProxyArp(host) => self.hosts[host].proxy_arp = true,
+            Fault::FilterVip(host, filtered) => self.hosts[host].vip_filtered = filtered,
             Fault::Service(host, outcome) => self.hosts[host].service = outcome,
             Fault::Move { asked_on, to } => {
                 let to = to.map(|to| self.hosts[to].node.address);

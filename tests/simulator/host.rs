@@ -54,6 +54,8 @@ pub struct Host {
     pub carrier: bool,
     pub has_address: bool,
     pub proxy_arp: bool,
+    /// Its port drops whatever it sends from the VIP.
+    pub vip_filtered: bool,
     pub service: Outcome,
     pub store_access: Access,
     pub vip: Option<Vip>,
@@ -79,6 +81,7 @@ impl Host {
             carrier: true,
             has_address: true,
             proxy_arp: false,
+            vip_filtered: false,
             service: Outcome::Passed,
             store_access: Access::Prompt,
             vip: None,

@@ -7,6 +7,7 @@
 mod election;
 
 // The model.
+mod client;
 mod fault;
 mod host;
 mod kube_vip;
@@ -21,6 +22,7 @@ mod settling;
 
 // The runs.
 mod breakages;
+mod one_way;
 mod plan;
 mod rules;
 mod runs;

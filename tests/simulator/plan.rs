@@ -24,6 +24,7 @@ enum Trouble {
     Operator,
     Partition,
     Cut,
+    Port,
     Filter,
     Noise,
     Store,
@@ -108,7 +109,8 @@ impl Plan {
     fn write(&mut self) {
         use Trouble::*;
         let mut kinds = vec![
-            Crash, PowerLoss, Restart, Stall, Ambush, Pause, Link, Health, Operator, Partition, Cut, Filter, Noise,
+            Crash, PowerLoss, Restart, Stall, Ambush, Pause, Link, Health, Operator, Partition, Cut, Port, Filter,
+            Noise,
         ];
         if self.setup.store {
             kinds.extend([Store; 3]);
@@ -203,6 +205,16 @@ impl Plan {
                 let (from, to) =
                     self.random.pick(&[(one, two), (one | two, one | two), (one, EVERYONE), (EVERYONE, one)]);
                 temporarily(Fault::Block { from, to, block }, Fault::Block { from, to, block: Block::Nothing })
+            }
+            Trouble::Port if self.random.percent(40) => {
+                temporarily(Fault::FilterVip(host, true), Fault::FilterVip(host, false))
+            }
+            Trouble::Port => {
+                let (from, to) =
+                    self.random.pick(&[(EVERYONE, 1 << host), (EVERYONE, 1 << host), (1 << host, EVERYONE)]);
+                let [broken, mended] =
+                    [Block::Everything, Block::Nothing].map(|block| Fault::Block { from, to, block });
+                temporarily(broken, mended)
             }
             Trouble::Noise => {
                 let noise = Noise {

@@ -125,7 +125,7 @@ impl World {
             })
         };
         let passed_over = match change {
-            Change::Lost(Loss::HandedOver { to, cause }) if cause != Cause::Stopping => {
+            Change::Lost(Loss::HandedOver { to, cause }) if !matches!(cause, Cause::Stopping | Cause::Unreachable) => {
                 let to = Setup::host_at(to.address);
                 (has_been(host, true, 0) && has_been(to, false, 3 * SECOND)).then_some((host, to))
             }
@@ -134,7 +134,7 @@ impl World {
                 let is_free = |other: usize| {
                     let host = &self.hosts[other];
                     host.daemon.as_ref().is_some_and(|daemon| daemon.stopping.is_none())
-                        && host.view(self.now).is_some_and(|view| !view.drained)
+                        && host.view(self.now).is_some_and(|view| !view.drained && view.link_faults.is_empty())
                 };
                 let settled = |other| self.running_for(other, 4 * SECOND) && self.in_touch_for(host, other, 4 * SECOND);
                 let ready = (0..self.hosts.len())

@@ -8,10 +8,10 @@ use crate::store::Access;
 use crate::wire::Block;
 use crate::world::{MS, NEVER, Nanos, SECOND, Setup, World};
 
-const NO_UDP: Fault = Fault::Block { from: EVERYONE, to: EVERYONE, block: Block::Ip };
+pub const NO_UDP: Fault = Fault::Block { from: EVERYONE, to: EVERYONE, block: Block::Ip };
 
 /// A world that fails its test when a promise breaks, and then shows its timeline.
-struct Story(World);
+pub struct Story(pub World);
 
 impl Story {
     fn unstarted(setup: Setup, seed: u64) -> Self {
@@ -22,7 +22,7 @@ impl Story {
     }
 
     /// n0 holds the VIP, and the seed chooses where in its heartbeat and its lifetime the story begins.
-    fn settled(setup: Setup, seed: u64, before: &[Fault]) -> Self {
+    pub fn settled(setup: Setup, seed: u64, before: &[Fault]) -> Self {
         let mut story = Self::unstarted(setup, seed);
         story.suffer(before);
         (0..story.0.hosts.len()).for_each(|host| story.start(host));
@@ -31,15 +31,15 @@ impl Story {
         story
     }
 
-    fn start(&mut self, host: usize) {
+    pub fn start(&mut self, host: usize) {
         self.0.inflict(Fault::Start(host, Program::Vipd));
     }
 
-    fn suffer(&mut self, faults: &[Fault]) {
+    pub fn suffer(&mut self, faults: &[Fault]) {
         faults.iter().for_each(|&fault| self.0.inflict(fault));
     }
 
-    fn holders_after(&mut self, time: Nanos) -> Vec<usize> {
+    pub fn holders_after(&mut self, time: Nanos) -> Vec<usize> {
         self.0.run_until(self.0.now + time);
         assert_eq!(self.0.referee.broken, None);
         self.0.holders().collect()
@@ -193,8 +193,8 @@ fn rule_4_a_stranger_keeps_its_address_unless_the_lease_has_been_won_for_35_seco
 #[test]
 fn rule_4_standbys_that_answer_for_the_vip_are_reported_and_block_nobody() {
     let mut story = Story::settled(Setup::of(3), 0, &[0, 1, 2].map(Fault::ProxyArp));
-    let conflict = story.0.hosts[0].view(story.0.now).and_then(|view| view.conflict);
-    assert!(conflict.is_some_and(|conflict| conflict.standby.is_some()));
+    let conflicts = story.0.hosts[0].view(story.0.now).unwrap().conflicts;
+    assert!(!conflicts.is_empty() && conflicts.iter().all(|conflict| conflict.standby.is_some()));
     story.suffer(&[Fault::PowerOff(0)]);
     assert_eq!(story.holders_after(10 * SECOND), [1]);
 }

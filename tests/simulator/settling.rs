@@ -1,7 +1,7 @@
 //! What must be true some time after the faults stop changing: one steady holder, as far as the faults allow.
 
 use crate::election::{Outcome, Require};
-use crate::wire::Block;
+use crate::wire::{Block, OUTSIDE};
 use crate::world::{MS, Nanos, SECOND, World};
 
 /// The longest chain of waits: a Lease that must expire, then a stranger, then a holder that is not ready.
@@ -15,7 +15,7 @@ impl World {
         let mut right_since = self.now;
         while self.referee.broken.is_none() && self.now < right_since.max(self.referee.last_change) + STEADY_FOR {
             self.run_until(self.now + 500 * MS);
-            let wrong = self.what_is_wrong();
+            let wrong = self.what_the_client_misses().or_else(|| self.what_is_wrong());
             if wrong.is_some() {
                 right_since = self.now;
             }
@@ -23,6 +23,34 @@ impl World {
                 self.fail(format!("never settled: {}", wrong.unwrap_or("the VIP keeps moving".to_owned())));
             }
         }
+    }
+
+    /// The client must be served if a node could serve it, and every fault is that of one machine's port.
+    fn what_the_client_misses(&mut self) -> Option<String> {
+        if self.client_request().is_some() {
+            return None;
+        }
+        let hosts = || (0..self.hosts.len()).filter(|&host| self.hosts[host].is_attached());
+        let sends = |host: usize| self.wire.passes(host, OUTSIDE);
+        let receives = |host: usize| self.wire.passes(OUTSIDE, host);
+        let is_explained = |from, to| from == to || self.wire.passes(from, to) == (sends(from) && receives(to));
+        if !hosts().all(|from| hosts().all(|to| is_explained(from, to))) {
+            return None;
+        }
+        // A live Lease is respected if its owner cannot be heard, or if it is required.
+        let owner = self.store.lease.and_then(|lease| lease.holder);
+        let can_hold = |host: usize| match self.setup.require {
+            None => owner.is_none_or(sends),
+            Some(Require::Lease) => {
+                self.hosts[host].store_access.writes() && owner.is_none_or(|owner| sends(owner) && receives(owner))
+            }
+            Some(Require::Quorum) => {
+                hosts().all(|other| self.hosts[other].is_running() && self.talk(host, other))
+                    && hosts().count() > self.hosts.len() / 2
+            }
+        };
+        let able = hosts().find(|&host| self.hosts[host].is_running() && self.could_serve(host) && can_hold(host));
+        able.map(|able| format!("the client gets nothing, although n{able} could serve it"))
     }
 
     fn what_is_wrong(&self) -> Option<String> {
@@ -72,7 +100,8 @@ impl World {
                 Some(Require::Quorum) => self.talk(holder, other) && has_majority(other),
                 None => true,
             };
-            can && self.hosts[other].service == Outcome::Passed
+            can && !self.hosts[other].vip_filtered
+                && self.hosts[other].service == Outcome::Passed
                 && self.hosts[other].view(self.now).is_some_and(|view| !view.drained)
         };
         let better = running().find(|&other| self.hosts[holder].service != Outcome::Passed && is_better(other));

@@ -1,9 +1,12 @@
 //! The link: a switch that can lose, delay, repeat and block, and the kernels that answer on it.
 
-use crate::election::{Ask, Datagram, Event, Mac, Message, Stamp, VipIndex};
+use crate::election::{Ask, Datagram, Event, Mac, Message, Role, Stamp, VipIndex};
 use crate::world::{MAX_HOSTS, MS, Nanos, Pending, World};
 
 const GATEWAY: Mac = Mac([2, 0, 0, 0, 1, 0]);
+/// The switch port of the client and the gateway.
+pub const OUTSIDE: usize = MAX_HOSTS;
+const PORTS: usize = MAX_HOSTS + 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Block {
@@ -37,10 +40,10 @@ pub enum Packet {
 
 #[derive(Clone, Default)]
 pub struct Wire {
-    blocks: [[Block; MAX_HOSTS]; MAX_HOSTS],
+    blocks: [[Block; PORTS]; PORTS],
     pub noise: Noise,
     pub gateway_is_silent: bool,
-    /// The last machine to announce, which a caching switch and any client believe.
+    /// The last machine to announce, which a caching switch believes.
     pub last_announcer: Option<usize>,
     /// Until when ARP from one machine to another was lost, or too slow to count as hearing.
     pub troubled: [[Option<Nanos>; MAX_HOSTS]; MAX_HOSTS],
@@ -48,7 +51,7 @@ pub struct Wire {
 
 impl Wire {
     pub fn block(&mut self, from: u16, to: u16, block: Block) {
-        let members = |set: u16| (0..MAX_HOSTS).filter(move |index| set & (1 << index) != 0);
+        let members = |set: u16| (0..PORTS).filter(move |index| set & (1 << index) != 0);
         members(from).for_each(|from| members(to).for_each(|to| self.blocks[from][to] = block));
     }
 
@@ -56,8 +59,12 @@ impl Wire {
         if from == to { Block::Nothing } else { self.blocks[from][to] }
     }
 
+    pub fn passes(&self, from: usize, to: usize) -> bool {
+        self.between(from, to) != Block::Everything
+    }
+
     pub fn joins(&self, one: usize, other: usize) -> bool {
-        self.between(one, other) != Block::Everything && self.between(other, one) != Block::Everything
+        self.passes(one, other) && self.passes(other, one)
     }
 }
 
@@ -71,7 +78,8 @@ impl World {
             Block::Everything => true,
         };
         let noise = if is_arp && self.wire.noise.ip_only { Noise::default() } else { self.wire.noise };
-        let lost = blocked || !self.hosts[from].is_attached() || self.random.percent(noise.loss_percent);
+        let filtered = self.hosts[from].vip_filtered && matches!(packet, Packet::Answer(_) | Packet::Announcement(_));
+        let lost = blocked || filtered || !self.hosts[from].is_attached() || self.random.percent(noise.loss_percent);
         let copies = if lost { 0 } else { 1 + usize::from(self.random.percent(noise.duplicate_percent)) };
         let mut trouble = lost.then_some(self.now);
         for copy in 0..copies {
@@ -101,7 +109,14 @@ impl World {
         if self.hosts[from].daemon.is_some() {
             (0..frames).for_each(|_| self.count_frame(from, None));
         }
-        self.wire.last_announcer = Some(from);
+        let leaves = self.hosts[from].is_attached() && !self.hosts[from].vip_filtered;
+        if leaves && self.wire.passes(from, OUTSIDE) {
+            self.wire.last_announcer = Some(from);
+            let loss = if self.wire.noise.ip_only { 0 } else { self.wire.noise.loss_percent };
+            if vip == VipIndex::LEAD && !self.random.percent(loss) {
+                self.client.hear_announcement(self.now, from);
+            }
+        }
         self.broadcast(from, Packet::Announcement(vip));
     }
 
@@ -110,7 +125,7 @@ impl World {
         let run = self.hosts[from].run().unwrap_or_default();
         let packet = Packet::Frame { ask, message };
         match (to, ask) {
-            (_, Ask::Gateway) if self.wire.gateway_is_silent => {}
+            (_, Ask::Gateway) if self.wire.gateway_is_silent || !self.wire.joins(from, OUTSIDE) => {}
             (_, Ask::Gateway) => {
                 self.after(MS / 2, Pending::Event { host: from, run, event: Event::GatewayAnswered(GATEWAY) });
             }
@@ -120,6 +135,7 @@ impl World {
         if let (None, Ask::Vip(vip), Some(cached)) = (to, ask, self.wire.last_announcer)
             && self.setup.caching_switch
             && cached != from
+            && self.wire.joins(from, OUTSIDE)
         {
             let event = Event::Answer { mac: self.hosts[cached].node.mac, vip };
             self.after(MS / 25, Pending::Event { host: from, run, event });
@@ -150,7 +166,12 @@ impl World {
             Packet::Frame { message, .. } => Event::Marked { from: node, message, asks: None },
             Packet::Answer(vip) => Event::Answer { mac: node.mac, vip },
             Packet::Announcement(vip) => Event::Announcement { mac: node.mac, vip },
-            Packet::Datagram(datagram) => Event::Datagram { from: node, datagram },
+            Packet::Datagram(datagram) => {
+                if self.setup.vips > 1 && datagram.message.report.role == Role::Holder {
+                    self.deliver(to, Event::HolderHasSameVips);
+                }
+                Event::Datagram { from: node, datagram }
+            }
             Packet::EchoRequest(stamp) => {
                 self.transmit(to, from, Packet::EchoReply(stamp));
                 Event::EchoRequest { from: node.address }

@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use crate::client::Client;
 use crate::election::{Action, Event, LeaseTimes, Require, Settings, Write};
 use crate::fault::Fault;
 use crate::host::Host;
@@ -117,6 +118,7 @@ pub struct World {
     pub random: Random,
     pub hosts: Vec<Host>,
     pub wire: Wire,
+    pub client: Client,
     pub store: Store,
     pub referee: Referee,
     pub spare_actions: Vec<Action>,
@@ -140,6 +142,7 @@ impl World {
             random,
             hosts,
             wire: Wire::default(),
+            client: Client::default(),
             store: Store::default(),
             referee: Referee::default(),
             spare_actions: Vec::new(),

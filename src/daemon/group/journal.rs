@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
 use super::{Counters, HookEvent, Transition};
-use crate::election::{BootTime, Change, LinkState, Loss, Outcome, Wait};
+use crate::election::{BootTime, Change, LinkFault, LinkState, Loss, Outcome, Wait};
 use crate::link::Links;
 use crate::peer::Peers;
 
@@ -26,6 +26,7 @@ pub struct Journal {
     pub check: Option<(Outcome, String)>,
     link: Option<String>,
     foreign_copies: Vec<(IpAddr, String)>,
+    link_faults: Vec<LinkFault>,
     /// The steps that failed when they were last tried.
     failing: Vec<&'static str>,
 }
@@ -42,6 +43,7 @@ impl Journal {
             check: None,
             link: None,
             foreign_copies: Vec::new(),
+            link_faults: Vec::new(),
             failing: Vec::new(),
         }
     }
@@ -67,12 +69,7 @@ impl Journal {
                 self.moved(Transition::Lost(loss), now);
             }
             Change::RivalYielded => self.tell_hooks(HookEvent::RivalYielded),
-            Change::Following(holder) => {
-                match peers.into_iter().flat_map(Peers::names).find(|(address, _)| *address == holder.address) {
-                    Some((address, name)) => info!("standing by: {name} ({address}) holds {vips}"),
-                    None => info!("standing by: {} holds {vips}", holder.address),
-                }
-            }
+            Change::Following(holder) => info!("standing by: {} holds {vips}", name_of(holder.address, peers)),
             // The link's own line says more.
             Change::Waiting(Wait::Link) => {}
             Change::Waiting(wait @ Wait::Stranger(_)) => warn!("not taking {vips}: {wait}"),
@@ -138,6 +135,14 @@ impl Journal {
         self.foreign_copies = copies;
     }
 
+    pub fn link_faults(&mut self, faults: Vec<LinkFault>, me: Option<IpAddr>, peers: &Peers) {
+        for LinkFault { node, kind } in faults.iter().filter(|fault| !self.link_faults.contains(fault)) {
+            let name = if Some(*node) == me { format!("this node ({node})") } else { name_of(*node, Some(peers)) };
+            warn!("{name} {kind}");
+        }
+        self.link_faults = faults;
+    }
+
     pub fn checked(&mut self, outcome: Outcome, why: String) {
         self.counters.failed_checks += u64::from(outcome != Outcome::Passed);
         if self.check.as_ref().is_none_or(|(last, _)| *last != outcome) {
@@ -163,5 +168,13 @@ impl Journal {
             }
         }
         outcome.is_ok()
+    }
+}
+
+/// A peer that is heard only by ARP or NDP has no name.
+fn name_of(peer: IpAddr, peers: Option<&Peers>) -> String {
+    match peers.into_iter().flat_map(Peers::names).find(|(address, _)| *address == peer) {
+        Some((_, name)) => format!("{name} ({peer})"),
+        None => peer.to_string(),
     }
 }

@@ -14,7 +14,9 @@ use super::mailbox::Mail;
 use super::{Counters, Handover, HookEvent, Shared, Snapshot};
 use crate::config::Group;
 use crate::daemon::agreement;
-use crate::election::{Action, BootTime, Election, Event, Inheritance, LinkState, MoveError, Node, Require, Start};
+use crate::election::{
+    Action, BootTime, Election, Event, Inheritance, LinkState, MoveError, Node, Require, Role, Start,
+};
 use crate::link::Links;
 use crate::peer::{self, Echoes, Peers, Seat};
 use crate::poller::Poller;
@@ -56,6 +58,8 @@ pub struct Runner {
     pub(super) stopped: Option<Option<Inheritance>>,
     /// A release failed and the VIPs may still be on their links, so no peer may be told that they are not.
     pub(super) unreleased: bool,
+    /// The digest of the VIPs, until a holder has been heard to have the same.
+    unconfirmed_vips: Option<u16>,
     stoppers: Vec<oneshot::Sender<Handover>>,
     poller: Poller,
     inbox: Receiver<Mail>,
@@ -90,6 +94,7 @@ impl Runner {
             mover: None,
             stopped: None,
             unreleased: false,
+            unconfirmed_vips: Some(agreement::digests(group).vips()),
             stoppers: Vec::new(),
             poller,
             inbox,
@@ -141,6 +146,8 @@ impl Runner {
         self.finish_release();
         self.links.repair();
         self.journal.foreign_copies(&self.links);
+        let me = self.seat.map(|seat| seat.me.address);
+        self.journal.link_faults(self.election.view(boot_time()).link_faults, me, &self.peers);
         self.tell_store_of_addresses();
     }
 
@@ -170,6 +177,19 @@ impl Runner {
                 _ => {}
             }
             self.handle(event);
+            if let Event::Datagram { from, datagram } = event
+                && datagram.message.report.role == Role::Holder
+            {
+                self.compare_vips_with(from.address);
+            }
+        }
+    }
+
+    fn compare_vips_with(&mut self, holder: IpAddr) {
+        let Some(mine) = self.unconfirmed_vips else { return };
+        if self.peers.digests().any(|(peer, digests)| peer == holder && digests.vips() == mine) {
+            self.unconfirmed_vips = None;
+            self.handle(Event::HolderHasSameVips);
         }
     }
 

@@ -11,6 +11,10 @@ use crate::election::voice::Via;
 use crate::election::{BootTime, Cause, Node, Note, Readiness, Report, Stop, Tag, Ticket};
 
 const SHORTEST_OFFER: Duration = Duration::from_millis(100);
+/// Copies of one frame come closer together than this.
+const COMPLAINTS_APART: Duration = Duration::from_millis(50);
+/// How long a holder that cannot serve waits before it tries a node that was unreachable.
+const RETRY_UNREACHABLE_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Offer {
@@ -26,6 +30,9 @@ pub struct Handover {
     offer: Option<Offer>,
     /// `vipd move`: to whom, and until when the request stands.
     request: Option<(Option<Tag>, BootTime)>,
+    last_complaint: Option<BootTime>,
+    /// This node has been found unreachable since it took the VIP, and not only before.
+    found_unreachable: bool,
 }
 
 /// Whether a standby may be given the VIP when nothing forces the holder to give it up.
@@ -38,6 +45,19 @@ impl Handover {
         self.request = Some((to, now + REPORT_EVERY));
     }
 
+    /// Rule 12: a probe says that earlier ones went unanswered. This one has certainly reached the kernel, so a
+    /// second such probe shows that the kernel's answers are what is lost.
+    pub fn hear_unanswered(&mut self, cx: &mut Context) {
+        let last = self.last_complaint.replace(cx.now());
+        if last.is_some_and(|last| (COMPLAINTS_APART..PRESENCE_EVERY).contains(&(cx.now() - last))) {
+            (self.found_unreachable, cx.unreachable) = (true, true);
+        }
+    }
+
+    pub fn hear_answered(&mut self, cx: &mut Context) {
+        (self.found_unreachable, cx.unreachable) = (false, false);
+    }
+
     /// An acknowledgement that waited out a stall is too old for its "go" to be valid.
     pub fn withdraw(&mut self) {
         self.offer = None;
@@ -47,6 +67,10 @@ impl Handover {
     fn cause(&self, cx: &Context, mine: &Report, peer: &Peer) -> Option<Cause> {
         let (now, theirs) = (cx.now(), &peer.report);
         let asked = |(to, until): (Option<Tag>, _)| now < until && to.is_none_or(|to| to == peer.node.address.into());
+        let named = self.request.is_some_and(|request| request.0.is_some() && asked(request));
+        let unreachable = self.found_unreachable && mine.unreachable;
+        let unhealthy = cx.health.is_worse_than(now, theirs, peer.heard);
+        let worth_a_retry = (unreachable || unhealthy) && now - cx.voice.tenure_changed >= RETRY_UNREACHABLE_AFTER;
         match cx.stopping {
             // Only a datagram can pass the majority's support on.
             _ if cx.quorum.is_some() && !peer.udp_works(now) => None,
@@ -54,10 +78,12 @@ impl Handover {
                 None
             }
             Some(_) => Some(Cause::Stopping),
+            None if theirs.unreachable && !named && !worth_a_retry => None,
+            None if unreachable => Some(Cause::Unreachable),
             None if !is_fit(theirs, mine) => None,
             None if self.request.is_some_and(asked) => Some(Cause::Asked),
             None if cx.drained => Some(Cause::Drained),
-            None if cx.health.is_worse_than(now, theirs, peer.heard) => Some(Cause::Unhealthy),
+            None if unhealthy => Some(Cause::Unhealthy),
             None if theirs.wants && theirs.readiness == Readiness::Ready && theirs.priority > mine.priority => {
                 Some(Cause::Preempted)
             }
@@ -83,6 +109,7 @@ impl Handover {
             // A node that is slow to answer is passed over only for one that is as ready.
             (
                 *cause == Cause::Asked,
+                !peer.report.unreachable,
                 !peer.report.drained,
                 peer.report.readiness,
                 now >= peer.passed_over_until,

@@ -15,9 +15,11 @@ use super::context::Context;
 use super::hearing::Heard;
 use super::peers::Answerer;
 use super::standby::Promotion;
-use super::timing::{LAPSES_AFTER, REFRESH_EVERY};
+use super::timing::{BEACON_HEARD_FOR, LAPSES_AFTER, REFRESH_EVERY};
 use super::voice::Via;
-use super::{Action, Ask, Ballot, BootTime, Change, Gain, Inheritance, Loss, Mac, Note, Owner, Role, Tag, quorum};
+use super::{
+    Action, Ask, Ballot, BootTime, Change, Gain, Inheritance, Loss, Mac, Note, Owner, Role, Tag, VipIndex, quorum,
+};
 
 /// The frames that a new holder sends at once: both forms of announcement, and a presence probe.
 pub const FIRST_FRAMES: usize = 3;
@@ -41,6 +43,8 @@ pub struct Holder {
     challenger: Option<Challenger>,
     /// When another host's announcement was last countered.
     contradicted: Option<BootTime>,
+    /// Which of the VIPs after the first was last probed for other hosts, and when.
+    last_probe: (VipIndex, BootTime),
 }
 
 impl Holder {
@@ -48,6 +52,7 @@ impl Holder {
         let now = cx.now();
         cx.voice.set_role(now, Role::Holder);
         cx.lease.releasing = false;
+        cx.vetting.clear_all();
         if let Some(quorum) = &mut cx.quorum {
             quorum.start_holding(now, supported_until.unwrap_or(now));
         }
@@ -62,6 +67,7 @@ impl Holder {
             contested: None,
             challenger: None,
             contradicted: None,
+            last_probe: (VipIndex::LEAD, now),
         }
     }
 
@@ -86,6 +92,7 @@ impl Holder {
         cx.lease.supported_until = inheritance.supported_until;
         // Nothing spoke for this node between the two instances.
         cx.stalled = Some(cx.now());
+        cx.reception.heard(cx.now() + BEACON_HEARD_FOR);
         cx.hasten_report_by_udp();
         cx.tell(Change::Gained(Gain::Inherited));
         Self { refreshed: inheritance.refreshed, ..holder }
@@ -190,6 +197,8 @@ impl Holder {
         match heard.note {
             Some(Note::AnnounceAgain) => self.announce_again(cx),
             Some(Note::Move(to)) => self.request_move(cx, to),
+            Some(Note::Unanswered) => self.handover.hear_unanswered(cx),
+            Some(Note::Answered) => self.handover.hear_answered(cx),
             _ => {}
         }
         if heard.report.role == Role::Holder {
@@ -217,6 +226,10 @@ impl Holder {
         }
         self.announcements.advance(cx);
         let has_successor = self.handover.advance(cx);
+        if !self.announcements.is_waiting_for_budget() {
+            cx.check_reception();
+            self.probe_other_vips(cx);
+        }
         let (_, asked) = cx.stopping?;
         (!has_successor || cx.due(asked + STOP_PATIENCE)).then_some(Loss::Stopping)
     }
@@ -227,7 +240,7 @@ impl Holder {
         let prompt = cx.pace.prompt();
         let heir = cx.peers.candidates(now).max_by_key(|peer| {
             let stopped_answering = peer.udp_works(now) && now - peer.heard.max(cx.voice.tenure_changed) > prompt;
-            (!stopped_answering, peer.rank())
+            (!stopped_answering, !peer.report.unreachable, peer.rank())
         });
         cx.voice.heir = heir.map(|peer| peer.node.address.into());
         if cx.udp_report_is_due() {

@@ -9,10 +9,10 @@ use crate::election::budget::Urgency;
 use crate::election::context::Context;
 use crate::election::hearing::Heard;
 use crate::election::lease::Standing;
-use crate::election::peers::Answerer;
+use crate::election::peers::{Answerer, Peer};
 use crate::election::search::Target;
 use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
-use crate::election::{Ask, BootTime, Change, Loss, Owner, Report};
+use crate::election::{Ask, BootTime, Change, Loss, Owner, Report, VipIndex};
 
 const RIVALRY_LASTS: Duration = Duration::from_millis(1500);
 
@@ -39,20 +39,30 @@ fn prevails(mine: (&Report, IpAddr), theirs: (&Report, IpAddr)) -> bool {
 impl Holder {
     pub(super) fn hear_rival(&mut self, cx: &mut Context, heard: &Heard) -> Option<Loss> {
         let (now, me) = (cx.now(), cx.link.me()?);
-        if !prevails((&cx.report(), me.address), (&heard.report, heard.from.address)) {
+        // Rule 11: clients cannot reach a deaf node. If this one only seemed deaf, it says so once it has heard us.
+        if cx.peers.get(heard.from.address).is_some_and(Peer::is_deaf_holder) {
+            return None;
+        }
+        if !heard.report.deaf && !prevails((&cx.report(), me.address), (&heard.report, heard.from.address)) {
             return Some(Loss::Rival(heard.from));
         }
         cx.voice.serving_frozen_at.get_or_insert(now);
         if self.rival_heard.replace(now).is_none() {
             cx.send(heard.from.address, None, None);
             cx.hasten_report_on_link();
-            self.announcements.restart(now);
+            if !heard.report.deaf {
+                self.announcements.restart(now);
+            }
         }
         None
     }
 
     pub fn hear_announcement(&mut self, cx: &mut Context, from: Target) {
         let now = cx.now();
+        // The MAC does not show who it is, as a node has another on each link.
+        if cx.peers.live(now).any(|peer| peer.report.deaf) {
+            return self.announcements.counter(now, from.vip);
+        }
         if cx.identify(from.mac) == Answerer::Stranger && self.challenger.is_none() {
             // A vipd rival's marker follows its announcement, so give that time to come.
             self.challenger = Some(Challenger { target: from, probes: 0, next_probe: now + LISTEN });
@@ -98,14 +108,23 @@ impl Holder {
         }
     }
 
+    /// The presence probe finds other hosts that answer for the lead VIP. This asks for the rest, one at a time.
+    pub(super) fn probe_other_vips(&mut self, cx: &mut Context) {
+        let (others, (last, sent)) = (cx.settings.vips.len() as u8 - 1, self.last_probe);
+        if others > 0 && cx.due(sent + REPORT_EVERY) && cx.has_room(1, Urgency::Routine) {
+            self.last_probe = (VipIndex(last.0 % others + 1), cx.now());
+            cx.frame(None, Ask::Vip(self.last_probe.0), None);
+        }
+    }
+
     /// Rule 6: writes the Lease if this holder may, and lets go if a later term names another node.
     pub(super) fn keep_lease(&mut self, cx: &mut Context) -> Option<Loss> {
         let (now, standing) = (cx.now(), cx.lease_standing());
         if self.lease_found.is_none() || !cx.lease.names_another() {
             self.lease_found = cx.lease.tenure();
         }
-        // A node that hears nobody may be the one that is cut off.
-        let connected = cx.peers.iter().any(|peer| peer.heard >= cx.voice.tenure_changed);
+        // A node that hears nobody, or that nobody hears, may be the one that is cut off.
+        let connected = cx.peers.iter().any(|peer| peer.heard >= cx.voice.tenure_changed && !peer.report.deaf);
         let may_write = match standing {
             Standing::Unknown | Standing::Unreadable => return None,
             Standing::Free | Standing::Mine => true,

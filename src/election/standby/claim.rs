@@ -11,7 +11,7 @@ use crate::election::lease::Standing;
 use crate::election::peers::Peer;
 use crate::election::search::PROBES;
 use crate::election::timing::{OWNER_MAY_EXPLAIN, PRESENCE_OVERDUE, UNREADY_WAIT, WITNESS_WAIT};
-use crate::election::{Ballot, BootTime, Gain, Role, Wait};
+use crate::election::{Ask, Ballot, BootTime, Gain, Role, Wait};
 
 /// A better-ranked node that has not taken a vacant VIP after this many rounds is not going to.
 const DEFERRALS: u32 = 4;
@@ -57,6 +57,7 @@ fn back_off(cx: &Context, failures: u8) -> Duration {
 impl Standby {
     pub(super) fn found_silence(&mut self, cx: &mut Context) {
         self.followed = None;
+        cx.reception.doubt(cx.now());
         if cx.quorum.is_some() && cx.reaches_majority() && !self.curious {
             // Too early for votes, but in time for the voters to check on the holder's kernel.
             cx.send_to_all(Some(Ballot::Ask));
@@ -64,6 +65,9 @@ impl Standby {
     }
 
     pub(super) fn fill_vacancy(&mut self, cx: &mut Context) -> Option<Promotion> {
+        if self.claim.is_none() && !self.vet(cx) {
+            return None;
+        }
         if self.adopting {
             return self.adopt(cx);
         }
@@ -74,6 +78,21 @@ impl Standby {
             self.start_claim(cx);
         }
         None
+    }
+
+    /// Probes for each VIP that may be another host's. Returns true once none is left. An answer restarts the search.
+    fn vet(&mut self, cx: &mut Context) -> bool {
+        if !cx.due(self.vetted_at) {
+            return false;
+        }
+        let Some(vip) = cx.vetting.next_to_probe() else { return true };
+        if cx.has_room(1, Urgency::Urgent) {
+            cx.frame(None, Ask::Vip(vip), None);
+            cx.vetting.clear(vip);
+            self.vetted_at = cx.now() + cx.pace.probe_wait();
+            cx.due(self.vetted_at);
+        }
+        false
     }
 
     fn adopt(&mut self, cx: &mut Context) -> Option<Promotion> {
@@ -202,9 +221,10 @@ impl Standby {
         if self.claim.is_some() {
             let patient = self.haste < Haste::Invited
                 && self.deferring_since.is_none_or(|since| now - since < cx.pace.claim_again() * DEFERRALS);
+            let could_serve = heard.report.able && !heard.report.unreachable;
             if is_better && claims {
                 self.withdraw_claim(cx);
-            } else if heard.report.hears_holder || (is_better && heard.report.able && patient) {
+            } else if heard.report.hears_holder || (is_better && could_serve && patient) {
                 self.withdraw_claim(cx);
                 self.deferring_since.get_or_insert(now);
                 self.holds_off_until = now + cx.pace.claim_again();
@@ -219,7 +239,7 @@ impl Standby {
             self.search.spare(now, heard.from.mac);
         }
         let hears_holder = now < cx.voice.hears_holder_until;
-        let would_be_better = !is_better && cx.is_able();
+        let would_be_better = !is_better && cx.is_able() && !cx.unreachable;
         if !would_be_better {
             self.holds_off_until = self.holds_off_until.max(now + cx.pace.tenths(20));
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Followed, Haste, Promotion, Standby};
+use super::{AnswerCheck, Followed, Haste, Promotion, Standby};
 use crate::election::budget::Urgency;
 use crate::election::context::Context;
 use crate::election::hearing::Heard;
@@ -11,7 +11,7 @@ use crate::election::peers::{Answerer, Peer};
 use crate::election::search::{Finding, Target};
 use crate::election::timing::{PRESENCE_OVERDUE, Pace};
 use crate::election::voice::Via;
-use crate::election::{Ballot, Change, Gain, Node, Note, Role, Ticket, VipIndex};
+use crate::election::{Ballot, Change, Gain, Node, Note, Role, Ticket, VipIndex, VipSet};
 
 impl Standby {
     pub fn hear(&mut self, cx: &mut Context, heard: &Heard) -> Option<Promotion> {
@@ -37,6 +37,22 @@ impl Standby {
     fn hear_holder(&mut self, cx: &mut Context, heard: &Heard) {
         let (now, holder) = (cx.now(), heard.from);
         cx.lease.heard_holder(holder.address);
+        // Rule 11: a beacon shows a holder that it is not deaf. If it still says so, only its kernel's answers count.
+        if !cx.peers.get(holder.address).is_some_and(Peer::is_deaf_holder) {
+            self.count_on_holder(cx, heard);
+            if heard.report.deaf {
+                cx.hasten_report_on_link();
+            }
+        }
+        if heard.via == Via::Udp && heard.note.is_none() {
+            let confirms = heard.ballot == Some(Ballot::Ask)
+                && cx.quorum.as_ref().is_some_and(|quorum| now >= quorum.free_to_confirm_at(Some(holder.address)));
+            cx.send(holder.address, None, confirms.then_some(Ballot::Vote));
+        }
+    }
+
+    fn count_on_holder(&mut self, cx: &mut Context, heard: &Heard) {
+        let (now, holder) = (cx.now(), heard.from);
         if heard.is_new_role {
             self.search.began_to_hold(now, holder.mac);
         }
@@ -50,11 +66,6 @@ impl Standby {
             self.follow(cx, holder, heard.heartbeat);
             self.heir = heard.report.heir;
         }
-        if heard.via == Via::Udp && heard.note.is_none() {
-            let confirms = heard.ballot == Some(Ballot::Ask)
-                && cx.quorum.as_ref().is_some_and(|quorum| now >= quorum.free_to_confirm_at(Some(holder.address)));
-            cx.send(holder.address, None, confirms.then_some(Ballot::Vote));
-        }
     }
 
     /// `heartbeat` is the holder's, when it was heard by UDP.
@@ -62,9 +73,12 @@ impl Standby {
         let now = cx.now();
         let mut followed = self.followed.filter(|followed| followed.node == holder).unwrap_or_else(|| {
             cx.tell(Change::Following(holder));
-            Followed { node: holder, since: now, udp_until: now }
+            let announced = self.announced.take().filter(|(mac, _)| *mac == holder.mac);
+            let check = AnswerCheck::new(cx, announced.map(|(_, vips)| vips).unwrap_or_default());
+            Followed { node: holder, since: now, udp_until: now, check }
         });
-        if let Some(heartbeat) = heartbeat {
+        // A holder that does not hear this node will soon stop sending it heartbeats.
+        if let Some(heartbeat) = heartbeat.filter(|_| cx.way_to(holder.address) == Via::Udp) {
             followed.udp_until = now + Pace { heartbeat }.overdue();
         }
         let overdue = if now < followed.udp_until { followed.udp_until } else { now + PRESENCE_OVERDUE };
@@ -79,8 +93,7 @@ impl Standby {
         (self.followed, self.cause, cx.voice.hears_holder_until) = (None, Gain::Vacant, now);
         // Leave a successor the time for which its "go" is valid.
         self.search.expect(None, now + cx.pace.heartbeat);
-        let successor =
-            cx.peers.iter().find(|peer| peer.report.role == Role::Holder && now - peer.heard < cx.pace.heartbeat);
+        let successor = cx.peers.iter().find(|peer| peer.is_hearing_holder() && now - peer.heard < cx.pace.heartbeat);
         if let Some(&successor) = successor {
             self.follow(cx, successor.node, None);
             self.heir = successor.report.heir;
@@ -89,7 +102,7 @@ impl Standby {
 
     fn accept(&mut self, cx: &mut Context, heard: &Heard, ticket: Ticket) {
         // The node that offers may not know that there is a second holder, but this one does (P2).
-        let holds = |peer: &Peer| peer.report.role == Role::Holder && cx.now() - peer.heard < PRESENCE_OVERDUE;
+        let holds = |peer: &Peer| peer.is_hearing_holder() && cx.now() - peer.heard < PRESENCE_OVERDUE;
         if cx.peers.iter().any(|peer| peer.node != heard.from && holds(peer)) {
             return;
         }
@@ -114,7 +127,8 @@ impl Standby {
             _ => None,
         };
         let supported = cx.quorum.is_none() || supported_until > Some(cx.now());
-        if cx.now() - accepted <= cx.pace.go_valid() && supported && !cx.requires_lease() {
+        let vetted = cx.vetting.next_to_probe().is_none();
+        if cx.now() - accepted <= cx.pace.go_valid() && supported && vetted && !cx.requires_lease() {
             return Some(Promotion { gain, supported_until });
         }
         self.search.assume_silence(cx.now());
@@ -123,9 +137,18 @@ impl Standby {
     }
 
     pub fn hear_answer(&mut self, cx: &mut Context, from: Target) {
-        if !self.counts(cx, from) || !self.search.answer(cx.now(), from) {
+        if !self.counts(cx, from) {
             return;
         }
+        let hears_holder = cx.now() < cx.voice.hears_holder_until;
+        if let Some(followed) = self.followed.as_mut().filter(|it| hears_holder && it.check.awaits(from.vip)) {
+            followed.check.prove(cx, followed.node, from.vip);
+            return note_owner(cx, from);
+        }
+        if !self.search.answer(cx.now(), from) {
+            return;
+        }
+        note_owner(cx, from);
         // An answer to a broadcast stops a claim, but it may come from a cache, so the vacancy grows no younger.
         self.withdraw_claim(cx);
         if matches!(self.search.finding, Finding::Alive(_)) {
@@ -138,6 +161,14 @@ impl Standby {
     pub fn hear_announcement(&mut self, cx: &mut Context, from: Target) {
         cx.peers.announced(from.mac);
         self.search.began_to_hold(cx.now(), from.mac);
+        note_owner(cx, from);
+        match &mut self.followed {
+            Some(followed) if followed.node.mac == from.mac => followed.check.prove(cx, followed.node, from.vip),
+            _ => {
+                self.announced.take_if(|(mac, _)| *mac != from.mac);
+                self.announced.get_or_insert((from.mac, VipSet::default())).1.insert(from.vip);
+            }
+        }
         let known = match self.search.finding {
             Finding::Alive(target) => target.mac == from.mac,
             Finding::Nothing => cx.now() < cx.voice.hears_holder_until || self.adopting,
@@ -155,5 +186,15 @@ impl Standby {
             Answerer::Stranger => self.outwaited(cx).is_none(),
             Answerer::Mirage(_) | Answerer::Gateway => false,
         }
+    }
+}
+
+/// A host has shown that it has one of the VIPs.
+fn note_owner(cx: &mut Context, Target { mac, vip }: Target) {
+    let is_a_nodes_own = cx.peers.get(cx.settings.vips[usize::from(vip.0)]).is_some();
+    match cx.identify(mac) {
+        Answerer::Vipd if !is_a_nodes_own => cx.vetting.clear(vip),
+        Answerer::Vipd | Answerer::Stranger => cx.vetting.doubt(vip),
+        Answerer::Mirage(_) | Answerer::Gateway => {}
     }
 }

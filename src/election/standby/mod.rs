@@ -1,17 +1,19 @@
 //! A node without the VIP: it follows the holder, and searches the link when the holder falls silent.
 
+mod answer_check;
 mod claim;
 mod hearing;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
+use self::answer_check::AnswerCheck;
 use super::context::Context;
 use super::lease::Standing;
 use super::peers::Answerer;
 use super::search::{Finding, Search, Target, Turn};
 use super::timing::{PRESENCE_OVERDUE, REPORT_EVERY, STRANGER_WAIT, TURN, WATCH_EVERY};
-use super::{Action, BootTime, Change, Gain, Loss, Mac, Node, Role, Tag, Ticket, VipIndex, Wait};
+use super::{Action, BootTime, Change, Gain, Loss, Mac, Node, Role, Tag, Ticket, VipIndex, VipSet, Wait};
 
 /// The decision to become the holder.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +30,7 @@ pub struct Followed {
     pub since: BootTime,
     /// Its heartbeats come by UDP, and the next is not overdue until then.
     udp_until: BootTime,
+    check: AnswerCheck,
 }
 
 /// How much of a hurry this node is in to fill the vacancy.
@@ -46,6 +49,8 @@ enum Haste {
 pub struct Standby {
     search: Search,
     pub followed: Option<Followed>,
+    /// What a host other than the holder announced last. A new holder announces before it says that it is one.
+    announced: Option<(Mac, VipSet)>,
     /// The last holder, if it fell silent or handed over to this node.
     cause: Gain,
     heir: Option<Tag>,
@@ -54,6 +59,8 @@ pub struct Standby {
     curious: bool,
     /// The last sign of life from whatever had the VIP.
     last_life: BootTime,
+    /// When the last probe for a doubtful VIP has had its time.
+    vetted_at: BootTime,
     /// When the claim under way ends.
     claim: Option<BootTime>,
     claims_failed: u8,
@@ -79,11 +86,13 @@ impl Standby {
         Self {
             search: Search::new(now),
             followed: None,
+            announced: None,
             cause: Gain::Vacant,
             heir: None,
             haste: Haste::InTurn,
             curious: false,
             last_life: now,
+            vetted_at: now,
             claim: None,
             claims_failed: 0,
             owes_answer: None,
@@ -175,10 +184,11 @@ impl Standby {
 
     /// Only the first in rank probes fast.
     fn turn(&self, cx: &Context, me: Node) -> Turn {
-        let mine = (cx.is_able(), cx.rank());
+        let mine = (cx.is_able(), !cx.unreachable, cx.rank());
         let others = || cx.peers.live(cx.now()).filter(|peer| peer.report.role != Role::Holder);
         let standbys = others().count() as u32 + 1;
-        let ahead = others().filter(|peer| (peer.report.able, Some(peer.rank())) > mine).count() as u32;
+        let theirs = others().map(|peer| (peer.report.able, !peer.report.unreachable, Some(peer.rank())));
+        let ahead = theirs.filter(|theirs| *theirs > mine).count() as u32;
         let place = match self.heir {
             _ if self.haste == Haste::Invited || self.outwaiting.is_some() => 0,
             Some(heir) if heir == Tag::from(me.address) => 0,
@@ -218,6 +228,7 @@ impl Standby {
         if cx.stopping.is_some() || !(informed || cx.due(cx.link.listened_by())) {
             return None;
         }
+        self.check_holder(cx, me);
         let turn = self.turn(cx, me);
         let before = self.search.finding;
         // While another node claims, one probe is enough to vote on. More would cost the new holder its budget.
@@ -237,6 +248,16 @@ impl Standby {
                 }
                 self.fill_vacancy(cx)
             }
+        }
+    }
+
+    fn check_holder(&mut self, cx: &mut Context, me: Node) {
+        let Some(Followed { node, check, .. }) = &mut self.followed else { return };
+        let is_deaf = cx.peers.get(node.address).is_some_and(|peer| peer.report.deaf);
+        if self.heir == Some(me.address.into()) && cx.now() < cx.voice.hears_holder_until && !is_deaf {
+            check.advance(cx, *node);
+        } else {
+            check.pause();
         }
     }
 

@@ -1,0 +1,4 @@
+//! Under default settings, vipd does no harm to the network that it serves.
+
+mod one_way;
+mod used_addresses;
