@@ -20,8 +20,8 @@ use crate::dial::DialError;
 
 /// Every distribution puts this name in its API servers' certificates. Few put 127.0.0.1 there.
 const TLS_NAME: &str = "kubernetes";
-/// etcd stores no object above 1.5 MiB, and vipd lists only a few at a time.
-const MAX_BODY_BYTES: usize = 4 << 20;
+/// Any one object fits. The API server sends at most 2 MiB to etcd, and JSON spells a byte such as `<` in six.
+const MAX_BODY_BYTES: usize = 16 << 20;
 /// The server ends each watch after this long. One that lasts longer has lost its server.
 const WATCH_FOR: Duration = Duration::from_secs(300);
 const WATCH_GRACE: Duration = Duration::from_secs(10);
@@ -59,7 +59,7 @@ pub enum ApiError {
     Status { status: StatusCode, message: String },
     #[error("sent an answer that {0}")]
     Garbled(&'static str),
-    #[error("sent an answer that is larger than 4 MiB")]
+    #[error("sent an answer that is larger than 16 MiB")]
     TooLarge,
     #[error("did not answer in time")]
     Late,

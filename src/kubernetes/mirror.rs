@@ -4,15 +4,18 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::warn;
 
 use super::{Api, ApiError, escape, within};
 
 const PAGE: usize = 250;
 const PAGE_DEADLINE: Duration = Duration::from_secs(20);
 const OPEN_DEADLINE: Duration = Duration::from_secs(10);
+const POLL_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_AT_MOST_EVERY: Duration = Duration::from_secs(1);
 
 /// `NAMESPACE/NAME`. The namespace of a Node is empty.
@@ -77,12 +80,21 @@ pub struct Mirror {
     lists: u32,
     /// Where a watch may resume.
     version: Option<u64>,
+    /// The path of the one object that is selected, if that is so.
+    only_object: Option<String>,
 }
 
 impl Mirror {
     pub fn new(selection: &str) -> Self {
         let selection = format!("{selection}{}", if selection.contains('?') { '&' } else { '?' });
-        Self { selection, known: HashMap::new(), lists: 0, version: None }
+        Self { selection, known: HashMap::new(), lists: 0, version: None, only_object: None }
+    }
+
+    /// Follows one object of a collection. If the role allows no watch, it is read once a second.
+    pub fn of_one(collection: &str, name: &str) -> Self {
+        let name = escape(name);
+        let only_object = Some(format!("{collection}/{name}"));
+        Self { only_object, ..Self::new(&format!("{collection}?fieldSelector=metadata.name%3D{name}")) }
     }
 
     /// Makes the next [`Mirror::follow`] begin with a list, which shows every write made before it.
@@ -105,9 +117,29 @@ impl Mirror {
             let opened = Instant::now();
             if let Err(error) = self.watch(api, tell).await {
                 self.list_again();
-                return error;
+                return match self.only_object.clone() {
+                    Some(path) if error.status() == Some(StatusCode::FORBIDDEN) => self.poll(api, &path, tell).await,
+                    _ => error,
+                };
             }
             sleep_until(opened + REOPEN_AT_MOST_EVERY).await;
+        }
+    }
+
+    async fn poll<Body: DeserializeOwned>(
+        &mut self,
+        api: &Api,
+        path: &str,
+        tell: &mut (dyn FnMut(Change<Body>) + Send),
+    ) -> ApiError {
+        loop {
+            match within(OPEN_DEADLINE, api.get_as(path)).await {
+                Ok(object) => self.put(object, tell),
+                Err(error) if error.is_not_found() => self.known.drain().for_each(|(key, _)| tell(Change::Gone(key))),
+                Err(error) => return error,
+            }
+            tell(Change::Whole);
+            sleep(POLL_EVERY).await;
         }
     }
 
@@ -120,7 +152,7 @@ impl Mirror {
         let (mut limit, mut next) = (PAGE, String::new());
         loop {
             let path = format!("{}limit={limit}&continue={}", self.selection, escape(&next));
-            let page: List<Body> = match within(PAGE_DEADLINE, api.get_as(&path)).await {
+            let page: List<Option<Body>> = match within(PAGE_DEADLINE, api.get_as(&path)).await {
                 Err(ApiError::TooLarge) if limit > 1 => {
                     limit = limit.div_ceil(4);
                     continue;
@@ -132,7 +164,7 @@ impl Mirror {
                 self.known.extract_if(|_, list| *list != self.lists).for_each(|(key, _)| tell(Change::Gone(key)));
                 return Ok(page.metadata.version());
             }
-            next = page.metadata.r#continue;
+            (limit, next) = (PAGE.min(2 * limit), page.metadata.r#continue);
         }
     }
 
@@ -150,7 +182,8 @@ impl Mirror {
         let mut events = within(OPEN_DEADLINE, api.watch(&selection, version)).await?;
         tell(Change::Whole);
         while let Some(line) = events.next().await {
-            let event = serde_json::from_slice::<Event<Object<Body>>>(&line).ok().filter(|it| it.r#type != "ERROR");
+            let event =
+                serde_json::from_slice::<Event<Object<Option<Body>>>>(&line).ok().filter(|it| it.r#type != "ERROR");
             let Some(Event { r#type, object }) = event else {
                 // Usually 410: the server has forgotten the changes since this version.
                 return Err(ApiError::Garbled("ends the watch"));
@@ -169,12 +202,47 @@ impl Mirror {
         Ok(())
     }
 
-    fn put<Body>(&mut self, object: Object<Body>, tell: &mut (dyn FnMut(Change<Body>) + Send)) {
+    /// An object whose body could not be read is skipped, so that it costs the others nothing.
+    fn put<Body>(&mut self, object: Object<Option<Body>>, tell: &mut (dyn FnMut(Change<Body>) + Send)) {
         let entry = self.known.entry(key_of(&object.metadata)).insert_entry(self.lists);
-        tell(Change::Put(entry.key().clone(), object));
+        match object.body {
+            Some(body) => tell(Change::Put(entry.key().clone(), Object { metadata: object.metadata, body })),
+            None => warn!("skipping {} in {}, as a field has an unexpected type", entry.key(), self.selection),
+        }
     }
 }
 
 fn key_of(metadata: &Metadata) -> Key {
     format!("{}/{}", metadata.namespace, metadata.name).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Deserialize)]
+    struct Port {
+        port: u16,
+    }
+
+    #[test]
+    fn an_object_that_cannot_be_read_is_skipped_and_the_others_are_told() {
+        let deep = format!("{}{}", r#"{"f:a":"#.repeat(1000), "1".to_owned() + &"}".repeat(1000));
+        let list = format!(
+            r#"{{"metadata": {{}}, "items": [
+                {{"metadata": {{"name": "odd"}}, "port": -1}},
+                {{"metadata": {{"name": "deep", "managedFields": [{deep}]}}, "port": 80}}
+            ]}}"#
+        );
+        let list: List<Option<Port>> = serde_json::from_str(&list).unwrap();
+        let (mut mirror, mut told) = (Mirror::new("/ports"), Vec::new());
+        for object in list.items.unwrap() {
+            mirror.put(object, &mut |change| {
+                if let Change::Put(key, object) = change {
+                    told.push(format!("{key} {}", object.body.port));
+                }
+            });
+        }
+        assert_eq!(told, ["/deep 80"]);
+    }
 }

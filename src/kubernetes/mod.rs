@@ -13,3 +13,8 @@ pub use endpoints::{ENDPOINTS, endpoints_of};
 pub use mirror::{Change, Key, List, Metadata, Mirror, Object};
 pub use node::annotations;
 pub use servers::{Addresses, ControlPlane, Discovered, discover, targets};
+
+/// The label on a group's Lease, by which the Services of any vipd in the cluster find it.
+pub const GROUP_LABEL: &str = "vipd/group";
+/// The annotation on that Lease which lists the group's VIPs, with commas.
+pub const GROUP_VIPS: &str = "vipd/vips";

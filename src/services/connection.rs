@@ -8,6 +8,7 @@ use ring::digest::{Context, SHA256};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use super::catalogue::{Owner, Source};
 use super::shared::{Part, Server, Shared};
 use super::watches::Nothing;
 use crate::config::Services;
@@ -44,6 +45,9 @@ async fn connect(shared: &Shared, discovered: watch::Receiver<Discovered>) {
             Ok((api, answer)) => {
                 let api = Arc::new(api);
                 shared.set_realm(realm(settings, &api.credential, &answer));
+                let host = api.credential.server.as_ref().and_then(|url| url.host());
+                let address = host.and_then(|host| host.trim_matches(['[', ']']).parse().ok());
+                shared.lock().catalogue.set_owned(Source::Kubeconfig, Owner::ApiUrl.of(address).collect());
                 shared.set_trouble(Part::Connection, None);
                 shared.server.send_replace(Some(Server { api: api.clone(), version: answer.metadata.version() }));
                 pause = FIRST_PAUSE;

@@ -78,6 +78,7 @@ async fn campaign(shared: &Shared) {
         News::Change(Change::Put(_, object)) => latest = Some(shared.signatory().read(&object)),
         News::Change(Change::Gone(_)) => latest = None,
         News::Change(Change::Whole) => {
+            shared.lock().catalogue.set_every_node_leads(false);
             shared.set_leading(latest.as_ref().is_some_and(|lease: &Lease| lease.holder == Holder::ThisNode));
             shared.set_trouble(Part::Leases(0), None);
             let renewal = |lease: &Option<Lease>| lease.as_ref().map(|lease| lease.renewal);
@@ -85,6 +86,12 @@ async fn campaign(shared: &Shared) {
                 let unchanged = seen.take().filter(|(old, _)| renewal(old) == renewal(&latest));
                 *seen = Some((latest.clone(), unchanged.map_or_else(Instant::now, |(_, since)| since)));
             });
+        }
+        // kube-vip needs no Lease in these modes. Without pools there is nothing to give out, so every node may write.
+        News::Lost(loss) if loss.forbidden && shared.settings.pools.is_empty() => {
+            shared.lock().catalogue.set_every_node_leads(true);
+            shared.set_leading(true);
+            seen.send_replace(None);
         }
         News::Lost(loss) => {
             shared.set_trouble(Part::Leases(0), loss.why.map(|why| format!("cannot watch the Lease {name}: {why}")));

@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::kubernetes::{Api, ApiError, Object, escape};
+use crate::kubernetes::{Api, ApiError, GROUP_VIPS, Object, escape};
 
 /// kube-vip keeps annotations that it does not know, so this repeats the time of the renewal, and is void after the next.
 const MARK: &str = "vipd/services";
@@ -70,15 +70,18 @@ impl Signatory<'_> {
         let renew_time = spec["renewTime"].as_str().unwrap_or("never");
         let mut renewal = DefaultHasher::new();
         spec.to_string().hash(&mut renewal);
+        let holder = spec["holderIdentity"].as_str().unwrap_or_default();
         Lease {
             version: metadata.version(),
             renewal: renewal.finish(),
             author: match (metadata.annotations.get(MARK), metadata.annotations.get(GROUP_MARK)) {
                 (Some(mark), _) if *mark == self.mark(renew_time) => Author::Realm,
                 (_, Some(mark)) if mark.contains(renew_time) => Author::Group,
+                // A Service may name any Lease as its own, and must not get a group's while that is between holders.
+                _ if holder.is_empty() && metadata.annotations.contains_key(GROUP_VIPS) => Author::Group,
                 _ => Author::Other,
             },
-            holder: match spec["holderIdentity"].as_str().unwrap_or_default() {
+            holder: match holder {
                 "" => Holder::Nobody,
                 name if name.eq_ignore_ascii_case(self.node_name) => Holder::ThisNode,
                 _ => Holder::AnotherNode,

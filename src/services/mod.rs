@@ -14,6 +14,7 @@ mod connection;
 mod journal;
 mod keeper;
 mod lease;
+mod owned;
 mod report;
 mod service;
 mod shared;
@@ -24,13 +25,14 @@ mod writer;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::config::Services;
 use crate::election::shares::{Eligible, NodeName, Sight};
 use crate::kubernetes::Addresses;
+pub use owned::LocalNetwork;
 pub use report::{PoolReport, Report, ServiceReport};
 pub use service::{Port, Protocol};
 use shared::Shared;
@@ -39,7 +41,7 @@ use shared::Shared;
 pub enum Update {
     /// The same on all nodes that serve the same Services, and on no others. It comes once, before all else.
     Realm(u64),
-    /// Told again whenever it changes. A reserved address, such as a group's VIP, is never wanted.
+    /// Told again whenever it changes. An address that belongs to something else, such as a VIP, is never wanted.
     Wanted(IpAddr, Want),
     Unwanted(IpAddr),
     /// It is [`Sight::Missing`] until told, and leaves that after the first list's addresses.
@@ -64,9 +66,10 @@ pub fn start(
     settings: &Services,
     node_name: &str,
     already_wanted: Vec<IpAddr>,
+    local_network: watch::Receiver<Option<LocalNetwork>>,
     tell: impl Fn(Update) + Send + Sync + 'static,
 ) -> ServicesHandle {
-    let shared = Arc::new(Shared::new(settings, node_name, already_wanted, Box::new(tell)));
+    let shared = Arc::new(Shared::new(settings, node_name, already_wanted, local_network, Box::new(tell)));
     let (placements, placed) = mpsc::unbounded_channel();
     let mut tasks = JoinSet::new();
     tasks.spawn(connection::keep(shared.clone()).in_current_span());

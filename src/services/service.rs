@@ -13,6 +13,8 @@ use crate::kubernetes::{Key, Metadata, Object};
 
 /// The condition that a Service has, as false, while it has a [`Problem`].
 pub const CONDITION: &str = "vipd/Served";
+/// The condition that records when a Service began to share the address of a newer one.
+pub const JOINED: &str = "vipd/JoinedAddress";
 pub const HOST: &str = "kube-vip.io/vipHost";
 const REQUESTS: [&str; 2] = ["vipd/addresses", "kube-vip.io/loadbalancerIPs"];
 const MAX_ADDRESSES: usize = 16;
@@ -20,7 +22,8 @@ const MAX_ADDRESSES: usize = 16;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
     pub version: u64,
-    /// Seconds since 1970. The older Service wins a dispute.
+    /// Seconds since 1970. The older Service wins a dispute. One that has joined a newer Service's address is only as
+    /// old as its [`JOINED`] condition.
     pub born: i64,
     pub role: Role,
     /// What is wrong with it, whatever the other Services are.
@@ -30,6 +33,7 @@ pub struct Service {
     pub requests_one_family: bool,
     pub families: Vec<Family>,
     pub needs_both_families: bool,
+    /// Sorted.
     pub ports: Vec<Port>,
     /// `externalTrafficPolicy: Local`.
     pub local: bool,
@@ -43,6 +47,8 @@ pub struct Service {
     pub assigned: Vec<IpAddr>,
     /// Each of them is listed with today's ports.
     pub lists_ports: bool,
+    /// It has addresses, and each is listed with ports. vipd and kube-vip write them so, and other controllers do not.
+    pub status_has_ports: bool,
     /// The problem in its status.
     pub shown: Option<Problem>,
     pub host: Option<NodeName>,
@@ -73,7 +79,7 @@ impl Problem {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub enum Family {
     IPv4,
     IPv6,
@@ -164,6 +170,8 @@ struct PortStatus {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Condition {
+    #[serde(rename = "lastTransitionTime")]
+    since: Option<String>,
     r#type: String,
     reason: String,
     message: String,
@@ -171,7 +179,10 @@ struct Condition {
 
 impl Service {
     /// `None` for one that has no bearing on any address.
-    pub fn read(Object { metadata, body: Body { spec, status } }: Object<Body>, settings: &Services) -> Option<Self> {
+    pub fn read(
+        Object { metadata, body: Body { mut spec, status } }: Object<Body>,
+        settings: &Services,
+    ) -> Option<Self> {
         let shown = status.conditions.iter().find(|condition| condition.r#type == CONDITION);
         let shown = shown.map(|condition| Problem::new(&condition.reason, &condition.message));
         let version = metadata.version();
@@ -194,29 +205,44 @@ impl Service {
         let has_own_lease = settings.kube_vip.own_leases.is_some_and(|which| {
             role == Role::Served && (which == OwnLeases::All || is_set("kube-vip.io/forcePerServiceElection"))
         });
+        let second = |time: &Option<String>| time.as_ref()?.parse().ok().map(Timestamp::as_second);
+        let joined = status.conditions.iter().find(|condition| condition.r#type == JOINED);
+        let waives_endpoints = annotation(&metadata, "kube-vip.io/allow-reconcile-without-endpoints")
+            .is_some_and(|text| text.eq_ignore_ascii_case("true"));
+        spec.ports.sort();
         let ingress = &status.load_balancer.ingress;
         let ports = || spec.ports.iter().map(|port| (i64::from(port.number), port.protocol));
         let assigned = ingress.iter().filter_map(|ingress| config::parse::unicast(&ingress.ip).ok());
         Some(Self {
             version,
-            born: metadata.creation_timestamp.as_ref().and_then(|at| at.parse().ok()).map_or(0, Timestamp::as_second),
+            born: second(&metadata.creation_timestamp).max(joined.and_then(|it| second(&it.since))).unwrap_or(0),
             role,
             flaw,
             requested,
             requests_one_family: annotated.is_none(),
             needs_both_families: spec.ip_family_policy == "RequireDualStack",
             local: spec.external_traffic_policy == "Local",
-            needs_endpoints: settings.need_endpoints && !is_set("kube-vip.io/allow-reconcile-without-endpoints"),
+            needs_endpoints: settings.need_endpoints && !waives_endpoints,
             filtered: settings.filter_ports && !is_set("kube-vip.io/ignore-service-security"),
             interface: annotation(&metadata, "kube-vip.io/serviceInterface").map(|link| excerpt(link).into()),
             lease: has_own_lease.then(|| lease(&metadata)),
             assigned: assigned.take(MAX_ADDRESSES).collect(),
             lists_ports: ingress.iter().all(|it| it.ports.iter().map(|port| (port.port, port.protocol)).eq(ports())),
+            status_has_ports: !ingress.is_empty() && ingress.iter().all(|it| !it.ports.is_empty()),
             shown,
             host: annotation(&metadata, HOST).filter(|_| settings.kube_vip.names_host).map(NodeName::from),
             families: if spec.ip_families.is_empty() { vec![Family::IPv4] } else { spec.ip_families },
             ports: spec.ports,
         })
+    }
+
+    pub fn shows(&self, reason: &str) -> bool {
+        self.shown.as_ref().is_some_and(|problem| &*problem.reason == reason)
+    }
+
+    /// A port that both Services have.
+    pub fn common_port(&self, other: &Self) -> Option<Port> {
+        self.ports.iter().copied().find(|port| other.ports.binary_search(port).is_ok())
     }
 
     /// A Service whose request cannot be read is taken to ask for what it has, so that a typo costs it nothing.

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::catalogue::Catalogue;
 use super::lease::Signatory;
-use super::{Report, Update};
+use super::{LocalNetwork, Report, Update};
 use crate::config::Services;
 use crate::election::shares::Sight;
 use crate::kubernetes::{Addresses, Api};
@@ -36,6 +36,10 @@ pub enum Part {
     Endpoints,
     OwnNode,
     Nodes,
+    ApiServers,
+    /// One watch of the Leases in which groups name their VIPs.
+    GroupLeases(usize),
+    LocalNetwork,
     /// One watch of kube-vip's Leases.
     Leases(usize),
     Keeper,
@@ -47,6 +51,10 @@ pub struct Shared {
     pub node_name: String,
     pub server: watch::Sender<Option<Server>>,
     pub addresses: watch::Sender<Addresses>,
+    /// `None` until it has first been read.
+    pub local_network: watch::Receiver<Option<LocalNetwork>>,
+    /// The catalogue knows of every group that has a holder on this node's links.
+    pub has_listened: watch::Sender<bool>,
     pub leading: watch::Sender<bool>,
     pub sight: watch::Sender<Sight>,
     /// The writer counts up the first to have the Services listed again, and the second follows when they have been.
@@ -73,6 +81,7 @@ impl Shared {
         settings: &Services,
         node_name: &str,
         already_wanted: Vec<IpAddr>,
+        local_network: watch::Receiver<Option<LocalNetwork>>,
         tell: Box<dyn Fn(Update) + Send + Sync>,
     ) -> Self {
         let catalogue = Catalogue::new(settings, already_wanted);
@@ -81,6 +90,8 @@ impl Shared {
             node_name: node_name.to_owned(),
             server: watch::Sender::new(None),
             addresses: watch::Sender::default(),
+            local_network,
+            has_listened: watch::Sender::new(false),
             leading: watch::Sender::new(false),
             sight: watch::Sender::new(Sight::Missing),
             lists_asked: watch::Sender::new(0),

@@ -1,7 +1,5 @@
 //! An EndpointSlice, or the older Endpoints, cut down to the nodes that can serve.
 
-use std::net::IpAddr;
-
 use serde::Deserialize;
 
 use super::service::Family;
@@ -11,7 +9,7 @@ use crate::kubernetes::{Key, Object};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub service: Key,
-    /// Sorted, with no two alike.
+    /// Those that serve, sorted, with no two alike.
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -19,14 +17,9 @@ pub struct Slice {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
     pub node: Option<NodeName>,
-    pub is_ipv6: bool,
+    /// `None` stands for both, as the older Endpoints list a pod under the Service's first family only.
+    pub family: Option<Family>,
     pub terminating: bool,
-}
-
-impl Endpoint {
-    pub fn family(&self) -> Family {
-        if self.is_ipv6 { Family::IPv6 } else { Family::IPv4 }
-    }
 }
 
 /// The fields of both kinds.
@@ -48,8 +41,8 @@ struct Subset {
 #[serde(default, rename_all = "camelCase")]
 struct Listed {
     node_name: Option<String>,
+    hostname: Option<String>,
     conditions: Conditions,
-    ip: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,23 +54,28 @@ struct Conditions {
 }
 
 impl Slice {
-    /// `None` for one that has no Service, or no endpoint that serves.
+    /// `None` for one that has no Service, or lists no endpoint.
     pub fn read(Object { metadata, body }: Object<Body>) -> Option<Self> {
-        let (name, listed) = match body.subsets {
-            Some(subsets) => (&metadata.name, subsets.into_iter().flat_map(|subset| subset.addresses).collect()),
-            None => (metadata.labels.get("kubernetes.io/service-name")?, body.endpoints?),
+        let (name, family, listed) = match body.subsets {
+            Some(subsets) => (&metadata.name, None, subsets.into_iter().flat_map(|it| it.addresses).collect()),
+            None => (
+                metadata.labels.get("kubernetes.io/service-name")?,
+                Some(if body.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 }),
+                body.endpoints.filter(|listed| !listed.is_empty())?,
+            ),
         };
-        let serving = listed.into_iter().filter_map(|Listed { node_name, conditions, ip }| {
+        let serving = listed.into_iter().filter_map(|Listed { node_name, hostname, conditions }| {
             // As kube-proxy reads them: one that is not ready is used only while it terminates and still serves.
             let ready = conditions.ready.unwrap_or(true);
             let lingers = conditions.serving.unwrap_or(true) && conditions.terminating == Some(true);
-            let is_ipv6 = body.address_type == "IPv6" || ip.parse().is_ok_and(|ip: IpAddr| ip.is_ipv6());
-            (ready || lingers).then(|| Endpoint { node: node_name.map(NodeName::from), is_ipv6, terminating: !ready })
+            // kube-vip takes the host name for the node's, in endpoints that were written by hand.
+            let node = node_name.or(hostname).map(NodeName::from);
+            (ready || lingers).then_some(Endpoint { node, family, terminating: !ready })
         });
         let mut endpoints: Vec<Endpoint> = serving.collect();
         endpoints.sort();
         endpoints.dedup();
         endpoints.shrink_to_fit();
-        (!endpoints.is_empty()).then(|| Self { service: format!("{}/{name}", metadata.namespace).into(), endpoints })
+        Some(Self { service: format!("{}/{name}", metadata.namespace).into(), endpoints })
     }
 }

@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::lease;
 use super::service::Service;
 use super::shared::{Part, Shared};
 use super::slice::Slice;
+use super::{lease, owned};
 use crate::config::LeaseName;
 use crate::election::shares::Sight;
 use crate::kubernetes::{ApiError, Change, Mirror, escape};
@@ -77,7 +77,7 @@ pub async fn follow<Body: DeserializeOwned>(
 }
 
 pub fn one_lease(LeaseName { namespace, name }: &LeaseName) -> Mirror {
-    Mirror::new(&format!("{}?fieldSelector=metadata.name%3D{}", lease::collection(namespace), escape(name)))
+    Mirror::of_one(&lease::collection(namespace), name)
 }
 
 pub async fn run(shared: Arc<Shared>) {
@@ -100,7 +100,7 @@ pub async fn run(shared: Arc<Shared>) {
     let leases =
         leases.into_iter().enumerate().map(|(index, (mirror, name))| self::leases(shared, index, mirror, name));
     let leases = join_all(Vec::from_iter(leases));
-    tokio::join!(own_node(shared), services(shared), endpoints(shared), leases);
+    tokio::join!(own_node(shared), services(shared), endpoints(shared), leases, owned::run(shared));
 }
 
 fn collection(shared: &Shared, group: &str, kind: &str) -> String {
@@ -111,7 +111,7 @@ fn collection(shared: &Shared, group: &str, kind: &str) -> String {
 }
 
 /// Returns whether the watch was not current before.
-fn whole(shared: &Shared, part: Part) -> bool {
+pub fn whole(shared: &Shared, part: Part) -> bool {
     let is_news = {
         let mut state = shared.lock();
         let before = state.sights.insert(part, Sight::Current);
@@ -164,24 +164,30 @@ async fn services(shared: &Shared) {
     }
 }
 
-/// Older roles of kube-vip may read Endpoints but not EndpointSlices. The first kind that can be listed is kept to.
+/// Older roles of kube-vip may read Endpoints but not EndpointSlices, and the oldest may read neither. The first kind
+/// that can be watched is kept to.
 async fn endpoints(shared: &Shared) {
     let kinds = [("EndpointSlices", "/apis/discovery.k8s.io/v1"), ("Endpoints", "/api/v1")];
     for (attempt, (kind, group)) in kinds.into_iter().cycle().enumerate() {
         let mut mirror = Mirror::new(&format!("{}?{NOT_HEADLESS}", collection(shared, group, &kind.to_lowercase())));
         let (refused, mut has_read) = (tokio::sync::Notify::new(), false);
         let mut tell = |news| match news {
-            News::Change(change) => {
+            News::Change(Change::Put(key, object)) => shared.lock().catalogue.set_slice(&key, Slice::read(object)),
+            News::Change(Change::Gone(key)) => shared.lock().catalogue.set_slice(&key, None),
+            News::Change(Change::Whole) => {
                 has_read = true;
-                match change {
-                    Change::Put(key, object) => shared.lock().catalogue.set_slice(&key, Slice::read(object)),
-                    Change::Gone(key) => shared.lock().catalogue.set_slice(&key, None),
-                    Change::Whole => _ = whole(shared, Part::Endpoints),
-                }
+                shared.lock().catalogue.set_endpoints_forbidden(false);
+                whole(shared, Part::Endpoints);
             }
             News::Lost(loss) if loss.forbidden && !has_read => {
-                if attempt > 0 {
-                    lost(shared, Part::Endpoints, kind, loss);
+                shared.lock().catalogue.clear_slices();
+                if attempt == 1 {
+                    warn!(
+                        "the role allows neither EndpointSlices nor Endpoints to be watched, so a Service's address \
+                         may go to a node without its pods. Allow list and watch on EndpointSlices"
+                    );
+                    shared.lock().catalogue.set_endpoints_forbidden(true);
+                    whole(shared, Part::Endpoints);
                 }
                 refused.notify_one();
             }
@@ -249,6 +255,14 @@ async fn leases(shared: &Shared, index: usize, mut mirror: Mirror, name: Option<
         (News::Lost(loss), Some(name)) if loss.forbidden && !has_read && index > 0 => {
             shared.lock().catalogue.waive_lease(&name.to_string());
             whole(shared, part);
+        }
+        (News::Lost(loss), None) if loss.forbidden && !has_read => {
+            if whole(shared, part) {
+                warn!(
+                    "the role does not allow Leases to be watched, so vipd cannot see which Services a kube-vip \
+                     serves. If one still runs, allow list and watch on Leases"
+                );
+            }
         }
         (News::Lost(loss), _) => lost(shared, part, "Leases of kube-vip", loss),
     };

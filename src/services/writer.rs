@@ -7,20 +7,18 @@ use std::time::Duration;
 use futures_util::stream::{self, StreamExt};
 use hyper::{Method, StatusCode};
 use k8s_openapi::jiff::Timestamp;
-use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, info, warn};
 
 use super::catalogue::{Grants, Job};
 use super::journal::Journal;
 use super::lease::{annotate, field};
-use super::service::{CONDITION, HOST, Problem};
+use super::service::{CONDITION, HOST, JOINED, Problem};
 use super::shared::{Part, Shared};
-use super::watches::{self, Loss, News};
 use crate::election::shares::{NodeName, Sight};
-use crate::kubernetes::{Api, ApiError, Change, Key, Mirror, escape, resource_version, within};
+use crate::kubernetes::{Api, ApiError, Key, escape, resource_version, within};
 
 const BATCH: usize = 64;
 const AT_ONCE: usize = 8;
@@ -38,59 +36,20 @@ pub async fn run(shared: Arc<Shared>, mut placed: mpsc::UnboundedReceiver<(IpAdd
     let writing = async {
         let mut leading = shared.leading.subscribe();
         while shared.settings.writes_status && leading.wait_for(|leading| *leading).await.is_ok() {
-            let knows_nodes = Notify::new();
             tokio::select! {
-                _ = async { tokio::join!(nodes(&shared, &knows_nodes), lead(&shared, &knows_nodes)) } => {}
+                () = lead(&shared) => {}
                 _ = leading.wait_for(|leading| !leading) => {}
             }
             shared.lock().catalogue.step_down();
-            shared.set_trouble(Part::Nodes, None);
             shared.set_trouble(Part::Writer, None);
         }
     };
     tokio::join!(placing, writing);
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Node {
-    status: NodeStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeStatus {
-    addresses: Vec<NodeAddress>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeAddress {
-    address: String,
-}
-
-/// Only the leader watches every Node, or the traffic would grow with the square of their number.
-async fn nodes(shared: &Shared, known: &Notify) {
-    let mut tell = |news: News<Node>| match news {
-        News::Change(Change::Put(key, node)) => {
-            let addresses = node.body.status.addresses.iter().filter_map(|it| it.address.parse().ok());
-            shared.lock().catalogue.set_node(&key, addresses.collect());
-        }
-        News::Change(Change::Gone(key)) => shared.lock().catalogue.set_node(&key, Vec::new()),
-        News::Change(Change::Whole) | News::Lost(Loss { forbidden: true, .. }) => {
-            shared.set_trouble(Part::Nodes, None);
-            known.notify_one();
-            shared.wake_writer.notify_one();
-        }
-        News::Lost(Loss { why, .. }) => {
-            shared.set_trouble(Part::Nodes, why.map(|why| format!("cannot watch the Nodes: {why}")));
-        }
-    };
-    watches::follow(shared, &mut Mirror::new("/api/v1/nodes"), &mut tell).await;
-}
-
-async fn lead(shared: &Shared, knows_nodes: &Notify) {
-    knows_nodes.notified().await;
+async fn lead(shared: &Shared) {
+    // Otherwise a pool could give out the VIP of a group that has not been heard yet.
+    let _ = shared.has_listened.subscribe().wait_for(|has_listened| *has_listened).await;
     let mut pause = Duration::ZERO;
     loop {
         let started = Instant::now();
@@ -228,7 +187,19 @@ pub(super) fn set_status(status: &mut Value, job: &Job) {
         let own = job.problem.iter().map(|Problem { reason, message }| {
             json!({ "type": CONDITION, "status": "False", "reason": reason, "message": message, "lastTransitionTime": now() })
         });
-        *field(status, "conditions") = others.chain(own).collect();
+        *field(status, "conditions") = own.chain(others).collect();
+    }
+    if let Some(second) = job.joins_after {
+        let at = Timestamp::from_second(second + 1).unwrap_or_default().max(Timestamp::now());
+        let joined = json!({
+            "type": JOINED,
+            "status": "True",
+            "reason": "SharedAddress",
+            "message": "it shares an address that a newer Service had first",
+            "lastTransitionTime": format!("{at:.0}"),
+        });
+        let others = status["conditions"].as_array().into_iter().flatten().filter(|it| it["type"] != JOINED).cloned();
+        *field(status, "conditions") = others.chain([joined]).collect();
     }
 }
 

@@ -100,7 +100,9 @@ subjects: {subjects}
         let verbs = if services.kube_vip.names_host { "get, list, watch, update" } else { "get, list, watch" };
         let any_lease =
             "  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update]}\n";
-        let own_leases = if services.kube_vip.own_leases.is_some() { any_lease } else { "" };
+        // Groups name their VIPs in their Leases.
+        let group_leases = "  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}\n";
+        let other_leases = if services.kube_vip.own_leases.is_some() { any_lease } else { group_leases };
         let (binding, place) = match &services.namespace {
             Some(namespace) => ("RoleBinding", format!(", namespace: {}", yaml(namespace))),
             None => ("ClusterRoleBinding", String::new()),
@@ -116,7 +118,7 @@ rules:
   - {{apiGroups: [""], resources: [events], verbs: [create]}}
   - {{apiGroups: [""], resources: [nodes], verbs: [list, watch]}}
   - {{apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}}
-{own_leases}---
+{other_leases}---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {binding}
 metadata: {{name: {role}{place}}}

@@ -9,6 +9,7 @@
 
 mod filter;
 mod journal;
+mod local_network;
 mod metrics;
 mod on_link;
 mod routed;
@@ -23,6 +24,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, error_span};
 
+use self::local_network::LocalNetworkWatcher;
 use self::status::ServicesStatus;
 use self::steward::Order;
 use self::thread::{Mail, Snapshot};
@@ -82,8 +84,9 @@ impl Services {
     fn start(plan: Plan) -> Result<Self, SetupError> {
         let span = error_span!("services");
         let (orders, inbox) = mpsc::unbounded_channel();
+        let network = LocalNetworkWatcher::start()?;
         let mailbox = thread::start(orders.clone(), span.clone())?;
-        let steward = tokio::spawn(steward::run(plan, mailbox.clone(), inbox).instrument(span));
+        let steward = tokio::spawn(steward::run(plan, network, mailbox.clone(), inbox).instrument(span));
         Ok(Self { handle: Handle { orders, mailbox }, steward })
     }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Plan;
+use super::local_network::LocalNetworkWatcher;
 use super::thread::Mail;
 use crate::daemon::control::ServicesTurn;
 use crate::daemon::group::Mailbox;
@@ -41,7 +42,12 @@ pub struct Legacy {
     pub drained: bool,
 }
 
-pub async fn run(mut plan: Plan, mailbox: Mailbox<Mail>, mut inbox: mpsc::UnboundedReceiver<Order>) {
+pub async fn run(
+    mut plan: Plan,
+    network: LocalNetworkWatcher,
+    mailbox: Mailbox<Mail>,
+    mut inbox: mpsc::UnboundedReceiver<Order>,
+) {
     let mut waiting = std::pin::pin!(ServicesTurn::wait::<Legacy>());
     let (turn, legacy) = loop {
         tokio::select! {
@@ -59,8 +65,8 @@ pub async fn run(mut plan: Plan, mailbox: Mailbox<Mail>, mut inbox: mpsc::Unboun
         realm.into_iter().for_each(|realm| mailbox.post(Mail::Update(Update::Realm(realm))));
     }
     mailbox.post(Mail::Plan(Box::new(plan.clone())));
-    let catalogue = Some(follow(&plan, Vec::new(), &mailbox));
-    let mut steward = Steward { plan, mailbox, turn, catalogue, legacy: Legacy::default() };
+    let catalogue = Some(follow(&plan, Vec::new(), &network, &mailbox));
+    let mut steward = Steward { plan, network, mailbox, turn, catalogue, legacy: Legacy::default() };
     while let Some(order) = inbox.recv().await.filter(|order| !matches!(order, Order::Finish)) {
         steward.obey(order).await;
     }
@@ -69,6 +75,7 @@ pub async fn run(mut plan: Plan, mailbox: Mailbox<Mail>, mut inbox: mpsc::Unboun
 
 struct Steward {
     plan: Plan,
+    network: LocalNetworkWatcher,
     mailbox: Mailbox<Mail>,
     turn: ServicesTurn,
     /// `None` once stopped.
@@ -109,15 +116,21 @@ impl Steward {
         if has_changed {
             self.catalogue = None;
             let wanted = ask(&self.mailbox, Mail::Retell).await;
-            self.catalogue = Some(follow(&self.plan, wanted, &self.mailbox));
+            self.catalogue = Some(follow(&self.plan, wanted, &self.network, &self.mailbox));
         }
     }
 }
 
-fn follow(plan: &Plan, already_wanted: Vec<IpAddr>, mailbox: &Mailbox<Mail>) -> ServicesHandle {
+fn follow(
+    plan: &Plan,
+    already_wanted: Vec<IpAddr>,
+    network: &LocalNetworkWatcher,
+    mailbox: &Mailbox<Mail>,
+) -> ServicesHandle {
     let mailbox = mailbox.clone();
     let tell = move |update| mailbox.post(Mail::Update(update));
-    services::start(&plan.settings, &plan.host.node_name, already_wanted, tell)
+    let network = network.subscribe(plan.settings.interface.clone().or(plan.settings.fallback_interface.clone()));
+    services::start(&plan.settings, &plan.host.node_name, already_wanted, network, tell)
 }
 
 async fn ask<T: Default>(mailbox: &Mailbox<Mail>, mail: impl FnOnce(oneshot::Sender<T>) -> Mail) -> T {

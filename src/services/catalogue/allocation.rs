@@ -5,10 +5,10 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
-use super::Catalogue;
+use super::{Catalogue, Owner};
 use crate::config::Pool;
 use crate::kubernetes::Key;
-use crate::services::service::{Family, Port, Problem, Protocol, Role, Service};
+use crate::services::service::{Family, Problem, Role, Service};
 
 const NO_POOL: &str = "NoPool";
 const EXHAUSTED: &str = "PoolExhausted";
@@ -21,14 +21,33 @@ pub struct Verdict {
 impl Catalogue {
     pub(super) fn verdict(&mut self, key: &Key, service: &Service) -> Verdict {
         if service.flaw.is_some() || service.role != Role::Served {
-            return Verdict { addresses: service.assigned.clone(), problem: service.flaw.clone() };
+            let mut addresses = service.assigned.clone();
+            addresses
+                .retain(|address| service.role != Role::Served || self.is_harmless(key, service, *address).is_ok());
+            return Verdict { addresses, problem: service.flaw.clone() };
         }
-        if self.settings.pools.is_empty() {
-            let mut addresses = service.chosen();
-            let problem = addresses.iter().find_map(|address| self.is_harmless(service, *address).err());
-            addresses.retain(|address| self.is_harmless(service, *address).is_ok());
-            return Verdict { addresses, problem };
+        let Verdict { addresses, problem } = match self.settings.pools.is_empty() {
+            true => self.verdict_without_pools(key, service),
+            false => self.verdict_from_pools(key, service),
+        };
+        let problem =
+            problem.or_else(|| addresses.iter().find_map(|address| self.ignored_link(key, service, *address)));
+        Verdict { addresses, problem }
+    }
+
+    fn verdict_without_pools(&self, key: &Key, service: &Service) -> Verdict {
+        let mut verdict = Verdict { addresses: Vec::new(), problem: None };
+        for address in service.chosen() {
+            let outcome = self.is_harmless(key, service, address).and_then(|()| self.may_join(key, service, address));
+            match outcome {
+                Ok(()) => verdict.addresses.push(address),
+                Err(problem) => _ = verdict.problem.get_or_insert(problem),
+            }
         }
+        verdict
+    }
+
+    fn verdict_from_pools(&mut self, key: &Key, service: &Service) -> Verdict {
         let (mut addresses, mut problems) = (Vec::new(), Vec::new());
         if let Some(stray) = service.requested.iter().find(|it| !service.families.contains(&Family::of(**it))) {
             let why = format!("{stray} is of a family that is not in spec.ipFamilies");
@@ -82,20 +101,35 @@ impl Catalogue {
 
     /// Whether a Service may have an address that it asks for.
     fn admit(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
-        let has_it = self.holds(key, service, address);
-        if has_it {
-            self.keep(key, service, address)?;
-        } else if self.settings.reserved.contains(&address) || self.is_in_pools(key, address) {
-            self.is_harmless(service, address)?;
-        } else {
+        if self.holds(key, service, address) {
+            return self.keep(key, service, address);
+        }
+        self.is_harmless(key, service, address)?;
+        if self.owners.get(address) != Some(Owner::Group) && !self.is_in_pools(key, address) {
             return Err(Problem::new("BadRequest", format!("{address} is in no pool of this namespace")));
         }
+        self.may_join(key, service, address)
+    }
+
+    /// Whether the Services that have an address leave room for this one, if it does not have it yet.
+    fn may_join(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+        let is_closed =
+            |other: &Service| other.role != Role::Served || !self.settings.pools.is_empty() && !other.asks_for(address);
+        match self.other_holders(key, address).find(|(_, other)| is_closed(other)) {
+            Some((name, _)) if !self.holds(key, service, address) => Err(taken(address, name)),
+            _ => Ok(()),
+        }
+    }
+
+    /// kube-proxy captures the ports of each address in a Service's status, so those must not be anybody else's.
+    fn is_harmless(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+        self.check_owner(key, service, address)?;
+        let has_it = self.holds(key, service, address);
         for (name, other) in self.other_holders(key, address) {
-            if !has_it && (other.role != Role::Served || !other.asks_for(address)) {
-                return Err(taken(address, name));
-            }
-            let comes_first = !has_it || (other.born, name) < (service.born, key);
-            if let Some(port) = service.ports.iter().find(|port| comes_first && other.ports.contains(port)) {
+            let is_senior = other.assigned.contains(&address) && (other.born, name) < (service.born, key);
+            // With pools, a Service that does not ask for the address does not share it, which is the better reason.
+            let shares = self.settings.pools.is_empty() || other.asks_for(address);
+            if let Some(port) = service.common_port(other).filter(|_| shares && (!has_it || is_senior)) {
                 let why = format!("{name} has {} port {} of {address}", port.protocol.name(), port.number);
                 return Err(Problem::new("PortInUse", why));
             }
@@ -103,29 +137,21 @@ impl Catalogue {
         Ok(())
     }
 
-    /// kube-proxy captures what a Service's status names, so these would cut off the API or a node. A kubelet may list
-    /// an address that its node only holds for a Service, so one that the Service has already is not taken for a Node's.
-    fn is_harmless(&self, service: &Service, address: IpAddr) -> Result<(), Problem> {
-        let api = Port { protocol: Protocol::Tcp, number: self.settings.access.port };
-        match self.settings.reserved.contains(&address) {
-            true if service.ports.contains(&api) => {
-                Err(Problem::new("PortInUse", format!("the API servers have TCP port {} of {address}", api.number)))
-            }
-            false if self.on_nodes.contains_key(&address) && !service.assigned.contains(&address) => {
-                Err(Problem::new("AddressInUse", format!("{address} is a Node's own address")))
-            }
-            _ => Ok(()),
-        }
+    /// The first Service on an address chooses its link.
+    fn ignored_link(&self, key: &Key, service: &Service, address: IpAddr) -> Option<Problem> {
+        let link = service.interface.as_deref()?;
+        let (name, first) = *self.sharers(address).first().filter(|(name, _)| *name != key)?;
+        let why =
+            format!("kube-vip.io/serviceInterface is ignored, as {name} had {address} first and chooses its link");
+        let chosen = first.interface.as_deref().or(self.settings.interface.as_deref());
+        (chosen != Some(link)).then(|| Problem::new("LinkIgnored", why))
     }
 
     /// Whether a Service may go on with an address that it has. It may not if one of two sharers has stopped asking, or
     /// if something other than vipd wrote the status. The one that asks for it stays, else the older.
     fn keep(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
-        self.is_harmless(service, address)?;
+        self.is_harmless(key, service, address)?;
         let asks = service.asks_for(address);
-        if !asks && self.settings.reserved.contains(&address) {
-            return Err(taken(address, "a group"));
-        }
         let rank = |key, it: &Service| (it.asks_for(address), Reverse((it.born, key)));
         let mut rivals = self.other_holders(key, address).filter(|(_, other)| !(asks && other.asks_for(address)));
         let outranks =
@@ -141,7 +167,7 @@ impl Catalogue {
         pools.iter().enumerate().filter(move |(_, pool)| pool.namespace.as_deref() == owner)
     }
 
-    fn is_in_pools(&self, key: &Key, address: IpAddr) -> bool {
+    pub(super) fn is_in_pools(&self, key: &Key, address: IpAddr) -> bool {
         self.pools_of(key).any(|(_, pool)| pool.contains(address))
     }
 
@@ -159,11 +185,7 @@ impl Catalogue {
             if self.full.contains(&index) {
                 continue;
             }
-            let is_free = |address: &IpAddr| {
-                !self.is_spoken_for(*address)
-                    && !self.on_nodes.contains_key(address)
-                    && !self.settings.reserved.contains(address)
-            };
+            let is_free = |address: &IpAddr| !self.is_spoken_for(*address) && self.owners.get(*address).is_none();
             if let Some(address) = self.settings.pools[index].addresses(self.cursors.get(&index).copied()).find(is_free)
             {
                 return Ok(address);

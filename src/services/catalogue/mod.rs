@@ -6,6 +6,7 @@
 mod allocation;
 mod contest;
 mod jobs;
+mod owners;
 #[cfg(test)]
 mod tests;
 mod wants;
@@ -26,6 +27,8 @@ use crate::kubernetes::Key;
 pub use contest::Chore;
 use contest::Contest;
 pub use jobs::Job;
+use owners::Owners;
+pub use owners::{Owned, Owner, Source};
 
 /// Addresses that are promised to Services, by name, and may not have reached their status.
 pub type Grants = BTreeMap<String, Grant>;
@@ -45,7 +48,15 @@ pub struct Catalogue {
     users: BTreeMap<IpAddr, Vec<Key>>,
     slices: HashMap<Key, Slice>,
     slices_of: HashMap<Key, Vec<Key>>,
+    /// The role allows no endpoints to be read, so they cannot decide where an address goes.
+    endpoints_forbidden: bool,
     contest: Contest,
+    owners: Owners,
+    ipvs_mode: bool,
+    /// The role allows no Lease to elect a leader with.
+    every_node_leads: bool,
+    /// How often something else has replaced the addresses that vipd wrote to each Service.
+    overwrites: HashMap<Key, u32>,
 
     /// What was last told. `None` is an address that was wanted before this catalogue was made.
     wanted: HashMap<IpAddr, Option<Want>>,
@@ -59,9 +70,6 @@ pub struct Catalogue {
     full: HashSet<usize>,
     /// The last address given from each pool. The search goes on from it, so a freed address rests for a while.
     cursors: HashMap<usize, IpAddr>,
-    node_addresses: HashMap<Key, Vec<IpAddr>>,
-    /// How many Nodes have each address.
-    on_nodes: HashMap<IpAddr, usize>,
     hosts: HashMap<IpAddr, NodeName>,
 }
 
@@ -74,15 +82,18 @@ impl Catalogue {
             users: BTreeMap::new(),
             slices: HashMap::new(),
             slices_of: HashMap::new(),
+            endpoints_forbidden: false,
             contest: Contest::new(settings),
+            owners: Owners::new(settings),
+            ipvs_mode: false,
+            every_node_leads: false,
+            overwrites: HashMap::new(),
             wanted: already_wanted.iter().map(|address| (*address, None)).collect(),
             due_addresses: already_wanted.into_iter().collect(),
             due_services: BTreeSet::new(),
             starved: HashSet::new(),
             full: HashSet::new(),
             cursors: HashMap::new(),
-            node_addresses: HashMap::new(),
-            on_nodes: HashMap::new(),
             hosts: HashMap::new(),
         }
     }
@@ -98,6 +109,7 @@ impl Catalogue {
         if let Some(old) = &old {
             self.due_services.remove(&turn(key, old));
         }
+        self.count_overwrite(key, old.as_deref(), service.as_ref());
         let leases = [old.and_then(|old| old.lease), service.as_ref().and_then(|new| new.lease.clone())];
         self.contest.reassign(key, leases);
         if let Some(service) = service {
@@ -122,29 +134,23 @@ impl Catalogue {
         }
     }
 
-    /// A Node's own addresses are never given to a Service.
-    pub fn set_node(&mut self, key: &Key, addresses: Vec<IpAddr>) {
-        for address in &addresses {
-            *self.on_nodes.entry(*address).or_default() += 1;
+    pub fn clear_slices(&mut self) {
+        Vec::from_iter(self.slices.keys().cloned()).iter().for_each(|key| self.set_slice(key, None));
+    }
+
+    pub fn set_endpoints_forbidden(&mut self, forbidden: bool) {
+        if std::mem::replace(&mut self.endpoints_forbidden, forbidden) != forbidden {
+            self.due_addresses.extend(self.users.keys());
         }
-        let old = match addresses.is_empty() {
-            true => self.node_addresses.remove(key),
-            false => self.node_addresses.insert(key.clone(), addresses),
-        };
-        for address in old.into_iter().flatten() {
-            match self.on_nodes.remove(&address) {
-                Some(count @ 2..) => drop(self.on_nodes.insert(address, count - 1)),
-                _ => self.freed(address),
-            }
-        }
+    }
+
+    pub fn set_every_node_leads(&mut self, every_node_leads: bool) {
+        self.every_node_leads = every_node_leads;
     }
 
     /// Forgets what only a leader is told.
     pub fn step_down(&mut self) {
         self.hosts.clear();
-        for key in Vec::from_iter(self.node_addresses.keys().cloned()) {
-            self.set_node(&key, Vec::new());
-        }
     }
 
     pub fn set_host(&mut self, address: IpAddr, node: Option<NodeName>) {
@@ -224,10 +230,11 @@ impl Catalogue {
                 self.freed(address);
             }
             self.due_addresses.insert(address);
-            let ports = self.services.get(key).map_or(&[][..], |service| &service.ports);
             let is_content = |service: &Service| {
-                let clashes = service.ports.iter().any(|port| ports.contains(port));
-                service.asks_for(address) && service.assigned.contains(&address) && service.shown.is_none() && !clashes
+                let clashes = self.services.get(key).is_some_and(|changed| service.common_port(changed).is_some());
+                let may_conflict = clashes || service.interface.is_some();
+                let has_it = service.asks_for(address) && service.assigned.contains(&address);
+                has_it && service.shown.is_none() && !may_conflict
             };
             let all_in_doubt = self.services.get(key).is_some_and(|service| !service.asks_for(address));
             let in_doubt = |user: &&Key| *user != key && (all_in_doubt || !is_content(&self.services[*user]));

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::config::LeaseName;
 use crate::election::Owner;
-use crate::kubernetes::{ApiError, resource_version};
+use crate::kubernetes::{ApiError, GROUP_LABEL, GROUP_VIPS, resource_version};
 use crate::store::backend::{Claim, Entry, unmarked_owner};
 
 const MARK: &str = "vipd/mark";
@@ -95,6 +95,16 @@ pub fn rewrite(old: &Value, name: &LeaseName, claim: Option<(&str, Claim)>, now:
     metadata.remove("managedFields");
     metadata.extend(fields(&json!({ "name": name.name, "namespace": name.namespace, "annotations": annotations })));
     json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec })
+}
+
+/// Tells the Services of every vipd in the cluster to keep off these VIPs. It stays when the Lease is released.
+pub fn publish_vips(lease: &mut Value, vips: &[IpAddr]) {
+    let vips = Vec::from_iter(vips.iter().map(IpAddr::to_string)).join(",");
+    for (section, name, text) in [("labels", GROUP_LABEL, String::new()), ("annotations", GROUP_VIPS, vips)] {
+        let mut entries = fields(&lease["metadata"][section]);
+        entries.insert(name.into(), text.into());
+        lease["metadata"][section] = entries.into();
+    }
 }
 
 fn fields(object: &Value) -> Map<String, Value> {

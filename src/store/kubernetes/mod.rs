@@ -39,6 +39,7 @@ pub struct Kubernetes {
 struct Leases {
     names: Vec<LeaseName>,
     node_name: String,
+    shared: Arc<Shared>,
 }
 
 impl Kubernetes {
@@ -66,7 +67,7 @@ impl Kubernetes {
         Self {
             access: access.clone(),
             credentials: Credentials::new(access),
-            leases: Arc::new(Leases { names, node_name: node_name.to_owned() }),
+            leases: Arc::new(Leases { names, node_name: node_name.to_owned(), shared: shared.clone() }),
             shared,
             servers: Vec::new(),
             discovered,
@@ -176,9 +177,10 @@ impl Server for ApiServer {
     }
 
     async fn write(&self, place: Place, over: &Entry<Value>, claim: Option<Claim>) -> Result<Entry<Value>, Failure> {
-        let Leases { names, node_name } = &*self.leases;
-        let object =
+        let Leases { names, node_name, shared } = &*self.leases;
+        let mut object =
             lease::rewrite(&over.basis, &names[place], claim.map(|claim| (&**node_name, claim)), Timestamp::now());
+        lease::publish_vips(&mut object, &shared.lock().addresses.vips);
         let (collection, name) = self.locate(place);
         let creating = over.owner == Owner::Absent;
         let (method, path) =

@@ -3,6 +3,8 @@
 mod beside_kube_vip;
 mod lifecycle;
 mod manager;
+mod owners;
+mod roles;
 
 use std::net::IpAddr;
 use std::time::Instant;

@@ -83,7 +83,7 @@ fn a_vip_that_only_the_dealers_node_holds_is_not_dealt(cluster: &Cluster) {
     wait_for("the group holds its VIP", || lab.holder_of(vip));
     let since = Instant::now();
     cluster.add_service("untold", &[vip]);
-    holder.wait_for_status(&format!("{} answers for it", holder.mac()));
+    wait_until("the Service is told of the VIP", || holder.services_status()["services"].to_string().contains("VIP"));
     cluster.delete_service("untold");
     assert_stayed(lab, &Spread::from([(vip, holder)]), None, since);
     assert!(group.terminate().success());

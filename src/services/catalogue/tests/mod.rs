@@ -1,5 +1,6 @@
 //! From objects, as the API spells them, to updates and jobs.
 
+mod owners;
 mod racing;
 
 use std::time::Duration;
@@ -78,6 +79,12 @@ impl Cluster {
         self.settle();
     }
 
+    /// Replaces the one address that belongs to something else.
+    fn own(&mut self, owner: Owner, address: &str) {
+        self.catalogue.set_owned(Source::ThisNode, owner.of([ip(address)]).collect());
+        self.settle();
+    }
+
     fn settle(&mut self) {
         for round in 0.. {
             let Some(job) = self.catalogue.jobs(1).pop() else { break };
@@ -132,7 +139,7 @@ impl Cluster {
 #[test]
 fn a_pool_gives_out_each_free_address_once_and_the_oldest_waiter_gets_a_freed_one() {
     let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.5 VIP=192.0.2.2");
-    cluster.catalogue.set_node(&"/n1".into(), vec![ip("192.0.2.3")]);
+    cluster.own(Owner::Node, "192.0.2.3");
     let status = json!({ "loadBalancer": { "ingress": [{ "ip": "192.0.2.4" }] } });
     cluster.apply("x/theirs", json!({ "spec": { "loadBalancerClass": "metallb" }, "status": status }));
     for name in ["x/a", "x/b", "x/z", "x/c"] {
@@ -146,7 +153,7 @@ fn a_pool_gives_out_each_free_address_once_and_the_oldest_waiter_gets_a_freed_on
 
     cluster.delete("x/a");
     assert_eq!(all(&cluster), ["192.0.2.5", "192.0.2.1", "PoolExhausted"]);
-    cluster.catalogue.set_node(&"/n1".into(), Vec::new());
+    cluster.catalogue.set_owned(Source::ThisNode, Vec::new());
     cluster.settle();
     assert_eq!(all(&cluster), ["192.0.2.5", "192.0.2.1", "192.0.2.3"]);
 }
@@ -233,9 +240,9 @@ fn a_service_on_a_groups_vip_shows_it_and_never_wants_it() {
 fn no_service_captures_the_api_or_a_node() {
     for more in ["", "POOL=192.0.2.1-192.0.2.9", "ROUTE_TABLE=198"] {
         let mut cluster = Cluster::new(&format!("SERVICES_RESERVED=192.0.2.100 {more}"));
-        cluster.catalogue.set_node(&"/n1".into(), vec![ip("192.0.2.1")]);
+        cluster.own(Owner::Node, "192.0.2.1");
         cluster.write("x/node", asking("192.0.2.1"));
-        assert!(more.is_empty() || cluster.catalogue.updates().is_empty(), "only a link can be asked first");
+        assert!(cluster.catalogue.updates().is_empty(), "{more}");
         cluster.apply("x/api", asking("192.0.2.100"));
         cluster.apply("x/api", json!({ "spec": { "ports": [{ "port": 6443 }] } }));
         let shown = [cluster.shows("x/node"), cluster.shows("x/api"), cluster.wanted()];
@@ -244,14 +251,14 @@ fn no_service_captures_the_api_or_a_node() {
 }
 
 #[test]
-fn a_port_that_comes_to_clash_is_reported_on_the_younger_sharer() {
+fn a_port_that_comes_to_clash_costs_the_younger_sharer_the_address() {
     let mut cluster = Cluster::new("POOL=192.0.2.1");
     cluster.apply("x/old", asking("192.0.2.1"));
     cluster.apply("x/new", asking("192.0.2.1"));
     for key in ["x/new", "x/old"] {
         cluster.apply(key, json!({ "spec": { "ports": [{ "port": 80 }] } }));
     }
-    assert_eq!(["x/old", "x/new"].map(|key| cluster.shows(key)), ["192.0.2.1", "192.0.2.1 PortInUse"]);
+    assert_eq!(["x/old", "x/new"].map(|key| cluster.shows(key)), ["192.0.2.1", "PortInUse"]);
 }
 
 #[test]
@@ -315,6 +322,29 @@ fn a_cluster_service_waits_for_an_endpoint_only_if_asked_to() {
     assert_eq!(cluster.nodes_of("192.0.2.1"), "");
     cluster.endpoints("x/a", "n1");
     assert_eq!(cluster.nodes_of("192.0.2.1"), "any");
+}
+
+#[test]
+fn the_annotation_that_waives_endpoints_is_read_in_any_case() {
+    let mut cluster = Cluster::new("SERVICES_NEED_ENDPOINTS=true");
+    cluster.write("x/a", annotated("kube-vip.io/allow-reconcile-without-endpoints", "True"));
+    cluster.apply("x/a", asking("192.0.2.1"));
+    assert_eq!(cluster.nodes_of("192.0.2.1"), "any");
+}
+
+#[test]
+fn the_older_endpoints_stand_for_both_families_and_with_neither_kind_any_node_will_do() {
+    let mut cluster = Cluster::new("");
+    cluster.write("x/a", json!({ "spec": { "ipFamilies": ["IPv4", "IPv6"], "externalTrafficPolicy": "Local" } }));
+    let subsets = json!([{ "addresses": [{ "ip": "203.0.113.9", "nodeName": "n1" }] }]);
+    let endpoints = json!({ "metadata": { "namespace": "x", "name": "a" }, "subsets": subsets });
+    cluster.catalogue.set_slice(&"x/a".into(), Slice::read(serde_json::from_value(endpoints).unwrap()));
+    cluster.apply("x/a", asking("192.0.2.1,2001:db8::1"));
+    assert_eq!([cluster.nodes_of("192.0.2.1"), cluster.nodes_of("2001:db8::1")], ["n1", "n1"]);
+
+    cluster.catalogue.set_endpoints_forbidden(true);
+    cluster.settle();
+    assert_eq!(cluster.nodes_of("2001:db8::1"), "any");
 }
 
 #[test]

@@ -1,0 +1,154 @@
+//! Learns which addresses belong to something other than a Service: from the cluster, and from this node.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use super::catalogue::{Owned, Owner, Source};
+use super::lease;
+use super::shared::{Part, Shared};
+use super::watches::{self, Loss, News, Nothing};
+use crate::election::shares::Sight;
+use crate::kubernetes::{Change, ENDPOINTS, GROUP_LABEL, GROUP_VIPS, Key, Mirror, Object, endpoints_of, escape};
+
+/// Where groups keep their Leases by default.
+const SYSTEM_NAMESPACE: &str = "kube-system";
+const RETRY_FORBIDDEN_EVERY: Duration = Duration::from_secs(60);
+/// The most addresses that are read from one Node or Lease.
+const MAX_ADDRESSES: usize = 1024;
+
+/// What this node knows of its own network.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LocalNetwork {
+    pub own: BTreeSet<IpAddr>,
+    pub gateways: BTreeSet<IpAddr>,
+    pub broadcasts: BTreeSet<IpAddr>,
+    /// The VIPs of the vipd groups on this node and on its links.
+    pub vips: BTreeSet<IpAddr>,
+    /// kube-proxy runs in IPVS mode.
+    pub ipvs_mode: bool,
+    /// The node has listened for long enough to have heard every group that has a holder.
+    pub has_listened: bool,
+}
+
+/// No address is announced before each of these sources has been read, or has turned out to be forbidden.
+pub async fn run(shared: &Shared) {
+    // A tenant can write Leases in its own namespace, so only those in the administrator's are believed.
+    let namespaces = BTreeSet::from([SYSTEM_NAMESPACE, &shared.settings.lease.namespace]);
+    let leases = namespaces.into_iter().enumerate().map(|(index, namespace)| {
+        let selection = format!("{}?labelSelector={}", lease::collection(namespace), escape(GROUP_LABEL));
+        follow(shared, Part::GroupLeases(index), selection, Source::Lease, vips_of)
+    });
+    tokio::join!(
+        this_node(shared),
+        follow(shared, Part::Nodes, "/api/v1/nodes".into(), Source::Node, addresses_of),
+        follow(shared, Part::ApiServers, ENDPOINTS.into(), Source::Endpoints, api_servers_of),
+        join_all(Vec::from_iter(leases)),
+    );
+}
+
+async fn this_node(shared: &Shared) {
+    shared.lock().sights.insert(Part::LocalNetwork, Sight::Missing);
+    let (mut local, mut sight) = (shared.local_network.clone(), shared.sight.subscribe());
+    let mut vips = BTreeSet::new();
+    loop {
+        let (network, is_current) = (local.borrow_and_update().clone(), *sight.borrow_and_update() == Sight::Current);
+        if let Some(network) = network {
+            // A control plane that is down is silent for as long as the API is, and will need its VIP again.
+            if is_current {
+                vips.clear();
+            }
+            vips.extend(network.vips);
+            let owned = (Owner::NodeAlias.of(network.own))
+                .chain(Owner::Gateway.of(network.gateways))
+                .chain(Owner::Subnet.of(network.broadcasts))
+                .chain(Owner::GroupOnLink.of(vips.clone()));
+            shared.lock().catalogue.set_owned(Source::ThisNode, owned.collect());
+            shared.lock().catalogue.set_ipvs_mode(network.ipvs_mode);
+            watches::whole(shared, Part::LocalNetwork);
+            shared.has_listened.send_replace(network.has_listened);
+        }
+        tokio::select! {
+            Ok(()) = local.changed() => {}
+            _ = sight.changed() => {}
+        }
+    }
+}
+
+/// Keeps the addresses in one selection of objects up to date. The role need not allow it to be read.
+async fn follow<Body: DeserializeOwned>(
+    shared: &Shared,
+    part: Part,
+    selection: String,
+    source: fn(Key) -> Source,
+    read: fn(Object<Body>) -> Vec<Owned>,
+) {
+    shared.lock().sights.insert(part, Sight::Missing);
+    let mut mirror = Mirror::new(&selection);
+    loop {
+        let forbidden = Notify::new();
+        let mut tell = |news| match news {
+            News::Change(Change::Put(key, object)) => shared.lock().catalogue.set_owned(source(key), read(object)),
+            News::Change(Change::Gone(key)) => shared.lock().catalogue.set_owned(source(key), Vec::new()),
+            News::Change(Change::Whole) => _ = watches::whole(shared, part),
+            News::Lost(Loss { forbidden: true, .. }) => {
+                watches::whole(shared, part);
+                forbidden.notify_one();
+            }
+            News::Lost(Loss { why, .. }) => {
+                shared.set_trouble(part, why.map(|why| format!("cannot watch {selection}: {why}")));
+            }
+        };
+        tokio::select! {
+            () = watches::follow(shared, &mut mirror, &mut tell) => {}
+            () = forbidden.notified() => {}
+        }
+        sleep(RETRY_FORBIDDEN_EVERY).await;
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Node {
+    status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    r#type: String,
+    address: String,
+}
+
+fn addresses_of(node: Object<Node>) -> Vec<Owned> {
+    let mut owned: Vec<Owned> = Vec::new();
+    for listed in node.body.status.addresses.iter().take(MAX_ADDRESSES) {
+        let Ok(address) = listed.address.parse::<IpAddr>() else { continue };
+        let is_first = !owned.iter().any(|it| it.owner == Owner::Node && it.address.is_ipv6() == address.is_ipv6());
+        let owner = if listed.r#type == "InternalIP" && is_first { Owner::Node } else { Owner::NodeAlias };
+        owned.push(Owned { address, owner });
+    }
+    owned
+}
+
+fn api_servers_of(endpoints: Object<Value>) -> Vec<Owned> {
+    Owner::ApiServer.of(endpoints_of(endpoints.body).iter().map(|server| server.ip())).collect()
+}
+
+fn vips_of(lease: Object<Nothing>) -> Vec<Owned> {
+    let vips = lease.metadata.annotations.get(GROUP_VIPS).into_iter().flat_map(|list| list.split(','));
+    Owner::Group.of(vips.filter_map(|vip| vip.parse().ok()).take(MAX_ADDRESSES)).collect()
+}
