@@ -209,7 +209,7 @@ mod on_kubernetes {
     fn add_service(cluster: &Cluster, number: usize) -> IpAddr {
         let spec = json!({ "type": "LoadBalancer", "ports": [{ "port": 7, "protocol": "UDP" }] });
         let service = json!({ "metadata": { "name": format!("web-{number}") }, "spec": spec });
-        cluster.insist("POST", SERVICES, &service);
+        cluster.insist("POST", SERVICES, &with_client_ports(service));
         let address = address_of(cluster, number);
         cluster.lab.observer().watch(address);
         address
