@@ -11,6 +11,7 @@
 
 mod catalogue;
 mod connection;
+mod ignored;
 mod journal;
 mod keeper;
 mod lease;

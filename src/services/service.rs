@@ -6,6 +6,7 @@ use std::sync::Arc;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
+use super::ignored::IgnoredAnnotation;
 use crate::config::{self, OwnLeases, Services};
 use crate::dial::excerpt;
 use crate::election::shares::NodeName;
@@ -52,6 +53,7 @@ pub struct Service {
     /// The problem in its status.
     pub shown: Option<Problem>,
     pub host: Option<NodeName>,
+    pub ignored: Vec<IgnoredAnnotation>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -230,6 +232,11 @@ impl Service {
             lists_ports: ingress.iter().all(|it| it.ports.iter().map(|port| (port.port, port.protocol)).eq(ports())),
             status_has_ports: !ingress.is_empty() && ingress.iter().all(|it| !it.ports.is_empty()),
             shown,
+            ignored: if role == Role::Served {
+                IgnoredAnnotation::all_in(&metadata, has_own_lease)
+            } else {
+                Vec::new()
+            },
             host: annotation(&metadata, HOST).filter(|_| settings.kube_vip.names_host).map(NodeName::from),
             families: if spec.ip_families.is_empty() { vec![Family::IPv4] } else { spec.ip_families },
             ports: spec.ports,

@@ -109,6 +109,8 @@ impl Catalogue {
         if let Some(old) = &old {
             self.due_services.remove(&turn(key, old));
         }
+        let is_new = |annotation: &_| old.as_ref().is_none_or(|old| !old.ignored.contains(annotation));
+        service.iter().flat_map(|new| &new.ignored).copied().filter(is_new).for_each(|annotation| annotation.warn(key));
         self.count_overwrite(key, old.as_deref(), service.as_ref());
         let leases = [old.and_then(|old| old.lease), service.as_ref().and_then(|new| new.lease.clone())];
         self.contest.reassign(key, leases);

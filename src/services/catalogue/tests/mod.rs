@@ -1,5 +1,6 @@
 //! From objects, as the API spells them, to updates and jobs.
 
+mod annotations;
 mod owners;
 mod racing;
 
