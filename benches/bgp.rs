@@ -127,7 +127,7 @@ fn summary(mut times: Vec<Duration>) -> String {
 /// A lab whose router has the node as its neighbour. `adjust` gets the router's configuration.
 fn arena(bfd: bool, adjust: impl FnOnce(String) -> String) -> Lab {
     let lab = Lab::with_nodes(["a"]).vips([ROUTED.into()]).ask_every(secs(600)).build();
-    let neighbour = Neighbour { bfd, ..Neighbour::at(lab.node("a").address()) };
+    let neighbour = Neighbour { bfd, tuned: true, ..Neighbour::at(lab.node("a").address()) };
     Bird::run(&lab, lab.router(), &adjust(Bird::config(&[neighbour])));
     wait_until("the router listens", || Bird.is_listening(lab.router()));
     lab

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{io, mem};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
@@ -16,9 +17,12 @@ use super::sockets::bfd::Channel;
 use super::sockets::neighbour::Search;
 use super::sockets::tcp::{self, Connection};
 use crate::config::{Bgp, BgpPeer};
+use crate::election::BootTime;
 use crate::sys::boot_time as now;
 
 const READ_SIZE: usize = 16 << 10;
+/// The longest that a stop waits for the router to close its end of the connection.
+const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
 /// One peer at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,9 +44,16 @@ pub struct Desk {
 
 #[derive(Default)]
 struct Papers {
-    routes: Option<Arc<Routes>>,
-    stop: Option<Ending>,
+    orders: Orders,
     view: Option<PeerView>,
+}
+
+#[derive(Default)]
+struct Orders {
+    routes: Option<Arc<Routes>>,
+    /// No route of the last run is still to come.
+    complete: bool,
+    stop: Option<Ending>,
 }
 
 impl Desk {
@@ -50,13 +61,14 @@ impl Desk {
         Ok(Self { bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, papers: Mutex::default() })
     }
 
-    pub fn set_routes(&self, routes: Arc<Routes>) {
-        self.papers().routes = Some(routes);
+    pub fn set_routes(&self, routes: Arc<Routes>, complete: bool) {
+        let orders = &mut self.papers().orders;
+        (orders.routes, orders.complete) = (Some(routes), complete);
         self.ring();
     }
 
     pub fn stop(&self, ending: Ending) {
-        self.papers().stop.get_or_insert(ending);
+        self.papers().orders.stop.get_or_insert(ending);
         self.ring();
     }
 
@@ -68,10 +80,9 @@ impl Desk {
         rustix::io::write(&self.bell, &1u64.to_ne_bytes()).ok();
     }
 
-    fn take_orders(&self) -> (Option<Arc<Routes>>, Option<Ending>) {
+    fn take_orders(&self) -> Orders {
         rustix::io::read(&self.bell, &mut [0; 8]).ok();
-        let mut papers = self.papers();
-        (papers.routes.take(), papers.stop)
+        mem::take(&mut self.papers().orders)
     }
 
     fn papers(&self) -> MutexGuard<'_, Papers> {
@@ -84,6 +95,8 @@ enum Wire {
     Searching(Search),
     Dialling(Connection),
     Open(Connection),
+    /// This end has said all that it will, and the router has yet to close its own.
+    Closing(Connection),
 }
 
 pub struct Peer {
@@ -92,7 +105,7 @@ pub struct Peer {
     desk: Arc<Desk>,
     session: Session,
     wire: Wire,
-    /// `None` until the first are given. A session that opened before then would end a graceful restart with no routes.
+    /// `None` until the first are given. Nothing is dialled before then.
     routes: Option<Arc<Routes>>,
     /// It starts with the first connection, which settles the addresses, and outlasts the session.
     bfd: Option<(Bfd, Channel)>,
@@ -118,34 +131,66 @@ impl Peer {
     pub fn run(mut self) {
         let mut buffer = vec![0; READ_SIZE];
         loop {
-            let (routes, stop) = self.desk.take_orders();
+            let Orders { routes, complete, stop } = self.desk.take_orders();
             if let Some(routes) = routes {
                 self.routes = Some(routes.clone());
                 self.tell(Event::Routes(routes));
             }
+            if complete {
+                self.tell(Event::Complete);
+            }
             if let Some(ending) = stop {
-                // After a graceful restart's silent close, the router must know that BFD's silence is planned.
-                self.tell_bfd(bfd::Event::Stop);
-                return self.tell(Event::Stop(ending));
+                return self.stop(ending, &mut buffer);
             }
             if let Err(fault) = self.use_wire(&mut buffer) {
                 self.tell(Event::Failed(fault));
             }
-            for packet in Vec::from_iter(self.bfd.iter().flat_map(|(_, channel)| channel.receive())) {
-                self.tell_bfd(bfd::Event::Received(packet));
-            }
-            self.tell_bfd(bfd::Event::Timeout);
+            self.run_bfd();
             if self.routes.is_some() {
                 self.tell(Event::Timeout);
             }
             self.show();
-            self.sleep();
+            self.sleep(self.session.deadline().filter(|_| self.routes.is_some()));
         }
+    }
+
+    /// Ends the session first, and BFD once the router has closed the connection. BIRD 2.0 takes BFD's AdminDown for
+    /// a failure if the session is still up, and then refuses the node for a minute.
+    fn stop(mut self, ending: Ending, buffer: &mut [u8]) {
+        let mut actions = Vec::new();
+        self.session.handle(now(), Event::Stop(ending), &mut actions);
+        for action in actions.into_iter().filter(|action| *action != Action::Close) {
+            self.carry_out(action).ok();
+        }
+        if let Wire::Open(connection) = mem::replace(&mut self.wire, Wire::Closed) {
+            connection.shut_down();
+            self.wire = Wire::Closing(connection);
+        }
+        let deadline = now() + CLOSE_WITHIN;
+        while let Wire::Closing(connection) = &self.wire
+            && self.bfd.as_ref().is_some_and(|(bfd, _)| bfd.state() == bfd::State::Up)
+            && now() < deadline
+            && connection.receive(buffer).is_ok()
+        {
+            self.desk.take_orders();
+            self.run_bfd();
+            self.sleep(Some(deadline));
+        }
+        // After a graceful restart's silent close, the router must know that BFD's silence is planned.
+        self.tell_bfd(bfd::Event::Stop);
+        self.carry_out(Action::Close).ok();
+    }
+
+    fn run_bfd(&mut self) {
+        for packet in Vec::from_iter(self.bfd.iter().flat_map(|(_, channel)| channel.receive())) {
+            self.tell_bfd(bfd::Event::Received(packet));
+        }
+        self.tell_bfd(bfd::Event::Timeout);
     }
 
     fn use_wire(&mut self, buffer: &mut [u8]) -> Result<(), Fault> {
         match &mut self.wire {
-            Wire::Closed => {}
+            Wire::Closed | Wire::Closing(_) => {}
             Wire::Searching(search) => {
                 if let Some(router) = search.router() {
                     self.wire = self.dial(router).map_err(|error| tcp::fault(&error))?;
@@ -211,7 +256,7 @@ impl Peer {
             (Action::Send(bytes), Wire::Open(connection)) => connection.send(&bytes)?,
             (Action::Send(_), _) => {}
             (Action::Close, _) => {
-                if let Wire::Open(connection) = mem::replace(&mut self.wire, Wire::Closed) {
+                if let Wire::Open(connection) | Wire::Closing(connection) = mem::replace(&mut self.wire, Wire::Closed) {
                     connection.close(&mut [0; READ_SIZE]);
                 }
             }
@@ -235,7 +280,8 @@ impl Peer {
         }
     }
 
-    fn sleep(&self) {
+    /// Waits for input, for BFD's next deadline, or until this time.
+    fn sleep(&self, until: Option<BootTime>) {
         let mut sockets = vec![PollFd::new(&self.desk.bell, PollFlags::IN)];
         sockets.extend(self.bfd.as_ref().map(|(_, channel)| PollFd::new(channel, PollFlags::IN)));
         sockets.extend(match &self.wire {
@@ -243,10 +289,9 @@ impl Peer {
             Wire::Searching(search) => Some(PollFd::new(search, PollFlags::IN)),
             Wire::Dialling(connection) => Some(PollFd::new(connection, PollFlags::OUT)),
             Wire::Open(open) if open.has_unsent() => Some(PollFd::new(open, PollFlags::IN | PollFlags::OUT)),
-            Wire::Open(open) => Some(PollFd::new(open, PollFlags::IN)),
+            Wire::Open(open) | Wire::Closing(open) => Some(PollFd::new(open, PollFlags::IN)),
         });
-        let session = self.session.deadline().filter(|_| self.routes.is_some());
-        let deadline = session.into_iter().chain(self.bfd.as_ref().and_then(|(bfd, _)| bfd.deadline())).min();
+        let deadline = until.into_iter().chain(self.bfd.as_ref().and_then(|(bfd, _)| bfd.deadline())).min();
         let timeout = deadline.and_then(|deadline| Timespec::try_from(deadline - now()).ok());
         poll(&mut sockets, timeout.as_ref()).ok();
     }

@@ -2,34 +2,52 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use super::peer::{Desk, Peer, PeerView};
 use super::session::{Ending, Routes};
-use crate::config::{Attributes, Bgp};
+use crate::config::{Attributes, Bgp, BgpPeer};
 
 /// Any number of groups may share one. Dropping it shuts its sessions down.
-pub struct Speaker {
+pub struct Speaker(Mutex<Inner>);
+
+struct Inner {
     settings: Arc<Bgp>,
-    routes: Mutex<Arc<Routes>>,
-    peers: Vec<(Arc<Desk>, JoinHandle<()>)>,
+    /// `None` until the first announcement or withdrawal.
+    routes: Option<Arc<Routes>>,
+    complete: bool,
+    peers: PeerThreads,
 }
 
 impl Speaker {
     /// Nothing is dialled before the first [`Speaker::announce`] or [`Speaker::withdraw`].
     pub fn start(settings: Bgp) -> io::Result<Self> {
-        let mut speaker = Self { settings: Arc::new(settings), routes: Mutex::default(), peers: Vec::new() };
-        for settings in &speaker.settings.peers {
-            let desk = Arc::new(Desk::new()?);
-            let peer = Peer::new(speaker.settings.clone(), settings.clone(), desk.clone());
-            speaker.peers.push((desk, thread::Builder::new().name("bgp".into()).spawn(|| peer.run())?));
-        }
-        Ok(speaker)
+        let settings = Arc::new(settings);
+        let peers = PeerThreads::start(&settings)?;
+        Ok(Self(Mutex::new(Inner { settings, routes: None, complete: false, peers })))
     }
 
-    pub fn settings(&self) -> &Bgp {
-        &self.settings
+    /// If the settings differ, opens new sessions that carry the same routes. After an error the old ones go on.
+    pub fn configure(&self, settings: &Bgp) -> io::Result<()> {
+        let mut inner = self.inner();
+        if *inner.settings == *settings {
+            return Ok(());
+        }
+        let settings = Arc::new(settings.clone());
+        let peers = PeerThreads::start(&settings)?;
+        // A router that is not dialled again must not keep the routes for a graceful restart.
+        inner.peers.stop(|old| {
+            let stays = settings.peers.iter().any(|new| new.to_string() == old.to_string());
+            if stays { Ending::Restart } else { Ending::Shutdown }
+        });
+        (inner.settings, inner.peers) = (settings, peers);
+        inner.tell_peers();
+        Ok(())
+    }
+
+    pub fn settings(&self) -> Arc<Bgp> {
+        self.inner().settings.clone()
     }
 
     pub fn announce(&self, vips: &[IpAddr], attributes: &Attributes) {
@@ -41,27 +59,70 @@ impl Speaker {
         self.change(|routes| vips.iter().for_each(|vip| drop(routes.remove(vip))));
     }
 
+    /// Says that no route of the last run is still to come. That ends a graceful restart.
+    pub fn complete(&self) {
+        let mut inner = self.inner();
+        inner.complete = true;
+        inner.tell_peers();
+    }
+
     pub fn view(&self) -> Vec<PeerView> {
-        self.peers.iter().filter_map(|(desk, _)| desk.view()).collect()
+        self.inner().peers.0.iter().filter_map(|peer| peer.desk.view()).collect()
     }
 
     /// Returns when the last words are with the kernel.
-    pub fn stop(&mut self, ending: Ending) {
-        self.peers.iter().for_each(|(desk, _)| desk.stop(ending));
-        for (_, thread) in self.peers.drain(..) {
-            thread.join().ok();
-        }
+    pub fn stop(&self, ending: Ending) {
+        self.inner().peers.stop(|_| ending);
     }
 
     fn change(&self, change: impl FnOnce(&mut Routes)) {
-        let mut routes = self.routes.lock().unwrap_or_else(PoisonError::into_inner);
-        change(Arc::make_mut(&mut routes));
-        self.peers.iter().for_each(|(desk, _)| desk.set_routes(routes.clone()));
+        let mut inner = self.inner();
+        change(Arc::make_mut(inner.routes.get_or_insert_default()));
+        inner.tell_peers();
+    }
+
+    fn inner(&self) -> MutexGuard<'_, Inner> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Drop for Speaker {
+impl Inner {
+    fn tell_peers(&self) {
+        let Some(routes) = &self.routes else { return };
+        self.peers.0.iter().for_each(|peer| peer.desk.set_routes(routes.clone(), self.complete));
+    }
+}
+
+struct PeerThread {
+    settings: BgpPeer,
+    desk: Arc<Desk>,
+    thread: JoinHandle<()>,
+}
+
+struct PeerThreads(Vec<PeerThread>);
+
+impl PeerThreads {
+    fn start(speaker: &Arc<Bgp>) -> io::Result<Self> {
+        let mut started = Self(Vec::new());
+        for settings in &speaker.peers {
+            let desk = Arc::new(Desk::new()?);
+            let peer = Peer::new(speaker.clone(), settings.clone(), desk.clone());
+            let thread = thread::Builder::new().name("bgp".into()).spawn(|| peer.run())?;
+            started.0.push(PeerThread { settings: settings.clone(), desk, thread });
+        }
+        Ok(started)
+    }
+
+    fn stop(&mut self, ending: impl Fn(&BgpPeer) -> Ending) {
+        self.0.iter().for_each(|peer| peer.desk.stop(ending(&peer.settings)));
+        for peer in self.0.drain(..) {
+            peer.thread.join().ok();
+        }
+    }
+}
+
+impl Drop for PeerThreads {
     fn drop(&mut self) {
-        self.stop(Ending::Shutdown);
+        self.stop(|_| Ending::Shutdown);
     }
 }

@@ -131,7 +131,7 @@ fn require(
 }
 
 fn check(values: &Values) -> Result<Option<Check>, Mistake> {
-    let mut target = match values.optional(&CHECK, check_target)? {
+    let mut target = match values.optional(&CHECK, |text| check_target(text, values))? {
         Some(Some(target)) => target,
         None if values.switch(&CONTROL_PLANE)? => CheckTarget::Readyz(store::kube_access(values)?),
         Some(None) | None => return Ok(None),
@@ -147,10 +147,14 @@ fn check(values: &Values) -> Result<Option<Check>, Mistake> {
     Ok(Some(Check { target, interval, timeout }))
 }
 
-fn check_target(text: &str) -> Result<Option<CheckTarget>, String> {
+fn check_target(text: &str, values: &Values) -> Result<Option<CheckTarget>, String> {
     let (kind, rest) = text.split_once(':').unwrap_or((text, ""));
     Ok(Some(match kind.to_ascii_lowercase().as_str() {
         "none" if rest.is_empty() => return Ok(None),
+        "api-server" if rest.is_empty() => match store::kube_access(values).map_err(|mistake| mistake.to_string())? {
+            access if access.control_plane && access.server.is_some() => CheckTarget::ApiServer(access),
+            _ => return Err("Add --control-plane, and name the server with --api-server.".into()),
+        },
         "exec" => CheckTarget::Exec(parse::command(rest)?),
         "http" | "https" => {
             let url = parse::url(text, &["http", "https"], "http://127.0.0.1:8080/healthz")?;
@@ -165,7 +169,7 @@ fn check_target(text: &str) -> Result<Option<CheckTarget>, String> {
                 _ => return Err("Write a host and a port, with no path: tcp://127.0.0.1:443".into()),
             }
         }
-        _ => return Err("Write tcp://HOST:PORT, an http:// or https:// URL, exec:COMMAND, or none.".into()),
+        _ => return Err("Write tcp://HOST:PORT, an http:// or https:// URL, exec:COMMAND, api-server, or none.".into()),
     }))
 }
 

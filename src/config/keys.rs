@@ -118,7 +118,7 @@ sections! {
     }
     "Checks and hooks", Group {
         CHECK = one("check", "CHECK"),
-            "What makes this node ready: tcp://HOST:PORT, an http(s):// URL, exec:COMMAND, or none. \
+            "What makes this node ready: tcp://HOST:PORT, an http(s):// URL, exec:COMMAND, api-server, or none. \
              On a control plane the default is the local API server's /readyz";
         CHECK_INTERVAL = one("check-interval", "DURATION").default("1s"),
             "How often the check runs";
@@ -259,6 +259,11 @@ sections! {
             "Label the holder's Node with kube-vip.io/has-ip";
         KUBE_VIP_METRICS = switch("kube-vip-metrics"),
             "Serve the metrics under kube-vip's names too";
+        KUBE_VIP_LEFTOVERS = switch("kube-vip-leftovers"),
+            "With BGP or a routing table, remove the copies of vipd's addresses that kube-vip may have left on the node";
+        GLOBAL_SCOPE = switch("global-scope"),
+            "With BGP or a routing table, give IPv4 addresses global scope on every link. \
+             One may then become the source of the node's own traffic";
     }
     "Services", Process {
         SERVICES = switch("services"),

@@ -37,7 +37,7 @@ pub use local_proxy::{KUBELET_CONF, LocalProxy, Seed};
 pub use mistake::{Mistake, quoted};
 pub use names::Name;
 pub use openstack::{CloudAccess, FloatingSource, OpenStack};
-pub use routed::{Announcer, Attributes, BfdTimes, Bgp, BgpPeer, RouteKind, RouteTable, Routed};
+pub use routed::{AddressRules, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, RouteKind, RouteTable, Routed};
 pub use services::{OwnLeases, Pool, Services};
 pub use settings::*;
 pub use store::ADMIN_CONF;

@@ -90,6 +90,8 @@ pub struct Check {
 pub enum CheckTarget {
     /// The local API server's `/readyz`, asked with the kubeconfig's credential.
     Readyz(KubeAccess),
+    /// The same for the server that `--api-server` names.
+    ApiServer(KubeAccess),
     Tcp {
         host: String,
         port: u16,

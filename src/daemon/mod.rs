@@ -11,6 +11,7 @@ pub(crate) mod group;
 mod hooks;
 mod http;
 pub mod local_proxy;
+mod local_sockets;
 mod metrics;
 pub mod openstack;
 mod overlap;

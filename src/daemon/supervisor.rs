@@ -21,6 +21,7 @@ use super::spare::{self, Claim, Turn};
 use super::{Task, control, overlap, services, systemd};
 use crate::config::{Group, Loaded, Mistake, Name, Settings, Sources};
 use crate::health;
+use crate::link::Table;
 use crate::logging::{self, about, one_line};
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(3);
@@ -49,6 +50,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let _desk = Task::spawn(control::serve_process(supervisor.roster.subscribe(), supervisor.description.subscribe()));
 
     let work = async {
+        supervisor.host.shared.sessions.expect(&loaded.settings);
         supervisor.fill_seats(&Drains::default()).await?;
         supervisor.parts.apply(&loaded.settings, &supervisor.host.shared).await?;
         loop {
@@ -124,7 +126,7 @@ struct Supervisor {
     /// Each group is in one of these two, by its lead VIP.
     seats: BTreeMap<IpAddr, Seat>,
     waiting: BTreeMap<IpAddr, Task>,
-    /// The hooks of groups that have stopped.
+    /// The hooks of groups that have stopped, and the routes that wait for a spare to replace them.
     last_hooks: JoinSet<()>,
     parts: Parts,
     listeners: Listeners,
@@ -235,8 +237,11 @@ impl Supervisor {
         }
         let host_changed = (&old.node_name, old.peer_port) != (&self.settings.node_name, self.settings.peer_port);
         if host_changed {
+            let sessions = self.host.shared.sessions.clone();
             self.host = host(&self.settings, &self.description);
+            self.host.shared.sessions = sessions;
         }
+        self.host.shared.sessions.expect(&self.settings);
         self.host.shared.set_keys(&self.settings.keys);
 
         let drains = Drains::of(self.seats.values().map(Seat::running)).await;
@@ -246,7 +251,7 @@ impl Supervisor {
         let gone: Vec<Seat> = self.seats.extract_if(.., |lead, _| !keeps_vips(*lead)).map(|(_, seat)| seat).collect();
         self.retire(gone, Parting::ForGood).await;
         self.restart_changed(host_changed).await?;
-        self.host.shared.end_idle_sessions();
+        self.host.shared.sessions.withdraw_parked();
         if let Err(why) = self.fill_seats(&drains).await {
             error!("a new group did not start, and will be tried at the next reload: {}", one_line(why));
         }
@@ -306,7 +311,10 @@ impl Supervisor {
         join_all(left.iter().map(|(seat, _)| seat.stop(parting))).await;
 
         let handovers = join_all(inherited.iter().map(|(seat, _)| seat.stop(Parting::InPlace))).await;
-        self.host.shared.end_idle_sessions();
+        let tables = self.host.shared.sessions.hand_over_parked();
+        if !tables.is_empty() {
+            self.last_hooks.spawn_blocking(|| Table::wait_until_replaced(tables));
+        }
         let bequests = inherited.into_iter().zip(handovers);
         join_all(
             bequests.filter_map(|((seat, heir), handover)| Some(seat.bequeath(heir?, handover, &self.host, parting))),

@@ -53,6 +53,7 @@ impl Checker {
     fn new(target: CheckTarget) -> Self {
         match target {
             CheckTarget::Readyz(access) => Self::Readyz(Box::new(readyz::Readyz::new(&access))),
+            CheckTarget::ApiServer(access) => Self::Readyz(Box::new(readyz::Readyz::of_named_server(&access))),
             CheckTarget::Tcp { host, port } => Self::Tcp { host, port },
             CheckTarget::Http { url, ca_file, insecure } => {
                 Self::Http(Box::new(http::Http::new(url, ca_file, insecure)))

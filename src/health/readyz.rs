@@ -16,8 +16,8 @@ use crate::kubernetes::{Api, ApiError, Credential, Credentials, Target};
 pub struct Readyz {
     credentials: Credentials,
     anonymous: Arc<Credential>,
-    /// Where the server was last found.
-    address: SocketAddr,
+    /// The server that the settings name, or else where the local one was last found.
+    target: Target,
     api: Option<Api>,
 }
 
@@ -26,19 +26,27 @@ impl Readyz {
         Self {
             credentials: Credentials::new(access),
             anonymous: Arc::new(Credential::anonymous()),
-            address: (Ipv4Addr::LOCALHOST, access.port).into(),
+            target: Target::Address((Ipv4Addr::LOCALHOST, access.port).into()),
             api: None,
         }
+    }
+
+    /// Asks the server that `--api-server` names, in place of the local one.
+    pub fn of_named_server(access: &KubeAccess) -> Self {
+        let local = Self::new(access);
+        let Some(url) = access.server.clone() else { return local };
+        Self { target: Target::Configured { url, avoid: Vec::new() }, ..local }
     }
 
     pub async fn check(&mut self) -> Verdict {
         let credential = self.credentials.current().await.unwrap_or_else(|_| self.anonymous.clone());
         let mut answer = self.ask(credential.clone()).await;
         if let Err(ApiError::Dial(DialError::Refused | DialError::Other(_))) = answer
-            && let Some(listener) = find_listener(self.address.port(), &credential)
-            && listener != self.address
+            && let Target::Address(address) = self.target
+            && let Some(listener) = find_listener(address.port(), &credential)
+            && listener != address
         {
-            self.address = listener;
+            self.target = Target::Address(listener);
             answer = self.ask(credential).await;
         }
         match answer {
@@ -58,7 +66,7 @@ impl Readyz {
     }
 
     async fn ask(&mut self, credential: Arc<Credential>) -> Result<(StatusCode, String), ApiError> {
-        let target = Target::Address(self.address);
+        let target = self.target.clone();
         let kept = self.api.take().filter(|api| api.target == target && Arc::ptr_eq(&api.credential, &credential));
         self.api.insert(kept.unwrap_or_else(|| Api::new(target, credential))).probe("/readyz").await
     }

@@ -7,7 +7,9 @@ use std::{fs, io};
 use ipnet::IpNet;
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, CacheInfo};
+use rtnetlink::packet_route::address::{
+    AddressAttribute, AddressFlags, AddressMessage, AddressProtocol, AddressScope, CacheInfo,
+};
 use rustix::io::Errno;
 
 use super::netlink::{Batch, Netlink};
@@ -99,21 +101,27 @@ pub fn message(link: u32, net: IpNet) -> AddressMessage {
 }
 
 pub fn add(batch: &mut Batch, link: u32, vip: IpAddr, lifetime: Duration) {
-    batch.push(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_REPLACE, &addition(link, vip, lifetime));
+    add_in_scope(batch, link, vip, lifetime, AddressScope::Universe);
 }
 
-pub fn add_for_service(batch: &mut Batch, link: u32, address: IpAddr, lifetime: Duration) {
-    let mut message = addition(link, address, lifetime);
+/// An address that is there already keeps the scope that it has.
+pub fn add_in_scope(batch: &mut Batch, link: u32, vip: IpAddr, lifetime: Duration, scope: AddressScope) {
+    batch.push(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_REPLACE, &addition(link, vip, lifetime, scope));
+}
+
+pub fn add_for_service(batch: &mut Batch, link: u32, address: IpAddr, lifetime: Duration, scope: AddressScope) {
+    let mut message = addition(link, address, lifetime, scope);
     message.attributes.push(AddressAttribute::RoutePriority(SERVICE_METRIC));
     batch.push(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_REPLACE, &message);
 }
 
 /// A host prefix that is deprecated from the start, so that it brings no route and is not chosen as a source.
-fn addition(link: u32, vip: IpAddr, lifetime: Duration) -> AddressMessage {
+fn addition(link: u32, vip: IpAddr, lifetime: Duration, scope: AddressScope) -> AddressMessage {
     let mut lifetimes = CacheInfo::default();
     // The largest value would mean for ever.
     lifetimes.ifa_valid = lifetime.as_secs().clamp(1, (u32::MAX - 1).into()) as u32;
     let mut message = message(link, vip.into());
+    message.header.scope = scope;
     message.attributes.push(AddressAttribute::CacheInfo(lifetimes));
     message.attributes.push(AddressAttribute::Protocol(AddressProtocol::Other(ADDRESS_MARK)));
     if vip.is_ipv6() {

@@ -6,27 +6,29 @@
 use std::fs::File;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteScope, RouteType};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType};
 use rustix::io::Errno;
 use tracing::warn;
 
 use super::addresses;
-use super::netlink::{Batch, Netlink, PER_CALL};
+use super::netlink::{Batch, Netlink, PER_CALL, attribute};
+use super::topology::{ROUTE_HEADER_LEN, number};
 use crate::config::{RouteKind, RouteTable};
 use crate::sys;
 
-/// The tun link's address for routes that come and go. No routing daemon exports a loopback address.
+/// The tun link's expiring address. No routing daemon exports a loopback address, and it is never a packet's source.
 const ANCHOR: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 118, 0, 1));
+/// How long the routes wait for a spare to replace them.
+const REPLACED_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Table {
     settings: RouteTable,
     pub vips: Vec<IpAddr>,
-    /// The tun link's expiring address.
-    anchor: Option<IpAddr>,
     netlink: Netlink,
     /// The open device and its link's index, while the routes are there.
     tun: Option<(File, u32)>,
@@ -39,8 +41,16 @@ impl Table {
     pub const LIFETIME: Duration = Duration::from_secs(9);
 
     pub fn open(settings: RouteTable, vips: &[IpAddr]) -> io::Result<Self> {
-        let anchor = if vips.is_empty() { Some(ANCHOR) } else { vips.iter().copied().find(IpAddr::is_ipv4) };
-        Ok(Self { settings, vips: vips.to_vec(), anchor, netlink: Netlink::route()?, tun: None, untethered: None })
+        Ok(Self { settings, vips: vips.to_vec(), netlink: Netlink::route()?, tun: None, untethered: None })
+    }
+
+    pub fn settings(&self) -> RouteTable {
+        self.settings
+    }
+
+    /// Whether the routes go through the tun link, and so end with this process.
+    pub fn is_tethered(&self) -> bool {
+        self.tun.is_some()
     }
 
     /// Adds the routes, or renews them. `fallback` is the link that they go through if there can be no tun link.
@@ -67,8 +77,8 @@ impl Table {
             }
         }
         let tun = self.tun.as_ref().map(|(_, link)| *link);
-        if let Some((link, anchor)) = tun.zip(self.anchor) {
-            addresses::add(&mut batch, link, anchor, Self::LIFETIME);
+        if let Some(link) = tun {
+            addresses::add(&mut batch, link, ANCHOR, Self::LIFETIME);
         }
         for &vip in vips {
             let mut route = self.route(vip);
@@ -99,9 +109,42 @@ impl Table {
 
     /// The same for only these, and the link stays.
     pub fn remove(&self, vips: &[IpAddr]) -> io::Result<()> {
+        self.remove_through(None, vips)
+    }
+
+    /// Blocks until another vipd has replaced the routes with its own. If that takes too long, removes them.
+    pub fn wait_until_replaced(tables: Vec<Self>) {
+        let deadline = Instant::now() + REPLACED_WITHIN;
+        for table in &tables {
+            let Some((_, link)) = table.tun else { continue };
+            while Instant::now() < deadline && table.has_routes_through(link).unwrap_or(true) {
+                sleep(Duration::from_millis(100));
+            }
+            if let Err(error) = table.remove_through(Some(link), &table.vips) {
+                warn!("cannot remove the routes that the spare did not take over: {error}");
+            }
+        }
+    }
+
+    fn has_routes_through(&self, link: u32) -> io::Result<bool> {
+        let mut found = false;
+        self.netlink.dump(libc::RTM_GETROUTE, &[0; ROUTE_HEADER_LEN], |message| {
+            let protocol = RouteHeader::parse(message.payload).map(|header| u8::from(header.protocol));
+            let through = message.payload.get(ROUTE_HEADER_LEN..).and_then(|rest| attribute(rest, libc::RTA_OIF));
+            found |= protocol.ok() == Some(self.settings.protocol) && through.and_then(number) == Some(link);
+        })?;
+        Ok(found)
+    }
+
+    /// With a link, only the routes that go through it are removed.
+    fn remove_through(&self, link: Option<u32>, vips: &[IpAddr]) -> io::Result<()> {
         vips.chunks(PER_CALL).try_for_each(|vips| {
             let mut batch = Batch::default();
-            vips.iter().for_each(|vip| batch.push(libc::RTM_DELROUTE, 0, &self.route(*vip)));
+            for &vip in vips {
+                let mut route = self.route(vip);
+                route.attributes.extend(link.map(RouteAttribute::Oif));
+                batch.push(libc::RTM_DELROUTE, 0, &route);
+            }
             self.netlink.execute(&batch, |_, error| matches!(error, Errno::SRCH | Errno::NOENT))
         })
     }

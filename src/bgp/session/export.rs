@@ -84,8 +84,12 @@ impl Export {
 
     /// Everything, for a new session.
     pub fn first(&self, routes: &Routes, out: &mut Vec<u8>) {
+        Family::BOTH.into_iter().for_each(|family| self.refresh(family, routes, out));
+    }
+
+    /// Has the router drop the routes that it kept from the last session and has not been sent again.
+    pub fn end_of_rib(&self, out: &mut Vec<u8>) {
         for (family, path) in Family::BOTH.into_iter().zip(&self.0) {
-            self.refresh(family, routes, out);
             if !matches!(path, Err(Withheld::NotEnabled(_))) {
                 encode::end_of_rib(family, out);
             }

@@ -41,6 +41,9 @@ pub enum Event<'a> {
     Received(&'a [u8]),
     /// Everything that should be announced from now on.
     Routes(Arc<Routes>),
+    /// No route of the last run is still to come. With graceful restart, End-of-RIB waits for this (RFC 4724
+    /// section 4.1), for at most the restart time.
+    Complete,
     Stop(Ending),
 }
 
@@ -127,6 +130,10 @@ pub struct Session {
     /// The start of a message that has not all arrived.
     partial: Vec<u8>,
     routes: Arc<Routes>,
+    /// [`Event::Complete`] has come.
+    complete: bool,
+    /// When End-of-RIB is sent at the latest. `None` unless the session is established and has yet to send it.
+    end_of_rib_due: Option<BootTime>,
     retry_after: Duration,
     jitter: Jitter,
     since: BootTime,
@@ -147,6 +154,8 @@ impl Session {
             keepalive_due: None,
             partial: Vec::new(),
             routes: Arc::default(),
+            complete: false,
+            end_of_rib_due: None,
             retry_after: FIRST_RETRY,
             jitter: Jitter(seed),
             since: now,
@@ -166,6 +175,10 @@ impl Session {
                 self.routes = routes;
                 Ok(())
             }
+            (Event::Complete, _) => {
+                self.complete = true;
+                Ok(())
+            }
             (Event::Stop(ending), _) => return self.stop(ending, actions),
             (Event::Timeout, _) => self.on_timeout(now, &mut out, actions),
             (_, Phase::Idle | Phase::Stopped) => Ok(()),
@@ -180,6 +193,9 @@ impl Session {
             (Event::Failed(Fault::Closed), Phase::OpenSent(_)) => Err(Fault::Rejected),
             (Event::Failed(fault), _) => Err(fault),
         };
+        if outcome.is_ok() {
+            self.end_rib_if_due(now, &mut out);
+        }
         if let Some(notification) = outcome.as_ref().err().and_then(Fault::notification).filter(|_| self.connected()) {
             encode::notification(&notification, &mut out);
         }
@@ -194,7 +210,7 @@ impl Session {
 
     /// When [`Event::Timeout`] is next due.
     pub fn deadline(&self) -> Option<BootTime> {
-        self.expires.into_iter().chain(self.keepalive_due).min()
+        [self.expires, self.keepalive_due, self.end_of_rib_due].into_iter().flatten().min()
     }
 
     pub fn state(&self) -> State {
@@ -333,9 +349,19 @@ impl Session {
     fn establish(&mut self, now: BootTime, out: &mut Vec<u8>) {
         if let Phase::OpenConfirm(agreement) = mem::replace(&mut self.phase, Phase::Idle) {
             agreement.export.first(&self.routes, out);
+            self.end_of_rib_due = Some(now + self.settings.graceful_restart.unwrap_or_default());
             self.phase = Phase::Established(agreement);
             self.since = now;
             self.times_established += 1;
+            self.end_rib_if_due(now, out);
+        }
+    }
+
+    fn end_rib_if_due(&mut self, now: BootTime, out: &mut Vec<u8>) {
+        if let Phase::Established(agreement) = &self.phase
+            && self.end_of_rib_due.take_if(|due| self.complete || *due <= now).is_some()
+        {
+            agreement.export.end_of_rib(out);
         }
     }
 
@@ -351,7 +377,7 @@ impl Session {
         self.retry_after = wait * 2;
         self.phase = Phase::Idle;
         self.expires = Some(now + self.jitter.scale(wait, 75..=100));
-        self.keepalive_due = None;
+        (self.keepalive_due, self.end_of_rib_due) = (None, None);
         self.partial = Vec::new();
         self.last_fault = Some(fault);
     }
@@ -365,6 +391,7 @@ impl Session {
         if self.state() != State::Idle {
             actions.push(Action::Close);
         }
-        (self.phase, self.expires, self.keepalive_due) = (Phase::Stopped, None, None);
+        self.phase = Phase::Stopped;
+        (self.expires, self.keepalive_due, self.end_of_rib_due) = (None, None, None);
     }
 }

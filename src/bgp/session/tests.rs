@@ -295,6 +295,33 @@ fn refresh_requests_that_arrive_together_get_one_answer() {
 }
 
 #[test]
+fn a_graceful_restart_ends_when_the_routes_are_complete_or_its_time_is_up() {
+    let ends_of_rib = |rig: &Rig| {
+        let is_one = |message: &BgpMessage| matches!(message, BgpMessage::Update(it) if it.end_of_rib().is_some());
+        rig.messages().into_iter().filter(is_one).count()
+    };
+    let established = |graceful_restart| {
+        let mut rig = Rig::with(|bgp| (bgp.graceful_restart, bgp.hold_time) = (graceful_restart, secs(90)));
+        rig.announce([ip("203.0.113.1")], Attributes::default());
+        rig.establish(&usual_open());
+        assert_eq!(rig.table().len(), 1);
+        rig
+    };
+    assert_eq!(ends_of_rib(&established(None)), 2);
+
+    let mut rig = established(Some(secs(10)));
+    assert_eq!(ends_of_rib(&rig), 0);
+    rig.tell(Event::Complete);
+    rig.tell(Event::Complete);
+    assert_eq!(ends_of_rib(&rig), 2);
+
+    let mut rig = established(Some(secs(10)));
+    let opened = rig.now;
+    rig.wait();
+    assert_eq!((rig.now - opened, ends_of_rib(&rig)), (secs(10), 2));
+}
+
+#[test]
 fn only_a_graceful_restart_closes_without_a_word() {
     for (graceful, ending, silent) in
         [(true, Ending::Restart, true), (true, Ending::Shutdown, false), (false, Ending::Restart, false)]

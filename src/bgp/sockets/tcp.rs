@@ -89,9 +89,14 @@ impl Connection {
         !self.unsent.is_empty()
     }
 
+    /// Tells the router that nothing more will be sent. What it sends can still be read.
+    pub fn shut_down(&self) {
+        self.socket.shutdown(Shutdown::Write).ok();
+    }
+
     /// Closing with input unread would reset the connection, and the router might never see the NOTIFICATION.
     pub fn close(self, buffer: &mut [u8]) {
-        self.socket.shutdown(Shutdown::Write).ok();
+        self.shut_down();
         for _ in 0..READS_BEFORE_CLOSING {
             if !matches!(self.receive(buffer), Ok([_, ..])) {
                 break;

@@ -42,6 +42,12 @@ impl Translator<'_> {
             };
             self.set(&ROUTE_TYPE, "vip_routingtabletype", [kind]);
         }
+        // kube-vip checks the server that it is given, unless it is given a check too or cannot read a host.
+        let names_a_server = given.text("kubernetes_addr").is_some_and(|address| address.contains("://"));
+        if given.is_on("cp_enable")? && names_a_server && given.text("control_plane_health_check_address").is_none() {
+            self.set(&CHECK, "kubernetes_addr", ["api-server"]);
+        }
+        self.routed_addresses("vip_routingtable")?;
         self.health_check()
     }
 
@@ -55,7 +61,15 @@ impl Translator<'_> {
             (Some(prefix), Some(annotations)) => self.sessions_of_annotations(prefix, annotations)?,
             (Some(_), None) => self.awaits_annotations = true,
         }
+        self.routed_addresses("bgp_enable")?;
         self.health_check()
+    }
+
+    /// `mode` is the setting that chose routing.
+    fn routed_addresses(&mut self, mode: &str) -> Result<(), Mistake> {
+        self.set(&KUBE_VIP_LEFTOVERS, mode, ["true"]);
+        self.set(&GLOBAL_SCOPE, "vip_interfaceloglobal", self.given.is_on("vip_interfaceloglobal")?.then_some("true"));
+        Ok(())
     }
 
     fn health_check(&mut self) -> Result<(), Mistake> {

@@ -79,7 +79,7 @@ pub static TABLE: &[(&str, &[Row])] = &[
         value("vip_cidr --cidr", NoKey, HOST_PREFIX),
         value("vip_interface --interface", Read("interface"), Honoured("`--interface`")),
         switch("vip_interfaceloglobal --loInterfaceGlobalScope", Unread("loInterfaceGlobalScope"),
-            Ignored("the VIP always has global scope")),
+            Honoured("`--global-scope`, with BGP or a routing table")),
         switch("vip_allow_interface_not_up --allowInterfaceNotUp",
             Unread("allowInterfaceNotUp"), Ignored("vipd always waits for a link that is down")),
         switch("vip_skipdad", Unread("skipDAD"), Ignored("vipd always skips DAD, and probes the link itself")),

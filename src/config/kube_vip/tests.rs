@@ -65,7 +65,7 @@ fn real_configurations_are_translated_with_no_refusal() {
 fn is_for_another_mode(row: &Row) -> bool {
     table::TABLE.iter().any(|(title, rows)| ["BGP", "Routing table", "Services"].contains(title) && rows.contains(row))
         && !row.names().any(|name| name == "svc_enable")
-        || row.names().any(|name| name == "lb_port")
+        || row.names().any(|name| ["lb_port", "vip_interfaceloglobal"].contains(&name))
 }
 
 #[test]
@@ -255,6 +255,8 @@ fn each_routed_setting_has_its_native_flag() {
         ("bgp_peeraddress=2001:db8::1 bgp_multihop=true", "192.0.2.1:1 --bgp-peer [2001:db8::1]:65000+multihop"),
         ("bgp_sourceip=192.0.2.2 bgp_source_if=eth1", "--bgp-source 192.0.2.2 --bgp-interface eth1"),
         ("control_plane_health_check_address=http://[::1]/", "http://[::1]/ --check-interval 5s --check-timeout 3s"),
+        ("vip_interfaceloglobal=true", "--kube-vip-leftovers --global-scope"),
+        ("bgp_enable=f vip_routingtable=t kubernetes_addr=https://127.0.0.1:16443", "--check api-server"),
         (
             "bgp_enable=f vip_routingtable=t vip_routingtableid=0 vip_routingprotocol=7 vip_routingtabletype=2",
             "--route-table 254 --route-protocol 7 --route-type local",

@@ -53,7 +53,15 @@ pub fn build(
     let asks_an_api_server = check.is_some_and(
         |check| matches!(&check.target, CheckTarget::Http { url, .. } if ["/readyz", "/livez"].contains(&url.path())),
     );
-    Ok(Some(Routed { announcer, elect, depends_on_etcd: values.switch(&CONTROL_PLANE)? || asks_an_api_server }))
+    let depends_on_etcd = values.switch(&CONTROL_PLANE)? || asks_an_api_server;
+    Ok(Some(Routed { announcer, elect, depends_on_etcd, addresses: address_rules(values)? }))
+}
+
+pub fn address_rules(values: &Values) -> Result<AddressRules, Mistake> {
+    Ok(AddressRules {
+        global_scope: values.switch(&GLOBAL_SCOPE)?,
+        kube_vip_leftovers: values.switch(&KUBE_VIP_LEFTOVERS)?,
+    })
 }
 
 /// `None` stands for ARP and NDP.

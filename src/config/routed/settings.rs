@@ -13,6 +13,16 @@ pub struct Routed {
     pub elect: bool,
     /// The check is of a Kubernetes API server, so a stalled etcd makes it struggle on every node at once.
     pub depends_on_etcd: bool,
+    pub addresses: AddressRules,
+}
+
+/// How routed addresses are kept on the node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AddressRules {
+    /// IPv4 addresses have global scope, even where that can make one the source of the node's traffic.
+    pub global_scope: bool,
+    /// Copies that kube-vip may have left on the node count as vipd's own.
+    pub kube_vip_leftovers: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -44,6 +44,7 @@ pub struct Services {
 
     /// `None` announces on the link, by ARP and NDP.
     pub announcer: Option<Announcer>,
+    pub routed_addresses: routed::AddressRules,
     pub interface: Option<String>,
     /// With `--services-interface auto`, the link for an address that lies in no link's subnet.
     pub fallback_interface: Option<String>,
@@ -126,6 +127,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },
         announcer,
+        routed_addresses: if on_link { Default::default() } else { routed::address_rules(values)? },
         interface,
         fallback_interface,
         ignore_macs: values.list(&IGNORE_MAC, parse::mac)?,

@@ -27,7 +27,7 @@ use tracing::Instrument;
 
 use self::mailbox::Mail;
 pub(super) use self::mailbox::Mailbox;
-pub(super) use self::routed::Announcer;
+pub(super) use self::routed::{Announcer, Owner};
 use self::routed::{RoutedRunner, Sessions};
 use self::runner::{Runner, Wiring};
 pub use self::snapshot::*;
@@ -69,11 +69,6 @@ impl Shared {
     /// Takes effect at once in every running group.
     pub fn set_keys(&self, keys: &[Secret]) {
         self.port.set_keys(keys.iter().map(Secret::expose));
-    }
-
-    /// A group that stops in place keeps its BGP routes for its next run. Call this once no more are to start here.
-    pub fn end_idle_sessions(&self) {
-        self.sessions.end_parked();
     }
 }
 

@@ -11,11 +11,11 @@ use super::Plan;
 use super::thread::{Context, Engine, News, Snapshot};
 use crate::config;
 use crate::daemon::SetupError;
-use crate::daemon::group::Announcer;
+use crate::daemon::group::{Announcer, Owner};
+use crate::daemon::local_sockets::LocalSockets;
 use crate::election::BootTime;
 use crate::election::shares::{Eligible, NodeName, Place, Sight};
 use crate::link::{Hand, Refusal};
-use crate::services::Want;
 use crate::sys::boot_time;
 
 /// Well within the 5 s by which an address outlives its route.
@@ -32,6 +32,9 @@ pub struct Routed {
     interface: Option<String>,
     hand: Hand,
     announcer: Announcer,
+    sockets: LocalSockets,
+    /// What the last run left on the node, which is announced until the Services have been listed. `None` after that.
+    leftovers: Option<BTreeSet<IpAddr>>,
     announced: BTreeSet<IpAddr>,
     /// Addresses without a route, and when each is to leave the node.
     leaving: BTreeMap<IpAddr, BootTime>,
@@ -46,15 +49,18 @@ impl Routed {
     pub fn start(plan: &Plan, announcer: &config::Announcer, cx: &Context) -> Result<Self, SetupError> {
         let mut hand = Hand::open(MOST_IPV6)?;
         hand.use_port_filter(cx.filter.held_addresses());
+        hand.set_routed(plan.settings.routed_addresses);
         cx.poller.watch(&hand)?;
-        let leftovers = hand.leftovers();
+        let leftovers = BTreeSet::from_iter(hand.leftovers());
         Ok(Self {
             name: plan.host.node_name.as_str().into(),
             interface: plan.settings.interface.clone(),
             hand,
-            announcer: Announcer::open(announcer, &[], &plan.host.sessions)?,
+            announcer: Announcer::open(announcer, Owner::Services, &[], &plan.host.sessions)?,
+            sockets: LocalSockets::on(cx.runtime.clone()),
             announced: BTreeSet::new(),
-            leaving: leftovers.into_iter().map(|address| (address, BootTime::default())).collect(),
+            leaving: leftovers.iter().map(|address| (*address, BootTime::default())).collect(),
+            leftovers: Some(leftovers),
             changed: BTreeSet::new(),
             refresh_at: BootTime::default(),
             stopping: false,
@@ -62,30 +68,45 @@ impl Routed {
         })
     }
 
-    fn should_announce(&self, cx: &Context, want: &Want) -> bool {
-        let is_eligible = match &want.eligible {
-            Eligible::AnyNode => true,
-            Eligible::Only(nodes) => nodes.contains(&self.name),
+    fn should_announce(&self, cx: &Context, address: IpAddr) -> bool {
+        let is_eligible = match &self.leftovers {
+            Some(leftovers) => leftovers.contains(&address),
+            None => cx.wanted.get(&address).is_some_and(|want| match &want.eligible {
+                Eligible::AnyNode => true,
+                Eligible::Only(nodes) => nodes.contains(&self.name),
+            }),
         };
         is_eligible && !(cx.drained || cx.excluded || self.stopping)
+    }
+
+    /// Runs once, when the Services have been listed. Only now can kube-vip's leftovers be told from other addresses.
+    fn clear_up(&mut self, cx: &Context) {
+        let inherited = self.hand.adopt_from_kube_vip(|address| cx.wanted.contains_key(&address));
+        self.leaving.extend(inherited.into_iter().map(|address| (address, BootTime::default())));
+        // A table keeps the routes of kube-vip, and of a killed vipd that had no tap link.
+        let mut unannounced = Vec::from_iter(cx.wanted.keys().copied());
+        unannounced.retain(|address| !self.should_announce(cx, *address) && !self.announced.contains(address));
+        let outcome = self.announcer.change(&[], &unannounced, 0);
+        self.note(outcome, false);
     }
 
     /// Brings these addresses and then their routes into line with the Services. With `all`, it renews them too.
     fn review(&mut self, cx: &mut Context, addresses: BTreeSet<IpAddr>, all: bool) {
         let (mut places, mut refused, mut withdrawn) = (Vec::new(), Vec::new(), Vec::new());
         for address in addresses {
-            let Some(want) = cx.wanted.get(&address).filter(|want| self.should_announce(cx, want)) else {
+            if !self.should_announce(cx, address) {
                 withdrawn.push(address);
                 continue;
-            };
-            let named = want.interface.as_deref().filter(|name| *name != "auto");
-            match self.hand.link_or_loopback(named.or(self.interface.as_deref())) {
+            }
+            let named = cx.wanted.get(&address).and_then(|want| want.interface.as_deref());
+            let named = named.filter(|name| *name != "auto");
+            match self.hand.routed_link(address, named.or(self.interface.as_deref())) {
                 Ok(link) => places.push((address, link)),
                 Err(why) => refused.push((address, why)),
             }
         }
         refused.extend(self.hand.put(&places, self.announcer.address_lifetime()));
-        // An address that is on the node already, as kube-vip may have left it, needs only its route.
+        // An address that is on the node already, as an administrator may have put it there, needs only its route.
         let refused = BTreeMap::from_iter(refused.into_iter().filter(|(_, why)| !matches!(why, Refusal::Present)));
         refused.iter().for_each(|(address, why)| cx.journal.refused(*address, why));
 
@@ -115,12 +136,14 @@ impl Routed {
     /// Removes the addresses whose time has come. One that the kernel will not remove is left to expire.
     fn retire(&mut self, now: BootTime) {
         let due = self.leaving.extract_if(.., |_, leave_at| *leave_at <= now);
-        let due = Vec::from_iter(due.map(|(address, _)| address));
+        let mut due = Vec::from_iter(due.map(|(address, _)| address));
         if !due.is_empty() {
             // A leftover may have a route in the table still.
             let outcome = self.announcer.change(&[], &due, 0);
             self.note(outcome, false);
             self.hand.remove(&due).first().inspect(|(address, why)| error!("cannot remove {address}: {why}"));
+            due.retain(|address| !self.hand.has(*address) && self.hand.has_parked(*address).is_ok_and(|has| !has));
+            self.sockets.close(due);
         }
     }
 }
@@ -139,21 +162,27 @@ impl Engine for Routed {
         if self.hand.catch_up() && self.hand.held().iter().any(|(address, link)| self.hand.has_lost(*address, *link)) {
             self.refresh_at = self.refresh_at.min(now + RESTORE_AFTER);
         }
-        // A session that opened before the first list would end a graceful restart with no routes.
-        if cx.sight == Sight::Missing {
-            return (!self.stopping).then_some(now + REFRESH_EVERY);
+        if self.leftovers.take_if(|_| cx.sight != Sight::Missing).is_some() {
+            self.clear_up(cx);
+            self.refresh_at = now;
         }
         let is_due = self.refresh_at <= now;
         if is_due {
             self.refresh_at = now + REFRESH_EVERY;
-            self.changed.extend(cx.wanted.keys().chain(&self.announced));
+            self.changed.extend(cx.wanted.keys().chain(&self.announced).chain(self.leftovers.iter().flatten()));
         }
         if is_due || !self.changed.is_empty() {
             let changed = std::mem::take(&mut self.changed);
             self.review(cx, changed, is_due);
         }
+        if self.leftovers.is_none() {
+            self.announcer.complete();
+        }
         self.retire(now);
         let next = self.leaving.values().copied().min();
+        if self.stopping && next.is_none() {
+            self.sockets.wait();
+        }
         if self.stopping { next } else { Some(next.map_or(self.refresh_at, |next| next.min(self.refresh_at))) }
     }
 
@@ -169,6 +198,18 @@ impl Engine for Routed {
             routing: Some(self.announcer.snapshot(self.trouble.clone())),
             ..Snapshot::default()
         }
+    }
+
+    fn reconfigure(mut self: Box<Self>, Plan { settings, host }: &Plan) -> Option<Box<dyn Engine>> {
+        let Some(announcer) = &settings.announcer else {
+            self.announcer.close();
+            return None;
+        };
+        self.announcer = self.announcer.reopen(announcer).ok()?;
+        self.hand.set_routed(settings.routed_addresses);
+        (self.name, self.interface) = (host.node_name.as_str().into(), settings.interface.clone());
+        self.refresh_at = BootTime::default();
+        Some(self)
     }
 
     fn abandon(self: Box<Self>) {

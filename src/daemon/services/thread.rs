@@ -98,6 +98,10 @@ pub trait Engine {
     fn place(&self, address: IpAddr) -> Place;
     /// Its own part of the snapshot.
     fn snapshot(&self) -> Snapshot;
+    /// Goes on with new settings. Returns `None` if it has ended, so that a new engine must start.
+    fn reconfigure(self: Box<Self>, _plan: &Plan) -> Option<Box<dyn Engine>> {
+        None
+    }
     /// Ends at once, and leaves what it can to the next instance on this node.
     fn abandon(self: Box<Self>) {}
 }
@@ -119,7 +123,15 @@ pub fn start(steward: mpsc::UnboundedSender<Order>, span: Span) -> io::Result<Ma
     };
     std::thread::Builder::new().name("services".into()).spawn(move || {
         let _entered = span.enter();
-        let runner = Runner { cx, plan: None, realm: None, engine: None, failure: None, stopping: None };
+        let runner = Runner {
+            cx,
+            plan: None,
+            realm: None,
+            engine: None,
+            failure: None,
+            stopping: None,
+            exclusion_is_old: false,
+        };
         // A daemon that lived on without this thread would look healthy and never serve an address again.
         match panic::catch_unwind(panic::AssertUnwindSafe(|| runner.run(&inbox))) {
             Ok(Ok(())) => return,
@@ -139,6 +151,9 @@ struct Runner {
     /// Why the engine did not start, and when it may be tried again.
     failure: Option<(String, BootTime)>,
     stopping: Option<oneshot::Sender<Legacy>>,
+    /// The node was excluded before a reload, and the new catalogue has not said so. It says nothing of a node that is
+    /// not excluded, so the exclusion ends when it has read everything.
+    exclusion_is_old: bool,
 }
 
 impl Runner {
@@ -198,7 +213,7 @@ impl Runner {
             Mail::Plan(plan) => {
                 if self.plan.as_ref().is_some_and(|old| !announce_alike(old, &plan)) {
                     info!("restarting in place, as the settings have changed");
-                    self.engine = None;
+                    self.engine = self.engine.take().and_then(|engine| engine.reconfigure(&plan));
                 }
                 return self.plan = Some(plan);
             }
@@ -215,8 +230,7 @@ impl Runner {
                 if self.cx.sight == Sight::Current {
                     self.update(Update::Sight(Sight::Stale));
                 }
-                // A catalogue takes this for granted until it knows better.
-                self.update(Update::Excluded(false));
+                self.exclusion_is_old = self.cx.excluded;
                 News::Retell
             }
             Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
@@ -256,10 +270,13 @@ impl Runner {
             }
             Update::Sight(sight) => {
                 cx.sight = sight;
+                if sight == Sight::Current && self.exclusion_is_old {
+                    (cx.excluded, self.exclusion_is_old) = (false, false);
+                }
                 News::Standing
             }
             Update::Excluded(excluded) => {
-                cx.excluded = excluded;
+                (cx.excluded, self.exclusion_is_old) = (excluded, false);
                 News::Standing
             }
         };
@@ -296,7 +313,7 @@ fn announce_alike(old: &Plan, new: &Plan) -> bool {
     let [old_key, new_key] = [old, new].map(|Plan { settings, host }| {
         let pool = settings.pools.first().filter(|_| settings.announcer.is_none()).map(|pool| pool.first);
         let on_link = (pool, &settings.fallback_interface, &settings.ignore_macs, settings.heartbeat, settings.rate);
-        (&settings.announcer, &settings.interface, on_link, Arc::as_ptr(&host.port))
+        (&settings.announcer, settings.routed_addresses, &settings.interface, on_link, Arc::as_ptr(&host.port))
     });
     old_key == new_key
 }

@@ -6,13 +6,15 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use rtnetlink::packet_route::address::{AddressFlags, AddressScope};
 use rtnetlink::packet_route::link::LinkFlags;
 
+use crate::config::AddressRules;
 use crate::link::netlink::{Batch, Failure, Netlink, PER_CALL};
 use crate::link::placement::{self, Placement};
-use crate::link::topology::{Link, Topology};
+use crate::link::topology::{Address, Link, Topology};
 use crate::link::watch::Watch;
-use crate::link::{Error, HeldAddresses, Settings, addresses};
+use crate::link::{Error, HeldAddresses, Settings, addresses, routed};
 
 /// The most messages read from the kernel in one turn.
 const BUDGET: usize = 4096;
@@ -50,6 +52,8 @@ pub struct Hand {
     /// may be thousands. `None` after a change, until it is needed.
     others: Option<HashMap<IpAddr, bool>>,
     port_filter: Option<HeldAddresses>,
+    /// `None` for addresses that are announced on their link.
+    routed: Option<AddressRules>,
 }
 
 impl Hand {
@@ -66,6 +70,7 @@ impl Hand {
             estate: HashSet::new(),
             others: None,
             port_filter: None,
+            routed: None,
         })
     }
 
@@ -77,6 +82,34 @@ impl Hand {
     /// For a vipd that replaces kube-vip, which may have left any of the addresses that are on the node now.
     pub fn succeed_kube_vip(&mut self) {
         self.estate = self.others().iter().filter(|(_, matters)| **matters).map(|(address, _)| *address).collect();
+    }
+
+    /// For addresses that are announced by BGP or through a routing table.
+    pub fn set_routed(&mut self, rules: AddressRules) {
+        self.routed = Some(rules);
+    }
+
+    /// Makes leftovers of the routed addresses that kube-vip left for these Services, and returns them.
+    ///
+    /// kube-vip's are host prefixes that are deprecated and never expire.
+    pub fn adopt_from_kube_vip(&mut self, is_a_services: impl Fn(IpAddr) -> bool) -> Vec<IpAddr> {
+        if !self.routed.is_some_and(|rules| rules.kube_vip_leftovers) {
+            return Vec::new();
+        }
+        let is_kube_vips = |copy: &mut Address| {
+            copy.is_host_prefix()
+                && copy.flags.contains(AddressFlags::Deprecated | AddressFlags::Permanent)
+                && is_a_services(copy.net.addr())
+        };
+        let (Topology { links, services, .. }, mut adopted) = (&mut self.watch.topology, Vec::new());
+        for link in links.values_mut() {
+            for copy in link.addresses.extract_if(.., is_kube_vips) {
+                services.insert((copy.net.addr(), link.index));
+                adopted.push(copy.net.addr());
+            }
+        }
+        self.others = None;
+        adopted
     }
 
     /// Returns whether the node's links or addresses have changed.
@@ -95,6 +128,13 @@ impl Hand {
         let is_it = |link: &&Link| name.map_or(link.flags.contains(LinkFlags::Loopback), |name| link.name == name);
         let link = self.topology().links.values().find(is_it).map(|link| link.index);
         link.ok_or_else(|| Refusal::Link(format!("{} is missing", name.unwrap_or("the loopback link"))))
+    }
+
+    /// The index of the link for a routed address that the settings put on the link with this name.
+    pub fn routed_link(&self, address: IpAddr, name: Option<&str>) -> Result<u32, Refusal> {
+        let index = self.link_or_loopback(name)?;
+        let named = self.topology().links.get(&index);
+        Ok(named.map_or(index, |named| routed::safe_link(address, named, self.topology()).index))
     }
 
     /// Each address with the index of its link.
@@ -176,8 +216,10 @@ impl Hand {
             for (label, &address) in (0..).zip(doomed) {
                 batch.label = label;
                 let (held, copies) = (self.held.remove(&address), self.copies(address));
+                // An administrator may have replaced it with a copy that is to stay.
+                let held = held.filter(|link| copies.is_ok() && !self.is_parked_on(address, *link));
                 // A notice of an earlier removal may have struck it off, after it was put back.
-                self.watch.topology.services.extend(held.filter(|_| copies.is_ok()).map(|link| (address, link)));
+                self.watch.topology.services.extend(held.map(|link| (address, link)));
                 self.remove_from(&mut batch, address, None);
                 copies.iter().flatten().for_each(|copies| addresses::remove_misfits(&mut batch, copies, None));
             }
@@ -214,7 +256,9 @@ impl Hand {
         if address.is_ipv6() {
             clear(batch);
         }
-        addresses::add_for_service(batch, link, address, lifetime);
+        let routed = self.routed.zip(self.topology().links.get(&link));
+        let scope = routed.map_or(AddressScope::Universe, |(rules, link)| routed::scope(address, link, rules));
+        addresses::add_for_service(batch, link, address, lifetime, scope);
         if address.is_ipv4() {
             clear(batch);
         }

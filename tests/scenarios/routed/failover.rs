@@ -40,7 +40,7 @@ fn wait_until_all_share_the_load(lab: &Lab, far: &Host) {
 fn ecmp_serves_a_client_through_every_fault(make: &'static dyn Make) {
     let lab = lab(["a", "b", "c"], &format!("{EBGP} --bgp-hold-time 90s --bfd --bfd-multiplier 20"));
     let ([a, b, c], far) = (lab.each_node(), behind_the_router(&lab));
-    let router = router_for_all(&lab, make, true);
+    let router = tuned_router_for_all(&lab, make, true);
     lab.nodes().iter().for_each(start_checked);
     wait_until_all_share_the_load(&lab, &far);
     let flows = flows(&far);
@@ -99,7 +99,7 @@ fn ecmp_serves_a_client_through_every_fault(make: &'static dyn Make) {
 #[test]
 fn without_bfd_a_frozen_node_loses_its_route_and_then_its_address() {
     let lab = lab(["a"], &format!("{EBGP} --bgp-hold-time 3s"));
-    let (a, router) = (lab.node("a"), router_for_all(&lab, &Bird, false));
+    let (a, router) = (lab.node("a"), tuned_router_for_all(&lab, &Bird, false));
     a.start();
     router.wait_for_announcers(&lab, [&a]);
     a.freeze();
@@ -114,7 +114,7 @@ fn without_bfd_a_frozen_node_loses_its_route_and_then_its_address() {
 fn the_address_stays_while_the_router_and_the_api_hang() {
     let lab = lab(["a", "b"], "");
     let [a, b] = lab.each_node();
-    let router = router_for_all(&lab, &Bird, false);
+    let router = tuned_router_for_all(&lab, &Bird, false);
     let _hung_api = [&a, &b].map(|node| node.enter(|| std::net::TcpListener::bind("127.0.0.1:6443").unwrap()));
     let control_plane = "--control-plane --elect --check none --kubeconfig missing";
     let daemons = [

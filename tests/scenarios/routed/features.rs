@@ -118,7 +118,7 @@ const ONLY_BFD: &str = "--bgp-hold-time 90s --bfd --bfd-multiplier 10";
 fn bfd_withdraws_a_frozen_node_over_ipv6(make: &'static dyn Make) {
     let lab = lab(["a"], &format!("--bgp-as 65000 --bgp-peer {OVER_IPV6} {ONLY_BFD}"));
     let a = lab.node("a");
-    let router = Router::start(&lab, make, &[Neighbour { bfd: true, ..Neighbour::at(a.address6()) }]);
+    let router = Router::start(&lab, make, &[Neighbour { bfd: true, tuned: true, ..Neighbour::at(a.address6()) }]);
     a.start();
     router.wait_for_announcers(&lab, [&a]);
     router.wait_for_bfd(1);

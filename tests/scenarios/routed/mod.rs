@@ -12,16 +12,19 @@ macro_rules! against {
     };
 }
 
+mod addresses;
 mod failover;
 mod features;
 mod manager;
 mod on_kubernetes;
+mod restarts;
+mod restarts_on_kubernetes;
 mod router;
 mod services_on_kubernetes;
 mod table;
 mod trouble;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 
 use self::router::{Make, Neighbour, Router};
 use crate::lab::*;
@@ -43,6 +46,71 @@ fn lab<const N: usize>(nodes: [&str; N], flags: &str) -> Lab {
 fn router_for_all(lab: &Lab, make: &'static dyn Make, bfd: bool) -> Router {
     let neighbours = lab.nodes().into_iter().map(|node| Neighbour { bfd, ..Neighbour::at(node.address()) });
     Router::start(lab, make, &Vec::from_iter(neighbours))
+}
+
+/// The same for a test that lets a timer expire. See [`Neighbour::tuned`].
+fn tuned_router_for_all(lab: &Lab, make: &'static dyn Make, bfd: bool) -> Router {
+    let neighbour = |node: Host| Neighbour { bfd, tuned: true, ..Neighbour::at(node.address()) };
+    Router::start(lab, make, &Vec::from_iter(lab.nodes().into_iter().map(neighbour)))
+}
+
+/// Records the changes to a host's kernel routes.
+struct RouteLog {
+    host: Host,
+    monitor: Process,
+}
+
+impl RouteLog {
+    fn start(host: &Host) -> Self {
+        let log = Self { host: host.clone(), monitor: host.spawn(host.command("ip").args(["monitor", "route"])) };
+        log.catch_up();
+        log
+    }
+
+    /// Changes a route of its own until that is in the log, and so all that came before.
+    fn catch_up(&self) {
+        let marks = || self.monitor.log().matches("Deleted blackhole 198.51.100.255").count();
+        let before = marks();
+        wait_until("the monitor reports a change", || {
+            self.host.ip("route add blackhole 198.51.100.255\nroute delete blackhole 198.51.100.255");
+            marks() > before
+        });
+    }
+
+    #[track_caller]
+    fn assert_never_deleted(&self, destinations: &[IpAddr]) {
+        self.catch_up();
+        for line in self.monitor.log().lines().filter(|line| line.contains("Deleted")) {
+            let mut addresses = line.split_whitespace().filter_map(|word| word.parse().ok());
+            assert!(!addresses.any(|address| destinations.contains(&address)), "{line}");
+        }
+    }
+}
+
+/// Sends SIGHUP, and returns once the daemon has applied its file.
+#[track_caller]
+fn reload(daemon: &Process) {
+    let reloads = || daemon.log().matches("reloaded the settings").count();
+    let before = reloads();
+    daemon.signal(Signal::HUP);
+    wait_until("the daemon has reloaded", || reloads() > before);
+}
+
+/// Both ends of a connection that the node has made to an address of its own.
+fn connect_to_itself(node: &Host, address: IpAddr) -> [TcpStream; 2] {
+    node.enter(|| {
+        let listener = TcpListener::bind((address, 0)).unwrap();
+        [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0]
+    })
+}
+
+fn is_open(connection: &[TcpStream; 2]) -> bool {
+    connection.iter().all(|end| end.peer_addr().is_ok())
+}
+
+/// Whether the node has the address with no end to its lifetime, as an administrator adds one.
+fn has_for_good(node: &Host, address: IpAddr) -> bool {
+    node.ip(&format!("-oneline address show to {address}")).contains("valid_lft forever")
 }
 
 /// A host on another link of the router's, which spreads its flows by their ports.

@@ -1,91 +1,63 @@
-//! The two ways to announce a routed group, and the BGP sessions that the groups of one process share.
+//! The two ways to announce the addresses of a routed group, or those of the Services.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, mem};
 
-use crate::bgp::{Ending, PeerView, Speaker, State};
-use crate::config::{self, Attributes, Bgp};
+use tracing::warn;
+
+use super::sessions::{Owner, Sessions};
+use crate::bgp::{PeerView, Speaker, State};
+use crate::config::{self, Attributes};
 use crate::daemon::group::Routing;
 use crate::link::Table;
 
 /// The address outlives its route by this much, less the time since the last refresh.
 const MARGIN: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Default)]
-pub struct Sessions(Arc<Mutex<Users>>);
-
-#[derive(Default)]
-struct Users {
-    speaker: Weak<Speaker>,
-    /// The VIPs of groups that stopped in place. They keep the sessions up, in case the next run is in this process.
-    parked: Vec<(Arc<Speaker>, Vec<IpAddr>)>,
+pub struct Announcer {
+    owner: Owner,
+    sessions: Sessions,
+    routes: Routes,
+    complete: bool,
 }
 
-impl Sessions {
-    fn join(&self, settings: &Bgp, vips: &[IpAddr]) -> io::Result<Arc<Speaker>> {
-        let running = self.users().speaker.upgrade().filter(|speaker| speaker.settings() == settings);
-        if let Some(speaker) = running {
-            self.users().parked.retain(|(_, parked)| parked != vips);
-            return Ok(speaker);
-        }
-        self.end_parked();
-        let speaker = Arc::new(Speaker::start(settings.clone())?);
-        self.users().speaker = Arc::downgrade(&speaker);
-        Ok(speaker)
-    }
-
-    /// Gives up the routes of groups that stopped in place and have not started again.
-    pub fn end_parked(&self) {
-        let parked = mem::take(&mut self.users().parked);
-        let vips = Vec::from_iter(parked.iter().flat_map(|(_, vips)| vips).copied());
-        // There is one speaker at a time, so the rest are handles on the same one.
-        match parked.into_iter().last().map(|(speaker, _)| Arc::try_unwrap(speaker)) {
-            Some(Ok(mut unused)) => unused.stop(Ending::Restart),
-            Some(Err(in_use)) => in_use.withdraw(&vips),
-            None => {}
-        }
-    }
-
-    fn users(&self) -> MutexGuard<'_, Users> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-pub enum Announcer {
-    Bgp { speaker: Arc<Speaker>, sessions: Sessions, vips: Vec<IpAddr>, attributes: Attributes, announced: bool },
+/// One owner's routes.
+pub(super) enum Routes {
+    Bgp { speaker: Arc<Speaker>, vips: Vec<IpAddr>, attributes: Attributes, announced: bool },
     Table(Table),
 }
 
 impl Announcer {
-    pub fn open(settings: &config::Announcer, vips: &[IpAddr], sessions: &Sessions) -> io::Result<Self> {
-        Ok(match settings {
-            config::Announcer::Bgp(bgp, attributes) => Self::Bgp {
-                speaker: sessions.join(bgp, vips)?,
-                sessions: sessions.clone(),
-                vips: vips.to_vec(),
-                attributes: attributes.clone(),
-                announced: false,
-            },
-            config::Announcer::Table(table) => Self::Table(Table::open(*table, vips)?),
-        })
+    /// Takes over the routes that the owner's last run parked, if the settings allow it, and withdraws them if not.
+    pub fn open(settings: &config::Announcer, owner: Owner, vips: &[IpAddr], sessions: &Sessions) -> io::Result<Self> {
+        let routes = Routes::open(settings, vips, sessions, sessions.take_parked(owner))?;
+        Ok(Self { owner, sessions: sessions.clone(), routes, complete: false })
+    }
+
+    /// The same for new settings, with no stop in between. [`Self::announce`] then brings the routes up to date.
+    pub fn reopen(self, settings: &config::Announcer) -> io::Result<Self> {
+        let vips = self.routes.vips().to_vec();
+        let routes = Routes::open(settings, &vips, &self.sessions, Some(self.routes))?;
+        Ok(Self { routes, complete: false, ..self })
     }
 
     /// Longer than a route can outlast a vipd that is dead or frozen.
     pub fn address_lifetime(&self) -> Duration {
-        match self {
-            Self::Bgp { speaker, .. } => {
-                speaker.settings().hold_time + speaker.settings().graceful_restart.unwrap_or_default() + MARGIN
+        match &self.routes {
+            Routes::Bgp { speaker, .. } => {
+                let settings = speaker.settings();
+                settings.hold_time + settings.graceful_restart.unwrap_or_default() + MARGIN
             }
-            Self::Table(_) => Table::LIFETIME + MARGIN,
+            Routes::Table(_) => Table::LIFETIME + MARGIN,
         }
     }
 
     /// Whether some router would learn of a VIP. What becomes of a table's routes cannot be known.
     pub fn is_heard(&self) -> bool {
-        let Self::Bgp { speaker, vips, .. } = self else { return true };
+        let Routes::Bgp { speaker, vips, .. } = &self.routes else { return true };
         speaker.view().iter().any(|PeerView { session, .. }| {
             let is_carried = |vip: &IpAddr| session.withheld.iter().all(|withheld| !withheld.concerns(*vip));
             session.state == State::Established && vips.iter().any(is_carried)
@@ -94,14 +66,14 @@ impl Announcer {
 
     /// `link` is where the addresses are.
     pub fn announce(&mut self, link: u32) -> io::Result<()> {
-        match self {
-            Self::Bgp { speaker, vips, attributes, announced, .. } => {
+        match &mut self.routes {
+            Routes::Bgp { speaker, vips, attributes, announced } => {
                 if !mem::replace(announced, true) {
                     speaker.announce(vips, attributes);
                 }
                 Ok(())
             }
-            Self::Table(table) => table.announce(link),
+            Routes::Table(table) => table.announce(link),
         }
     }
 
@@ -112,8 +84,8 @@ impl Announcer {
             vips.retain(|vip| !removed.contains(vip));
             vips.extend(added);
         };
-        match self {
-            Self::Bgp { speaker, vips, attributes, .. } => {
+        match &mut self.routes {
+            Routes::Bgp { speaker, vips, attributes, .. } => {
                 revise(vips);
                 if !added.is_empty() {
                     speaker.announce(added, attributes);
@@ -123,7 +95,7 @@ impl Announcer {
                 }
                 Ok(())
             }
-            Self::Table(table) => {
+            Routes::Table(table) => {
                 revise(&mut table.vips);
                 table.remove(removed).and(table.add(added, link))
             }
@@ -131,6 +103,66 @@ impl Announcer {
     }
 
     pub fn withdraw(&mut self) -> io::Result<()> {
+        self.routes.withdraw()
+    }
+
+    /// Says that the owner has decided what to announce. A graceful restart ends once every owner has.
+    pub fn complete(&mut self) {
+        if !mem::replace(&mut self.complete, true) {
+            self.sessions.complete(self.owner);
+        }
+    }
+
+    /// Leaves the routes for the owner's next run, in this process or in a spare.
+    pub fn park(self) {
+        self.sessions.park(self.owner, self.routes);
+    }
+
+    /// Withdraws the routes for good.
+    pub fn close(self) {
+        self.routes.discard();
+    }
+
+    pub fn snapshot(&self, trouble: Option<String>) -> Routing {
+        match &self.routes {
+            Routes::Bgp { speaker, .. } => Routing { sessions: speaker.view(), trouble },
+            Routes::Table(_) => Routing { sessions: Vec::new(), trouble },
+        }
+    }
+}
+
+impl Routes {
+    fn open(settings: &config::Announcer, vips: &[IpAddr], sessions: &Sessions, old: Option<Self>) -> io::Result<Self> {
+        match (settings, old) {
+            (config::Announcer::Table(table), Some(Self::Table(old))) if old.settings() == *table => {
+                Ok(Self::Table(old))
+            }
+            (config::Announcer::Table(table), old) => {
+                old.into_iter().for_each(Self::discard);
+                Table::open(*table, vips).map(Self::Table)
+            }
+            (config::Announcer::Bgp(bgp, attributes), old) => {
+                // The old routes stay with the speaker, which must not lose its last user in the meantime.
+                let speaker = sessions.speaker(bgp);
+                old.into_iter().filter(|old| speaker.is_err() || matches!(old, Self::Table(_))).for_each(Self::discard);
+                Ok(Self::Bgp {
+                    speaker: speaker?,
+                    vips: vips.to_vec(),
+                    attributes: attributes.clone(),
+                    announced: false,
+                })
+            }
+        }
+    }
+
+    fn vips(&self) -> &[IpAddr] {
+        match self {
+            Self::Bgp { vips, .. } => vips,
+            Self::Table(table) => &table.vips,
+        }
+    }
+
+    fn withdraw(&mut self) -> io::Result<()> {
         match self {
             Self::Bgp { speaker, vips, announced, .. } => {
                 *announced = false;
@@ -141,19 +173,10 @@ impl Announcer {
         }
     }
 
-    /// Leaves the BGP routes for the group's next run. See [`Sessions::end_parked`].
-    pub fn park(self) {
-        match self {
-            Self::Bgp { speaker, sessions, vips, .. } => sessions.users().parked.push((speaker, vips)),
-            // The next run may have another table, and would never remove these routes.
-            Self::Table(mut table) => _ = table.withdraw(),
-        }
-    }
-
-    pub fn snapshot(&self, trouble: Option<String>) -> Routing {
-        match self {
-            Self::Bgp { speaker, .. } => Routing { sessions: speaker.view(), trouble },
-            Self::Table(_) => Routing { sessions: Vec::new(), trouble },
+    /// Withdraws routes that no later run takes over.
+    pub(super) fn discard(mut self) {
+        if let Err(error) = self.withdraw() {
+            warn!("cannot withdraw the routes: {error}");
         }
     }
 }

@@ -1,22 +1,26 @@
 //! The loop on the thread of a group that is announced by BGP or through a routing table.
 
 mod announcer;
+mod sessions;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
+use tokio::runtime;
 use tokio::sync::oneshot;
-use tracing::{debug, info};
+use tracing::info;
 
-pub use self::announcer::{Announcer, Sessions};
+pub use self::announcer::Announcer;
+pub use self::sessions::{Owner, Sessions};
 use super::journal::Journal;
 use super::mailbox::Mail;
 use super::runner::Wiring;
 use super::{Handover, SetupError, Shared, Snapshot, link_settings};
 use crate::config::{self, Group};
+use crate::daemon::local_sockets::LocalSockets;
 use crate::election::routed::{Action, Event, Routed, Rules};
 use crate::election::{Change, Inheritance, LinkState, Mac, MoveError, Node, Start, Stop, View};
-use crate::link::{self, RoutedAddresses};
+use crate::link::RoutedAddresses;
 use crate::store::StoreHandle;
 use crate::sys::boot_time;
 
@@ -27,6 +31,7 @@ pub struct RoutedRunner {
     me: Option<IpAddr>,
     addresses: RoutedAddresses,
     announcer: Announcer,
+    sockets: LocalSockets,
     wiring: Wiring,
     journal: Journal,
     /// Why the kernel refused the address or the route, until it takes them.
@@ -46,11 +51,12 @@ impl RoutedRunner {
         handover: Handover,
         wiring: Wiring,
     ) -> Result<Self, SetupError> {
-        let (vips, addresses) = (&group.election.vips, RoutedAddresses::open(link_settings(group))?);
+        let (vips, addresses) =
+            (&group.election.vips, RoutedAddresses::open(link_settings(group))?.with_rules(settings.addresses));
         let start = match handover.inheritance {
-            _ if !addresses.has_leftover() => Start::Clean,
-            Some(inheritance) => Start::Inherited(inheritance),
-            None => Start::Leftover,
+            Some(inheritance) if addresses.is_present() => Start::Inherited(inheritance),
+            _ if addresses.has_leftover() => Start::Leftover,
+            _ => Start::Clean,
         };
         let source = match &settings.announcer {
             config::Announcer::Bgp(bgp, _) => bgp.peers.iter().find_map(|peer| peer.source.filter(is_global)),
@@ -62,7 +68,8 @@ impl RoutedRunner {
             vips: vips.clone(),
             me: source.or(addresses.own_address()),
             addresses,
-            announcer: Announcer::open(&settings.announcer, vips, &shared.sessions)?,
+            announcer: Announcer::open(&settings.announcer, Owner::Group(vips[0]), vips, &shared.sessions)?,
+            sockets: LocalSockets::on(runtime::Handle::current()),
             journal: Journal::new(vips, wiring.transitions.clone()),
             wiring,
             refusal: None,
@@ -83,15 +90,14 @@ impl RoutedRunner {
                 self.read(mail);
             }
             // A node may get its first address after vipd has started.
-            let lacks_address = self.me.is_none() && self.wiring.store.is_some();
-            if lacks_address && deadline <= boot_time() && self.addresses.review().is_ok() {
+            self.addresses.review();
+            if self.me.is_none() && self.wiring.store.is_some() && deadline <= boot_time() {
                 self.me = self.addresses.own_address();
                 self.introduce();
             }
             self.handle(Event::Reachable(self.announcer.is_heard()));
             self.handle(Event::Timeout);
-            // Leftovers are forgotten at the first try, so the links are read again.
-            if self.unreleased && self.addresses.review().is_ok() {
+            if self.unreleased {
                 self.release();
             }
         }
@@ -105,12 +111,14 @@ impl RoutedRunner {
             drop(self.announcer)
         }
         drop((self.wiring, self.journal));
+        self.sockets.wait();
         self.stoppers.into_iter().for_each(|reply| _ = reply.send(handover));
         Ok(())
     }
 
     fn release(&mut self) {
         self.unreleased = !self.journal.attempt("remove", self.addresses.release());
+        self.sockets.close(self.addresses.absent());
     }
 
     fn introduce(&mut self) {
@@ -168,15 +176,14 @@ impl RoutedRunner {
             }
             Action::Announce => {
                 let outcome = self.announcer.announce(self.addresses.link().map_or(0, |(index, _)| index));
+                self.announcer.complete();
                 return (!self.insist("announce", outcome)).then_some(Event::Held(false));
             }
-            Action::Withdraw => _ = self.journal.attempt("withdraw", self.announcer.withdraw()),
-            Action::Release => {
-                self.release();
-                if let Err(error) = link::reset_connections(&self.vips) {
-                    debug!("cannot close local sockets that use the VIP: {error}");
-                }
+            Action::Withdraw => {
+                self.journal.attempt("withdraw", self.announcer.withdraw());
+                self.announcer.complete();
             }
+            Action::Release => self.release(),
             Action::Linger(lifetime) => _ = self.journal.attempt("extend the life of", self.addresses.hold(lifetime)),
             Action::Write(write) => self.wiring.store.iter().for_each(|store| store.write(write)),
             Action::Tell(Change::Gained(_)) if self.refusal.is_some() => {}

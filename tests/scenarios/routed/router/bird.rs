@@ -32,10 +32,11 @@ impl Bird {
                     neighbour.multihop_from.map_or("direct;".into(), |own| format!("multihop; source address {own};")),
                 ),
                 neighbour.bfd.then(|| "bfd on;".into()),
+                neighbour.tuned.then(|| "passive; error wait time 1, 2;".into()),
             ];
             config += &format!(
                 "protocol bgp node{number} {{
-                   local as {ROUTER_AS}; neighbor {address} as {asn}; passive; error wait time 1, 2; {}
+                   local as {ROUTER_AS}; neighbor {address} as {asn}; {}
                    ipv4 {{ import all; export where source = RTS_STATIC; extended next hop {}; }};
                    ipv6 {{ import all; export none; }};
                  }}\n",

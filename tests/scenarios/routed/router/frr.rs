@@ -52,7 +52,7 @@ impl Make for Frr {
             let kind = if neighbour.unnumbered.is_some() { "interface " } else { "" };
             let options = [
                 Some(format!("{kind}remote-as {}", neighbour.asn)),
-                Some("passive".into()),
+                neighbour.tuned.then(|| "passive".into()),
                 neighbour.address.is_ipv6().then(|| "capability extended-nexthop".into()),
                 neighbour.password.map(|password| format!("password {password}")),
                 neighbour.multihop_from.map(|_| "ebgp-multihop 8".into()),

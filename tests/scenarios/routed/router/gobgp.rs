@@ -20,7 +20,7 @@ impl Make for GoBgp {
                     "peer-as": neighbour.asn,
                     "auth-password": neighbour.password.unwrap_or_default(),
                 },
-                "transport": {"config": {"passive-mode": true}},
+                "transport": {"config": {"passive-mode": neighbour.tuned}},
                 "ebgp-multihop": {"config": {"enabled": neighbour.multihop_from.is_some(), "multihop-ttl": 8}},
                 "graceful-restart": {"config": {"enabled": true, "helper-only": true}},
                 "afi-safis": [family("ipv4-unicast"), family("ipv6-unicast")],

@@ -27,7 +27,7 @@ pub trait Make: Sync {
 
 pub use {bird::Bird, frr::Frr, gobgp::GoBgp};
 
-/// The router's side of a session. It always waits to be dialled, and enables both families.
+/// The router's side of a session. It enables both families, and leaves its timers at their defaults.
 #[derive(Clone)]
 pub struct Neighbour {
     pub address: IpAddr,
@@ -38,11 +38,14 @@ pub struct Neighbour {
     /// The router's own address, for a session of more than one hop.
     pub multihop_from: Option<IpAddr>,
     pub bfd: bool,
+    /// The router only waits to be dialled. BIRD also accepts the node again soon after a timer has expired, where by
+    /// default it waits for a minute. This is only for tests that let a timer expire.
+    pub tuned: bool,
 }
 
 impl Neighbour {
     pub fn at(address: IpAddr) -> Self {
-        Self { address, unnumbered: None, asn: NODE_AS, password: None, multihop_from: None, bfd: false }
+        Self { address, unnumbered: None, asn: NODE_AS, password: None, multihop_from: None, bfd: false, tuned: false }
     }
 }
 
