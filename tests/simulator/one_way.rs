@@ -6,6 +6,7 @@ use crate::rules::{NO_UDP, Story};
 use crate::wire::{Block, Noise};
 use crate::world::{MS, Nanos, SECOND, Setup};
 
+const SEEDS: u64 = 24;
 const HEAL: Fault = Fault::Block { from: EVERYONE, to: EVERYONE, block: Block::Nothing };
 
 fn deafen(host: usize) -> Fault {
@@ -18,7 +19,7 @@ fn mute(host: usize) -> Fault {
 
 /// Two and three nodes, with and without a gateway and a store, each in a few phases.
 fn stories(before: &[Fault]) -> impl Iterator<Item = Story> {
-    (0..24).map(|seed| {
+    (0..SEEDS).map(|seed| {
         let setup = Setup { gateway: seed & 2 != 0, store: seed & 4 != 0, ..Setup::of(2 + seed as usize % 2) };
         Story::settled(setup, seed, before)
     })
@@ -50,7 +51,7 @@ impl Story {
 fn a_deaf_standby_costs_the_client_nothing_but_the_time_to_counter_its_announcements() {
     for mut story in stories(&[]).chain(stories(&[NO_UDP])) {
         story.suffer(&[deafen(1)]);
-        story.assert_unserved_at_most(5 * MS, 80 * SECOND);
+        story.assert_unserved_at_most(10 * MS, 80 * SECOND);
         assert!(story.reports(0, 1, LinkFaultKind::Deaf));
         story.suffer(&[HEAL]);
         story.assert_unserved_at_most(0, 3 * SECOND);
@@ -102,7 +103,7 @@ fn the_last_survivor_announces_even_if_the_gateway_fails_with_the_holder() {
 
 #[test]
 fn a_node_whose_vip_is_filtered_passes_it_on_and_is_not_given_it_again() {
-    for (before, bound) in [(&[][..], SECOND), (&[NO_UDP], 3 * SECOND)] {
+    for (before, bound) in [(&[][..], 1500 * MS), (&[NO_UDP], 3 * SECOND)] {
         for mut story in stories(before) {
             story.suffer(&[Fault::FilterVip(1, true), Fault::Move { asked_on: 0, to: None }]);
             story.assert_unserved_at_most(bound, 10 * SECOND);

@@ -134,6 +134,10 @@ impl Holder {
                 }
                 true
             }
+            // A deaf node may reach the store over another link, but clients cannot reach it.
+            Standing::Peer(owner) if cx.peers.get(owner).is_some_and(|it| it.is_live(now) && it.is_deaf_holder()) => {
+                return None;
+            }
             Standing::Peer(owner) => cx.denies_holding(owner),
             Standing::Foreign => false,
         };

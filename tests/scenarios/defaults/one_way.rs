@@ -54,10 +54,11 @@ fn assert_keeps_serving(lab: &Lab, vip: IpAddr, node: &Host) {
 fn a_standby_that_receives_nothing_does_not_take_the_clients_from_the_holder() {
     in_each_lab(|lab, vip, a, b| {
         deafen(lab, b);
-        wait_until("b has the VIP too", || b.has_address(vip));
+        b.daemon().wait_for_log("holding");
+        lab.assert_clients_reach(a);
+        assert_keeps_serving(lab, vip, a);
         a.wait_for_status("hears no other node");
         b.wait_for_status("b hears no other node");
-        assert_keeps_serving(lab, vip, a);
 
         lab.heal();
         wait_until("b lets go", || !b.has_address(vip));
@@ -71,8 +72,8 @@ fn a_holder_that_receives_nothing_is_replaced() {
     in_each_lab(|lab, vip, a, _| {
         deafen(lab, a);
         let successor = wait_for_server_other_than(lab, vip, a);
-        successor.daemon().wait_for_log("hears no other node");
         assert_keeps_serving(lab, vip, &successor);
+        successor.daemon().wait_for_log("hears no other node");
 
         lab.heal();
         let holders = || lab.nodes().into_iter().filter(|node| node.has_address(vip)).collect::<Vec<_>>();
