@@ -4,6 +4,7 @@
 //! `supervisor` keeps one `seat` for each group, and a seat either acts or waits as a `spare`. What belongs to no
 //! group is one of the `parts`.
 
+mod added_vips;
 mod agreement;
 pub mod balancer;
 pub mod control;

@@ -18,7 +18,7 @@ use super::parts::Parts;
 use super::running::{Drains, Roster};
 use super::seat::{Host, Seat};
 use super::spare::{self, Claim, Turn};
-use super::{Task, control, overlap, services, systemd};
+use super::{Task, added_vips, control, overlap, services, systemd};
 use crate::config::{Group, Loaded, Mistake, Name, Settings, Sources};
 use crate::health;
 use crate::link::Table;
@@ -265,9 +265,11 @@ impl Supervisor {
     async fn vet(&self, read: Result<Loaded, Mistake>) -> Result<(Loaded, ReservedThreads), String> {
         let loaded = read.map_err(one_line)?;
         let own: Vec<IpAddr> = self.seats.keys().copied().collect();
+        let running: Vec<_> = self.seats.values().map(Seat::running).collect();
         for group in loaded.settings.groups.iter().filter(|group| !self.settings.groups.contains(group)) {
             group::verify(group).await.map_err(one_line)?;
             overlap::refuse(group, &own).await.map_err(one_line)?;
+            added_vips::refuse_if_in_use(group, &running).await.map_err(one_line)?;
         }
         loaded.settings.services.iter().try_for_each(services::verify).map_err(one_line)?;
         let threads = ReservedThreads::new(self.threads_needed(&loaded.settings)).map_err(|error| {

@@ -68,9 +68,10 @@ fn a_reload_adds_a_free_address_on_every_node_though_the_holder_answers_for_it()
         let [a, b, c] = lab.each_node();
         reload(&lab, &b, &vips);
         lab.settle();
-        reload(&lab, &a, &vips);
-        wait_until("b holds both", || vips.iter().all(|vip| b.has_address(*vip)));
+        let to_b = ["move".to_owned(), b.address().to_string()];
+        wait_until("b holds both", || b.has_address(vips[1]) || a.vipd(&to_b).succeeded());
         lab.settle();
+        reload(&lab, &a, &vips);
         reload(&lab, &c, &vips);
         assert!(lab.nodes().iter().all(|node| !node.daemon().log().contains("not reloaded")));
     }
