@@ -133,12 +133,14 @@ struct NodeAddress {
     address: String,
 }
 
+/// A kubelet without `--node-ip` reports the first address of its link. Linux lists the newest IPv6 address first, so
+/// that may be one that the node only holds for a Service.
 fn addresses_of(node: Object<Node>) -> Vec<Owned> {
     let mut owned: Vec<Owned> = Vec::new();
     for listed in node.body.status.addresses.iter().take(MAX_ADDRESSES) {
         let Ok(address) = listed.address.parse::<IpAddr>() else { continue };
-        let is_first = !owned.iter().any(|it| it.owner == Owner::Node && it.address.is_ipv6() == address.is_ipv6());
-        let owner = if listed.r#type == "InternalIP" && is_first { Owner::Node } else { Owner::NodeAlias };
+        let is_first_ipv4 = address.is_ipv4() && !owned.iter().any(|it| it.owner == Owner::Node);
+        let owner = if listed.r#type == "InternalIP" && is_first_ipv4 { Owner::Node } else { Owner::NodeAlias };
         owned.push(Owned { address, owner });
     }
     owned
@@ -151,4 +153,25 @@ fn api_servers_of(endpoints: Object<Value>) -> Vec<Owned> {
 fn vips_of(lease: Object<Nothing>) -> Vec<Owned> {
     let vips = lease.metadata.annotations.get(GROUP_VIPS).into_iter().flat_map(|list| list.split(','));
     Owner::Group.of(vips.filter_map(|vip| vip.parse().ok()).take(MAX_ADDRESSES)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_nodes_first_internal_ipv4_address_is_sure_to_be_its_own() {
+        let listed = [
+            ("InternalIP", "2001:db8::64", Owner::NodeAlias),
+            ("ExternalIP", "203.0.113.1", Owner::NodeAlias),
+            ("InternalIP", "192.0.2.11", Owner::Node),
+            ("InternalIP", "192.0.2.100", Owner::NodeAlias),
+        ];
+        let addresses = listed.map(|(kind, address, _)| json!({ "type": kind, "address": address }));
+        let node = serde_json::from_value(json!({ "metadata": {}, "status": { "addresses": addresses } })).unwrap();
+        let expected = listed.map(|(_, address, owner)| Owned { address: address.parse().unwrap(), owner });
+        assert_eq!(addresses_of(node), expected);
+    }
 }

@@ -17,7 +17,7 @@ const IPVS_MODE: &str = "IpvsMode";
 pub enum Owner {
     /// A group in the settings or in this cluster, or `--services-reserved`. A Service may ask to share its VIP.
     Group,
-    /// A Node, for which it is the first InternalIP of its family.
+    /// A Node, for which it is the first IPv4 InternalIP.
     Node,
     Gateway,
     BgpPeer,
@@ -155,6 +155,8 @@ impl Catalogue {
             let allows = match owner {
                 Owner::Group => asks,
                 Owner::GroupOnLink => asks && has_it,
+                // A status without ports was written by another controller, such as k3s's ServiceLB.
+                Owner::NodeAlias if !service.status_has_ports => false,
                 Owner::NodeAlias | Owner::ApiUrl => has_it && (asks || self.is_in_pools(key, address)),
                 Owner::Node | Owner::Gateway | Owner::BgpPeer | Owner::ApiServer | Owner::Subnet => false,
             };

@@ -32,6 +32,19 @@ fn a_status_that_lists_the_nodes_is_never_announced_even_before_the_leader_write
 }
 
 #[test]
+fn a_nodes_address_in_another_controllers_status_is_refused_even_if_a_pool_covers_it_or_it_is_asked_for() {
+    for (words, request, shown) in [(POOL, json!({}), "192.0.2.1"), ("", asking("192.0.2.5"), "AddressInUse")] {
+        let mut cluster = Cluster::new(words);
+        cluster.own(Owner::NodeAlias, "192.0.2.5");
+        cluster.write("x/a", request);
+        cluster.write("x/a", listing(&["192.0.2.5"]));
+        assert_eq!(cluster.catalogue.updates(), [], "{words}");
+        cluster.settle();
+        assert_eq!(cluster.shows("x/a"), shown);
+    }
+}
+
+#[test]
 fn a_service_keeps_an_address_that_a_kubelet_lists_too_but_not_one_that_a_node_goes_by() {
     let mut cluster = Cluster::new(POOL);
     cluster.apply("x/a", json!({}));
