@@ -10,6 +10,8 @@ use super::yaml::{self, Node, Value};
 
 const GROUPS: &str = "groups";
 const MAX_GROUPS: usize = 256;
+/// Far above the limit on pools. It only stops aliases from multiplying them before they are counted.
+const MAX_POOL_ITEMS: usize = 1 << 16;
 
 #[derive(Clone, Debug, Default)]
 pub struct File {
@@ -114,7 +116,9 @@ impl Reader {
         };
         let origin = Origin::File { path: self.path.clone(), line: node.line };
         if *key == keys::POOL {
-            return Ok(Entry::new(key, self.pools(node, "")?.iter().map(String::as_str), origin));
+            let mut pools = Vec::new();
+            self.add_pools(node, "", &mut pools)?;
+            return Ok(Entry::new(key, pools.iter().map(String::as_str), origin));
         }
         let texts = nodes.iter().map(|item| match &item.value {
             Value::Null => Ok(""),
@@ -135,27 +139,32 @@ impl Reader {
         Ok(entry)
     }
 
-    /// Spells `team-a: [192.0.2.16/28]` as the flag would: `team-a=192.0.2.16/28`.
-    fn pools(&self, node: &Node, prefix: &str) -> Result<Vec<String>, Mistake> {
-        let pools: Result<Vec<_>, _> = match &node.value {
-            Value::Null => Ok(Vec::new()),
+    /// Adds the node's pools. It spells `team-a: [192.0.2.16/28]` as the flag would: `team-a=192.0.2.16/28`.
+    fn add_pools(&self, node: &Node, prefix: &str, pools: &mut Vec<String>) -> Result<(), Mistake> {
+        match &node.value {
+            Value::Null => Ok(()),
             Value::Text(text) => {
                 let text = Vec::from_iter(text.split('-').map(str::trim)).join("-");
                 let items = Entry::new(&keys::POOL, [text.as_str()], Origin::Default).items;
-                return Ok(items.iter().map(|item| format!("{prefix}{item}")).collect());
+                if pools.len() + items.len() > MAX_POOL_ITEMS {
+                    return Err(self
+                        .mistake(node, "too many pools")
+                        .note("Write neighbouring addresses as one range."));
+                }
+                pools.extend(items.iter().map(|item| format!("{prefix}{item}")));
+                Ok(())
             }
-            Value::List(nodes) => nodes.iter().map(|node| self.pools(node, prefix)).collect(),
+            Value::List(nodes) => nodes.iter().try_for_each(|node| self.add_pools(node, prefix, pools)),
             // Each pool gets a copy of its namespace's name.
             Value::Map(pairs) if pairs.iter().any(|(namespace, _)| namespace.len() > 63) => Err(self
                 .mistake(node, "a pool's namespace is too long")
                 .note("A namespace has up to 63 lower-case letters, digits and inner dashes.")),
             Value::Map(pairs) if prefix.is_empty() => {
-                pairs.iter().map(|(namespace, node)| self.pools(node, &format!("{namespace}="))).collect()
+                pairs.iter().try_for_each(|(namespace, node)| self.add_pools(node, &format!("{namespace}="), pools))
             }
             Value::Map(_) => Err(self
                 .mistake(node, "a namespace's pool takes a value or a list of values")
                 .note("Write `team-a: [192.0.2.16/28, 192.0.2.40-192.0.2.49]`")),
-        };
-        Ok(pools?.concat())
+        }
     }
 }

@@ -129,11 +129,12 @@ fn runs_without_a_group(values: &Values) -> Result<bool, Mistake> {
 
 fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> Result<Settings, Mistake> {
     let host_name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
-    let keys = values.list(&KEY_FILE, |path| read::key(path.as_ref()))?;
-    if keys.len() > 2 {
-        return Err(Mistake::new(format!("{} names {} keys", values.spelling(&KEY_FILE), keys.len()))
+    let key_count = values.list(&KEY_FILE, parse::path)?.len();
+    if key_count > 2 {
+        return Err(Mistake::new(format!("{} names {key_count} keys", values.spelling(&KEY_FILE)))
             .note("Give one, or two during a rotation: the first signs, and both are accepted."));
     }
+    let keys = values.list(&KEY_FILE, |path| read::key(path.as_ref()))?;
     let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
     let levels = [
         ("error", Level::ERROR),

@@ -321,6 +321,8 @@ fn a_small_file_that_would_need_much_memory_is_refused() {
     assert_refused(inherited(format!("on-change: {}", "a ".repeat(8000))), "8000 words");
     assert_refused(inherited(format!("kubeconfig: [{}]", "a,".repeat(1000))), "has 1000 values");
     assert_refused(inherited(format!("pool: {{{}: [a]}}", "n".repeat(1000))), "namespace is too long");
+    assert_refused(inherited(format!("pool: [&a {}, *a]", "a ".repeat(50_000))), "too many pools");
+    assert_refused(inherited(format!("key-file: [{}]", "/dev/zero,".repeat(3000))), "names 3000 keys");
     assert_refused(
         load(&format!("--vip 192.0.2.10 --on-change {}", "a".repeat(20_000))),
         "--on-change has 20000 bytes",
