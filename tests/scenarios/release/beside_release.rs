@@ -146,6 +146,29 @@ fn the_builds_elect_together_with_a_key_and_a_quorum() {
 mod on_etcd {
     use super::*;
 
+    /// The release expects a holder to write at each renewal, and this build does not.
+    #[test]
+    fn the_release_leaves_a_required_lease_alone_until_its_holder_is_gone() {
+        let lab = Lab::with_nodes(["a", "b"]).build();
+        let [a, b] = lab.each_node();
+        let etcd = Etcd::start(std::slice::from_ref(lab.router()), &[]);
+        let times = "--lease-duration=4s --lease-renew-deadline=3s --lease-renew-interval=500ms";
+        let flags = format!("--vip {VIP} --require=lease {times} {}", etcd.vipd_flags().join(" "));
+        let leader = || etcd.candidates(lab.router(), "vipd/192.0.2.100", &[]);
+        // Only etcd can then keep the two from both holding the VIP.
+        lab.partition([&a], [&b]);
+        Current.start(&a, &flags);
+        lab.wait_until_held_by(&a);
+        Released.start(&b, &flags).wait_for_log("the store answers");
+        // The Lease lasts for the renew deadline and 6 s.
+        lab.assert_holder_stays_for(&a, secs(11));
+        assert_eq!(leader(), Some(vec!["a".to_owned()]));
+
+        a.power_off();
+        lab.wait_until_held_by(&b);
+        lab.assert_never_two_answerers();
+    }
+
     #[test]
     fn the_builds_elect_together() {
         let lab = Lab::with_nodes(["a", "b", "c"]).build();
