@@ -191,6 +191,20 @@ fn a_node_announces_once_ready_and_withdraws_after_two_failed_checks() {
 }
 
 #[test]
+fn the_winner_among_nodes_that_all_announced_is_told_once() {
+    let told = |node: &Node| node.done.iter().filter(|done| **done == Action::Tell(Change::RivalYielded)).count();
+    let mut cluster = Cluster::running(true, Store::Away);
+    cluster.expect_after(1, &[0, 1, 2]);
+    cluster.store = Store::Answers;
+    cluster.expect_after(10, &[0]);
+    assert_eq!(cluster.nodes.each_ref().map(told), [1, 0, 0]);
+
+    let mut cluster = Cluster::running(true, Store::Answers);
+    cluster.expect_after(10, &[0]);
+    assert_eq!(cluster.nodes.each_ref().map(told), [0, 0, 0]);
+}
+
+#[test]
 fn a_stalled_etcd_withdraws_nobody() {
     for (elect, announcers) in [(false, &[0, 1, 2][..]), (true, &[0])] {
         let mut cluster = Cluster::running(elect, Store::Answers);
