@@ -131,6 +131,8 @@ fn local_sockets_close_with_their_address(cluster: &Cluster, _: &Router) {
 fn the_manager_checks_its_server_and_removes_kube_vips_leftovers(cluster: &Cluster, _: &Router) {
     let a = cluster.lab.node("a");
     cluster.add_local_service("elsewhere", LEFT_OVER);
+    let status = json!({ "status": { "loadBalancer": { "ingress": [{ "ip": LEFT_OVER }] } } });
+    cluster.insist("PATCH", &format!("{SERVICES}/elsewhere/status"), &status);
     a.ip(&format!("address add {LEFT_OVER}/32 dev lo scope host preferred_lft 0"));
     let settings = format!(
         "cp_enable=true svc_enable=true vip_routingtable=true address={GROUP} k8s_config_file=vip.conf \
