@@ -168,6 +168,9 @@ impl Plan {
                 temporarily(Fault::StopAlone(host), restart)
             }
             Trouble::Restart => temporarily(Fault::Stop(host), restart),
+            Trouble::Stall if self.random.percent(10) => {
+                vec![(at, Fault::Stall(host)), (at, Fault::DeleteVip(host)), (until, Fault::Unstall(host))]
+            }
             Trouble::Stall => temporarily(Fault::Stall(host), Fault::Unstall(host)),
             Trouble::Ambush => {
                 let bait = self.random.pick(&[Fault::Move { asked_on: host, to: None }, Fault::Carrier(host, false)]);
