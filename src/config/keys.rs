@@ -307,6 +307,10 @@ sections! {
             "Which Services have a Lease of their own in kube-vip. vipd holds those while a kube-vip contends for them";
         KUBE_VIP_HOST_ANNOTATION = switch("kube-vip-host-annotation"),
             "Name each Service's node in its annotation kube-vip.io/vipHost";
+        KUBE_VIP_SERVICE_LABELS = switch("kube-vip-service-labels"),
+            "Label this Node with service-provided.kube-vip.io/NAME.NAMESPACE for each Service that it announces";
+        KUBE_VIP_UNREADY_ENDPOINTS = switch("kube-vip-unready-endpoints"),
+            "With --services-need-endpoints, an endpoint that is not ready is enough for externalTrafficPolicy Cluster";
     }
     "Daemon", Process {
         CONFIG = one("config", "FILE"),

@@ -11,7 +11,7 @@ pub use api::{Api, ApiError, Target, escape, resource_version, within};
 pub use credential::{Credential, Credentials};
 pub use endpoints::{ENDPOINTS, endpoints_of};
 pub use mirror::{Change, Key, List, Metadata, Mirror, Object};
-pub use node::annotations;
+pub use node::{annotations, label_value};
 pub use servers::{Addresses, ControlPlane, Discovered, discover, targets};
 
 /// The label on a group's Lease, by which the Services of any vipd in the cluster find it.

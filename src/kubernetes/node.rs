@@ -1,7 +1,7 @@
-//! Reads this node's annotations, for settings that must be known before any store is running.
+//! A Node's metadata: the annotations that hold settings, which are read before any store runs, and labels' values.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use tokio::time::timeout;
@@ -31,4 +31,20 @@ pub async fn annotations(access: &KubeAccess, node_name: &str) -> Result<BTreeMa
         }
     }
     Err(failures.join("; "))
+}
+
+/// A label's value cannot hold a colon.
+pub fn label_value(address: IpAddr) -> String {
+    match address {
+        IpAddr::V4(v4) => v4.to_string(),
+        IpAddr::V6(v6) => format!("{:032x}", v6.to_bits()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_ipv6_address_is_written_as_32_hex_digits() {
+        assert_eq!(super::label_value("64:ff9b::a".parse().unwrap()), "0064ff9b00000000000000000000000a");
+    }
 }

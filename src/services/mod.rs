@@ -14,6 +14,7 @@ mod connection;
 mod ignored;
 mod journal;
 mod keeper;
+mod labels;
 mod lease;
 mod owned;
 mod report;
@@ -77,6 +78,9 @@ pub fn start(
     tasks.spawn(watches::run(shared.clone()).in_current_span());
     tasks.spawn(keeper::run(shared.clone()).in_current_span());
     tasks.spawn(writer::run(shared.clone(), placed).in_current_span());
+    if settings.labels_node {
+        tasks.spawn(labels::keep(shared.clone()).in_current_span());
+    }
     ServicesHandle { shared, placements, tasks }
 }
 
@@ -100,6 +104,11 @@ impl ServicesHandle {
         }
     }
 
+    /// The addresses that this node announces. Only the Node's labels need them.
+    pub fn set_held(&self, held: Vec<IpAddr>) {
+        self.shared.held.send_replace(held);
+    }
+
     /// This node and its peers may run API servers.
     pub fn set_addresses(&self, own: &[IpAddr], peers: &[IpAddr]) {
         self.shared.addresses.send_replace(Addresses { vips: Vec::new(), own: own.to_vec(), peers: peers.to_vec() });
@@ -118,6 +127,6 @@ impl ServicesHandle {
     /// Releases the Leases that no other vipd will carry on with. Call it once the addresses are gone from this node.
     pub async fn stop(mut self) {
         self.tasks.shutdown().await;
-        keeper::resign(&self.shared).await;
+        tokio::join!(keeper::resign(&self.shared), labels::remove(&self.shared));
     }
 }

@@ -44,6 +44,7 @@ pub enum Part {
     Leases(usize),
     Keeper,
     Writer,
+    Labels,
 }
 
 pub struct Shared {
@@ -55,6 +56,8 @@ pub struct Shared {
     pub local_network: watch::Receiver<Option<LocalNetwork>>,
     /// The catalogue knows of every group that has a holder on this node's links.
     pub has_listened: watch::Sender<bool>,
+    /// The addresses that this node announces, if it labels its Node.
+    pub held: watch::Sender<Vec<IpAddr>>,
     pub leading: watch::Sender<bool>,
     pub sight: watch::Sender<Sight>,
     /// The writer counts up the first to have the Services listed again, and the second follows when they have been.
@@ -92,6 +95,7 @@ impl Shared {
             addresses: watch::Sender::default(),
             local_network,
             has_listened: watch::Sender::new(false),
+            held: watch::Sender::default(),
             leading: watch::Sender::new(false),
             sight: watch::Sender::new(Sight::Missing),
             lists_asked: watch::Sender::new(0),

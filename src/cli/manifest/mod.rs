@@ -135,7 +135,7 @@ impl ForKubernetes {
         let name = self.instance.as_deref().unwrap_or(default_name);
         let account = rbac::Account { name, namespace: &self.namespace };
         let for_services = launch.services().map(|services| account.services_roles(services));
-        Ok(account.render(&leases, launch.labels_node()) + &for_services.unwrap_or_default())
+        Ok(account.render(&leases, launch.labels_node(), launch.services()) + &for_services.unwrap_or_default())
     }
 }
 

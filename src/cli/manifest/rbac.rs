@@ -56,16 +56,21 @@ subjects: {subjects}
         roles.collect()
     }
 
-    pub fn render(&self, leases: &[LeaseName], labels_node: bool) -> String {
+    pub fn render(&self, leases: &[LeaseName], labels_node: bool, services: Option<&Services>) -> String {
         let (account, namespace, subjects) = (yaml(self.name), yaml(self.namespace), self.subjects());
         let (lease_roles, role) = (self.lease_roles("lease", leases), self.role("discovery"));
-        let node_verbs = if labels_node { "list, watch, patch" } else { "list, watch" };
-        let (node_rule, node_purpose) = match leases {
-            [] => (String::new(), ""),
-            _ => (
-                format!("  - apiGroups: [\"\"]\n    resources: [nodes]\n    verbs: [{node_verbs}]\n"),
-                ", and to know whether this is the only control-plane node",
-            ),
+        let labels_for_services = services.is_some_and(|services| services.labels_node);
+        let node_verbs = if labels_node || labels_for_services { "list, watch, patch" } else { "list, watch" };
+        let node_purpose = match leases {
+            [_, ..] => ", and to know whether this is the only control-plane node",
+            [] if labels_for_services => ", and to label the Nodes",
+            // The Services' own role is then bound in one namespace, and so does not cover Nodes.
+            [] if services.is_some_and(|services| services.namespace.is_some()) => ", and the Nodes' addresses",
+            [] => "",
+        };
+        let node_rule = match node_purpose {
+            "" => String::new(),
+            _ => format!("  - apiGroups: [\"\"]\n    resources: [nodes]\n    verbs: [{node_verbs}]\n"),
         };
         format!(
             r#"apiVersion: v1

@@ -11,10 +11,11 @@ impl Translator<'_> {
     pub(super) fn services(&mut self) -> Result<(), Mistake> {
         let given = self.given;
         let on = |is_on: bool| is_on.then_some("true");
-        // kube-vip heeds no label on the Node, and waits for an endpoint.
-        for key in [&SERVICES, &SERVICES_ON_EXCLUDED_NODES, &SERVICES_NEED_ENDPOINTS] {
+        // kube-vip heeds no label on the Node, and waits for an endpoint, ready or not.
+        for key in [&SERVICES, &SERVICES_ON_EXCLUDED_NODES, &SERVICES_NEED_ENDPOINTS, &KUBE_VIP_UNREADY_ENDPOINTS] {
             self.set(key, "svc_enable", ["true"]);
         }
+        self.set(&KUBE_VIP_SERVICE_LABELS, "enable_node_labeling", on(given.is_on("enable_node_labeling")?));
         self.classes()?;
         self.copy(&SERVICES_NAMESPACE, "svc_namespace");
         self.copy(&SERVICES_INTERFACE, "vip_servicesinterface");

@@ -113,7 +113,7 @@ pub static TABLE: &[(&str, &[Row])] = &[
         value("vip_renewdeadline --leaseRenewDuration", Unread("renewDeadline"), Honoured("`--lease-renew-deadline`")),
         value("vip_retryperiod --leaseRetry", Unread("retryPeriod"), Honoured("`--lease-renew-interval`")),
         value("vip_leaseannotations", Read("leaseAnnotations"), Ignored("kube-vip never writes them either")),
-        switch("enable_node_labeling --enableNodeLabeling", Read("enableNodeLabeling"), Honoured("`--label-node`")),
+        switch("enable_node_labeling --enableNodeLabeling", Read("enableNodeLabeling"), Honoured("`--label-node`, and with Services `--kube-vip-service-labels`")),
     ]),
     ("etcd", &[
         value("--etcdEndpoints", Unread("etcd.endpoints"), Honoured("`--etcd`")),
@@ -183,7 +183,7 @@ pub static TABLE: &[(&str, &[Row])] = &[
     ]),
     ("Services", &[
         switch("svc_enable --services", Read("enableServices"),
-            Honoured("[`--services`](services.md), `--services-need-endpoints` and `--services-on-excluded-nodes`")),
+            Honoured("[`--services`](services.md), `--services-need-endpoints`, `--kube-vip-unready-endpoints` and `--services-on-excluded-nodes`")),
         switch("svc_election --servicesElection",
             Read("enableServicesElection"), Honoured("`--kube-vip-service-election all`, with ARP")),
         value("svc_leasename --servicesLeaseName",

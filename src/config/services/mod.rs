@@ -38,6 +38,10 @@ pub struct Services {
     pub writes_status: bool,
     /// A Service with no serving endpoint is not announced, whatever its traffic policy.
     pub need_endpoints: bool,
+    /// With `need_endpoints`, a `Cluster` Service is announced even if none of its endpoints serves.
+    pub counts_unready_endpoints: bool,
+    /// Label the Node with the Services that it announces, as kube-vip does.
+    pub labels_node: bool,
     pub on_excluded_nodes: bool,
     pub filter_ports: bool,
     pub kube_vip: BesideKubeVip,
@@ -123,6 +127,8 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         realm: values.optional(&SERVICES_REALM, parse::word(253))?,
         writes_status,
         need_endpoints: values.switch(&SERVICES_NEED_ENDPOINTS)?,
+        counts_unready_endpoints: values.switch(&KUBE_VIP_UNREADY_ENDPOINTS)?,
+        labels_node: values.switch(&KUBE_VIP_SERVICE_LABELS)?,
         on_excluded_nodes: values.get_or(&SERVICES_ON_EXCLUDED_NODES, Some(&on_excluded_nodes), parse::boolean)?,
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },

@@ -1,17 +1,21 @@
 //! The Services' task on the main thread. It waits for this instance's turn, and owns the catalogue.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::{MissedTickBehavior, interval};
 
 use super::Plan;
 use super::local_network::LocalNetworkWatcher;
 use super::thread::Mail;
 use crate::daemon::control::ServicesTurn;
 use crate::daemon::group::Mailbox;
-use crate::election::shares::NodeName;
+use crate::election::shares::{NodeName, Place};
 use crate::services::{self, Report, ServicesHandle, Update};
+
+const REVIEW_LABELS_EVERY: Duration = Duration::from_secs(1);
 
 pub enum Order {
     Apply(Box<Plan>),
@@ -67,8 +71,16 @@ pub async fn run(
     mailbox.post(Mail::Plan(Box::new(plan.clone())));
     let catalogue = Some(follow(&plan, Vec::new(), &network, &mailbox));
     let mut steward = Steward { plan, network, mailbox, turn, catalogue, legacy: Legacy::default() };
-    while let Some(order) = inbox.recv().await.filter(|order| !matches!(order, Order::Finish)) {
-        steward.obey(order).await;
+    let mut label_review = interval(REVIEW_LABELS_EVERY);
+    label_review.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            order = inbox.recv() => match order {
+                None | Some(Order::Finish) => break,
+                Some(order) => steward.obey(order).await,
+            },
+            _ = label_review.tick(), if steward.plan.settings.labels_node => steward.report_held().await,
+        }
     }
     steward.turn.pass_on(&steward.legacy).await;
 }
@@ -107,6 +119,13 @@ impl Steward {
             Order::Placed(places) => places.into_iter().for_each(|(address, node)| catalogue.placed(address, node)),
             Order::Company { own, peers } => catalogue.set_addresses(&[own], &peers),
         }
+    }
+
+    async fn report_held(&self) {
+        let Some(catalogue) = &self.catalogue else { return };
+        let here = Place::On(self.plan.host.node_name.as_str().into());
+        let places = ask(&self.mailbox, |reply| Mail::Snapshot { listed: true, reply }).await.places;
+        catalogue.set_held(places.into_iter().filter(|(_, it)| it.0 == here).map(|(address, _)| address).collect());
     }
 
     async fn apply(&mut self, plan: Plan) {

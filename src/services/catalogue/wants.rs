@@ -47,7 +47,7 @@ impl Catalogue {
     }
 
     /// The Services that are served at an address, in the order in which they came to it.
-    pub(super) fn sharers(&self, address: IpAddr) -> Vec<(&Key, &Service)> {
+    pub fn sharers(&self, address: IpAddr) -> Vec<(&Key, &Service)> {
         let users = self.users_of(address).iter().map(|key| (key, &*self.services[key]));
         let mut sharers: Vec<_> = users.filter(|(key, it)| self.addresses(key, it).contains(&address)).collect();
         sharers.sort_by_key(|(key, service)| (!service.assigned.contains(&address), service.born, *key));
@@ -95,12 +95,16 @@ impl Catalogue {
         let nodes = |terminating| -> BTreeSet<NodeName> {
             endpoints().filter(|it| it.terminating == terminating).filter_map(|it| it.node.clone()).collect()
         };
+        let has_endpoints = || match self.settings.counts_unready_endpoints {
+            true => self.slices_of.contains_key(key),
+            false => endpoints().next().is_some(),
+        };
         match service.local {
             _ if self.endpoints_forbidden => Eligible::AnyNode,
             true => {
                 Eligible::Only(Vec::from_iter(Some(nodes(false)).filter(|it| !it.is_empty()).unwrap_or(nodes(true))))
             }
-            false if service.needs_endpoints && endpoints().next().is_none() => Eligible::Only(Vec::new()),
+            false if service.needs_endpoints && !has_endpoints() => Eligible::Only(Vec::new()),
             false => Eligible::AnyNode,
         }
     }

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::{InUse, escape};
-use crate::kubernetes::{Api, ApiError};
+use crate::kubernetes::{Api, ApiError, label_value};
 
 const LABEL: &str = "kube-vip.io/has-ip";
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -61,20 +61,4 @@ async fn relabel(api: &Api, node_name: &str, value: &str, holds: bool) -> Result
 async fn set_label(api: &Api, node_name: &str, value: Value) -> Result<Value, ApiError> {
     let patch = json!({ "metadata": { "labels": { LABEL: value } } });
     api.write(Method::PATCH, &format!("/api/v1/nodes/{}", escape(node_name)), &patch).await
-}
-
-/// A label's value cannot hold a colon.
-fn label_value(vip: IpAddr) -> String {
-    match vip {
-        IpAddr::V4(v4) => v4.to_string(),
-        IpAddr::V6(v6) => format!("{:032x}", v6.to_bits()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn an_ipv6_address_is_written_as_32_hex_digits() {
-        assert_eq!(super::label_value("64:ff9b::a".parse().unwrap()), "0064ff9b00000000000000000000000a");
-    }
 }

@@ -9,6 +9,7 @@ const ALL_SERVICES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/
 fn start(node: &Host, name: &str) {
     let mut command = Configuration::named(name).command(node, "empty", Some("account"));
     command.env("KUBERNETES_SERVICE_HOST", ipv4(1).to_string()).env("KUBERNETES_SERVICE_PORT", API_PORT.to_string());
+    command.env("enable_node_labeling", "true");
     node.start_daemon(command.envs([("vip_leaseduration", "4"), ("vip_renewdeadline", "3"), ("vip_retryperiod", "1")]));
 }
 
@@ -27,6 +28,7 @@ fn services_are_served_with_kube_vips_settings_role_and_leases() {
     let lab = &cluster.lab;
     let [a, b] = lab.each_node();
     cluster.grant(kube_vips_rules(false));
+    lab.nodes().iter().for_each(|node| cluster.add_node_object(node));
     fs::create_dir(lab.path("empty")).unwrap();
     lab.write("account/token", "vip-token");
     lab.write("account/namespace", "kube-system");
@@ -46,6 +48,12 @@ fn services_are_served_with_kube_vips_settings_role_and_leases() {
     web.serve_on(&a);
     let node = holder(lab, ipv4(110));
     wait_until("it names its node", || web.get()["metadata"]["annotations"]["kube-vip.io/vipHost"] == node.name());
+    let label = |node: &Host| {
+        let mut object = cluster.insist("GET", &format!("/api/v1/nodes/{node}"), &Value::Null);
+        object["metadata"]["labels"]["service-provided.kube-vip.io/web.x"].take()
+    };
+    wait_until("its Node has the label", || label(&node) == "192.0.2.110");
+    assert_eq!(label(&lab.nodes_other_than(&node)[0]), Value::Null);
     egress.wait_for_problem("Unsupported");
     assert_eq!((egress.addresses(), lab.answerers(ipv4(112))), (vec![], vec![]));
     assert_eq!(lease_holder(&cluster, &web.lease()), Value::Null);
@@ -69,6 +77,7 @@ fn services_are_served_with_kube_vips_settings_role_and_leases() {
 
     // Harvester has one Lease for all.
     lab.nodes().iter().for_each(|node| assert!(node.terminate().success()));
+    assert_eq!([label(&a), label(&b)], [Value::Null, Value::Null]);
     give_to_a_ghost(&cluster, ALL_SERVICES, 3600);
     lab.nodes().iter().for_each(|node| start(node, "harvester-services"));
     wait_for_note(&a, "its Lease is kube-vip's");

@@ -326,6 +326,18 @@ fn a_cluster_service_waits_for_an_endpoint_only_if_asked_to() {
 }
 
 #[test]
+fn as_under_kube_vip_an_unready_endpoint_will_do_for_a_cluster_service() {
+    for (more, nodes) in [("", ""), ("KUBE_VIP_UNREADY_ENDPOINTS=true", "any")] {
+        let mut cluster = Cluster::new(&format!("SERVICES_NEED_ENDPOINTS=true {more}"));
+        cluster.apply("x/a", asking("192.0.2.1"));
+        cluster.endpoints("x/a", "!n1");
+        assert_eq!(cluster.nodes_of("192.0.2.1"), nodes);
+        cluster.endpoints("x/a", "");
+        assert_eq!(cluster.nodes_of("192.0.2.1"), "");
+    }
+}
+
+#[test]
 fn the_annotation_that_waives_endpoints_is_read_in_any_case() {
     let mut cluster = Cluster::new("SERVICES_NEED_ENDPOINTS=true");
     cluster.write("x/a", annotated("kube-vip.io/allow-reconcile-without-endpoints", "True"));
