@@ -12,7 +12,7 @@ use tracing::{debug, info, warn};
 
 use super::bfd::{self, Bfd};
 use super::fault::Fault;
-use super::session::{self, Action, Ending, Event, Routes, Session, State};
+use super::session::{self, Action, Ending, Event, Routes, Session, State, Withheld};
 use super::sockets::bfd::Channel;
 use super::sockets::neighbour::Search;
 use super::sockets::tcp::{self, Connection};
@@ -23,6 +23,8 @@ use crate::sys::boot_time as now;
 const READ_SIZE: usize = 16 << 10;
 /// The longest that a stop waits for the router to close its end of the connection.
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
+/// How often the node's addresses are read again while a route has no next hop.
+const SEEK_NEXT_HOP_EVERY: Duration = Duration::from_secs(5);
 
 /// One peer at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,6 +112,8 @@ pub struct Peer {
     /// It starts with the first connection, which settles the addresses, and outlasts the session.
     bfd: Option<(Bfd, Channel)>,
     bfd_trouble: Option<String>,
+    /// `None` unless a route has no next hop.
+    seek_next_hop_at: Option<BootTime>,
     shown: PeerView,
 }
 
@@ -124,7 +128,18 @@ impl Peer {
             bfd_trouble: None,
         };
         desk.papers().view = Some(shown.clone());
-        Self { speaker, settings, desk, session, wire: Wire::Closed, routes: None, bfd: None, bfd_trouble: None, shown }
+        Self {
+            speaker,
+            settings,
+            desk,
+            session,
+            wire: Wire::Closed,
+            routes: None,
+            bfd: None,
+            bfd_trouble: None,
+            seek_next_hop_at: None,
+            shown,
+        }
     }
 
     /// Returns when told to stop. Each turn reads before it looks at the clock, so a stall is not taken for silence.
@@ -149,9 +164,25 @@ impl Peer {
             if self.routes.is_some() {
                 self.tell(Event::Timeout);
             }
+            self.seek_next_hop();
             self.show();
-            self.sleep(self.session.deadline().filter(|_| self.routes.is_some()));
+            let session = self.session.deadline().filter(|_| self.routes.is_some());
+            self.sleep(session.into_iter().chain(self.seek_next_hop_at).min());
         }
+    }
+
+    /// The node may get its address of the other family after the session has opened, as it often does at boot.
+    fn seek_next_hop(&mut self) {
+        if self.seek_next_hop_at.take_if(|at| *at <= now()).is_some()
+            && let Wire::Open(connection) = &self.wire
+            && let Ok(Some(address)) = connection.connected()
+        {
+            self.tell(Event::Readdressed(tcp::local(address, self.settings.link.as_deref())));
+        }
+        let session::View { routes, withheld, .. } = self.session.view();
+        let mut lacking = withheld.into_iter().filter(|it| matches!(it, Withheld::NoNextHop(_)));
+        let is_needed = lacking.any(|it| routes.keys().any(|vip| it.concerns(*vip)));
+        self.seek_next_hop_at = is_needed.then(|| self.seek_next_hop_at.unwrap_or(now() + SEEK_NEXT_HOP_EVERY));
     }
 
     /// Ends the session first, and BFD once the router has closed the connection. BIRD 2.0 takes BFD's AdminDown for

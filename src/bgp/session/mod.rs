@@ -35,6 +35,8 @@ pub enum Event<'a> {
     Timeout,
     /// The answer to [`Action::Connect`].
     Connected(Local),
+    /// The node's addresses on the session's link, read again for a family that had no next hop.
+    Readdressed(Local),
     /// The connection could not be made, or must end.
     Failed(Fault),
     /// Bytes from the router, cut anywhere.
@@ -118,6 +120,8 @@ struct Agreement {
     /// Zero turns both timers off.
     hold_time: Duration,
     export: Export,
+    /// The router's.
+    open: Open,
 }
 
 pub struct Session {
@@ -177,6 +181,10 @@ impl Session {
             }
             (Event::Complete, _) => {
                 self.complete = true;
+                Ok(())
+            }
+            (Event::Readdressed(local), _) => {
+                self.on_readdressed(&local, &mut out);
                 Ok(())
             }
             (Event::Stop(ending), _) => return self.stop(ending, actions),
@@ -270,6 +278,17 @@ impl Session {
         Ok(())
     }
 
+    /// Sends the routes of each family that now has a next hop.
+    fn on_readdressed(&mut self, local: &Local, out: &mut Vec<u8>) {
+        let Phase::Established(Agreement { export, open, .. }) = &mut self.phase else { return };
+        let old = mem::replace(export, Export::new(self.settings.local_as, &self.peer, local, open));
+        for withheld in old.withheld() {
+            if let Withheld::NoNextHop(family) = withheld {
+                export.refresh(family, &self.routes, out);
+            }
+        }
+    }
+
     fn keep_alive(&mut self, now: BootTime, hold_time: Duration, out: &mut Vec<u8>) {
         encode::keepalive(out);
         // RFC 4271 section 4.4 allows at most one a second.
@@ -343,6 +362,7 @@ impl Session {
         Ok(Agreement {
             hold_time: self.settings.hold_time.min(Duration::from_secs(open.hold_seconds.into())),
             export: Export::new(self.settings.local_as, &self.peer, local, open),
+            open: open.clone(),
         })
     }
 

@@ -142,6 +142,18 @@ fn bfd_crosses_another_router(make: &'static dyn Make) {
 }
 
 #[test]
+fn a_next_hop_that_comes_after_the_session_is_used() {
+    let lab = lab(["a"], EBGP);
+    let (a, router) = (lab.node("a"), router_for_all(&lab, &Bird, false));
+    a.ip(&format!("address delete {}/64 dev eth0", a.address6()));
+    let daemon = a.start();
+    a.wait_for_status("no IPv6 address on the session's link");
+    a.configure_link();
+    router.wait_for_announcers(&lab, [&a]);
+    assert_eq!(daemon.log().matches("BGP session established").count(), 1);
+}
+
+#[test]
 fn a_refresh_request_is_answered() {
     let asked_twice = |make: &'static dyn Make, ask: fn(&Host), answered: fn(&Host) -> bool| {
         let lab = lab(["a"], EBGP);
