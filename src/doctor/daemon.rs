@@ -89,6 +89,10 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         }
         "bfd" => ("BFD cannot run", "Stop any other BFD daemon on this node, or remove --bfd."),
         "kernel_refused" => ("the kernel refuses the address or the route", "Check --interface and --route-table."),
+        "service_unreachable" => (
+            "a node cannot be reached at a Service's address",
+            "Let that node's port send from the Services' addresses, then run `vipd move --rebalance`.",
+        ),
         "all_answer" => ("every node answers for an address", "Set `ipvs.strictARP: true` for kube-proxy."),
         "refused" => ("this node cannot hold an address", "Give the Service another, or correct --services-interface."),
         "balancer" => ("connections are not being spread", "Remove the cause. vipd then starts to balance by itself."),

@@ -18,6 +18,16 @@ fn dealing_an_address_before_it_is_released() {
 }
 
 #[test]
+fn following_a_dealer_that_hears_nobody() {
+    assert_caught(
+        "shares/dealer/mod.rs",
+        "if is_isolated { Beacon::Isolated }",
+        "if false { Beacon::Isolated }",
+        "client",
+    );
+}
+
+#[test]
 fn releasing_addresses_when_the_api_is_gone() {
     assert_caught("shares/machine.rs", "Sight::Stale => Fitness::Blind", "Sight::Stale => Fitness::Leaving", "P4");
 }

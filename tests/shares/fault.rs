@@ -1,6 +1,10 @@
 //! What can happen to the cluster.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use crate::election::shares::{Eligible, Event, Sight};
+use crate::host::Host;
 use crate::world::{World, service};
 
 #[derive(Clone, Debug)]
@@ -17,7 +21,12 @@ pub enum Fault {
     BlockUdp(usize, bool),
     BlockInboundUdp(usize, bool),
     Side(usize, u8),
+    /// The switch drops every frame to the host.
     Deaf(usize, bool),
+    /// The switch drops every frame from the host.
+    Unheard(usize, bool),
+    /// The switch drops what the host sends from these addresses, as Neutron does without an address pair.
+    Filter(usize, BTreeSet<IpAddr>),
     FrameLoss(u64),
     /// Percent lost, and the longest delay.
     Datagrams(u64, u64),
@@ -72,6 +81,8 @@ impl World {
             Fault::BlockInboundUdp(host, blocks) => self.hosts[host].blocks_inbound_udp = blocks,
             Fault::Side(host, side) => self.hosts[host].side = side,
             Fault::Deaf(host, deaf) => self.hosts[host].deaf = deaf,
+            Fault::Unheard(host, unheard) => self.hosts[host].unheard = unheard,
+            Fault::Filter(host, addresses) => self.hosts[host].filtered = addresses,
             Fault::FrameLoss(percent) => self.frame_loss = percent,
             Fault::Datagrams(percent, delay) => (self.datagram_loss, self.datagram_delay) = (percent, delay),
             Fault::Drain(host, drained) => self.tell(host, Event::Drain(drained)),
@@ -84,6 +95,7 @@ impl World {
     }
 
     pub fn frames_are_lost(&self) -> bool {
-        self.frame_loss > 0 || self.hosts.iter().any(|host| host.deaf || host.side != 0)
+        let is_impaired = |host: &Host| host.deaf || host.unheard || !host.filtered.is_empty() || host.side != 0;
+        self.frame_loss > 0 || self.hosts.iter().any(is_impaired)
     }
 }

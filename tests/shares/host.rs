@@ -35,6 +35,9 @@ pub struct Host {
     /// Hosts on different sides are partitioned.
     pub side: u8,
     pub deaf: bool,
+    pub unheard: bool,
+    /// The addresses from which its switch port lets nothing out.
+    pub filtered: BTreeSet<IpAddr>,
     pub blocks_udp: bool,
     pub blocks_inbound_udp: bool,
     pub reaches_api: bool,
@@ -54,6 +57,8 @@ impl Host {
             stalled_until: 0,
             side: 0,
             deaf: false,
+            unheard: false,
+            filtered: BTreeSet::new(),
             blocks_udp: false,
             blocks_inbound_udp: false,
             reaches_api: true,
@@ -63,6 +68,10 @@ impl Host {
 
     pub fn is_attached(&self) -> bool {
         self.powered && self.carrier
+    }
+
+    pub fn can_send_from(&self, address: IpAddr) -> bool {
+        self.is_attached() && !self.unheard && !self.filtered.contains(&address)
     }
 
     pub fn answers_for(&self, address: IpAddr, now: u64) -> bool {
@@ -94,7 +103,7 @@ impl World {
     }
 
     pub fn tell_link(&mut self, host: usize) {
-        let up = LinkState::Up { me: node(host), gateway: false };
+        let up = LinkState::Up { me: node(host), gateway: self.has_gateway };
         self.tell(host, Event::Link(if self.hosts[host].carrier { up } else { LinkState::NoCarrier }));
     }
 
@@ -200,7 +209,8 @@ impl World {
                 self.hosts[host].daemon = None;
             }
             Action::Tell(change) => self.referee.told.push(change),
-            Action::AskGateway | Action::Placed(..) => {}
+            Action::AskGateway => self.ask_gateway(host),
+            Action::Placed(..) => {}
         }
     }
 }

@@ -10,6 +10,7 @@ mod random;
 mod runs;
 
 // The model, and its judge.
+mod client;
 mod fault;
 mod host;
 mod referee;
@@ -17,5 +18,6 @@ mod world;
 
 // The runs.
 mod breakages;
+mod one_way;
 mod seeds;
 mod stories;

@@ -64,7 +64,7 @@ impl World {
         }
     }
 
-    fn may_have(&self, host: usize, address: IpAddr) -> bool {
+    pub fn may_have(&self, host: usize, address: IpAddr) -> bool {
         let host = &self.hosts[host];
         host.daemon.is_some()
             && match self.services.get(&address) {

@@ -9,7 +9,7 @@ use crate::fault::Fault;
 use crate::world::{MS, SECOND, Traffic, World, node, service};
 
 impl World {
-    fn start_all(mut self) -> Self {
+    pub fn start_all(mut self) -> Self {
         for host in 0..self.hosts.len() {
             self.inflict(Fault::Start(host));
             self.run_for(500 * MS / self.hosts.len() as u64);
@@ -23,14 +23,15 @@ impl World {
     /// How long it takes, to within `step`, until every address is where it may be and the client knows it.
     #[track_caller]
     fn time_to_serve(&mut self, step: u64) -> u64 {
-        let is_known = |world: &Self, address| world.holders(address).all(|at| world.client.get(&address) == Some(&at));
+        let is_known =
+            |world: &Self, address| world.holders(address).all(|at| world.cached_host(0, address) == Some(at));
         let serves =
             |world: &Self| world.flaw().is_none() && world.services.keys().all(|address| is_known(world, *address));
         let time = self.run_until(step, 120 * SECOND, serves);
         time.unwrap_or_else(|| panic!("{:?}, {:?}", self.referee.broken, self.flaw()))
     }
 
-    fn shares(&self) -> Vec<usize> {
+    pub fn shares(&self) -> Vec<usize> {
         self.hosts.iter().map(|host| host.addresses.len()).collect()
     }
 
@@ -38,7 +39,7 @@ impl World {
         self.services.keys().map(|address| (*address, self.holders(*address).collect())).collect()
     }
 
-    fn dealer(&self) -> usize {
+    pub fn dealer(&self) -> usize {
         self.hosts.iter().position(|host| host.daemon.as_ref().is_some_and(|it| it.shares.view().dealing)).unwrap()
     }
 
@@ -49,18 +50,8 @@ impl World {
     }
 
     /// The longest that any address goes unanswered within `span`.
-    fn longest_gap(&mut self, span: u64) -> u64 {
-        let (mut served, mut longest, end) = (BTreeMap::new(), 0, self.now + span);
-        served.extend(self.services.keys().map(|address| (*address, self.now)));
-        while self.now < end {
-            self.run_for(MS);
-            for (address, at) in &mut served {
-                if self.holders(*address).any(|host| self.client.get(address) == Some(&host)) {
-                    *at = self.now;
-                }
-                longest = longest.max(self.now - *at);
-            }
-        }
+    pub fn longest_gap(&mut self, span: u64) -> u64 {
+        let longest = self.outages(&[0], MS, span).into_values().max().unwrap_or(0);
         assert_eq!(self.referee.broken, None);
         longest
     }
@@ -91,7 +82,7 @@ fn a_new_service_is_served_within_100_ms() {
 }
 
 #[test]
-fn power_loss_costs_three_probes_and_moves_only_that_nodes_addresses() {
+fn power_loss_costs_six_probes_and_moves_only_that_nodes_addresses() {
     for (lost_after_dealer, bound) in [(0, 600 * MS), (1, 250 * MS), (2, 250 * MS)] {
         let mut world = cluster(3, 999);
         let (lost, before) = ((world.dealer() + lost_after_dealer) % 3, world.places());
@@ -99,7 +90,8 @@ fn power_loss_costs_three_probes_and_moves_only_that_nodes_addresses() {
         world.traffic = Traffic::default();
         world.inflict(Fault::PowerOff(lost));
         assert!(world.time_to_serve(10 * MS) <= bound);
-        assert_eq!(world.traffic.probes, 3);
+        // The dealer and the heir may each have checked one address meanwhile.
+        assert!((6..=8).contains(&world.traffic.probes), "{:?}", world.traffic);
 
         world.inflict(Fault::Start(lost));
         (0..3).for_each(|host| world.inflict(Fault::Api(host, true)));
@@ -284,7 +276,7 @@ fn traffic_at_rest_grows_with_the_nodes_and_not_with_the_services() {
     for (hosts, services) in [(3, 10), (3, 3000), (30, 300)] {
         let Traffic { datagrams, beacons, probes, announcements } = cluster(hosts, services).traffic_in(5 * SECOND);
         assert!(datagrams <= (hosts - 1) * 2 * 51 && beacons <= 11, "{datagrams} datagrams, {beacons} beacons");
-        assert_eq!((probes, announcements), (0, 0));
+        assert!(probes <= 12 && announcements == 0, "{probes} probes, {announcements} announcements");
     }
 }
 

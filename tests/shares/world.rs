@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU32;
 
+use crate::client::{Client, SIDES};
 use crate::election::shares::{Eligible, Event, Probe};
 use crate::election::{Mac, Node};
 use crate::host::Host;
@@ -12,6 +13,7 @@ use crate::referee::Referee;
 
 pub const MS: u64 = 1000;
 pub const SECOND: u64 = 1000 * MS;
+const GATEWAY: Mac = Mac([2, 0, 0, 1, 0, 0]);
 
 pub fn node(host: usize) -> Node {
     let [.., high, low] = (host + 1).to_be_bytes();
@@ -57,8 +59,11 @@ pub struct World {
     pub services: BTreeMap<IpAddr, Eligible>,
     /// The hosts that were last given each address. It may have ended since.
     pub given: BTreeMap<IpAddr, BTreeSet<usize>>,
-    /// Whom a client that hears every announcement sends to.
-    pub client: BTreeMap<IpAddr, usize>,
+    pub clients: [Client; SIDES],
+    /// The nodes have a gateway, which is on side 0 of a partition.
+    pub has_gateway: bool,
+    /// No other host sends a frame unasked.
+    pub is_silent: bool,
     pub rate: Option<NonZeroU32>,
     /// Every kernel answers for every address, as under kube-proxy's IPVS mode without `strictARP`.
     pub all_answer: bool,
@@ -83,7 +88,9 @@ impl World {
             random,
             services: (0..services).map(|number| (service(number), Eligible::AnyNode)).collect(),
             given: BTreeMap::new(),
-            client: BTreeMap::new(),
+            clients: Default::default(),
+            has_gateway: false,
+            is_silent: true,
             rate: None,
             all_answer: false,
             frame_loss: 0,
@@ -146,7 +153,8 @@ impl World {
 
     fn reaches(&self, from: usize, to: usize) -> bool {
         let (sender, receiver) = (&self.hosts[from], &self.hosts[to]);
-        from != to && sender.is_attached() && receiver.is_attached() && sender.side == receiver.side && !receiver.deaf
+        let are_connected = sender.is_attached() && receiver.is_attached() && sender.side == receiver.side;
+        from != to && are_connected && !sender.unheard && !receiver.deaf
     }
 
     fn latency(&mut self) -> u64 {
@@ -188,7 +196,10 @@ impl World {
             let (mac, answer) = (node(host).mac, Event::Answer { mac: node(host).mac, address });
             if host == from && self.all_answer {
                 self.tell(from, answer);
-            } else if to.is_none_or(|to| to == mac) && self.reaches(from, host) && !self.random.percent(self.frame_loss)
+            } else if to.is_none_or(|to| to == mac)
+                && self.reaches(from, host)
+                && self.hosts[host].can_send_from(address)
+                && !self.random.percent(self.frame_loss)
             {
                 self.send_frame(host, from, answer);
             }
@@ -197,12 +208,30 @@ impl World {
 
     pub fn announce(&mut self, from: usize, address: IpAddr) {
         self.traffic.announcements += if address.is_ipv4() { 2 } else { 1 };
-        if self.hosts[from].is_attached() {
-            self.client.insert(address, from);
+        if !self.hosts[from].can_send_from(address) {
+            return;
         }
-        // Nodes without the address would pay it no heed.
-        for to in self.holders(address).collect::<Vec<_>>() {
+        self.announce_to_client(from, address);
+        // In a large cluster, time is saved by telling only the holders and the first few nodes, which lead it.
+        let listeners = BTreeSet::from_iter(self.holders(address).chain((0..self.hosts.len()).take(8)));
+        for to in listeners {
             self.send_frame(from, to, Event::Announcement { mac: node(from).mac, address });
+        }
+    }
+
+    /// A node that asks its gateway also listens for any other host.
+    pub fn ask_gateway(&mut self, from: usize) {
+        let host = &self.hosts[from];
+        if !host.is_attached() || host.deaf {
+            return;
+        }
+        if host.side == 0 && !host.unheard && !self.random.percent(self.frame_loss) {
+            let latency = self.latency();
+            self.schedule(latency, Happening::Arrival(from, Event::GatewayAnswered(GATEWAY)));
+        }
+        if !self.is_silent && self.random.percent(50) {
+            let latency = self.latency();
+            self.schedule(latency, Happening::Arrival(from, Event::HostHeard));
         }
     }
 

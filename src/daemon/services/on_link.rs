@@ -295,6 +295,9 @@ impl Engine for OnLink {
         if let Some(dealer) = view.dealer.filter(|_| view.mute) {
             add("no_udp", Change::Mute(dealer).to_string());
         }
+        for (name, address) in self.machine.unreachable_members() {
+            add("service_unreachable", Change::Unreachable(name, address).to_string());
+        }
         if let Some(trouble) = peers.and_then(Peers::port_trouble) {
             add("peer_port", trouble.to_owned());
         }

@@ -29,6 +29,7 @@ pub enum Action {
     Probe(Vec<Probe>),
     /// Broadcast a marked frame on the link where the nodes meet.
     Beacon(Beacon),
+    /// Ask for the gateway's MAC, and report the next frame from any host as [`HostHeard`](super::Event::HostHeard).
     AskGateway,
     Send {
         to: IpAddr,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::reception::Reception;
 use super::{Action, Beacon, Change, Datagram, Eligible, Settings, Sight};
 use crate::election::alarm::Alarm;
 use crate::election::attachment::Attachment;
@@ -18,6 +19,7 @@ pub struct Context {
     pub pace: Pace,
     pub alarm: Alarm,
     pub link: Attachment,
+    pub reception: Reception,
     pub wanted: BTreeMap<IpAddr, Eligible>,
     pub sight: Sight,
     pub actions: Vec<Action>,
@@ -28,11 +30,13 @@ pub struct Context {
 
 impl Context {
     pub fn new(settings: Settings, now: BootTime) -> Self {
+        let pace = Pace { heartbeat: settings.heartbeat };
         Self {
-            pace: Pace { heartbeat: settings.heartbeat },
+            pace,
             settings,
             alarm: Alarm::new(now, Duration::ZERO),
             link: Attachment::new(now),
+            reception: Reception::new(pace),
             wanted: BTreeMap::new(),
             sight: Sight::Missing,
             actions: Vec::new(),
@@ -52,6 +56,12 @@ impl Context {
     /// Whether `time` was less than `span` ago.
     pub fn within(&self, span: Duration, time: Option<BootTime>) -> bool {
         time.is_some_and(|time| self.now() - time < span)
+    }
+
+    /// Another host was heard on the link where the nodes meet.
+    pub fn heard_host(&mut self) {
+        self.link.heard_host(self.alarm.now);
+        self.reception.heard_host(self.alarm.now);
     }
 
     pub fn is_me(&self, address: IpAddr) -> bool {

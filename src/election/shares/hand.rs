@@ -16,11 +16,22 @@ const GAPS: [Duration; 3] = [Duration::from_millis(500), Duration::from_millis(1
 const RESTORE_EVERY: Duration = Duration::from_millis(100);
 const RECLAIM_AFTER: Duration = Duration::from_millis(5);
 const ANNOUNCE_ALL_EVERY: Duration = Duration::from_millis(500);
+/// An address is defended at once, but only a few times in a row. Then two hosts that both defend it slow down to this.
+const DEFEND_EVERY: Duration = Duration::from_secs(1);
+const DEFENCES_IN_A_ROW: u32 = 4;
 
 #[derive(Default)]
 struct Held {
     announced: usize,
     announce_at: Option<BootTime>,
+    /// When the last defence would have been, had each kept its distance from the one before.
+    defended: BootTime,
+}
+
+impl Held {
+    fn next_defence(&self) -> BootTime {
+        self.defended - DEFEND_EVERY * (DEFENCES_IN_A_ROW - 1)
+    }
 }
 
 #[derive(Default)]
@@ -85,6 +96,7 @@ impl Hand {
             self.held.entry(address).or_default();
             self.announce_by(address, cx.now());
         }
+        cx.reception.test_hearing(cx.now(), cx.link.knows_gateway());
         cx.actions.push(Action::Take { addresses, by });
         // The announcement waits for the next turn, before which a failure to take is reported.
         cx.alarm.again();
@@ -116,6 +128,21 @@ impl Hand {
         self.announcements.insert((time, address));
     }
 
+    /// Whether `address` has been announced against another host several times in a row.
+    pub fn is_disputed(&self, now: BootTime, address: IpAddr) -> bool {
+        self.held.get(&address).is_some_and(|held| now < held.next_defence())
+    }
+
+    /// Another host announced `address`, so clients send to that host until this node has announced it again.
+    pub fn defend(&mut self, now: BootTime, address: IpAddr) {
+        let Some(held) = self.held.get_mut(&address) else { return };
+        let time = now.max(held.next_defence());
+        if held.announce_at.is_none_or(|at| time < at) {
+            held.defended = held.defended.max(now) + DEFEND_EVERY;
+            self.announce_by(address, time);
+        }
+    }
+
     /// OVN binds an address to whichever member solicited it, and only a later advertisement binds it back.
     pub fn solicited(&mut self, now: BootTime, address: IpAddr) {
         self.held.entry(address).and_modify(|held| held.announced = 0);
@@ -133,6 +160,11 @@ impl Hand {
                 self.announce_by(address, cx.now());
             }
         }
+        if self.announcements.is_empty() || !cx.alarm.due(cx.reception.announce_from()) {
+            return;
+        }
+        // A node that may be deaf disturbs the real holders only once.
+        let gaps = if cx.reception.gateway_is_silent() { &[][..] } else { &GAPS };
         let mut batch = Vec::new();
         while let Some(&(at, address)) = self.announcements.first().filter(|(at, _)| cx.alarm.due(*at)) {
             if batch.len() == BATCH {
@@ -144,7 +176,7 @@ impl Hand {
             }
             self.announcements.remove(&(at, address));
             let Some(held) = self.held.get_mut(&address) else { continue };
-            held.announce_at = GAPS.get(held.announced).map(|gap| cx.now() + *gap);
+            held.announce_at = gaps.get(held.announced).map(|gap| cx.now() + *gap);
             held.announced = held.announced.saturating_add(1);
             self.announcements.extend(held.announce_at.map(|at| (at, address)));
             batch.push(address);

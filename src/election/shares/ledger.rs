@@ -49,6 +49,11 @@ impl Book {
         }
     }
 
+    /// Each member that has addresses, and how many.
+    pub fn shares(&self) -> impl Iterator<Item = (IpAddr, usize)> {
+        self.shares.iter().map(|(at, share)| (*at, *share))
+    }
+
     pub fn is_settled(&self) -> bool {
         self.on_their_way == 0
     }

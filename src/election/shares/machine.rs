@@ -8,7 +8,7 @@ use super::context::Context;
 use super::dealer::{Dealer, Inheritance};
 use super::member::Member;
 use super::succession::Succession;
-use super::{Action, Beacon, Change, Datagram, Event, Fitness, MAX_ADDRESSES, Place, Settings, Sight, View};
+use super::{Action, Beacon, Change, Datagram, Event, Fitness, MAX_ADDRESSES, NodeName, Place, Settings, Sight, View};
 use crate::election::alarm::Alarm;
 use crate::election::timing::REFRESH_EVERY;
 use crate::election::{BootTime, LinkState, Loss, Node};
@@ -93,6 +93,11 @@ impl Shares {
         self.member.hand.holds(address)
     }
 
+    /// On the dealer, each member that was not heard to answer for an address, with one such address.
+    pub fn unreachable_members(&self) -> impl Iterator<Item = (NodeName, IpAddr)> {
+        self.dealer.iter().flat_map(Dealer::unreachable_members)
+    }
+
     fn fitness(&self) -> Fitness {
         match self.cx.sight {
             _ if self.excluded || self.life != Life::Running => Fitness::Leaving,
@@ -109,9 +114,9 @@ impl Shares {
         match event {
             Event::Timeout => self.turn(),
             Event::Link(state) => self.link_changed(state),
-            Event::HostHeard => cx.link.heard_host(now),
+            Event::HostHeard => cx.heard_host(),
             Event::GatewayAnswered(mac) => {
-                cx.link.heard_host(now);
+                cx.heard_host();
                 cx.link.gateway = Some(mac);
             }
             Event::Wanted(address, eligible) => {
@@ -130,15 +135,20 @@ impl Shares {
                 self.dealer.iter_mut().for_each(Dealer::reconsider_all);
             }
             Event::Excluded(excluded) => self.excluded = excluded,
-            Event::Beacon { from, beacon } => self.hear(from.address, beacon),
-            Event::Datagram { from, datagram } if !cx.is_me(from) => self.receive(from, datagram),
+            Event::Beacon { from, beacon } => self.hear(from, beacon),
+            Event::Datagram { from, datagram } if !cx.is_me(from) => {
+                cx.reception.heard_datagram(now);
+                self.receive(from, datagram);
+            }
             Event::Datagram { .. } => {}
             Event::Answer { mac, address } => {
+                member.reachability.heard(cx, &member.copy, mac, address);
                 self.dealer.iter_mut().for_each(|dealer| dealer.answered(cx, mac, address))
             }
             Event::Occupied(address) => self.dealer.iter_mut().for_each(|dealer| dealer.occupies(address)),
-            Event::Announcement { address, .. } => {
-                member.contest(cx, address, self.dealer.is_some() || self.succession.is_in_touch(cx));
+            Event::Announcement { mac, address } => {
+                member.reachability.heard(cx, &member.copy, mac, address);
+                member.contest(cx, mac, address, self.dealer.is_some() || self.succession.is_in_touch(cx));
             }
             Event::Solicited(address) => member.hand.solicited(now, address),
             Event::Found(address) => {
@@ -176,10 +186,12 @@ impl Shares {
         }
     }
 
-    fn hear(&mut self, from: IpAddr, beacon: Beacon) {
+    fn hear(&mut self, Node { address: from, mac }: Node, beacon: Beacon) {
         let Some(me) = self.cx.link.me().filter(|me| me.address != from) else { return };
-        self.cx.link.heard_host(self.cx.now());
+        self.cx.heard_host();
         match beacon {
+            Beacon::Presence(_) => self.cx.reception.note_dealer(self.cx.now(), mac, false),
+            Beacon::Isolated => self.cx.reception.note_dealer(self.cx.now(), mac, true),
             Beacon::AnnounceAgain => self.member.hand.announce_all(),
             Beacon::WitnessGone => self.member.forget_dealer_witness(self.cx.now()),
             _ => {}
@@ -202,7 +214,7 @@ impl Shares {
             (Datagram::Page(page), _) => {
                 let place = page.place;
                 if self.member.read(&self.cx, page) {
-                    self.succession.paged(&self.cx, from, place);
+                    self.succession.paged(&mut self.cx, from, place);
                 }
             }
             (Datagram::Unknown(session), _) if session == self.member.session() => self.member.begin_session(),
@@ -235,10 +247,14 @@ impl Shares {
 
     fn turn_on_the_link(&mut self, me: Node) {
         let (now, fitness) = (self.cx.now(), self.fitness());
-        if self.cx.link.should_ask_gateway(&mut self.cx.alarm) {
+        let Context { link, reception, alarm, .. } = &mut self.cx;
+        if link.should_ask_gateway(alarm) || reception.should_ask_gateway(alarm) {
             self.cx.link.asked_gateway(now);
             self.cx.actions.push(Action::AskGateway);
             self.cx.alarm.again();
+        }
+        if self.cx.reception.should_warn(now) {
+            self.cx.tell(Change::HearsNobody);
         }
         if self.dealer.is_none() {
             self.look_for_dealer(me, fitness);
@@ -264,6 +280,16 @@ impl Shares {
             }
         }
         self.deliver_to_self(me);
+        self.check_reachability(me);
+    }
+
+    fn check_reachability(&mut self, me: Node) {
+        let is_watched = |cx: &Context, holder| match &self.dealer {
+            _ if holder == me.address => false,
+            Some(dealer) => dealer.is_prompt(cx, holder),
+            None => self.succession.is_heir_of(cx, holder),
+        };
+        self.member.reachability.turn(&mut self.cx, &self.member.copy, is_watched);
     }
 
     fn deliver_to_self(&mut self, me: Node) {

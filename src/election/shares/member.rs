@@ -8,15 +8,14 @@ use std::time::Duration;
 use super::context::Context;
 use super::hand::Hand;
 use super::ledger::Book;
+use super::reachability::Reachability;
 use super::{BATCH, Beacon, Change, Datagram, Fitness, Keeper, MAX_REMARKS, Page, Profile, Remark, Report, Row};
 use super::{Session, Version};
 use crate::election::timing::KERNEL_OUTLIVES_DAEMON;
-use crate::election::{BootTime, Loss, Node, Stamp};
+use crate::election::{BootTime, Loss, Mac, Node, Stamp};
 
 /// How long an address that was dealt may be missing from this node's own list of Services, before it is refused.
 const WATCH_MAY_LAG: Duration = Duration::from_secs(1);
-/// How long after another host's announcement the rightful holder makes its own.
-const DEFEND_AFTER: Duration = Duration::from_secs(1);
 
 /// What is known in one session, and void in the next.
 #[derive(Default)]
@@ -41,6 +40,7 @@ struct Progress {
 pub struct Member {
     pub hand: Hand,
     pub copy: Book,
+    pub reachability: Reachability,
     /// When the copy was last complete.
     pub copied_at: Option<BootTime>,
     pub dealer_witness: Option<IpAddr>,
@@ -125,6 +125,11 @@ impl Member {
     }
 
     fn copy_row(&mut self, cx: &Context, row: Row) {
+        if let Row::Address(address, keeper) = row
+            && keeper != self.copy.keepers.get(&address).copied()
+        {
+            self.reachability.moved(cx.now(), address, keeper);
+        }
         let book = self.progress.draft.as_mut().unwrap_or(&mut self.copy);
         if let Row::Address(address, keeper) = row {
             let is_mine = |keeper| matches!(keeper, Some(Keeper::Member(at, _)) if cx.is_me(at));
@@ -151,10 +156,12 @@ impl Member {
         self.report_now();
     }
 
-    /// Another host announced `address`. Without the dealer's word, a member has no case against it.
-    pub fn contest(&mut self, cx: &mut Context, address: IpAddr, in_touch: bool) {
-        if in_touch {
-            self.hand.announce_by(address, cx.now() + DEFEND_AFTER);
+    /// Another host announced `address`. Without the dealer's word, a member gives way, unless that host may be deaf.
+    pub fn contest(&mut self, cx: &mut Context, rival: Mac, address: IpAddr, in_touch: bool) {
+        // A host that answers each announcement with its own is not deaf, whatever it last said.
+        let may_be_deaf = cx.reception.may_be_deaf(cx.now(), rival) && !self.hand.is_disputed(cx.now(), address);
+        if in_touch || may_be_deaf {
+            self.hand.defend(cx.now(), address);
         } else if self.hand.has(address) {
             self.hand.release(cx, vec![address]);
             self.begin_session();
@@ -249,6 +256,11 @@ impl Member {
         if !cx.alarm.every(&mut progress.report_at, cx.pace.heartbeat) {
             return;
         }
+        let own_remarks = progress.remarks.iter().map(|(address, remark)| (*address, *remark));
+        let mut remarks = Vec::from_iter(own_remarks.take(MAX_REMARKS));
+        if progress.is_current {
+            remarks.extend(self.reachability.remarks(MAX_REMARKS - remarks.len()));
+        }
         let report = Report {
             session: Session(self.session),
             stamp: cx.stamp(),
@@ -259,7 +271,7 @@ impl Member {
             obeyed: progress.obeyed,
             witness: self.hand.witness(),
             wants_rebalance: self.rebalance_asked.is_some(),
-            remarks: progress.remarks.iter().map(|(address, remark)| (*address, *remark)).take(MAX_REMARKS).collect(),
+            remarks,
         };
         cx.send(dealer, Datagram::Report(report));
     }

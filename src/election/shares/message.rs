@@ -24,6 +24,8 @@ pub enum Beacon {
     AnnounceAgain,
     /// The sender is the dealer, and has released the witness that its pages named.
     WitnessGone,
+    /// In place of a presence: the sender is a dealer that hears nobody. It may be deaf, so no node follows it.
+    Isolated,
 }
 
 /// A dealer's case against a rival (rule 7).
@@ -84,14 +86,14 @@ pub struct Report {
     pub remarks: Vec<(IpAddr, Remark)>,
 }
 
-/// Where the ledger is wrong about the sender.
+/// Where the ledger is wrong about the sender, or about a member that the sender checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remark {
-    /// The ledger names no member, and the sender has the address.
+    /// The ledger names no member, and the sender has the address. Or it names another member, which answers again.
     Held,
     /// The ledger names the sender from an earlier session, and it does not have the address.
     Lacking,
-    /// The sender cannot have the address.
+    /// The sender cannot have the address. Or the ledger names another member, which does not answer for it.
     Refused,
 }
 

@@ -29,6 +29,8 @@ mod member;
 mod context;
 mod hand;
 mod ledger;
+mod reachability;
+mod reception;
 mod succession;
 mod timing;
 

@@ -59,7 +59,17 @@ impl Succession {
         (self.quiet_until, self.claim) = (self.quiet_until.max(cx.now() + span), None);
     }
 
-    pub fn paged(&mut self, cx: &Context, dealer: IpAddr, place: u8) {
+    /// Whether this node is first in line to succeed `dealer`, and has had a page from it lately.
+    pub fn is_heir_of(&self, cx: &Context, dealer: IpAddr) -> bool {
+        let paged = self.last_page.filter(|(from, _)| *from == dealer);
+        self.place == 0 && cx.within(cx.pace.prompt(), paged.map(|(_, at)| at))
+    }
+
+    pub fn paged(&mut self, cx: &mut Context, dealer: IpAddr, place: u8) {
+        let follows_a_gap = |(from, at)| from == dealer && cx.now() - at > cx.pace.heartbeat_lost();
+        if !cx.is_me(dealer) && self.last_page.is_some_and(follows_a_gap) {
+            cx.reception.note_loss(cx.now());
+        }
         (self.last_page, self.place, self.mute) = (Some((dealer, cx.now())), place.min(LAST_PLACE), false);
         (self.quiet_until, self.claim) = (cx.now() + cx.pace.dealer_overdue(), None);
         self.reminder = (cx.now() + cx.pace.dealer_overdue(), MUTE_AFTER);
@@ -96,6 +106,12 @@ impl Succession {
                 self.presence.take_if(|(dealer, _)| *dealer == from);
                 if self.dealer.take_if(|dealer| *dealer == from).is_some() {
                     (self.quiet_until, self.mute) = (cx.now(), false);
+                }
+            }
+            // If the dealer is only lonely, it will hear the claim and answer with a presence.
+            Beacon::Isolated => {
+                if self.presence.take_if(|(dealer, _)| *dealer == from).is_some() && !self.is_in_touch(cx) {
+                    self.quiet_until = self.quiet_until.min(cx.now());
                 }
             }
             Beacon::AnnounceAgain | Beacon::WitnessGone => {}
@@ -143,12 +159,13 @@ impl Succession {
         if !cx.alarm.due(due) {
             return false;
         }
-        if claims < CLAIMS {
+        let has_won = claims >= cx.reception.attempts(cx.now(), CLAIMS);
+        if !has_won {
             let until = cx.now() + cx.pace.claim_wait();
             self.claim = Some((claims + 1, until));
             cx.alarm.due(until);
             cx.beacon(Beacon::Claim(fitness));
         }
-        claims == CLAIMS
+        has_won
     }
 }

@@ -24,6 +24,11 @@ impl Pace {
         self.overdue() + self.tenths(8)
     }
 
+    /// A gap this long between two heartbeats means that one was lost.
+    pub fn heartbeat_lost(self) -> Duration {
+        self.overdue() + self.tenths(5)
+    }
+
     /// The heir claims after this long without a page. By then, nobody is in touch with a dead dealer.
     pub fn dealer_overdue(self) -> Duration {
         self.in_touch() + self.tenths(15)

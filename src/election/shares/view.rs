@@ -25,6 +25,10 @@ pub enum Change {
     Stranger(Mac, IpAddr),
     /// Several members answer for an address that they do not hold.
     AllAnswer(IpAddr),
+    /// This member runs, but is not heard to answer for this address, and perhaps for more.
+    Unreachable(NodeName, IpAddr),
+    /// This node is the dealer, and has stopped hearing its gateway and every other host.
+    HearsNobody,
 }
 
 impl Display for Change {
@@ -43,6 +47,16 @@ impl Display for Change {
             Self::AllAnswer(address) => write!(
                 out,
                 "several nodes answer for {address} without holding it: in IPVS mode, set kube-proxy's strictARP"
+            ),
+            Self::Unreachable(name, address) => write!(
+                out,
+                "{name} did not answer for {address} while holding it, so other nodes are preferred: let its switch \
+                 port send from that address (on OpenStack, add an allowed address pair), then run `vipd move --rebalance`"
+            ),
+            Self::HearsNobody => write!(
+                out,
+                "this node hears no other host, not even its gateway, so it delays announcing the Services' addresses: \
+                 check its cable and switch port"
             ),
         }
     }

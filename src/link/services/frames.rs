@@ -105,7 +105,12 @@ impl ServiceLinks {
         self.send_at_meeting(|me, _| Some(frame::beacon(me, sign)));
     }
 
+    /// Any other host's frame shows as well as the gateway's answer that this node can hear, so the next is reported.
     pub fn ask_gateway(&mut self) {
+        for ear in self.ears.iter_mut().filter(|ear| ear.topic == Topic::Beacons) {
+            // If the filter cannot be widened, the gateway's answer and other nodes' beacons still count.
+            let _ = ear.turn_to(Topic::Anything);
+        }
         self.send_at_meeting(|me, site| frame::lookup(me, None, site.gateway?));
     }
 

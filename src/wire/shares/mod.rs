@@ -51,6 +51,7 @@ impl Sign {
             Beacon::Resigned => (4, 0, 0),
             Beacon::AnnounceAgain => (5, 0, 0),
             Beacon::WitnessGone => (6, 0, 0),
+            Beacon::Isolated => (7, 0, 0),
         };
         let mut packet = Packet::<{ marker::LEN }>::default();
         packet.put(MAGIC).put([VERSION]).put(self.realm.0.to_be_bytes()).put(self.port.to_be_bytes());
@@ -70,6 +71,7 @@ impl Sign {
             (4, ..) => Beacon::Resigned,
             (5, ..) => Beacon::AnnounceAgain,
             (6, ..) => Beacon::WitnessGone,
+            (7, ..) => Beacon::Isolated,
             _ => return None,
         };
         Some(Self { realm, port, beacon })

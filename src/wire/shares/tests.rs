@@ -48,6 +48,8 @@ fn version_1_of_a_beacon() {
     let golden = hex("ffffffffffff 02000000000b 0806  0001 0800 06 04 0001 02000000000b c000020b
          7673 01 010203  c000020b  0405060708 1d16 01 0002 0009 000000000000");
     assert_eq!(*frame::beacon(me, sign), golden);
+    let isolated = Sign { beacon: Beacon::Isolated, ..sign };
+    assert_eq!(isolated.encode()[..], hex("7673 01 0102030405060708 1d16 07 0000 0000 000000000000"));
 }
 
 #[test]
@@ -161,6 +163,7 @@ fn any_beacon() -> impl Strategy<Value = Beacon> {
         any::<(u16, u16)>().prop_map(|(followers, serving_for)| Beacon::Presence(Standing { followers, serving_for })),
         sample::select(&FITNESSES).prop_map(Beacon::Claim),
         sample::select(&[Beacon::Objection, Beacon::Resigned, Beacon::AnnounceAgain, Beacon::WitnessGone]),
+        Just(Beacon::Isolated),
     ]
 }
 

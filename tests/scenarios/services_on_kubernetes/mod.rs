@@ -3,6 +3,7 @@
 //! An API server takes long to start, so each test is a series of steps that start from what the last one left.
 
 mod neighbours;
+mod one_way;
 mod port_filter;
 mod spreading;
 

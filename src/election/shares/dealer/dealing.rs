@@ -59,6 +59,9 @@ impl Dealer {
             seat.leaving.remove(&address);
         }
         self.inquiries.drop(address);
+        if keeper.is_none() {
+            self.forget_unreachable(address);
+        }
         self.ledger.write(Row::Address(address, keeper));
         match keeper {
             Some(Keeper::Member(at, _) | Keeper::Leaving(at)) => {
@@ -120,7 +123,7 @@ impl Dealer {
         let must_leave = match contact.fitness {
             Fitness::Leaving => true,
             Fitness::Drained if is_bettered() => true,
-            _ => cx.forbids(address, &seat.profile.name),
+            _ => cx.forbids(address, &seat.profile.name) || self.may_work_elsewhere(cx, at, address),
         };
         if must_leave && seat.leaving.len() < WAVE {
             self.write(cx, address, Some(Keeper::Leaving(at)));
@@ -162,6 +165,8 @@ impl Dealer {
                 }
                 self.inquire(cx, address, Care::Thorough);
             }
+            (Remark::Refused, Keeper::Member(at, _)) => self.note_unreachable(cx, at, address),
+            (Remark::Held, Keeper::Member(at, _)) if at != from => self.forget_unreachable(address),
             _ => {}
         }
     }

@@ -7,12 +7,12 @@ use std::net::IpAddr;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use super::seat::PROBES;
 use crate::election::shares::context::Context;
 use crate::election::shares::{Action, Probe};
 use crate::election::timing::WATCH_EVERY;
 use crate::election::{BootTime, Mac};
 
+const PROBES: u8 = 3;
 /// With more at once, their answers could overflow the socket, and a lost answer looks like silence.
 const AT_ONCE: usize = 128;
 const MAX_ANSWERERS: usize = 8;
@@ -167,7 +167,7 @@ impl Inquiry {
             Care::Quick => (PROBES - 1, cx.pace.probe_wait() / 2),
             Care::Thorough => (PROBES, cx.pace.probe_wait()),
         };
-        if self.probes == limit {
+        if self.probes >= cx.reception.attempts(cx.now(), limit) {
             if self.answerers.len() <= 1 {
                 return Some(Finding::Silence);
             }

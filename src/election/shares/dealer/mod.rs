@@ -6,6 +6,7 @@ mod inquiries;
 mod roll_call;
 mod seat;
 mod spread;
+mod unreachable;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -50,6 +51,10 @@ pub struct Dealer {
     presence_at: BootTime,
     presence_gap: Duration,
     presence_sent: BootTime,
+    /// Its beacons say that it hears nobody.
+    is_isolated: bool,
+    /// Silence before this, when it was not yet the dealer or was stalled, does not make it isolated.
+    listening_since: BootTime,
     last_turn: BootTime,
     paused_until: BootTime,
     /// Until then, members may have what another dealer dealt them, so only a probe shows that an address is free.
@@ -89,6 +94,8 @@ impl Dealer {
             presence_at: now,
             presence_gap: cx.pace.claim_wait(),
             presence_sent: now,
+            is_isolated: false,
+            listening_since: now,
             last_turn: now,
             paused_until: now,
             doubts_until: if inheritance.is_recent { now } else { now + PEER_LIVES_FOR },
@@ -140,6 +147,10 @@ impl Dealer {
         self.seats.iter().find(|(_, seat)| seat.profile.mac == mac).map(|(at, seat)| (*at, seat))
     }
 
+    pub fn is_prompt(&self, cx: &Context, member: IpAddr) -> bool {
+        self.seats.get(&member).is_some_and(|seat| seat.prompt(cx).is_some())
+    }
+
     /// This node has `address` for another purpose, and so counts as a stranger.
     pub fn occupies(&mut self, address: IpAddr) {
         self.inquiries.confirm(self.me.mac, address);
@@ -171,7 +182,6 @@ impl Dealer {
         if overtaken || (seat.is_none() && self.seats.len() >= MAX_MEMBERS) {
             return;
         }
-        let was_missed = seat.is_some_and(|seat| seat.has_missed_a_report(cx));
         if seat.is_none() {
             self.opening.joined(cx);
             if report.witness.is_some() {
@@ -193,12 +203,10 @@ impl Dealer {
         if report.echo.is_some() && !mem::replace(&mut seat.has_joined, true) && from != self.me.address {
             cx.tell(Change::Joined(report.profile.name.clone()));
         }
-        if was_missed {
-            self.seats.values_mut().for_each(Seat::prolong_vigil);
-        }
         self.owed.insert(from);
         if report.wants_rebalance {
             self.rebalance = Some(usize::MAX);
+            self.seats.values_mut().for_each(|seat| seat.unreachable.clear());
         }
         for &(address, remark) in &report.remarks {
             self.heed(cx, from, &report, address, remark);
@@ -215,11 +223,15 @@ impl Dealer {
 
     /// Hears another node's beacon, and returns whether that is a dealer with a better case (rule 7).
     pub fn yields_to(&mut self, cx: &Context, from: IpAddr, beacon: Beacon) -> bool {
-        if matches!(beacon, Beacon::Presence(_) | Beacon::Claim(_) | Beacon::Resigned) {
+        if matches!(beacon, Beacon::Presence(_) | Beacon::Claim(_) | Beacon::Resigned | Beacon::Isolated) {
             self.presence_at = self.presence_at.min(self.presence_sent + cx.pace.claim_wait());
         }
         if matches!(beacon, Beacon::Presence(_) | Beacon::Resigned) {
             self.doubt(cx);
+        }
+        if beacon == Beacon::Isolated {
+            // That node has every address. It may be deaf for long, so this one does not wait for it to resign.
+            self.doubts_until = cx.now() + DOUBTS_LAST;
         }
         let case = |standing: Standing, address| (standing.followers, standing.serving_for, Reverse(address));
         matches!(beacon, Beacon::Presence(theirs) if case(theirs, from) > case(self.standing(cx), self.me.address))
@@ -235,6 +247,9 @@ impl Dealer {
     pub fn is_paused(&mut self, cx: &mut Context) -> bool {
         if cx.now() - mem::replace(&mut self.last_turn, cx.now()) > cx.pace.in_touch() {
             self.presence_at = cx.now();
+            if !self.is_isolated {
+                self.listening_since = cx.now();
+            }
             self.doubt(cx);
         }
         !cx.alarm.due(self.paused_until)
@@ -242,16 +257,24 @@ impl Dealer {
 
     pub fn turn(&mut self, cx: &mut Context, hand: &Hand) {
         let is_paused = self.is_paused(cx);
-        if cx.alarm.every(&mut self.presence_at, self.presence_gap) {
-            (self.presence_sent, self.presence_gap) = (cx.now(), (self.presence_gap * 2).min(PRESENCE_EVERY));
-            cx.beacon(Beacon::Presence(self.standing(cx)));
-        }
+        self.send_presence(cx);
         if !is_paused {
             self.call_roll(cx);
             self.deal(cx);
         }
         self.name_witness(cx, hand);
         self.send_pages(cx);
+    }
+
+    fn send_presence(&mut self, cx: &mut Context) {
+        let is_isolated = cx.reception.is_isolated(&mut cx.alarm, self.listening_since);
+        if mem::replace(&mut self.is_isolated, is_isolated) != is_isolated {
+            self.presence_at = cx.now();
+        }
+        if cx.alarm.every(&mut self.presence_at, self.presence_gap) {
+            (self.presence_sent, self.presence_gap) = (cx.now(), (self.presence_gap * 2).min(PRESENCE_EVERY));
+            cx.beacon(if is_isolated { Beacon::Isolated } else { Beacon::Presence(self.standing(cx)) });
+        }
     }
 
     /// An heir that probed a witness which is gone would take this node's kernel for dead. Pages may be lost, so the
@@ -273,6 +296,10 @@ impl Dealer {
             |heir: &Seat| heir.sent < self.ledger.latest && heir.contact.is_some_and(|it| it.copied == heir.sent);
         if self.heir().is_some_and(lacks_news) {
             self.owed.extend(self.heir);
+        }
+        if !cx.reception.hears(cx.now()) {
+            // This node may be deaf, and then its verdicts are wrong. A member that reports is still answered.
+            self.owed.retain(|to| *to == self.me.address);
         }
         for to in mem::take(&mut self.owed) {
             let Some(seat) = self.seats.get_mut(&to) else { continue };

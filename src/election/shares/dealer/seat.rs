@@ -9,7 +9,11 @@ use crate::election::shares::{Action, Change, Fitness, Probe, Profile, Report, S
 use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, PEER_LIVES_FOR, WATCH_EVERY};
 use crate::election::{BootTime, Stamp};
 
-pub const PROBES: u8 = 3;
+/// The probes in quick succession that a silent member's witness may leave unanswered. With fewer, the first moments of
+/// loss on a link could cost a healthy member its share.
+const PROBES: u8 = 6;
+/// The slower probes that follow them on a lossy link.
+const PROBES_FOR_LOSS: u8 = 4;
 
 /// The part of a member's last report that outlasts it.
 #[derive(Clone, Copy)]
@@ -40,7 +44,6 @@ struct Vigil {
     probe_at: BootTime,
     answered: Option<BootTime>,
     answers: u32,
-    was_prolonged: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,6 +69,8 @@ pub struct Seat {
     pub leaving: BTreeMap<IpAddr, Version>,
     /// What it is to release when it has fewer on the way.
     pub queued: BTreeSet<IpAddr>,
+    /// The addresses for which it was not heard to answer when it held them.
+    pub unreachable: BTreeSet<IpAddr>,
     /// It has been prompt, so its coming and going are news.
     pub has_joined: bool,
     /// The furthest that any page of this session went.
@@ -87,6 +92,7 @@ impl Seat {
             share: BTreeSet::new(),
             leaving: BTreeMap::new(),
             queued: BTreeSet::new(),
+            unreachable: BTreeSet::new(),
             has_joined: false,
             sent: Version::default(),
             silent_since: cx.now(),
@@ -105,14 +111,24 @@ impl Seat {
         self.prompt(cx).map(|contact| (contact.fitness, contact.obeyed >= founded))
     }
 
-    pub fn heard(&mut self, cx: &Context, report: &Report) {
+    pub fn heard(&mut self, cx: &mut Context, report: &Report) {
         let now = cx.now();
         let Report { session, stamp, fitness, copied, obeyed, .. } = *report;
         let echo = report.echo.map(|echo| BootTime::from_nanos(echo.0));
-        let since = self.contact.filter(|last| last.session == session).map_or(now, |last| last.since);
+        let last = self.contact.filter(|last| last.session == session);
+        let since = last.map_or(now, |last| last.since);
+        let reads_pages = now - echo.unwrap_or(since) <= cx.pace.heartbeat_lost();
+        let lost_a_report = last.is_some_and(|last| now - last.at > cx.pace.heartbeat_lost());
+        let lost_a_page = last.is_some() && reads_pages && now > self.probes_from + cx.pace.tenths(5);
+        if (lost_a_report || lost_a_page) && cx.link.me().is_none_or(|me| me.mac != report.profile.mac) {
+            cx.reception.note_loss(now);
+        }
+        // A member that reports and reads no pages may be deaf, so its witness is probed as if it were silent.
+        if reads_pages || cx.reception.is_lossy(now) || self.witness != report.witness {
+            (self.vigil, self.probes_from) = (Vigil::default(), now + cx.pace.overdue());
+        }
         self.contact = Some(Contact { session, stamp, at: now, echo, since, fitness, copied, obeyed });
-        (self.witness, self.silent_since, self.vigil) = (report.witness, now, Vigil::default());
-        self.probes_from = now + cx.pace.overdue();
+        (self.witness, self.silent_since) = (report.witness, now);
         self.profile = report.profile.clone();
     }
 
@@ -131,28 +147,11 @@ impl Seat {
     pub fn kernel_answered(&mut self, cx: &mut Context, address: IpAddr) {
         if self.vigil.unanswered > 0 && self.witness == Some(address) {
             let answers = self.vigil.answers + 1;
-            self.vigil = Vigil {
-                unanswered: 0,
-                probe_at: cx.now() + WATCH_EVERY,
-                answered: Some(cx.now()),
-                answers,
-                was_prolonged: false,
-            };
+            self.vigil = Vigil { unanswered: 0, probe_at: cx.now() + WATCH_EVERY, answered: Some(cx.now()), answers };
             // A heartbeat that is merely late is not worth a line.
             if answers == 3 {
                 cx.tell(Change::Absent(self.profile.name.clone()));
             }
-        }
-    }
-
-    pub fn has_missed_a_report(&self, cx: &Context) -> bool {
-        self.contact.is_some() && cx.now() > self.probes_from + cx.pace.tenths(5)
-    }
-
-    /// Another member's report was lost too, so the probes may have been. One more is sent.
-    pub fn prolong_vigil(&mut self) {
-        if self.vigil.unanswered >= PROBES && !std::mem::replace(&mut self.vigil.was_prolonged, true) {
-            self.vigil.unanswered = PROBES - 1;
         }
     }
 
@@ -175,7 +174,9 @@ impl Seat {
         if !cx.alarm.due(self.vigil.probe_at) {
             return None;
         }
-        if self.vigil.unanswered >= PROBES {
+        // A switch that limits the rate of ARP gets half as many in the same time.
+        let quick = if cx.settings.rate.is_some() { PROBES / 2 } else { PROBES };
+        if self.vigil.unanswered >= quick + if cx.reception.is_lossy(cx.now()) { PROBES_FOR_LOSS } else { 0 } {
             // Lifetimes do not all end at once, so a kernel that was alive may still answer for others.
             let all_end = |answered| (self.silent_since + SHARE_OUTLIVES_DAEMON).max(answered + SHARE_OUTLIVES_WITNESS);
             if self.vigil.answered.is_none_or(|answered| cx.now() >= all_end(answered)) {
@@ -187,7 +188,8 @@ impl Seat {
             return Some(Verdict::Unsure);
         }
         self.vigil.unanswered = self.vigil.unanswered.saturating_add(1);
-        let wait = if self.vigil.unanswered <= PROBES { cx.pace.probe_wait() } else { WATCH_EVERY / 3 };
+        let wait =
+            if self.vigil.unanswered <= quick { cx.pace.probe_wait() * 3 / quick.into() } else { WATCH_EVERY / 3 };
         cx.alarm.every(&mut self.vigil.probe_at, wait);
         cx.actions.push(Action::Probe(vec![Probe { address: witness, to: Some(self.profile.mac) }]));
         None

@@ -11,7 +11,8 @@ use crate::election::shares::context::Context;
 use crate::election::shares::{Fitness, Keeper};
 
 impl Dealer {
-    /// Of the members that may have `address`: the fittest, and then the one with the least `load`.
+    /// Of the members that may have `address`: one on which it has not failed, the fittest, one on which no other
+    /// address has failed, and then the one with the least `load`.
     pub(super) fn best_for(
         &self,
         cx: &Context,
@@ -24,7 +25,9 @@ impl Dealer {
                 && !self.refusals.0.contains(&(address, *at))
         };
         let seats = self.seats.iter().map(|(at, seat)| (*at, seat));
-        seats.filter(may_have).min_by_key(|(at, seat)| (Reverse(seat.offers), load(*at, seat)))
+        seats.filter(may_have).min_by_key(|(at, seat)| {
+            (seat.unreachable.contains(&address), Reverse(seat.offers), !seat.unreachable.is_empty(), load(*at, seat))
+        })
     }
 
     /// Moves a wave at a time, for as long as that makes the shares more even.
