@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::AddressScope;
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType};
 use rustix::io::Errno;
 use tracing::warn;
@@ -21,7 +22,8 @@ use super::topology::{ROUTE_HEADER_LEN, number};
 use crate::config::{RouteKind, RouteTable};
 use crate::sys;
 
-/// The tun link's expiring address. No routing daemon exports a loopback address, and it is never a packet's source.
+/// The tun link's expiring address. No routing daemon exports a loopback address. Its host scope keeps the kernel from
+/// choosing it as a packet's source.
 const ANCHOR: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 118, 0, 1));
 /// How long the routes wait for a spare to replace them.
 const REPLACED_WITHIN: Duration = Duration::from_secs(3);
@@ -78,7 +80,7 @@ impl Table {
         }
         let tun = self.tun.as_ref().map(|(_, link)| *link);
         if let Some(link) = tun {
-            addresses::add(&mut batch, link, ANCHOR, Self::LIFETIME);
+            addresses::add_in_scope(&mut batch, link, ANCHOR, Self::LIFETIME, AddressScope::Host);
         }
         for &vip in vips {
             let mut route = self.route(vip);
@@ -167,5 +169,28 @@ impl Table {
         route.header.scope = RouteScope::NoWhere;
         route.attributes = vec![RouteAttribute::Destination(vip.into()), RouteAttribute::Table(self.settings.id)];
         route
+    }
+}
+
+#[cfg(test)]
+mod in_a_namespace {
+    use super::*;
+    use crate::sandbox::{self, ip};
+
+    #[test]
+    fn the_tun_links_address_is_not_the_source_of_an_unnumbered_nodes_traffic() {
+        sandbox::enter();
+        let settings = RouteTable { id: 198, protocol: 248, kind: RouteKind::Unicast };
+        let mut table = Table::open(settings, &[[203, 0, 113, 1].into()]).unwrap();
+        table.announce(1).unwrap();
+        assert!(table.is_tethered());
+
+        // The kernel looks for a source on the older links first.
+        ip("link add name eth0 up type veth peer name own");
+        ip("link set dev own up");
+        ip("address add 192.0.2.11/32 dev own");
+        ip("route add default dev eth0");
+        let route = ip("route get 198.51.100.1");
+        assert!(route.contains("src 192.0.2.11"), "{route}");
     }
 }
