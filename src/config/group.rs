@@ -7,7 +7,7 @@ use super::keys::*;
 use super::names::{Family, Name};
 use super::parse::{self, DAY};
 use super::values::Values;
-use super::{Check, CheckTarget, Group, Hook, Mistake, Store, balance, openstack, routed, store};
+use super::{Check, CheckTarget, Group, Hook, KubeAccess, Mistake, Store, balance, openstack, routed, store};
 use crate::election::{self, MAX_PEERS, MAX_VIPS, Require};
 use crate::wire::datagram::HEARTBEATS;
 
@@ -17,7 +17,7 @@ pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>)
     let vips = vips(values, names)?;
     let name = values.get_or(&NAME, Some(&vips[0].to_string()), parse::word(63))?;
     let mut store = store::build(values, vips[0], warnings)?;
-    let check = check(values)?;
+    let check = check(values, &vips, names)?;
     let routed = routed::build(values, &vips, check.as_ref(), &mut store, warnings)?;
     let openstack = openstack::build(values, &vips, routed.is_some())?;
     let peers = peers(values, &vips)?;
@@ -130,8 +130,12 @@ fn require(
     Ok(require)
 }
 
-fn check(values: &Values) -> Result<Option<Check>, Mistake> {
+fn check(values: &Values, vips: &[IpAddr], names: &[Name]) -> Result<Option<Check>, Mistake> {
     let mut target = match values.optional(&CHECK, |text| check_target(text, values))? {
+        // A routed VIP answers only once some node's check has passed, so no check may wait for it.
+        Some(Some(CheckTarget::ApiServer(access))) if server_is_a_vip(&access, vips, names) => {
+            CheckTarget::Readyz(access)
+        }
         Some(Some(target)) => target,
         None if values.switch(&CONTROL_PLANE)? => CheckTarget::Readyz(store::kube_access(values)?),
         Some(None) | None => return Ok(None),
@@ -145,6 +149,13 @@ fn check(values: &Values) -> Result<Option<Check>, Mistake> {
     let period = || parse::duration(SHORTEST..=Duration::from_secs(600));
     let (interval, timeout) = (values.get(&CHECK_INTERVAL, period())?, values.get(&CHECK_TIMEOUT, period())?);
     Ok(Some(Check { target, interval, timeout }))
+}
+
+/// Whether `--api-server` names one of the VIPs, by its address or by the DNS name that it was given as.
+fn server_is_a_vip(access: &KubeAccess, vips: &[IpAddr], names: &[Name]) -> bool {
+    let Some(host) = access.server.as_ref().and_then(|url| url.host()) else { return false };
+    let named = names.iter().filter(|name| name.text.eq_ignore_ascii_case(host)).flat_map(|name| &name.addresses);
+    named.copied().chain(host.trim_matches(['[', ']']).parse()).any(|address| vips.contains(&address))
 }
 
 fn check_target(text: &str, values: &Values) -> Result<Option<CheckTarget>, String> {
@@ -177,4 +188,22 @@ fn hook(values: &Values) -> Result<Option<Hook>, Mistake> {
     let Some(command) = values.optional(&ON_CHANGE, parse::command)? else { return Ok(None) };
     let timeout = values.get(&ON_CHANGE_TIMEOUT, parse::duration(SHORTEST..=Duration::from_secs(3600)))?;
     Ok(Some(Hook { command, timeout }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::tests::load_with;
+
+    #[test]
+    fn a_named_api_server_is_checked_unless_it_is_the_vip() {
+        let checking = |server| {
+            let flags = "--vip 192.0.2.10 --control-plane --route-table 198 --check api-server --api-server";
+            load_with(&format!("{flags} {server}"), &[]).unwrap().settings.groups.remove(0)
+        };
+        let named = checking("https://127.0.0.1:16443");
+        assert!(matches!(named.check.as_ref().unwrap().target, CheckTarget::ApiServer(_)));
+        assert!(Group { store: None, ..named }.control_plane().is_some());
+        assert!(matches!(checking("https://192.0.2.10:6443").check.unwrap().target, CheckTarget::Readyz(_)));
+    }
 }

@@ -111,9 +111,7 @@ impl Launch {
             if let Some(Store::Kubernetes { access, .. }) = &group.store {
                 accesses.push(access);
             }
-            if let Some(CheckTarget::Readyz(access)) = group.check.as_ref().map(|check| &check.target) {
-                accesses.push(access);
-            }
+            accesses.extend(group.check.as_ref().and_then(|check| check.kube_access()));
         }
         let mut files: Vec<PathBuf> = accesses.into_iter().flat_map(|access| access.kubeconfigs.clone()).collect();
         if files.contains(&KUBELET_CONF.into()) {

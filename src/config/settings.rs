@@ -61,9 +61,9 @@ pub struct Group {
 impl Group {
     /// How its store or its check reaches the Kubernetes API.
     pub fn kube_access(&self) -> Option<&KubeAccess> {
-        match (&self.store, self.check.as_ref().map(|check| &check.target)) {
-            (Some(Store::Kubernetes { access, .. }), _) | (_, Some(CheckTarget::Readyz(access))) => Some(access),
-            _ => None,
+        match &self.store {
+            Some(Store::Kubernetes { access, .. }) => Some(access),
+            _ => self.check.as_ref().and_then(Check::kube_access),
         }
     }
 
@@ -84,6 +84,16 @@ pub struct Check {
     pub target: CheckTarget,
     pub interval: Duration,
     pub timeout: Duration,
+}
+
+impl Check {
+    /// How it reaches the API server, if it checks one.
+    pub fn kube_access(&self) -> Option<&KubeAccess> {
+        match &self.target {
+            CheckTarget::Readyz(access) | CheckTarget::ApiServer(access) => Some(access),
+            CheckTarget::Tcp { .. } | CheckTarget::Http { .. } | CheckTarget::Exec(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
