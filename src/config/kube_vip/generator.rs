@@ -119,7 +119,7 @@ fn holds_password(row: &Row, text: &str) -> bool {
     };
     match row.names().next() {
         Some("bgp_peerpass") => !text.is_empty(),
-        Some("bgp_peers" | "--bgppeers") => text.split(',').any(peer_has_one),
+        Some("bgp_peers") => text.split(',').any(peer_has_one),
         _ => false,
     }
 }

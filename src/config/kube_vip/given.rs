@@ -52,6 +52,16 @@ impl Setting {
         self.text.parse().map_err(|_| self.invalid("Write a whole number, with no unit."))
     }
 
+    /// kube-vip's generator takes its peers from the flag, and its manager from the variable or the file. So the flag
+    /// neither replaces those nor yields to them.
+    fn is_peers_flag(&self) -> bool {
+        self.spelling == "--bgppeers"
+    }
+
+    fn competes_with(&self, other: &Self) -> bool {
+        self.row == other.row && self.is_peers_flag() == other.is_peers_flag()
+    }
+
     fn is_zero(&self) -> bool {
         self.text == "0" || self.is_on() == Ok(false)
     }
@@ -66,7 +76,7 @@ pub fn switch(text: &str) -> Option<bool> {
     }
 }
 
-/// The settings that were given, one for each row.
+/// The settings that were given: one for each row, or two for the BGP peers.
 #[derive(Default)]
 pub struct Given {
     settings: Vec<Setting>,
@@ -87,10 +97,13 @@ impl Given {
 
     /// By any of its names in the table.
     pub fn get(&self, name: &str) -> Option<&Setting> {
-        debug_assert!(table::row(name).is_some(), "{name} is not in the table");
-        let setting = self.settings.iter().find(|setting| setting.row.names().any(|known| known == name))?;
-        setting.was_read.set(true);
-        Some(setting)
+        self.all(name).next()
+    }
+
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &Setting> {
+        let row = table::row(name);
+        debug_assert!(row.is_some(), "{name} is not in the table");
+        self.settings.iter().filter(move |setting| Some(setting.row) == row).inspect(|it| it.was_read.set(true))
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {
@@ -107,7 +120,7 @@ impl Given {
     }
 
     fn put(&mut self, setting: Setting) {
-        self.settings.retain(|earlier| earlier.row != setting.row);
+        self.settings.retain(|earlier| !earlier.competes_with(&setting));
         self.settings.push(setting);
     }
 
@@ -183,7 +196,9 @@ impl Given {
             (Some(row @ Row { file_key: FileKey::Read(_), .. }), value) => {
                 let setting =
                     Setting { passwords: passwords(value), ..Setting::new(row, &spelling, &flatten(row, value)) };
-                if !setting.is_zero() && self.settings.iter().all(|flag| flag.row != row || flag.is_zero()) {
+                if !setting.is_zero()
+                    && self.settings.iter().all(|flag| !flag.competes_with(&setting) || flag.is_zero())
+                {
                     self.put(setting);
                 }
             }

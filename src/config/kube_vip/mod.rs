@@ -3,6 +3,8 @@
 //! `given` reads an [`Invocation`] as kube-vip would, `table` says what becomes of each setting, and
 //! [`translate`] makes a [`Layer`](super::Layer) of native ones, which is then validated like any other.
 
+#[cfg(test)]
+mod coverage;
 mod generator;
 mod given;
 mod manifest;

@@ -1,6 +1,6 @@
 //! Translates kube-vip's BGP and routing-table modes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use k8s_openapi::ByteString;
@@ -13,7 +13,7 @@ use crate::config::{Mistake, Secret};
 const DEFAULT_AS: &str = "65000";
 
 /// A peer as kube-vip describes it. All but the password is checked again as a native setting.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Peer {
     /// As `--bgp-peer` spells it, up to the AS.
     place: String,
@@ -94,7 +94,7 @@ impl Translator<'_> {
         self.copy(&BGP_ROUTER_ID, "bgp_routerid");
         self.copy(&BGP_SOURCE, "bgp_sourceip");
         let mut peers = Vec::new();
-        if let Some(list) = given.get("bgp_peers") {
+        for list in given.all("bgp_peers") {
             for (number, text) in (1_usize..).zip(list.text.split(',').map(str::trim).filter(|text| !text.is_empty())) {
                 // The text may hold a password, in any field if one is missing.
                 let mistake = |why| Mistake::new(format!("peer {number} of {} {why}", list.spelling));
@@ -106,11 +106,8 @@ impl Translator<'_> {
                 peers.push(peer);
             }
         }
-        match given.get("bgp_peeraddress").filter(|address| !address.text.is_empty()) {
-            Some(flag) if flag.spelling.starts_with('-') => {
-                self.warnings.push(format!("{} adds no peer, as in kube-vip. bgp_peeraddress does.", flag.spelling));
-            }
-            Some(address) => peers.push(Peer {
+        if let Some(address) = given.get("bgp_peeraddress").filter(|address| !address.text.is_empty()) {
+            peers.push(Peer {
                 place: place(&address.text).ok_or_else(|| {
                     Mistake::new(format!("{} is not an IP address", address.spelling))
                         .note("Write the address alone. The AS and password go in bgp_peeras and bgp_peerpass.")
@@ -119,12 +116,14 @@ impl Translator<'_> {
                 password: given.text("bgp_peerpass").unwrap_or_default().into(),
                 multihop: given.is_on("bgp_multihop")?,
                 ..Peer::default()
-            }),
-            None => {}
+            });
         }
         if peers.is_empty() {
             return Err(Mistake::new("BGP is on, but no peer is given").note("Set bgp_peers=192.0.2.1:65001"));
         }
+        // The same peer may be given in several ways.
+        let mut seen = BTreeSet::new();
+        peers.retain(|peer| seen.insert(peer.clone()));
         self.peers(if given.text("bgp_peers").is_some() { "bgp_peers" } else { "bgp_peeraddress" }, peers)
     }
 

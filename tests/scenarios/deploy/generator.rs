@@ -226,8 +226,9 @@ fn kube_vips_line_for_a_daemonset_keeps_its_name_selector_and_account() {
 fn kube_vips_line_keeps_every_bgp_peer() {
     let both = ["192.0.2.1:65001", "192.0.2.2:65002"];
     for (flags, peers) in [
-        ("--bgppeers 192.0.2.1:65001 --bgppeers 192.0.2.2:65002", &both),
-        ("--bgppeers=192.0.2.1:65001,192.0.2.2:65002", &both),
+        ("--bgppeers 192.0.2.1:65001 --bgppeers 192.0.2.2:65002", &both[..]),
+        ("--bgppeers=192.0.2.1:65001 --peerAddress=192.0.2.2 --peerAS=65002", &both),
+        ("--peerAddress 192.0.2.1 --peerAS 65001", &both[..1]),
     ] {
         let pod = object(&format!("pod --address 203.0.113.1 --controlplane --bgp {flags}"));
         let mut manager = Command::new(vipd_path());
