@@ -212,7 +212,8 @@ fn describe(top: &Values, groups: &[Values]) -> String {
     }
     for group in groups {
         let indents = ["  - "].into_iter().chain(std::iter::repeat("    "));
-        lines.extend(indents.zip(group.describe()).map(|(indent, line)| format!("{indent}{line}")));
+        let settings = group.describe().into_iter().chain(group.cancellations(top));
+        lines.extend(indents.zip(settings).map(|(indent, line)| format!("{indent}{line}")));
     }
     lines.join("\n") + "\n"
 }

@@ -271,6 +271,13 @@ fn the_description_gives_the_same_settings_and_no_secret() {
 }
 
 #[test]
+fn the_description_keeps_a_group_from_inheriting_what_it_cancelled() {
+    let file = "services: true\nkubeconfig: /a\ngroups:\n- {vip: 192.0.2.10}\n- {vip: 192.0.2.11, kubeconfig: }";
+    let loaded = load_file(file).unwrap();
+    assert_eq!(load_file(&loaded.description).unwrap().settings, loaded.settings);
+}
+
+#[test]
 #[cfg(feature = "etcd")]
 fn etcd_takes_endpoints_as_etcdctl_does() {
     let etcd = |flags: &str| {

@@ -107,6 +107,13 @@ impl<'a> Values<'a> {
         let in_order = keys::all().filter_map(|key| asked.iter().find(|entry| entry.key == key));
         in_order.filter(|entry| !entry.items.is_empty() && *entry.key != keys::CONFIG).map(describe).collect()
     }
+
+    /// A line of YAML with no value for each setting of `top` that these layers cancel.
+    pub fn cancellations(&self, top: &Self) -> Vec<String> {
+        let is_cancelled = |key: &&Key| top.is_given(key) && top.was_asked_for(key) && !self.is_given(key);
+        let has_default = |key: &Key| self.asked.borrow().iter().any(|it| it.key == key && !it.items.is_empty());
+        keys::all().filter(is_cancelled).filter(|key| !has_default(key)).map(|key| format!("{}:", key.name)).collect()
+    }
 }
 
 fn describe(entry: &Entry) -> String {
