@@ -55,6 +55,8 @@ pub enum Update {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Want {
     pub eligible: Eligible,
+    /// The nodes that also suit the Services of other namespaces on this address, if that is a narrower choice.
+    pub preferred: Vec<NodeName>,
     /// The link that a Service names, in place of the one in the settings. `auto` chooses by subnet.
     pub interface: Option<Arc<str>>,
     /// The only ports that may be reached, sorted. `None` leaves the address unfiltered.

@@ -72,6 +72,22 @@ fn nodes_that_start_together_share_evenly() {
 }
 
 #[test]
+fn an_address_goes_to_a_preferred_node_only_when_it_has_to_move() {
+    for preferred in [1, 2] {
+        let mut world = cluster(3, 3);
+        let before = world.places();
+        let address = *before.keys().find(|address| before[address] == [0]).unwrap();
+        (0..3).for_each(|host| world.tell(host, Event::Preferred(address, vec![format!("n{preferred}").into()])));
+        world.run_for(5 * SECOND);
+        assert_eq!(world.places(), before);
+
+        world.inflict(Fault::PowerOff(0));
+        world.time_to_serve(MS);
+        assert_eq!(world.places()[&address], [preferred]);
+    }
+}
+
+#[test]
 fn a_new_service_is_served_within_100_ms() {
     let mut world = cluster(3, 30);
     for number in 30..60 {

@@ -247,7 +247,8 @@ impl Engine for OnLink {
             News::Address(address) => match cx.wanted.get(&address) {
                 Some(want) => {
                     let wanted = Event::Wanted(address, want.eligible.clone());
-                    [wanted].into_iter().chain(self.links.want(address, want.interface.clone())).collect()
+                    let preferred = Event::Preferred(address, want.preferred.clone());
+                    [preferred, wanted].into_iter().chain(self.links.want(address, want.interface.clone())).collect()
                 }
                 None => {
                     self.links.unwant(address);

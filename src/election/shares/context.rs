@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::reception::Reception;
-use super::{Action, Beacon, Change, Datagram, Eligible, Settings, Sight};
+use super::{Action, Beacon, Change, Datagram, Eligible, NodeName, Settings, Sight};
 use crate::election::alarm::Alarm;
 use crate::election::attachment::Attachment;
 use crate::election::timing::Pace;
@@ -21,6 +21,7 @@ pub struct Context {
     pub link: Attachment,
     pub reception: Reception,
     pub wanted: BTreeMap<IpAddr, Eligible>,
+    pub preferred: BTreeMap<IpAddr, Vec<NodeName>>,
     pub sight: Sight,
     pub actions: Vec<Action>,
     /// Datagrams between this node's member and its own dealer.
@@ -38,6 +39,7 @@ impl Context {
             link: Attachment::new(now),
             reception: Reception::new(pace),
             wanted: BTreeMap::new(),
+            preferred: BTreeMap::new(),
             sight: Sight::Missing,
             actions: Vec::new(),
             loopback: Vec::new(),
@@ -79,6 +81,10 @@ impl Context {
             None | Some(Eligible::AnyNode) => true,
             Some(Eligible::Only(names)) => names.iter().any(|eligible| **eligible == *name),
         }
+    }
+
+    pub fn prefers(&self, address: IpAddr, name: &str) -> bool {
+        self.preferred.get(&address).is_some_and(|names| names.iter().any(|preferred| **preferred == *name))
     }
 
     /// Whether a current list says that the node called `name` must give up `address`.

@@ -57,6 +57,8 @@ pub enum Event {
 
     /// A Service has this address, or its eligible nodes have changed.
     Wanted(IpAddr, Eligible),
+    /// Whenever this address needs a new node, these come first. It does not move for their sake.
+    Preferred(IpAddr, Vec<NodeName>),
     /// No Service has this address any more.
     Unwanted(IpAddr),
     Sight(Sight),

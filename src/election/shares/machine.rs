@@ -125,7 +125,10 @@ impl Shares {
                     self.reconsider(address);
                 }
             }
+            Event::Preferred(address, names) if names.is_empty() => _ = cx.preferred.remove(&address),
+            Event::Preferred(address, names) => _ = cx.preferred.insert(address, names),
             Event::Unwanted(address) => {
+                cx.preferred.remove(&address);
                 cx.wanted.remove(&address);
                 self.reconsider(address);
             }

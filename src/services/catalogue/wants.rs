@@ -66,8 +66,16 @@ impl Catalogue {
             return None;
         }
         let ports = || BTreeSet::from_iter(sharers.iter().flat_map(|(_, service)| service.ports.iter().copied()));
+        let eligible = self.eligible_for_all(&sharers, address);
+        let each = sharers.iter().map(|(key, service)| self.eligible(key, service, address));
+        let suits_all = each.filter(|nodes| *nodes != Eligible::Only(Vec::new())).fold(eligible.clone(), narrow);
+        let preferred = match &suits_all {
+            Eligible::Only(nodes) if suits_all != eligible => nodes.clone(),
+            _ => Vec::new(),
+        };
         Some(Want {
-            eligible: self.eligible_for_all(&sharers, address),
+            eligible,
+            preferred,
             interface: first.interface.clone(),
             ports: first.filtered.then(|| ports().into_iter().collect()),
         })

@@ -11,8 +11,8 @@ use crate::election::shares::context::Context;
 use crate::election::shares::{Fitness, Keeper};
 
 impl Dealer {
-    /// Of the members that may have `address`: one on which it has not failed, the fittest, one on which no other
-    /// address has failed, and then the one with the least `load`.
+    /// Of the members that may have `address`: one on which it has not failed, the fittest, a preferred one, one on
+    /// which no other address has failed, and then the one with the least `load`.
     pub(super) fn best_for(
         &self,
         cx: &Context,
@@ -26,7 +26,9 @@ impl Dealer {
         };
         let seats = self.seats.iter().map(|(at, seat)| (*at, seat));
         seats.filter(may_have).min_by_key(|(at, seat)| {
-            (seat.unreachable.contains(&address), Reverse(seat.offers), !seat.unreachable.is_empty(), load(*at, seat))
+            let (has_failed, is_preferred) =
+                (seat.unreachable.contains(&address), cx.prefers(address, &seat.profile.name));
+            (has_failed, Reverse(seat.offers), !is_preferred, !seat.unreachable.is_empty(), load(*at, seat))
         })
     }
 

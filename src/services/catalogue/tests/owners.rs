@@ -156,6 +156,8 @@ fn nothing_in_a_second_service_changes_how_the_firsts_address_is_held() {
             assert_eq!([cluster.shows("x/first"), cluster.shows("y/second")], ["192.0.2.1", shown], "{case}");
             let how = (&want.eligible, &want.interface, want.ports.is_some());
             assert_eq!(how, (&Eligible::AnyNode, &None, true), "{case}");
+            let is_local = edit["spec"]["externalTrafficPolicy"] == "Local";
+            assert_eq!(want.preferred, Vec::from_iter(is_local.then(|| "elsewhere".into())), "{case}");
         }
     }
 }
