@@ -55,7 +55,11 @@ impl Build {
 fn released_vipd() -> &'static Path {
     static PATH: OnceLock<PathBuf> = OnceLock::new();
     let build = || {
-        let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released")).output().unwrap();
+        let mut script = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released"));
+        // Cargo describes this package in these, and some libraries are compiled again when they change.
+        let is_cargos = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+        env::vars().map(|(name, _)| name).filter(is_cargos).for_each(|name| _ = script.env_remove(name));
+        let output = script.output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap().trim().into()
     };
