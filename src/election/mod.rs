@@ -44,7 +44,7 @@ mod quorum;
 mod readiness;
 mod reception;
 mod search;
-mod timing;
+pub(crate) mod timing;
 mod vetting;
 mod voice;
 

@@ -42,7 +42,7 @@ pub use self::neighbours::Reach;
 use self::placement::Placement;
 pub use self::port_filter::{HeldAddresses, OpenPorts, Port, PortFilter};
 pub use self::routed::{RoutedAddresses, lasting_addresses_beside};
-pub use self::services::{Hand, Refusal, ServiceLinks, ServiceSettings};
+pub use self::services::{Hand, Leftovers, Refusal, ServiceLinks, ServiceSettings};
 pub use self::survey::Survey;
 pub use self::table::Table;
 use self::topology::Topology;

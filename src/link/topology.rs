@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use rtnetlink::packet_core::NLM_F_REPLACE;
@@ -218,6 +219,30 @@ impl Topology {
         }
         Some(())
     }
+}
+
+/// A Service's address on a link, and what is left of its lifetime.
+pub struct Lifetime {
+    pub address: IpAddr,
+    pub link: u32,
+    pub left: Duration,
+}
+
+pub fn service_lifetimes() -> io::Result<Vec<Lifetime>> {
+    let parse = |message: Message<'_>| {
+        let attributes = message.payload.get(ADDRESS_HEADER_LEN..)?;
+        attribute(attributes, IFA_RT_PRIORITY).and_then(number).filter(|metric| *metric == SERVICE_METRIC)?;
+        // The preferred lifetime comes first, and then the valid one.
+        let seconds = number(attribute(attributes, libc::IFA_CACHEINFO)?.get(4..8)?)?;
+        Some(Lifetime {
+            address: ip_address(attribute(attributes, libc::IFA_ADDRESS)?)?,
+            link: AddressHeader::parse(message.payload).ok()?.index,
+            left: Duration::from_secs(seconds.into()),
+        })
+    };
+    let mut lifetimes = Vec::new();
+    Netlink::route()?.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER_LEN], |message| lifetimes.extend(parse(message)))?;
+    Ok(lifetimes)
 }
 
 pub fn number(bytes: &[u8]) -> Option<u32> {

@@ -53,19 +53,25 @@ pub struct OnLink {
     company: Option<(IpAddr, Vec<IpAddr>)>,
 }
 
+pub fn link_settings(Plan { settings, .. }: &Plan) -> ServiceSettings {
+    ServiceSettings {
+        interface: settings.interface.clone(),
+        fallback_interface: settings.fallback_interface.clone(),
+        pool: settings.pools.first().map(|pool| pool.first),
+        ignore_macs: settings.ignore_macs.clone(),
+        succeeds_kube_vip: settings.kube_vip != Default::default(),
+    }
+}
+
 impl OnLink {
-    pub fn start(Plan { settings, host }: &Plan, realm: u64, cx: &mut Context) -> Result<Self, SetupError> {
+    pub fn start(plan: &Plan, realm: u64, cx: &mut Context) -> Result<Self, SetupError> {
+        let Plan { settings, host } = plan;
         let (name, realm) = (host.node_name.as_str().into(), Realm(realm));
         let rules = shares::Settings { name, heartbeat: settings.heartbeat, rate: settings.rate };
-        let (interface, ignore_macs) = (settings.interface.clone(), settings.ignore_macs.clone());
-        let (pool, succeeds_kube_vip) =
-            (settings.pools.first().map(|pool| pool.first), settings.kube_vip != Default::default());
-        let fallback_interface = settings.fallback_interface.clone();
-        let links = ServiceSettings { interface, fallback_interface, ignore_macs, pool, succeeds_kube_vip };
         let mut engine = Self {
             machine: Shares::new(rules, peer::random() as u32, boot_time()),
             realm,
-            links: ServiceLinks::open(links, realm, cx.poller.clone())?,
+            links: ServiceLinks::open(link_settings(plan), realm, cx.poller.clone())?,
             port: host.port.clone(),
             seat: None,
             peers: None,

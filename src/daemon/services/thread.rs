@@ -15,7 +15,7 @@ use tracing::{Span, error, info};
 use super::Plan;
 use super::filter::Filter;
 use super::journal::Journal;
-use super::on_link::OnLink;
+use super::on_link::{OnLink, link_settings};
 use super::routed::Routed;
 use super::status::Counters;
 use super::steward::{Legacy, Order};
@@ -24,6 +24,7 @@ use crate::daemon::group::{Mailbox, Routing};
 use crate::daemon::status::Problem;
 use crate::election::BootTime;
 use crate::election::shares::{Place, Sight, View};
+use crate::link::Leftovers;
 use crate::logging::one_line;
 use crate::poller::Poller;
 use crate::services::{Update, Want};
@@ -128,6 +129,7 @@ pub fn start(steward: mpsc::UnboundedSender<Order>, span: Span) -> io::Result<Ma
             plan: None,
             realm: None,
             engine: None,
+            leftovers: None,
             failure: None,
             stopping: None,
             exclusion_is_old: false,
@@ -148,6 +150,8 @@ struct Runner {
     plan: Option<Box<Plan>>,
     realm: Option<u64>,
     engine: Option<Box<dyn Engine>>,
+    /// What the last vipd left on the link, until the engine can confirm or release it.
+    leftovers: Option<Leftovers>,
     /// Why the engine did not start, and when it may be tried again.
     failure: Option<(String, BootTime)>,
     stopping: Option<oneshot::Sender<Legacy>>,
@@ -173,6 +177,7 @@ impl Runner {
                 return Ok(());
             }
             let due = due.unwrap_or(boot_time() + RETRY_EVERY);
+            let due = self.keep_leftovers().map_or(due, |leftovers_due| leftovers_due.min(due));
             self.cx.poller.wait(self.cx.journal.turn().map_or(due, |line_due| line_due.min(due)))?;
         }
     }
@@ -186,6 +191,27 @@ impl Runner {
         }
         // Unlike a socket, the inbox does not wake the poller for what is left.
         self.cx.poller.ring();
+    }
+
+    fn find_leftovers(&self, plan: &Plan) -> Option<Leftovers> {
+        let found = Leftovers::find(link_settings(plan), self.cx.filter.held_addresses(), &self.cx.poller);
+        found.inspect_err(|why| error!("cannot keep the addresses that the last vipd left: {why}")).ok().flatten()
+    }
+
+    /// Returns when they next need a turn.
+    fn keep_leftovers(&mut self) -> Option<BootTime> {
+        let first = self.leftovers.as_ref()?.addresses().next();
+        // The other nodes' ledger does as well as a list of this node's own.
+        let engine_knows = |address| {
+            self.engine
+                .as_ref()
+                .is_some_and(|it| self.cx.sight != Sight::Missing || it.place(address) != Place::Pending)
+        };
+        if first.is_none_or(engine_knows) {
+            self.leftovers = None;
+        }
+        let leftovers = self.leftovers.as_mut()?;
+        Some(if self.engine.is_some() { leftovers.turn_in_election() } else { leftovers.turn_alone() })
     }
 
     fn start_engine(&mut self) {
@@ -215,6 +241,11 @@ impl Runner {
                     info!("restarting in place, as the settings have changed");
                     self.engine = self.engine.take().and_then(|engine| engine.reconfigure(&plan));
                 }
+                if plan.settings.announcer.is_some() {
+                    self.leftovers = None;
+                } else if self.plan.is_none() {
+                    self.leftovers = self.find_leftovers(&plan);
+                }
                 return self.plan = Some(plan);
             }
             Mail::Update(update) => return self.update(update),
@@ -235,6 +266,9 @@ impl Runner {
             }
             Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
             Mail::Stop(reply) => {
+                if let Some(leftovers) = self.leftovers.take().filter(|_| self.engine.is_none()) {
+                    leftovers.release_all();
+                }
                 self.stopping = Some(reply);
                 News::Stop
             }
@@ -292,6 +326,9 @@ impl Runner {
     fn snapshot(&self, listed: bool) -> Snapshot {
         let (cx, engine) = (&self.cx, self.engine.as_ref());
         let mut snapshot = engine.map(|engine| engine.snapshot()).unwrap_or_default();
+        if let (None, Some(leftovers)) = (engine, &self.leftovers) {
+            snapshot.held = leftovers.addresses().len();
+        }
         if let Some((why, _)) = &self.failure {
             snapshot.waiting = Some(why.clone());
         } else if cx.sight == Sight::Missing {

@@ -4,6 +4,7 @@
 mod ears;
 mod frames;
 mod hand;
+mod leftovers;
 mod sites;
 
 use std::collections::{BTreeSet, HashMap};
@@ -16,6 +17,7 @@ use socket2::{Domain, Socket, Type};
 
 use self::ears::{Ear, Topic};
 pub use self::hand::{Hand, Refusal};
+pub use self::leftovers::Leftovers;
 use self::sites::Sites;
 use super::placement::Site;
 use super::{Error, HeldAddresses};

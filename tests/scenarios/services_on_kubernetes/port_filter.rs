@@ -2,6 +2,7 @@
 
 use std::net::{Ipv6Addr, TcpStream, UdpSocket};
 use std::thread::sleep;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -61,12 +62,15 @@ fn only_a_services_own_ports_answer_on_its_address_with_no_open_moment() {
     let lab = &cluster.lab;
     let _servers = lab.each_node::<2>().map(|node| PORTS.map(|port| node.serve_on((Ipv6Addr::UNSPECIFIED, port))));
     let prober = Prober::start(lab);
-    let steps: [(&str, Step); 7] = [
+    let steps: [(&str, Step); 10] = [
         ("a first start", a_node_filters_only_what_it_holds),
         ("a change of ports", the_open_ports_follow_the_service),
         ("a reload and a replacement", a_reload_and_a_replacement_in_place),
         ("a firewall's reload", a_saved_ruleset_loads),
         ("a restart", a_restart_after_kill_9),
+        ("restarts without the API", restarts_without_the_api_keep_the_addresses),
+        ("a stall and a stop without the API", kept_addresses_end_with_a_stall_or_a_stop),
+        ("a partition without the API", kept_addresses_give_way_to_another_node),
         ("a takeover", a_takeover_from_a_frozen_node),
         ("routes", bgp_and_a_routing_table),
     ];
@@ -130,6 +134,76 @@ fn a_restart_after_kill_9(Cluster { lab, .. }: &Cluster) {
     a.start_services("").wait_for_log("holding");
     lab.wait_until_held_by(&a);
     expect_open(lab, &pair(), &[443]);
+}
+
+/// Longer than an address lasts without a refresh.
+const LIFETIME_AND_MORE: Duration = Duration::from_secs(6);
+
+fn cut_off_from_the_api(node: &Host) {
+    node.nft("add table inet no_api { chain out { type filter hook output priority 0; tcp dport 6443 drop; }; }");
+}
+
+fn restore_the_api(node: &Host) {
+    node.nft("delete table inet no_api");
+}
+
+fn restart_without_the_api(node: &Host) {
+    cut_off_from_the_api(node);
+    node.kill();
+    node.start_services("").wait_for_log("keeping the addresses");
+}
+
+/// A spare is told the realm, and a daemon that starts after a crash is not.
+fn restarts_without_the_api_keep_the_addresses(Cluster { lab, .. }: &Cluster) {
+    let (a, since) = (lab.node("a"), Instant::now());
+    cut_off_from_the_api(&a);
+    let (old, spare) = (a.daemon(), a.start_services(""));
+    spare.wait_for_log("waits as a spare");
+    a.wait_for_status("a spare vipd waits");
+    assert!(old.terminate().success());
+    lab.assert_holder_stays_for(&a, LIFETIME_AND_MORE);
+
+    a.kill();
+    let daemon = a.start_services("");
+    lab.assert_holder_stays_for(&a, LIFETIME_AND_MORE);
+    expect_open(lab, &pair(), &[443]);
+    restore_the_api(&a);
+    daemon.wait_for_log("holding");
+    lab.assert_held_since(&a, since);
+}
+
+fn kept_addresses_end_with_a_stall_or_a_stop(Cluster { lab, .. }: &Cluster) {
+    let a = lab.node("a");
+    let has_none = || pair().iter().all(|address| !a.has_address(*address));
+    restart_without_the_api(&a);
+    a.freeze();
+    wait_until("the addresses have expired", has_none);
+    a.thaw();
+    lab.assert_vacant_for(millis(1500));
+    restore_the_api(&a);
+    lab.wait_until_held_by(&a);
+
+    restart_without_the_api(&a);
+    assert!(a.terminate().success());
+    assert!(has_none());
+    restore_the_api(&a);
+    a.start_services("");
+    lab.wait_until_held_by(&a);
+}
+
+fn kept_addresses_give_way_to_another_node(Cluster { lab, .. }: &Cluster) {
+    let [a, b] = lab.each_node();
+    restart_without_the_api(&a);
+    lab.partition([&a], [&b]);
+    b.start_services("");
+    wait_until("each side has a holder", || pair().iter().all(|address| lab.answerers(*address).len() == 2));
+    lab.heal();
+    a.daemon().wait_for_log("another host has");
+    lab.wait_until_held_by(&b);
+    restore_the_api(&a);
+    wait_until_settled(&a, 2);
+    assert!(b.terminate().success());
+    lab.wait_until_held_by(&a);
 }
 
 fn a_takeover_from_a_frozen_node(Cluster { lab, .. }: &Cluster) {
