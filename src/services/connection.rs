@@ -39,12 +39,16 @@ async fn connect(shared: &Shared, discovered: watch::Receiver<Discovered>) {
             let addresses = shared.addresses.borrow().clone();
             let targets = kubernetes::targets(&settings.access, &credential, &addresses, &discovered.borrow());
             let apis = targets.into_iter().map(|(target, _)| Api::new(target, credential.clone()));
-            first_answer(apis.collect(), settings).await
+            let (api, answer) = first_answer(apis.collect(), settings).await?;
+            if !shared.knows_realm() {
+                let missing = || format!("{} has not created the Service default/kubernetes yet", api.target);
+                shared.set_realm(realm(settings, &api.credential, &answer).ok_or_else(missing)?);
+            }
+            Ok::<_, String>((api, answer))
         };
         match found.await {
             Ok((api, answer)) => {
                 let api = Arc::new(api);
-                shared.set_realm(realm(settings, &api.credential, &answer));
                 let host = api.credential.server.as_ref().and_then(|url| url.host());
                 let address = host.and_then(|host| host.trim_matches(['[', ']']).parse().ok());
                 shared.lock().catalogue.set_owned(Source::Kubeconfig, Owner::ApiUrl.of(address).collect());
@@ -96,11 +100,14 @@ async fn first_answer(apis: Vec<Api>, settings: &Services) -> Result<(Api, List<
 
 /// A cluster is known by the UID of the Service `default/kubernetes`. A role for one namespace cannot read that, and
 /// goes by the cluster's certificate authority.
-fn realm(settings: &Services, credential: &Credential, answer: &List<Nothing>) -> u64 {
+///
+/// A new API server answers before it has created that Service. A node that went by anything else then would never
+/// meet the nodes that start later, and both would hold every address.
+fn realm(settings: &Services, credential: &Credential, answer: &List<Nothing>) -> Option<u64> {
     let uid = answer.items.iter().flatten().next().map(|service| service.metadata.uid.as_bytes());
-    let cluster = if settings.namespace.is_none() { uid } else { None }.unwrap_or(credential.authority());
+    let cluster = if settings.namespace.is_none() { uid? } else { credential.authority() };
     let names = [&settings.namespace].into_iter().chain(&settings.classes);
-    digest([cluster].into_iter().chain(names.map(|name| name.as_deref().unwrap_or_default().as_bytes())))
+    Some(digest([cluster].into_iter().chain(names.map(|name| name.as_deref().unwrap_or_default().as_bytes()))))
 }
 
 /// The same in every version of vipd.

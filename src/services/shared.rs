@@ -116,6 +116,10 @@ impl Shared {
         self.server.borrow().as_ref().map(|server| server.api.clone())
     }
 
+    pub fn knows_realm(&self) -> bool {
+        self.realm.get().is_some()
+    }
+
     /// Only the first counts.
     pub fn set_realm(&self, realm: u64) {
         if self.realm.set(realm).is_ok() {
