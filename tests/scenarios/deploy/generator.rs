@@ -298,8 +298,11 @@ mod on_kubernetes {
                 "--tls-server-name=kubernetes",
             ]);
             kubectl.arg(format!("--server=https://{}:{API_PORT}", cluster.lab.node("a").address()));
-            kubectl.args(["create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename"]);
-            cluster.lab.client().run(kubectl.arg(cluster.lab.write("manifest.yaml", manifest))).expect_success();
+            kubectl.args(["create", "--dry-run=server", "--validate=strict", "--filename"]);
+            let finished = cluster.lab.client().run(kubectl.arg(cluster.lab.write("manifest.yaml", manifest)));
+            // Like kube-vip's own, its manifest also selects Nodes by the deprecated label.
+            let is_expected = |line: &str| *manifest == kube_vip && line.contains("node-role.kubernetes.io/master");
+            assert!(finished.succeeded() && finished.stderr.lines().all(is_expected), "{finished:?}");
         }
     }
 }

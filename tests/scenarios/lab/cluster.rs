@@ -66,6 +66,8 @@ impl Cluster {
         };
         let mut command = host.command(kubernetes_program("kube-apiserver"));
         command
+            // Collecting garbage less often saves a fifth of the processor time of a start.
+            .env("GOGC", "400")
             .args(["--advertise-address", &address.to_string(), "--service-cluster-ip-range", services])
             .args(["--etcd-servers", &self.etcd.endpoints(), "--etcd-cafile=etcd-ca.crt"])
             .args(["--etcd-certfile=etcd-client.crt", "--etcd-keyfile=etcd-client.key"])
@@ -251,7 +253,7 @@ pub fn kubernetes_program(name: &str) -> PathBuf {
     found.unwrap_or_else(|| panic!("{name} is not installed. tests/run installs it."))
 }
 
-/// Leave for one cluster to exist. Each API server takes about 250 MiB.
+/// Leave for one cluster to exist. Each API server takes about 350 MiB.
 struct Seat;
 
 const DEFAULT_LIMIT: usize = 4;

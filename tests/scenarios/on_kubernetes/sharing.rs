@@ -36,7 +36,8 @@ fn vipd_and_client_go_respect_and_succeed_each_other() {
     lab.assert_holder_stays_for(&a, secs(12));
     assert_eq!((holder(), term()), ("a".into(), 1));
     let metadata = &cluster.lease()["metadata"];
-    assert_eq!((&metadata["labels"], &metadata["annotations"]["note"]), (&theirs["labels"], &json!("kept")));
+    assert_eq!(metadata["labels"], json!({ "team": "blue", "vipd/group": "" }));
+    assert_eq!(metadata["annotations"]["note"], "kept");
 
     // The scheduler keeps the dead vipd's mark, which must not pass for a live one.
     a.kill();
