@@ -1,4 +1,5 @@
 //! Under default settings, vipd does no harm to the network that it serves.
 
+mod on_kubernetes;
 mod one_way;
 mod used_addresses;
