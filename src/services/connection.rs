@@ -98,16 +98,22 @@ async fn first_answer(apis: Vec<Api>, settings: &Services) -> Result<(Api, List<
     Err(failures.into_iter().min().map_or("no API server is known".into(), |(.., why)| why))
 }
 
+fn realm(settings: &Services, credential: &Credential, answer: &List<Nothing>) -> Option<u64> {
+    let cluster = cluster_id(settings.namespace.as_deref(), credential.authority(), answer)?;
+    let names = [&settings.namespace].into_iter().chain(&settings.classes);
+    Some(digest([cluster].into_iter().chain(names.map(|name| name.as_deref().unwrap_or_default().as_bytes()))))
+}
+
 /// A cluster is known by the UID of the Service `default/kubernetes`. A role for one namespace cannot read that, and
 /// goes by the cluster's certificate authority.
 ///
 /// A new API server answers before it has created that Service. A node that went by anything else then would never
 /// meet the nodes that start later, and both would hold every address.
-fn realm(settings: &Services, credential: &Credential, answer: &List<Nothing>) -> Option<u64> {
-    let uid = answer.items.iter().flatten().next().map(|service| service.metadata.uid.as_bytes());
-    let cluster = if settings.namespace.is_none() { uid? } else { credential.authority() };
-    let names = [&settings.namespace].into_iter().chain(&settings.classes);
-    Some(digest([cluster].into_iter().chain(names.map(|name| name.as_deref().unwrap_or_default().as_bytes()))))
+fn cluster_id<'a>(namespace: Option<&str>, authority: &'a [u8], answer: &'a List<Nothing>) -> Option<&'a [u8]> {
+    match namespace {
+        Some(_) => Some(authority),
+        None => answer.items.iter().flatten().next().map(|service| service.metadata.uid.as_bytes()),
+    }
 }
 
 /// The same in every version of vipd.
@@ -118,4 +124,20 @@ fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
         context.update(&[0]);
     }
     context.finish().as_ref().first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_cluster_has_no_id_until_its_first_service_exists() {
+        let list = |items| serde_json::from_value(json!({ "metadata": {}, "items": items })).unwrap();
+        let (empty, created) = (list(json!([])), list(json!([{ "metadata": { "uid": "1" } }])));
+        assert_eq!(cluster_id(None, b"ca", &empty), None);
+        assert_eq!(cluster_id(None, b"ca", &created), Some(&b"1"[..]));
+        assert_eq!(cluster_id(Some("team-a"), b"ca", &empty), Some(&b"ca"[..]));
+    }
 }
