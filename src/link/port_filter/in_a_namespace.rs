@@ -137,6 +137,9 @@ fn the_filter_outlasts_its_process_and_then_lapses() {
     next.held_addresses().hold(SERVICES, LONG / 2);
     wait_until("it has taken the table over", || next.is_written());
     assert_only_open(80, 22);
+    nft("flush ruleset");
+    assert_only_open(80, 22);
+    wait_until("both tables are there", || nft("list tables").lines().count() == 2);
     set(&next, SERVICES, Some(&[tcp(22)]));
     assert_only_open(22, 80);
 

@@ -76,6 +76,20 @@ impl Rules {
         self.elements.iter().map(|(address, _)| *address)
     }
 
+    /// The filtered addresses, each with its open ports.
+    pub fn ports(&self) -> OpenPorts {
+        let mut filtered = OpenPorts::new();
+        // An address's own element sorts before those of its ports.
+        for &(address, port) in &self.elements {
+            match (port, filtered.get_mut(&address)) {
+                (None, _) => _ = filtered.insert(address, Some(Vec::new())),
+                (Some(port), Some(Some(ports))) => ports.push(port),
+                (Some(_), _) => {}
+            }
+        }
+        filtered
+    }
+
     /// The addresses that the kernel counts as held.
     pub fn held(&self) -> Result<BTreeSet<IpAddr>, Refusal> {
         let mut addresses = BTreeSet::new();

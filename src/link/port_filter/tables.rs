@@ -116,6 +116,9 @@ impl Tables {
             Ok(rules) => (Some(rules), None),
             Err(refusal) => (None, Some(refusal)),
         };
+        // Until the Services have been listed, only a table knows the ports of the last process's addresses.
+        let inherited = self.rules().flat_map(Rules::ports).filter(|(address, _)| !self.wanted.contains_key(address));
+        self.write(&OpenPorts::from_iter(inherited));
         self.fingerprint = self.persistent.as_ref().and_then(|rules| rules.table.fingerprint());
 
         // Each table learns what the other counts as held, and with today's timeout.
