@@ -3,6 +3,8 @@
 
 #![allow(dead_code, unused_imports, reason = "the simulator's model offers more than P3 needs")]
 
+#[path = "simulator/base.rs"]
+mod base;
 #[path = "simulator/client.rs"]
 mod client;
 #[path = "../src/election/mod.rs"]

@@ -1,5 +1,7 @@
 //! The routed election: nodes on a pretend clock, with a store that compares and swaps.
 
+#[path = "simulator/base.rs"]
+mod base;
 #[path = "../src/election/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "only the routed election is tested here")]
 mod election;
@@ -9,10 +11,9 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::base::BootTime;
 use crate::election::routed::*;
-use crate::election::{
-    BootTime, Change, Gain, LeaseTimes, Outcome, Owner, Record, Settings, Start, Stop, StoreEvent, Write,
-};
+use crate::election::{Change, Gain, LeaseTimes, Outcome, Owner, Record, Settings, Start, Stop, StoreEvent, Write};
 
 const TICK: Duration = Duration::from_millis(50);
 const TIMES: LeaseTimes = LeaseTimes {

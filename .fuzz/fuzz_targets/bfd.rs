@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use vipd_fuzz::bgp::bfd::{Bfd, Event, Packet};
 use vipd_fuzz::config::BfdTimes;
-use vipd_fuzz::election::BootTime;
+use vipd_fuzz::base::BootTime;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (interval, mut now) = (Duration::from_millis(100), BootTime::default());

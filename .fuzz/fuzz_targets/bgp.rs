@@ -8,7 +8,7 @@ use std::time::Duration;
 use vipd_fuzz::bgp::decode;
 use vipd_fuzz::bgp::session::{Action, Event, Local, Session};
 use vipd_fuzz::config::{Bgp, BgpPeer};
-use vipd_fuzz::election::BootTime;
+use vipd_fuzz::base::BootTime;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&piece, stream)) = bytes.split_first() else { return };

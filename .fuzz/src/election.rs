@@ -1,8 +1,6 @@
 #[path = "../../src/election/message.rs"]
 mod message;
-pub mod shares;
-#[path = "../../src/election/time.rs"]
-mod time;
+pub mod assign;
 
 pub use message::*;
-pub use time::BootTime;
+use crate::base::{BootTime, Mac};

@@ -16,9 +16,9 @@ use super::session::{self, Action, Ending, Event, Routes, Session, State, Withhe
 use super::sockets::bfd::Channel;
 use super::sockets::neighbour::Search;
 use super::sockets::tcp::{self, Connection};
+use crate::base::BootTime;
 use crate::config::{Bgp, BgpPeer};
-use crate::election::BootTime;
-use crate::sys::boot_time as now;
+use crate::net::sys::boot_time as now;
 
 const READ_SIZE: usize = 16 << 10;
 /// The longest that a stop waits for the router to close its end of the connection.

@@ -26,7 +26,7 @@ use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
 use crate::config::Mistake;
-use crate::daemon::SetupError;
+use crate::driver::group::SetupError;
 
 /// Keeps a virtual IP on exactly one healthy node.
 #[derive(Parser)]

@@ -8,7 +8,7 @@ use anyhow::bail;
 use clap::Arg;
 
 use crate::config::{Group, Layer, Mistake, Sources};
-use crate::daemon::group::link_settings;
+use crate::driver::group::link_settings;
 use crate::openstack::{self, Error, Members, Mode, Pass, Report, State, Wanted};
 
 /// Prepare an OpenStack cloud for a VIP: its port, the nodes' allowed-address-pairs, a floating IP

@@ -5,8 +5,9 @@ use std::io::{self, Write};
 
 use tracing::{info, warn};
 
+use crate::base::logging;
 use crate::config::{Layer, Loaded, Sources};
-use crate::{daemon, logging};
+use crate::daemon;
 
 /// Keep a VIP on one healthy node. Run the same command on each
 #[derive(clap::Args)]

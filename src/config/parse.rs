@@ -11,7 +11,7 @@ use humantime::format_duration;
 use hyper::Uri;
 
 use super::{Command, LeaseName, read};
-use crate::election::Mac;
+use crate::base::Mac;
 
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// humantime panics if the parts add up to exactly 2^64 seconds, which cannot be written in so few digits.

@@ -8,7 +8,8 @@ use std::time::Duration;
 use hyper::Uri;
 
 use super::{LocalProxy, OpenStack, Routed, Services};
-use crate::election::{self, Mac};
+use crate::base::Mac;
+use crate::election::{self};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {

@@ -5,12 +5,13 @@
 use std::io;
 use std::net::IpAddr;
 
-use super::agreement;
-use super::group::link_settings;
 use super::running::Running;
+use crate::base::Mac;
 use crate::config::{Group, Mistake};
-use crate::election::{Mac, Node, PeerView, Role};
-use crate::link::{Inquiry, Inspection};
+use crate::driver::agreement;
+use crate::driver::group::link_settings;
+use crate::election::{Node, PeerView, Role};
+use crate::net::{Inquiry, Inspection};
 
 /// A flood of forged answers must not hold the reload up.
 const MAX_ANSWERERS: usize = 4;

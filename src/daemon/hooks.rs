@@ -11,12 +11,12 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
-use super::group::{HookEvent, Transition};
 use super::running::Running;
+use crate::base::logging::about;
 use crate::config::{Command, Group};
+use crate::driver::group::{HookEvent, Transition};
 use crate::election::Gain;
 use crate::health::run_command;
-use crate::logging::about;
 
 /// When more events than this wait for a slow command, the oldest are skipped. The newest is always run.
 const MAX_BACKLOG: usize = 16;

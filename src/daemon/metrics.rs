@@ -11,7 +11,7 @@ use super::parts::ProcessStatus;
 use super::routing::SessionStatus;
 use super::running::Roster;
 use super::status::{GroupStatus, Instance, Ready, Role};
-use crate::logging;
+use crate::base::logging;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

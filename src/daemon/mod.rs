@@ -5,49 +5,24 @@
 //! group is one of the `parts`.
 
 mod added_vips;
-mod agreement;
 pub mod balancer;
 pub mod control;
-pub(crate) mod group;
 mod hooks;
 mod http;
 pub mod local_proxy;
-mod local_sockets;
-mod metrics;
+pub mod metrics;
 pub mod openstack;
 mod overlap;
 pub mod parts;
 pub mod routing;
 mod running;
 mod seat;
-pub mod services;
 mod spare;
 pub mod status;
 mod supervisor;
 mod systemd;
 
-pub use group::SetupError;
+pub use crate::driver::group::SetupError;
 pub use supervisor::{run, verify};
 
-use tokio::task::JoinHandle;
-
-/// A task that ends when this is dropped.
-struct Task(JoinHandle<()>);
-
-impl Task {
-    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(tokio::spawn(work))
-    }
-
-    /// Returns once the task has dropped what it owns, such as a socket that another process waits for.
-    async fn end(mut self) {
-        self.0.abort();
-        let _ = (&mut self.0).await;
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
+use crate::base::Task;

@@ -5,12 +5,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::SetupError;
-use super::group::Shared;
 use super::local_proxy::{self, LocalProxy, LocalProxyStatus};
-use super::services::status::ServicesStatus;
-use super::services::{self, Services};
 use super::status::Instance;
 use crate::config::Settings;
+use crate::driver::group::Shared;
+use crate::driver::services::status::ServicesStatus;
+use crate::driver::services::{self, Services};
 
 #[derive(Default)]
 pub struct Parts {

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::group::{Routing, Snapshot};
 use super::status::{Problem, seconds};
+use crate::base::BootTime;
 use crate::bgp::{PeerView, State};
 use crate::config::{Announcer, Group};
-use crate::election::BootTime;
+use crate::driver::group::{Routing, Snapshot};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -8,10 +8,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::balancer;
-use super::group::GroupHandle;
 use super::parts::{Handles, ProcessStatus};
 use super::status::{GroupStatus, Problem};
 use crate::config::Group;
+use crate::driver::group::GroupHandle;
 
 /// How long an election's thread may take to answer before it counts as stuck.
 const PATIENCE: Duration = Duration::from_secs(3);

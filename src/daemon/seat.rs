@@ -13,13 +13,13 @@ use tracing::{error, info, warn};
 use super::Task;
 use super::balancer::Balancer;
 use super::control::{self, Desk};
-use super::group::{self, Handover, Parting, SetupError, Shared};
 use super::hooks::Hooks;
 use super::overlap::{self, Marks};
 use super::running::Running;
 use super::spare::Spare;
+use crate::base::logging::{about, one_line};
 use crate::config::Group;
-use crate::logging::{about, one_line};
+use crate::driver::group::{self, Handover, Parting, SetupError, Shared};
 
 /// How long a group that was taken back from a spare runs, to meet a successor, before it stops.
 const TIME_TO_MEET_PEERS: Duration = Duration::from_millis(700);

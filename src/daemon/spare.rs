@@ -21,11 +21,12 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::control::{self, Connection, Reply, Request};
-use super::group::Handover;
 use super::status::Instance;
-use crate::election::{BootTime, Inheritance};
-use crate::logging::{about, one_line};
-use crate::sys::boot_time;
+use crate::base::BootTime;
+use crate::base::logging::{about, one_line};
+use crate::driver::group::Handover;
+use crate::election::Inheritance;
+use crate::net::sys::boot_time;
 
 const ANSWER_DEADLINE: Duration = Duration::from_millis(750);
 /// After this long a spare must not use a handover, because the first instance may have taken it back.

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::agreement;
 use super::balancer::BalancerStatus;
-use super::group::{Snapshot, Transition};
 use super::openstack::OpenStackStatus;
 use super::routing::{self, RoutingStatus};
 use crate::config::{Group, Store};
+use crate::driver::agreement;
+use crate::driver::group::{Snapshot, Transition};
 use crate::election::{self, LinkFault, LinkFaultKind, LinkState, PeerView};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -12,17 +12,17 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::group::{self, Handover, Parting, ReservedThreads, SetupError, Shared};
 use super::http::Listeners;
 use super::parts::Parts;
 use super::running::{Drains, Roster};
 use super::seat::{Host, Seat};
 use super::spare::{self, Claim, Turn};
 use super::{Task, added_vips, control, overlap, services, systemd};
+use crate::base::logging::{self, about, one_line};
 use crate::config::{Group, Loaded, Mistake, Name, Settings, Sources};
+use crate::driver::group::{self, Handover, Parting, ReservedThreads, SetupError, Shared};
 use crate::health;
-use crate::link::Table;
-use crate::logging::{self, about, one_line};
+use crate::net::Table;
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(3);
 

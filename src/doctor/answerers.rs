@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use super::cluster::Cluster;
 use super::{Case, Finding, Report};
+use crate::base::Mac;
 use crate::config::Group;
 use crate::daemon::status::{self, GroupStatus};
-use crate::election::{Mac, Role};
-use crate::link::{Home, Inquiry, Inspection};
+use crate::election::Role;
+use crate::net::{Home, Inquiry, Inspection};
 
 const CHECK: &str = "who answers on the link";
 /// Linux delays a proxy's answer by up to 0.8 s, and a holder says what it is twice a second.

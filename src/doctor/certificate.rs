@@ -16,7 +16,7 @@ use tokio_rustls::TlsConnector;
 use super::cluster::Cluster;
 use super::{Case, Finding, Report, list};
 use crate::config::{Group, KubeAccess};
-use crate::dial::{DialError, excerpt};
+use crate::http::dial::{DialError, excerpt};
 use crate::kubernetes::Credentials;
 
 const CHECK: &str = "the API servers' certificates";

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use super::{Case, Finding, Report, list};
 use crate::config::Group;
-use crate::daemon::group::link_settings;
-use crate::link::{self, Home, Inspection};
+use crate::driver::group::link_settings;
+use crate::net::{self, Home, Inspection};
 
 const CHECK: &str = "this node's links and addresses";
 
@@ -23,8 +23,8 @@ pub fn examine(case: &Case<'_>, group: &Group, report: &mut Report) -> Option<In
     report.checked(CHECK);
     if let Some(refusal) = links.refusal(group.routed.is_some()) {
         let kind = match refusal {
-            link::Error::OwnAddress { .. } => "own_address",
-            link::Error::NoChoice { .. } => "no_subnet",
+            net::Error::OwnAddress { .. } => "own_address",
+            net::Error::NoChoice { .. } => "no_subnet",
             _ => "no_link",
         };
         report.found(explained(kind, &refusal));
@@ -46,7 +46,7 @@ pub fn examine(case: &Case<'_>, group: &Group, report: &mut Report) -> Option<In
 }
 
 /// The daemon's own errors give what happened, why, and what to do, on a line each.
-pub fn explained(kind: &str, error: &link::Error) -> Finding {
+pub fn explained(kind: &str, error: &net::Error) -> Finding {
     let text = error.to_string();
     let mut lines = text.lines().map(str::trim);
     let (summary, fix) = (lines.next().unwrap_or_default(), lines.next_back().unwrap_or_default());
@@ -55,9 +55,9 @@ pub fn explained(kind: &str, error: &link::Error) -> Finding {
 
 pub fn capabilities(report: &mut Report) {
     const CHECK: &str = "capabilities";
-    match link::check_capabilities() {
+    match net::check_capabilities() {
         Ok(()) => {}
-        Err(error @ link::Error::Capabilities { .. }) => {
+        Err(error @ net::Error::Capabilities { .. }) => {
             let user = rustix::process::geteuid().as_raw();
             let ran_as = format!("this command ran as user {user}. Run it as the daemon will be run");
             report.found(explained("missing_capability", &error).seen(ran_as));

@@ -5,9 +5,9 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::{Case, Finding, Report};
+use crate::base::logging::one_line;
 use crate::config::Group;
-use crate::daemon::group::link_settings;
-use crate::logging::one_line;
+use crate::driver::group::link_settings;
 use crate::openstack::{self, Entry, Error, Members, Mode, Pass, Piece, State, Wanted};
 
 const CHECK: &str = "OpenStack";

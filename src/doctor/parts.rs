@@ -4,7 +4,7 @@ use super::daemon::of_problems;
 use super::{Finding, Report};
 use crate::daemon::local_proxy::LocalProxyStatus;
 use crate::daemon::parts::ProcessStatus;
-use crate::daemon::services::status::ServicesStatus;
+use crate::driver::services::status::ServicesStatus;
 
 pub const PROXY: &str = "the local proxy";
 pub const SERVICES: &str = "the Services";

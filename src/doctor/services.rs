@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::cluster::Cluster;
 use super::{Case, Report, node, ranges, strays};
 use crate::config::Services;
-use crate::link::{self, Inspection};
+use crate::net::{self, Inspection};
 
 const CHECK: &str = "this node's fitness for Services";
 
@@ -18,12 +18,12 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
     }
     let firsts: Vec<IpAddr> = services.pools.iter().map(|pool| pool.first).filter(IpAddr::is_ipv4).collect();
     let (interface, peers, ignore_macs) = (services.interface.clone(), Vec::new(), Vec::new());
-    let links = match Inspection::read(link::Settings { vips: firsts.clone(), interface, peers, ignore_macs }) {
+    let links = match Inspection::read(net::Settings { vips: firsts.clone(), interface, peers, ignore_macs }) {
         Ok(links) => links,
         Err(error) => return report.skipped(CHECK, format!("cannot list its links: {error}")),
     };
     report.checked(CHECK);
-    if let Some(refusal @ (link::Error::NoSuchLink { .. } | link::Error::NoNeighbours { .. })) =
+    if let Some(refusal @ (net::Error::NoSuchLink { .. } | net::Error::NoNeighbours { .. })) =
         links.refusal(services.announcer.is_some())
     {
         report.found(node::explained("no_link", &refusal));

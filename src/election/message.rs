@@ -1,19 +1,10 @@
 //! What nodes tell each other. A [`Message`] travels in a probe's marker, or inside a [`Datagram`].
 
 use std::cmp::Reverse;
-use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Mac(pub [u8; 6]);
-
-impl fmt::Display for Mac {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [a, b, c, d, e, f] = self.0;
-        write!(out, "{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{f:02x}")
-    }
-}
+use crate::base::Mac;
 
 /// A node on the lead VIP's link. Its address identifies it, so two nodes with one name are still two nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

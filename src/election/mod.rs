@@ -16,7 +16,6 @@ mod event;
 mod link_fault;
 mod message;
 mod settings;
-mod time;
 mod view;
 mod words;
 
@@ -30,7 +29,7 @@ mod standby;
 pub mod routed;
 
 // The same rules for many addresses on many nodes.
-pub mod shares;
+pub mod assign;
 
 // What a node knows and does in either role.
 mod alarm;
@@ -54,5 +53,6 @@ pub use link_fault::*;
 pub use machine::Election;
 pub use message::*;
 pub use settings::*;
-pub use time::BootTime;
 pub use view::*;
+
+use crate::base::{BootTime, Mac};

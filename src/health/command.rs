@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 
 use super::children::ProcessGroup;
 use crate::config::Command;
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 
 /// How much of the end of a program's output is kept.
 const TAIL_BYTES: usize = 1024;

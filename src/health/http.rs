@@ -16,8 +16,8 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use rustls::ClientConfig;
 
 use super::{Verdict, judge_status};
-use crate::dial::{self, DialError, excerpt};
 use crate::election::Outcome;
+use crate::http::dial::{self, DialError, excerpt};
 
 /// For one check, with its redirects. The kubelet has the same limit.
 const MAX_REQUESTS: usize = 10;

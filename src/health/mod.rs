@@ -14,8 +14,8 @@ use tokio::net::TcpStream;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
 use crate::config::{Check, CheckTarget, Command};
-use crate::dial::DialError;
 use crate::election::Outcome;
+use crate::http::dial::DialError;
 
 pub use children::reap_orphans;
 pub use command::{CommandError, run_command};

@@ -9,8 +9,8 @@ use hyper::StatusCode;
 
 use super::{Verdict, judge_status};
 use crate::config::KubeAccess;
-use crate::dial::{DialError, excerpt};
 use crate::election::Outcome;
+use crate::http::dial::{DialError, excerpt};
 use crate::kubernetes::{Api, ApiError, Credential, Credentials, Target};
 
 pub struct Readyz {

@@ -16,7 +16,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::Credential;
-use crate::dial::DialError;
+use crate::http::dial::DialError;
 
 /// Every distribution puts this name in its API servers' certificates. Few put 127.0.0.1 there.
 const TLS_NAME: &str = "kubernetes";
@@ -172,12 +172,12 @@ impl Api {
             return Ok(response);
         }
         let answer = parse(&collect(response).await?).unwrap_or_default();
-        let message = crate::dial::excerpt(answer["message"].as_str().unwrap_or("no reason given"));
+        let message = crate::http::dial::excerpt(answer["message"].as_str().unwrap_or("no reason given"));
         Err(ApiError::Status { status, message })
     }
 
     async fn send(&self, request: hyper::http::request::Builder, body: Vec<u8>) -> Result<Response<Body>, ApiError> {
-        let request = request.header(USER_AGENT, crate::dial::USER_AGENT).body(Body::from(body));
+        let request = request.header(USER_AGENT, crate::http::dial::USER_AGENT).body(Body::from(body));
         let request = request.map_err(|error| ApiError::Setup(error.to_string()))?;
         self.client().await?.send(request).await.map_err(|error| match error {
             kube::Error::Auth(_) => setup_error(error),

@@ -122,7 +122,7 @@ impl Credentials {
             return Err("no service account is mounted".into());
         }
         let mut config = unaddressed();
-        config.root_cert = Some(crate::dial::read_roots(&authority)?);
+        config.root_cert = Some(crate::http::dial::read_roots(&authority)?);
         config.auth_info.token_file = Some(token.to_string_lossy().into_owned());
         Ok(Credential { config, server: cluster_ip() })
     }

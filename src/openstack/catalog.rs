@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::credentials::Credentials;
 use crate::config::Mistake;
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 
 pub struct Catalog {
     endpoints: Vec<Endpoint>,

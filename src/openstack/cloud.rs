@@ -14,7 +14,7 @@ use super::http::{Answer, Http};
 use super::keystone::Session;
 use super::resources::{Named, Resource, Service};
 use crate::config::{Mistake, quoted};
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 
 const MAX_PAGES: usize = 1000;
 const MAX_ITEMS: usize = 100_000;

@@ -4,7 +4,7 @@ use hyper::StatusCode;
 use serde_json::Value;
 
 use crate::config::Mistake;
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

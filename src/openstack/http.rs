@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::credentials::Credentials;
 use super::error::{Error, Refusal};
 use crate::config::Mistake;
-use crate::dial::{self, DialError, excerpt};
+use crate::http::dial::{self, DialError, excerpt};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(30);

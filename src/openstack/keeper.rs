@@ -9,8 +9,8 @@ use tracing::{info, warn};
 use super::credentials::Credentials;
 use super::report::{Entry, Pairing, Piece, Report, State};
 use super::{Cloud, Error, Mode, Pass, Wanted, find_credentials};
+use crate::base::logging::one_line;
 use crate::config::OpenStack;
-use crate::logging::one_line;
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// Keystone may lock an account after a few failed logins, so refused credentials wait this long unless they change.
@@ -84,7 +84,7 @@ impl Keeper {
                 }
             };
             // Nodes that started together drift apart.
-            sleep(pause.mul_f64(0.9 + (crate::peer::random() % 100) as f64 / 1000.0)).await;
+            sleep(pause.mul_f64(0.9 + (crate::net::udp::random() % 100) as f64 / 1000.0)).await;
         }
     }
 

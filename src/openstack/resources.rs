@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Service {

@@ -6,14 +6,14 @@ use super::cloud::{Cloud, is_uuid};
 use super::error::Error;
 use super::resources::{Network, Port, Server, Subnet};
 use crate::config::{Mistake, quoted};
-use crate::dial::excerpt;
-use crate::link::{self, Location};
+use crate::http::dial::excerpt;
+use crate::net::{self, Location};
 
 /// Whose ports get the pairs.
 #[derive(Clone, Debug)]
 pub enum Members {
     /// This node, whose ports have the MACs of the VIPs' links.
-    ThisNode(link::Settings),
+    ThisNode(net::Settings),
     /// Each is a name or an ID. A network alone has the VIPs reserved, and no more.
     Named { ports: Vec<String>, servers: Vec<String>, network: Option<String> },
 }
@@ -36,9 +36,9 @@ impl Members {
     }
 }
 
-async fn of_this_node(cloud: &mut Cloud, settings: &link::Settings) -> Result<Vec<Place>, Error> {
+async fn of_this_node(cloud: &mut Cloud, settings: &net::Settings) -> Result<Vec<Place>, Error> {
     let mut places = Vec::new();
-    for location in link::locate(settings).map_err(|why| Mistake::new(why).note(ELSEWHERE))? {
+    for location in net::locate(settings).map_err(|why| Mistake::new(why).note(ELSEWHERE))? {
         let port = own_port(cloud, &location).await?;
         let subnets = cloud.list(&[("network_id", &port.network_id)]).await?;
         let subnet = subnet_of(location.vip, &subnets)?;

@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA256};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::catalogue::{Owner, Source};
+use super::cache::{Owner, Source};
 use super::shared::{Part, Server, Shared};
 use super::watches::Nothing;
 use crate::config::Services;

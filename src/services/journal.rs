@@ -11,7 +11,7 @@
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::catalogue::Grants;
+use super::cache::Grants;
 use super::lease;
 use crate::kubernetes::{Api, ApiError};
 

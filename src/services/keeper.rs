@@ -8,11 +8,11 @@ use hyper::StatusCode;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::catalogue::Chore;
+use super::cache::Chore;
 use super::lease::{Holder, Lease, Step};
 use super::shared::{Part, Shared};
 use super::watches::{self, News};
-use crate::election::shares::Sight;
+use crate::election::assign::Sight;
 use crate::kubernetes::{Change, within};
 
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -37,7 +37,8 @@ async fn carry_out(shared: &Shared, chores: Vec<Chore>) -> bool {
     let write = |Chore { key, over, step }| async move {
         let error = within(DEADLINE, signatory.write(api, &key, over, step)).await.err()?;
         let is_race = error.status() == Some(StatusCode::CONFLICT) || over.is_some() && error.is_not_found();
-        (!is_race).then(|| format!("cannot write the Lease {}: {} {error}", crate::dial::excerpt(&key), api.target))
+        (!is_race)
+            .then(|| format!("cannot write the Lease {}: {} {error}", crate::http::dial::excerpt(&key), api.target))
     };
     let outcomes: Vec<Option<String>> = stream::iter(chores).map(write).buffer_unordered(AT_ONCE).collect().await;
     let failure = outcomes.into_iter().flatten().next();

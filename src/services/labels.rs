@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::shared::{Part, Shared};
 use super::watches::Nothing;
-use crate::election::shares::Sight;
+use crate::election::assign::Sight;
 use crate::kubernetes::{Api, ApiError, List, escape, label_value, within};
 
 const PREFIX: &str = "service-provided.kube-vip.io/";

@@ -9,7 +9,7 @@
 //!
 //! The [`catalogue`] does no I/O. A Service's status is the only lasting record of its address.
 
-mod catalogue;
+mod cache;
 mod connection;
 mod ignored;
 mod journal;
@@ -32,7 +32,7 @@ use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::config::Services;
-use crate::election::shares::{Eligible, NodeName, Sight};
+use crate::election::assign::{Eligible, NodeName, Sight};
 use crate::kubernetes::Addresses;
 pub use owned::LocalNetwork;
 pub use report::{PoolReport, Report, ServiceReport};

@@ -11,11 +11,11 @@ use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::catalogue::{Owned, Owner, Source};
+use super::cache::{Owned, Owner, Source};
 use super::lease;
 use super::shared::{Part, Shared};
 use super::watches::{self, Loss, News, Nothing};
-use crate::election::shares::Sight;
+use crate::election::assign::Sight;
 use crate::kubernetes::{Change, ENDPOINTS, GROUP_LABEL, GROUP_VIPS, Key, Mirror, Object, endpoints_of, escape};
 
 /// Where groups keep their Leases by default.

@@ -8,8 +8,8 @@ use serde::Deserialize;
 
 use super::ignored::IgnoredAnnotation;
 use crate::config::{self, OwnLeases, Services};
-use crate::dial::excerpt;
-use crate::election::shares::NodeName;
+use crate::election::assign::NodeName;
+use crate::http::dial::excerpt;
 use crate::kubernetes::{Key, Metadata, Object};
 
 /// The condition that a Service has, as false, while it has a [`Problem`].

@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
-use super::catalogue::Catalogue;
+use super::cache::Catalogue;
 use super::lease::Signatory;
 use super::{LocalNetwork, Report, Update};
 use crate::config::Services;
-use crate::election::shares::Sight;
+use crate::election::assign::Sight;
 use crate::kubernetes::{Addresses, Api};
 
 /// A server that answered.

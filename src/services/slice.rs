@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::service::Family;
-use crate::election::shares::NodeName;
+use crate::election::assign::NodeName;
 use crate::kubernetes::{Key, Object};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -15,7 +15,7 @@ use super::shared::{Part, Shared};
 use super::slice::Slice;
 use super::{lease, owned};
 use crate::config::LeaseName;
-use crate::election::shares::Sight;
+use crate::election::assign::Sight;
 use crate::kubernetes::{ApiError, Change, Mirror, escape};
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";

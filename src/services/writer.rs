@@ -12,12 +12,12 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, info, warn};
 
-use super::catalogue::{Grants, Job};
+use super::cache::{Grants, Job};
 use super::journal::Journal;
 use super::lease::{annotate, field};
 use super::service::{CONDITION, HOST, JOINED, Problem};
 use super::shared::{Part, Shared};
-use crate::election::shares::{NodeName, Sight};
+use crate::election::assign::{NodeName, Sight};
 use crate::kubernetes::{Api, ApiError, Key, escape, resource_version, within};
 
 const BATCH: usize = 64;

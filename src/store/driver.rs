@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::backend::{Backend, Claim, Entry, Failure, Place, Server};
 use super::ledger::Ledger;
 use super::state::Shared;
-use crate::dial::excerpt;
 use crate::election::{Record, StoreEvent, Write};
+use crate::http::dial::excerpt;
 
 const READ_DEADLINE: Duration = Duration::from_secs(2);
 const WRITE_DEADLINE: Duration = Duration::from_secs(3);

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::marker::{self, GroupId, Marker};
 use super::{Packet, Reader, octets};
-use crate::election::{Ballot, Datagram, Mac, Node, Stamp};
+use crate::base::Mac;
+use crate::election::{Ballot, Datagram, Node, Stamp};
 
 pub const MAGIC: [u8; 4] = *b"vipd";
 /// Later versions keep this layout and only add fields before the tag, so every version is read as this one.

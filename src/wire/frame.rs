@@ -10,10 +10,11 @@ use pnet::packet::icmpv6::{self, Icmpv6Packet, Icmpv6Type, Icmpv6Types};
 use pnet::packet::ip::IpNextHeaderProtocols;
 use pnet::packet::ipv6::{Ipv6Packet, MutableIpv6Packet};
 
+use super::assign::Sign;
 use super::marker::{self, Marker};
-use super::shares::Sign;
 use super::{Packet, Reader};
-use crate::election::{Mac, Node};
+use crate::base::Mac;
+use crate::election::Node;
 
 pub const BROADCAST: Mac = Mac([0xff; 6]);
 pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);

@@ -1,10 +1,10 @@
 //! The bytes that nodes exchange, as `docs/protocol.md` describes them. Nothing here does I/O, and nothing
 //! allocates but the reading of a Services' datagram.
 
+pub mod assign;
 pub mod datagram;
 pub mod frame;
 pub mod marker;
-pub mod shares;
 #[cfg(test)]
 mod tests;
 

@@ -8,7 +8,8 @@ use proptest::{collection, option, sample};
 use super::datagram::{self, Digests, Envelope, Proof};
 use super::frame::{self, Heard, Kind};
 use super::marker::{GroupId, Marker};
-use crate::election::{Ballot, Datagram, Mac, Message, Node, Note, Readiness, Report, Role, Stamp, Tag, Ticket};
+use crate::base::Mac;
+use crate::election::{Ballot, Datagram, Message, Node, Note, Readiness, Report, Role, Stamp, Tag, Ticket};
 
 pub const MAC: Mac = Mac([2, 0, 0, 0, 0, 0x0b]);
 const OTHER_MAC: Mac = Mac([2, 0, 0, 0, 0, 0x0c]);

@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::election::{
-    Action, BootTime, Change, Datagram, Election, Event, LinkState, Mac, Node, Outcome, Role, Start, Stop, View,
-};
+use crate::base::{BootTime, Mac};
+use crate::election::{Action, Change, Datagram, Election, Event, LinkState, Node, Outcome, Role, Start, Stop, View};
 use crate::fault::Fault;
 use crate::kube_vip::KubeVip;
 use crate::random::Random;

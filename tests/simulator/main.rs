@@ -2,6 +2,7 @@
 //!
 //! It depends on nothing but the election's source, so `rustc` alone builds it in seconds.
 
+mod base;
 #[path = "../../src/election/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "some of the election's vocabulary is only for the daemon")]
 mod election;

@@ -79,7 +79,7 @@ fn build_with_replacement(file: &str, right: &str, wrong: &str) -> PathBuf {
     let crate_name = env!("CARGO_CRATE_NAME");
     let workspace =
         Path::new(option_env!("CARGO_TARGET_TMPDIR").unwrap_or("/tmp")).join(format!("{crate_name}-broken"));
-    for directory in ["src/election", "tests/simulator", "tests/shares"] {
+    for directory in ["src/base", "src/election", "tests/simulator", "tests/assign"] {
         copy_sources(Path::new(directory), &workspace.join(directory));
     }
     let file = workspace.join("src/election").join(file);

@@ -1,6 +1,7 @@
 //! The link: a switch that can lose, delay, repeat and block, and the kernels that answer on it.
 
-use crate::election::{Ask, Datagram, Event, Mac, Message, Role, Stamp, VipIndex};
+use crate::base::Mac;
+use crate::election::{Ask, Datagram, Event, Message, Role, Stamp, VipIndex};
 use crate::world::{MAX_HOSTS, MS, Nanos, Pending, World};
 
 const GATEWAY: Mac = Mac([2, 0, 0, 0, 1, 0]);

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 pub use self::packet::{Packet, State};
 use super::jitter::Jitter;
+use crate::base::BootTime;
 use crate::config::BfdTimes;
-use crate::election::BootTime;
 
 /// The least interval between packets while the session is not up (section 6.8.3).
 const SLOW: Duration = Duration::from_secs(1);

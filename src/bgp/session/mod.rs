@@ -16,8 +16,8 @@ use super::decode::{self, Family, Message, Open};
 use super::encode;
 use super::fault::{Fault, Notification};
 use super::jitter::Jitter;
+use crate::base::BootTime;
 use crate::config::{Bgp, BgpPeer};
-use crate::election::BootTime;
 
 /// Long enough for the kernel to send its SYN three times.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);

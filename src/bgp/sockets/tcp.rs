@@ -11,7 +11,8 @@ use super::explain;
 use crate::bgp::fault::Fault;
 use crate::bgp::session::Local;
 use crate::config::BgpPeer;
-use crate::{link, sys};
+use crate::net;
+use crate::net::sys;
 
 /// Room for some 200,000 IPv6 routes. A router that lets more pile up is not reading.
 const MAX_UNSENT: usize = 4 << 20;
@@ -124,7 +125,7 @@ pub fn fault(error: &io::Error) -> Fault {
 /// Finds the node's other addresses on the session's link.
 pub fn local(address: IpAddr, link: Option<&str>) -> Local {
     let mut local = Local { address, link_v4: None, link_v6: None };
-    for other in link::lasting_addresses_beside(address, link).unwrap_or_default() {
+    for other in net::lasting_addresses_beside(address, link).unwrap_or_default() {
         match other {
             IpAddr::V4(v4) => local.link_v4 = local.link_v4.or(Some(v4)),
             IpAddr::V6(v6) => local.link_v6 = local.link_v6.or(Some(v6)),

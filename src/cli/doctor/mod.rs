@@ -11,10 +11,10 @@ use ipnet::IpNet;
 use tokio::time::{Instant, sleep_until};
 
 use super::groups::{self, Found};
+use crate::base::logging::one_line;
 use crate::config::{Layer, Loaded, Sources};
 use crate::daemon::control::{self, Door, Reply, Request};
 use crate::doctor::{self, Case, Finding, Range, Report, Use};
-use crate::logging::one_line;
 
 /// The least time between the two looks at a daemon.
 const SECOND_LOOK: Duration = Duration::from_millis(1500);

@@ -1,8 +1,8 @@
 //! The Services' status for people.
 
 use super::screen::{BAD, BOLD, Cell, DIM, GOOD, PLAIN, WORRYING, printable, table};
-use crate::daemon::services::addresses;
-use crate::daemon::services::status::{MemberStatus, ServiceStatus, ServicesStatus};
+use crate::driver::services::addresses;
+use crate::driver::services::status::{MemberStatus, ServiceStatus, ServicesStatus};
 
 pub fn render(status: &ServicesStatus) -> String {
     if status.spare {

@@ -65,8 +65,10 @@ impl Progress {
         loop {
             if let Some(Missing { step, why }) = self.state.borrow().missing.as_ref().filter(|_| self.on_terminal) {
                 let (seconds, [off, on]) = (self.started.elapsed().as_secs(), NO_WRAP);
-                let line =
-                    format!("{CLEAR_LINE}{off}{seconds}s  waiting until {step}: {}{on}", crate::dial::excerpt(why));
+                let line = format!(
+                    "{CLEAR_LINE}{off}{seconds}s  waiting until {step}: {}{on}",
+                    crate::http::dial::excerpt(why)
+                );
                 let _ = io::stderr().write_all(line.as_bytes());
             }
             sleep(Duration::from_millis(100)).await;

@@ -12,7 +12,8 @@ pub use self::pool::Pool;
 use super::keys::*;
 use super::values::Values;
 use super::{Announcer, Group, KubeAccess, LeaseName, Mistake, Store, parse, routed, store};
-use crate::election::{LeaseTimes, Mac};
+use crate::base::Mac;
+use crate::election::LeaseTimes;
 use crate::wire::datagram::HEARTBEATS;
 
 /// Stands for a Service that names no class.

@@ -17,9 +17,9 @@ use tracing::{Instrument, Span, error, info};
 pub use self::status::BalancerStatus;
 pub(super) use self::status::add_metrics;
 use super::Task;
+use crate::base::logging::about;
 use crate::config::{Balance, Group};
-use crate::link::{Diversion, Pulse};
-use crate::logging::about;
+use crate::net::{Diversion, Pulse};
 use crate::proxy::{Duty, Health, Relay, RelayHandle, Search, Server, Servers, View};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);

@@ -14,10 +14,10 @@ use tracing::info;
 use super::callers::{self, Admission};
 use super::trust::Peer;
 use super::{Connection, Reply, Request, VERSION, Versioned};
+use crate::base::logging::about;
 use crate::daemon::running::Running;
 use crate::daemon::spare::Spare;
 use crate::daemon::status::{GroupStatus, Instance, NodeStatus, Role};
-use crate::logging::about;
 
 /// For each socket. Other users are [limited apart](callers), so that they cannot lock root or a spare out.
 const MAX_PRIVILEGED_CALLERS: usize = 32;

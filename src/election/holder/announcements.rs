@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::reclaim::Reclaim;
+use crate::base::BootTime;
 use crate::election::budget::Urgency;
 use crate::election::context::Context;
-use crate::election::{Action, BootTime, VipIndex, VipSet};
+use crate::election::{Action, VipIndex, VipSet};
 
 const FIRST_GAP: Duration = Duration::from_millis(500);
 const LONGEST_GAP: Duration = Duration::from_secs(60);

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use crate::base::BootTime;
 use crate::election::budget::Urgency;
 use crate::election::context::Context;
 use crate::election::hearing::Heard;
 use crate::election::peers::Peer;
 use crate::election::timing::{PRESENCE_EVERY, REPORT_EVERY};
 use crate::election::voice::Via;
-use crate::election::{BootTime, Cause, Node, Note, Readiness, Report, Stop, Tag, Ticket};
+use crate::election::{Cause, Node, Note, Readiness, Report, Stop, Tag, Ticket};
 
 const SHORTEST_OFFER: Duration = Duration::from_millis(100);
 /// Copies of one frame come closer together than this.

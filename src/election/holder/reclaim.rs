@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::election::BootTime;
+use crate::base::BootTime;
 use crate::election::alarm::Alarm;
 
 /// When the holder advertises, counted from the solicitation. The asker's hypervisor may be slow to record its claim,

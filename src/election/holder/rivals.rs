@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Holder;
+use crate::base::BootTime;
 use crate::election::budget::Urgency;
 use crate::election::context::Context;
 use crate::election::hearing::Heard;
@@ -12,7 +13,7 @@ use crate::election::lease::Standing;
 use crate::election::peers::{Answerer, Peer};
 use crate::election::search::Target;
 use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
-use crate::election::{Ask, BootTime, Change, Loss, Owner, Report, VipIndex};
+use crate::election::{Ask, Change, Loss, Owner, Report, VipIndex};
 
 const RIVALRY_LASTS: Duration = Duration::from_millis(1500);
 

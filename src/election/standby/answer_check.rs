@@ -4,10 +4,11 @@
 
 use std::time::Duration;
 
+use crate::base::BootTime;
 use crate::election::budget::Urgency;
 use crate::election::context::Context;
 use crate::election::search::PROBES;
-use crate::election::{Ask, BootTime, Node, Note, VipIndex, VipSet};
+use crate::election::{Ask, Node, Note, VipIndex, VipSet};
 
 /// How many probes must be lost before the holder is told, and how far apart they are.
 struct Patience {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Haste, Promotion, Standby};
+use crate::base::BootTime;
 use crate::election::budget::Urgency;
 use crate::election::context::Context;
 use crate::election::hearing::Heard;
@@ -11,7 +12,7 @@ use crate::election::lease::Standing;
 use crate::election::peers::Peer;
 use crate::election::search::PROBES;
 use crate::election::timing::{OWNER_MAY_EXPLAIN, PRESENCE_OVERDUE, UNREADY_WAIT, WITNESS_WAIT};
-use crate::election::{Ask, Ballot, BootTime, Gain, Role, Wait};
+use crate::election::{Ask, Ballot, Gain, Role, Wait};
 
 /// A better-ranked node that has not taken a vacant VIP after this many rounds is not going to.
 const DEFERRALS: u32 = 4;

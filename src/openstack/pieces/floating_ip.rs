@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{Change, FORBIDDEN, OVER_QUOTA, Pass, Verdict, reservation};
 use crate::config::FloatingSource;
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 use crate::openstack::cloud::{Call, Cloud};
 use crate::openstack::error::Error;
 use crate::openstack::resources::{FloatingIp, Named, Network, Port};

@@ -234,7 +234,7 @@ impl<'a> Pass<'a> {
                     return Ok(self.note(place, goal, State::Failed, text, change.advice_on(&refusal)));
                 }
             }
-            sleep(Duration::from_millis(50 + crate::peer::random() % (100 * u64::from(races.min(10))))).await;
+            sleep(Duration::from_millis(50 + crate::net::udp::random() % (100 * u64::from(races.min(10))))).await;
         }
     }
 

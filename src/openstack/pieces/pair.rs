@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use serde_json::json;
 
 use super::{Change, FORBIDDEN, Verdict};
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 use crate::openstack::cloud::Call;
 use crate::openstack::report::Pairing;
 use crate::openstack::resources::{Pair, Port};

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::json;
 
 use super::{Change, FORBIDDEN, OVER_QUOTA, Pass, Verdict, several};
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 use crate::openstack::cloud::{Call, Cloud};
 use crate::openstack::error::Error;
 use crate::openstack::resources::{Named, Port, Rule, SecurityGroup};

@@ -5,7 +5,7 @@
 use serde_json::json;
 
 use super::{Change, FORBIDDEN, Mode, OVER_QUOTA, Pass, Verdict, floating_ip};
-use crate::dial::excerpt;
+use crate::http::dial::excerpt;
 use crate::openstack::cloud::{Call, Cloud};
 use crate::openstack::error::Error;
 use crate::openstack::resources::Port;

@@ -4,7 +4,7 @@ use std::io::{self, PipeReader, PipeWriter, Read};
 
 use socket2::Socket;
 
-use crate::sys;
+use crate::net::sys;
 
 pub const PASSAGE_BYTES: usize = 256 << 10;
 

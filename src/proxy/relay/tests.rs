@@ -11,10 +11,10 @@ mod in_a_namespace {
     use tokio::sync::watch;
     use tokio::time::{sleep, timeout};
 
+    use crate::net::sandbox::{self, PATIENCE};
     use crate::proxy::relay::{Relay, Report};
     use crate::proxy::servers::Found;
     use crate::proxy::{Health, Server, Source, View};
-    use crate::sandbox::{self, PATIENCE};
 
     const PROXY: &str = "127.0.0.1:7445";
 

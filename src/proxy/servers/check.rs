@@ -10,9 +10,9 @@ use tracing::info;
 
 use super::survey::Board;
 use super::{Health, Server, Source};
-use crate::dial::DialError;
 use crate::election::Outcome;
 use crate::health::{Verdict, judge_page};
+use crate::http::dial::DialError;
 use crate::kubernetes::{Api, ApiError, Credential, Target};
 
 const EVERY: Duration = Duration::from_secs(1);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use etcd_client::{Certificate, Client, ConnectOptions, Error, Identity, TlsOptions};
 
 use crate::config;
-use crate::dial::{self, DialError, excerpt};
+use crate::http::dial::{self, DialError, excerpt};
 use crate::store::backend::Failure;
 
 /// Pings end a watch whose member has vanished. etcd hangs up on a client that pings more often than every 5 s.

@@ -1,0 +1,18 @@
+#![no_main]
+
+use vipd_fuzz::election::assign::Datagram;
+use vipd_fuzz::wire::datagram::{Envelope, TAG_LEN};
+use vipd_fuzz::wire::assign::Sign;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Some(sign) = Sign::decode(bytes) {
+        assert_eq!(Sign::decode(&sign.encode()), Some(sign));
+    }
+    if let Some(envelope) = Envelope::<Datagram>::decode(bytes) {
+        let mut again = envelope.encode();
+        if envelope.proof.is_some() {
+            again.put([0; TAG_LEN]);
+        }
+        assert_eq!(Envelope::decode(&again), Some(envelope));
+    }
+});

@@ -1,6 +1,0 @@
-#[path = "../../../src/election/shares/message.rs"]
-mod message;
-
-pub use message::*;
-
-pub type NodeName = std::sync::Arc<str>;

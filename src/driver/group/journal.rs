@@ -1,0 +1,181 @@
+//! Logs each change once, with its reason, and remembers what `status` and hooks need of it.
+
+use std::io;
+use std::net::IpAddr;
+
+use tokio::sync::mpsc;
+use tracing::{error, info, warn};
+
+use super::{Counters, HookEvent, Transition};
+use crate::base::BootTime;
+use crate::election::{Change, LinkFault, LinkState, Loss, Outcome, Wait};
+use crate::net::Links;
+use crate::net::udp::Peers;
+
+/// Gains and losses that may wait for a slow hook.
+pub const MAX_WAITING_TRANSITIONS: usize = 1024;
+
+pub struct Journal {
+    vips: Vec<IpAddr>,
+    /// The VIPs as they read in a sentence.
+    subject: String,
+    transitions: mpsc::Sender<HookEvent>,
+    /// The hooks have been told this node's state since the group started.
+    has_told_hooks: bool,
+    pub counters: Counters,
+    pub last_move: Option<(Transition, BootTime)>,
+    pub check: Option<(Outcome, String)>,
+    link: Option<String>,
+    foreign_copies: Vec<(IpAddr, String)>,
+    link_faults: Vec<LinkFault>,
+    /// The steps that failed when they were last tried.
+    failing: Vec<&'static str>,
+}
+
+impl Journal {
+    pub fn new(vips: &[IpAddr], transitions: mpsc::Sender<HookEvent>) -> Self {
+        Self {
+            vips: vips.to_vec(),
+            subject: vips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(", "),
+            transitions,
+            has_told_hooks: false,
+            counters: Counters::default(),
+            last_move: None,
+            check: None,
+            link: None,
+            foreign_copies: Vec::new(),
+            link_faults: Vec::new(),
+            failing: Vec::new(),
+        }
+    }
+
+    pub fn change(&mut self, change: Change, link: Option<&str>, peers: Option<&Peers>, now: BootTime) {
+        if matches!(change, Change::Following(_) | Change::Waiting(_) | Change::LeftoverCleared) {
+            self.standing_by();
+        }
+        let (vips, link) = (&self.subject, link.unwrap_or("its link"));
+        match change {
+            Change::Gained(gain) => {
+                info!("holding {vips} on {link}: {gain}");
+                self.counters.gains += 1;
+                self.moved(Transition::Gained(gain), now);
+            }
+            Change::Lost(loss) => {
+                match loss {
+                    Loss::HandedOver { .. } | Loss::Stopping | Loss::Withdrawn(_) => info!("released {vips}: {loss}"),
+                    _ => warn!("released {vips}: {loss}"),
+                }
+                // A VIP that the kernel refused was never gained.
+                self.counters.losses += u64::from(matches!(self.last_move, Some((Transition::Gained(_), _))));
+                self.moved(Transition::Lost(loss), now);
+            }
+            Change::RivalYielded => self.tell_hooks(HookEvent::RivalYielded),
+            Change::Following(holder) => info!("standing by: {} holds {vips}", name_of(holder.address, peers)),
+            // The link's own line says more.
+            Change::Waiting(Wait::Link) => {}
+            Change::Waiting(wait @ Wait::Stranger(_)) => warn!("not taking {vips}: {wait}"),
+            Change::Waiting(wait) => info!("not taking {vips}: {wait}"),
+            Change::Conflict(conflict) => {
+                warn!("conflict over {}: {conflict}", self.vips[usize::from(conflict.vip.0)]);
+                self.counters.conflicts += 1;
+            }
+            Change::Restored => {
+                warn!("put {vips} back on {link}: something else removed it");
+                self.counters.restores += 1;
+            }
+            Change::LeftoverCleared => {
+                info!("removed {vips} from {link}: it was left over, and is not this node's now")
+            }
+            Change::Lingering(lifetime) => {
+                let lifetime = humantime::format_duration(lifetime);
+                info!("leaving {vips} on {link} for {lifetime}: this is the only control-plane node");
+            }
+        }
+    }
+
+    fn moved(&mut self, transition: Transition, now: BootTime) {
+        self.last_move = Some((transition, now));
+        self.tell_hooks(HookEvent::Moved(transition));
+    }
+
+    /// Notes that this node does not hold the VIP. That is news to the hooks only when the group has just started.
+    pub fn standing_by(&mut self) {
+        if !self.has_told_hooks {
+            self.tell_hooks(HookEvent::StandingBy);
+        }
+    }
+
+    fn tell_hooks(&mut self, event: HookEvent) {
+        self.has_told_hooks = true;
+        // The queue is full for good if nobody runs hooks, so this is not worth a line.
+        let _ = self.transitions.try_send(event);
+    }
+
+    pub fn link(&mut self, state: LinkState, links: &Links) {
+        let line = match state {
+            LinkState::Up { me, .. } => format!("using {} as {}", links.lead_name().unwrap_or("the link"), me.address),
+            LinkState::NoCarrier | LinkState::NoAddress => format!("waiting for the link: {}", links.obstacle()),
+        };
+        if self.link.as_ref() != Some(&line) {
+            match state {
+                LinkState::Up { .. } => info!("{line}"),
+                LinkState::NoCarrier | LinkState::NoAddress => warn!("{line}"),
+            }
+            self.link = Some(line);
+        }
+    }
+
+    pub fn foreign_copies(&mut self, links: &Links) {
+        let copies: Vec<_> = links.foreign_copies().map(|(vip, link)| (vip, link.to_owned())).collect();
+        for (vip, link) in copies.iter().filter(|copy| !self.foreign_copies.contains(copy)) {
+            warn!(
+                "{vip} is also on {link}, where vipd leaves it alone: this node may answer for it even as a standby. \
+                 Remove it there or, for IPv4, set net.ipv4.conf.all.arp_ignore=1 (kube-proxy's strictARP)"
+            );
+        }
+        self.foreign_copies = copies;
+    }
+
+    pub fn link_faults(&mut self, faults: Vec<LinkFault>, me: Option<IpAddr>, peers: &Peers) {
+        for LinkFault { node, kind } in faults.iter().filter(|fault| !self.link_faults.contains(fault)) {
+            let name = if Some(*node) == me { format!("this node ({node})") } else { name_of(*node, Some(peers)) };
+            warn!("{name} {kind}");
+        }
+        self.link_faults = faults;
+    }
+
+    pub fn checked(&mut self, outcome: Outcome, why: String) {
+        self.counters.failed_checks += u64::from(outcome != Outcome::Passed);
+        if self.check.as_ref().is_none_or(|(last, _)| *last != outcome) {
+            match outcome {
+                Outcome::Passed => info!("ready: {why}"),
+                Outcome::Unauthorised => warn!("readiness unknown: {why}"),
+                Outcome::Struggling | Outcome::Down => warn!("not ready: {why}"),
+            }
+        }
+        self.check = Some((outcome, why));
+    }
+
+    /// Logs a step's failure, unless it also failed the last time. Returns whether it worked.
+    pub fn attempt(&mut self, step: &'static str, outcome: io::Result<()>) -> bool {
+        match &outcome {
+            Ok(()) => self.failing.retain(|failing| *failing != step),
+            Err(_) if self.failing.contains(&step) => {}
+            // The link's own line follows.
+            Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENETDOWN | libc::ENODEV | libc::ENXIO)) => {}
+            Err(cause) => {
+                error!("cannot {step} {}: {cause}", self.subject);
+                self.failing.push(step);
+            }
+        }
+        outcome.is_ok()
+    }
+}
+
+/// A peer that is heard only by ARP or NDP has no name.
+fn name_of(peer: IpAddr, peers: Option<&Peers>) -> String {
+    match peers.into_iter().flat_map(Peers::names).find(|(address, _)| *address == peer) {
+        Some((_, name)) => format!("{name} ({peer})"),
+        None => peer.to_string(),
+    }
+}

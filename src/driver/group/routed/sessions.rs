@@ -1,0 +1,110 @@
+//! What the routed groups and the Services of one process share: the BGP sessions, and routes that outlast a restart.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::{io, mem};
+
+use super::announcer::Routes;
+use crate::bgp::{Ending, Speaker};
+use crate::config::{self, Bgp, Settings};
+use crate::net::Table;
+
+/// Whose routes they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    /// The group with this lead VIP.
+    Group(IpAddr),
+    Services,
+}
+
+#[derive(Clone, Default)]
+pub struct Sessions(Arc<Mutex<Users>>);
+
+#[derive(Default)]
+struct Users {
+    speaker: Weak<Speaker>,
+    /// All that the settings announce by BGP, whether or not they have started.
+    expected: BTreeSet<Owner>,
+    /// Those that have given the speaker all of their first routes.
+    complete: BTreeSet<Owner>,
+    /// The routes of owners that stopped in place. They keep the sessions up, in case the next run is in this process.
+    parked: BTreeMap<Owner, Routes>,
+}
+
+impl Sessions {
+    /// Notes whose routes a graceful restart must wait for. Call it before any of them starts.
+    pub fn expect(&self, settings: &Settings) {
+        let is_bgp = |announcer: &config::Announcer| matches!(announcer, config::Announcer::Bgp(..));
+        let groups = settings.groups.iter().filter(|group| group.routed.iter().any(|it| is_bgp(&it.announcer)));
+        let services = settings.services.iter().filter(|services| services.announcer.iter().any(is_bgp));
+        let mut users = self.users();
+        users.expected = groups.map(|group| Owner::Group(group.election.vips[0])).collect();
+        users.expected.extend(services.map(|_| Owner::Services));
+        users.end_restart_if_complete();
+    }
+
+    /// Withdraws the routes of owners that stopped in place and did not start again as routed ones.
+    pub fn withdraw_parked(&self) {
+        let parked = mem::take(&mut self.users().parked);
+        parked.into_values().for_each(Routes::discard);
+    }
+
+    /// Leaves the parked routes to a spare, as far as they can be left. Returns the tables that it has yet to take over.
+    pub fn hand_over_parked(&self) -> Vec<Table> {
+        let parked = mem::take(&mut self.users().parked);
+        let by_bgp = parked.values().filter(|routes| matches!(routes, Routes::Bgp { .. })).count();
+        let speaker = self.users().speaker.clone();
+        let is_idle = speaker.strong_count() == by_bgp;
+        if let Some(speaker) = speaker.upgrade().filter(|_| is_idle) {
+            speaker.stop(Ending::Restart);
+        }
+        let mut tables = Vec::new();
+        for routes in parked.into_values() {
+            match routes {
+                Routes::Table(table) if table.is_tethered() => tables.push(table),
+                // Nothing would ever remove these if the spare had other settings.
+                routes => routes.discard(),
+            }
+        }
+        tables
+    }
+
+    /// The process's one speaker. If it has other settings, it is given these and keeps its routes.
+    pub(super) fn speaker(&self, settings: &Bgp) -> io::Result<Arc<Speaker>> {
+        let mut users = self.users();
+        if let Some(speaker) = users.speaker.upgrade() {
+            return speaker.configure(settings).map(|()| speaker);
+        }
+        let speaker = Arc::new(Speaker::start(settings.clone())?);
+        users.speaker = Arc::downgrade(&speaker);
+        users.complete.clear();
+        Ok(speaker)
+    }
+
+    pub(super) fn complete(&self, owner: Owner) {
+        let mut users = self.users();
+        users.complete.insert(owner);
+        users.end_restart_if_complete();
+    }
+
+    pub(super) fn park(&self, owner: Owner, routes: Routes) {
+        self.users().parked.insert(owner, routes);
+    }
+
+    pub(super) fn take_parked(&self, owner: Owner) -> Option<Routes> {
+        self.users().parked.remove(&owner)
+    }
+
+    fn users(&self) -> MutexGuard<'_, Users> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Users {
+    fn end_restart_if_complete(&self) {
+        if let Some(speaker) = self.speaker.upgrade().filter(|_| self.expected.is_subset(&self.complete)) {
+            speaker.complete();
+        }
+    }
+}

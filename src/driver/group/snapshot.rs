@@ -1,0 +1,78 @@
+//! What a group shows of itself, for `status` and metrics.
+
+use std::net::IpAddr;
+
+use crate::base::BootTime;
+use crate::bgp;
+use crate::election::{Gain, Loss, View};
+use crate::net::udp::Trouble;
+use crate::store::StoreState;
+use crate::wire::datagram::Digests;
+
+/// A group at one moment.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    /// When it was taken. The other times in it are readings of the same clock.
+    pub now: BootTime,
+    pub view: View,
+    /// The lead VIP's link, once there is one to choose.
+    pub link: Option<String>,
+    /// The names that peers gave in their datagrams. A peer that is heard only by ARP or NDP has none.
+    pub peer_names: Vec<(IpAddr, String)>,
+    /// What they said of their settings.
+    pub peer_digests: Vec<(IpAddr, Digests)>,
+    /// Senders whose datagrams are being refused.
+    pub peer_trouble: Vec<(IpAddr, Trouble)>,
+    /// Why the peer port is not open, which leaves the election to ARP or NDP.
+    pub port_trouble: Option<String>,
+    /// What the last check said, in words.
+    pub check_reason: Option<String>,
+    pub store: Option<StoreState>,
+    /// This node's last gain or loss.
+    pub last_move: Option<(Transition, BootTime)>,
+    pub counters: Counters,
+    /// `None` for a group on a link.
+    pub routing: Option<Routing>,
+}
+
+/// What a routed group adds. Its [`View`] has no peers, and names a holder only when that is this node.
+#[derive(Clone, Debug)]
+pub struct Routing {
+    pub sessions: Vec<bgp::PeerView>,
+    /// Why the kernel refused the address or the route.
+    pub trouble: Option<String>,
+}
+
+/// This node became the holder, or stopped being it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transition {
+    Gained(Gain),
+    Lost(Loss),
+}
+
+/// What the `--on-change` command may have to be told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HookEvent {
+    Moved(Transition),
+    /// The group has started, and has found that this node is not the holder.
+    StandingBy,
+    /// This node stays the holder, but another node's command may have undone what this node's did.
+    RivalYielded,
+}
+
+/// Totals since the group started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub gains: u64,
+    pub losses: u64,
+    pub conflicts: u64,
+    /// Times that somebody else removed a VIP and it was put back.
+    pub restores: u64,
+    pub failed_checks: u64,
+    /// ARP and NDP frames.
+    pub frames_sent: u64,
+    pub datagrams_sent: u64,
+    pub datagrams_received: u64,
+    /// Datagrams for this group that failed authentication, were replayed, or came from an unlisted address.
+    pub datagrams_refused: u64,
+}

@@ -1,0 +1,356 @@
+//! The loop on the Services' thread. It remembers what it was told, so that new settings can replace its [`Engine`]
+//! while the addresses stay in place.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+use std::{io, panic, process};
+
+use tokio::runtime;
+use tokio::sync::{mpsc, oneshot};
+use tracing::{Span, error, info};
+
+use super::Plan;
+use super::filter::Filter;
+use super::journal::Journal;
+use super::on_link::{OnLink, link_settings};
+use super::routed::Routed;
+use super::status::Counters;
+use super::steward::{Legacy, Order};
+use crate::base::BootTime;
+use crate::base::logging::one_line;
+use crate::daemon::status::Problem;
+use crate::driver::group::SetupError;
+use crate::driver::group::{Mailbox, Routing};
+use crate::election::assign::{Place, Sight, View};
+use crate::net::Leftovers;
+use crate::net::poller::Poller;
+use crate::net::sys::boot_time;
+use crate::services::{Update, Want};
+
+/// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
+const BUDGET: usize = 1024;
+const RETRY_EVERY: Duration = Duration::from_secs(1);
+
+pub enum Mail {
+    /// Nothing runs before the first.
+    Plan(Box<Plan>),
+    Update(Update),
+    Drain(bool),
+    Rebalance,
+    /// A new catalogue is to start. It is answered with the wanted addresses, and told all that the last one was.
+    Retell(oneshot::Sender<Vec<IpAddr>>),
+    Snapshot {
+        listed: bool,
+        reply: oneshot::Sender<Snapshot>,
+    },
+    Stop(oneshot::Sender<Legacy>),
+    StopInPlace(oneshot::Sender<Legacy>),
+}
+
+/// The thread at one moment.
+#[derive(Default)]
+pub struct Snapshot {
+    /// Why nothing can be announced.
+    pub waiting: Option<String>,
+    pub link: Option<String>,
+    pub drained: bool,
+    pub excluded: bool,
+    pub held: usize,
+    /// On a link.
+    pub view: Option<View>,
+    pub routing: Option<Routing>,
+    /// Where each wanted address is, and why this node cannot have it. Empty unless it was asked for.
+    pub places: BTreeMap<IpAddr, (Place, Option<Arc<str>>)>,
+    pub problems: Vec<Problem>,
+    pub counters: Counters,
+}
+
+/// What outlasts an engine.
+pub struct Context {
+    pub wanted: BTreeMap<IpAddr, Want>,
+    pub sight: Sight,
+    pub excluded: bool,
+    pub drained: bool,
+    pub journal: Journal,
+    pub filter: Filter,
+    pub poller: Poller,
+    pub runtime: runtime::Handle,
+    pub steward: mpsc::UnboundedSender<Order>,
+}
+
+/// What has just changed in the [`Context`], or is asked of the engine.
+#[derive(Clone, Copy)]
+pub enum News {
+    Address(IpAddr),
+    Standing,
+    Rebalance,
+    Retell,
+    Stop,
+}
+
+/// One way of announcing Services.
+pub trait Engine {
+    fn hear(&mut self, cx: &mut Context, news: News);
+    /// Does all that is due. Returns when it is next needed, or `None` once it has stopped.
+    fn turn(&mut self, cx: &mut Context) -> Option<BootTime>;
+    fn place(&self, address: IpAddr) -> Place;
+    /// Its own part of the snapshot.
+    fn snapshot(&self) -> Snapshot;
+    /// Goes on with new settings. Returns `None` if it has ended, so that a new engine must start.
+    fn reconfigure(self: Box<Self>, _plan: &Plan) -> Option<Box<dyn Engine>> {
+        None
+    }
+    /// Ends at once, and leaves what it can to the next instance on this node.
+    fn abandon(self: Box<Self>) {}
+}
+
+pub fn start(steward: mpsc::UnboundedSender<Order>, span: Span) -> io::Result<Mailbox<Mail>> {
+    let poller = Poller::new()?;
+    let (mailbox, inbox) = Mailbox::new(poller.clone());
+    let ((wanted, journal), runtime) = (Default::default(), runtime::Handle::current());
+    let cx = Context {
+        wanted,
+        sight: Sight::Missing,
+        excluded: false,
+        drained: false,
+        journal,
+        filter: Filter::start(poller.clone())?,
+        poller,
+        runtime,
+        steward,
+    };
+    std::thread::Builder::new().name("services".into()).spawn(move || {
+        let _entered = span.enter();
+        let runner = Runner {
+            cx,
+            plan: None,
+            realm: None,
+            engine: None,
+            leftovers: None,
+            failure: None,
+            stopping: None,
+            exclusion_is_old: false,
+        };
+        // A daemon that lived on without this thread would look healthy and never serve an address again.
+        match panic::catch_unwind(panic::AssertUnwindSafe(|| runner.run(&inbox))) {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => eprintln!("error: the Services' thread cannot wait for its sockets: {error}"),
+            Err(_panic) => {}
+        }
+        process::exit(1);
+    })?;
+    Ok(mailbox)
+}
+
+struct Runner {
+    cx: Context,
+    plan: Option<Box<Plan>>,
+    realm: Option<u64>,
+    engine: Option<Box<dyn Engine>>,
+    /// What the last vipd left on the link, until the engine can confirm or release it.
+    leftovers: Option<Leftovers>,
+    /// Why the engine did not start, and when it may be tried again.
+    failure: Option<(String, BootTime)>,
+    stopping: Option<oneshot::Sender<Legacy>>,
+    /// The node was excluded before a reload, and the new catalogue has not said so. It says nothing of a node that is
+    /// not excluded, so the exclusion ends when it has read everything.
+    exclusion_is_old: bool,
+}
+
+impl Runner {
+    fn run(mut self, inbox: &Receiver<Mail>) -> io::Result<()> {
+        loop {
+            self.read_some(inbox);
+            if self.engine.is_none() && self.stopping.is_none() {
+                self.start_engine();
+            }
+            let due = self.engine.as_mut().and_then(|engine| engine.turn(&mut self.cx));
+            if let Some(reply) = self.stopping.take_if(|_| due.is_none()) {
+                // The process may exit as soon as it has the reply, so sessions end and the port closes first.
+                self.engine = None;
+                self.cx.filter.stop();
+                self.cx.journal.flush();
+                let _ = reply.send(Legacy { realm: self.realm, drained: self.cx.drained });
+                return Ok(());
+            }
+            let due = due.unwrap_or(boot_time() + RETRY_EVERY);
+            let due = self.keep_leftovers().map_or(due, |leftovers_due| leftovers_due.min(due));
+            self.cx.poller.wait(self.cx.journal.turn().map_or(due, |line_due| line_due.min(due)))?;
+        }
+    }
+
+    fn read_some(&mut self, inbox: &Receiver<Mail>) {
+        for _ in 0..BUDGET {
+            let filter = &mut self.cx.filter;
+            let unqueued = inbox.try_iter().find_map(|mail| filter.queue(mail));
+            let Some(mail) = unqueued.or_else(|| filter.next_ready(&self.cx.wanted)) else { return };
+            self.read(mail);
+        }
+        // Unlike a socket, the inbox does not wake the poller for what is left.
+        self.cx.poller.ring();
+    }
+
+    fn find_leftovers(&self, plan: &Plan) -> Option<Leftovers> {
+        let found = Leftovers::find(link_settings(plan), self.cx.filter.held_addresses(), &self.cx.poller);
+        found.inspect_err(|why| error!("cannot keep the addresses that the last vipd left: {why}")).ok().flatten()
+    }
+
+    /// Returns when they next need a turn.
+    fn keep_leftovers(&mut self) -> Option<BootTime> {
+        let first = self.leftovers.as_ref()?.addresses().next();
+        // The other nodes' ledger does as well as a list of this node's own.
+        let engine_knows = |address| {
+            self.engine
+                .as_ref()
+                .is_some_and(|it| self.cx.sight != Sight::Missing || it.place(address) != Place::Pending)
+        };
+        if first.is_none_or(engine_knows) {
+            self.leftovers = None;
+        }
+        let leftovers = self.leftovers.as_mut()?;
+        Some(if self.engine.is_some() { leftovers.turn_in_election() } else { leftovers.turn_alone() })
+    }
+
+    fn start_engine(&mut self) {
+        let (Some(plan), now) = (&self.plan, boot_time()) else { return };
+        if self.failure.as_ref().is_some_and(|(_, retry_at)| now < *retry_at) {
+            return;
+        }
+        let started: Result<Box<dyn Engine>, SetupError> = match (&plan.settings.announcer, self.realm) {
+            (Some(announcer), _) => Routed::start(plan, announcer, &self.cx).map(|engine| Box::new(engine) as _),
+            (None, Some(realm)) => OnLink::start(plan, realm, &mut self.cx).map(|engine| Box::new(engine) as _),
+            (None, None) => return,
+        };
+        match started.map_err(one_line) {
+            Ok(engine) => (self.engine, self.failure) = (Some(engine), None),
+            Err(why) => {
+                if self.failure.replace((why.clone(), now + RETRY_EVERY)).is_none() {
+                    error!("{why}");
+                }
+            }
+        }
+    }
+
+    fn read(&mut self, mail: Mail) {
+        let news = match mail {
+            Mail::Plan(plan) => {
+                if self.plan.as_ref().is_some_and(|old| !announce_alike(old, &plan)) {
+                    info!("restarting in place, as the settings have changed");
+                    self.engine = self.engine.take().and_then(|engine| engine.reconfigure(&plan));
+                }
+                if plan.settings.announcer.is_some() {
+                    self.leftovers = None;
+                } else if self.plan.is_none() {
+                    self.leftovers = self.find_leftovers(&plan);
+                }
+                return self.plan = Some(plan);
+            }
+            Mail::Update(update) => return self.update(update),
+            Mail::Drain(drained) if drained == self.cx.drained => return,
+            Mail::Drain(drained) => {
+                info!("{}", if drained { "drained: other nodes come first" } else { "no longer drained" });
+                self.cx.drained = drained;
+                News::Standing
+            }
+            Mail::Rebalance => News::Rebalance,
+            Mail::Retell(reply) => {
+                let _ = reply.send(self.cx.wanted.keys().copied().collect());
+                if self.cx.sight == Sight::Current {
+                    self.update(Update::Sight(Sight::Stale));
+                }
+                self.exclusion_is_old = self.cx.excluded;
+                News::Retell
+            }
+            Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
+            Mail::Stop(reply) => {
+                if let Some(leftovers) = self.leftovers.take().filter(|_| self.engine.is_none()) {
+                    leftovers.release_all();
+                }
+                self.stopping = Some(reply);
+                News::Stop
+            }
+            Mail::StopInPlace(reply) => {
+                if let Some(engine) = self.engine.take() {
+                    info!("leaving the addresses in place, for the spare");
+                    engine.abandon();
+                }
+                return self.stopping = Some(reply);
+            }
+        };
+        self.tell(news);
+    }
+
+    fn update(&mut self, update: Update) {
+        let cx = &mut self.cx;
+        let news = match update {
+            Update::Realm(realm) => {
+                let is_on_link = self.plan.as_ref().is_some_and(|plan| plan.settings.announcer.is_none());
+                if self.realm.replace(realm) != Some(realm) && is_on_link {
+                    self.engine = None;
+                }
+                return;
+            }
+            Update::Wanted(address, want) => {
+                cx.wanted.insert(address, want);
+                News::Address(address)
+            }
+            Update::Unwanted(address) => {
+                cx.wanted.remove(&address);
+                cx.journal.forget(address);
+                News::Address(address)
+            }
+            Update::Sight(sight) => {
+                cx.sight = sight;
+                if sight == Sight::Current && self.exclusion_is_old {
+                    (cx.excluded, self.exclusion_is_old) = (false, false);
+                }
+                News::Standing
+            }
+            Update::Excluded(excluded) => {
+                (cx.excluded, self.exclusion_is_old) = (excluded, false);
+                News::Standing
+            }
+        };
+        self.tell(news);
+    }
+
+    fn tell(&mut self, news: News) {
+        if let Some(engine) = &mut self.engine {
+            engine.hear(&mut self.cx, news);
+        }
+    }
+
+    fn snapshot(&self, listed: bool) -> Snapshot {
+        let (cx, engine) = (&self.cx, self.engine.as_ref());
+        let mut snapshot = engine.map(|engine| engine.snapshot()).unwrap_or_default();
+        if let (None, Some(leftovers)) = (engine, &self.leftovers) {
+            snapshot.held = leftovers.addresses().len();
+        }
+        if let Some((why, _)) = &self.failure {
+            snapshot.waiting = Some(why.clone());
+        } else if cx.sight == Sight::Missing {
+            snapshot.waiting.get_or_insert("the Services have not been listed yet".into());
+        }
+        if let Some(engine) = engine.filter(|_| listed) {
+            let place = |&address: &IpAddr| (address, (engine.place(address), cx.journal.refusal(address)));
+            snapshot.places = cx.wanted.keys().map(place).collect();
+        }
+        (snapshot.drained, snapshot.excluded) = (cx.drained, cx.excluded);
+        cx.journal.fill_in(&mut snapshot);
+        snapshot.problems.extend(cx.filter.problem());
+        snapshot
+    }
+}
+
+/// Whether one engine serves both.
+fn announce_alike(old: &Plan, new: &Plan) -> bool {
+    let [old_key, new_key] = [old, new].map(|Plan { settings, host }| {
+        let pool = settings.pools.first().filter(|_| settings.announcer.is_none()).map(|pool| pool.first);
+        let on_link = (pool, &settings.fallback_interface, &settings.ignore_macs, settings.heartbeat, settings.rate);
+        (&settings.announcer, settings.routed_addresses, &settings.interface, on_link, Arc::as_ptr(&host.port))
+    });
+    old_key == new_key
+}

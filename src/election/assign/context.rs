@@ -1,0 +1,122 @@
+//! What every part of [`Shares`](super::Shares) knows, and how it acts.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::reception::Reception;
+use super::{Action, Beacon, Change, Datagram, Eligible, NodeName, Settings, Sight};
+use crate::base::BootTime;
+use crate::election::Stamp;
+use crate::election::alarm::Alarm;
+use crate::election::attachment::Attachment;
+use crate::election::timing::Pace;
+
+/// Frames whose turn passed no longer ago than this are still sent, as timers are coarser than a high rate.
+const CATCH_UP: Duration = Duration::from_millis(5);
+
+pub struct Context {
+    pub settings: Settings,
+    pub pace: Pace,
+    pub alarm: Alarm,
+    pub link: Attachment,
+    pub reception: Reception,
+    pub wanted: BTreeMap<IpAddr, Eligible>,
+    pub preferred: BTreeMap<IpAddr, Vec<NodeName>>,
+    pub sight: Sight,
+    pub actions: Vec<Action>,
+    /// Datagrams between this node's member and its own dealer.
+    pub loopback: Vec<Datagram>,
+    rate_allows_at: BootTime,
+}
+
+impl Context {
+    pub fn new(settings: Settings, now: BootTime) -> Self {
+        let pace = Pace { heartbeat: settings.heartbeat };
+        Self {
+            pace,
+            settings,
+            alarm: Alarm::new(now, Duration::ZERO),
+            link: Attachment::new(now),
+            reception: Reception::new(pace),
+            wanted: BTreeMap::new(),
+            preferred: BTreeMap::new(),
+            sight: Sight::Missing,
+            actions: Vec::new(),
+            loopback: Vec::new(),
+            rate_allows_at: now,
+        }
+    }
+
+    pub fn now(&self) -> BootTime {
+        self.alarm.now
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        Stamp(self.now().as_nanos())
+    }
+
+    /// Whether `time` was less than `span` ago.
+    pub fn within(&self, span: Duration, time: Option<BootTime>) -> bool {
+        time.is_some_and(|time| self.now() - time < span)
+    }
+
+    /// Another host was heard on the link where the nodes meet.
+    pub fn heard_host(&mut self) {
+        self.link.heard_host(self.alarm.now);
+        self.reception.heard_host(self.alarm.now);
+    }
+
+    pub fn is_me(&self, address: IpAddr) -> bool {
+        self.link.me().is_some_and(|me| me.address == address)
+    }
+
+    /// Only a current list shows that no Service has an address.
+    pub fn is_unwanted(&self, address: IpAddr) -> bool {
+        self.sight == Sight::Current && !self.wanted.contains_key(&address)
+    }
+
+    /// Whether the node called `name` may have `address`, for all that this node knows.
+    pub fn allows(&self, address: IpAddr, name: &str) -> bool {
+        match self.wanted.get(&address) {
+            None | Some(Eligible::AnyNode) => true,
+            Some(Eligible::Only(names)) => names.iter().any(|eligible| **eligible == *name),
+        }
+    }
+
+    pub fn prefers(&self, address: IpAddr, name: &str) -> bool {
+        self.preferred.get(&address).is_some_and(|names| names.iter().any(|preferred| **preferred == *name))
+    }
+
+    /// Whether a current list says that the node called `name` must give up `address`.
+    pub fn forbids(&self, address: IpAddr, name: &str) -> bool {
+        self.is_unwanted(address) || (self.sight == Sight::Current && !self.allows(address, name))
+    }
+
+    pub fn send(&mut self, to: IpAddr, datagram: Datagram) {
+        if self.is_me(to) {
+            self.loopback.push(datagram);
+        } else {
+            self.actions.push(Action::Send { to, datagram });
+        }
+    }
+
+    pub fn beacon(&mut self, beacon: Beacon) {
+        self.actions.push(Action::Beacon(beacon));
+    }
+
+    pub fn tell(&mut self, change: Change) {
+        self.actions.push(Action::Tell(change));
+    }
+
+    /// Takes `frames` from the rate setting's allowance, or else sets the alarm for when it can.
+    pub fn spend(&mut self, frames: u32) -> bool {
+        let Some(rate) = self.settings.rate else { return true };
+        let allowed = self.alarm.due(self.rate_allows_at);
+        if allowed {
+            let cost = Duration::from_secs(frames.into()) / rate.get();
+            self.rate_allows_at = self.rate_allows_at.max(self.now() - CATCH_UP) + cost;
+        }
+        allowed
+    }
+}

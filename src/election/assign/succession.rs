@@ -1,0 +1,172 @@
+//! Finding the dealer, and claiming its place when it is silent (rules 2, 3 and 5).
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::context::Context;
+use super::{Beacon, Change, Fitness};
+use crate::base::BootTime;
+use crate::election::Node;
+use crate::election::timing::{PRESENCE_OVERDUE, TURN};
+
+const CLAIMS: u8 = 2;
+/// Every member further back in the line of succession has this place.
+pub const LAST_PLACE: u8 = 4;
+/// Only the first few object to a claim, so that one deaf node does not make hundreds speak.
+const OBJECTORS: u8 = 3;
+const MUTE_AFTER: Duration = Duration::from_secs(2);
+const LONGEST_REMINDER_GAP: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Succession {
+    /// The node that this one reports to, which may be itself.
+    pub dealer: Option<IpAddr>,
+    /// The last dealer that sent a page, and when.
+    pub last_page: Option<(IpAddr, BootTime)>,
+    /// The last dealer heard on the link, and when.
+    presence: Option<(IpAddr, BootTime)>,
+    following_since: BootTime,
+    place: u8,
+    /// The heir may claim from then, and the others in their turn.
+    quiet_until: BootTime,
+    /// How many claims it has made in a row, and when the last one's wait ends.
+    claim: Option<(u8, BootTime)>,
+    objected: Option<BootTime>,
+    pub mute: bool,
+    /// When a member that gets no pages next asks the others to announce, and the gap after that.
+    reminder: (BootTime, Duration),
+}
+
+impl Succession {
+    pub fn is_in_touch(&self, cx: &Context) -> bool {
+        let paged = self.last_page.filter(|(from, _)| self.dealer == Some(*from));
+        cx.within(cx.pace.in_touch(), paged.map(|(_, at)| at))
+    }
+
+    pub fn follow(&mut self, cx: &mut Context, dealer: IpAddr) {
+        (self.dealer, self.following_since, self.claim, self.mute) = (Some(dealer), cx.now(), None, false);
+        self.reminder = (cx.now() + cx.pace.in_touch(), MUTE_AFTER);
+        cx.tell(if cx.is_me(dealer) { Change::Dealing(true) } else { Change::Following(dealer) });
+    }
+
+    /// This node is the dealer no longer, and lets every other go first.
+    pub fn step_back(&mut self, cx: &Context) {
+        (self.dealer, self.place) = (None, LAST_PLACE);
+        self.keep_quiet(cx, cx.pace.dealer_overdue());
+    }
+
+    fn keep_quiet(&mut self, cx: &Context, span: Duration) {
+        (self.quiet_until, self.claim) = (self.quiet_until.max(cx.now() + span), None);
+    }
+
+    /// Whether this node is first in line to succeed `dealer`, and has had a page from it lately.
+    pub fn is_heir_of(&self, cx: &Context, dealer: IpAddr) -> bool {
+        let paged = self.last_page.filter(|(from, _)| *from == dealer);
+        self.place == 0 && cx.within(cx.pace.prompt(), paged.map(|(_, at)| at))
+    }
+
+    pub fn paged(&mut self, cx: &mut Context, dealer: IpAddr, place: u8) {
+        let follows_a_gap = |(from, at)| from == dealer && cx.now() - at > cx.pace.heartbeat_lost();
+        if !cx.is_me(dealer) && self.last_page.is_some_and(follows_a_gap) {
+            cx.reception.note_loss(cx.now());
+        }
+        (self.last_page, self.place, self.mute) = (Some((dealer, cx.now())), place.min(LAST_PLACE), false);
+        (self.quiet_until, self.claim) = (cx.now() + cx.pace.dealer_overdue(), None);
+        self.reminder = (cx.now() + cx.pace.dealer_overdue(), MUTE_AFTER);
+    }
+
+    /// Time spent stalled is not silence (rule 3).
+    pub fn was_stalled(&mut self, cx: &Context) {
+        self.keep_quiet(cx, cx.pace.in_touch());
+        self.reminder.0 = self.reminder.0.max(cx.now() + cx.pace.in_touch());
+    }
+
+    /// When the dealer last sent a page, or this node turned to it.
+    fn last_word(&self) -> BootTime {
+        self.last_page.map_or(self.following_since, |(_, at)| at.max(self.following_since))
+    }
+
+    pub fn hear(&mut self, cx: &mut Context, me: Node, fitness: Fitness, from: IpAddr, beacon: Beacon) {
+        match beacon {
+            Beacon::Presence(_) => {
+                self.presence = Some((from, cx.now()));
+                if !self.is_in_touch(cx) {
+                    self.keep_quiet(cx, PRESENCE_OVERDUE);
+                }
+            }
+            Beacon::Claim(_) if self.is_in_touch(cx) => {
+                if self.place < OBJECTORS && !cx.within(cx.pace.claim_wait() / 2, self.objected) {
+                    self.objected = Some(cx.now());
+                    cx.beacon(Beacon::Objection);
+                }
+            }
+            Beacon::Claim(theirs) if (theirs, Reverse(from)) < (fitness, Reverse(me.address)) => {}
+            Beacon::Claim(_) | Beacon::Objection => self.keep_quiet(cx, cx.pace.claim_again()),
+            Beacon::Resigned => {
+                self.presence.take_if(|(dealer, _)| *dealer == from);
+                if self.dealer.take_if(|dealer| *dealer == from).is_some() {
+                    (self.quiet_until, self.mute) = (cx.now(), false);
+                }
+            }
+            // If the dealer is only lonely, it will hear the claim and answer with a presence.
+            Beacon::Isolated => {
+                if self.presence.take_if(|(dealer, _)| *dealer == from).is_some() && !self.is_in_touch(cx) {
+                    self.quiet_until = self.quiet_until.min(cx.now());
+                }
+            }
+            Beacon::AnnounceAgain | Beacon::WitnessGone => {}
+        }
+    }
+
+    fn dealer_on_the_link(&self, cx: &Context) -> Option<IpAddr> {
+        self.presence.filter(|(_, at)| cx.within(PRESENCE_OVERDUE, Some(*at))).map(|(dealer, _)| dealer)
+    }
+
+    /// Turns to another dealer if its own is silent, and returns whether it did.
+    pub fn turns_to_another(&mut self, cx: &mut Context) -> bool {
+        let Some(other) = self.dealer_on_the_link(cx).filter(|other| self.dealer != Some(*other)) else { return false };
+        let turns = self.dealer.is_none() || cx.alarm.due(self.last_word() + cx.pace.in_touch());
+        if turns {
+            self.follow(cx, other);
+            self.keep_quiet(cx, PRESENCE_OVERDUE);
+        }
+        turns
+    }
+
+    /// A member that gets no pages cannot learn that its addresses are also elsewhere, except from announcements.
+    pub fn cope_without_pages(&mut self, cx: &mut Context, holds_any: bool) {
+        let Some(dealer) = self.dealer_on_the_link(cx).filter(|dealer| self.dealer == Some(*dealer)) else { return };
+        let (at, gap) = self.reminder;
+        let is_alive =
+            self.presence.zip(self.last_page).is_none_or(|((_, heard), (_, paged))| heard > paged + cx.pace.in_touch());
+        if !is_alive || !cx.alarm.due(at) {
+            return;
+        }
+        self.reminder = (cx.now() + gap, (gap * 2).min(LONGEST_REMINDER_GAP));
+        if holds_any {
+            cx.beacon(Beacon::AnnounceAgain);
+        }
+        if !self.mute && cx.now() - self.last_word() >= MUTE_AFTER {
+            self.mute = true;
+            cx.tell(Change::Mute(dealer));
+        }
+    }
+
+    /// Claims when its turn has come, and returns whether this node is now to deal.
+    pub fn wins_claim(&mut self, cx: &mut Context, fitness: Fitness) -> bool {
+        let turn = (self.quiet_until + TURN * self.place.into()).max(cx.link.listened_by());
+        let (claims, due) = self.claim.unwrap_or((0, turn));
+        if !cx.alarm.due(due) {
+            return false;
+        }
+        let has_won = claims >= cx.reception.attempts(cx.now(), CLAIMS);
+        if !has_won {
+            let until = cx.now() + cx.pace.claim_wait();
+            self.claim = Some((claims + 1, until));
+            cx.alarm.due(until);
+            cx.beacon(Beacon::Claim(fitness));
+        }
+        has_won
+    }
+}

@@ -1,0 +1,99 @@
+//! What [`Shares`](super::Shares) shows of itself, for logs, `status` and metrics.
+
+use std::fmt::{self, Display, Formatter};
+use std::net::IpAddr;
+
+use super::{Fitness, NodeName};
+use crate::base::Mac;
+use crate::election::Loss;
+
+/// One change, told once.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// This node is now the dealer, or is no longer.
+    Dealing(bool),
+    Following(IpAddr),
+    /// The dealer is heard on the link, but datagrams do not pass.
+    Mute(IpAddr),
+    /// This node released this many addresses at once, unasked.
+    Dropped(usize, Loss),
+    Joined(NodeName),
+    /// A member's daemon is silent, and its kernel still serves its addresses.
+    Absent(NodeName),
+    /// A member is gone, and this many addresses are dealt again.
+    Left(NodeName, usize),
+    /// A host that is no member answers for this address, and perhaps for more.
+    Stranger(Mac, IpAddr),
+    /// Several members answer for an address that they do not hold.
+    AllAnswer(IpAddr),
+    /// This member runs, but is not heard to answer for this address, and perhaps for more.
+    Unreachable(NodeName, IpAddr),
+    /// This node is the dealer, and has stopped hearing its gateway and every other host.
+    HearsNobody,
+}
+
+impl Display for Change {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dealing(true) => write!(out, "this node now deals out the Services' addresses"),
+            Self::Dealing(false) => write!(out, "this node no longer deals out the Services' addresses"),
+            Self::Following(dealer) => write!(out, "{dealer} deals out the Services' addresses"),
+            Self::Mute(dealer) => write!(out, "no datagram from {dealer}, so this node gets no share: allow peer UDP"),
+            Self::Dropped(count, why) => write!(out, "released all {count} addresses: {why}"),
+            Self::Joined(name) => write!(out, "{name} joined"),
+            Self::Absent(name) => write!(out, "vipd on {name} is silent, but its kernel still serves its addresses"),
+            Self::Left(name, 0) => write!(out, "{name} left"),
+            Self::Left(name, count) => write!(out, "{name} fell silent with {count} addresses"),
+            Self::Stranger(mac, address) => write!(out, "{mac} answers for {address}, so no node takes it"),
+            Self::AllAnswer(address) => write!(
+                out,
+                "several nodes answer for {address} without holding it: in IPVS mode, set kube-proxy's strictARP"
+            ),
+            Self::Unreachable(name, address) => write!(
+                out,
+                "{name} did not answer for {address} while holding it, so other nodes are preferred: let its switch \
+                 port send from that address (on OpenStack, add an allowed address pair), then run `vipd move --rebalance`"
+            ),
+            Self::HearsNobody => write!(
+                out,
+                "this node hears no other host, not even its gateway, so it delays announcing the Services' addresses: \
+                 check its cable and switch port"
+            ),
+        }
+    }
+}
+
+/// The state at one moment, by this node's copy of the ledger.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct View {
+    /// The dealer's address, which may be this node's.
+    pub dealer: Option<IpAddr>,
+    pub dealing: bool,
+    /// The dealer is heard on the link, but datagrams do not pass.
+    pub mute: bool,
+    pub fitness: Fitness,
+    /// How many addresses this node has on its link.
+    pub held: usize,
+    /// The copy is current, no address is on its way anywhere, and no rebalance is waiting.
+    pub settled: bool,
+    pub members: Vec<MemberView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MemberView {
+    pub name: NodeName,
+    pub address: IpAddr,
+    /// How many addresses it has.
+    pub share: usize,
+}
+
+/// Where one address is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// There is no dealer, or it is still asking the link.
+    Pending,
+    On(NodeName),
+    /// No member may have it: none has a serving endpoint, or all refused it.
+    Nowhere,
+    Stranger(Mac),
+}

@@ -1,0 +1,3 @@
+//! HTTP and TLS clients.
+
+pub mod dial;

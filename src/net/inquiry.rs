@@ -1,0 +1,92 @@
+//! Asks a link who has an address, for `vipd doctor`. Its probes carry no marker, so it never joins an election.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::announcer::LinkAnnouncer;
+use super::listener::{Interest, Listener};
+use crate::base::Mac;
+use crate::election::{Node, Role};
+use crate::wire::frame::{self, Heard, Kind};
+use crate::wire::marker::GroupId;
+
+/// With the daemon's twelve frames a second (P9), this stays within the fifteen that switches allow.
+const GAP: Duration = Duration::from_millis(340);
+const READ_EVERY: Duration = Duration::from_millis(20);
+const MAX_HEARD: usize = 4096;
+
+pub struct Inquiry {
+    link: u32,
+    me: Node,
+    listener: Listener,
+    sender: LinkAnnouncer,
+    /// Each address that was answered for, and by whom.
+    answers: BTreeSet<(IpAddr, Mac)>,
+    /// What the group's nodes said of themselves meanwhile.
+    pub nodes: Vec<(Node, Role)>,
+}
+
+impl Inquiry {
+    /// Asks as `me`, and overhears the nodes of the `lead` VIP's group.
+    pub fn open(link: u32, me: Node, lead: IpAddr) -> io::Result<Self> {
+        let (ipv6, group) = (me.address.is_ipv6(), Some(GroupId::of(lead)));
+        let listener =
+            Listener::open(Interest { link, ipv6, vips: Vec::new(), group, gateway: None, everything: false })?;
+        Ok(Self { link, me, listener, sender: LinkAnnouncer::open()?, answers: BTreeSet::new(), nodes: Vec::new() })
+    }
+
+    /// Sends one probe, to everybody or to one MAC, and listens until the next may go.
+    pub async fn ask(&mut self, to: Option<Mac>, about: IpAddr) -> io::Result<()> {
+        self.listener.set_interest(Interest { vips: vec![about], ..self.listener.interest().clone() })?;
+        frame::probe(self.me, to, about, None).map_or(Ok(()), |frame| self.sender.send(self.link, &frame))?;
+        self.listen(GAP).await;
+        Ok(())
+    }
+
+    /// Whether this MAC answers for the address now, when asked up to twice.
+    pub async fn has(&mut self, to: Option<Mac>, address: IpAddr, mac: Mac) -> io::Result<bool> {
+        self.answers.remove(&(address, mac));
+        for _ in 0..2 {
+            self.ask(to, address).await?;
+            if self.answers.contains(&(address, mac)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub async fn listen(&mut self, time: Duration) {
+        let (until, mut buffer) = (Instant::now() + time, [0; 512]);
+        loop {
+            let is_over = Instant::now() >= until;
+            for _ in 0..MAX_HEARD {
+                let Some(bytes) = self.listener.receive(&mut buffer) else { break };
+                frame::parse(bytes).into_iter().for_each(|heard| self.note(heard));
+            }
+            if is_over {
+                return;
+            }
+            sleep(READ_EVERY).await;
+        }
+    }
+
+    fn note(&mut self, Heard { sender, kind, .. }: Heard) {
+        match kind {
+            _ if self.answers.len() + self.nodes.len() >= MAX_HEARD => {}
+            Kind::Answer { to } if to == self.me.mac => _ = self.answers.insert((sender.address, sender.mac)),
+            Kind::Question { marker: Some(marker), .. } if Some(marker.group) == self.listener.interest().group => {
+                let node = (sender, marker.message.report.role);
+                self.nodes.extend(Some(node).filter(|node| !self.nodes.contains(node)));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn answerers(&self, address: IpAddr) -> Vec<Mac> {
+        self.answers.iter().filter(|(about, _)| *about == address).map(|(_, mac)| *mac).collect()
+    }
+}

@@ -1,0 +1,127 @@
+//! The node's links as `vipd doctor` sees them. Nothing here changes them, or needs a privilege.
+
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use rtnetlink::packet_route::address::AddressFlags;
+use rtnetlink::packet_route::route::{RouteHeader, RouteType};
+
+use super::netlink::{Message, Netlink, attribute};
+use super::placement::{self, Placement, is_vipds};
+use super::topology::{Link, ROUTE_HEADER_LEN, Topology, ip_address, number};
+use super::{Error, Settings};
+use crate::base::Mac;
+use crate::election::Node;
+
+pub struct Inspection {
+    settings: Settings,
+    topology: Topology,
+    routes: Vec<Route>,
+}
+
+/// One of the main table's.
+struct Route {
+    to: IpNet,
+    link: u32,
+    metric: u32,
+    is_direct: bool,
+}
+
+/// The link that vipd would choose for a VIP.
+pub struct Home {
+    pub index: u32,
+    pub name: String,
+    /// `None` while the link cannot send.
+    pub me: Option<Node>,
+    pub gateway: Option<IpAddr>,
+    /// The link's own addresses in the VIP's family.
+    pub addresses: Vec<IpNet>,
+    /// The subnet that puts the VIP on this link.
+    pub subnet: Option<IpNet>,
+}
+
+/// A VIP that something other than vipd has put on a link.
+pub struct Stray {
+    pub link: String,
+    pub address: IpNet,
+    pub is_permanent: bool,
+}
+
+impl Inspection {
+    pub fn read(settings: Settings) -> io::Result<Self> {
+        let mut routes = Vec::new();
+        Netlink::route()?.dump(libc::RTM_GETROUTE, &[0; ROUTE_HEADER_LEN], |message| {
+            routes.extend(route(message).filter(|route| settings.vips.iter().any(|vip| route.to.contains(vip))));
+        })?;
+        Ok(Self { settings, topology: Topology::read()?, routes })
+    }
+
+    /// Why the daemon would refuse to start, its privileges aside.
+    pub fn refusal(&self, routed: bool) -> Option<Error> {
+        let verify = if routed { placement::verify_routed } else { placement::verify };
+        verify(&self.settings, &self.topology).err()
+    }
+
+    /// What keeps the VIP off its link, in words.
+    pub fn obstacle(&self, vip: IpAddr) -> Option<String> {
+        self.place(vip).obstacle()
+    }
+
+    pub fn home(&self, vip: IpAddr) -> Option<Home> {
+        let site = self.place(vip).site?;
+        let link = self.topology.links.get(&site.index)?;
+        let own = link.addresses.iter().filter(|address| address.global).map(|address| address.net);
+        let addresses: Vec<_> = own.filter(|net| net.addr().is_ipv6() == vip.is_ipv6() && net.addr() != vip).collect();
+        // DHCPv6 and some clouds give the node a host prefix, and its subnet as a route.
+        let direct = self.routes.iter().filter(|route| route.link == link.index && route.is_direct).map(|it| it.to);
+        let mut subnets = addresses.iter().map(IpNet::trunc).chain(direct);
+        let subnet = subnets.find(|net| net.contains(&vip) && *net != vip.into());
+        let me = site.node().filter(|_| site.carrier);
+        Some(Home { index: link.index, name: link.name.clone(), me, gateway: site.gateway, addresses, subnet })
+    }
+
+    pub fn strays(&self, vip: IpAddr) -> Vec<Stray> {
+        let on = |link: &Link| {
+            let copy = link.addresses.iter().find(|copy| copy.net.addr() == vip && !is_vipds(copy))?;
+            let is_permanent = copy.flags.contains(AddressFlags::Permanent);
+            Some(Stray { link: link.name.clone(), address: copy.net, is_permanent })
+        };
+        self.topology.links.values().filter_map(on).collect()
+    }
+
+    /// The link by which the node would forward a packet for the VIP.
+    pub fn way_to(&self, vip: IpAddr) -> Option<&str> {
+        let routes = self.routes.iter().filter(|route| route.to.contains(&vip));
+        let best = routes.min_by_key(|route| (u8::MAX - route.to.prefix_len(), route.metric))?;
+        Some(&self.topology.links.get(&best.link)?.name)
+    }
+
+    pub fn has_link(&self, name: &str) -> bool {
+        self.topology.link_named(name).is_some()
+    }
+
+    pub fn owns(&self, mac: Mac) -> bool {
+        self.topology.owns(mac)
+    }
+
+    fn place(&self, vip: IpAddr) -> Placement {
+        Placement::new(vip, &self.settings, &self.topology, None)
+    }
+}
+
+fn route(message: Message<'_>) -> Option<Route> {
+    let header = RouteHeader::parse(message.payload).ok()?;
+    if (header.table, header.kind) != (libc::RT_TABLE_MAIN, RouteType::Unicast) {
+        return None;
+    }
+    let attributes = message.payload.get(ROUTE_HEADER_LEN..)?;
+    let get = |kind| attribute(attributes, kind);
+    let anywhere: &[u8] = if i32::from(u8::from(header.address_family)) == libc::AF_INET { &[0; 4] } else { &[0; 16] };
+    Some(Route {
+        to: IpNet::new(ip_address(get(libc::RTA_DST).unwrap_or(anywhere))?, header.destination_prefix_length).ok()?,
+        link: number(get(libc::RTA_OIF)?)?,
+        metric: get(libc::RTA_PRIORITY).and_then(number).unwrap_or(0),
+        is_direct: get(libc::RTA_GATEWAY).or(get(libc::RTA_VIA)).is_none(),
+    })
+}

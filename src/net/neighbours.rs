@@ -1,0 +1,180 @@
+//! Keeps the kernel from spending ARP frames on peers whose MACs vipd knows, and on peers that are absent (P9).
+
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourHeader, NeighbourMessage, NeighbourState,
+};
+use rustix::io::Errno;
+
+use super::netlink::{Batch, Netlink, attribute};
+use super::topology::Link;
+use crate::base::{BootTime, Mac};
+use crate::election::MAX_PEERS;
+
+/// A peer that was heard this recently is reachable, whatever the kernel has seen.
+const HEARD_LATELY: Duration = Duration::from_secs(3);
+/// The kernel's entry is read again after this long, as it may have been dropped or changed.
+const CHECK_LASTS: Duration = Duration::from_secs(3);
+const NEIGHBOUR_HEADER_LEN: usize = 12;
+/// The kernel asks three times, a second apart.
+const LOOKUP_LASTS: Duration = Duration::from_secs(3);
+/// Longer than the election leaves between its datagrams to an absent peer.
+const KEEPS_PLACE: Duration = Duration::from_secs(6);
+
+/// How a packet may go to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// It may tell the kernel that the peer is reachable.
+    Confirmed,
+    Unconfirmed,
+    /// The peer is absent, and it is another's turn to be looked for.
+    NotNow,
+}
+
+pub struct Neighbours {
+    netlink: Netlink,
+    lookups: Lookups,
+    peers: Vec<Neighbour>,
+}
+
+struct Neighbour {
+    address: IpAddr,
+    heard: BootTime,
+    /// The MAC that the peer last gave as its own, and when.
+    mac: Option<(Mac, BootTime)>,
+    /// What the kernel's entry allowed when it was last compared with that MAC, and when.
+    checked: Option<(Reach, BootTime)>,
+}
+
+impl Neighbours {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { netlink: Netlink::route()?, lookups: Lookups::default(), peers: Vec::with_capacity(MAX_PEERS) })
+    }
+
+    /// The kernel empties its table when a link changes.
+    pub fn forget(&mut self) {
+        self.peers.clear();
+    }
+
+    /// An echo's reply gives no `mac`.
+    pub fn heard(&mut self, address: IpAddr, mac: Option<Mac>, now: BootTime) {
+        let fresh = Neighbour { address, heard: now, mac: mac.map(|mac| (mac, now)), checked: None };
+        if let Some(peer) = self.peers.iter_mut().find(|peer| peer.address == address) {
+            if mac.is_some() && mac != peer.mac.map(|(known, _)| known) {
+                peer.checked = None;
+            }
+            (peer.heard, peer.mac) = (now, fresh.mac.or(peer.mac));
+        } else if self.peers.len() < MAX_PEERS {
+            self.peers.push(fresh);
+        } else if let Some(oldest) = self.peers.iter_mut().min_by_key(|peer| peer.heard) {
+            *oldest = fresh;
+        }
+    }
+
+    /// Call before sending to a peer.
+    pub fn prepare(&mut self, link: &Link, address: IpAddr, now: BootTime) -> Reach {
+        let heard_lately = |peer: &&mut Neighbour| peer.address == address && now - peer.heard < HEARD_LATELY;
+        let Some(peer) = self.peers.iter_mut().find(heard_lately) else {
+            let must_wait = self.costs_a_lookup(link, address) && !self.lookups.admit(address, now);
+            return if must_wait { Reach::NotNow } else { Reach::Unconfirmed };
+        };
+        // Only replies to echoes have been heard, and they prove that the kernel's entry works.
+        let Some((mac, _)) = peer.mac.filter(|(_, heard)| now - *heard < HEARD_LATELY) else { return Reach::Confirmed };
+        peer.checked.take_if(|(_, checked)| now - *checked >= CHECK_LASTS);
+        peer.checked.get_or_insert_with(|| (align_entry(&self.netlink, link.index, address, mac), now)).0
+    }
+
+    /// Whether a packet for this address would set the kernel asking for its MAC by ARP.
+    fn costs_a_lookup(&self, link: &Link, address: IpAddr) -> bool {
+        if address.is_ipv6() || !link.addresses.iter().any(|own| own.net.contains(&address)) {
+            return false;
+        }
+        match self.netlink.get(libc::RTM_GETNEIGH, &entry(link.index, address), &mut [0; 512]) {
+            Ok(entry) => NeighbourHeader::parse(entry).is_ok_and(|header| header.state == NeighbourState::Failed),
+            Err(error) => error == Errno::NOENT,
+        }
+    }
+}
+
+/// Gives the kernel's entry this MAC, unless it is an operator's. Confirming one with another MAC would keep it for ever.
+fn align_entry(netlink: &Netlink, link: u32, address: IpAddr, mac: Mac) -> Reach {
+    let mut entry = entry(link, address);
+    let flags = match netlink.get(libc::RTM_GETNEIGH, &entry, &mut [0; 512]) {
+        Ok(found) if mac_in(found) == Some(mac) => return Reach::Confirmed,
+        Ok(found) if is_static(found) => return Reach::Unconfirmed,
+        Ok(_) => NLM_F_REPLACE,
+        Err(_) => NLM_F_EXCL,
+    };
+    entry.header.state = NeighbourState::Stale;
+    entry.attributes.push(NeighbourAttribute::LinkLayerAddress(mac.0.to_vec()));
+    let mut batch = Batch::default();
+    batch.push(libc::RTM_NEWNEIGH, NLM_F_CREATE | flags, &entry);
+    // If this fails, the kernel asks for the MAC as usual.
+    netlink.execute(&batch, |_, _| false).map_or(Reach::Unconfirmed, |()| Reach::Confirmed)
+}
+
+fn mac_in(entry: &[u8]) -> Option<Mac> {
+    attribute(entry.get(NEIGHBOUR_HEADER_LEN..)?, libc::NDA_LLADDR)?.try_into().ok().map(Mac)
+}
+
+fn is_static(entry: &[u8]) -> bool {
+    NeighbourHeader::parse(entry)
+        .is_ok_and(|header| u16::from(header.state) & (libc::NUD_PERMANENT | libc::NUD_NOARP) != 0)
+}
+
+fn entry(link: u32, address: IpAddr) -> NeighbourMessage {
+    let (family, destination) = match address {
+        IpAddr::V4(v4) => (AddressFamily::Inet, NeighbourAddress::Inet(v4)),
+        IpAddr::V6(v6) => (AddressFamily::Inet6, NeighbourAddress::Inet6(v6)),
+    };
+    let mut message = NeighbourMessage::default();
+    message.header.family = family;
+    message.header.ifindex = link;
+    message.attributes = vec![NeighbourAttribute::Destination(destination)];
+    message
+}
+
+/// Lets the kernel look for one absent peer at a time, in turn, so that they cost a frame a second between them.
+/// A peer whose daemon runs does not wait here: its own frames are heard.
+#[derive(Default)]
+struct Lookups {
+    busy_until: BootTime,
+    /// Each with the time when it last asked.
+    queue: Vec<(IpAddr, BootTime)>,
+}
+
+impl Lookups {
+    fn admit(&mut self, address: IpAddr, now: BootTime) -> bool {
+        self.queue.retain(|(_, asked)| now - *asked < KEEPS_PLACE);
+        match self.queue.iter_mut().find(|(waiting, _)| *waiting == address) {
+            Some((_, asked)) => *asked = now,
+            None => self.queue.push((address, now)),
+        }
+        let admitted = now >= self.busy_until && self.queue[0].0 == address;
+        if admitted {
+            self.queue.remove(0);
+            self.busy_until = now + LOOKUP_LASTS;
+        }
+        admitted
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn absent_peers_are_looked_for_one_at_a_time_and_each_has_its_turn() {
+        let mut lookups = Lookups::default();
+        let mut round = |second| {
+            let now = BootTime::default() + Duration::from_secs(second);
+            (1..=3).filter(|host| lookups.admit([192, 0, 2, *host].into(), now)).collect::<Vec<u8>>()
+        };
+        assert_eq!([0, 1, 5, 10, 15].map(&mut round), [vec![1], vec![], vec![2], vec![3], vec![1]]);
+    }
+}

@@ -1,0 +1,85 @@
+//! Receives the ARP and NDP that concern Services. The filters name no address, so they do not grow with the Services.
+
+use std::collections::HashSet;
+use std::io;
+
+use crate::base::Mac;
+use crate::election::assign::MAX_MEMBERS;
+use crate::net::bpf::{Field, Filter};
+use crate::net::listener::{self, Receiver};
+use crate::net::poller::Poller;
+use crate::wire::assign;
+use crate::wire::frame::MARKER_OPTION;
+
+const ARP_TARGET: u32 = 38;
+/// The last 32 bits of the destination, which are 1 only for all nodes.
+const IPV6_DESTINATION_END: u32 = 50;
+
+/// What an [`Ear`] is for. Beacons have a socket of their own, so that a takeover's announcements cannot crowd them out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    Beacons,
+    /// Any frame will do, to show that the switch port forwards.
+    Anything,
+    /// Answers, announcements and solicitations. Clients' ARP requests are the kernel's business.
+    Addresses,
+}
+
+pub struct Ear {
+    pub link: u32,
+    pub ipv6: bool,
+    pub topic: Topic,
+    pub receiver: Receiver,
+    /// The hosts that have spoken for an address here.
+    hosts: HashSet<Mac>,
+}
+
+impl Ear {
+    pub fn open(link: u32, ipv6: bool, topic: Topic, poller: &Poller) -> io::Result<Self> {
+        // The kernel doubles it, and then has room for about 5,000 frames. It costs nothing while it is empty.
+        let receiver = Receiver::open(link, ipv6, filter(link, ipv6, topic), 2 << 20)?;
+        poller.watch(&receiver)?;
+        Ok(Self { link, ipv6, topic, receiver, hosts: HashSet::new() })
+    }
+
+    pub fn turn_to(&mut self, topic: Topic) -> io::Result<()> {
+        self.topic = topic;
+        filter(self.link, self.ipv6, topic).attach(&self.receiver)
+    }
+
+    pub fn note(&mut self, host: Mac) {
+        if self.hosts.len() > 2 * MAX_MEMBERS {
+            self.hosts.clear();
+        }
+        self.hosts.insert(host);
+    }
+
+    pub fn has_heard(&self, host: Mac) -> bool {
+        self.hosts.contains(&host)
+    }
+}
+
+fn filter(link: u32, ipv6: bool, topic: Topic) -> Filter {
+    let mut filter = listener::arriving_on(link);
+    let [solicitation, advertisement] = [135, 136].map(|kind| (Field::Byte(listener::NDP_TYPE), kind));
+    let magic = u32::from(u16::from_be_bytes(assign::MAGIC));
+    if ipv6 && topic != Topic::Anything {
+        filter.drop_unless(Field::Byte(listener::IPV6_NEXT_HEADER), libc::IPPROTO_ICMPV6 as u32);
+    }
+    match (topic, ipv6) {
+        (Topic::Anything, _) => filter.accept_if(&[]),
+        (Topic::Beacons, false) => filter.accept_if(&[(Field::Half(listener::ARP_MARKER), magic)]),
+        (Topic::Beacons, true) => {
+            let option = (Field::Byte(listener::NDP_MARKER_OPTION), MARKER_OPTION.into());
+            filter.accept_if(&[solicitation, option, (Field::Half(listener::NDP_MARKER_OPTION + 2), magic)])
+        }
+        (Topic::Addresses, false) => filter
+            .accept_if(&[(Field::Half(listener::ARP_OPERATION), libc::ARPOP_REPLY.into())])
+            .drop_if(Field::Half(listener::ARP_MARKER), magic)
+            .accept_if_alike(Field::Word(listener::ARP_SENDER), Field::Word(ARP_TARGET)),
+        (Topic::Addresses, true) => {
+            filter.accept_if(&[advertisement]).drop_if(Field::Word(IPV6_DESTINATION_END), 1).accept_if(&[solicitation])
+        }
+    };
+    filter
+}

@@ -1,0 +1,134 @@
+//! Finds the addresses that are in use around this node: its own, its gateways, and the VIPs of vipd groups.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::frames::MAX_FRAME_LEN;
+use super::listener::{self, Receiver};
+use super::placement;
+use super::watch::Watch;
+use crate::election::Role;
+use crate::net::bpf::{Field, Filter};
+use crate::wire::frame::{self, Kind, MARKER_OPTION};
+use crate::wire::marker;
+
+/// The link on which kube-proxy keeps the Services' addresses in IPVS mode.
+const IPVS_LINK: &str = "kube-ipvs0";
+/// The most messages read from one socket in one call.
+const BUDGET: usize = 4096;
+/// The kernel doubles it, and then has room for about 600 frames.
+const RECEIVE_BUFFER: usize = 256 * 1024;
+const MAX_SOCKETS: usize = 64;
+
+/// It only listens, and no method waits. Call [`Self::catch_up`] a few times a second.
+pub struct Survey {
+    watch: Watch,
+    segments: BTreeMap<SegmentId, Segment>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct SegmentId {
+    link: u32,
+    ipv6: bool,
+}
+
+/// One family on a link where the node has an address.
+struct Segment {
+    link_name: String,
+    own: IpAddr,
+    subnets: Vec<IpNet>,
+    /// `None` if it could not be opened, or there are too many.
+    marked_frames: Option<Receiver>,
+}
+
+impl Survey {
+    pub fn open() -> io::Result<Self> {
+        let mut survey = Self { watch: Watch::open()?, segments: BTreeMap::new() };
+        survey.review_links();
+        Ok(survey)
+    }
+
+    pub fn catch_up(&mut self) {
+        if (0..BUDGET).take_while(|_| self.watch.advance()).count() > 0 {
+            self.review_links();
+        }
+    }
+
+    fn review_links(&mut self) {
+        let (topology, mut old) = (&self.watch.topology, std::mem::take(&mut self.segments));
+        for link in topology.links.values().filter(|link| link.has_neighbours()) {
+            let has_family =
+                |ipv6: &bool| link.addresses.iter().any(|it| it.global && it.net.addr().is_ipv6() == *ipv6);
+            for ipv6 in [false, true].into_iter().filter(has_family) {
+                let Some((site, subnets)) = placement::survey(link, ipv6, topology, None) else { continue };
+                let Some(own) = site.own else { continue };
+                let id = SegmentId { link: link.index, ipv6 };
+                let has_room = self.segments.len() < MAX_SOCKETS;
+                let open = || has_room.then(|| Receiver::open(id.link, ipv6, filter(id), RECEIVE_BUFFER).ok())?;
+                let marked_frames = old.remove(&id).and_then(|segment| segment.marked_frames).or_else(open);
+                self.segments.insert(id, Segment { link_name: link.name.clone(), own, subnets, marked_frames });
+            }
+        }
+    }
+
+    pub fn own_addresses(&self) -> BTreeSet<IpAddr> {
+        self.segments.values().map(|segment| segment.own).collect()
+    }
+
+    pub fn gateways(&self) -> BTreeSet<IpAddr> {
+        self.watch.topology.default_routes.iter().filter_map(|route| route.gateway).collect()
+    }
+
+    /// A subnet of two addresses has none (RFC 3021).
+    pub fn broadcasts(&self) -> BTreeSet<IpAddr> {
+        let subnets = self.segments.values().flat_map(|segment| &segment.subnets);
+        subnets.filter(|net| net.addr().is_ipv4() && net.prefix_len() < 31).map(IpNet::broadcast).collect()
+    }
+
+    pub fn has_ipvs_link(&self) -> bool {
+        self.watch.topology.link_named(IPVS_LINK).is_some()
+    }
+
+    /// The VIPs that this node holds, and those that other holders have probed for since the last call.
+    ///
+    /// Pods can send any frame to a CNI's bridge. So a link is believed only about its own subnets, unless it has a
+    /// default route or is the one named by `interface`.
+    pub fn take_vips(&mut self, interface: Option<&str>) -> BTreeSet<IpAddr> {
+        let topology = &self.watch.topology;
+        let local = topology.links.values().flat_map(|link| &link.addresses).filter(|it| placement::is_vipds(it));
+        let mut vips = BTreeSet::from_iter(local.map(|address| address.net.addr()));
+        let mut buffer = [0; MAX_FRAME_LEN];
+        for (id, segment) in &self.segments {
+            let Some(socket) = &segment.marked_frames else { continue };
+            let is_uplink = interface == Some(&segment.link_name)
+                || topology.default_routes.iter().any(|route| route.link == id.link);
+            let heard = (0..BUDGET).map_while(|_| socket.receive(&mut buffer).map(vip_in)).flatten();
+            vips.extend(heard.filter(|vip| is_uplink || segment.subnets.iter().any(|net| net.contains(vip))));
+        }
+        vips
+    }
+}
+
+/// Only a holder's probe counts. Any other node may be asking about an address that it was given by mistake.
+fn vip_in(frame: &[u8]) -> Option<IpAddr> {
+    let heard = frame::parse(frame)?;
+    let Kind::Question { about, marker: Some(marker), .. } = heard.kind else { return None };
+    (marker.message.report.role == Role::Holder && about != heard.sender.address).then_some(about)
+}
+
+fn filter(SegmentId { link, ipv6 }: SegmentId) -> Filter {
+    let mut filter = listener::arriving_on(link);
+    let magic = u32::from(u16::from_be_bytes(marker::MAGIC));
+    if ipv6 {
+        filter.drop_unless(Field::Byte(listener::IPV6_NEXT_HEADER), libc::IPPROTO_ICMPV6 as u32).accept_if(&[
+            (Field::Byte(listener::NDP_MARKER_OPTION), MARKER_OPTION.into()),
+            (Field::Half(listener::NDP_MARKER_OPTION + 2), magic),
+        ]);
+    } else {
+        filter.accept_if(&[(Field::Half(listener::ARP_MARKER), magic)]);
+    }
+    filter
+}

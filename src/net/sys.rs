@@ -1,0 +1,219 @@
+//! The system calls that no safe wrapper offers. This is the only module with `unsafe`.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::mem::{self, size_of, size_of_val};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::{io, ptr};
+
+use libc::c_int;
+use rustix::time::{ClockId, clock_gettime};
+use socket2::{SockAddr, SockAddrStorage};
+
+use crate::base::BootTime;
+
+pub fn boot_time() -> BootTime {
+    let now = clock_gettime(ClockId::Boottime);
+    BootTime::from_nanos(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
+}
+
+fn checked(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the pointer and the length describe `value`, which the kernel only reads.
+    let result = unsafe { libc::setsockopt(socket, level, name, ptr::from_ref(value).cast(), size_of::<T>() as _) };
+    checked(result as isize).map(drop)
+}
+
+fn empty_message() -> libc::msghdr {
+    // SAFETY: all zeros is a valid `msghdr`: null pointers with no length.
+    unsafe { mem::zeroed() }
+}
+
+fn link_address(link: u32, ether_type: u16) -> libc::sockaddr_ll {
+    libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: ether_type.to_be(),
+        sll_ifindex: link as c_int,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    }
+}
+
+/// Makes an `AF_PACKET` socket receive one protocol's frames from one link.
+pub fn bind_to_link(socket: impl AsFd, link: u32, ether_type: u16) -> io::Result<()> {
+    let address = link_address(link, ether_type);
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the pointer and the length describe `address`, which the kernel only reads.
+    let result = unsafe { libc::bind(socket, ptr::from_ref(&address).cast(), size_of_val(&address) as _) };
+    checked(result as isize).map(drop)
+}
+
+/// The most frames in one [`send_frames`].
+pub const MAX_FRAMES: usize = 64;
+
+/// Sends Ethernet frames, each on its link, with one system call and no allocation. Returns how many were sent.
+pub fn send_frames<'a>(socket: impl AsFd, frames: impl Iterator<Item = (u32, &'a [u8])>) -> io::Result<usize> {
+    let mut parts = [(link_address(0, 0), libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }); MAX_FRAMES];
+    let mut messages = [libc::mmsghdr { msg_hdr: empty_message(), msg_len: 0 }; MAX_FRAMES];
+    let mut count = 0;
+    for (((address, bytes), message), (link, frame)) in parts.iter_mut().zip(&mut messages).zip(frames) {
+        let ether_type = frame.get(12..14).map_or(0, |field| u16::from_be_bytes([field[0], field[1]]));
+        *address = link_address(link, ether_type);
+        *bytes = libc::iovec { iov_base: frame.as_ptr().cast_mut().cast(), iov_len: frame.len() };
+        message.msg_hdr.msg_name = ptr::from_mut(address).cast();
+        message.msg_hdr.msg_namelen = size_of::<libc::sockaddr_ll>() as _;
+        message.msg_hdr.msg_iov = bytes;
+        message.msg_hdr.msg_iovlen = 1;
+        count += 1;
+    }
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the first `count` messages point into `parts` and at the frames, all of which outlive the call.
+    checked(unsafe { libc::sendmmsg(socket, messages.as_mut_ptr(), count, libc::MSG_DONTWAIT as _) } as isize)
+}
+
+/// Room for one control message of any kind used here, aligned as `cmsghdr` must be.
+type Control = [u64; 8];
+
+/// Sends a packet from one of the node's addresses. `confirm` tells the kernel that the neighbour is reachable.
+pub fn send_from(socket: impl AsFd, bytes: &[u8], from: IpAddr, to: SocketAddr, confirm: bool) -> io::Result<()> {
+    fn attach<T>(message: &mut libc::msghdr, control: &mut Control, level: c_int, kind: c_int, value: T) {
+        const { assert!(size_of::<libc::cmsghdr>() + size_of::<T>() <= size_of::<Control>()) };
+        message.msg_control = control.as_mut_ptr().cast();
+        // SAFETY: `control` is aligned for a header, and has room for one and for `value`, as asserted above.
+        unsafe {
+            message.msg_controllen = libc::CMSG_SPACE(size_of::<T>() as u32) as _;
+            let header = libc::CMSG_FIRSTHDR(message);
+            (*header).cmsg_level = level;
+            (*header).cmsg_type = kind;
+            (*header).cmsg_len = libc::CMSG_LEN(size_of::<T>() as u32) as _;
+            libc::CMSG_DATA(header).cast::<T>().write_unaligned(value);
+        }
+    }
+
+    let to = SockAddr::from(to);
+    let mut bytes = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let mut control = Control::default();
+    let mut message = empty_message();
+    message.msg_name = to.as_ptr().cast_mut().cast();
+    message.msg_namelen = to.len();
+    message.msg_iov = &mut bytes;
+    message.msg_iovlen = 1;
+    match from {
+        IpAddr::V4(from) => {
+            let ipi_spec_dst = libc::in_addr { s_addr: from.to_bits().to_be() };
+            let source = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst, ipi_addr: libc::in_addr { s_addr: 0 } };
+            attach(&mut message, &mut control, libc::IPPROTO_IP, libc::IP_PKTINFO, source);
+        }
+        IpAddr::V6(from) => {
+            let ipi6_ifindex = to.as_socket_ipv6().map_or(0, |to| to.scope_id());
+            let source = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: from.octets() }, ipi6_ifindex };
+            attach(&mut message, &mut control, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, source);
+        }
+    }
+    let flags = libc::MSG_DONTWAIT | if confirm { libc::MSG_CONFIRM } else { 0 };
+    // SAFETY: `message` points only at locals and at the caller's bytes, which the kernel only reads.
+    checked(unsafe { libc::sendmsg(socket.as_fd().as_raw_fd(), &message, flags) }).map(drop)
+}
+
+/// Makes [`receive`] report each packet's TTL or hop limit.
+pub fn report_hop_limit(socket: impl AsFd, ipv6: bool) -> io::Result<()> {
+    let (level, name) =
+        if ipv6 { (libc::IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT) } else { (libc::IPPROTO_IP, libc::IP_RECVTTL) };
+    set_option::<c_int>(socket, level, name, &1)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Received {
+    /// How much of the buffer was filled. The rest of a longer packet is lost.
+    pub len: usize,
+    pub from: SocketAddr,
+    pub hop_limit: Option<u8>,
+}
+
+/// Takes one waiting packet from an IP socket, without blocking.
+pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<Received> {
+    let mut from = SockAddrStorage::zeroed();
+    let mut bytes = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let mut control = Control::default();
+    let mut message = empty_message();
+    message.msg_namelen = from.size_of();
+    message.msg_name = ptr::from_mut(&mut from).cast();
+    message.msg_iov = &mut bytes;
+    message.msg_iovlen = 1;
+    message.msg_control = control.as_mut_ptr().cast();
+    message.msg_controllen = size_of::<Control>() as _;
+    // SAFETY: each pointer in `message` is to a writable buffer of the stated length that outlives the call.
+    let len = checked(unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut message, libc::MSG_DONTWAIT) })?;
+
+    // SAFETY: the kernel wrote the address and its length. A header, if there is one, lies at the start of
+    // `control`, which has room for the `int` after it.
+    let (from, hop_limit) = unsafe {
+        let header = libc::CMSG_FIRSTHDR(&message);
+        let is_hop_limit = !header.is_null()
+            && matches!(
+                ((*header).cmsg_level, (*header).cmsg_type),
+                (libc::IPPROTO_IP, libc::IP_TTL) | (libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT)
+            );
+        let hop_limit = is_hop_limit.then(|| libc::CMSG_DATA(header).cast::<c_int>().read_unaligned() as u8);
+        (SockAddr::new(from, message.msg_namelen), hop_limit)
+    };
+    Ok(Received { len, from: from.as_socket().ok_or(io::ErrorKind::InvalidData)?, hop_limit })
+}
+
+/// Signs the segments that a TCP socket exchanges with `peer`, and refuses unsigned ones (RFC 2385).
+pub fn set_tcp_md5(socket: impl AsFd, peer: IpAddr, password: &[u8]) -> io::Result<()> {
+    /// The kernel's `tcp_md5sig`.
+    #[repr(C)]
+    struct Signature {
+        peer: SockAddrStorage,
+        flags: u8,
+        prefix_len: u8,
+        key_len: u16,
+        link: c_int,
+        key: [u8; libc::TCP_MD5SIG_MAXKEYLEN],
+    }
+
+    let mut key = [0; _];
+    key.get_mut(..password.len()).ok_or(io::ErrorKind::InvalidInput)?.copy_from_slice(password);
+    let peer = SockAddr::from(SocketAddr::new(peer, 0)).as_storage();
+    let signature = Signature { peer, flags: 0, prefix_len: 0, key_len: password.len() as u16, link: 0, key };
+    set_option(socket, libc::IPPROTO_TCP, libc::TCP_MD5SIG, &signature)
+}
+
+/// Moves up to `len` bytes between a pipe and a non-blocking socket, without copying them.
+pub fn splice(from: impl AsFd, to: impl AsFd, len: usize) -> io::Result<usize> {
+    let (from, to, no_offset) = (from.as_fd().as_raw_fd(), to.as_fd().as_raw_fd(), ptr::null_mut());
+    // SAFETY: the only pointers are null, which the call allows.
+    checked(unsafe { libc::splice(from, no_offset, to, no_offset, len, libc::SPLICE_F_NONBLOCK) })
+}
+
+pub fn set_pipe_size(pipe: impl AsFd, bytes: usize) -> io::Result<()> {
+    // SAFETY: this command takes an integer, and touches no memory.
+    checked(unsafe { libc::fcntl(pipe.as_fd().as_raw_fd(), libc::F_SETPIPE_SZ, bytes as c_int) } as isize).map(drop)
+}
+
+/// Turns an open `/dev/net/tun` into a tap link that lasts until it is closed, and returns the link's index.
+/// The kernel puts a free number in place of a `%d` in the name.
+pub fn create_tun(device: impl AsFd, name: &CStr) -> io::Result<u32> {
+    // SAFETY: all zeros is a valid `ifreq`: an empty name, and a union of integers and a null pointer.
+    let mut request: libc::ifreq = unsafe { mem::zeroed() };
+    for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.to_bytes()) {
+        *place = *byte as _;
+    }
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as _;
+    // SAFETY: `TUNSETIFF` reads and writes one `ifreq`.
+    checked(unsafe { libc::ioctl(device.as_fd().as_raw_fd(), libc::TUNSETIFF, &mut request) } as isize)?;
+    // SAFETY: the kernel wrote the link's name there, with its terminating zero.
+    match unsafe { libc::if_nametoindex(request.ifr_name.as_ptr()) } {
+        0 => Err(io::Error::last_os_error()),
+        index => Ok(index),
+    }
+}

@@ -1,0 +1,196 @@
+//! Announces VIPs as kernel routes, for BIRD or FRR on the node to export.
+//!
+//! A route has no lifetime of its own, so it goes through a tun link that exists only while vipd has it open (P8).
+//! For a vipd that is frozen and not dead, IPv6 routes expire, and IPv4 routes go with the link's expiring address.
+
+use std::fs::File;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::AddressScope;
+use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteScope, RouteType};
+use rustix::io::Errno;
+use tracing::warn;
+
+use super::addresses;
+use super::netlink::{Batch, Netlink, PER_CALL, attribute};
+use super::topology::{ROUTE_HEADER_LEN, number};
+use crate::config::{RouteKind, RouteTable};
+use crate::net::sys;
+
+/// The tun link's expiring address. No routing daemon exports a loopback address. Its host scope keeps the kernel from
+/// choosing it as a packet's source.
+const ANCHOR: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 118, 0, 1));
+/// How long the routes wait for a spare to replace them.
+const REPLACED_WITHIN: Duration = Duration::from_secs(3);
+
+pub struct Table {
+    settings: RouteTable,
+    pub vips: Vec<IpAddr>,
+    netlink: Netlink,
+    /// The open device and its link's index, while the routes are there.
+    tun: Option<(File, u32)>,
+    /// Why there is no tun link, so that the routes would outlive a killed vipd.
+    untethered: Option<String>,
+}
+
+impl Table {
+    /// How long the routes outlast the last [`Table::announce`].
+    pub const LIFETIME: Duration = Duration::from_secs(9);
+
+    pub fn open(settings: RouteTable, vips: &[IpAddr]) -> io::Result<Self> {
+        Ok(Self { settings, vips: vips.to_vec(), netlink: Netlink::route()?, tun: None, untethered: None })
+    }
+
+    pub fn settings(&self) -> RouteTable {
+        self.settings
+    }
+
+    /// Whether the routes go through the tun link, and so end with this process.
+    pub fn is_tethered(&self) -> bool {
+        self.tun.is_some()
+    }
+
+    /// Adds the routes, or renews them. `fallback` is the link that they go through if there can be no tun link.
+    pub fn announce(&mut self, fallback: u32) -> io::Result<()> {
+        self.add(&self.vips.clone(), fallback)
+    }
+
+    /// The same, for only these.
+    pub fn add(&mut self, vips: &[IpAddr], fallback: u32) -> io::Result<()> {
+        vips.chunks(PER_CALL).try_for_each(|vips| self.add_few(vips, fallback))
+    }
+
+    fn add_few(&mut self, vips: &[IpAddr], fallback: u32) -> io::Result<()> {
+        let mut batch = Batch::default();
+        if self.tun.is_none() && self.untethered.is_none() {
+            match self.open_tun() {
+                Ok((device, link)) => {
+                    // Without ARP, no other group takes it for a link to the network.
+                    let up = (libc::IFF_UP | libc::IFF_NOARP) as u32;
+                    batch.push_bytes(libc::RTM_SETLINK, 0, [0, link, up, up].map(u32::to_ne_bytes).as_flattened());
+                    self.tun = Some((device, link));
+                }
+                Err(why) => warn!("the routes will stay if vipd is killed: {}", self.untethered.insert(why)),
+            }
+        }
+        let tun = self.tun.as_ref().map(|(_, link)| *link);
+        if let Some(link) = tun {
+            addresses::add_in_scope(&mut batch, link, ANCHOR, Self::LIFETIME, AddressScope::Host);
+        }
+        for &vip in vips {
+            let mut route = self.route(vip);
+            (route.header.kind, route.header.scope) = match self.settings.kind {
+                RouteKind::Unicast => (RouteType::Unicast, RouteScope::Link),
+                RouteKind::Local => (RouteType::Local, RouteScope::Host),
+                RouteKind::Blackhole => (RouteType::BlackHole, RouteScope::Universe),
+            };
+            if self.settings.kind != RouteKind::Blackhole {
+                route.attributes.push(RouteAttribute::Oif(tun.unwrap_or(fallback)));
+            }
+            if vip.is_ipv6() {
+                route.attributes.push(RouteAttribute::Expires(Self::LIFETIME.as_secs() as u32));
+            }
+            batch.push(libc::RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE, &route);
+        }
+        // Somebody may have deleted the link, so the next attempt makes another.
+        self.netlink.execute(&batch, |_, _| false).inspect_err(|_| self.tun = None)
+    }
+
+    /// Removes the VIPs' routes that have this protocol number, whichever run of vipd or kube-vip added them.
+    pub fn withdraw(&mut self) -> io::Result<()> {
+        // Closing the link first would remove IPv4 routes without telling the routing daemon.
+        let outcome = self.remove(&self.vips);
+        self.tun = None;
+        outcome
+    }
+
+    /// The same for only these, and the link stays.
+    pub fn remove(&self, vips: &[IpAddr]) -> io::Result<()> {
+        self.remove_through(None, vips)
+    }
+
+    /// Blocks until another vipd has replaced the routes with its own. If that takes too long, removes them.
+    pub fn wait_until_replaced(tables: Vec<Self>) {
+        let deadline = Instant::now() + REPLACED_WITHIN;
+        for table in &tables {
+            let Some((_, link)) = table.tun else { continue };
+            while Instant::now() < deadline && table.has_routes_through(link).unwrap_or(true) {
+                sleep(Duration::from_millis(100));
+            }
+            if let Err(error) = table.remove_through(Some(link), &table.vips) {
+                warn!("cannot remove the routes that the spare did not take over: {error}");
+            }
+        }
+    }
+
+    fn has_routes_through(&self, link: u32) -> io::Result<bool> {
+        let mut found = false;
+        self.netlink.dump(libc::RTM_GETROUTE, &[0; ROUTE_HEADER_LEN], |message| {
+            let protocol = RouteHeader::parse(message.payload).map(|header| u8::from(header.protocol));
+            let through = message.payload.get(ROUTE_HEADER_LEN..).and_then(|rest| attribute(rest, libc::RTA_OIF));
+            found |= protocol.ok() == Some(self.settings.protocol) && through.and_then(number) == Some(link);
+        })?;
+        Ok(found)
+    }
+
+    /// With a link, only the routes that go through it are removed.
+    fn remove_through(&self, link: Option<u32>, vips: &[IpAddr]) -> io::Result<()> {
+        vips.chunks(PER_CALL).try_for_each(|vips| {
+            let mut batch = Batch::default();
+            for &vip in vips {
+                let mut route = self.route(vip);
+                route.attributes.extend(link.map(RouteAttribute::Oif));
+                batch.push(libc::RTM_DELROUTE, 0, &route);
+            }
+            self.netlink.execute(&batch, |_, error| matches!(error, Errno::SRCH | Errno::NOENT))
+        })
+    }
+
+    fn open_tun(&self) -> Result<(File, u32), String> {
+        if self.settings.kind == RouteKind::Blackhole {
+            return Err("a blackhole route cannot be tied to a link".into());
+        }
+        let device = File::options().read(true).write(true).open("/dev/net/tun");
+        let tun = device.and_then(|device| sys::create_tun(&device, c"vipd%d").map(|link| (device, link)));
+        tun.map_err(|error| format!("cannot use /dev/net/tun: {error}"))
+    }
+
+    /// As it stands, it matches a route of any type, scope and link.
+    fn route(&self, vip: IpAddr) -> RouteMessage {
+        let mut route = RouteMessage::default();
+        (route.header.address_family, route.header.destination_prefix_length) =
+            if vip.is_ipv4() { (AddressFamily::Inet, 32) } else { (AddressFamily::Inet6, 128) };
+        route.header.protocol = self.settings.protocol.into();
+        route.header.scope = RouteScope::NoWhere;
+        route.attributes = vec![RouteAttribute::Destination(vip.into()), RouteAttribute::Table(self.settings.id)];
+        route
+    }
+}
+
+#[cfg(test)]
+mod in_a_namespace {
+    use super::*;
+    use crate::net::sandbox::{self, ip};
+
+    #[test]
+    fn the_tun_links_address_is_not_the_source_of_an_unnumbered_nodes_traffic() {
+        sandbox::enter();
+        let settings = RouteTable { id: 198, protocol: 248, kind: RouteKind::Unicast };
+        let mut table = Table::open(settings, &[[203, 0, 113, 1].into()]).unwrap();
+        table.announce(1).unwrap();
+        assert!(table.is_tethered());
+
+        // The kernel looks for a source on the older links first.
+        ip("link add name eth0 up type veth peer name own");
+        ip("link set dev own up");
+        ip("address add 192.0.2.11/32 dev own");
+        ip("route add default dev eth0");
+        let route = ip("route get 198.51.100.1");
+        assert!(route.contains("src 192.0.2.11"), "{route}");
+    }
+}

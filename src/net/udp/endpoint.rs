@@ -1,0 +1,188 @@
+//! One group's side of the peer protocol: signs, checks, and refuses replays. It owns no socket and reads no clock.
+//!
+//! A receiver believes in a sender's session only once the sender has returned a challenge of the receiver's, and
+//! from then on needs only a rising counter. Nothing is stored on disk, and no clocks are compared.
+//!
+//! ```text
+//!   A ── datagram, with A's challenge ──────────▶ B    new session: B drops it
+//!   A ◀─ B's challenge, and A's returned ──────── B    A now believes in B's session
+//!   A ── the datagram again, B's returned ──────▶ B    B now believes in A's
+//! ```
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use ring::hmac;
+
+use super::trouble::Trouble;
+use super::{Talk, random};
+use crate::base::BootTime;
+use crate::election::{Datagram, MAX_PEERS, Node};
+use crate::wire::Packet;
+use crate::wire::datagram::{Bytes, Digests, Envelope, Proof, TAG_LEN};
+
+pub struct Endpoint<B = Datagram> {
+    group: IpAddr,
+    name: String,
+    pub digests: Digests,
+    /// `--peers`. If there are any, nobody else is heard.
+    listed: Vec<IpAddr>,
+    pub session: u64,
+    counter: u64,
+    contacts: HashMap<IpAddr, Contact<B>>,
+}
+
+/// A peer that has been sent to, or that has sent something authentic.
+struct Contact<B> {
+    used: BootTime,
+    /// Kept in place, as a peer's first datagram may be its "go".
+    name: Packet<256>,
+    digests: Digests,
+    /// The session that the peer has proved, and its highest counter.
+    proven: Option<(u64, u64)>,
+    /// Changed as soon as it has been met, so that it proves one session only.
+    challenge: u64,
+    response: u64,
+    /// To send again if the peer answers it with a challenge.
+    last_sent: Option<B>,
+}
+
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "a box would put the allocator on the hot path")]
+pub enum Verdict<B = Datagram> {
+    Accepted(Node, B),
+    /// Part of the first exchange: send this back.
+    Reply(Bytes),
+    /// The end of a first exchange, with nothing to send again.
+    Settled,
+    /// Malformed, replayed, or meant for somebody else.
+    Dropped,
+    Refused(Trouble),
+}
+
+/// Where a datagram came from, by its IP header.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub address: IpAddr,
+    pub hop_limit: Option<u8>,
+}
+
+impl<B: Talk> Endpoint<B> {
+    pub fn new(group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
+        let (name, listed, contacts) = (name.to_owned(), listed.to_vec(), HashMap::with_capacity(MAX_PEERS));
+        Self { group, name, digests: Digests::default(), listed, session: random(), counter: 0, contacts }
+    }
+
+    pub fn seal(&mut self, keys: &[hmac::Key], me: Node, to: IpAddr, datagram: B, now: BootTime) -> Bytes {
+        let contact = self.contact(to, now);
+        contact.last_sent = keys.first().map(|_| datagram.clone());
+        let challenges = (contact.challenge, contact.response);
+        self.envelop(keys, me, to, challenges, Some(datagram))
+    }
+
+    fn envelop(
+        &mut self,
+        keys: &[hmac::Key],
+        from: Node,
+        to: IpAddr,
+        (challenge, response): (u64, u64),
+        datagram: Option<B>,
+    ) -> Bytes {
+        self.counter += 1;
+        let proof = keys.first().map(|_| Proof { session: self.session, counter: self.counter, challenge, response });
+        let mut bytes =
+            Envelope { group: self.group, from, to, name: &self.name, digests: self.digests, proof, datagram }.encode();
+        if let Some(key) = keys.first() {
+            let tag = hmac::sign(key, &bytes);
+            bytes.put(tag);
+        }
+        bytes
+    }
+
+    pub fn open(&mut self, keys: &[hmac::Key], me: Node, origin: Origin, bytes: &[u8], now: BootTime) -> Verdict<B> {
+        let is_for_me = |envelope: &Envelope<'_, B>| {
+            (envelope.group, envelope.from.address, envelope.to) == (self.group, origin.address, me.address)
+                && origin.address != me.address
+        };
+        let Some(envelope) = Envelope::decode(bytes).filter(is_for_me) else { return Verdict::Dropped };
+        if let Err(trouble) = self.authenticate(keys, origin, envelope.proof.is_some(), bytes) {
+            return Verdict::Refused(trouble);
+        }
+        let contact = self.contact(origin.address, now);
+        if let Some(proof) = envelope.proof {
+            match contact.proven {
+                Some((session, highest)) if session == proof.session && proof.counter <= highest => {
+                    return Verdict::Dropped;
+                }
+                Some((session, _)) if session == proof.session => {}
+                _ if proof.response == contact.challenge => contact.challenge = random(),
+                // A challenge is never challenged, or two nodes could keep each other busy for ever.
+                _ if envelope.datagram.is_none() => return Verdict::Dropped,
+                _ => {
+                    let challenges = (contact.challenge, proof.challenge);
+                    return Verdict::Reply(self.envelop(keys, me, origin.address, challenges, None));
+                }
+            }
+            contact.proven = Some((proof.session, proof.counter));
+            contact.response = proof.challenge;
+        }
+        contact.name = *Packet::default().put(envelope.name);
+        contact.digests = envelope.digests;
+        let challenges = (contact.challenge, contact.response);
+        match envelope.datagram {
+            Some(datagram) => Verdict::Accepted(envelope.from, datagram),
+            None => match contact.last_sent.take() {
+                Some(again) => Verdict::Reply(self.envelop(keys, me, origin.address, challenges, Some(again))),
+                None => Verdict::Settled,
+            },
+        }
+    }
+
+    fn authenticate(&self, keys: &[hmac::Key], origin: Origin, signed: bool, bytes: &[u8]) -> Result<(), Trouble> {
+        let is_authentic = || {
+            let Some((content, tag)) = bytes.split_last_chunk::<TAG_LEN>() else { return false };
+            keys.iter().any(|key| hmac::verify(key, content, tag).is_ok())
+        };
+        match (!keys.is_empty(), signed) {
+            _ if !self.listed.is_empty() && !self.listed.contains(&origin.address) => Err(Trouble::NotListed),
+            (true, true) if !is_authentic() => Err(Trouble::WrongKey),
+            (true, false) => Err(Trouble::PeerHasNoKey),
+            (false, true) => Err(Trouble::NoKeyHere),
+            (false, false) if origin.hop_limit != Some(super::ON_LINK) => Err(Trouble::NotOnLink),
+            _ => Ok(()),
+        }
+    }
+
+    /// Forgetting a contact is safe: it gets a new challenge, which nothing recorded earlier can meet.
+    fn contact(&mut self, address: IpAddr, now: BootTime) -> &mut Contact<B> {
+        if self.contacts.len() == B::MAX_PEERS
+            && !self.contacts.contains_key(&address)
+            && let Some((&oldest, _)) = self.contacts.iter().min_by_key(|(_, contact)| contact.used)
+        {
+            self.contacts.remove(&oldest);
+        }
+        let contact = self.contacts.entry(address).or_insert_with(|| {
+            let (name, challenge) = (Packet::default(), random());
+            Contact {
+                used: now,
+                name,
+                digests: Digests::default(),
+                proven: None,
+                challenge,
+                response: 0,
+                last_sent: None,
+            }
+        });
+        contact.used = now;
+        contact
+    }
+
+    pub fn digests_of_peers(&self) -> impl Iterator<Item = (IpAddr, Digests)> {
+        self.contacts.iter().map(|(address, contact)| (*address, contact.digests))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = (IpAddr, &str)> {
+        let named = self.contacts.iter().filter(|(_, contact)| !contact.name.is_empty());
+        named.filter_map(|(address, contact)| Some((*address, str::from_utf8(&contact.name).ok()?)))
+    }
+}

@@ -1,0 +1,275 @@
+//! Datagrams between nodes, and their authentication. A process has one [`Port`], and each group its [`Peers`].
+
+mod echo;
+mod endpoint;
+mod port;
+#[cfg(test)]
+mod tests;
+mod trouble;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use ring::rand::{self, SystemRandom};
+use rustix::net::sockopt;
+use socket2::Socket;
+
+pub use self::echo::Echoes;
+use self::endpoint::{Endpoint, Origin, Verdict};
+use self::port::Arrival;
+pub use self::port::Port;
+pub use self::trouble::Trouble;
+use self::trouble::Troubles;
+use crate::base::BootTime;
+use crate::election::{self, Datagram, Node, assign};
+use crate::net::poller::Poller;
+use crate::net::sys;
+use crate::wire::datagram::{self, Body, Digests, ROOM};
+
+/// The kernel doubles it, and then has room for about 300 packets.
+const RECEIVE_BUFFER: usize = 128 * 1024;
+/// Packets for a dead peer wait for its MAC, at up to 208 KiB a peer, and must not crowd out those for live ones.
+const SEND_BUFFER: usize = 4 << 20;
+
+/// The TTL or hop limit of a packet that has crossed no router.
+const ON_LINK: u8 = 255;
+
+/// What one kind of election says in its datagrams, and to how many.
+pub trait Talk: Body {
+    const MAX_PEERS: usize;
+    /// The room that its datagrams need in the port's socket.
+    const RECEIVE_BUFFER: usize;
+}
+
+impl Talk for Datagram {
+    const MAX_PEERS: usize = election::MAX_PEERS;
+    const RECEIVE_BUFFER: usize = RECEIVE_BUFFER;
+}
+
+impl Talk for assign::Datagram {
+    const MAX_PEERS: usize = assign::MAX_MEMBERS;
+    /// Two reports from each member.
+    const RECEIVE_BUFFER: usize = 1 << 20;
+}
+
+/// Makes the socket send with [`ON_LINK`], and report what each packet arrives with.
+fn prove_on_link(socket: &socket2::Socket, ipv6: bool) -> std::io::Result<()> {
+    if ipv6 { socket.set_unicast_hops_v6(ON_LINK.into()) } else { socket.set_ttl_v4(ON_LINK.into()) }?;
+    crate::net::sys::report_hop_limit(socket, ipv6)
+}
+
+fn size_buffers(socket: &Socket) -> io::Result<()> {
+    sockopt::set_socket_send_buffer_size_force(socket, SEND_BUFFER)
+        .or_else(|_| socket.set_send_buffer_size(SEND_BUFFER))?;
+    socket.set_recv_buffer_size(RECEIVE_BUFFER)
+}
+
+/// Never shrinks it, as the socket is shared.
+fn widen(socket: &Socket, size: usize) -> io::Result<()> {
+    if socket.recv_buffer_size()? >= 2 * size {
+        return Ok(());
+    }
+    sockopt::set_socket_recv_buffer_size_force(socket, size).or_else(|_| socket.set_recv_buffer_size(size))
+}
+
+pub fn random() -> u64 {
+    u64::from_ne_bytes(rand::generate(&SystemRandom::new()).expect("Linux always has random numbers").expose())
+}
+
+/// This node, and the index of the lead VIP's link.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub me: Node,
+    pub link: u32,
+}
+
+impl Seat {
+    /// A link-local address means nothing without its link.
+    pub fn reach(self, peer: IpAddr, port: u16) -> SocketAddr {
+        match peer {
+            IpAddr::V6(peer) if peer.is_unicast_link_local() => SocketAddrV6::new(peer, port, 0, self.link).into(),
+            _ => SocketAddr::new(peer, port),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub sent: u64,
+    pub received: u64,
+    pub refused: u64,
+}
+
+/// One group's use of the port. While the port is busy it sends and receives nothing.
+pub struct Peers<B = Datagram> {
+    group: IpAddr,
+    port: Arc<Port>,
+    poller: Poller,
+    socket: Option<Arc<Socket>>,
+    passed_on: Receiver<Box<Arrival>>,
+    endpoint: Endpoint<B>,
+    troubles: Troubles,
+    /// A sender that is out of trouble. It is logged on the next call, to keep the log off the hot path.
+    recovered: Option<IpAddr>,
+    port_trouble: Option<String>,
+    pub traffic: Traffic,
+}
+
+impl<B: Talk> Peers<B> {
+    /// `group` is the lead VIP, and `listed` is `--peers`.
+    pub fn new(port: Arc<Port>, poller: Poller, group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
+        let endpoint = Endpoint::new(group, name, listed);
+        let passed_on = port.join(group, endpoint.session, poller.clone(), B::MAX_PEERS);
+        let (troubles, traffic) = Default::default();
+        Self {
+            group,
+            port,
+            poller,
+            socket: None,
+            passed_on,
+            endpoint,
+            troubles,
+            recovered: None,
+            port_trouble: None,
+            traffic,
+        }
+    }
+
+    /// Tells the peers of this node's settings, in every datagram.
+    pub fn stating(mut self, digests: Digests) -> Self {
+        self.endpoint.digests = digests;
+        self
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.number
+    }
+
+    /// Opens the port in the lead VIP's family, unless it is open. Call it now and then.
+    pub fn open_port(&mut self) {
+        self.open_port_for(self.group.is_ipv6());
+    }
+
+    pub fn open_port_for(&mut self, ipv6: bool) {
+        if self.socket.is_some() {
+            return;
+        }
+        let number = self.port.number;
+        let prepare = |socket: Arc<Socket>| {
+            widen(&socket, B::RECEIVE_BUFFER)?;
+            self.poller.watch(&socket).map(|()| socket)
+        };
+        match self.port.socket(ipv6).and_then(prepare) {
+            Ok(socket) => {
+                self.socket = Some(socket);
+                if self.port_trouble.take().is_some() {
+                    tracing::info!("opened UDP port {number}");
+                }
+            }
+            Err(error) if self.port_trouble.is_none() => {
+                let trouble = format!("cannot open UDP port {number}: {error}");
+                tracing::warn!(
+                    "{trouble}. Until it opens, failover is slower. Free it, or set --peer-port on every node"
+                );
+                self.port_trouble = Some(trouble);
+            }
+            Err(_) => {}
+        }
+    }
+
+    pub fn send(&mut self, seat: Seat, to: IpAddr, datagram: B, confirm: bool, now: BootTime) {
+        self.send_to(seat, SocketAddr::new(to, self.port.number), datagram, confirm, now);
+    }
+
+    pub fn send_to(&mut self, seat: Seat, to: SocketAddr, datagram: B, confirm: bool, now: BootTime) {
+        let bytes = self.endpoint.seal(&self.port.keys(), seat.me, to.ip(), datagram, now);
+        self.transmit(seat, to, &bytes, confirm);
+    }
+
+    /// A datagram that cannot be sent is as good as lost, which the election expects.
+    fn transmit(&mut self, seat: Seat, to: SocketAddr, bytes: &[u8], confirm: bool) {
+        let Some(socket) = &self.socket else { return };
+        let sent = sys::send_from(socket, bytes, seat.me.address, seat.reach(to.ip(), to.port()), confirm);
+        self.traffic.sent += u64::from(sent.is_ok());
+    }
+
+    /// The next datagram that passes authentication. Each one read is taken off `budget`.
+    /// With no `seat` the node is out of the election, and this group's are dropped.
+    pub fn next(&mut self, seat: Option<Seat>, budget: &mut usize) -> Option<(Node, B)> {
+        self.next_with_port(seat, budget).map(|(from, _, datagram)| (from, datagram))
+    }
+
+    /// The same, with the port that it came from.
+    pub fn next_with_port(&mut self, seat: Option<Seat>, budget: &mut usize) -> Option<(Node, u16, B)> {
+        if let Some(sender) = self.recovered.take() {
+            tracing::info!("accepting datagrams from {sender} again");
+        }
+        loop {
+            *budget = budget.checked_sub(1)?;
+            let arrival = self.passed_on.try_recv().ok().map(|arrival| *arrival).or_else(|| self.receive())?;
+            let bytes = &arrival.bytes[..arrival.received.len];
+            match (datagram::group(bytes), seat) {
+                (Some(group), _) if group != self.group => self.port.pass_on(group, arrival),
+                (Some(_), Some(seat)) => {
+                    if let Some((from, datagram)) = self.judge(seat, arrival.received, bytes) {
+                        return Some((from, arrival.received.from.port(), datagram));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn receive(&self) -> Option<Arrival> {
+        let mut bytes = [0; ROOM + 1];
+        let received = sys::receive(self.socket.as_ref()?, &mut bytes).ok()?;
+        Some(Arrival { bytes, received })
+    }
+
+    fn judge(&mut self, seat: Seat, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {
+        let (origin, now) = (Origin { address: received.from.ip(), hop_limit: received.hop_limit }, sys::boot_time());
+        match self.endpoint.open(&self.port.keys(), seat.me, origin, bytes, now) {
+            Verdict::Accepted(from, datagram) => {
+                self.traffic.received += 1;
+                self.recovered = self.troubles.clear(origin.address, now).then_some(origin.address);
+                return Some((from, datagram));
+            }
+            Verdict::Reply(reply) => self.transmit(seat, received.from, &reply, false),
+            Verdict::Settled => {}
+            Verdict::Dropped => self.traffic.refused += 1,
+            Verdict::Refused(trouble) => {
+                self.traffic.refused += 1;
+                self.troubles.record(origin.address, trouble, now);
+            }
+        }
+        None
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = (IpAddr, &str)> {
+        self.endpoint.names()
+    }
+
+    pub fn digests(&self) -> impl Iterator<Item = (IpAddr, Digests)> {
+        self.endpoint.digests_of_peers()
+    }
+
+    pub fn troubles(&self, now: BootTime) -> Vec<(IpAddr, Trouble)> {
+        self.troubles.current(now)
+    }
+
+    pub fn port_trouble(&self) -> Option<&str> {
+        self.port_trouble.as_deref()
+    }
+}
+
+impl<B> Drop for Peers<B> {
+    fn drop(&mut self) {
+        self.port.leave(self.endpoint.session);
+        if let Some(socket) = &self.socket {
+            // The poller outlives the group, for as long as anybody has a handle.
+            let _ = self.poller.unwatch(socket);
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Why a sender's datagrams are refused, kept for the log and for `status`.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::base::BootTime;
+use crate::election::MAX_PEERS;
+
+/// Trouble that has not recurred for this long is over.
+const FORGET_AFTER: Duration = Duration::from_secs(10);
+/// A good datagram ends it sooner, but not so soon that a forger could fill the log.
+const CLEAR_AFTER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    WrongKey,
+    PeerHasNoKey,
+    NoKeyHere,
+    NotListed,
+    NotOnLink,
+}
+
+impl Trouble {
+    /// For JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::WrongKey => "wrong_key",
+            Self::PeerHasNoKey => "peer_has_no_key",
+            Self::NoKeyHere => "no_key_here",
+            Self::NotListed => "not_listed",
+            Self::NotOnLink => "not_on_link",
+        }
+    }
+}
+
+impl fmt::Display for Trouble {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::WrongKey => "wrong key: it signs with a key that is not in this node's --key-file",
+            Self::PeerHasNoKey => "missing key: this node has a --key-file, and that one has none",
+            Self::NoKeyHere => "missing key: that node has a --key-file, and this one has none",
+            Self::NotListed => "it is not among this node's --peers",
+            Self::NotOnLink => "its datagrams crossed a router, which needs a --key-file",
+        })
+    }
+}
+
+/// Anybody can send a datagram, so this is bounded, and logs a sender only when it enters.
+#[derive(Default)]
+pub struct Troubles(Vec<(IpAddr, Trouble, BootTime)>);
+
+impl Troubles {
+    pub fn record(&mut self, sender: IpAddr, trouble: Trouble, now: BootTime) {
+        self.0.retain(|(.., last)| now - *last < FORGET_AFTER);
+        if let Some(entry) = self.0.iter_mut().find(|(known, ..)| *known == sender) {
+            *entry = (sender, trouble, now);
+        } else if self.0.len() < MAX_PEERS {
+            self.0.push((sender, trouble, now));
+            tracing::warn!("refusing datagrams from {sender}: {trouble}");
+        }
+    }
+
+    /// Returns whether the sender was in trouble.
+    pub fn clear(&mut self, sender: IpAddr, now: BootTime) -> bool {
+        let before = self.0.len();
+        self.0.retain(|(known, _, last)| *known != sender || now - *last < CLEAR_AFTER);
+        self.0.len() < before
+    }
+
+    pub fn current(&self, now: BootTime) -> Vec<(IpAddr, Trouble)> {
+        self.0.iter().filter(|(.., last)| now - *last < FORGET_AFTER).map(|&(sender, why, _)| (sender, why)).collect()
+    }
+}

@@ -1,0 +1,72 @@
+//! Follows the kernel's link, address and route events.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use libc::{RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_IFADDR, RTMGRP_IPV6_ROUTE, RTMGRP_LINK};
+use rustix::io::Errno;
+use rustix::net::sockopt;
+
+use super::netlink::{BUFFER_LEN, Message, Netlink};
+use super::topology::{IFA_RT_PRIORITY, SERVICE_METRIC, Topology};
+use crate::net::bpf::{Field, Filter};
+
+/// Room for the events of a node that starts a hundred pods at once. It costs nothing while it is empty.
+const RECEIVE_BUFFER: usize = 1 << 20;
+
+pub struct Watch {
+    pub topology: Topology,
+    events: Netlink,
+    buffer: Vec<u8>,
+    /// Events were lost, and the topology has yet to be read again.
+    stale: bool,
+}
+
+impl Watch {
+    /// Subscribes and then lists, so that no change falls between the two.
+    pub fn open() -> io::Result<Self> {
+        let groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE;
+        let events = Netlink::route_events(groups as u32)?;
+        sockopt::set_socket_recv_buffer_size_force(&events, RECEIVE_BUFFER)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&events, RECEIVE_BUFFER))?;
+        without_the_noise().attach(&events)?;
+        Ok(Self { topology: Topology::read()?, events, buffer: vec![0; BUFFER_LEN], stale: false })
+    }
+
+    /// Applies one waiting event. Returns false if there was none.
+    pub fn advance(&mut self) -> bool {
+        match self.events.receive(&mut self.buffer) {
+            Ok(bytes) => Message::all(bytes).for_each(|message| self.topology.apply(message)),
+            Err(Errno::NOBUFS) => self.stale = true,
+            // The events that were not lost are older than a fresh list, so it must come after them.
+            Err(_) if self.stale => match Topology::read() {
+                Ok(topology) => (self.topology, self.stale) = (topology, false),
+                Err(_) => return false,
+            },
+            Err(_) => return false,
+        }
+        true
+    }
+}
+
+/// A CNI or a routing daemon may change thousands of other routes than the default a second, and vipd refreshes
+/// thousands of Services' addresses.
+fn without_the_noise() -> Filter {
+    const MESSAGE_TYPE: Field = Field::Half(4);
+    const PREFIX_LEN: Field = Field::Byte(17);
+    const ADDRESS_ATTRIBUTES: u32 = 24;
+    let mut filter = Filter::default();
+    // A filter reads big-endian numbers, and netlink writes the machine's.
+    for kind in [libc::RTM_NEWROUTE, libc::RTM_DELROUTE].map(|kind| u32::from(kind.to_be())) {
+        filter.accept_if(&[(MESSAGE_TYPE, kind), (PREFIX_LEN, 0)]).drop_if(MESSAGE_TYPE, kind);
+    }
+    filter.accept_unless(MESSAGE_TYPE, libc::RTM_NEWADDR.to_be().into());
+    filter.drop_if_attribute(ADDRESS_ATTRIBUTES, IFA_RT_PRIORITY, SERVICE_METRIC).accept_if(&[]);
+    filter
+}
+
+impl AsFd for Watch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}

@@ -1,0 +1,136 @@
+//! What the leader must write, so that each Service shows its verdict.
+
+use std::net::IpAddr;
+
+use super::allocation::Verdict;
+use super::{Catalogue, Grant, Grants};
+use crate::election::assign::NodeName;
+use crate::kubernetes::Key;
+use crate::services::service::{Port, Problem, Role, Service};
+
+/// Keeps the journal far below the size of an object, however many writes fail.
+const MAX_GRANTS: usize = 512;
+/// When its addresses have been overwritten this often, vipd leaves a Service's status to the other writer.
+const MAX_OVERWRITES: u32 = 3;
+pub const OTHER_CONTROLLER: &str = "OtherController";
+
+/// What to write to one version of one Service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    pub key: Key,
+    pub version: u64,
+    /// `None` leaves the addresses as they are.
+    pub ingress: Option<(Vec<IpAddr>, Vec<Port>)>,
+    pub problem: Option<Problem>,
+    /// The Service does not show this problem, or its absence, yet.
+    pub problem_is_news: bool,
+    /// It gives the Service an address, and so must wait until the journal has the grants.
+    pub is_grant: bool,
+    /// `None` leaves the annotation as it is.
+    pub host: Option<NodeName>,
+    /// It gives the Service the address of a newer one, born at this second, which must still come first there.
+    pub joins_after: Option<i64>,
+}
+
+impl Catalogue {
+    pub fn grants(&self) -> &Grants {
+        &self.grants
+    }
+
+    /// Takes the journal's grants in place of its own, and looks at every Service again.
+    pub fn take_over(&mut self, mut grants: Grants) {
+        grants.retain(|key, grant| self.services.get(key.as_str()).is_some_and(|it| it.version == grant.version));
+        let keys: Vec<Key> = self.services.keys().cloned().collect();
+        for key in &keys {
+            self.set_grant(key, grants.remove(&**key));
+            self.reconsider(key);
+        }
+    }
+
+    fn set_grant(&mut self, key: &Key, grant: Option<Grant>) {
+        if self.grants.get(&**key) != grant.as_ref() {
+            let before = self.mentions(key);
+            self.grants.remove(&**key);
+            self.grants.extend(grant.map(|grant| (key.to_string(), grant)));
+            self.reindex(key, &before);
+        }
+    }
+
+    /// At most `most` of those that are due. A job that fails must be given back to [`Catalogue::reconsider`].
+    pub fn jobs(&mut self, most: usize) -> Vec<Job> {
+        let mut jobs = Vec::new();
+        while jobs.len() < most {
+            let has_room = self.grants.len() < MAX_GRANTS;
+            let due = self.due_services.iter().find(|(.., key)| has_room || self.grants.contains_key(&**key));
+            let Some(turn) = due.cloned() else { break };
+            self.due_services.remove(&turn);
+            let service = Service::clone(&self.services[&turn.2]);
+            jobs.extend(self.job(turn.2, service));
+        }
+        jobs
+    }
+
+    pub(super) fn count_overwrite(&mut self, key: &Key, old: Option<&Service>, new: Option<&Service>) {
+        match (old, new) {
+            // When vipd itself takes the addresses away, it shows a new problem in the same write.
+            (Some(old), Some(new)) if old.status_has_ports && !new.status_has_ports && old.shown == new.shown => {
+                *self.overwrites.entry(key.clone()).or_default() += 1;
+            }
+            (_, None) => _ = self.overwrites.remove(key),
+            _ => {}
+        }
+    }
+
+    fn is_left_to_another(&self, key: &Key, service: &Service) -> bool {
+        let is_disputed = self.overwrites.get(key).is_some_and(|count| *count >= MAX_OVERWRITES);
+        is_disputed && service.role == Role::Served && !service.status_has_ports
+    }
+
+    fn job(&mut self, key: Key, service: Service) -> Option<Job> {
+        let is_left = self.is_left_to_another(&key, &service);
+        let Verdict { addresses, problem } = match is_left {
+            true => Verdict { addresses: service.assigned.clone(), problem: Some(other_controller()) },
+            false => self.verdict(&key, &service),
+        };
+        let has_pools = !self.settings.pools.is_empty();
+        let gained: Vec<IpAddr> = addresses.iter().copied().filter(|it| !service.assigned.contains(it)).collect();
+        let is_grant = has_pools && !gained.is_empty();
+        let sharers = gained.iter().flat_map(|address| self.sharers(*address));
+        let newer = sharers.filter(|(name, it)| !it.assigned.is_empty() && (it.born, *name) > (service.born, &key));
+        let joins_after = newer.map(|(_, newer)| newer.born).max();
+        if is_grant {
+            // An earlier grant for this version may yet be written, so it stays.
+            let mut granted = self.granted(&key).to_vec();
+            for address in gained {
+                if !service.requested.contains(&address) {
+                    self.advance_past(address);
+                }
+                granted.extend(Some(address).filter(|address| !granted.contains(address)));
+            }
+            self.set_grant(&key, Some(Grant { version: service.version, addresses: granted }));
+        }
+        let is_own = service.role == Role::Served && service.flaw.is_none();
+        let is_kube_vips = self.contest.bars(&service);
+        let must_give_up = service.flaw.is_some() && addresses != service.assigned;
+        let writes_ingress = is_own && (has_pools || !service.requested.is_empty() && !is_kube_vips) || must_give_up;
+        let is_outdated = addresses != service.assigned || !service.lists_ports;
+        let host = addresses.first().and_then(|address| self.hosts.get(address)).filter(|_| is_own && !is_kube_vips);
+        let job = Job {
+            key,
+            version: service.version,
+            host: host.filter(|host| service.host.as_ref() != Some(host)).cloned(),
+            ingress: (writes_ingress && is_outdated && !is_left).then_some((addresses, service.ports)),
+            problem_is_news: problem != service.shown,
+            problem,
+            is_grant,
+            joins_after: joins_after.filter(|_| writes_ingress),
+        };
+        (job.ingress.is_some() || job.problem_is_news || job.host.is_some()).then_some(job)
+    }
+}
+
+fn other_controller() -> Problem {
+    let why = "another controller keeps overwriting this Service's addresses, so vipd has stopped writing them. \
+               Turn that one off (for k3s's ServiceLB, with --disable=servicelb), and then restart vipd";
+    Problem::new(OTHER_CONTROLLER, why)
+}

@@ -1,0 +1,275 @@
+//! All that is known of the Services, and what follows from it. It owns no socket and reads no clock.
+//!
+//! A change costs in proportion to the Services that it touches: it marks addresses and Services as due, and
+//! [`Catalogue::updates`] and [`Catalogue::jobs`] look at those alone.
+
+mod allocation;
+mod contest;
+mod jobs;
+mod owners;
+#[cfg(test)]
+mod tests;
+mod wants;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::Want;
+use super::lease::{Lease, Step};
+use super::service::{Role, Service};
+use super::slice::Slice;
+use crate::config::Services;
+use crate::election::assign::NodeName;
+use crate::kubernetes::Key;
+pub use contest::Chore;
+use contest::Contest;
+pub use jobs::Job;
+use owners::Owners;
+pub use owners::{Owned, Owner, Source};
+
+/// Addresses that are promised to Services, by name, and may not have reached their status.
+pub type Grants = BTreeMap<String, Grant>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    /// The version of the Service that it may be written over.
+    pub version: u64,
+    pub addresses: Vec<IpAddr>,
+}
+
+pub struct Catalogue {
+    settings: Services,
+    services: HashMap<Key, Box<Service>>,
+    grants: Grants,
+    /// The Services that have, ask for or are granted each address.
+    users: BTreeMap<IpAddr, Vec<Key>>,
+    slices: HashMap<Key, Slice>,
+    slices_of: HashMap<Key, Vec<Key>>,
+    /// The role allows no endpoints to be read, so they cannot decide where an address goes.
+    endpoints_forbidden: bool,
+    contest: Contest,
+    owners: Owners,
+    ipvs_mode: bool,
+    /// The role allows no Lease to elect a leader with.
+    every_node_leads: bool,
+    /// How often something else has replaced the addresses that vipd wrote to each Service.
+    overwrites: HashMap<Key, u32>,
+
+    /// What was last told. `None` is an address that was wanted before this catalogue was made.
+    wanted: HashMap<IpAddr, Option<Want>>,
+    due_addresses: BTreeSet<IpAddr>,
+
+    /// Those that ask for an address come first, and then the oldest.
+    due_services: BTreeSet<(bool, i64, Key)>,
+    /// They wait for any address to become free.
+    starved: HashSet<Key>,
+    /// The pools, by index, in which the last search found nothing.
+    full: HashSet<usize>,
+    /// The last address given from each pool. The search goes on from it, so a freed address rests for a while.
+    cursors: HashMap<usize, IpAddr>,
+    hosts: HashMap<IpAddr, NodeName>,
+}
+
+impl Catalogue {
+    pub fn new(settings: &Services, already_wanted: Vec<IpAddr>) -> Self {
+        Self {
+            settings: settings.clone(),
+            services: HashMap::new(),
+            grants: Grants::new(),
+            users: BTreeMap::new(),
+            slices: HashMap::new(),
+            slices_of: HashMap::new(),
+            endpoints_forbidden: false,
+            contest: Contest::new(settings),
+            owners: Owners::new(settings),
+            ipvs_mode: false,
+            every_node_leads: false,
+            overwrites: HashMap::new(),
+            wanted: already_wanted.iter().map(|address| (*address, None)).collect(),
+            due_addresses: already_wanted.into_iter().collect(),
+            due_services: BTreeSet::new(),
+            starved: HashSet::new(),
+            full: HashSet::new(),
+            cursors: HashMap::new(),
+            hosts: HashMap::new(),
+        }
+    }
+
+    pub fn set_service(&mut self, key: &Key, service: Option<Service>) {
+        if self.services.get(key).map(Box::as_ref) == service.as_ref() {
+            return;
+        }
+        let before = self.mentions(key);
+        self.grants.remove(&**key);
+        self.starved.remove(key);
+        let old = self.services.remove(key);
+        if let Some(old) = &old {
+            self.due_services.remove(&turn(key, old));
+        }
+        let is_new = |annotation: &_| old.as_ref().is_none_or(|old| !old.ignored.contains(annotation));
+        service.iter().flat_map(|new| &new.ignored).copied().filter(is_new).for_each(|annotation| annotation.warn(key));
+        self.count_overwrite(key, old.as_deref(), service.as_ref());
+        let leases = [old.and_then(|old| old.lease), service.as_ref().and_then(|new| new.lease.clone())];
+        self.contest.reassign(key, leases);
+        if let Some(service) = service {
+            self.services.insert(key.clone(), Box::new(service));
+            self.reconsider(key);
+        }
+        self.reindex(key, &before);
+    }
+
+    pub fn set_slice(&mut self, key: &Key, slice: Option<Slice>) {
+        if self.slices.get(key) == slice.as_ref() {
+            return;
+        }
+        if let Some(Slice { service, .. }) = self.slices.remove(key) {
+            unlist(&mut self.slices_of, &service, key);
+            self.due_addresses.extend(self.mentions(&service));
+        }
+        if let Some(slice) = slice {
+            self.slices_of.entry(slice.service.clone()).or_default().push(key.clone());
+            self.due_addresses.extend(self.mentions(&slice.service));
+            self.slices.insert(key.clone(), slice);
+        }
+    }
+
+    pub fn clear_slices(&mut self) {
+        Vec::from_iter(self.slices.keys().cloned()).iter().for_each(|key| self.set_slice(key, None));
+    }
+
+    pub fn set_endpoints_forbidden(&mut self, forbidden: bool) {
+        if std::mem::replace(&mut self.endpoints_forbidden, forbidden) != forbidden {
+            self.due_addresses.extend(self.users.keys());
+        }
+    }
+
+    pub fn set_every_node_leads(&mut self, every_node_leads: bool) {
+        self.every_node_leads = every_node_leads;
+    }
+
+    /// Forgets what only a leader is told.
+    pub fn step_down(&mut self) {
+        self.hosts.clear();
+    }
+
+    pub fn set_host(&mut self, address: IpAddr, node: Option<NodeName>) {
+        match node {
+            Some(node) => self.hosts.insert(address, node),
+            None => self.hosts.remove(&address),
+        };
+        self.users_of(address).to_vec().iter().for_each(|key| self.reconsider(key));
+    }
+
+    /// Returns whether the keeper has any interest in it.
+    pub fn set_lease(&mut self, now: Instant, key: &Key, lease: Option<Lease>) -> bool {
+        self.contest.observe(now, key, lease);
+        self.apply_bars();
+        self.contest.concerns(key)
+    }
+
+    /// This node may not read it, and so must do without.
+    pub fn waive_lease(&mut self, key: &str) {
+        self.contest.waive(key);
+        self.apply_bars();
+    }
+
+    /// Time in which no renewal could have been seen does not count towards any expiry.
+    pub fn resume_leases(&mut self, now: Instant) {
+        self.contest.resume(now);
+    }
+
+    pub fn is_contested(&self) -> bool {
+        self.contest.is_on()
+    }
+
+    /// What a leader must do about kube-vip's Leases. Every node asks, so that it is ready to lead.
+    pub fn chores(&mut self, now: Instant) -> Vec<Chore> {
+        let chores = self.contest.chores(now);
+        self.apply_bars();
+        chores
+    }
+
+    pub fn releases(&self) -> Vec<Chore> {
+        self.contest.held_here().map(|(key, over)| Chore { key, over: Some(over), step: Step::Release }).collect()
+    }
+
+    fn apply_bars(&mut self) {
+        let changed = self.contest.take_changed(|| self.services.keys().cloned().collect());
+        for key in changed {
+            self.due_addresses.extend(self.mentions(&key));
+            self.reconsider(&key);
+        }
+    }
+
+    fn users_of(&self, address: IpAddr) -> &[Key] {
+        self.users.get(&address).map_or(&[], Vec::as_slice)
+    }
+
+    fn granted(&self, key: &str) -> &[IpAddr] {
+        self.grants.get(key).map_or(&[], |grant| &grant.addresses)
+    }
+
+    fn mentions(&self, key: &str) -> BTreeSet<IpAddr> {
+        let own = self.services.get(key).into_iter().flat_map(|it| it.requested.iter().chain(&it.assigned));
+        own.chain(self.granted(key)).copied().collect()
+    }
+
+    /// Brings `users` up to date with a Service that mentioned `before`, and marks all that may follow.
+    fn reindex(&mut self, key: &Key, before: &BTreeSet<IpAddr>) {
+        let after = self.mentions(key);
+        for &address in before.union(&after) {
+            let users = self.users.entry(address).or_insert_with(|| Vec::with_capacity(1));
+            users.retain(|user| user != key);
+            users.extend(after.contains(&address).then(|| key.clone()));
+            if users.is_empty() {
+                self.users.remove(&address);
+                self.hosts.remove(&address);
+            }
+            if !after.contains(&address) {
+                self.freed(address);
+            }
+            self.due_addresses.insert(address);
+            let is_content = |service: &Service| {
+                let clashes = self.services.get(key).is_some_and(|changed| service.common_port(changed).is_some());
+                let may_conflict = clashes || service.interface.is_some();
+                let has_it = service.asks_for(address) && service.assigned.contains(&address);
+                has_it && service.shown.is_none() && !may_conflict
+            };
+            let all_in_doubt = self.services.get(key).is_some_and(|service| !service.asks_for(address));
+            let in_doubt = |user: &&Key| *user != key && (all_in_doubt || !is_content(&self.services[*user]));
+            let others: Vec<Key> = self.users_of(address).iter().filter(in_doubt).cloned().collect();
+            others.iter().for_each(|other| self.reconsider(other));
+        }
+    }
+
+    fn freed(&mut self, address: IpAddr) {
+        self.full.retain(|index| !self.settings.pools[*index].contains(address));
+        let refused = self.users_of(address).iter().filter(|key| self.services[*key].shown.is_some());
+        let refused: Vec<Key> = refused.cloned().collect();
+        let waiting: Vec<Key> = self.starved.drain().chain(refused).collect();
+        waiting.iter().for_each(|key| self.reconsider(key));
+    }
+
+    /// Has the leader look at this Service again.
+    pub fn reconsider(&mut self, key: &Key) {
+        if let Some(service) = self.services.get(key).filter(|service| service.role != Role::Foreign) {
+            self.due_services.insert(turn(key, service));
+        }
+    }
+}
+
+fn turn(key: &Key, service: &Service) -> (bool, i64, Key) {
+    (service.requested.is_empty(), service.born, key.clone())
+}
+
+fn unlist(lists: &mut HashMap<Key, Vec<Key>>, list: &Key, item: &Key) {
+    if let Some(items) = lists.get_mut(list) {
+        items.retain(|other| other != item);
+        if items.is_empty() {
+            lists.remove(list);
+        }
+    }
+}

@@ -1,0 +1,448 @@
+//! From objects, as the API spells them, to updates and jobs.
+
+mod annotations;
+mod owners;
+mod racing;
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::config::{Layer, Sources};
+use crate::election::assign::Eligible;
+use crate::services::Update;
+use crate::services::lease::{Author, Holder};
+
+/// Each word is a variable without its `VIPD_`.
+fn settings(words: &str) -> Services {
+    let variables = words.split_whitespace().chain(["SERVICES=true"]).map(|word| word.split_once('=').unwrap());
+    let variables = variables.map(|(name, value)| (format!("VIPD_{name}").into(), value.into()));
+    Sources::new(Layer::default(), variables).unwrap().load().unwrap().settings.services.unwrap()
+}
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+fn merge(into: &mut Value, patch: &Value) {
+    match patch.as_object() {
+        Some(fields) => fields.iter().for_each(|(name, value)| merge(&mut into[name], value)),
+        None => into.clone_from(patch),
+    }
+}
+
+fn asking(addresses: &str) -> Value {
+    annotated("vipd/addresses", addresses)
+}
+
+fn annotated(name: &str, text: &str) -> Value {
+    json!({ "metadata": { "annotations": { name: text } } })
+}
+
+/// A leader whose writes land at once.
+struct Cluster {
+    catalogue: Catalogue,
+    objects: BTreeMap<String, Value>,
+    wanted: BTreeMap<IpAddr, Want>,
+    version: u64,
+}
+
+impl Cluster {
+    fn new(words: &str) -> Self {
+        let catalogue = Catalogue::new(&settings(words), Vec::new());
+        Self { catalogue, objects: BTreeMap::new(), wanted: BTreeMap::new(), version: 0 }
+    }
+
+    /// A new Service has a port of its own, and is younger than all before it.
+    fn apply(&mut self, key: &str, patch: Value) {
+        self.write(key, patch);
+        self.settle();
+    }
+
+    fn write(&mut self, key: &str, patch: Value) {
+        self.version += 1;
+        let (namespace, name) = key.split_once('/').unwrap();
+        let born = k8s_openapi::jiff::Timestamp::from_second(self.version as i64).unwrap().to_string();
+        let object = self.objects.entry(key.into()).or_insert(json!({
+            "metadata": { "namespace": namespace, "name": name, "creationTimestamp": born },
+            "spec": { "type": "LoadBalancer", "ports": [{ "port": self.version }] },
+        }));
+        merge(object, &patch);
+        object["metadata"]["resourceVersion"] = self.version.to_string().into();
+        let service = Service::read(serde_json::from_value(object.clone()).unwrap(), &self.catalogue.settings);
+        self.catalogue.set_service(&key.into(), service);
+    }
+
+    fn delete(&mut self, key: &str) {
+        self.objects.remove(key);
+        self.catalogue.set_service(&key.into(), None);
+        self.settle();
+    }
+
+    /// Replaces the one address that belongs to something else.
+    fn own(&mut self, owner: Owner, address: &str) {
+        self.catalogue.set_owned(Source::ThisNode, owner.of([ip(address)]).collect());
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        for round in 0.. {
+            let Some(job) = self.catalogue.jobs(1).pop() else { break };
+            assert!(round < 100, "the leader never rests: {job:?}");
+            let mut status = self.objects[&*job.key]["status"].clone();
+            crate::services::writer::set_status(&mut status, &job);
+            self.write(&job.key, json!({ "status": status }));
+        }
+        for update in self.catalogue.updates() {
+            match update {
+                Update::Wanted(address, want) => assert_ne!(self.wanted.insert(address, want.clone()), Some(want)),
+                Update::Unwanted(address) => assert!(self.wanted.remove(&address).is_some()),
+                other => panic!("{other:?}"),
+            }
+        }
+    }
+
+    /// Its addresses, and then the reason of its problem.
+    fn shows(&self, key: &str) -> String {
+        let Service { assigned, shown, .. } = &*self.catalogue.services[key];
+        let reason = shown.iter().map(|problem| problem.reason.to_string());
+        Vec::from_iter(assigned.iter().map(IpAddr::to_string).chain(reason)).join(" ")
+    }
+
+    fn wanted(&self) -> String {
+        Vec::from_iter(self.wanted.keys().map(IpAddr::to_string)).join(" ")
+    }
+
+    /// Each word is a node, with `~` in front if its endpoint is terminating and `!` if it does not serve.
+    fn endpoints(&mut self, service: &str, nodes: &str) {
+        let (namespace, name) = service.split_once('/').unwrap();
+        let endpoints = nodes.split_whitespace().map(|word| {
+            let (terminating, serving) = (word.starts_with('~'), !word.starts_with('!'));
+            let conditions =
+                json!({ "ready": serving && !terminating, "serving": serving, "terminating": terminating });
+            json!({ "nodeName": word.trim_start_matches(['~', '!']), "conditions": conditions })
+        });
+        let metadata = json!({ "namespace": namespace, "labels": { "kubernetes.io/service-name": name } });
+        let slice = json!({ "metadata": metadata, "addressType": "IPv4", "endpoints": Value::from_iter(endpoints) });
+        self.catalogue.set_slice(&format!("{service}-x").into(), Slice::read(serde_json::from_value(slice).unwrap()));
+        self.settle();
+    }
+
+    fn nodes_of(&self, address: &str) -> String {
+        match &self.wanted[&ip(address)].eligible {
+            Eligible::AnyNode => "any".into(),
+            Eligible::Only(nodes) => nodes.join(" "),
+        }
+    }
+}
+
+#[test]
+fn a_pool_gives_out_each_free_address_once_and_the_oldest_waiter_gets_a_freed_one() {
+    let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.5 VIP=192.0.2.2");
+    cluster.own(Owner::Node, "192.0.2.3");
+    let status = json!({ "loadBalancer": { "ingress": [{ "ip": "192.0.2.4" }] } });
+    cluster.apply("x/theirs", json!({ "spec": { "loadBalancerClass": "metallb" }, "status": status }));
+    for name in ["x/a", "x/b", "x/z", "x/c"] {
+        cluster.apply(name, json!({}));
+    }
+    let all = |cluster: &Cluster| ["x/b", "x/z", "x/c"].map(|key| cluster.shows(key));
+    assert_eq!(all(&cluster), ["192.0.2.5", "PoolExhausted", "PoolExhausted"]);
+    assert_eq!(cluster.wanted(), "192.0.2.1 192.0.2.5");
+    let report = cluster.catalogue.report(true);
+    assert_eq!((report.count, report.problems, report.pools[0].size, report.pools[0].used), (4, 2, 5, 3));
+
+    cluster.delete("x/a");
+    assert_eq!(all(&cluster), ["192.0.2.5", "192.0.2.1", "PoolExhausted"]);
+    cluster.catalogue.set_owned(Source::ThisNode, Vec::new());
+    cluster.settle();
+    assert_eq!(all(&cluster), ["192.0.2.5", "192.0.2.1", "192.0.2.3"]);
+}
+
+#[test]
+fn a_freed_address_rests_while_the_pool_has_others() {
+    let mut cluster = Cluster::new("POOL=192.0.2.0/24");
+    cluster.apply("x/a", json!({}));
+    cluster.delete("x/a");
+    cluster.apply("x/b", json!({}));
+    assert_eq!(cluster.wanted(), "192.0.2.2");
+}
+
+#[test]
+fn a_namespace_with_a_pool_uses_no_other_and_keeps_it_to_itself() {
+    let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.9,team=192.0.2.20");
+    cluster.apply("x/greedy", asking("192.0.2.20"));
+    cluster.write("x/ignored", asking("192.0.2.20"));
+    cluster.apply("x/ignored", annotated("kube-vip.io/ignore", "true"));
+    cluster.apply("team/a", json!({}));
+    cluster.apply("team/b", json!({}));
+    assert_eq!(
+        ["x/greedy", "team/a", "team/b"].map(|key| cluster.shows(key)),
+        ["BadRequest", "192.0.2.20", "PoolExhausted"]
+    );
+}
+
+#[test]
+fn services_share_an_address_only_while_each_asks_for_it() {
+    let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.9 SERVICES_PORT_FILTER=true");
+    cluster.apply("x/a", json!({}));
+    cluster.apply("y/b", asking("192.0.2.1"));
+    assert_eq!(["x/a", "y/b"].map(|key| cluster.shows(key)), ["192.0.2.1", "AddressInUse"]);
+
+    cluster.apply("x/a", json!({ "spec": { "loadBalancerIP": "192.0.2.1" } }));
+    cluster.apply("y/c", json!({ "spec": { "loadBalancerIP": "192.0.2.1", "ports": [{ "port": 1 }] } }));
+    assert_eq!(["x/a", "y/b", "y/c"].map(|key| cluster.shows(key)), ["192.0.2.1", "192.0.2.1", "PortInUse"]);
+    cluster.apply("y/c", json!({ "spec": { "ports": [{ "port": 1, "protocol": "UDP" }] } }));
+    assert_eq!(cluster.wanted[&ip("192.0.2.1")].ports.as_ref().unwrap().len(), 3);
+
+    cluster.apply("y/b", asking("192.0.2.l"));
+    cluster.apply("x/a", json!({ "spec": { "loadBalancerIP": "" } }));
+    assert_eq!(["x/a", "y/b", "y/c"].map(|key| cluster.shows(key)), ["192.0.2.2", "192.0.2.1 BadRequest", "192.0.2.1"]);
+    cluster.delete("y/b");
+    assert_eq!(cluster.wanted(), "192.0.2.1 192.0.2.2");
+}
+
+#[test]
+fn a_service_keeps_its_address_outside_the_pools_but_not_one_that_an_older_has() {
+    let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.9");
+    let restored = json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "203.0.113.7" }] } } });
+    cluster.write("x/old", restored.clone());
+    cluster.apply("x/copy", restored);
+    cluster.apply("x/old", asking("203.0.113.8"));
+    assert_eq!(["x/old", "x/copy"].map(|key| cluster.shows(key)), ["203.0.113.7 BadRequest", "192.0.2.1"]);
+}
+
+#[test]
+fn each_family_is_served_as_the_policy_says() {
+    let dual = |policy| json!({ "spec": { "ipFamilies": ["IPv6", "IPv4"], "ipFamilyPolicy": policy } });
+    let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.9,2001:db8::/64,four=203.0.113.0/24");
+    cluster.apply("x/both", dual("RequireDualStack"));
+    cluster.apply("four/prefers", dual("PreferDualStack"));
+    cluster.apply("four/requires", dual("RequireDualStack"));
+    cluster.apply("x/stray", asking("2001:db8::9"));
+    let shown = ["x/both", "four/prefers", "four/requires", "x/stray"].map(|key| cluster.shows(key));
+    assert_eq!(shown, ["2001:db8::1 192.0.2.1", "203.0.113.1", "NoPool", "BadRequest"]);
+
+    cluster.apply("x/both", json!({ "spec": { "ipFamilies": ["IPv6"], "ipFamilyPolicy": "SingleStack" } }));
+    assert_eq!(cluster.wanted(), "203.0.113.1 2001:db8::1");
+}
+
+#[test]
+fn a_service_on_a_groups_vip_shows_it_and_never_wants_it() {
+    for pool in ["", "POOL=192.0.2.1-192.0.2.9"] {
+        let mut cluster = Cluster::new(&format!("VIP=192.0.2.100 {pool}"));
+        cluster.apply("x/a", asking("192.0.2.100"));
+        assert_eq!((cluster.shows("x/a"), cluster.wanted()), ("192.0.2.100".into(), String::new()));
+        cluster.delete("x/a");
+    }
+}
+
+#[test]
+fn no_service_captures_the_api_or_a_node() {
+    for more in ["", "POOL=192.0.2.1-192.0.2.9", "ROUTE_TABLE=198"] {
+        let mut cluster = Cluster::new(&format!("SERVICES_RESERVED=192.0.2.100 {more}"));
+        cluster.own(Owner::Node, "192.0.2.1");
+        cluster.write("x/node", asking("192.0.2.1"));
+        assert!(cluster.catalogue.updates().is_empty(), "{more}");
+        cluster.apply("x/api", asking("192.0.2.100"));
+        cluster.apply("x/api", json!({ "spec": { "ports": [{ "port": 6443 }] } }));
+        let shown = [cluster.shows("x/node"), cluster.shows("x/api"), cluster.wanted()];
+        assert_eq!(shown, ["AddressInUse", "PortInUse", ""], "{more}");
+    }
+}
+
+#[test]
+fn a_port_that_comes_to_clash_costs_the_younger_sharer_the_address() {
+    let mut cluster = Cluster::new("POOL=192.0.2.1");
+    cluster.apply("x/old", asking("192.0.2.1"));
+    cluster.apply("x/new", asking("192.0.2.1"));
+    for key in ["x/new", "x/old"] {
+        cluster.apply(key, json!({ "spec": { "ports": [{ "port": 80 }] } }));
+    }
+    assert_eq!(["x/old", "x/new"].map(|key| cluster.shows(key)), ["192.0.2.1", "PortInUse"]);
+}
+
+#[test]
+fn with_no_pool_a_service_has_what_it_asks_for_or_was_given() {
+    let mut cluster = Cluster::new("");
+    cluster.apply("x/none", json!({}));
+    cluster.apply("x/given", json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }] } } }));
+    cluster.apply("x/asks", annotated("kube-vip.io/loadbalancerIPs", " 192.0.2.2, 2001:DB8::2,"));
+    cluster.apply("x/ignored", json!({ "metadata": { "annotations": { "kube-vip.io/ignore": "true" } }, "spec": { "loadBalancerIP": "192.0.2.3" } }));
+    assert_eq!(cluster.wanted(), "192.0.2.1 192.0.2.2 2001:db8::2");
+    assert_eq!(["x/none", "x/asks", "x/ignored"].map(|key| cluster.shows(key)), ["", "192.0.2.2 2001:db8::2", ""]);
+
+    cluster.apply("x/given", json!({ "spec": { "loadBalancerIP": "192.0.2.4" } }));
+    cluster.apply("x/asks", json!({ "spec": { "type": "ClusterIP" } }));
+    assert_eq!(cluster.wanted(), "192.0.2.4");
+}
+
+#[test]
+fn a_service_that_needs_what_vipd_lacks_is_reported_and_left_alone() {
+    for (name, text) in [
+        ("kube-vip.io/egress", "true"),
+        ("kube-vip.io/serviceVLAN", "eth0.7"),
+        ("kube-vip.io/loadbalancerIPs", "0.0.0.0"),
+        ("kube-vip.io/loadbalancerIPs", "web.example.com"),
+    ] {
+        let mut cluster = Cluster::new("POOL=192.0.2.1");
+        cluster.write("x/a", json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }] } } }));
+        cluster.apply("x/a", annotated(name, text));
+        cluster.apply("x/b", json!({}));
+        assert_eq!(
+            [cluster.shows("x/a"), cluster.shows("x/b"), cluster.wanted()],
+            ["192.0.2.1 Unsupported", "PoolExhausted", ""]
+        );
+
+        cluster.apply("x/a", json!({ "spec": { "type": "ClusterIP" } }));
+        assert!(!cluster.catalogue.services.contains_key("x/a"), "its condition is gone");
+    }
+}
+
+#[test]
+fn a_local_service_follows_a_rollout_and_a_sharer_without_endpoints_does_not_hinder_it() {
+    let mut cluster = Cluster::new("");
+    let local = json!({ "spec": { "externalTrafficPolicy": "Local", "loadBalancerIP": "192.0.2.1" } });
+    cluster.apply("x/a", local.clone());
+    for (endpoints, nodes) in [("", ""), ("n1 !n2", "n1"), ("~n1 !n2", "n1"), ("~n1 n2", "n2"), ("n3 n2", "n2 n3")] {
+        cluster.endpoints("x/a", endpoints);
+        assert_eq!(cluster.nodes_of("192.0.2.1"), nodes, "{endpoints}");
+    }
+    cluster.apply("x/b", local);
+    for (endpoints, nodes) in [("", "n2 n3"), ("n3 n4", "n3"), ("n4", "n2 n3")] {
+        cluster.endpoints("x/b", endpoints);
+        assert_eq!(cluster.nodes_of("192.0.2.1"), nodes, "{endpoints}");
+    }
+    assert!(cluster.catalogue.report(true).services[1].note.as_ref().unwrap().contains("other nodes"));
+}
+
+#[test]
+fn a_cluster_service_waits_for_an_endpoint_only_if_asked_to() {
+    let mut cluster = Cluster::new("SERVICES_NEED_ENDPOINTS=true");
+    cluster.apply("x/a", asking("192.0.2.1"));
+    assert_eq!(cluster.nodes_of("192.0.2.1"), "");
+    cluster.endpoints("x/a", "n1");
+    assert_eq!(cluster.nodes_of("192.0.2.1"), "any");
+}
+
+#[test]
+fn as_under_kube_vip_an_unready_endpoint_will_do_for_a_cluster_service() {
+    for (more, nodes) in [("", ""), ("KUBE_VIP_UNREADY_ENDPOINTS=true", "any")] {
+        let mut cluster = Cluster::new(&format!("SERVICES_NEED_ENDPOINTS=true {more}"));
+        cluster.apply("x/a", asking("192.0.2.1"));
+        cluster.endpoints("x/a", "!n1");
+        assert_eq!(cluster.nodes_of("192.0.2.1"), nodes);
+        cluster.endpoints("x/a", "");
+        assert_eq!(cluster.nodes_of("192.0.2.1"), "");
+    }
+}
+
+#[test]
+fn the_annotation_that_waives_endpoints_is_read_in_any_case() {
+    let mut cluster = Cluster::new("SERVICES_NEED_ENDPOINTS=true");
+    cluster.write("x/a", annotated("kube-vip.io/allow-reconcile-without-endpoints", "True"));
+    cluster.apply("x/a", asking("192.0.2.1"));
+    assert_eq!(cluster.nodes_of("192.0.2.1"), "any");
+}
+
+#[test]
+fn the_older_endpoints_stand_for_both_families_and_with_neither_kind_any_node_will_do() {
+    let mut cluster = Cluster::new("");
+    cluster.write("x/a", json!({ "spec": { "ipFamilies": ["IPv4", "IPv6"], "externalTrafficPolicy": "Local" } }));
+    let subsets = json!([{ "addresses": [{ "ip": "203.0.113.9", "nodeName": "n1" }] }]);
+    let endpoints = json!({ "metadata": { "namespace": "x", "name": "a" }, "subsets": subsets });
+    cluster.catalogue.set_slice(&"x/a".into(), Slice::read(serde_json::from_value(endpoints).unwrap()));
+    cluster.apply("x/a", asking("192.0.2.1,2001:db8::1"));
+    assert_eq!([cluster.nodes_of("192.0.2.1"), cluster.nodes_of("2001:db8::1")], ["n1", "n1"]);
+
+    cluster.catalogue.set_endpoints_forbidden(true);
+    cluster.settle();
+    assert_eq!(cluster.nodes_of("2001:db8::1"), "any");
+}
+
+#[test]
+fn what_was_wanted_before_a_reload_and_is_gone_is_unwanted() {
+    let mut catalogue = Catalogue::new(&settings(""), vec![ip("192.0.2.1")]);
+    assert_eq!(catalogue.updates(), [Update::Unwanted(ip("192.0.2.1"))]);
+}
+
+/// kube-vip's Leases, at its default timers.
+struct Arena {
+    cluster: Cluster,
+    start: Instant,
+}
+
+impl Arena {
+    fn new(words: &str) -> Self {
+        let mut cluster = Cluster::new(words);
+        cluster.apply("x/a", asking("192.0.2.1"));
+        cluster.apply("x/b", asking("192.0.2.2"));
+        Self { cluster, start: Instant::now() }
+    }
+
+    fn written(&mut self, second: u64, key: &str, author: Author, holder: Holder) {
+        let lease = Lease { version: second, renewal: second, author, holder, duration: Duration::from_secs(15) };
+        self.cluster.catalogue.set_lease(self.start + Duration::from_secs(second), &key.into(), Some(lease));
+        self.cluster.settle();
+    }
+
+    /// Carries out the chores, and names them.
+    fn lead(&mut self, second: u64) -> String {
+        let mut chores = self.cluster.catalogue.chores(self.start + Duration::from_secs(second));
+        chores.sort_by_key(|chore| chore.key.clone());
+        for Chore { key, step, .. } in &chores {
+            self.written(
+                second,
+                key,
+                Author::Realm,
+                if *step == Step::Hold { Holder::ThisNode } else { Holder::Nobody },
+            );
+        }
+        Vec::from_iter(chores.iter().map(|Chore { key, step, .. }| format!("{step:?} {key}"))).join(", ")
+    }
+}
+
+#[test]
+fn the_one_lease_is_waited_for_and_then_always_held() {
+    let mut arena = Arena::new("KUBE_VIP_SERVICES_LEASE=k/lock");
+    arena.written(1, "k/lock", Author::Other, Holder::AnotherNode);
+    assert_eq!([arena.lead(15), arena.cluster.wanted()], ["", ""]);
+    assert_eq!([arena.lead(16), arena.cluster.wanted()], ["Hold k/lock", "192.0.2.1 192.0.2.2"]);
+    assert_eq!([arena.lead(17), arena.lead(1000)], ["", "Hold k/lock"]);
+
+    arena.written(1001, "k/lock", Author::Other, Holder::Nobody);
+    assert_eq!([arena.cluster.wanted(), arena.lead(1002)], ["192.0.2.1 192.0.2.2", "Hold k/lock"]);
+    arena.written(1003, "k/lock", Author::Other, Holder::AnotherNode);
+    assert_eq!(arena.cluster.wanted(), "");
+}
+
+#[test]
+fn a_lease_for_each_service_is_held_only_while_a_kube_vip_contends() {
+    let mut arena = Arena::new("KUBE_VIP_SERVICE_ELECTION=all");
+    assert_eq!([arena.lead(0), arena.cluster.wanted()], ["", "192.0.2.1 192.0.2.2"]);
+
+    arena.written(1, "x/kubevip-b", Author::Other, Holder::AnotherNode);
+    assert_eq!([arena.lead(2), arena.cluster.wanted()], ["Hold x/kubevip-a", "192.0.2.1"]);
+    arena.cluster.apply("x/c", asking("192.0.2.3"));
+    assert_eq!([arena.cluster.wanted(), arena.lead(3)], ["192.0.2.1", "Hold x/kubevip-c"]);
+    arena.cluster.delete("x/c");
+    arena.written(4, "x/kubevip-b", Author::Other, Holder::Nobody);
+    assert_eq!(arena.lead(5), "Hold x/kubevip-a, Hold x/kubevip-b, Release x/kubevip-c");
+
+    assert_eq!(arena.lead(20), "Release x/kubevip-a, Hold x/kubevip-b");
+    arena.written(21, "x/kubevip-a", Author::Other, Holder::AnotherNode);
+    assert_eq!([arena.lead(35), arena.cluster.wanted()], ["Hold x/kubevip-b", "192.0.2.2"]);
+
+    assert_eq!([arena.lead(36), arena.cluster.wanted()], ["Release x/kubevip-a", "192.0.2.1 192.0.2.2"]);
+    assert_eq!([arena.lead(51), arena.lead(1000)], ["Release x/kubevip-b", ""]);
+    assert_eq!(arena.cluster.wanted(), "192.0.2.1 192.0.2.2");
+}
+
+#[test]
+fn a_groups_lease_is_never_written() {
+    let mut arena = Arena::new("VIP=192.0.2.100 LEASE=k/lock KUBE_VIP_SERVICES_LEASE=k/lock");
+    arena.written(1, "k/lock", Author::Other, Holder::AnotherNode);
+    assert_eq!([arena.lead(99), arena.cluster.wanted()], ["", ""]);
+    arena.written(100, "k/lock", Author::Group, Holder::AnotherNode);
+    assert_eq!([arena.lead(200), arena.cluster.wanted()], ["", "192.0.2.1 192.0.2.2"]);
+}

@@ -1,0 +1,183 @@
+//! Which addresses are wanted, on which nodes, and why the others are not.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use super::jobs::OTHER_CONTROLLER;
+use super::{Catalogue, Owner};
+use crate::election::assign::{Eligible, NodeName};
+use crate::kubernetes::Key;
+use crate::services::service::{Family, Role, Service};
+use crate::services::slice::Endpoint;
+use crate::services::{PoolReport, Report, ServiceReport, Update, Want};
+
+impl Catalogue {
+    /// What has changed since the last call.
+    pub fn updates(&mut self) -> Vec<Update> {
+        let mut updates = Vec::new();
+        for address in std::mem::take(&mut self.due_addresses) {
+            match self.want(address) {
+                Some(want) if self.wanted.get(&address).is_some_and(|told| told.as_ref() == Some(&want)) => {}
+                Some(want) => {
+                    self.wanted.insert(address, Some(want.clone()));
+                    updates.push(Update::Wanted(address, want));
+                }
+                None => updates.extend(self.wanted.remove(&address).map(|_| Update::Unwanted(address))),
+            }
+        }
+        updates
+    }
+
+    /// A request counts only once the leader has granted it, if there are pools or no link to ask who has the address.
+    fn candidates(&self, service: &Service) -> Vec<IpAddr> {
+        let is_vetted = self.settings.announcer.is_some() && self.settings.writes_status;
+        let is_refused = service.shown.is_some() && !service.shows(OTHER_CONTROLLER) && self.settings.writes_status;
+        match service.role {
+            Role::Served if self.settings.pools.is_empty() && !is_vetted && !is_refused => service.chosen(),
+            Role::Served => service.assigned.clone(),
+            Role::Unsupported | Role::Foreign | Role::Former => Vec::new(),
+        }
+    }
+
+    /// The addresses at which a Service is served.
+    fn addresses(&self, key: &Key, service: &Service) -> Vec<IpAddr> {
+        let mut addresses = self.candidates(service);
+        addresses.retain(|address| self.check_owner(key, service, *address).is_ok());
+        addresses
+    }
+
+    /// The Services that are served at an address, in the order in which they came to it.
+    pub fn sharers(&self, address: IpAddr) -> Vec<(&Key, &Service)> {
+        let users = self.users_of(address).iter().map(|key| (key, &*self.services[key]));
+        let mut sharers: Vec<_> = users.filter(|(key, it)| self.addresses(key, it).contains(&address)).collect();
+        sharers.sort_by_key(|(key, service)| (!service.assigned.contains(&address), service.born, *key));
+        sharers
+    }
+
+    fn is_vip(&self, address: IpAddr) -> bool {
+        self.owners.get(address).is_some_and(Owner::is_group)
+    }
+
+    /// The first Service on an address decides how it is held, so that a later one cannot disturb it.
+    fn want(&self, address: IpAddr) -> Option<Want> {
+        let sharers = self.sharers(address);
+        let (_, first) = sharers.first()?;
+        if self.is_vip(address) || self.contest.bars(first) {
+            return None;
+        }
+        let ports = || BTreeSet::from_iter(sharers.iter().flat_map(|(_, service)| service.ports.iter().copied()));
+        let eligible = self.eligible_for_all(&sharers, address);
+        let each = sharers.iter().map(|(key, service)| self.eligible(key, service, address));
+        let suits_all = each.filter(|nodes| *nodes != Eligible::Only(Vec::new())).fold(eligible.clone(), narrow);
+        let preferred = match &suits_all {
+            Eligible::Only(nodes) if suits_all != eligible => nodes.clone(),
+            _ => Vec::new(),
+        };
+        Some(Want {
+            eligible,
+            preferred,
+            interface: first.interface.clone(),
+            ports: first.filtered.then(|| ports().into_iter().collect()),
+        })
+    }
+
+    /// The first Service that can be served at all decides. Only those in its namespace may narrow the choice, as the
+    /// nodes that they leave may be unable to hold the address.
+    fn eligible_for_all(&self, sharers: &[(&Key, &Service)], address: IpAddr) -> Eligible {
+        let nowhere = Eligible::Only(Vec::new());
+        let each = sharers.iter().map(|(key, service)| (namespace(key), self.eligible(key, service, address)));
+        let mut servable = each.filter(|(_, eligible)| *eligible != nowhere);
+        let Some((home, first)) = servable.next() else { return Eligible::Only(Vec::new()) };
+        servable.filter(|(namespace, _)| *namespace == home).map(|(_, eligible)| eligible).fold(first, narrow)
+    }
+
+    fn endpoints(&self, key: &Key) -> impl Iterator<Item = &Endpoint> {
+        self.slices_of.get(key).into_iter().flatten().flat_map(|slice| &self.slices[slice].endpoints)
+    }
+
+    /// A node whose endpoints are all terminating will do only while no other has one, so a rollout moves the address
+    /// before the old pod is gone.
+    fn eligible(&self, key: &Key, service: &Service, address: IpAddr) -> Eligible {
+        let family = Some(Family::of(address)).filter(|family| service.families.contains(family));
+        let endpoints = || self.endpoints(key).filter(|it| family.zip(it.family).is_none_or(|(a, b)| a == b));
+        let nodes = |terminating| -> BTreeSet<NodeName> {
+            endpoints().filter(|it| it.terminating == terminating).filter_map(|it| it.node.clone()).collect()
+        };
+        let has_endpoints = || match self.settings.counts_unready_endpoints {
+            true => self.slices_of.contains_key(key),
+            false => endpoints().next().is_some(),
+        };
+        match service.local {
+            _ if self.endpoints_forbidden => Eligible::AnyNode,
+            true => {
+                Eligible::Only(Vec::from_iter(Some(nodes(false)).filter(|it| !it.is_empty()).unwrap_or(nodes(true))))
+            }
+            false if service.needs_endpoints && !has_endpoints() => Eligible::Only(Vec::new()),
+            false => Eligible::AnyNode,
+        }
+    }
+
+    fn note(&self, key: &Key, service: &Service) -> Option<&'static str> {
+        let addresses = self.addresses(key, service);
+        let note = |address: &IpAddr| {
+            let wanted = self.wanted.get(address).and_then(Option::as_ref).map(|want| &want.eligible);
+            match (self.eligible(key, service, *address), wanted) {
+                _ if self.is_vip(*address) => Some("its address is a VIP, and goes where that does"),
+                _ if self.contest.bars(service) => Some("its Lease is kube-vip's"),
+                (Eligible::Only(own), _) if own.is_empty() => Some("it has no serving endpoint"),
+                (Eligible::Only(own), Some(Eligible::Only(nodes))) if !nodes.iter().any(|it| own.contains(it)) => {
+                    Some("its endpoints are on other nodes than those of an older Service with its address")
+                }
+                (Eligible::Only(_), Some(Eligible::AnyNode)) => {
+                    Some("its address may be on a node without its endpoints, as another namespace had it first")
+                }
+                _ => None,
+            }
+        };
+        if self.candidates(service) != addresses && service.shown.is_none() {
+            return Some("its address belongs to something else");
+        }
+        let unassigned = service.chosen().is_empty() && service.role == Role::Served && self.settings.pools.is_empty();
+        addresses.iter().find_map(note).or(unassigned.then_some("it asks for no address, and vipd has no pool"))
+    }
+
+    pub fn report(&self, lists_services: bool) -> Report {
+        let own = || self.services.iter().filter(|(_, it)| matches!(it.role, Role::Served | Role::Unsupported));
+        let listed = own().filter(|_| lists_services).map(|(key, service)| ServiceReport {
+            name: key.to_string(),
+            addresses: self.addresses(key, service),
+            problem: service.flaw.as_ref().or(service.shown.as_ref()).map(|problem| problem.message.to_string()),
+            note: self.note(key, service).map(str::to_owned),
+        });
+        let mut services: Vec<ServiceReport> = listed.collect();
+        services.sort_by(|a, b| a.name.cmp(&b.name));
+        let pools = self.settings.pools.iter().map(|pool| PoolReport {
+            range: pool.to_string(),
+            namespace: pool.namespace.clone(),
+            size: pool.size(),
+            used: self.users.range(pool.first..=pool.last).count() as u64,
+        });
+        Report {
+            count: own().count(),
+            problems: own().filter(|(_, service)| service.flaw.is_some() || service.shown.is_some()).count(),
+            pools: pools.collect(),
+            services,
+            ..Report::default()
+        }
+    }
+}
+
+fn namespace(key: &str) -> &str {
+    key.split_once('/').unwrap_or_default().0
+}
+
+/// The nodes that suit both Services. If there are none, the older decides.
+fn narrow(older: Eligible, newer: Eligible) -> Eligible {
+    match (older, newer) {
+        (Eligible::AnyNode, other) | (other, Eligible::AnyNode) => other,
+        (Eligible::Only(older), Eligible::Only(newer)) => {
+            let both: Vec<NodeName> = older.iter().filter(|node| newer.binary_search(node).is_ok()).cloned().collect();
+            Eligible::Only(if both.is_empty() { older } else { both })
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Shows that the simulator can fail. Each test breaks one rule, and requires random seeds to find the damage.
+
+use crate::runs::assert_caught;
+
+#[test]
+fn not_waiting_for_a_dead_daemons_addresses_to_end() {
+    assert_caught("assign/dealer/seat.rs", "cx.now() >= all_end(answered)", "all_end(answered) > answered", "P2");
+}
+
+#[test]
+fn dealing_an_address_before_it_is_released() {
+    assert_caught(
+        "assign/dealer/dealing.rs",
+        "seat.has_obeyed(cx, *version)",
+        "(*version > crate::election::assign::Version(0))",
+        "P2",
+    );
+}
+
+#[test]
+fn following_a_dealer_that_hears_nobody() {
+    assert_caught(
+        "assign/dealer/mod.rs",
+        "if is_isolated { Beacon::Isolated }",
+        "if false { Beacon::Isolated }",
+        "client",
+    );
+}
+
+#[test]
+fn releasing_addresses_when_the_api_is_gone() {
+    assert_caught("assign/machine.rs", "Sight::Stale => Fitness::Blind", "Sight::Stale => Fitness::Leaving", "P4");
+}

@@ -1,0 +1,101 @@
+//! What can happen to the cluster.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use crate::election::assign::{Eligible, Event, Sight};
+use crate::host::Host;
+use crate::world::{World, service};
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    Start(usize),
+    Stop(usize),
+    Kill(usize),
+    PowerOff(usize),
+    Stall(usize, u64),
+    Carrier(usize, bool),
+    /// Somebody else removes the host's addresses.
+    Flush(usize),
+    Api(usize, bool),
+    BlockUdp(usize, bool),
+    BlockInboundUdp(usize, bool),
+    Side(usize, u8),
+    /// The switch drops every frame to the host.
+    Deaf(usize, bool),
+    /// The switch drops every frame from the host.
+    Unheard(usize, bool),
+    /// The switch drops what the host sends from these addresses, as Neutron does without an address pair.
+    Filter(usize, BTreeSet<IpAddr>),
+    FrameLoss(u64),
+    /// Percent lost, and the longest delay.
+    Datagrams(u64, u64),
+    Drain(usize, bool),
+    Rebalance(usize),
+    Service(usize, Option<Eligible>),
+}
+
+impl World {
+    pub fn inflict(&mut self, fault: Fault) {
+        self.log(|| format!("* {fault:?}"));
+        let was_impaired = self.frames_are_lost();
+        match fault {
+            Fault::Start(host) if self.hosts[host].daemon.is_none() => self.start(host),
+            Fault::Start(_) => {}
+            Fault::Stop(host) => {
+                self.hosts[host].daemon.iter_mut().for_each(|daemon| daemon.stopping = true);
+                self.tell(host, Event::Stop);
+            }
+            Fault::Kill(host) => self.hosts[host].daemon = None,
+            Fault::PowerOff(host) => {
+                let host = &mut self.hosts[host];
+                (host.daemon, host.powered) = (None, false);
+                host.addresses.clear();
+            }
+            Fault::Stall(host, span) => {
+                self.hosts[host].stalled_until = self.hosts[host].stalled_until.max(self.now + span)
+            }
+            Fault::Carrier(host, carrier) => {
+                // A daemon that is not running cannot drop its addresses, so they return with the carrier.
+                let this = &mut self.hosts[host];
+                if carrier && !this.carrier && this.addresses.values().any(|end| self.now < *end) {
+                    self.referee.impaired_at = Some(self.now);
+                }
+                this.carrier = carrier;
+                self.tell_link(host);
+            }
+            Fault::Flush(host) => {
+                let addresses = std::mem::take(&mut self.hosts[host].addresses);
+                addresses.into_keys().for_each(|address| self.tell(host, Event::Gone(address)));
+            }
+            Fault::Api(host, true) => {
+                self.hosts[host].reaches_api = true;
+                self.list(host);
+            }
+            Fault::Api(host, false) => {
+                if std::mem::replace(&mut self.hosts[host].reaches_api, false) {
+                    self.tell(host, Event::Sight(Sight::Stale));
+                }
+            }
+            Fault::BlockUdp(host, blocks) => self.hosts[host].blocks_udp = blocks,
+            Fault::BlockInboundUdp(host, blocks) => self.hosts[host].blocks_inbound_udp = blocks,
+            Fault::Side(host, side) => self.hosts[host].side = side,
+            Fault::Deaf(host, deaf) => self.hosts[host].deaf = deaf,
+            Fault::Unheard(host, unheard) => self.hosts[host].unheard = unheard,
+            Fault::Filter(host, addresses) => self.hosts[host].filtered = addresses,
+            Fault::FrameLoss(percent) => self.frame_loss = percent,
+            Fault::Datagrams(percent, delay) => (self.datagram_loss, self.datagram_delay) = (percent, delay),
+            Fault::Drain(host, drained) => self.tell(host, Event::Drain(drained)),
+            Fault::Rebalance(host) => self.tell(host, Event::Rebalance),
+            Fault::Service(number, eligible) => self.edit(service(number), eligible),
+        }
+        if was_impaired {
+            self.referee.impaired_at = Some(self.now);
+        }
+    }
+
+    pub fn frames_are_lost(&self) -> bool {
+        let is_impaired = |host: &Host| host.deaf || host.unheard || !host.filtered.is_empty() || host.side != 0;
+        self.frame_loss > 0 || self.hosts.iter().any(is_impaired)
+    }
+}

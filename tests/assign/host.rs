@@ -1,0 +1,217 @@
+//! One machine: its kernel's addresses, its watch of the API, and the daemon's loop around the production code.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::base::BootTime;
+use crate::election::assign::{Action, Datagram, Event, NodeName, PAGE_SIZE, Row, Settings, Shares, Sight};
+use crate::election::{ADDRESS_LIFETIME, LinkState};
+use crate::random::Random;
+use crate::world::{Happening, MS, World, host_at, node};
+
+/// More waiting input than this is lost, as from a full socket.
+const SOCKET: usize = 20_000;
+
+pub struct Daemon {
+    pub shares: Shares,
+    pub stopping: bool,
+    waiting: Vec<Event>,
+    wakes_at: Option<u64>,
+    /// The addresses that its watch has shown.
+    shown: BTreeSet<IpAddr>,
+}
+
+pub struct Host {
+    pub name: NodeName,
+    pub daemon: Option<Daemon>,
+    /// When each address ends.
+    pub addresses: BTreeMap<IpAddr, u64>,
+    /// None ends before this.
+    first_end: u64,
+    pub powered: bool,
+    pub carrier: bool,
+    pub stalled_until: u64,
+    /// Hosts on different sides are partitioned.
+    pub side: u8,
+    pub deaf: bool,
+    pub unheard: bool,
+    /// The addresses from which its switch port lets nothing out.
+    pub filtered: BTreeSet<IpAddr>,
+    pub blocks_udp: bool,
+    pub blocks_inbound_udp: bool,
+    pub reaches_api: bool,
+    /// Its clock's nanoseconds in one true microsecond.
+    clock_rate: u64,
+}
+
+impl Host {
+    pub fn new(number: usize, random: &mut Random) -> Self {
+        Self {
+            name: format!("n{number}").into(),
+            daemon: None,
+            addresses: BTreeMap::new(),
+            first_end: u64::MAX,
+            powered: true,
+            carrier: true,
+            stalled_until: 0,
+            side: 0,
+            deaf: false,
+            unheard: false,
+            filtered: BTreeSet::new(),
+            blocks_udp: false,
+            blocks_inbound_udp: false,
+            reaches_api: true,
+            clock_rate: random.within(995..1006),
+        }
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.powered && self.carrier
+    }
+
+    pub fn can_send_from(&self, address: IpAddr) -> bool {
+        self.is_attached() && !self.unheard && !self.filtered.contains(&address)
+    }
+
+    pub fn answers_for(&self, address: IpAddr, now: u64) -> bool {
+        self.is_attached() && self.addresses.get(&address).is_some_and(|end| now < *end)
+    }
+
+    fn clock(&self, now: u64) -> BootTime {
+        BootTime::from_nanos((now + 10_000 * MS) * self.clock_rate)
+    }
+
+    fn true_time(&self, clock: BootTime) -> u64 {
+        clock.as_nanos().div_ceil(self.clock_rate).saturating_sub(10_000 * MS)
+    }
+}
+
+impl World {
+    pub fn start(&mut self, host: usize) {
+        let (seed, this) = (self.random.next() as u32, &mut self.hosts[host]);
+        let settings = Settings { name: this.name.clone(), heartbeat: Duration::from_millis(100), rate: self.rate };
+        let shares = Shares::new(settings, seed, this.clock(self.now));
+        this.daemon =
+            Some(Daemon { shares, stopping: false, waiting: Vec::new(), wakes_at: None, shown: BTreeSet::new() });
+        (this.powered, this.stalled_until) = (true, 0);
+        this.addresses.retain(|_, end| self.now < *end);
+        let leftovers: Vec<_> = this.addresses.keys().copied().collect();
+        self.tell_link(host);
+        leftovers.into_iter().for_each(|address| self.tell(host, Event::Found(address)));
+        self.list(host);
+    }
+
+    pub fn tell_link(&mut self, host: usize) {
+        let up = LinkState::Up { me: node(host), gateway: self.has_gateway };
+        self.tell(host, Event::Link(if self.hosts[host].carrier { up } else { LinkState::NoCarrier }));
+    }
+
+    /// The watch starts, or starts again.
+    pub fn list(&mut self, host: usize) {
+        let Some(daemon) = self.hosts[host].daemon.as_ref().filter(|_| self.hosts[host].reaches_api) else { return };
+        let addresses: BTreeSet<_> = self.services.keys().chain(&daemon.shown).copied().collect();
+        addresses.into_iter().for_each(|address| self.show(host, address));
+        self.tell(host, Event::Sight(Sight::Current));
+    }
+
+    pub fn show(&mut self, host: usize, address: IpAddr) {
+        let Host { daemon: Some(daemon), reaches_api: true, .. } = &mut self.hosts[host] else { return };
+        if let Some(eligible) = self.services.get(&address).cloned() {
+            daemon.shown.insert(address);
+            self.tell(host, Event::Wanted(address, eligible));
+        } else if daemon.shown.remove(&address) {
+            self.tell(host, Event::Unwanted(address));
+        }
+    }
+
+    pub fn tell(&mut self, host: usize, event: Event) {
+        let Some(daemon) = &mut self.hosts[host].daemon else { return };
+        if daemon.waiting.len() < SOCKET || !matches!(event, Event::Datagram { .. }) {
+            daemon.waiting.push(event);
+        }
+        self.wake_by(host, self.now + 20);
+    }
+
+    fn wake_by(&mut self, host: usize, time: u64) {
+        let time = time.max(self.hosts[host].stalled_until);
+        if let Some(daemon) = self.hosts[host].daemon.as_mut().filter(|it| it.wakes_at.is_none_or(|at| time < at)) {
+            daemon.wakes_at = Some(time);
+            self.schedule(time - self.now, Happening::Wake(host));
+        }
+    }
+
+    pub fn wake(&mut self, host: usize) {
+        let (now, this) = (self.now, &mut self.hosts[host]);
+        let Some(daemon) = this.daemon.as_mut().filter(|daemon| daemon.wakes_at == Some(now)) else { return };
+        daemon.wakes_at = None;
+        if now < this.stalled_until {
+            return self.wake_by(host, now);
+        }
+        let mut events = mem::take(&mut daemon.waiting);
+        if this.first_end <= now {
+            events.extend(this.addresses.extract_if(.., |_, end| *end <= now).map(|(address, _)| Event::Gone(address)));
+            this.first_end = this.addresses.values().min().copied().unwrap_or(u64::MAX);
+        }
+        for event in events.into_iter().chain([Event::Timeout]) {
+            self.handle(host, event);
+        }
+        let this = &self.hosts[host];
+        if let Some(deadline) = this.daemon.as_ref().and_then(|daemon| daemon.shares.deadline()) {
+            let late = self.random.span(10..300);
+            self.wake_by(host, this.true_time(deadline).max(now) + late);
+        }
+    }
+
+    fn handle(&mut self, host: usize, event: Event) {
+        let (clock, mut actions) = (self.hosts[host].clock(self.now), Vec::new());
+        let Some(daemon) = &mut self.hosts[host].daemon else { return };
+        daemon.shares.handle(clock, event, &mut actions);
+        actions.into_iter().for_each(|action| self.carry_out(host, action));
+    }
+
+    fn carry_out(&mut self, host: usize, action: Action) {
+        let is_notable = matches!(action, Action::Take { .. } | Action::Release(_) | Action::Tell(_) | Action::Stopped);
+        if is_notable || self.logs_packets {
+            self.log(|| format!("n{host}: {action:?}"));
+        }
+        match action {
+            Action::Take { addresses, .. } | Action::Refresh { addresses, .. } => {
+                let end = self.now + ADDRESS_LIFETIME.as_micros() as u64;
+                for address in addresses {
+                    self.judge_adding(host, address);
+                    self.hosts[host].addresses.insert(address, end + self.random.within(0..400 * MS));
+                    self.given.entry(address).or_default().insert(host);
+                }
+                self.hosts[host].first_end = self.hosts[host].first_end.min(end);
+            }
+            Action::Release(addresses) => {
+                for address in addresses {
+                    self.judge_removal(host, address);
+                    self.hosts[host].addresses.remove(&address);
+                }
+            }
+            Action::Announce(addresses) => addresses.into_iter().for_each(|address| self.announce(host, address)),
+            Action::Probe(probes) => probes.into_iter().for_each(|probe| self.send_probe(host, probe)),
+            Action::Beacon(beacon) => {
+                self.traffic.beacons += 1;
+                (0..self.hosts.len())
+                    .for_each(|to| self.send_frame(host, to, Event::Beacon { from: node(host), beacon }));
+            }
+            Action::Send { to, datagram } => {
+                if let Datagram::Page(page) = &datagram {
+                    assert!(page.rows.iter().map(Row::size).sum::<usize>() <= PAGE_SIZE);
+                }
+                self.send_datagram(host, host_at(to), Event::Datagram { from: node(host).address, datagram });
+            }
+            Action::Stopped => {
+                self.judge_stop(host);
+                self.hosts[host].daemon = None;
+            }
+            Action::Tell(change) => self.referee.told.push(change),
+            Action::AskGateway => self.ask_gateway(host),
+            Action::Placed(..) => {}
+        }
+    }
+}

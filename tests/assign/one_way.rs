@@ -1,0 +1,194 @@
+//! Faults that pass one way only, and lasting loss. They are judged by what a client gets.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use crate::client::CACHE_LASTS;
+use crate::election::assign::{Change, Eligible};
+use crate::fault::Fault;
+use crate::random::Random;
+use crate::world::{MS, SECOND, World, service};
+
+/// How often the client sends to each address.
+const STEP: u64 = 20 * MS;
+
+impl World {
+    fn share_of(&self, host: usize) -> BTreeSet<IpAddr> {
+        self.hosts[host].addresses.keys().copied().collect()
+    }
+
+    fn every_address(&self) -> BTreeSet<IpAddr> {
+        self.services.keys().copied().collect()
+    }
+}
+
+/// One of the three faults, and what mends it.
+fn draw(world: &World, host: usize, random: &mut Random) -> (Fault, Fault) {
+    match random.below(4) {
+        0 => (Fault::Unheard(host, true), Fault::Unheard(host, false)),
+        1 => (Fault::Filter(host, world.every_address()), Fault::Filter(host, BTreeSet::new())),
+        _ => (Fault::Deaf(host, true), Fault::Deaf(host, false)),
+    }
+}
+
+/// One node of a cluster at rest has the fault. Only its own addresses suffer, and not for long.
+pub fn one_way_fault(world: &mut World, mut random: Random) {
+    world.settle();
+    let hosts = world.hosts.len();
+    if hosts == 1 || world.referee.broken.is_some() {
+        return;
+    }
+    let host = if random.percent(40) { world.dealer() } else { random.below(hosts) };
+    let (own, (fault, mend)) = (world.share_of(host), draw(world, host, &mut random));
+    // A filter is found when the node's turn comes, and one node is checked each second.
+    let found_within = if matches!(fault, Fault::Filter(..)) { (hosts as u64 + 3) * SECOND } else { SECOND };
+    world.inflict(fault);
+    // One request may fall between a deaf node's announcement and the holder's answer to it.
+    let allowed = |address| if own.contains(&address) { found_within } else { STEP };
+    world.judge_outages(&[0], STEP, found_within + random.span(SECOND..24 * SECOND), allowed);
+    world.inflict(mend);
+    world.judge_outages(&[0], STEP, 3 * SECOND, |_| SECOND);
+}
+
+/// The fault comes on top of others, and stays. In the end the client is served all the same.
+pub fn one_way_fault_among_others(world: &mut World, mut random: Random, others: impl Fn(&mut World, Random)) {
+    let hosts = world.hosts.len();
+    let host = random.below(hosts);
+    let (fault, mend) = draw(world, host, &mut random);
+    world.inflict(fault.clone());
+    others(world, random);
+    world.inflict(fault);
+    (0..hosts).for_each(|host| world.inflict(Fault::Start(host)));
+    world.outages(&[0], SECOND, CACHE_LASTS + 20 * SECOND);
+    let others_may_have = |address: &IpAddr| (0..hosts).any(|other| other != host && world.may_have(other, *address));
+    let servable = BTreeSet::from_iter(world.every_address().into_iter().filter(others_may_have));
+    world.judge_outages(&[0], STEP, SECOND, |address| if servable.contains(&address) { STEP } else { u64::MAX });
+    world.inflict(mend);
+}
+
+/// Up to a fifth of all frames and datagrams are lost, for up to two minutes. No address moves.
+pub fn lasting_loss(world: &mut World, mut random: Random) {
+    world.settle();
+    let percent = random.pick(&[5, 10, 20, 20]);
+    world.referee.steady = true;
+    world.inflict(Fault::FrameLoss(percent));
+    world.inflict(Fault::Datagrams(percent, 0));
+    world.judge_outages(&[0], SECOND, random.span(10 * SECOND..120 * SECOND), |_| 0);
+    world.inflict(Fault::FrameLoss(0));
+    world.inflict(Fault::Datagrams(0, 0));
+}
+
+fn cluster(hosts: usize, has_gateway: bool) -> World {
+    let mut world = World::new(hosts, 12, 1);
+    world.has_gateway = has_gateway;
+    world.start_all()
+}
+
+fn named_as_unreachable(world: &World) -> Vec<&str> {
+    let named = world.referee.told.iter().filter_map(|told| match told {
+        Change::Unreachable(name, _) => Some(&**name),
+        _ => None,
+    });
+    named.collect()
+}
+
+#[test]
+fn a_deaf_node_with_a_gateway_does_not_take_the_other_nodes_clients() {
+    for (hosts, deaf) in [(2, 0), (2, 1), (4, 0), (4, 1), (4, 2), (4, 3)] {
+        let mut world = cluster(hosts, true);
+        let own = world.share_of(deaf);
+        world.inflict(Fault::Deaf(deaf, true));
+        let outages = world.outages(&[0], MS, SECOND);
+        assert!(outages.iter().all(|(address, outage)| *outage <= if own.contains(address) { 900 * MS } else { 0 }));
+        // Only the new holders repeat their announcements, three times each.
+        world.traffic.announcements = 0;
+        assert_eq!(world.longest_gap(18 * SECOND), 0);
+        assert!(world.traffic.announcements <= 3 * 2 * own.len());
+        assert!(world.referee.told.contains(&Change::HearsNobody));
+    }
+}
+
+#[test]
+fn a_node_that_joins_a_deaf_lone_dealer_serves_in_its_place() {
+    let mut world = World::new(2, 12, 1);
+    world.inflict(Fault::Start(0));
+    world.run_for(20 * SECOND);
+    world.inflict(Fault::Deaf(0, true));
+    world.inflict(Fault::Start(1));
+    world.run_for(6 * SECOND);
+    assert_eq!(world.longest_gap(SECOND), 0);
+}
+
+#[test]
+fn the_last_survivor_serves_also_on_a_silent_link() {
+    for (has_gateway, side, bound) in [(false, 0, SECOND), (true, 0, SECOND), (true, 1, 21 * SECOND)] {
+        for survivor in 0..2 {
+            let mut world = cluster(2, has_gateway);
+            // On side 1 the gateway is gone too.
+            (0..2).for_each(|host| world.inflict(Fault::Side(host, side)));
+            world
+                .share_of(1 - survivor)
+                .into_iter()
+                .for_each(|address| world.announce_to_client(1 - survivor, address));
+            world.inflict(Fault::PowerOff(1 - survivor));
+            world.judge_outages(&[side], STEP, 25 * SECOND, |_| bound);
+            assert_eq!(world.referee.broken, None);
+        }
+    }
+}
+
+#[test]
+fn addresses_that_a_stop_hands_to_a_node_behind_a_filter_move_on() {
+    for (filtered, leaver) in [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)] {
+        let mut world = cluster(3, true);
+        let own = world.share_of(filtered);
+        world.inflict(Fault::Filter(filtered, &world.every_address() - &own));
+        world.inflict(Fault::Stop(leaver));
+        assert!(world.longest_gap(10 * SECOND) < 2 * SECOND);
+        assert_eq!(world.share_of(filtered), own);
+        assert_eq!(named_as_unreachable(&world), [format!("n{filtered}")]);
+
+        (12..16).for_each(|number| world.inflict(Fault::Service(number, Some(Eligible::AnyNode))));
+        world.settle();
+        assert_eq!(world.share_of(filtered), own, "new addresses go to the other node");
+        world.inflict(Fault::Filter(filtered, BTreeSet::new()));
+        world.inflict(Fault::Rebalance(filtered));
+        world.settle();
+        assert_eq!((world.shares()[filtered], world.referee.broken), (8, None));
+    }
+}
+
+#[test]
+fn an_address_that_works_on_no_node_comes_to_rest_and_clears_them_when_it_is_mended() {
+    let mut world = cluster(3, true);
+    (0..3).for_each(|host| world.inflict(Fault::Filter(host, [service(12)].into())));
+    world.inflict(Fault::Service(12, Some(Eligible::AnyNode)));
+    world.run_for(10 * SECOND);
+    world.referee.steady = true;
+    world.run_for(30 * SECOND);
+    assert_eq!((world.flaw(), named_as_unreachable(&world).len()), (None, 3));
+
+    (0..3).for_each(|host| world.inflict(Fault::Filter(host, BTreeSet::new())));
+    world.run_for(20 * SECOND);
+    let dealer = &world.hosts[world.dealer()].daemon.as_ref().unwrap().shares;
+    assert_eq!((dealer.unreachable_members().count(), world.longest_gap(SECOND)), (0, 0));
+}
+
+#[test]
+fn two_minutes_of_loss_move_nothing_and_blame_nobody() {
+    for hosts in [2, 4] {
+        let mut world = cluster(hosts, true);
+        world.referee.steady = true;
+        world.inflict(Fault::FrameLoss(20));
+        world.inflict(Fault::Datagrams(20, 0));
+        world.judge_outages(&[0], SECOND, 120 * SECOND, |_| 0);
+        assert_eq!((&world.referee.broken, named_as_unreachable(&world)), (&None, vec![]));
+
+        world.inflict(Fault::FrameLoss(0));
+        world.inflict(Fault::Datagrams(0, 0));
+        world.run_for(SECOND);
+        world.referee.steady = false;
+        world.inflict(Fault::PowerOff((world.dealer() + 1) % hosts));
+        assert!(world.longest_gap(3 * SECOND) < 700 * MS, "a real failure is still found soon afterwards");
+    }
+}

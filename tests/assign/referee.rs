@@ -1,0 +1,130 @@
+//! Judges by the addresses that are really on the modelled links.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use crate::election::assign::{Change, Eligible, Place};
+use crate::world::{MS, SECOND, World};
+
+/// P2's second in which a healed partition is sorted out, with the simulator's step.
+pub const HEALS_WITHIN: u64 = SECOND + 100 * MS;
+const SETTLES_WITHIN: u64 = 30 * SECOND;
+
+#[derive(Default)]
+pub struct Referee {
+    pub broken: Option<String>,
+    /// Only harmless faults are happening, so no address may come or go (P4).
+    pub steady: bool,
+    /// When frames between nodes were last being lost.
+    pub impaired_at: Option<u64>,
+    /// Hosts whose address was dealt again while they could not be heard. Without a daemon they keep it to its end.
+    doubled: BTreeSet<(usize, IpAddr)>,
+    /// How often an address was added to a link.
+    pub additions: usize,
+    pub told: Vec<Change>,
+}
+
+impl World {
+    pub fn fail(&mut self, why: String) {
+        self.log(|| format!("!!! {why}"));
+        self.referee.broken.get_or_insert(why);
+    }
+
+    fn nodes_hear_each_other(&self) -> bool {
+        !self.frames_are_lost() && self.referee.impaired_at.is_none_or(|at| self.now > at + HEALS_WITHIN)
+    }
+
+    pub fn judge_adding(&mut self, host: usize, address: IpAddr) {
+        if self.hosts[host].addresses.get(&address).is_some_and(|end| self.now < *end) {
+            return;
+        }
+        self.referee.additions += 1;
+        self.referee.doubled.remove(&(host, address));
+        if self.referee.steady {
+            self.fail(format!("P4: n{host} added {address}"));
+        }
+        for other in self.holders(address).collect::<Vec<_>>() {
+            if !self.hosts[host].is_attached() || !self.nodes_hear_each_other() {
+                self.referee.doubled.insert((other, address));
+            } else if !self.referee.doubled.contains(&(other, address)) {
+                self.fail(format!("P2: n{host} added {address}, for which n{other} answers"));
+            }
+        }
+    }
+
+    pub fn judge_removal(&mut self, host: usize, address: IpAddr) {
+        if self.referee.steady {
+            self.fail(format!("P4: n{host} released {address}"));
+        }
+    }
+
+    pub fn judge_stop(&mut self, host: usize) {
+        if let Some(address) = self.hosts[host].addresses.keys().next() {
+            self.fail(format!("P8: n{host} stopped and left {address}"));
+        }
+    }
+
+    pub fn may_have(&self, host: usize, address: IpAddr) -> bool {
+        let host = &self.hosts[host];
+        host.daemon.is_some()
+            && match self.services.get(&address) {
+                None => false,
+                Some(Eligible::AnyNode) => true,
+                Some(Eligible::Only(names)) => names.contains(&host.name),
+            }
+    }
+
+    pub fn held_twice(&self) -> Option<IpAddr> {
+        self.given.keys().copied().find(|address| self.holders(*address).count() > 1)
+    }
+
+    /// What keeps each address from being on exactly one node that may have it, and on no other.
+    pub fn flaw(&self) -> Option<String> {
+        self.services.keys().chain(self.given.keys()).find_map(|&address| {
+            let holders: Vec<_> = self.holders(address).collect();
+            let is_right = match holders[..] {
+                [] => !(0..self.hosts.len()).any(|host| self.may_have(host, address)),
+                [holder] => self.may_have(holder, address),
+                _ => false,
+            };
+            (!is_right).then(|| format!("{address} is on {holders:?}"))
+        })
+    }
+
+    /// What keeps the daemons from agreeing with each other and with the links.
+    fn disagreement(&self) -> Option<String> {
+        let daemons = || self.hosts.iter().filter_map(|host| Some((&host.name, &host.daemon.as_ref()?.shares)));
+        let dealers = daemons().filter(|(_, shares)| shares.view().dealing).count();
+        if dealers != 1 {
+            return Some(format!("there are {dealers} dealers"));
+        }
+        daemons().find_map(|(name, shares)| {
+            let truth = |address| {
+                self.holders(address).next().map_or(Place::Nowhere, |at| Place::On(self.hosts[at].name.clone()))
+            };
+            match self.services.keys().find(|address| shares.place(**address) != truth(**address)) {
+                Some(address) => Some(format!("{name} has {address} as {:?}", shares.place(*address))),
+                None => (!shares.view().settled).then(|| format!("{name} is not settled")),
+            }
+        })
+    }
+
+    /// With every fault mended, all must come right and then stay as it is.
+    pub fn settle(&mut self) {
+        let flaw = |world: &Self| world.flaw().or_else(|| world.disagreement());
+        let end = self.now + SETTLES_WITHIN;
+        let mut right_since = self.now;
+        while self.referee.broken.is_none() && self.now < right_since + 3 * SECOND {
+            let additions = self.referee.additions;
+            self.run_for(250 * MS);
+            if let Some(why) =
+                flaw(self).or((additions != self.referee.additions).then(|| "addresses still move".into()))
+            {
+                right_since = self.now;
+                if self.now > end {
+                    self.fail(format!("unsettled: {why}"));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Turns a seed into a cluster and a story of faults.
+
+use std::env;
+use std::ops::Range;
+
+use crate::election::assign::Eligible;
+use crate::fault::Fault;
+use crate::one_way::{lasting_loss, one_way_fault, one_way_fault_among_others};
+use crate::random::Random;
+use crate::referee::HEALS_WITHIN;
+use crate::runs::assert_no_seed_fails;
+use crate::world::{MS, SECOND, World, service};
+
+const EVERYDAY: Range<u64> = 0..300;
+const KINDS: usize = 19;
+const KINDS_IN_PINNED_STORIES: usize = 17;
+
+/// One fault of this kind, and what mends it.
+fn draw(kind: usize, random: &mut Random, hosts: usize, services: usize) -> (Fault, Option<Fault>) {
+    let (host, number) = (random.below(hosts), random.below(services + 3));
+    match kind {
+        0 => (Fault::Stop(host), Some(Fault::Start(host))),
+        1 => (Fault::Kill(host), Some(Fault::Start(host))),
+        2 => (Fault::PowerOff(host), Some(Fault::Start(host))),
+        3 | 4 => (Fault::Stall(host, random.span(20 * MS..10 * SECOND)), None),
+        5 => (Fault::Carrier(host, false), Some(Fault::Carrier(host, true))),
+        6 => (Fault::Api(host, false), Some(Fault::Api(host, true))),
+        7 => (Fault::BlockUdp(host, true), Some(Fault::BlockUdp(host, false))),
+        8 => (Fault::Side(host, random.pick(&[1, 1, 2])), Some(Fault::Side(host, 0))),
+        9 => (Fault::Deaf(host, true), Some(Fault::Deaf(host, false))),
+        10 => (Fault::FrameLoss(random.within(1..50)), Some(Fault::FrameLoss(0))),
+        11 => (Fault::Datagrams(random.within(0..60), random.span(MS..SECOND)), Some(Fault::Datagrams(0, 0))),
+        12 => (Fault::Drain(host, true), Some(Fault::Drain(host, false))),
+        13 => (Fault::Rebalance(host), None),
+        14 => (Fault::Service(number, random.percent(50).then_some(Eligible::AnyNode)), None),
+        15 => (Fault::BlockInboundUdp(host, true), Some(Fault::BlockInboundUdp(host, false))),
+        17 => (Fault::Unheard(host, true), Some(Fault::Unheard(host, false))),
+        18 => {
+            let share = random.pick(&[30, 100]);
+            let addresses = (0..services).filter(|_| random.percent(share)).map(service).collect();
+            (Fault::Filter(host, addresses), Some(Fault::Filter(host, [].into())))
+        }
+        _ => {
+            let names = (0..hosts).filter(|_| random.percent(40)).map(|host| format!("n{host}").into()).collect();
+            (Fault::Service(number, Some(Eligible::Only(names))), None)
+        }
+    }
+}
+
+/// A few of the first `kinds` kinds of fault, which overlap at random.
+fn passing_faults(world: &mut World, mut random: Random, kinds: usize) {
+    let (hosts, services) = (world.hosts.len(), world.services.len());
+    let kinds: Vec<_> = (0..random.within(1..6)).map(|_| random.below(kinds)).collect();
+    let (mut steps, mut at) = (Vec::new(), random.within(0..4 * SECOND));
+    for _ in 0..random.within(1..14) {
+        at += random.span(200..6 * SECOND);
+        let (fault, mend) = draw(random.pick(&kinds), &mut random, hosts, services);
+        steps.push((at, fault));
+        steps.extend(mend.map(|mend| (at + random.span(10 * MS..12 * SECOND), mend)));
+    }
+    steps.sort_by_key(|(at, _)| *at);
+    let start = world.now;
+    for (at, fault) in steps {
+        world.run_for((start + at).saturating_sub(world.now));
+        world.inflict(fault);
+    }
+    let is_at_rest = |world: &World| {
+        world
+            .hosts
+            .iter()
+            .all(|host| host.stalled_until <= world.now && host.daemon.as_ref().is_none_or(|it| !it.stopping))
+    };
+    world.run_until(100 * MS, 20 * SECOND, is_at_rest);
+    // Some nodes may stay away for good.
+    let survivor = random.below(hosts);
+    for host in 0..hosts {
+        let is_lost = host != survivor && random.percent(15);
+        world.inflict(if is_lost { random.pick(&[Fault::Kill, Fault::PowerOff])(host) } else { Fault::Start(host) });
+    }
+}
+
+/// Only what P4 says must disturb nothing.
+fn harmless_faults(world: &mut World, mut random: Random) {
+    world.settle();
+    world.referee.steady = true;
+    let hosts = world.hosts.len();
+    for _ in 0..random.within(1..12) {
+        let host = random.below(hosts);
+        match random.below(5) {
+            0 => (0..hosts).for_each(|host| world.inflict(Fault::Api(host, false))),
+            1 => world.inflict(Fault::Api(host, random.percent(50))),
+            2 => world.inflict(Fault::BlockUdp(host, random.percent(50))),
+            // Two stalls in a row would make a longer one.
+            _ if world.hosts[host].stalled_until + 100 * MS > world.now => {}
+            _ => world.inflict(Fault::Stall(host, random.span(20 * MS..3 * SECOND))),
+        }
+        world.run_for(random.span(MS..6 * SECOND));
+    }
+    (0..hosts).for_each(|host| world.inflict(Fault::Api(host, true)));
+    (0..hosts).for_each(|host| world.inflict(Fault::BlockUdp(host, false)));
+}
+
+/// Each side serves every address until the link heals, with or without UDP.
+fn partition(world: &mut World, mut random: Random) {
+    world.settle();
+    let hosts = world.hosts.len();
+    (0..hosts).for_each(|host| world.inflict(Fault::Side(host, random.pick(&[0, 1]))));
+    let sides = Vec::from_iter([0, 1].into_iter().filter(|side| world.hosts.iter().any(|host| host.side == *side)));
+    // A node that hears nothing at all, not even its gateway, waits before it announces.
+    let (allowed, longest) =
+        if world.has_gateway && world.is_silent { (24 * SECOND, 26 * SECOND) } else { (8 * SECOND, 12 * SECOND) };
+    world.judge_outages(&sides, 50 * MS, random.span(50 * MS..longest), |_| allowed);
+    let blocks_udp = random.percent(30);
+    (0..hosts).for_each(|host| world.inflict(Fault::BlockUdp(host, blocks_udp)));
+    (0..hosts).for_each(|host| world.inflict(Fault::Side(host, 0)));
+    world.run_for(HEALS_WITHIN);
+    if let Some(address) = world.held_twice() {
+        world.fail(format!("P2: two nodes still hold {address} a second after the partition"));
+    }
+    (0..hosts).for_each(|host| world.inflict(Fault::BlockUdp(host, false)));
+}
+
+/// Starts the cluster that `seed` picks.
+fn start(seed: u64, explained: bool, choose_link: impl Fn(&mut World)) -> World {
+    let mut random = Random::new(!seed);
+    let (hosts, services) = (1 + random.below(7), random.span(1..200) as usize);
+    let mut world = World::new(hosts, services, seed);
+    choose_link(&mut world);
+    world.timeline = explained.then(|| vec![format!("seed {seed}: {hosts} nodes and {services} addresses")]);
+    world.logs_packets = explained && env::var_os("SIM_PACKETS").is_some();
+    for host in 0..hosts {
+        world.inflict(Fault::Start(host));
+        world.run_for(random.span(10..SECOND));
+    }
+    world
+}
+
+/// The faults have their own random numbers, so that a change to the rules leaves a seed's story as it was.
+fn play(seed: u64, explained: bool) -> World {
+    let mut random = Random::new(seed.rotate_left(32));
+    let (has_gateway, is_silent) = (random.percent(60), random.percent(50));
+    let mut world = start(seed, explained, |world| (world.has_gateway, world.is_silent) = (has_gateway, is_silent));
+    match random.below(16) {
+        0 | 1 => harmless_faults(&mut world, random),
+        2 | 3 => partition(&mut world, random),
+        4 | 5 => one_way_fault(&mut world, random),
+        6 => lasting_loss(&mut world, random),
+        7 => one_way_fault_among_others(&mut world, random, |world, random| passing_faults(world, random, KINDS)),
+        _ => passing_faults(&mut world, random, KINDS),
+    }
+    world.settle();
+    world
+}
+
+/// Plays stories that once broke a promise. Each is the seed of a cluster, and that of its faults.
+#[track_caller]
+fn assert_kept(stories: &[(u64, u64)]) {
+    for &(seed, faults) in stories {
+        let mut world = start(seed, false, |_| {});
+        passing_faults(&mut world, Random::new(faults), KINDS_IN_PINNED_STORIES);
+        world.settle();
+        assert_eq!(world.referee.broken, None, "seed {seed}");
+    }
+}
+
+#[test]
+fn no_seed_breaks_a_promise() {
+    let explain = |seed| play(seed, true).timeline.unwrap_or_default();
+    assert_no_seed_fails(EVERYDAY, |seed| play(seed, false).referee.broken, explain);
+}
+
+/// In each, a former dealer has a copy that the ledger knows nothing of when that address is dealt again.
+#[test]
+fn what_a_mute_dead_or_stalled_rival_kept_is_not_dealt() {
+    assert_kept(&[
+        (61602, 0x632c3b95f0dd82fd),
+        (89014, 0xa2dc6d6692fe694e),
+        (92828, 0xef4d2fa81da65927),
+        (105152, 0xe0b3dfb6f68e79b8),
+        (138692, 0xbbcd5c6efe619629),
+        (147329, 0x6a7f33ef0d539229),
+        (175524, 0x2ced139c44433baa),
+        (180996, 0x1f2bdd3603265ab5),
+        (187948, 0xc8b048ae5eff3831),
+    ]);
+}
+
+/// In each, a Service changes while its member is overdue, and the member is back before the next roll call.
+#[test]
+fn a_change_during_a_brief_silence_is_not_forgotten() {
+    assert_kept(&[(200067, 0xa516631cd691329c), (461237, 0x35f11dc384afe13d)]);
+}
+
+#[test]
+fn a_seed_always_gives_the_same_run() {
+    for seed in 0..5 {
+        assert_eq!(play(seed, true).timeline, play(seed, true).timeline);
+    }
+}
