@@ -309,9 +309,9 @@ fn a_leftover_is_adopted_unless_the_service_is_down() {
 fn the_next_instance_announces_at_once() {
     let mut cluster = Cluster::running(true, Store::Answers);
     cluster.tell(0, Event::Stop(Stop::InPlace));
-    let Some(Action::Stopped(Some(inheritance))) = cluster.nodes[0].done.pop() else { panic!("nothing was left") };
+    let Some(Action::Stopped(Some(holder_state))) = cluster.nodes[0].done.pop() else { panic!("nothing was left") };
     cluster.nodes[0].done.clear();
-    cluster.start(0, Start::Inherited(inheritance));
+    cluster.start(0, Start::Inherited(holder_state));
     assert_eq!(cluster.nodes[0].done, [Action::Hold, Action::Announce, Action::Tell(Change::Gained(Gain::Inherited))]);
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{anyhow, bail};
 use futures_util::future::join_all;
 
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::daemon::control::{self, Door, Reply, Request};
 use crate::daemon::parts::ProcessStatus;
 use crate::daemon::status::GroupStatus;
@@ -56,7 +56,7 @@ impl Choice {
                 errors.clear();
             } else if errors.is_empty() && !(all.is_empty() && processes.is_empty()) {
                 let all = if all.is_empty() { "no group" } else { &all };
-                bail!(Mistake::new(format!("there is no group {wanted:?}")).note(format!("This node runs: {all}")));
+                bail!(ConfigError::new(format!("there is no group {wanted:?}")).note(format!("This node runs: {all}")));
             }
             processes.clear();
         }

@@ -25,7 +25,7 @@ use anstyle::AnsiColor;
 use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::driver::group::SetupError;
 
 /// Keeps a virtual IP on exactly one healthy node.
@@ -89,7 +89,7 @@ pub fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     complain("error", AnsiColor::Red, &error);
-    let is_usage = error.is::<Mistake>() || error.downcast_ref().is_some_and(SetupError::is_usage);
+    let is_usage = error.is::<ConfigError>() || error.downcast_ref().is_some_and(SetupError::is_usage);
     ExitCode::from(if is_usage { 2 } else { 1 })
 }
 

@@ -1,7 +1,7 @@
 //! `vipd move`
 
 use super::groups::{Choice, names};
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::daemon::control::Request;
 
 /// Hand the VIP to another node. It can be run on any node
@@ -30,7 +30,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         }
         if found.groups.len() + found.errors.len() > 1 {
             let fix = format!("Say which to move with --group: {}", names(&found.groups));
-            return Err(Mistake::new("this node runs several groups").note(fix).into());
+            return Err(ConfigError::new("this node runs several groups").note(fix).into());
         }
         found.tell(&Request::Move { to: arguments.node }).await
     })

@@ -7,7 +7,7 @@ use anstyle::AnsiColor;
 use anyhow::bail;
 use clap::Arg;
 
-use crate::config::{Group, Layer, Mistake, Sources};
+use crate::config::{ConfigError, Group, Layer, Sources};
 use crate::driver::group::link_settings;
 use crate::openstack::{self, Error, Members, Mode, Pass, Report, State, Wanted};
 
@@ -112,10 +112,10 @@ impl Target {
     }
 }
 
-/// A bare [`Mistake`] gives the exit code of bad settings.
+/// A bare [`ConfigError`] gives the exit code of bad settings.
 fn plain(error: Error) -> anyhow::Error {
     match error {
-        Error::Mistake(mistake) | Error::NotAMember(mistake) => anyhow::Error::new::<Mistake>(mistake),
+        Error::ConfigError(mistake) | Error::NotAMember(mistake) => anyhow::Error::new::<ConfigError>(mistake),
         other => other.into(),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::keys::*;
 use super::values::Values;
-use super::{KubeAccess, Mistake, parse, store};
+use super::{ConfigError, KubeAccess, parse, store};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Balance {
@@ -19,13 +19,13 @@ impl Balance {
     }
 }
 
-pub fn build(values: &Values) -> Result<Option<Balance>, Mistake> {
+pub fn build(values: &Values) -> Result<Option<Balance>, ConfigError> {
     if !values.is_given(&BALANCE) || !values.switch(&BALANCE)? {
         return Ok(None);
     }
     let access = store::kube_access(values)?;
     if !access.control_plane {
-        return Err(Mistake::new(format!("{} is only for a control plane's VIP", values.spelling(&BALANCE)))
+        return Err(ConfigError::new(format!("{} is only for a control plane's VIP", values.spelling(&BALANCE)))
             .note("It spreads connections over the API servers. Add --control-plane, or leave it out."));
     }
     Ok(Some(Balance {

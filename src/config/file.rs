@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::error::{ConfigError, nearest, quoted};
 use super::keys::{self, Key, Scope, Shape};
 use super::layer::{Entry, Layer, Origin};
-use super::mistake::{Mistake, nearest, quoted};
 use super::yaml::{self, Node, Value};
 
 const GROUPS: &str = "groups";
@@ -20,17 +20,18 @@ pub struct File {
 }
 
 impl File {
-    pub fn load(path: &Path) -> Result<Self, Mistake> {
+    pub fn load(path: &Path) -> Result<Self, ConfigError> {
         Self::of(path, &yaml::load(path)?)
     }
 
     /// For text that is in no file. Messages call it `name`.
-    pub fn parse(name: &Path, text: &str) -> Result<Self, Mistake> {
-        let invalid = |(line, why)| Mistake::new(format!("line {line} of {} is not YAML", name.display())).note(why);
+    pub fn parse(name: &Path, text: &str) -> Result<Self, ConfigError> {
+        let invalid =
+            |(line, why)| ConfigError::new(format!("line {line} of {} is not YAML", name.display())).note(why);
         Self::of(name, &yaml::parse(text).map_err(invalid)?)
     }
 
-    fn of(path: &Path, documents: &[Node]) -> Result<Self, Mistake> {
+    fn of(path: &Path, documents: &[Node]) -> Result<Self, ConfigError> {
         let reader = Reader { path: path.into() };
         match documents {
             [] => Ok(Self::default()),
@@ -47,11 +48,11 @@ struct Reader {
 }
 
 impl Reader {
-    fn mistake(&self, node: &Node, what: &str) -> Mistake {
-        Mistake::new(format!("{what} ({}, line {})", self.path.display(), node.line))
+    fn mistake(&self, node: &Node, what: &str) -> ConfigError {
+        ConfigError::new(format!("{what} ({}, line {})", self.path.display(), node.line))
     }
 
-    fn file(&self, document: &Node) -> Result<File, Mistake> {
+    fn file(&self, document: &Node) -> Result<File, ConfigError> {
         let mut file = File::default();
         for (name, node) in self.pairs(document)? {
             match (name.as_str(), &node.value) {
@@ -72,7 +73,7 @@ impl Reader {
         Ok(file)
     }
 
-    fn group(&self, group: &Node) -> Result<Layer, Mistake> {
+    fn group(&self, group: &Node) -> Result<Layer, ConfigError> {
         let entries = self.pairs(group)?.iter().map(|(name, node)| {
             if name == GROUPS || keys::scope(self.key(name, node)?) == Scope::Process {
                 let fix = "It is for the whole daemon. Move it to the top of the file.";
@@ -83,7 +84,7 @@ impl Reader {
         Ok(Layer { entries: entries.collect::<Result<_, _>>()?, ..Layer::default() })
     }
 
-    fn pairs<'a>(&self, node: &'a Node) -> Result<&'a [(String, Node)], Mistake> {
+    fn pairs<'a>(&self, node: &'a Node) -> Result<&'a [(String, Node)], ConfigError> {
         match &node.value {
             Value::Map(pairs) => Ok(pairs),
             _ => Err(self
@@ -92,7 +93,7 @@ impl Reader {
         }
     }
 
-    fn key(&self, name: &str, node: &Node) -> Result<&'static Key, Mistake> {
+    fn key(&self, name: &str, node: &Node) -> Result<&'static Key, ConfigError> {
         match keys::all().find(|key| key.name == name) {
             Some(key) if *key == keys::CONFIG => {
                 Err(self.mistake(node, "one file cannot name another").note("Remove the key `config`."))
@@ -108,7 +109,7 @@ impl Reader {
         }
     }
 
-    fn entry(&self, key: &'static Key, node: &Node) -> Result<Entry, Mistake> {
+    fn entry(&self, key: &'static Key, node: &Node) -> Result<Entry, ConfigError> {
         let takes_several = matches!(key.shape, Shape::List | Shape::Files);
         let nodes = match &node.value {
             Value::List(nodes) if takes_several => nodes.as_slice(),
@@ -140,7 +141,7 @@ impl Reader {
     }
 
     /// Adds the node's pools. It spells `team-a: [192.0.2.16/28]` as the flag would: `team-a=192.0.2.16/28`.
-    fn add_pools(&self, node: &Node, prefix: &str, pools: &mut Vec<String>) -> Result<(), Mistake> {
+    fn add_pools(&self, node: &Node, prefix: &str, pools: &mut Vec<String>) -> Result<(), ConfigError> {
         match &node.value {
             Value::Null => Ok(()),
             Value::Text(text) => {

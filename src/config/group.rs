@@ -7,13 +7,13 @@ use super::keys::*;
 use super::names::{Family, Name};
 use super::parse::{self, DAY};
 use super::values::Values;
-use super::{Check, CheckTarget, Group, Hook, KubeAccess, Mistake, Store, balance, openstack, routed, store};
+use super::{Check, CheckTarget, ConfigError, Group, Hook, KubeAccess, Store, balance, openstack, routed, store};
 use crate::election::{self, MAX_PEERS, MAX_VIPS, Require};
 use crate::wire::datagram::HEARTBEATS;
 
 const SHORTEST: Duration = Duration::from_millis(10);
 
-pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>) -> Result<Group, Mistake> {
+pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>) -> Result<Group, ConfigError> {
     let vips = vips(values, names)?;
     let name = values.get_or(&NAME, Some(&vips[0].to_string()), parse::word(63))?;
     let mut store = store::build(values, vips[0], warnings)?;
@@ -60,7 +60,7 @@ fn sorted(mut addresses: Vec<IpAddr>) -> Vec<IpAddr> {
     addresses
 }
 
-fn vips(values: &Values, names: &mut Vec<Name>) -> Result<Vec<IpAddr>, Mistake> {
+fn vips(values: &Values, names: &mut Vec<Name>) -> Result<Vec<IpAddr>, ConfigError> {
     let has_name = values.list(&VIP, |text| Ok(Name::is_one(text)))?.contains(&true);
     let family = if has_name { values.get(&DNS_FAMILY, parse::choice(&Family::CHOICES))? } else { Family::Any };
     let items = values.list(&VIP, |text| match Name::is_one(text) {
@@ -71,15 +71,15 @@ fn vips(values: &Values, names: &mut Vec<Name>) -> Result<Vec<IpAddr>, Mistake> 
     names.extend(looked_up.into_iter().flatten());
     let vips = sorted(addresses.concat());
     match vips.len() {
-        0 => Err(Mistake::new("no VIP is given")
+        0 => Err(ConfigError::new("no VIP is given")
             .note("Name the address to keep: --vip 192.0.2.10, VIPD_VIP, or `vip:` in the file of --config.")),
         1..=MAX_VIPS => Ok(vips),
-        count => Err(Mistake::new(format!("{} has {count} addresses", values.spelling(&VIP)))
+        count => Err(ConfigError::new(format!("{} has {count} addresses", values.spelling(&VIP)))
             .note(format!("A group has at most {MAX_VIPS}. Split them into several `groups:` in a file."))),
     }
 }
 
-fn peers(values: &Values, vips: &[IpAddr]) -> Result<Vec<IpAddr>, Mistake> {
+fn peers(values: &Values, vips: &[IpAddr]) -> Result<Vec<IpAddr>, ConfigError> {
     let lead = vips[0];
     let peers = sorted(values.list(&PEERS, |text| match parse::unicast(text)? {
         peer if vips.contains(&peer) => Err("That is the VIP. List the nodes' own addresses.".into()),
@@ -90,7 +90,7 @@ fn peers(values: &Values, vips: &[IpAddr]) -> Result<Vec<IpAddr>, Mistake> {
         peer => Ok(peer),
     })?);
     if peers.len() > MAX_PEERS {
-        return Err(Mistake::new(format!("{} has {} addresses", values.spelling(&PEERS), peers.len()))
+        return Err(ConfigError::new(format!("{} has {} addresses", values.spelling(&PEERS), peers.len()))
             .note(format!("The most is {MAX_PEERS}. List only the nodes that may hold the VIP.")));
     }
     Ok(peers)
@@ -101,17 +101,17 @@ fn require(
     store: Option<&Store>,
     peers: &[IpAddr],
     warnings: &mut Vec<String>,
-) -> Result<Option<Require>, Mistake> {
+) -> Result<Option<Require>, ConfigError> {
     let require =
         values.optional(&REQUIRE, parse::choice(&[("lease", Require::Lease), ("quorum", Require::Quorum)]))?;
     let spelling = values.spelling(&REQUIRE);
     match require {
         Some(Require::Lease) if store.is_none() => {
-            return Err(Mistake::new(format!("{spelling} is lease, but there is no store to hold one"))
+            return Err(ConfigError::new(format!("{spelling} is lease, but there is no store to hold one"))
                 .note("Add --control-plane, --kubeconfig or --etcd. With no store, use --require quorum."));
         }
         Some(Require::Quorum) if peers.len() < 3 => {
-            return Err(Mistake::new(format!("{spelling} is quorum, which needs three or more peers"))
+            return Err(ConfigError::new(format!("{spelling} is quorum, which needs three or more peers"))
                 .note(format!("--peers has {}, so no majority would outlive the loss of one node.", peers.len()))
                 .note("List every node, this one too: --peers 192.0.2.1,192.0.2.2,192.0.2.3"));
         }
@@ -130,7 +130,7 @@ fn require(
     Ok(require)
 }
 
-fn check(values: &Values, vips: &[IpAddr], names: &[Name]) -> Result<Option<Check>, Mistake> {
+fn check(values: &Values, vips: &[IpAddr], names: &[Name]) -> Result<Option<Check>, ConfigError> {
     let mut target = match values.optional(&CHECK, |text| check_target(text, values))? {
         // A routed VIP answers only once some node's check has passed, so no check may wait for it.
         Some(Some(CheckTarget::ApiServer(access))) if server_is_a_vip(&access, vips, names) => {
@@ -184,7 +184,7 @@ fn check_target(text: &str, values: &Values) -> Result<Option<CheckTarget>, Stri
     }))
 }
 
-fn hook(values: &Values) -> Result<Option<Hook>, Mistake> {
+fn hook(values: &Values) -> Result<Option<Hook>, ConfigError> {
     let Some(command) = values.optional(&ON_CHANGE, parse::command)? else { return Ok(None) };
     let timeout = values.get(&ON_CHANGE_TIMEOUT, parse::duration(SHORTEST..=Duration::from_secs(3600)))?;
     Ok(Some(Hook { command, timeout }))

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::file::File;
 use super::keys::*;
 use super::launch::stand_in_for_files;
-use super::{Mistake, Sources};
+use super::{ConfigError, Sources};
 
 /// Their files may be in the daemon's container alone, and matter only to the daemon.
 static PRIVATE: [&Key; 8] = [
@@ -26,7 +26,7 @@ impl Sources {
     }
 
     /// Puts a daemon's [`description`](super::Loaded::description) in the place of the file.
-    pub fn over_daemon(&self, description: &str) -> Result<Self, Mistake> {
+    pub fn over_daemon(&self, description: &str) -> Result<Self, ConfigError> {
         let mut file = File::parse(Path::new("the daemon's settings"), description)
             .map_err(|mistake| mistake.note("Run the `vipd doctor` of the daemon's version."))?;
         let entries = file.groups.iter_mut().chain([&mut file.top]).flat_map(|layer| &mut layer.entries);

@@ -2,16 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use super::error::quoted;
 use super::file::File;
 use super::keys::{
     self, BGP_PEER, CONFIG, CONTROL_PLANE, KUBECONFIG, Key, LOCAL_PROXY, NODE_NAME, SERVICES, Shape, VIP,
 };
 use super::layer::{Entry, Origin};
 use super::local_proxy::{KUBELET_CERTIFICATE, KUBELET_CONF};
-use super::mistake::quoted;
 use super::{
-    CheckTarget, CloudAccess, KubeAccess, LeaseName, Loaded, LocalProxy, Mistake, Services, Settings, Sources, Store,
-    parse,
+    CheckTarget, CloudAccess, ConfigError, KubeAccess, LeaseName, Loaded, LocalProxy, Services, Settings, Sources,
+    Store, parse,
 };
 
 /// For a file that only the nodes have. Its 36 characters will do as a key or a password.
@@ -32,11 +32,11 @@ pub struct Launch {
 
 impl Launch {
     /// Of the files that the settings name, only that of `--config` and those named in it must be on this machine.
-    pub fn new(sources: &Sources) -> Result<Self, Mistake> {
+    pub fn new(sources: &Sources) -> Result<Self, ConfigError> {
         let given: Vec<&Entry> = keys::all().filter_map(|key| sources.given(key)).collect();
         for entry in &given {
             if let Some(path) = paths(entry).find(|path| path.is_relative()) {
-                return Err(Mistake::new(format!("{entry} cannot be {}", quoted(&path.to_string_lossy())))
+                return Err(ConfigError::new(format!("{entry} cannot be {}", quoted(&path.to_string_lossy())))
                     .note("A manifest has no working directory. Give the file's whole path on the nodes."));
             }
         }
@@ -58,7 +58,7 @@ impl Launch {
     }
 
     /// For what does not depend on the VIP, which may then be left out.
-    pub fn with_any_vip(sources: &Sources) -> Result<Self, Mistake> {
+    pub fn with_any_vip(sources: &Sources) -> Result<Self, ConfigError> {
         let mut sources = sources.clone();
         if [&VIP, &CONFIG, &LOCAL_PROXY, &SERVICES].iter().all(|key| sources.given(key).is_none()) {
             sources.flags.entries.push(Entry::new(&VIP, [STAND_IN_VIP], Origin::Default));

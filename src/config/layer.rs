@@ -8,8 +8,8 @@ use std::sync::Arc;
 use clap::{Arg, ArgAction, ArgMatches};
 
 use super::Secret;
+use super::error::{ConfigError, nearest};
 use super::keys::{self, Key, Scope, Shape};
-use super::mistake::{Mistake, nearest};
 
 /// Every group has its own copy of what it inherits, so these limit the memory that a file can need.
 const MAX_GROUP_ITEMS: usize = 256;
@@ -55,12 +55,12 @@ impl Entry {
     }
 
     /// Refuses a setting of a group that is far larger than any real one.
-    pub fn check_size(&self) -> Result<(), Mistake> {
+    pub fn check_size(&self) -> Result<(), ConfigError> {
         let (items, bytes) = (self.items.len(), self.items.iter().map(String::len).sum::<usize>());
         match keys::scope(self.key) {
-            Scope::Group if items > MAX_GROUP_ITEMS => Err(Mistake::new(format!("{self} has {items} values"))
+            Scope::Group if items > MAX_GROUP_ITEMS => Err(ConfigError::new(format!("{self} has {items} values"))
                 .note(format!("A setting of a group has at most {MAX_GROUP_ITEMS}. Is it the right text?"))),
-            Scope::Group if bytes > MAX_GROUP_BYTES => Err(Mistake::new(format!("{self} has {bytes} bytes"))
+            Scope::Group if bytes > MAX_GROUP_BYTES => Err(ConfigError::new(format!("{self} has {bytes} bytes"))
                 .note(format!("A setting of a group has at most {MAX_GROUP_BYTES}. Put a long command in a script."))),
             Scope::Group | Scope::Process => Ok(()),
         }
@@ -106,7 +106,7 @@ impl Layer {
     pub(super) fn from_variables(
         variables: impl IntoIterator<Item = (OsString, OsString)>,
         warnings: &mut Vec<String>,
-    ) -> Result<Self, Mistake> {
+    ) -> Result<Self, ConfigError> {
         let mut layer = Self::default();
         for (name, value) in variables {
             let name = name.to_string_lossy();
@@ -120,7 +120,7 @@ impl Layer {
                 warnings.push(format!("{name} is not a setting, and is ignored.{hint}"));
                 continue;
             };
-            let value = value.to_str().ok_or_else(|| Mistake::new(format!("{name} is not UTF-8 text")))?;
+            let value = value.to_str().ok_or_else(|| ConfigError::new(format!("{name} is not UTF-8 text")))?;
             let entry = Entry::new(key, [value], Origin::Variable);
             if !entry.items.is_empty() {
                 layer.entries.push(entry);

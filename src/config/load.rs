@@ -11,8 +11,8 @@ use super::kube_vip::{Invocation, translate};
 use super::layer::{Entry, Layer, Origin};
 use super::values::Values;
 use super::{
-    Etcd, Group, KubeAccess, Log, LogFormat, Mistake, Name, Settings, Store, group, local_proxy, parse, read, routed,
-    services, store,
+    ConfigError, Etcd, Group, KubeAccess, Log, LogFormat, Name, Settings, Store, group, local_proxy, parse, read,
+    routed, services, store,
 };
 
 /// The flags and variables, which are fixed for the life of the process. Files are read anew by each `load`.
@@ -38,7 +38,7 @@ pub struct Loaded {
 }
 
 impl Sources {
-    pub fn new(flags: Layer, variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Self, Mistake> {
+    pub fn new(flags: Layer, variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Self, ConfigError> {
         let mut warnings = Vec::new();
         let variables = Layer::from_variables(variables, &mut warnings)?;
         Ok(Self { flags, variables, default_file: File::default(), kube_vip: None, warnings })
@@ -48,12 +48,12 @@ impl Sources {
     pub fn of_kube_vip(
         invocation: Invocation,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
-    ) -> Result<Self, Mistake> {
+    ) -> Result<Self, ConfigError> {
         Ok(Self { kube_vip: Some(invocation), ..Self::new(Layer::default(), variables)? })
     }
 
     /// How to reach the API, and the Node to ask for, if kube-vip's settings leave the BGP sessions to its annotations.
-    pub fn annotated_node(&self) -> Result<Option<(KubeAccess, String)>, Mistake> {
+    pub fn annotated_node(&self) -> Result<Option<(KubeAccess, String)>, ConfigError> {
         let translation = self.kube_vip.as_ref().map(translate).transpose()?;
         let Some(translation) = translation.filter(|translation| translation.awaits_annotations) else {
             return Ok(None);
@@ -63,7 +63,7 @@ impl Sources {
     }
 
     /// The error says which of the annotations is missing or wrong.
-    pub fn annotate(&mut self, annotations: BTreeMap<String, String>) -> Result<(), Mistake> {
+    pub fn annotate(&mut self, annotations: BTreeMap<String, String>) -> Result<(), ConfigError> {
         let Some(invocation) = &mut self.kube_vip else { return Ok(()) };
         invocation.annotations = Some(annotations);
         translate(invocation).map(drop)
@@ -76,7 +76,7 @@ impl Sources {
     }
 
     /// For `vipd openstack`. Unless the settings turn `openstack` on for some groups, it is on for all.
-    pub fn load_for_openstack(mut self) -> Result<Loaded, Mistake> {
+    pub fn load_for_openstack(mut self) -> Result<Loaded, ConfigError> {
         let loaded = self.load()?;
         if loaded.settings.groups.iter().any(|group| group.openstack.is_some()) {
             return Ok(loaded);
@@ -86,7 +86,7 @@ impl Sources {
     }
 
     /// Reads files and looks up names, so it may block. It changes nothing.
-    pub fn load(&self) -> Result<Loaded, Mistake> {
+    pub fn load(&self) -> Result<Loaded, ConfigError> {
         let (mut warnings, mut names) = (self.warnings.clone(), Vec::new());
         let translated = self.kube_vip.as_ref().map(translate).transpose()?.map(|translation| {
             warnings.extend(translation.warnings);
@@ -123,15 +123,15 @@ impl Sources {
 }
 
 /// Whether a part of the process is asked for that needs no VIP.
-fn runs_without_a_group(values: &Values) -> Result<bool, Mistake> {
+fn runs_without_a_group(values: &Values) -> Result<bool, ConfigError> {
     Ok(values.is_given(&LOCAL_PROXY) || values.switch(&SERVICES)?)
 }
 
-fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> Result<Settings, Mistake> {
+fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> Result<Settings, ConfigError> {
     let host_name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
     let key_count = values.list(&KEY_FILE, parse::path)?.len();
     if key_count > 2 {
-        return Err(Mistake::new(format!("{} names {key_count} keys", values.spelling(&KEY_FILE)))
+        return Err(ConfigError::new(format!("{} names {key_count} keys", values.spelling(&KEY_FILE)))
             .note("Give one, or two during a rotation: the first signs, and both are accepted."));
     }
     let keys = values.list(&KEY_FILE, |path| read::key(path.as_ref()))?;
@@ -166,9 +166,9 @@ fn groups(
     scopes: &[Values],
     warnings: &mut Vec<String>,
     names: &mut Vec<Name>,
-) -> Result<Vec<Group>, Mistake> {
+) -> Result<Vec<Group>, ConfigError> {
     if let Some(key) = [&VIP, &NAME].into_iter().find(|key| top.is_given(key)) {
-        return Err(Mistake::new(format!("{} is given beside `groups:`", top.spelling(key)))
+        return Err(ConfigError::new(format!("{} is given beside `groups:`", top.spelling(key)))
             .note("Each group has its own. Move it into an entry of `groups:`."));
     }
     let mut groups = Vec::new();
@@ -177,7 +177,7 @@ fn groups(
         let group = group::build(values, warnings, names).map_err(|mistake| mistake.in_group(&number.to_string()))?;
         for (claim, fix) in claims(&group) {
             if let Some(first) = owners.insert(claim.clone(), number) {
-                return Err(Mistake::new(format!("groups {first} and {number} both have {claim}")).note(fix));
+                return Err(ConfigError::new(format!("groups {first} and {number} both have {claim}")).note(fix));
             }
         }
         groups.push(group);

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::keys::*;
 use super::values::Values;
-use super::{Group, KubeAccess, Mistake, Name, parse, store};
+use super::{ConfigError, Group, KubeAccess, Name, parse, store};
 
 /// The one credential that every kubeadm node has.
 pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
@@ -38,7 +38,7 @@ impl fmt::Display for Seed {
     }
 }
 
-pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> Result<Option<LocalProxy>, Mistake> {
+pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> Result<Option<LocalProxy>, ConfigError> {
     let Some(address) = values.optional(&LOCAL_PROXY, address)? else { return Ok(None) };
     let spelling = values.spelling(&LOCAL_PROXY);
     let mut access = store::kube_access(values)?;
@@ -46,7 +46,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         access.kubeconfigs.push(KUBELET_CONF.into());
     }
     if access.control_plane && address.port() == access.port {
-        return Err(Mistake::new(format!("{spelling} has port {}, which the API server needs", access.port))
+        return Err(ConfigError::new(format!("{spelling} has port {}, which the API server needs", access.port))
             .note("Choose another, such as 127.0.0.1:7445."));
     }
     if !address.ip().is_loopback() {
@@ -61,7 +61,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         seed => Ok(seed),
     })?;
     if seeds.len() > MAX_SEEDS {
-        return Err(Mistake::new(format!("{} has {} seeds", values.spelling(&LOCAL_PROXY_SEED), seeds.len()))
+        return Err(ConfigError::new(format!("{} has {} seeds", values.spelling(&LOCAL_PROXY_SEED), seeds.len()))
             .note(format!("The most is {MAX_SEEDS}. One that answers is enough to find the other servers.")));
     }
     if let (true, [group]) = (access.control_plane, groups) {

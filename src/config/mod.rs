@@ -1,11 +1,12 @@
 //! Typed, validated settings.
 //!
 //! [`keys`] defines each setting once. Flags, variables and the file each become a [`Layer`] of text, and
-//! [`Sources::load`] looks through the layers to build [`Settings`], or to name a [`Mistake`].
+//! [`Sources::load`] looks through the layers to build [`Settings`], or to name a [`ConfigError`].
 
 mod balance;
 #[cfg(test)]
 mod docs;
+mod error;
 mod file;
 mod group;
 mod in_effect;
@@ -15,7 +16,6 @@ mod launch;
 mod layer;
 mod load;
 mod local_proxy;
-mod mistake;
 mod names;
 mod openstack;
 pub mod parse;
@@ -30,11 +30,11 @@ mod values;
 pub mod yaml;
 
 pub use balance::Balance;
+pub use error::{ConfigError, quoted};
 pub use launch::Launch;
 pub use layer::Layer;
 pub use load::{Loaded, Sources};
 pub use local_proxy::{KUBELET_CONF, LocalProxy, Seed};
-pub use mistake::{Mistake, quoted};
 pub use names::Name;
 pub use openstack::{CloudAccess, FloatingSource, OpenStack};
 pub use routed::{AddressRules, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, RouteKind, RouteTable, Routed};

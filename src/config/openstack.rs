@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Mistake;
+use super::ConfigError;
 use super::keys::*;
 use super::parse::{self, DAY};
 use super::values::Values;
@@ -34,12 +34,12 @@ pub enum FloatingSource {
     Network(String),
 }
 
-pub(super) fn build(values: &Values, vips: &[IpAddr], is_routed: bool) -> Result<Option<OpenStack>, Mistake> {
+pub(super) fn build(values: &Values, vips: &[IpAddr], is_routed: bool) -> Result<Option<OpenStack>, ConfigError> {
     if !values.switch(&OPENSTACK)? {
         return Ok(None);
     }
     if is_routed {
-        return Err(Mistake::new(format!("{} is for a VIP on the nodes' own subnet", values.spelling(&OPENSTACK)))
+        return Err(ConfigError::new(format!("{} is for a VIP on the nodes' own subnet", values.spelling(&OPENSTACK)))
             .note("It does not go with BGP or a routing table. Add such a VIP's pairs with `openstack port set`."));
     }
     let text = |text: &str| Ok(text.to_owned());

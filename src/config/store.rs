@@ -8,12 +8,12 @@ use humantime::format_duration;
 use super::keys::*;
 use super::parse::{self, DAY};
 use super::values::Values;
-use super::{Etcd, KubeAccess, Mistake, Store, read};
+use super::{ConfigError, Etcd, KubeAccess, Store, read};
 use crate::election::LeaseTimes;
 
 pub const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 
-pub fn build(values: &Values, lead: IpAddr, warnings: &mut Vec<String>) -> Result<Option<Store>, Mistake> {
+pub fn build(values: &Values, lead: IpAddr, warnings: &mut Vec<String>) -> Result<Option<Store>, ConfigError> {
     let control_plane = values.switch(&CONTROL_PLANE)?;
     if values.is_given(&ETCD) {
         return etcd(values, lead, control_plane).map(|etcd| Some(Store::Etcd(etcd)));
@@ -38,7 +38,7 @@ pub fn build(values: &Values, lead: IpAddr, warnings: &mut Vec<String>) -> Resul
 }
 
 /// A kubeconfig that is not there yet is no mistake: kubeadm writes it later.
-pub fn kube_access(values: &Values) -> Result<KubeAccess, Mistake> {
+pub fn kube_access(values: &Values) -> Result<KubeAccess, ConfigError> {
     let control_plane = values.switch(&CONTROL_PLANE)?;
     Ok(KubeAccess {
         kubeconfigs: values.list_or(&KUBECONFIG, control_plane.then_some(ADMIN_CONF), parse::path)?,
@@ -51,7 +51,7 @@ pub fn kube_access(values: &Values) -> Result<KubeAccess, Mistake> {
     })
 }
 
-pub fn lease_times(values: &Values) -> Result<LeaseTimes, Mistake> {
+pub fn lease_times(values: &Values) -> Result<LeaseTimes, ConfigError> {
     let timer = || parse::duration(Duration::from_millis(100)..=DAY);
     let times = LeaseTimes {
         duration: values.get(&LEASE_DURATION, |text| match timer()(text)? {
@@ -65,21 +65,21 @@ pub fn lease_times(values: &Values) -> Result<LeaseTimes, Mistake> {
         return Ok(times);
     }
     let [duration, deadline, every] = [times.duration, times.renew_deadline, times.renew_every].map(format_duration);
-    Err(Mistake::new(format!(
+    Err(ConfigError::new(format!(
         "the Lease's timers do not fit: duration {duration}, renew deadline {deadline}, renew interval {every}"
     ))
     .note("The duration must exceed the renew deadline, and that must exceed 1.2 renew intervals.")
     .note("For example: --lease-duration 5s --lease-renew-deadline 3s --lease-renew-interval 1s"))
 }
 
-fn etcd(values: &Values, lead: IpAddr, control_plane: bool) -> Result<Etcd, Mistake> {
+fn etcd(values: &Values, lead: IpAddr, control_plane: bool) -> Result<Etcd, ConfigError> {
     if !cfg!(feature = "etcd") {
-        return Err(Mistake::new(format!("{} needs a vipd built with etcd support", values.spelling(&ETCD)))
+        return Err(ConfigError::new(format!("{} needs a vipd built with etcd support", values.spelling(&ETCD)))
             .note("Install protoc (on Debian: apt install protobuf-compiler libprotobuf-dev).")
             .note("Then, in vipd's source: cargo install --locked --path . --features etcd"));
     }
     if values.is_given(&LEASE) {
-        return Err(Mistake::new(format!(
+        return Err(ConfigError::new(format!(
             "{} and {} name two stores",
             values.spelling(&ETCD),
             values.spelling(&LEASE)
@@ -92,7 +92,7 @@ fn etcd(values: &Values, lead: IpAddr, control_plane: bool) -> Result<Etcd, Mist
     let has_tls_files = ca_file.is_some() || identity.is_some();
     let endpoints = values.list(&ETCD, |text| endpoint(text, has_tls_files))?;
     if endpoints.iter().any(|url| url.starts_with("https:") != endpoints[0].starts_with("https:")) {
-        return Err(Mistake::new(format!("{} mixes http and https", values.spelling(&ETCD)))
+        return Err(ConfigError::new(format!("{} mixes http and https", values.spelling(&ETCD)))
             .note("Give every member the same scheme."));
     }
     let default = if control_plane { "kube-system-plndr-cp-lock".to_owned() } else { format!("vipd/{lead}") };
@@ -127,13 +127,13 @@ fn both<A, B>(
     values: &Values,
     first: (&'static Key, impl Fn(&str) -> Result<A, String>),
     second: (&'static Key, impl Fn(&str) -> Result<B, String>),
-) -> Result<Option<(A, B)>, Mistake> {
+) -> Result<Option<(A, B)>, ConfigError> {
     let (given, missing) = match (values.optional(first.0, first.1)?, values.optional(second.0, second.1)?) {
         (Some(a), Some(b)) => return Ok(Some((a, b))),
         (None, None) => return Ok(None),
         (Some(_), None) => (first.0, second.0),
         (None, Some(_)) => (second.0, first.0),
     };
-    Err(Mistake::new(format!("{} is given without --{}", values.spelling(given), missing.name))
+    Err(ConfigError::new(format!("{} is given without --{}", values.spelling(given), missing.name))
         .note(format!("Add --{} {}, or remove it.", missing.name, missing.placeholder)))
 }

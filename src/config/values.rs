@@ -5,9 +5,9 @@
 use std::cell::RefCell;
 use std::fmt::Write;
 
+use super::error::{ConfigError, quoted};
 use super::keys::{self, Key, Shape};
 use super::layer::{Entry, Layer, Origin};
-use super::mistake::{Mistake, quoted};
 use super::{Secret, parse, read};
 
 pub struct Values<'a> {
@@ -40,7 +40,7 @@ impl<'a> Values<'a> {
         key: &'static Key,
         default: Option<&str>,
         parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<Vec<T>, Mistake> {
+    ) -> Result<Vec<T>, ConfigError> {
         let entry = self.given(key).cloned().unwrap_or_else(|| Entry::new(key, default, Origin::Default));
         entry.check_size()?;
         let parse_item = |(index, item): (usize, &String)| {
@@ -51,7 +51,7 @@ impl<'a> Values<'a> {
                     Some(end) => (entry.items[..=end].join(","), parse(&entry.items[end]).err().unwrap_or(why)),
                     None => (item.clone(), why),
                 };
-                Mistake::new(format!("{entry} cannot be {}", quoted(&shown))).note(why)
+                ConfigError::new(format!("{entry} cannot be {}", quoted(&shown))).note(why)
             })
         };
         let parsed = entry.items.iter().enumerate().map(parse_item).collect();
@@ -59,7 +59,7 @@ impl<'a> Values<'a> {
         parsed
     }
 
-    pub fn list<T>(&self, key: &'static Key, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, Mistake> {
+    pub fn list<T>(&self, key: &'static Key, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, ConfigError> {
         self.list_or(key, key.default, parse)
     }
 
@@ -67,7 +67,7 @@ impl<'a> Values<'a> {
         &self,
         key: &'static Key,
         parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<Option<T>, Mistake> {
+    ) -> Result<Option<T>, ConfigError> {
         Ok(self.list(key, parse)?.pop())
     }
 
@@ -76,18 +76,19 @@ impl<'a> Values<'a> {
         key: &'static Key,
         default: Option<&str>,
         parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<T, Mistake> {
+    ) -> Result<T, ConfigError> {
         self.list_or(key, default, parse)?.pop().ok_or_else(|| {
-            Mistake::new(format!("--{} is missing", key.name)).note(format!("Add --{} {}", key.name, key.placeholder))
+            ConfigError::new(format!("--{} is missing", key.name))
+                .note(format!("Add --{} {}", key.name, key.placeholder))
         })
     }
 
     /// A setting that has a default, or must be given.
-    pub fn get<T>(&self, key: &'static Key, parse: impl Fn(&str) -> Result<T, String>) -> Result<T, Mistake> {
+    pub fn get<T>(&self, key: &'static Key, parse: impl Fn(&str) -> Result<T, String>) -> Result<T, ConfigError> {
         self.get_or(key, key.default, parse)
     }
 
-    pub fn switch(&self, key: &'static Key) -> Result<bool, Mistake> {
+    pub fn switch(&self, key: &'static Key) -> Result<bool, ConfigError> {
         Ok(self.optional(key, parse::boolean)?.unwrap_or(false))
     }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
-use super::mistake::{Mistake, quoted};
+use super::error::{ConfigError, quoted};
 use super::read;
 
 const MAX_DEPTH: usize = 32;
@@ -68,10 +68,10 @@ impl Node {
 }
 
 /// The documents of a file, without the empty ones.
-pub fn load(path: &Path) -> Result<Vec<Node>, Mistake> {
-    let text = read::text(path).map_err(|why| Mistake::new(format!("cannot read {}", path.display())).note(why))?;
+pub fn load(path: &Path) -> Result<Vec<Node>, ConfigError> {
+    let text = read::text(path).map_err(|why| ConfigError::new(format!("cannot read {}", path.display())).note(why))?;
     parse(&text).map_err(|(line, why)| {
-        let mistake = Mistake::new(format!("{} is not valid YAML at line {line}", path.display())).note(why);
+        let mistake = ConfigError::new(format!("{} is not valid YAML at line {line}", path.display())).note(why);
         let typed = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
         if typed.trim_start_matches(' ').starts_with('\t') {
             mistake.note("Indent with spaces, not tabs.")

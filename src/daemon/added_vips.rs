@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use super::running::Running;
 use crate::base::Mac;
-use crate::config::{Group, Mistake};
+use crate::config::{ConfigError, Group};
 use crate::driver::agreement;
 use crate::driver::group::link_settings;
 use crate::election::{Node, PeerView, Role};
@@ -17,7 +17,7 @@ use crate::net::{Inquiry, Inspection};
 const MAX_ANSWERERS: usize = 4;
 
 /// Probes for each VIP of `new` that no running group has, if `new` replaces a running group.
-pub async fn refuse_if_in_use(new: &Group, running: &[Running]) -> Result<(), Mistake> {
+pub async fn refuse_if_in_use(new: &Group, running: &[Running]) -> Result<(), ConfigError> {
     let has = |group: &Running, vip: &IpAddr| group.settings.election.vips.contains(vip);
     let vips = &new.election.vips;
     let replaced = running.iter().find(|group| vips.iter().any(|vip| has(group, vip)));
@@ -40,8 +40,8 @@ pub async fn refuse_if_in_use(new: &Group, running: &[Running]) -> Result<(), Mi
         let is_peers_own = peers.iter().any(|PeerView { node, .. }| node.address == vip);
         let expected = holder.map(|holder| holder.mac).filter(|_| !is_peers_own);
         let user = find_user(new, vip, expected).await;
-        if let Some(mac) = user.map_err(|error| Mistake::new(format!("cannot probe for {vip}: {error}")))? {
-            return Err(Mistake::new(format!("{vip} is in use by another host, {mac}"))
+        if let Some(mac) = user.map_err(|error| ConfigError::new(format!("cannot probe for {vip}: {error}")))? {
+            return Err(ConfigError::new(format!("{vip} is in use by another host, {mac}"))
                 .note("Check the address for a typo, or free it and reload again.")
                 .note(format!("If that host answers by proxy ARP, add its MAC to ignore-mac: {mac}")));
         }

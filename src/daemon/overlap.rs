@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use super::Task;
 use super::control::{self, SocketName};
-use crate::config::{Group, Mistake};
+use crate::config::{ConfigError, Group};
 
 /// Shows other processes a group's VIPs besides its lead.
 #[derive(Default)]
@@ -44,14 +44,16 @@ async fn keep(name: SocketName, mut listener: Option<UnixListener>) {
 }
 
 /// Fails if another vipd acts for one of the group's VIPs under another lead. `own` are this process's leads.
-pub async fn refuse(group: &Group, own: &[IpAddr]) -> Result<(), Mistake> {
+pub async fn refuse(group: &Group, own: &[IpAddr]) -> Result<(), ConfigError> {
     let vips = &group.election.vips;
     for name @ SocketName { lead, vip } in control::socket_names().unwrap_or_default() {
         // Any user can take such a name, and only one who could be a vipd is believed.
         if lead != vips[0] && !own.contains(&lead) && vips.contains(&vip) && control::connect(name).await.is_ok() {
-            return Err(Mistake::new(format!("another vipd on this node already keeps {vip}, in a different group"))
-                .note(format!("See it with: vipd status --group {lead}"))
-                .note("Stop that one first, or give both the same VIPs, and this one will wait as its spare."));
+            return Err(ConfigError::new(format!(
+                "another vipd on this node already keeps {vip}, in a different group"
+            ))
+            .note(format!("See it with: vipd status --group {lead}"))
+            .note("Stop that one first, or give both the same VIPs, and this one will wait as its spare."));
         }
     }
     Ok(())

@@ -19,7 +19,7 @@ use super::running::Running;
 use super::spare::Spare;
 use crate::base::logging::{about, one_line};
 use crate::config::Group;
-use crate::driver::group::{self, Handover, Parting, SetupError, Shared};
+use crate::driver::group::{self, Handover, SetupError, Shared, StopReason};
 
 /// How long a group that was taken back from a spare runs, to meet a successor, before it stops.
 const TIME_TO_MEET_PEERS: Duration = Duration::from_millis(700);
@@ -63,7 +63,7 @@ impl Seat {
     ) -> Result<Self, SetupError> {
         let marks = Marks::set(&settings);
         // An heir's VIPs were its predecessor's a moment ago, and the peers are waiting for its heartbeat.
-        if handover.inheritance.is_none() {
+        if handover.holder_state.is_none() {
             overlap::refuse(&settings, &[]).await?;
         }
         let mut balancer = None;
@@ -86,8 +86,8 @@ impl Seat {
         self.running().settings.election.vips[0]
     }
 
-    pub async fn stop(&self, parting: Parting) -> Handover {
-        self.running().handle.stop(parting).await
+    pub async fn stop(&self, stop_reason: StopReason) -> Handover {
+        self.running().handle.stop(stop_reason).await
     }
 
     /// Runs the group again after [`Seat::stop`].
@@ -113,7 +113,7 @@ impl Seat {
     }
 
     /// After a stop in place, passes the group to the spare. If that fails, passes the VIP to another node.
-    pub async fn bequeath(&mut self, mut heir: Spare, handover: Handover, host: &Host, parting: Parting) {
+    pub async fn bequeath(&mut self, mut heir: Spare, handover: Handover, host: &Host, stop_reason: StopReason) {
         let settings = self.running().settings;
         self.close().await;
         if heir.hand_over(handover).await {
@@ -123,12 +123,12 @@ impl Seat {
             return warn!(parent: &about(&settings.name), "the spare took the group, but has not said that it acts");
         };
         warn!(parent: &about(&settings.name), "the spare did not take over");
-        if handover.inheritance.is_some() {
+        if handover.holder_state.is_some() {
             match self.restart(settings.clone(), host, handover).await {
                 Ok(()) => sleep(TIME_TO_MEET_PEERS).await,
                 Err(why) => error!(parent: &about(&settings.name), "the VIP is left to expire: {}", one_line(why)),
             }
-            self.stop(parting).await;
+            self.stop(stop_reason).await;
         }
     }
 

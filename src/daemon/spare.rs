@@ -25,7 +25,7 @@ use super::status::Instance;
 use crate::base::BootTime;
 use crate::base::logging::{about, one_line};
 use crate::driver::group::Handover;
-use crate::election::Inheritance;
+use crate::election::HolderState;
 use crate::net::sys::boot_time;
 
 const ANSWER_DEADLINE: Duration = Duration::from_millis(750);
@@ -52,24 +52,24 @@ struct Bequest {
 }
 
 impl Bequest {
-    fn new(Handover { inheritance, drained }: Handover, now: BootTime) -> Self {
+    fn new(Handover { holder_state, drained }: Handover, now: BootTime) -> Self {
         Self {
             valid_until: (now + HANDOVER_VALID_FOR).as_nanos(),
             drained,
-            held_since: inheritance.map(|held| held.since.as_nanos()),
-            refreshed: inheritance.map(|held| held.refreshed.as_nanos()),
-            supported_until: inheritance.and_then(|held| held.supported_until).map(BootTime::as_nanos),
+            held_since: holder_state.map(|held| held.since.as_nanos()),
+            refreshed: holder_state.map(|held| held.refreshed.as_nanos()),
+            supported_until: holder_state.and_then(|held| held.supported_until).map(BootTime::as_nanos),
         }
     }
 
     fn open(self, now: BootTime) -> Handover {
         let held = self.held_since.zip(self.refreshed).filter(|_| now.as_nanos() < self.valid_until);
-        let inheritance = held.map(|(since, refreshed)| Inheritance {
+        let holder_state = held.map(|(since, refreshed)| HolderState {
             since: BootTime::from_nanos(since),
             refreshed: BootTime::from_nanos(refreshed),
             supported_until: self.supported_until.map(BootTime::from_nanos),
         });
-        Handover { inheritance, drained: self.drained }
+        Handover { holder_state, drained: self.drained }
     }
 }
 
@@ -185,12 +185,12 @@ mod tests {
     #[test]
     fn a_handover_that_was_read_too_late_keeps_only_the_drain() {
         let at = |seconds| BootTime::default() + Duration::from_secs(seconds);
-        let inheritance = Some(Inheritance { since: at(1), refreshed: at(9), supported_until: Some(at(15)) });
-        let handover = Handover { inheritance, drained: true };
+        let holder_state = Some(HolderState { since: at(1), refreshed: at(9), supported_until: Some(at(15)) });
+        let handover = Handover { holder_state, drained: true };
         let sent = serde_json::to_string(&Bequest::new(handover, at(10))).unwrap();
         let bequest: Bequest = serde_json::from_str(&sent).unwrap();
 
         assert_eq!(bequest.open(at(11)), handover);
-        assert_eq!(bequest.open(at(10) + HANDOVER_VALID_FOR), Handover { inheritance: None, drained: true });
+        assert_eq!(bequest.open(at(10) + HANDOVER_VALID_FOR), Handover { holder_state: None, drained: true });
     }
 }

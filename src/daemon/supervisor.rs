@@ -19,8 +19,8 @@ use super::seat::{Host, Seat};
 use super::spare::{self, Claim, Turn};
 use super::{Task, added_vips, control, overlap, services, systemd};
 use crate::base::logging::{self, about, one_line};
-use crate::config::{Group, Loaded, Mistake, Name, Settings, Sources};
-use crate::driver::group::{self, Handover, Parting, ReservedThreads, SetupError, Shared};
+use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
+use crate::driver::group::{self, Handover, ReservedThreads, SetupError, Shared, StopReason};
 use crate::health;
 use crate::net::Table;
 
@@ -69,7 +69,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     };
     let outcome = work.await.inspect(|signal| info!("stopping on {signal}"));
     drop(inbox);
-    supervisor.stop(if matches!(outcome, Ok("SIGTERM")) { Parting::Terminated } else { Parting::ForGood }).await;
+    supervisor.stop(if matches!(outcome, Ok("SIGTERM")) { StopReason::Terminated } else { StopReason::ForGood }).await;
     outcome.map(drop)
 }
 
@@ -77,7 +77,7 @@ enum Event {
     /// The instance that this one was a spare for, in the group with this lead VIP, has made way.
     Turn(IpAddr, Turn),
     /// The settings were read again, because of this DNS name or else on SIGHUP.
-    Read { read: Box<Result<Loaded, Mistake>>, changed_name: Option<Name> },
+    Read { read: Box<Result<Loaded, ConfigError>>, changed_name: Option<Name> },
 }
 
 /// Reads the settings again on SIGHUP, and for as long as a VIP's DNS name has other addresses than those in force.
@@ -185,7 +185,7 @@ impl Supervisor {
             let lead = group.election.vips[0];
             match claim {
                 Claim::Won(listener) => {
-                    let handover = Handover { inheritance: None, drained: drains.cover(&group) };
+                    let handover = Handover { holder_state: None, drained: drains.cover(&group) };
                     let taken = Seat::take(Arc::new(group), &self.host, listener, handover).await;
                     outcome = outcome.and(taken.map(|seat| drop(self.seats.insert(lead, seat))));
                 }
@@ -212,7 +212,11 @@ impl Supervisor {
     }
 
     /// Fails only if a group that was running can be started with neither its new settings nor its old.
-    async fn reload(&mut self, read: Result<Loaded, Mistake>, changed_name: Option<Name>) -> Result<(), SetupError> {
+    async fn reload(
+        &mut self,
+        read: Result<Loaded, ConfigError>,
+        changed_name: Option<Name>,
+    ) -> Result<(), SetupError> {
         let is_retry = changed_name.is_some() && changed_name == self.changed_name;
         if let Some(name) = changed_name.filter(|_| !is_retry) {
             info!("{} now stands for {:?}", name.text, name.addresses);
@@ -249,7 +253,7 @@ impl Supervisor {
         let keeps_vips = |lead| find(new, lead).map(|g| &g.election.vips) == find(&old, lead).map(|g| &g.election.vips);
         self.waiting.retain(|lead, _| keeps_vips(*lead));
         let gone: Vec<Seat> = self.seats.extract_if(.., |lead, _| !keeps_vips(*lead)).map(|(_, seat)| seat).collect();
-        self.retire(gone, Parting::ForGood).await;
+        self.retire(gone, StopReason::ForGood).await;
         self.restart_changed(host_changed).await?;
         self.host.shared.sessions.withdraw_parked();
         if let Err(why) = self.fill_seats(&drains).await {
@@ -262,7 +266,7 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn vet(&self, read: Result<Loaded, Mistake>) -> Result<(Loaded, ReservedThreads), String> {
+    async fn vet(&self, read: Result<Loaded, ConfigError>) -> Result<(Loaded, ReservedThreads), String> {
         let loaded = read.map_err(one_line)?;
         let own: Vec<IpAddr> = self.seats.keys().copied().collect();
         let running: Vec<_> = self.seats.values().map(Seat::running).collect();
@@ -294,7 +298,7 @@ impl Supervisor {
         let with_settings = self.seats.iter_mut().filter_map(|(lead, seat)| Some((seat, find(&self.settings, *lead)?)));
         let changed: Vec<_> = with_settings.filter(|(seat, new)| all || *seat.running().settings != **new).collect();
         // All stop before any starts, so that a new host finds the peer port free.
-        let handovers = join_all(changed.iter().map(|(seat, _)| seat.stop(Parting::InPlace))).await;
+        let handovers = join_all(changed.iter().map(|(seat, _)| seat.stop(StopReason::InPlace))).await;
         for ((seat, new), handover) in changed.into_iter().zip(handovers) {
             info!(parent: &about(&new.name), "restarting the group in place, as its settings have changed");
             if let Err(why) = seat.restart(Arc::new(new.clone()), &self.host, handover).await {
@@ -306,20 +310,21 @@ impl Supervisor {
     }
 
     /// Stops groups for good, each in favour of a spare if it has one.
-    async fn retire(&mut self, mut seats: Vec<Seat>, parting: Parting) {
+    async fn retire(&mut self, mut seats: Vec<Seat>, stop_reason: StopReason) {
         let heirs = join_all(seats.iter().map(Seat::find_heir)).await;
         let (inherited, left): (Vec<_>, Vec<_>) = seats.iter_mut().zip(heirs).partition(|(_, heir)| heir.is_some());
         // A spare must find the peer port free, so every group stops first: the slow stops, then those in place.
-        join_all(left.iter().map(|(seat, _)| seat.stop(parting))).await;
+        join_all(left.iter().map(|(seat, _)| seat.stop(stop_reason))).await;
 
-        let handovers = join_all(inherited.iter().map(|(seat, _)| seat.stop(Parting::InPlace))).await;
+        let handovers = join_all(inherited.iter().map(|(seat, _)| seat.stop(StopReason::InPlace))).await;
         let tables = self.host.shared.sessions.hand_over_parked();
         if !tables.is_empty() {
             self.last_hooks.spawn_blocking(|| Table::wait_until_replaced(tables));
         }
         let bequests = inherited.into_iter().zip(handovers);
         join_all(
-            bequests.filter_map(|((seat, heir), handover)| Some(seat.bequeath(heir?, handover, &self.host, parting))),
+            bequests
+                .filter_map(|((seat, heir), handover)| Some(seat.bequeath(heir?, handover, &self.host, stop_reason))),
         )
         .await;
 
@@ -329,14 +334,14 @@ impl Supervisor {
         }
     }
 
-    async fn stop(mut self, parting: Parting) {
+    async fn stop(mut self, stop_reason: StopReason) {
         systemd::stopping();
         self.waiting.clear();
         self.listeners.close().await;
         let seats = std::mem::take(&mut self.seats).into_values().collect();
         let parts = std::mem::take(&mut self.parts);
         parts.make_way().await;
-        tokio::join!(self.retire(seats, parting), parts.stop());
+        tokio::join!(self.retire(seats, stop_reason), parts.stop());
         parts.finish().await;
         self.last_hooks.join_all().await;
     }

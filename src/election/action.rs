@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{BootTime, Change, Datagram, Inheritance, Mac, Message, Node, Stamp, VipIndex};
+use super::{BootTime, Change, Datagram, HolderState, Mac, Message, Node, Stamp, VipIndex};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
@@ -33,8 +33,8 @@ pub enum Action {
     Tell(Change),
     /// The outcome of [`Event::Move`](super::Event::Move): the new holder, or why there is none.
     Moved(Result<Node, MoveError>),
-    /// The election is over. After [`Stop::InPlace`](super::Stop::InPlace), a holder leaves an inheritance.
-    Stopped(Option<Inheritance>),
+    /// The election is over. After [`Stop::InPlace`](super::Stop::InPlace), a holder leaves its state.
+    Stopped(Option<HolderState>),
 }
 
 /// The address that a marked frame asks for.

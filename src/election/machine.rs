@@ -15,7 +15,7 @@ use super::search::Target;
 use super::standby::{Promotion, Standby};
 use super::timing::{GATEWAY_HEARD_FOR, LINGER, REPORT_EVERY};
 use super::{
-    Action, Ask, BootTime, Change, Event, Inheritance, LinkState, Loss, MoveError, Node, Note, PeerView, Settings,
+    Action, Ask, BootTime, Change, Event, HolderState, LinkState, Loss, MoveError, Node, Note, PeerView, Settings,
     Start, Stop, View,
 };
 
@@ -331,18 +331,18 @@ impl Election {
         self.withdraw_claim();
         match &self.state {
             State::Holder(holder) if stop == Stop::InPlace => self.finish(Some(holder.bequeath(&self.cx))),
-            State::Starting(Start::Inherited(inheritance)) => self.finish(Some(*inheritance)),
+            State::Starting(Start::Inherited(holder_state)) => self.finish(Some(*holder_state)),
             State::Starting(_) => self.finish(None),
             State::Standby(_) if stop == Stop::InPlace => self.finish(None),
             State::Standby(_) | State::Holder(_) | State::Stopped => {}
         }
     }
 
-    fn finish(&mut self, inheritance: Option<Inheritance>) {
+    fn finish(&mut self, holder_state: Option<HolderState>) {
         if self.errand.take().is_some() {
             self.cx.act(Action::Moved(Err(MoveError::Busy)));
         }
-        self.cx.act(Action::Stopped(inheritance));
+        self.cx.act(Action::Stopped(holder_state));
         self.state = State::Stopped;
     }
 
@@ -382,7 +382,7 @@ fn begin(cx: &mut Context, start: Start) -> State {
     cx.budget.spend(cx.now(), spent);
     match start {
         Start::Clean => State::Standby(Standby::new(cx.now())),
-        Start::Inherited(inheritance) => State::Holder(Holder::inherit(cx, inheritance)),
+        Start::Inherited(holder_state) => State::Holder(Holder::inherit(cx, holder_state)),
         Start::Leftover if cx.settings.require.is_none() => State::Standby(Standby::adopting(cx)),
         Start::Leftover => {
             cx.act(Action::Release);

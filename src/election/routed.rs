@@ -12,7 +12,7 @@ use super::lease::{Lease, Standing};
 use super::readiness::{Health, STRUGGLE_TOLERATED};
 use super::timing::{LINGER, REFRESH_EVERY};
 use super::{
-    BootTime, Cause, Change, Gain, Inheritance, LinkState, Loss, Outcome, Readiness, Role, Settings, Start, Stop,
+    BootTime, Cause, Change, Gain, HolderState, LinkState, Loss, Outcome, Readiness, Role, Settings, Start, Stop,
     StoreEvent, View, Wait, Write,
 };
 
@@ -64,7 +64,7 @@ pub enum Action {
     Linger(Duration),
     Write(Write),
     Tell(Change),
-    Stopped(Option<Inheritance>),
+    Stopped(Option<HolderState>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -293,7 +293,7 @@ impl Routed {
         actions.push(Action::Announce);
         if self.announcing_since.is_none() {
             let (since, gain) = match self.start {
-                Start::Inherited(inheritance) => (inheritance.since, Gain::Inherited),
+                Start::Inherited(holder_state) => (holder_state.since, Gain::Inherited),
                 _ if !self.rules.elect => (now, Gain::Ready),
                 _ if self.lease.is_mine() => (now, Gain::Elected),
                 _ => (now, Gain::NoneElected),
@@ -326,13 +326,13 @@ impl Routed {
     }
 
     fn leave_in_place(&mut self, now: BootTime, actions: &mut Vec<Action>) {
-        let inheritance =
-            self.announcing_since.map(|since| Inheritance { since, refreshed: now, supported_until: None });
-        self.finish(inheritance, actions);
+        let holder_state =
+            self.announcing_since.map(|since| HolderState { since, refreshed: now, supported_until: None });
+        self.finish(holder_state, actions);
     }
 
-    fn finish(&mut self, inheritance: Option<Inheritance>, actions: &mut Vec<Action>) {
+    fn finish(&mut self, holder_state: Option<HolderState>, actions: &mut Vec<Action>) {
         self.deadline = None;
-        actions.push(Action::Stopped(inheritance));
+        actions.push(Action::Stopped(holder_state));
     }
 }

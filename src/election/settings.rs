@@ -51,12 +51,12 @@ pub enum Start {
     /// A VIP is on its link, left by an earlier vipd or by kube-vip. The election adopts or clears it.
     Leftover,
     /// The instance before this one was the holder, and left the VIPs on the link for it.
-    Inherited(Inheritance),
+    Inherited(HolderState),
 }
 
 /// What a holder passes to the next instance on the same node. Both read the same clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Inheritance {
+pub struct HolderState {
     pub since: BootTime,
     pub refreshed: BootTime,
     /// With `--require`, when the Lease's or the majority's support ends.

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::credentials::Credentials;
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::http::dial::excerpt;
 
 pub struct Catalog {
@@ -49,7 +49,7 @@ impl Catalog {
     }
 
     /// The address of the service of this type. Of several that fit, it is the first.
-    pub fn url(&self, kind: &str, credentials: &Credentials) -> Result<&str, Mistake> {
+    pub fn url(&self, kind: &str, credentials: &Credentials) -> Result<&str, ConfigError> {
         let Credentials { origin, region, interface, .. } = credentials;
         let of_kind = || self.endpoints.iter().filter(|endpoint| endpoint.kind == kind);
         let is_in_region = |it: &Endpoint| region.as_ref().is_none_or(|region| it.region_names.contains(region));
@@ -58,10 +58,10 @@ impl Catalog {
         }
         let listed = Vec::from_iter(of_kind().map(Endpoint::describe).collect::<BTreeSet<_>>());
         if listed.is_empty() {
-            return Err(Mistake::new(format!("the cloud's catalog has no {kind} service")));
+            return Err(ConfigError::new(format!("the cloud's catalog has no {kind} service")));
         }
         let region = region.as_ref().map(|region| format!(" in {region}")).unwrap_or_default();
-        Err(Mistake::new(format!("the cloud has no {interface} {kind} endpoint{region}"))
+        Err(ConfigError::new(format!("the cloud has no {interface} {kind} endpoint{region}"))
             .note(format!("It has: {}. Set region_name and interface in {origin}.", excerpt(&listed.join(", ")))))
     }
 }

@@ -13,7 +13,7 @@ use super::error::Error;
 use super::http::{Answer, Http};
 use super::keystone::Session;
 use super::resources::{Named, Resource, Service};
-use crate::config::{Mistake, quoted};
+use crate::config::{ConfigError, quoted};
 use crate::http::dial::excerpt;
 
 const MAX_PAGES: usize = 1000;
@@ -97,7 +97,7 @@ impl Cloud {
         self.http.send(&format!("{:?}", call.service), request, body).await
     }
 
-    fn root(&self, service: Service) -> Result<String, Mistake> {
+    fn root(&self, service: Service) -> Result<String, ConfigError> {
         let listed = |kind| self.session.endpoint(kind, &self.credentials).map(str::to_owned);
         let neutron = match (service, &self.credentials.network_endpoint) {
             (Service::Nova, _) => return Ok(listed("compute")?.trim_end_matches('/').to_owned()),
@@ -138,9 +138,10 @@ impl Cloud {
         match (found.pop(), found.is_empty()) {
             (Some(one), true) => Ok(one),
             (Some(_), false) => {
-                Err(Mistake::new(format!("more than one {noun} is named {wanted}")).note(format!("Give its ID: {ids}")))?
+                Err(ConfigError::new(format!("more than one {noun} is named {wanted}"))
+                    .note(format!("Give its ID: {ids}")))?
             }
-            (None, _) => Err(Mistake::new(format!("there is no {noun} {wanted} in this project and region"))
+            (None, _) => Err(ConfigError::new(format!("there is no {noun} {wanted} in this project and region"))
                 .note(format!("See those that there are: openstack {noun} list")))?,
         }
     }

@@ -3,17 +3,17 @@
 use hyper::StatusCode;
 use serde_json::Value;
 
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::http::dial::excerpt;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The credentials or the settings are at fault.
     #[error(transparent)]
-    Mistake(#[from] Mistake),
+    ConfigError(#[from] ConfigError),
     /// The cloud has no port for this machine.
     #[error(transparent)]
-    NotAMember(Mistake),
+    NotAMember(ConfigError),
     /// Trying again with the same credentials may lock the account.
     #[error("Keystone refused the credentials in {origin}: {reason}\n  {}", LOGIN_ADVICE)]
     Login { origin: String, reason: String },

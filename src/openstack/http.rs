@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::credentials::Credentials;
 use super::error::{Error, Refusal};
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::http::dial::{self, DialError, excerpt};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
@@ -30,9 +30,9 @@ pub struct Http(Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
 
 impl Http {
     /// Reads files, so it may block. It keeps no connection, as servers close idle ones just as they are used again.
-    pub fn new(credentials: &Credentials) -> Result<Self, Mistake> {
+    pub fn new(credentials: &Credentials) -> Result<Self, ConfigError> {
         let tls = tls(credentials)
-            .map_err(|why| Mistake::new(format!("cannot set up TLS for {}", credentials.origin)).note(why))?;
+            .map_err(|why| ConfigError::new(format!("cannot set up TLS for {}", credentials.origin)).note(why))?;
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_connect_timeout(Some(CONNECT_DEADLINE));

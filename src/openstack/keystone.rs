@@ -9,7 +9,7 @@ use super::catalog::Catalog;
 use super::credentials::Credentials;
 use super::error::Error;
 use super::http::Http;
-use crate::config::Mistake;
+use crate::config::ConfigError;
 
 pub struct Session {
     pub token: HeaderValue,
@@ -32,7 +32,7 @@ impl Session {
     }
 
     /// The address of the service of this type, such as `network`.
-    pub fn endpoint(&self, kind: &str, credentials: &Credentials) -> Result<&str, Mistake> {
+    pub fn endpoint(&self, kind: &str, credentials: &Credentials) -> Result<&str, ConfigError> {
         self.catalog.url(kind, credentials)
     }
 }

@@ -1,6 +1,6 @@
 //! Prepares an OpenStack cloud for a VIP. The election never waits for anything here.
 //!
-//! A command calls [`connect`], and then makes one [`Pass`] for what is [`Wanted`]. The daemon's [`Keeper`] makes one
+//! A command calls [`connect`], and then makes one [`Pass`] for what is [`Wanted`]. The daemon's [`Reconciler`] makes one
 //! every so often.
 
 mod catalog;
@@ -8,9 +8,9 @@ mod cloud;
 mod credentials;
 mod error;
 mod http;
-mod keeper;
 mod keystone;
 mod pieces;
+mod reconciler;
 mod report;
 mod resources;
 mod survey;
@@ -23,8 +23,8 @@ pub use self::cloud::Cloud;
 use self::credentials::{Credentials, Surroundings};
 pub use self::credentials::{SYSTEM_DIRECTORY, none_found};
 pub use self::error::Error;
-pub use self::keeper::{Keeper, Knowledge, Trouble};
 pub use self::pieces::{Mode, Pass};
+pub use self::reconciler::{Knowledge, Reconciler, Trouble};
 pub use self::report::{Entry, Pairing, Piece, Report, State};
 pub use self::survey::Members;
 use crate::config::{CloudAccess, FloatingSource, Group};

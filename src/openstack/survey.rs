@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::cloud::{Cloud, is_uuid};
 use super::error::Error;
 use super::resources::{Network, Port, Server, Subnet};
-use crate::config::{Mistake, quoted};
+use crate::config::{ConfigError, quoted};
 use crate::http::dial::excerpt;
 use crate::net::{self, Location};
 
@@ -38,7 +38,7 @@ impl Members {
 
 async fn of_this_node(cloud: &mut Cloud, settings: &net::Settings) -> Result<Vec<Place>, Error> {
     let mut places = Vec::new();
-    for location in net::locate(settings).map_err(|why| Mistake::new(why).note(ELSEWHERE))? {
+    for location in net::locate(settings).map_err(|why| ConfigError::new(why).note(ELSEWHERE))? {
         let port = own_port(cloud, &location).await?;
         let subnets = cloud.list(&[("network_id", &port.network_id)]).await?;
         let subnet = subnet_of(location.vip, &subnets)?;
@@ -57,11 +57,11 @@ async fn own_port(cloud: &mut Cloud, Location { link, mac, own, .. }: &Location)
     match (ports.pop(), found) {
         (Some(port), _) if ports.is_empty() => Ok(port),
         (_, 0) => Err(Error::NotAMember(
-            Mistake::new(format!("no port has {mac}, the MAC of {link}"))
+            ConfigError::new(format!("no port has {mac}, the MAC of {link}"))
                 .note(format!("Check that {} is for this server's project and region.", cloud.credentials.origin))
                 .note(ELSEWHERE),
         )),
-        _ => Err(Mistake::new(format!("{found} ports have {mac}, the MAC of {link}"))
+        _ => Err(ConfigError::new(format!("{found} ports have {mac}, the MAC of {link}"))
             .note("Name this node's: vipd openstack ensure --port ID"))?,
     }
 }
@@ -97,7 +97,7 @@ async fn of_named(
     let has_a_vip = |subnet: &Subnet| vips.iter().any(|vip| subnet.cidr.contains(vip));
     let is_placed = |port: &Port| subnets.iter().any(|it| it.network_id == port.network_id && has_a_vip(it));
     if let Some((name, _)) = named.iter().find(|(_, ports)| !ports.iter().any(is_placed)) {
-        return Err(Mistake::new(format!("{name} is on no network that has a subnet for {}", vips[0]))
+        return Err(ConfigError::new(format!("{name} is on no network that has a subnet for {}", vips[0]))
             .note("Check its name or ID, and the VIP. The nodes and the VIP must share a network."))?;
     }
     let place = |&vip: &IpAddr| {
@@ -110,21 +110,21 @@ async fn of_named(
 
 async fn server_id(cloud: &mut Cloud, name: &str) -> Result<String, Error> {
     match cloud.find::<Server>(name).await {
-        Err(Error::Mistake(mistake)) => Err(mistake.note("Given a server's ID, vipd has no need of Nova."))?,
+        Err(Error::ConfigError(mistake)) => Err(mistake.note("Given a server's ID, vipd has no need of Nova."))?,
         found => Ok(found?.id),
     }
 }
 
-fn subnet_of(vip: IpAddr, subnets: &[Subnet]) -> Result<Subnet, Mistake> {
+fn subnet_of(vip: IpAddr, subnets: &[Subnet]) -> Result<Subnet, ConfigError> {
     match subnets.iter().filter(|subnet| subnet.cidr.contains(&vip)).collect::<Vec<_>>()[..] {
         [subnet] => Ok(subnet.clone()),
         [] => {
             let cidrs = subnets.iter().map(|subnet| subnet.cidr.to_string()).collect::<Vec<_>>().join(", ");
             let cidrs = if cidrs.is_empty() { "none".into() } else { excerpt(&cidrs) };
-            Err(Mistake::new(format!("no subnet of the nodes' network contains {vip}"))
+            Err(ConfigError::new(format!("no subnet of the nodes' network contains {vip}"))
                 .note(format!("Choose a VIP from one of its subnets: {cidrs}.")))
         }
-        _ => Err(Mistake::new(format!("the ports are on several networks that have a subnet for {vip}"))
+        _ => Err(ConfigError::new(format!("the ports are on several networks that have a subnet for {vip}"))
             .note("The nodes must share one. If they do, choose it with --network.")),
     }
 }

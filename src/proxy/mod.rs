@@ -6,5 +6,5 @@
 mod relay;
 mod servers;
 
-pub use relay::{Counters, Duty, Relay, RelayHandle, Report};
+pub use relay::{Counters, Mode, Relay, RelayHandle, Report};
 pub use servers::{Health, Search, Server, Servers, Source, View};

@@ -346,11 +346,11 @@ impl World {
             Action::Tell(change) => self.told(index, change),
             Action::Moved(outcome) => self.log(Some(index), || format!("move: {outcome:?}")),
             Action::ResetConnections => {}
-            Action::Stopped(inheritance) => {
+            Action::Stopped(holder_state) => {
                 self.log(Some(index), || "stopped".to_owned());
                 if self.hosts[index].daemon.take().is_some_and(|daemon| daemon.stopping == Some(Stop::InPlace)) {
-                    match inheritance {
-                        Some(inheritance) => self.start_vipd(index, Start::Inherited(inheritance)),
+                    match holder_state {
+                        Some(holder_state) => self.start_vipd(index, Start::Inherited(holder_state)),
                         None => self.start(index, Program::Vipd),
                     }
                 }

@@ -9,7 +9,7 @@ use clap::CommandFactory;
 use super::workload::{Identity, Kind, Workload};
 use super::{DEFAULT_IMAGE, mounts};
 use crate::cli::{Cli, warn};
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::config::kube_vip::{self, Generation, Invocation};
 
 /// A command line that is kube-vip's and not vipd's own.
@@ -46,19 +46,19 @@ impl CommandLine {
 
     pub fn run(self) -> anyhow::Result<()> {
         let kind = self.kind.ok_or_else(|| {
-            Mistake::new("vipd does not print kube-vip's roles")
+            ConfigError::new("vipd does not print kube-vip's roles")
                 .note("Those that kube-vip publishes work as they are.")
                 .note("For only the rights that vipd uses: vipd manifest rbac --instance kube-vip")
         })?;
         let asked = Generation::read(Invocation::of_this_process(self.flags))?;
         if kind == Kind::DaemonSet && asked.node_name_variable.is_none() {
-            return Err(Mistake::new("a DaemonSet would give every node the same --nodeName or vip_nodename")
+            return Err(ConfigError::new("a DaemonSet would give every node the same --nodeName or vip_nodename")
                 .note("Leave it out. Each pod takes the name of its Node."))?;
         }
         asked.warnings.iter().for_each(warn);
         let name = if kind == Kind::DaemonSet { "kube-vip-ds" } else { "kube-vip" };
         let selector = vec![("app.kubernetes.io/name", name.to_owned())];
-        let invalid = |setting: &'static str| move |why| Mistake::new(format!("{setting} is not valid: {why}"));
+        let invalid = |setting: &'static str| move |why| ConfigError::new(format!("{setting} is not valid: {why}"));
         let workload = Workload {
             identity: Identity { name: name.to_owned(), container: "kube-vip", selector },
             namespace: super::label(asked.namespace.as_deref().unwrap_or("kube-system"))

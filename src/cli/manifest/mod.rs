@@ -13,7 +13,7 @@ use std::path::Path;
 
 pub use self::kube_vip::CommandLine as KubeVipCommandLine;
 use self::workload::{Identity, Kind, Workload};
-use crate::config::{Launch, Layer, LeaseName, Mistake, Sources};
+use crate::config::{ConfigError, Launch, Layer, LeaseName, Sources};
 use crate::openstack;
 
 /// A release sets `DEFAULT_IMAGE` to where it is published. Any other build names what `deploy/image/build` makes.
@@ -78,17 +78,17 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn launch(settings: Layer) -> Result<Launch, Mistake> {
+fn launch(settings: Layer) -> Result<Launch, ConfigError> {
     let launch = Launch::new(&Sources::new(settings, env::vars_os())?)?;
     launch.warnings.iter().for_each(super::warn);
     Ok(launch)
 }
 
 impl ForKubernetes {
-    fn workload(self, kind: Kind) -> Result<String, Mistake> {
+    fn workload(self, kind: Kind) -> Result<String, ConfigError> {
         let launch = launch(self.settings)?;
         if kind == Kind::DaemonSet && launch.names_node {
-            return Err(Mistake::new("a DaemonSet would give every node the same --node-name")
+            return Err(ConfigError::new("a DaemonSet would give every node the same --node-name")
                 .note("Leave it out. Each pod takes the name of its Node."));
         }
         for program in launch.programs() {
@@ -97,7 +97,7 @@ impl ForKubernetes {
         // A static pod can have no service account.
         let kubeconfigs = if kind == Kind::StaticPod { launch.kubeconfigs() } else { Vec::new() };
         if kind == Kind::StaticPod && launch.services().is_some_and(|services| services.access.kubeconfigs.is_empty()) {
-            return Err(Mistake::new("a static pod would have no credential to read the Services with")
+            return Err(ConfigError::new("a static pod would have no credential to read the Services with")
                 .note("Add --control-plane or --kubeconfig FILE, or run a DaemonSet."));
         }
         let searches = launch.clouds().any(|access| access.credentials.is_none());
@@ -123,7 +123,7 @@ impl ForKubernetes {
         Ok(workload.render(kind))
     }
 
-    fn rbac(self) -> Result<String, Mistake> {
+    fn rbac(self) -> Result<String, ConfigError> {
         let launch = Launch::with_any_vip(&Sources::new(self.settings, env::vars_os())?)?;
         let mut leases = launch.leases();
         let mut default_name = default_instance(&launch);

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
-use crate::config::{ADMIN_CONF, KUBELET_CONF, Mistake};
+use crate::config::{ADMIN_CONF, ConfigError, KUBELET_CONF};
 
 const KUBEADM_DIRECTORY: &str = "/etc/kubernetes";
 /// kubeadm may write these after the pod has started, and the VIP must not wait for them.
@@ -59,7 +59,7 @@ impl Mount {
 
 /// A mounted file must exist first, and hides its own replacement. So each file's directory is mounted, unless that
 /// would show the pod secrets or other programs' files.
-pub fn for_files<'a>(files: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Mount>, Mistake> {
+pub fn for_files<'a>(files: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Mount>, ConfigError> {
     let mut wanted = BTreeSet::new();
     for file in files {
         let file = whole_path(file)?;
@@ -92,19 +92,19 @@ pub fn for_files<'a>(files: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Mou
 }
 
 /// The pod writes to this directory, so it must hold nothing else.
-pub fn for_cache(directory: &Path, others: &[Mount]) -> Result<Mount, Mistake> {
+pub fn for_cache(directory: &Path, others: &[Mount]) -> Result<Mount, ConfigError> {
     let directory = whole_path(directory)?;
     let overlaps = |other: &Mount| other.path.starts_with(&directory) || directory.starts_with(&other.path);
     if is_shared(&directory) || directory.starts_with(KUBEADM_DIRECTORY) || others.iter().any(overlaps) {
-        return Err(Mistake::new(format!("a pod must not write to {}, which has other uses", directory.display()))
+        return Err(ConfigError::new(format!("a pod must not write to {}, which has other uses", directory.display()))
             .note("Give --local-proxy-cache a directory of its own, such as /var/lib/vipd."));
     }
     Ok(Mount { is_read_only: false, ..Mount::directory(&directory) })
 }
 
-fn whole_path(path: &Path) -> Result<PathBuf, Mistake> {
+fn whole_path(path: &Path) -> Result<PathBuf, ConfigError> {
     if path.is_relative() || path.components().any(|part| part == Component::ParentDir) {
-        return Err(Mistake::new(format!("a pod cannot mount {}", path.display()))
+        return Err(ConfigError::new(format!("a pod cannot mount {}", path.display()))
             .note("Give the file's whole path on the nodes, without `..`."));
     }
     Ok(path.components().collect())

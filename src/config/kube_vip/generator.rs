@@ -7,7 +7,7 @@ use super::table::{self, Row};
 use super::{Invocation, translate};
 use crate::config::keys::{BGP_AS, BGP_PEER};
 use crate::config::layer::{Entry, Origin};
-use crate::config::{Launch, Mistake, Sources};
+use crate::config::{ConfigError, Launch, Sources};
 
 /// The generator's own switches. It also has `--image`.
 const SWITCHES: [&str; 4] = ["--inCluster", "--taint", "--role", "--rolebinding"];
@@ -37,7 +37,7 @@ pub fn takes_value(flag: &str) -> bool {
 }
 
 impl Generation {
-    pub fn read(Invocation { arguments, mut variables, .. }: Invocation) -> Result<Self, Mistake> {
+    pub fn read(Invocation { arguments, mut variables, .. }: Invocation) -> Result<Self, ConfigError> {
         let (mut image, mut switches, mut flags) = (None, Vec::new(), Vec::new());
         let mut arguments = arguments.into_iter();
         while let Some(argument) = arguments.next() {
@@ -90,21 +90,25 @@ impl Generation {
     }
 }
 
-fn is_true(flag: &str, text: Option<&str>) -> Result<bool, Mistake> {
+fn is_true(flag: &str, text: Option<&str>) -> Result<bool, ConfigError> {
     match text {
         None | Some("1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(true),
         Some("0" | "f" | "F" | "false" | "False" | "FALSE") => Ok(false),
-        Some(_) => Err(Mistake::new(format!("{flag} is neither true nor false")).note(format!("Write {flag} alone."))),
+        Some(_) => {
+            Err(ConfigError::new(format!("{flag} is neither true nor false")).note(format!("Write {flag} alone.")))
+        }
     }
 }
 
 /// Whoever may list pods can read a manifest.
-fn refuse_passwords(flags: &[String], variables: &[(String, String)]) -> Result<(), Mistake> {
+fn refuse_passwords(flags: &[String], variables: &[(String, String)]) -> Result<(), ConfigError> {
     let flags = flags.iter().filter_map(|flag| flag.split_once('='));
     let mut settings = flags.chain(variables.iter().map(|(name, text)| (name.as_str(), text.as_str())));
     match settings.find(|(name, text)| table::row(name).is_some_and(|row| holds_password(row, text))) {
-        Some((name, _)) => Err(Mistake::new(format!("{name} holds a password, which does not belong in a manifest"))
-            .note("Leave it out, and give the pod that variable from a Secret.")),
+        Some((name, _)) => {
+            Err(ConfigError::new(format!("{name} holds a password, which does not belong in a manifest"))
+                .note("Leave it out, and give the pod that variable from a Secret."))
+        }
         None => Ok(()),
     }
 }

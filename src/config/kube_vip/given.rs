@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::Invocation;
 use super::table::{self, FileKey, Row};
-use crate::config::mistake::{Mistake, nearest, quoted};
+use crate::config::error::{ConfigError, nearest, quoted};
 use crate::config::yaml::{self, Node, Value};
 
 const NEED_SVC_ENABLE: [&str; 6] =
@@ -36,19 +36,19 @@ impl Setting {
     }
 
     /// The text may be a password, so only a caller who knows that it is not may use this.
-    pub fn invalid(&self, fix: &str) -> Mistake {
-        Mistake::new(format!("{} cannot be {}", self.spelling, quoted(&self.text))).note(fix)
+    pub fn invalid(&self, fix: &str) -> ConfigError {
+        ConfigError::new(format!("{} cannot be {}", self.spelling, quoted(&self.text))).note(fix)
     }
 
     /// Whether a switch is true, or any other setting has a value.
-    pub fn is_on(&self) -> Result<bool, Mistake> {
+    pub fn is_on(&self) -> Result<bool, ConfigError> {
         match self.text.as_str() {
             text if !self.row.is_switch => Ok(!text.is_empty()),
             text => switch(text).ok_or_else(|| self.invalid("Write true or false.")),
         }
     }
 
-    pub fn integer(&self) -> Result<i64, Mistake> {
+    pub fn integer(&self) -> Result<i64, ConfigError> {
         self.text.parse().map_err(|_| self.invalid("Write a whole number, with no unit."))
     }
 
@@ -85,7 +85,7 @@ pub struct Given {
 }
 
 impl Given {
-    pub fn read(invocation: &Invocation) -> Result<Self, Mistake> {
+    pub fn read(invocation: &Invocation) -> Result<Self, ConfigError> {
         let mut given = Self::default();
         given.read_flags(&invocation.arguments)?;
         if let Some(path) = given.text("--config-file").map(str::to_owned) {
@@ -110,7 +110,7 @@ impl Given {
         self.get(name).map(|setting| setting.text.as_str()).filter(|text| !text.is_empty())
     }
 
-    pub fn is_on(&self, name: &str) -> Result<bool, Mistake> {
+    pub fn is_on(&self, name: &str) -> Result<bool, ConfigError> {
         self.get(name).map_or(Ok(false), Setting::is_on)
     }
 
@@ -124,7 +124,7 @@ impl Given {
         self.settings.push(setting);
     }
 
-    fn read_flags(&mut self, arguments: &[String]) -> Result<(), Mistake> {
+    fn read_flags(&mut self, arguments: &[String]) -> Result<(), ConfigError> {
         let mut arguments = arguments.iter().take_while(|argument| *argument != "--");
         while let Some(argument) = arguments.next() {
             if !argument.starts_with('-') {
@@ -139,8 +139,8 @@ impl Given {
             };
             let row = table::row(flag).ok_or_else(|| unknown_flag(flag))?;
             let text = attached.or(row.is_switch.then_some("true")).or_else(|| arguments.next().map(String::as_str));
-            let text =
-                text.ok_or_else(|| Mistake::new(format!("{flag} has no value")).note(format!("Write {flag}=VALUE")))?;
+            let text = text
+                .ok_or_else(|| ConfigError::new(format!("{flag} has no value")).note(format!("Write {flag}=VALUE")))?;
             let mut setting = Setting::new(row, flag, text.trim());
             if LIST_FLAGS.contains(&flag)
                 && let Some(earlier) = self.settings.iter().find(|known| known.row == row)
@@ -175,14 +175,14 @@ impl Given {
         }
     }
 
-    fn read_file(&mut self, path: &Path) -> Result<(), Mistake> {
+    fn read_file(&mut self, path: &Path) -> Result<(), ConfigError> {
         match yaml::load(path)?.first() {
             None => Ok(()),
             Some(node @ Node { value: Value::Map(_), .. }) => {
                 self.read_keys(path, "", node);
                 Ok(())
             }
-            Some(_) => Err(Mistake::new(format!("{} holds no settings", path.display()))
+            Some(_) => Err(ConfigError::new(format!("{} holds no settings", path.display()))
                 .note("Write each as a key, a colon, a space and a value: `address: 192.0.2.10`")),
         }
     }
@@ -263,10 +263,10 @@ fn passwords(peers: &Value) -> Vec<Option<String>> {
     }
 }
 
-fn unknown_flag(flag: &str) -> Mistake {
+fn unknown_flag(flag: &str) -> ConfigError {
     let fix = match nearest(flag, table::rows().flat_map(Row::names).filter(|name| name.starts_with("--"))) {
         Some(guess) => format!("Did you mean {guess}?"),
         None => "`vipd manager` takes kube-vip's flags. Give vipd's own settings as VIPD_* variables.".to_owned(),
     };
-    Mistake::new(format!("kube-vip has no flag {}", quoted(flag))).note(fix)
+    ConfigError::new(format!("kube-vip has no flag {}", quoted(flag))).note(fix)
 }

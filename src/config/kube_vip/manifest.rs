@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Invocation, table};
-use crate::config::mistake::Mistake;
+use crate::config::error::ConfigError;
 use crate::config::yaml::{self, Node};
 
 /// The kernel starts no program with a longer argument or variable.
@@ -11,7 +11,7 @@ const MAX_VALUE_BYTES: usize = 128 << 10;
 
 impl Invocation {
     /// `warnings` gains a line for each setting whose value the manifest does not hold.
-    pub fn of_manifest(path: &Path, warnings: &mut Vec<String>) -> Result<Self, Mistake> {
+    pub fn of_manifest(path: &Path, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
         let documents = yaml::load(path)?;
         let objects = documents.iter().flat_map(|document| document.list("items").iter().chain([document]));
         let containers = objects.flat_map(|object| {
@@ -20,7 +20,7 @@ impl Invocation {
         });
         let found: Vec<_> = containers.filter(|(.., container)| is_kube_vip(container)).collect();
         let [(object, pod, container)] = found[..] else {
-            return Err(Mistake::new(format!("{} has {} containers of kube-vip", path.display(), found.len()))
+            return Err(ConfigError::new(format!("{} has {} containers of kube-vip", path.display(), found.len()))
                 .note("Give a Pod or DaemonSet with exactly one container that runs kube-vip's `manager`."));
         };
 
@@ -52,7 +52,7 @@ impl Invocation {
 }
 
 /// As the kubelet does: `$(NAME)` is an earlier variable if there is one, and `$$` is a dollar sign.
-fn expand(mut text: &str, variables: &[(String, String)]) -> Result<String, Mistake> {
+fn expand(mut text: &str, variables: &[(String, String)]) -> Result<String, ConfigError> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once('$') {
         let value = |name| variables.iter().rfind(|(known, _)| known == name).map(|(_, value)| value.as_str());
@@ -62,7 +62,7 @@ fn expand(mut text: &str, variables: &[(String, String)]) -> Result<String, Mist
         expanded.extend([before, replacement]);
         text = rest;
         if expanded.len() > MAX_VALUE_BYTES {
-            return Err(Mistake::new("a variable or argument of the container expands to more than 128 KiB"));
+            return Err(ConfigError::new("a variable or argument of the container expands to more than 128 KiB"));
         }
     }
     Ok(expanded + text)

@@ -8,7 +8,7 @@ use k8s_openapi::ByteString;
 use super::given::switch;
 use super::translate::{Translator, seconds};
 use crate::config::keys::*;
-use crate::config::{Mistake, Secret};
+use crate::config::{ConfigError, Secret};
 
 const DEFAULT_AS: &str = "65000";
 
@@ -26,7 +26,7 @@ struct Peer {
 }
 
 impl Translator<'_> {
-    pub(super) fn table(&mut self) -> Result<(), Mistake> {
+    pub(super) fn table(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         // Zero stands for the main table, and for the lowest protocol.
         let id = given.text("vip_routingtableid").map_or("198", |id| if id == "0" { "254" } else { id });
@@ -51,7 +51,7 @@ impl Translator<'_> {
         self.health_check()
     }
 
-    pub(super) fn bgp(&mut self) -> Result<(), Mistake> {
+    pub(super) fn bgp(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         let hold_time = given.get("bgp_hold_time").map_or(Ok(30), seconds)?;
         self.set(&BGP_HOLD_TIME, "bgp_hold_time", [format!("{hold_time}s")]);
@@ -66,13 +66,13 @@ impl Translator<'_> {
     }
 
     /// `mode` is the setting that chose routing.
-    fn routed_addresses(&mut self, mode: &str) -> Result<(), Mistake> {
+    fn routed_addresses(&mut self, mode: &str) -> Result<(), ConfigError> {
         self.set(&KUBE_VIP_LEFTOVERS, mode, ["true"]);
         self.set(&GLOBAL_SCOPE, "vip_interfaceloglobal", self.given.is_on("vip_interfaceloglobal")?.then_some("true"));
         Ok(())
     }
 
-    fn health_check(&mut self) -> Result<(), Mistake> {
+    fn health_check(&mut self) -> Result<(), ConfigError> {
         if !self.given.is_on("cp_enable")? {
             return Ok(());
         }
@@ -88,7 +88,7 @@ impl Translator<'_> {
         Ok(())
     }
 
-    fn sessions_of_settings(&mut self) -> Result<(), Mistake> {
+    fn sessions_of_settings(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         self.set(&BGP_AS, "bgp_as", [given.text("bgp_as").unwrap_or(DEFAULT_AS)]);
         self.copy(&BGP_ROUTER_ID, "bgp_routerid");
@@ -97,7 +97,7 @@ impl Translator<'_> {
         for list in given.all("bgp_peers") {
             for (number, text) in (1_usize..).zip(list.text.split(',').map(str::trim).filter(|text| !text.is_empty())) {
                 // The text may hold a password, in any field if one is missing.
-                let mistake = |why| Mistake::new(format!("peer {number} of {} {why}", list.spelling));
+                let mistake = |why| ConfigError::new(format!("peer {number} of {} {why}", list.spelling));
                 let layout = "Write ADDRESS:AS:PASSWORD:MULTIHOP, with an IPv6 address in brackets.";
                 let mut peer = Peer::parse(text).map_err(|why| mistake(why).note(layout))?;
                 if let Some(Some(password)) = list.passwords.get(number - 1) {
@@ -109,7 +109,7 @@ impl Translator<'_> {
         if let Some(address) = given.get("bgp_peeraddress").filter(|address| !address.text.is_empty()) {
             peers.push(Peer {
                 place: place(&address.text).ok_or_else(|| {
-                    Mistake::new(format!("{} is not an IP address", address.spelling))
+                    ConfigError::new(format!("{} is not an IP address", address.spelling))
                         .note("Write the address alone. The AS and password go in bgp_peeras and bgp_peerpass.")
                 })?,
                 asn: given.text("bgp_peeras").unwrap_or(DEFAULT_AS).into(),
@@ -119,7 +119,7 @@ impl Translator<'_> {
             });
         }
         if peers.is_empty() {
-            return Err(Mistake::new("BGP is on, but no peer is given").note("Set bgp_peers=192.0.2.1:65001"));
+            return Err(ConfigError::new("BGP is on, but no peer is given").note("Set bgp_peers=192.0.2.1:65001"));
         }
         // The same peer may be given in several ways.
         let mut seen = BTreeSet::new();
@@ -127,7 +127,11 @@ impl Translator<'_> {
         self.peers(if given.text("bgp_peers").is_some() { "bgp_peers" } else { "bgp_peeraddress" }, peers)
     }
 
-    fn sessions_of_annotations(&mut self, prefix: &str, annotations: &BTreeMap<String, String>) -> Result<(), Mistake> {
+    fn sessions_of_annotations(
+        &mut self,
+        prefix: &str,
+        annotations: &BTreeMap<String, String>,
+    ) -> Result<(), ConfigError> {
         let own = || {
             annotations.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.strip_prefix('/')?, value)))
         };
@@ -136,7 +140,7 @@ impl Translator<'_> {
             found.map(|(_, value)| value.trim()).filter(|value| !value.is_empty())
         };
         let wrong = |name: &str, why: &str| {
-            Mistake::new(format!("the Node's annotation {prefix}/{name} {why}"))
+            ConfigError::new(format!("the Node's annotation {prefix}/{name} {why}"))
                 .note(format!("Set it: kubectl annotate --overwrite node NODE {prefix}/{name}=VALUE"))
         };
         let required = |name| optional(name).ok_or_else(|| wrong(name, "is missing"));
@@ -166,7 +170,7 @@ impl Translator<'_> {
         if peers.is_empty() { Err(wrong("peer-ip", "is missing")) } else { self.peers("annotation", peers) }
     }
 
-    fn peers(&mut self, from: &str, peers: Vec<Peer>) -> Result<(), Mistake> {
+    fn peers(&mut self, from: &str, peers: Vec<Peer>) -> Result<(), ConfigError> {
         let mut texts = Vec::new();
         for (number, peer) in (1..).zip(peers) {
             let mut options = Vec::from_iter(peer.multihop.then(|| "multihop".to_owned()));
@@ -184,7 +188,7 @@ impl Translator<'_> {
     }
 
     /// For the family that is not the session's. vipd always finds one as the two `auto_` choices would.
-    fn fixed_next_hop(&self, peer: &Peer) -> Result<Option<IpAddr>, Mistake> {
+    fn fixed_next_hop(&self, peer: &Peer) -> Result<Option<IpAddr>, ConfigError> {
         let setting = |name: &str| {
             let own = peer.next_hops.get(name).map(String::as_str).filter(|text| !text.is_empty());
             own.or(self.given.text(name))
@@ -195,8 +199,8 @@ impl Translator<'_> {
             Some("fixed") => setting(name)
                 .map(str::parse)
                 .transpose()
-                .map_err(|_| Mistake::new(format!("{name} is not an IP address"))),
-            Some(_) => Err(Mistake::new("mpbgp_nexthop has an unknown value")
+                .map_err(|_| ConfigError::new(format!("{name} is not an IP address"))),
+            Some(_) => Err(ConfigError::new("mpbgp_nexthop has an unknown value")
                 .note("Choose fixed, auto_sourceip or auto_sourceif.")),
         }
     }

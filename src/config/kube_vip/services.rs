@@ -1,14 +1,14 @@
 //! Translates kube-vip's settings for Services.
 
 use super::translate::Translator;
-use crate::config::Mistake;
+use crate::config::ConfigError;
 use crate::config::keys::*;
 use crate::config::services::NO_CLASS;
 
 const DEFAULT_CLASS: &str = "kube-vip.io/kube-vip-class";
 
 impl Translator<'_> {
-    pub(super) fn services(&mut self) -> Result<(), Mistake> {
+    pub(super) fn services(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         let on = |is_on: bool| is_on.then_some("true");
         // kube-vip heeds no label on the Node, and waits for an endpoint, ready or not.
@@ -47,7 +47,7 @@ impl Translator<'_> {
         Ok(())
     }
 
-    fn classes(&mut self) -> Result<(), Mistake> {
+    fn classes(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         // This is the one variable for which empty differs from unset.
         let variable = self.invocation.variables.iter().rfind(|(name, _)| name == "lb_class_name");
@@ -57,7 +57,7 @@ impl Translator<'_> {
         let is_legacy = given.get("lb_class_legacy_handling").map_or(Ok(true), |setting| setting.is_on())?;
         let serves_classless = if is_legacy { !given.is_on("lb_class_only")? } else { class.is_none() };
         if class.is_none() && !serves_classless {
-            return Err(Mistake::new(
+            return Err(ConfigError::new(
                 "lb_class_only is true and lb_class_name is empty, so no Service would be served",
             )
             .note("Name the class, or remove lb_class_only."));

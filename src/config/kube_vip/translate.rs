@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use super::Invocation;
 use super::given::{Given, Setting};
 use super::table::{self, Treatment};
+use crate::config::error::ConfigError;
 use crate::config::keys::*;
 use crate::config::layer::{Entry, Layer, Origin};
-use crate::config::mistake::Mistake;
 use crate::config::store::ADMIN_CONF;
 
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub struct Translation {
     pub awaits_annotations: bool,
 }
 
-pub fn translate(invocation: &Invocation) -> Result<Translation, Mistake> {
+pub fn translate(invocation: &Invocation) -> Result<Translation, ConfigError> {
     let given = Given::read(invocation)?;
     refuse(&given)?;
     let mut translator = Translator {
@@ -61,7 +61,7 @@ pub fn translate(invocation: &Invocation) -> Result<Translation, Mistake> {
 }
 
 /// Names every unsupported feature at once, so that one restart is enough to learn them all.
-fn refuse(given: &Given) -> Result<(), Mistake> {
+fn refuse(given: &Given) -> Result<(), ConfigError> {
     let mut refused = Vec::new();
     for row in table::rows() {
         if let Treatment::Refused(feature, only_with) = row.treatment
@@ -76,20 +76,20 @@ fn refuse(given: &Given) -> Result<(), Mistake> {
 }
 
 /// `vipd translate` prints what it is given, so these may not wait until the layer is validated.
-fn refuse_logins(layer: &Layer) -> Result<(), Mistake> {
+fn refuse_logins(layer: &Layer) -> Result<(), ConfigError> {
     let has_login = |url: &String| url.split('/').take(3).any(|part| part.contains('@'));
     let mut urls = [&API_SERVER, &CHECK, &ETCD].into_iter().filter_map(|key| layer.get(key));
     urls.find(|entry| entry.items.iter().any(has_login)).map_or(Ok(()), |entry| {
-        Err(Mistake::new(format!("{entry} has a login in its URL"))
+        Err(ConfigError::new(format!("{entry} has a login in its URL"))
             .note("A URL shows in logs and in status, so it cannot hold a user or a password."))
     })
 }
 
-fn unsupported(refused: &[(&str, &Setting)]) -> Mistake {
+fn unsupported(refused: &[(&str, &Setting)]) -> ConfigError {
     let features: Vec<&str> = refused.iter().map(|(feature, _)| *feature).collect();
-    let mistake = Mistake::new(format!("vipd does not support {}", features.join(", nor ")));
+    let mistake = ConfigError::new(format!("vipd does not support {}", features.join(", nor ")));
     let causes = refused.iter().map(|(feature, setting)| format!("{} asks for {feature}.", setting.spelling));
-    causes.fold(mistake, Mistake::note).note("Remove that if it is not needed, or keep kube-vip for it.")
+    causes.fold(mistake, ConfigError::note).note("Remove that if it is not needed, or keep kube-vip for it.")
 }
 
 pub(super) struct Translator<'a> {
@@ -116,11 +116,11 @@ impl Translator<'_> {
     }
 
     /// Returns whether the nodes elect one among them.
-    fn mode(&mut self) -> Result<bool, Mistake> {
+    fn mode(&mut self) -> Result<bool, ConfigError> {
         let given = self.given;
         let control_plane = given.is_on("cp_enable")?;
         if !control_plane && !given.is_on("svc_enable")? {
-            return Err(Mistake::new("there is nothing to do, as neither cp_enable nor svc_enable is true")
+            return Err(ConfigError::new("there is nothing to do, as neither cp_enable nor svc_enable is true")
                 .note("Set cp_enable=true for a control-plane VIP, or svc_enable=true for Services.")
                 .note("For any other VIP, use `vipd run`."));
         }
@@ -135,16 +135,16 @@ impl Translator<'_> {
                 self.bgp().map(|()| elects)
             }
             (false, false, true) => self.table().map(|()| false),
-            (false, false, false) => Err(Mistake::new("no way of announcing the VIP is chosen")
+            (false, false, false) => Err(ConfigError::new("no way of announcing the VIP is chosen")
                 .note("Set vip_arp=true, bgp_enable=true or vip_routingtable=true.")),
-            _ => Err(Mistake::new("several ways of announcing the VIP are chosen").note(
+            _ => Err(ConfigError::new("several ways of announcing the VIP are chosen").note(
                 "Versions of kube-vip differ on which wins. Keep one of vip_arp, bgp_enable and vip_routingtable.",
             )),
         }
     }
 
     /// With these, kube-vip has one node announce each routed Service.
-    fn warn_of_routed_elections(&mut self) -> Result<(), Mistake> {
+    fn warn_of_routed_elections(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         let names: &[&str] = match (given.is_on("bgp_enable")?, given.is_on("vip_routingtable")?) {
             (true, _) => &["svc_election"],
@@ -160,12 +160,12 @@ impl Translator<'_> {
         Ok(())
     }
 
-    fn addresses(&mut self) -> Result<(), Mistake> {
+    fn addresses(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         let names: Vec<&str> =
             ["address", "vip_address"].into_iter().filter(|name| given.text(name).is_some()).collect();
         let Some((name, setting)) = names.first().and_then(|name| Some((name, given.get(name)?))) else {
-            return Err(Mistake::new("no VIP is given").note("Set the variable `address`, or the flag --address."));
+            return Err(ConfigError::new("no VIP is given").note("Set the variable `address`, or the flag --address."));
         };
         let typed =
             || setting.text.split(',').map(|item| item.split('/').next().unwrap_or(item).trim().parse::<IpAddr>());
@@ -186,7 +186,7 @@ impl Translator<'_> {
         Ok(())
     }
 
-    fn api(&mut self) -> Result<(), Mistake> {
+    fn api(&mut self) -> Result<(), ConfigError> {
         let chosen = self.given.text("k8s_config_file").filter(|path| *path != ADMIN_CONF).map(str::to_owned);
         let in_home =
             self.invocation.variable("HOME").map(|home| format!("{}/.kube/config", home.trim_end_matches('/')));
@@ -202,7 +202,7 @@ impl Translator<'_> {
     }
 
     /// kube-vip v1.1.0 moved the Lease and renamed the etcd election, and nothing shows which side the other nodes are on.
-    fn election(&mut self) -> Result<(), Mistake> {
+    fn election(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         let typed = given.text("vip_leasename").unwrap_or("plndr-cp-lock");
         let older_namespace = given.text("cp_namespace").unwrap_or("kube-system");
@@ -230,7 +230,7 @@ impl Translator<'_> {
     }
 
     /// Timers that are left out take today's defaults, or those before v1.1.0 if only they fit the rest.
-    fn timers(&mut self) -> Result<(), Mistake> {
+    fn timers(&mut self) -> Result<(), ConfigError> {
         let names = ["vip_leaseduration", "vip_renewdeadline", "vip_retryperiod"];
         let [duration, deadline, retry] = names.map(|name| self.given.get(name).map(seconds).transpose());
         let typed = [duration?, deadline?, retry?];
@@ -239,7 +239,7 @@ impl Translator<'_> {
         let fits = |[duration, deadline, retry]: &[u64; 3]| duration > deadline && deadline * 5 > retry * 6;
         let Some(timers) = [newer, older].into_iter().find(fits) else {
             let [duration, deadline, retry] = newer;
-            return Err(Mistake::new(format!(
+            return Err(ConfigError::new(format!(
                 "the Lease's timers do not fit: \
                  vip_leaseduration={duration}, vip_renewdeadline={deadline}, vip_retryperiod={retry}"
             ))
@@ -253,9 +253,9 @@ impl Translator<'_> {
         Ok(())
     }
 
-    fn etcd(&mut self) -> Result<(), Mistake> {
+    fn etcd(&mut self) -> Result<(), ConfigError> {
         let endpoints = self.given.text("--etcdEndpoints").ok_or_else(|| {
-            Mistake::new("the election is in etcd, but no member is named").note("Add --etcdEndpoints=HOST:2379")
+            ConfigError::new("the election is in etcd, but no member is named").note("Add --etcdEndpoints=HOST:2379")
         })?;
         // kube-vip uses TLS unless an endpoint says http.
         let urls = endpoints.split(',').map(str::trim).filter(|endpoint| !endpoint.is_empty());
@@ -275,7 +275,7 @@ impl Translator<'_> {
     }
 
     /// The balancer's port is 6443 unless it is given, whatever port the servers have.
-    fn balancing(&mut self) -> Result<(), Mistake> {
+    fn balancing(&mut self) -> Result<(), ConfigError> {
         if self.given.is_on("cp_enable")? && self.given.is_on("lb_enable")? {
             self.set(&BALANCE, "lb_enable", ["true"]);
             self.set(&BALANCE_PORT, "lb_port", [self.given.text("lb_port").unwrap_or("6443")]);
@@ -283,7 +283,7 @@ impl Translator<'_> {
         Ok(())
     }
 
-    fn daemon(&mut self) -> Result<(), Mistake> {
+    fn daemon(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         self.set(&NODE_NAME, "vip_nodename", given.text("vip_nodename").map(str::to_lowercase));
         // An empty flag turns the metrics off. An empty variable is unset.
@@ -304,7 +304,7 @@ impl Translator<'_> {
     }
 }
 
-pub(super) fn seconds(setting: &Setting) -> Result<u64, Mistake> {
+pub(super) fn seconds(setting: &Setting) -> Result<u64, ConfigError> {
     match setting.text.parse() {
         Ok(seconds @ 1..=86_400) => Ok(seconds),
         _ => Err(setting.invalid("Write a whole number of seconds from 1 to 86400, with no unit.")),

@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use self::settings::*;
 use super::keys::*;
 use super::values::Values;
-use super::{Check, CheckTarget, Group, Mistake, Store, parse};
+use super::{Check, CheckTarget, ConfigError, Group, Store, parse};
 
 /// `None` for a group on a link. A store that the group has no use for is dropped.
 pub fn build(
@@ -21,10 +21,10 @@ pub fn build(
     check: Option<&Check>,
     store: &mut Option<Store>,
     warnings: &mut Vec<String>,
-) -> Result<Option<Routed>, Mistake> {
+) -> Result<Option<Routed>, ConfigError> {
     let Some(announcer) = announcer(values, vips, warnings)? else { return Ok(None) };
     if values.is_given(&REQUIRE) {
-        return Err(Mistake::new(format!(
+        return Err(ConfigError::new(format!(
             "{} is not supported with BGP or a routing table",
             values.spelling(&REQUIRE)
         ))
@@ -39,7 +39,7 @@ pub fn build(
     let elect = values.switch(&ELECT)?;
     match store {
         None if elect => {
-            return Err(Mistake::new(format!("{} needs a store to elect in", values.spelling(&ELECT)))
+            return Err(ConfigError::new(format!("{} needs a store to elect in", values.spelling(&ELECT)))
                 .note("Add --control-plane, --lease or --etcd. Routed nodes cannot elect among --peers alone."));
         }
         // Reading it shows whether another node's API server is doing better than this one's.
@@ -57,7 +57,7 @@ pub fn build(
     Ok(Some(Routed { announcer, elect, depends_on_etcd, addresses: address_rules(values)? }))
 }
 
-pub fn address_rules(values: &Values) -> Result<AddressRules, Mistake> {
+pub fn address_rules(values: &Values) -> Result<AddressRules, ConfigError> {
     Ok(AddressRules {
         global_scope: values.switch(&GLOBAL_SCOPE)?,
         kube_vip_leftovers: values.switch(&KUBE_VIP_LEFTOVERS)?,
@@ -65,7 +65,11 @@ pub fn address_rules(values: &Values) -> Result<AddressRules, Mistake> {
 }
 
 /// `None` stands for ARP and NDP.
-pub fn announcer(values: &Values, vips: &[IpAddr], warnings: &mut Vec<String>) -> Result<Option<Announcer>, Mistake> {
+pub fn announcer(
+    values: &Values,
+    vips: &[IpAddr],
+    warnings: &mut Vec<String>,
+) -> Result<Option<Announcer>, ConfigError> {
     // A node with only half of its BGP settings must not fall back on ARP.
     let bgp_key = [&BGP_PEER, &BGP_AS].into_iter().find(|key| values.is_given(key));
     let announcer = match (bgp_key, values.is_given(&ROUTE_TABLE)) {
@@ -85,7 +89,7 @@ pub fn announcer(values: &Values, vips: &[IpAddr], warnings: &mut Vec<String>) -
         }
         (Some(key), true) => {
             let (bgp, table) = (values.spelling(key), values.spelling(&ROUTE_TABLE));
-            return Err(Mistake::new(format!("{bgp} and {table} are two ways to announce one group"))
+            return Err(ConfigError::new(format!("{bgp} and {table} are two ways to announce one group"))
                 .note("Use the table if BIRD or FRR on this node has the session with the router, and BGP if not."));
         }
     };
@@ -93,7 +97,7 @@ pub fn announcer(values: &Values, vips: &[IpAddr], warnings: &mut Vec<String>) -
 }
 
 /// A router takes one session from a node, so groups cannot each have their own.
-pub fn check_sessions_are_shared(groups: &[Group]) -> Result<(), Mistake> {
+pub fn check_sessions_are_shared(groups: &[Group]) -> Result<(), ConfigError> {
     let mut speakers = groups.iter().filter_map(|group| match &group.routed.as_ref()?.announcer {
         Announcer::Bgp(bgp, _) => Some((&group.name, bgp)),
         Announcer::Table(_) => None,
@@ -101,21 +105,21 @@ pub fn check_sessions_are_shared(groups: &[Group]) -> Result<(), Mistake> {
     let Some((first, settings)) = speakers.next() else { return Ok(()) };
     match speakers.find(|(_, other)| *other != settings) {
         None => Ok(()),
-        Some((other, _)) => Err(Mistake::new(format!("groups {first} and {other} have different BGP sessions"))
+        Some((other, _)) => Err(ConfigError::new(format!("groups {first} and {other} have different BGP sessions"))
             .note("Groups share them. Only communities, local preference, MED and prepending may differ.")),
     }
 }
 
-pub fn check_services_share_sessions(services: Option<&Announcer>, groups: &[Group]) -> Result<(), Mistake> {
+pub fn check_services_share_sessions(services: Option<&Announcer>, groups: &[Group]) -> Result<(), ConfigError> {
     let Some(Announcer::Bgp(sessions, _)) = services else { return Ok(()) };
     let differs = |routed: &Routed| matches!(&routed.announcer, Announcer::Bgp(bgp, _) if bgp != sessions);
     groups.iter().find(|group| group.routed.as_ref().is_some_and(differs)).map_or(Ok(()), |group| {
-        Err(Mistake::new(format!("group {} and the Services have different BGP sessions", group.name))
+        Err(ConfigError::new(format!("group {} and the Services have different BGP sessions", group.name))
             .note("They share them. Give the sessions once, at the top of the file."))
     })
 }
 
-fn table(values: &Values) -> Result<RouteTable, Mistake> {
+fn table(values: &Values) -> Result<RouteTable, ConfigError> {
     let kinds = [("unicast", RouteKind::Unicast), ("local", RouteKind::Local), ("blackhole", RouteKind::Blackhole)];
     Ok(RouteTable {
         id: values.get(&ROUTE_TABLE, |text| match parse::number(1..=u32::MAX)(text)? {
@@ -127,7 +131,7 @@ fn table(values: &Values) -> Result<RouteTable, Mistake> {
     })
 }
 
-fn bgp(values: &Values, vips: &[IpAddr]) -> Result<Bgp, Mistake> {
+fn bgp(values: &Values, vips: &[IpAddr]) -> Result<Bgp, ConfigError> {
     Ok(Bgp {
         local_as: values.get(&BGP_AS, as_number)?,
         router_id: values.optional(&BGP_ROUTER_ID, |text| match text.parse::<Ipv4Addr>() {
@@ -141,7 +145,7 @@ fn bgp(values: &Values, vips: &[IpAddr]) -> Result<Bgp, Mistake> {
     })
 }
 
-fn attributes(values: &Values, bgp: &Bgp, warnings: &mut Vec<String>) -> Result<Attributes, Mistake> {
+fn attributes(values: &Values, bgp: &Bgp, warnings: &mut Vec<String>) -> Result<Attributes, ConfigError> {
     let mut attributes = Attributes {
         local_preference: values.optional(&BGP_LOCAL_PREFERENCE, parse::number(0..=u32::MAX))?,
         med: values.optional(&BGP_MED, parse::number(0..=u32::MAX))?,
@@ -152,8 +156,12 @@ fn attributes(values: &Values, bgp: &Bgp, warnings: &mut Vec<String>) -> Result<
     communities.sort();
     communities.dedup();
     if communities.len() > Attributes::MAX_COMMUNITIES {
-        return Err(Mistake::new(format!("{} has {} communities", values.spelling(&BGP_COMMUNITY), communities.len()))
-            .note(format!("The most is {}.", Attributes::MAX_COMMUNITIES)));
+        return Err(ConfigError::new(format!(
+            "{} has {} communities",
+            values.spelling(&BGP_COMMUNITY),
+            communities.len()
+        ))
+        .note(format!("The most is {}.", Attributes::MAX_COMMUNITIES)));
     }
     for community in communities {
         match community {

@@ -4,10 +4,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{BfdTimes, BgpPeer, as_number};
+use crate::config::error::quoted;
 use crate::config::keys::*;
-use crate::config::mistake::quoted;
 use crate::config::values::Values;
-use crate::config::{Mistake, Secret, parse};
+use crate::config::{ConfigError, Secret, parse};
 
 const MAX_PEERS: usize = 16;
 /// The kernel's `TCP_MD5SIG_MAXKEYLEN`.
@@ -15,13 +15,13 @@ const MAX_PASSWORD: usize = 80;
 const FORMS: &str =
     "Write ADDR:AS, such as 192.0.2.1:65001, [2001:db8::1]:65001, [fe80::1%eth0]:65001 or unnumbered:eth0:65001.";
 
-pub fn all(values: &Values, vips: &[IpAddr]) -> Result<Vec<BgpPeer>, Mistake> {
+pub fn all(values: &Values, vips: &[IpAddr]) -> Result<Vec<BgpPeer>, ConfigError> {
     let own = |text: &str| not_a_vip(text, vips);
     let sources = one_per_family(values, &BGP_SOURCE, own)?;
     let texts = values.list(&BGP_PEER, |text| Ok(text.to_owned()))?;
     let spelling = values.spelling(&BGP_PEER);
     if !(1..=MAX_PEERS).contains(&texts.len()) {
-        return Err(Mistake::new(format!("{spelling} names {} routers", texts.len()))
+        return Err(ConfigError::new(format!("{spelling} names {} routers", texts.len()))
             .note(format!("BGP needs from 1 to {MAX_PEERS}: --bgp-peer 192.0.2.1:65001")));
     }
     let wants_bfd = values.switch(&BFD)?;
@@ -44,7 +44,8 @@ pub fn all(values: &Values, vips: &[IpAddr]) -> Result<Vec<BgpPeer>, Mistake> {
 
     let mut peers: Vec<BgpPeer> = Vec::new();
     for text in &texts {
-        let mistake = |why: String| Mistake::new(format!("{spelling} cannot be {}", quoted(&shown(text)))).note(why);
+        let mistake =
+            |why: String| ConfigError::new(format!("{spelling} cannot be {}", quoted(&shown(text)))).note(why);
         let mut parts = text.split('+');
         let mut peer = usual.clone();
         router(parts.next().unwrap_or_default(), &mut peer, vips).map_err(mistake)?;
@@ -153,11 +154,11 @@ fn one_per_family(
     values: &Values,
     key: &'static Key,
     parse: impl Fn(&str) -> Result<IpAddr, String>,
-) -> Result<Vec<IpAddr>, Mistake> {
+) -> Result<Vec<IpAddr>, ConfigError> {
     match values.list(key, parse)?.as_slice() {
         addresses @ ([] | [_]) => Ok(addresses.to_vec()),
         &[one, other] if one.is_ipv4() != other.is_ipv4() => Ok(vec![one, other]),
-        _ => Err(Mistake::new(format!("{} has two addresses of one family", values.spelling(key))).note(
+        _ => Err(ConfigError::new(format!("{} has two addresses of one family", values.spelling(key))).note(
             "Give at most one IPv4 and one IPv6 address. A peer can have its own: --bgp-peer ADDR:AS+source=ADDR",
         )),
     }

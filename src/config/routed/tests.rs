@@ -3,7 +3,7 @@ use clap::{Args, FromArgMatches};
 use super::*;
 use crate::config::{Layer, Loaded, Sources};
 
-fn load(flags: &str) -> Result<Loaded, Mistake> {
+fn load(flags: &str) -> Result<Loaded, ConfigError> {
     let arguments = ["run", "--vip=203.0.113.1"].into_iter().chain(flags.split_whitespace());
     let matches = Layer::augment_args(clap::Command::new("run")).try_get_matches_from(arguments).unwrap();
     Sources::new(Layer::from_arg_matches(&matches).unwrap(), [])?.load()

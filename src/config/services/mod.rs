@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use self::pool::Pool;
 use super::keys::*;
 use super::values::Values;
-use super::{Announcer, Group, KubeAccess, LeaseName, Mistake, Store, parse, routed, store};
+use super::{Announcer, ConfigError, Group, KubeAccess, LeaseName, Store, parse, routed, store};
 use crate::base::Mac;
 use crate::election::LeaseTimes;
 use crate::wire::datagram::HEARTBEATS;
@@ -84,7 +84,7 @@ impl Services {
     }
 }
 
-pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> Result<Option<Services>, Mistake> {
+pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> Result<Option<Services>, ConfigError> {
     if !values.switch(&SERVICES)? {
         return Ok(None);
     }
@@ -97,7 +97,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     let (pools, writes_status) = (pool::all(values)?, values.switch(&SERVICES_STATUS)?);
     if !pools.is_empty() && !writes_status {
         let (pool, status) = (values.spelling(&POOL), values.spelling(&SERVICES_STATUS));
-        return Err(Mistake::new(format!("{pool} is given, but {status} forbids writing to Services"))
+        return Err(ConfigError::new(format!("{pool} is given, but {status} forbids writing to Services"))
             .note("A Service's status is where its address is kept. Remove either."));
     }
     let mut classes = values.list(&SERVICES_CLASS, |text| match text {
@@ -143,7 +143,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     }))
 }
 
-fn beside_kube_vip(values: &Values, groups: &[Group]) -> Result<BesideKubeVip, Mistake> {
+fn beside_kube_vip(values: &Values, groups: &[Group]) -> Result<BesideKubeVip, ConfigError> {
     let choices = [("all", OwnLeases::All), ("annotated", OwnLeases::Annotated)];
     let group_leases = groups.iter().filter_map(|group| match &group.store {
         Some(Store::Kubernetes { lease, older_lease, .. }) => Some(older_lease.iter().chain([lease])),

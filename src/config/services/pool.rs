@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use crate::config::keys::POOL;
 use crate::config::values::Values;
-use crate::config::{Mistake, parse};
+use crate::config::{ConfigError, parse};
 
 const MAX_POOLS: usize = 4096;
 
@@ -97,10 +97,10 @@ fn number(address: IpAddr) -> u128 {
     }
 }
 
-pub fn all(values: &Values) -> Result<Vec<Pool>, Mistake> {
+pub fn all(values: &Values) -> Result<Vec<Pool>, ConfigError> {
     let (pools, spelling) = (values.list(&POOL, Pool::parse)?, values.spelling(&POOL));
     if pools.len() > MAX_POOLS {
-        return Err(Mistake::new(format!("{spelling} has {} entries", pools.len()))
+        return Err(ConfigError::new(format!("{spelling} has {} entries", pools.len()))
             .note(format!("The most is {MAX_POOLS}. Write neighbouring addresses as one range.")));
     }
     let mut sorted: Vec<&Pool> = pools.iter().collect();
@@ -108,7 +108,7 @@ pub fn all(values: &Values) -> Result<Vec<Pool>, Mistake> {
     for [lower, upper] in sorted.array_windows() {
         let is_shared = (lower.first, lower.last) == (upper.first, upper.last) && lower.namespace != upper.namespace;
         if lower.contains(upper.first) && !is_shared {
-            return Err(Mistake::new(format!("{spelling} has {lower} and {upper}, which overlap"))
+            return Err(ConfigError::new(format!("{spelling} has {lower} and {upper}, which overlap"))
                 .note("Make them distinct. Namespaces may share a pool if each names the whole of it."));
         }
     }

@@ -19,8 +19,8 @@ pub(super) use self::status::add_metrics;
 use super::Task;
 use crate::base::logging::about;
 use crate::config::{Balance, Group};
-use crate::net::{Diversion, Pulse};
-use crate::proxy::{Duty, Health, Relay, RelayHandle, Search, Server, Servers, View};
+use crate::net::{Keepalive, Redirect};
+use crate::proxy::{Health, Mode, Relay, RelayHandle, Search, Server, Servers, View};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const MOVE_TO_FRONT_EVERY: Duration = Duration::from_secs(60);
@@ -31,7 +31,7 @@ pub struct Balancer {
     handle: Handle,
     relay: Relay,
     _servers: Servers,
-    _pulse: Task,
+    _keepalive: Task,
     /// The rules go when this does.
     _rules: mpsc::Sender<()>,
 }
@@ -40,7 +40,7 @@ pub struct Balancer {
 pub struct Handle {
     vips: Vec<IpAddr>,
     settings: Balance,
-    duty: Duty,
+    mode: Mode,
     view: View,
     relay: RelayHandle,
     state: Arc<Mutex<State>>,
@@ -75,24 +75,24 @@ impl Balancer {
     }
 
     fn start(vips: &[IpAddr], settings: &Balance) -> io::Result<Self> {
-        let (diversion, listeners, pulse) = Diversion::open(vips, settings.port)?;
+        let (redirect, listeners, keepalive) = Redirect::open(vips, settings.port)?;
         let search = Search { access: settings.access.clone(), seeds: Vec::new(), cache: None, proxy: None };
         let servers = Servers::start(search);
-        let duty = Duty::Balance { fronts: vips.iter().map(|vip| SocketAddr::new(*vip, settings.port)).collect() };
-        let relay = Relay::start_on(listeners, duty.clone(), settings.max_connections, servers.view())?;
+        let mode = Mode::Balance { fronts: vips.iter().map(|vip| SocketAddr::new(*vip, settings.port)).collect() };
+        let relay = Relay::start_on(listeners, mode.clone(), settings.max_connections, servers.view())?;
         let handle = Handle {
             vips: vips.to_vec(),
             settings: settings.clone(),
-            duty,
+            mode,
             view: servers.view(),
             relay: relay.handle(),
             state: Arc::default(),
         };
         let ((rules, dropped), keeper, span) = (mpsc::channel(), handle.clone(), Span::current());
-        let keep_rules = move || span.in_scope(|| keeper.keep_rules(&diversion, &dropped));
+        let keep_rules = move || span.in_scope(|| keeper.keep_rules(&redirect, &dropped));
         thread::Builder::new().name("balancer rules".into()).spawn(keep_rules)?;
-        let pulse = Task::spawn(handle.clone().keep_pulse(pulse).in_current_span());
-        Ok(Self { handle, relay, _servers: servers, _pulse: pulse, _rules: rules })
+        let keepalive = Task::spawn(handle.clone().renew_keepalive(keepalive).in_current_span());
+        Ok(Self { handle, relay, _servers: servers, _keepalive: keepalive, _rules: rules })
     }
 
     /// New connections go straight to the local server, and requests that are under way get a moment to end.
@@ -112,7 +112,7 @@ impl Handle {
     }
 
     fn servers(&self) -> Vec<Server> {
-        self.duty.usable(&self.view.found.borrow().servers)
+        self.mode.usable(&self.view.found.borrow().servers)
     }
 
     fn has_other(&self, at_worst: Health) -> bool {
@@ -120,13 +120,13 @@ impl Handle {
     }
 
     /// A beat takes both the relay's thread and this one, on which the servers are checked.
-    async fn keep_pulse(self, pulse: Pulse) {
+    async fn renew_keepalive(self, keepalive: Keepalive) {
         let port = self.settings.port;
         while self.relay.report().await.is_some() {
             // With nothing to spread over, as while a cluster is bootstrapped, clients are better off without vipd.
             let is_useful = !self.settings.shares_the_servers_port() || self.has_other(Health::Unsure);
             let beat = is_useful && self.state().has_rules;
-            let pace = match beat.then(|| pulse.beat()) {
+            let pace = match beat.then(|| keepalive.beat()) {
                 None => Pace::Idle,
                 Some(Ok(())) => Pace::Diverting,
                 Some(Err(_)) => Pace::Blocked,
@@ -137,18 +137,18 @@ impl Handle {
                 Pace::Diverting => info!("balancing port {port} whenever this node holds the VIP"),
                 Pace::Blocked => error!("{BLOCKED}"),
             }
-            sleep(Pulse::PERIOD).await;
+            sleep(Keepalive::PERIOD).await;
         }
         self.state().pace = Pace::Idle;
     }
 
     /// A refusal is no reason to give up the VIP, whose connections then reach the local server.
-    fn keep_rules(&self, diversion: &Diversion, dropped: &mpsc::Receiver<()>) {
+    fn keep_rules(&self, redirect: &Redirect, dropped: &mpsc::Receiver<()>) {
         let mut table = None;
         loop {
             let outcome = match &table {
-                Some(table) => diversion.move_to_front(table),
-                None => diversion.install().map(|new| table = Some(new)),
+                Some(table) => redirect.move_to_front(table),
+                None => redirect.install().map(|new| table = Some(new)),
             };
             let trouble = outcome.err().map(|refusal| format!("cannot balance: {refusal}"));
             let pause = if trouble.is_some() { RETRY_AFTER } else { MOVE_TO_FRONT_EVERY };

@@ -91,24 +91,24 @@ impl Runner {
             // A frame or an echo that cannot be sent is as good as lost, which the election expects.
             Action::Frame { to, ask, message } => _ = self.links.send_frame(to, ask, message),
             Action::Send { to, datagram } => {
-                let (Some(seat), now) = (self.seat, boot_time()) else { return };
+                let (Some(local), now) = (self.local, boot_time()) else { return };
                 match self.links.prepare_to_reach(to, now) {
                     Reach::NotNow => {}
-                    reach => self.peers.send(seat, to, datagram, reach == Reach::Confirmed, now),
+                    reach => self.peers.send(local, to, datagram, reach == Reach::Confirmed, now),
                 }
             }
             Action::Echo { to, stamp } => {
-                let (Some(seat), Some(echoes)) = (self.seat, &self.echoes) else { return };
+                let (Some(local), Some(echoes)) = (self.local, &self.echoes) else { return };
                 match self.links.prepare_to_reach(to, boot_time()) {
                     Reach::NotNow => {}
-                    reach => _ = echoes.send(seat.me.address, seat.reach(to, 0), stamp, reach == Reach::Confirmed),
+                    reach => _ = echoes.send(local.me.address, local.reach(to, 0), stamp, reach == Reach::Confirmed),
                 }
             }
             // A released Lease would tell the others that the address is gone.
             Action::Write(_) if self.unreleased => setback.report = Some(Event::Store(StoreEvent::WriteFailed)),
             Action::Write(write) => self.store.iter().for_each(|store| store.write(write)),
             Action::Moved(outcome) => _ = self.mover.take().map(|reply| reply.send(outcome)),
-            Action::Stopped(inheritance) => self.stopped = Some(inheritance),
+            Action::Stopped(holder_state) => self.stopped = Some(holder_state),
             Action::Tell(_) | Action::ResetConnections => {}
         }
     }

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use tokio::sync::oneshot;
 
-use super::{Handover, Parting, Snapshot};
+use super::{Handover, Snapshot, StopReason};
 use crate::election::{MoveError, Node, Outcome, Role, StoreEvent};
 use crate::net::poller::Poller;
 
@@ -16,7 +16,7 @@ pub enum Mail {
     Drain(bool),
     Snapshot(oneshot::Sender<Snapshot>),
     Move(Option<IpAddr>, oneshot::Sender<Result<Node, MoveError>>),
-    Stop { parting: Parting, reply: oneshot::Sender<Handover> },
+    Stop { stop_reason: StopReason, reply: oneshot::Sender<Handover> },
 }
 
 /// What one check means for this node, and why.

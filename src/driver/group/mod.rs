@@ -32,13 +32,13 @@ use self::routed::{RoutedRunner, Sessions};
 use self::runner::{Runner, Wiring};
 pub use self::snapshot::*;
 pub use self::threads::ReservedThreads;
-use crate::config::{Group, Mistake, Secret};
+use crate::config::{ConfigError, Group, Secret};
 use crate::daemon::balancer;
-use crate::election::{Inheritance, MoveError, Node, Stop};
+use crate::election::{HolderState, MoveError, Node, Stop};
 use crate::net::poller::Poller;
 use crate::net::udp::Port;
 use crate::net::{self, Links, RoutedAddresses};
-use crate::openstack::{Keeper, Knowledge, Members, Wanted};
+use crate::openstack::{Knowledge, Members, Reconciler, Wanted};
 use crate::store;
 
 /// How often a store is read when the settings give no Lease times.
@@ -75,13 +75,13 @@ impl Shared {
 /// What a group passes to its next run on this node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Handover {
-    pub inheritance: Option<Inheritance>,
+    pub holder_state: Option<HolderState>,
     pub drained: bool,
 }
 
 /// Why a group stops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parting {
+pub enum StopReason {
     /// The VIP stays on the link for the group's next run on this node.
     InPlace,
     /// The VIP goes to another node, or to none.
@@ -90,7 +90,7 @@ pub enum Parting {
     Terminated,
 }
 
-impl Parting {
+impl StopReason {
     fn stop(self, store: Option<&store::StoreHandle>) -> Stop {
         match self {
             Self::InPlace => Stop::InPlace,
@@ -105,7 +105,7 @@ pub enum SetupError {
     #[error(transparent)]
     Link(#[from] net::Error),
     #[error(transparent)]
-    Settings(#[from] Mistake),
+    Settings(#[from] ConfigError),
     #[error("cannot start: {0}")]
     System(#[from] io::Error),
 }
@@ -156,7 +156,7 @@ pub async fn start(
     let (transitions, hooks) = mpsc::channel(journal::MAX_WAITING_TRANSITIONS);
     let run = prepare(group, shared, handover, Wiring { poller, inbox, transitions, store })?;
 
-    let (keeper, cloud) = keep_openstack(group, shared, mailbox.clone()).unzip();
+    let (reconciler, cloud) = keep_openstack(group, shared, mailbox.clone()).unzip();
     let checks = readiness::report(group.check.clone(), cloud.clone(), balancer, mailbox.clone());
     let checks = AbortOnDrop(tokio::spawn(checks.in_current_span()));
     let handle = GroupHandle { mailbox, cloud, last: Arc::default(), transitions: Arc::new(Mutex::new(Some(hooks))) };
@@ -165,7 +165,7 @@ pub async fn start(
         let _entered = span.enter();
         // A daemon that lived on without its election would look healthy and never hold the VIP again.
         match panic::catch_unwind(panic::AssertUnwindSafe(|| run(&last))) {
-            Ok(Ok(())) => return drop((checks, keeper)),
+            Ok(Ok(())) => return drop((checks, reconciler)),
             Ok(Err(error)) => eprintln!("error: the election cannot wait for its sockets: {error}"),
             Err(_panic) => {}
         }
@@ -181,8 +181,8 @@ fn keep_openstack(
 ) -> Option<(AbortOnDrop, watch::Receiver<Knowledge>)> {
     let settings = group.openstack.clone()?;
     let wanted = Wanted::new(group, Members::ThisNode(link_settings(group)), shared.peer_port);
-    let (keeper, knowledge) = Keeper::new(settings, wanted);
-    let work = keeper.run(move || mailbox.post(Mail::Rewired));
+    let (reconciler, knowledge) = Reconciler::new(settings, wanted);
+    let work = reconciler.run(move || mailbox.post(Mail::Rewired));
     Some((AbortOnDrop(tokio::spawn(work.in_current_span())), knowledge))
 }
 
@@ -238,8 +238,8 @@ impl GroupHandle {
     }
 
     /// When it returns, the group has let go of the peer port.
-    pub async fn stop(&self, parting: Parting) -> Handover {
-        self.ask(|reply| Mail::Stop { parting, reply }).await.unwrap_or_else(|| self.last.wait().1)
+    pub async fn stop(&self, stop_reason: StopReason) -> Handover {
+        self.ask(|reply| Mail::Stop { stop_reason, reply }).await.unwrap_or_else(|| self.last.wait().1)
     }
 
     /// This node's state and each change of it, in order, ending when the group stops. Only the first call gets it.

@@ -15,11 +15,11 @@ use super::{Counters, Handover, HookEvent, Shared, Snapshot};
 use crate::base::BootTime;
 use crate::config::Group;
 use crate::driver::agreement;
-use crate::election::{Action, Election, Event, Inheritance, LinkState, MoveError, Node, Require, Role, Start};
+use crate::election::{Action, Election, Event, HolderState, LinkState, MoveError, Node, Require, Role, Start};
 use crate::net::Links;
 use crate::net::poller::Poller;
 use crate::net::sys::boot_time;
-use crate::net::udp::{self, Echoes, Peers, Seat};
+use crate::net::udp::{self, Echoes, LocalEndpoint, Peers};
 use crate::store::StoreHandle;
 
 /// The most packets read from one source in one turn. It is more than a socket's buffer holds, so a turn hears
@@ -48,13 +48,13 @@ pub struct Runner {
     pub(super) peers: Peers,
     pub(super) echoes: Option<Echoes>,
     /// Present while the link is up.
-    pub(super) seat: Option<Seat>,
+    pub(super) local: Option<LocalEndpoint>,
     pub(super) store: Option<StoreHandle>,
     pub(super) journal: Journal,
     pub(super) runtime: runtime::Handle,
     pub(super) resetting: Option<task::JoinHandle<()>>,
     pub(super) mover: Option<oneshot::Sender<Result<Node, MoveError>>>,
-    pub(super) stopped: Option<Option<Inheritance>>,
+    pub(super) stopped: Option<Option<HolderState>>,
     /// A release failed and the VIPs may still be on their links, so no peer may be told that they are not.
     pub(super) unreleased: bool,
     /// The digest of the VIPs, until a holder has been heard to have the same.
@@ -72,9 +72,9 @@ impl Runner {
         let needs_echoes = settings.require == Some(Require::Quorum);
         let echoes = needs_echoes.then(|| Echoes::open(lead, &settings.peers)).transpose()?;
         echoes.iter().try_for_each(|echoes| poller.watch(echoes))?;
-        let start = match handover.inheritance {
+        let start = match handover.holder_state {
             _ if links.present().is_empty() => Start::Clean,
-            Some(inheritance) => Start::Inherited(inheritance),
+            Some(holder_state) => Start::Inherited(holder_state),
             None => Start::Leftover,
         };
         Ok(Self {
@@ -85,7 +85,7 @@ impl Runner {
             peers: Peers::new(shared.port.clone(), poller.clone(), lead, &shared.node_name, &settings.peers)
                 .stating(agreement::digests(group)),
             echoes,
-            seat: None,
+            local: None,
             store,
             journal: Journal::new(&settings.vips, transitions),
             runtime: runtime::Handle::current(),
@@ -104,16 +104,16 @@ impl Runner {
     /// Runs until the election has stopped. `record` is called before any mail goes unanswered.
     pub fn run(mut self, record: impl FnOnce(Snapshot, Handover)) -> io::Result<()> {
         self.peers.open_port();
-        let inheritance = loop {
+        let holder_state = loop {
             self.turn();
             match self.stopped {
-                Some(inheritance) => break inheritance,
+                Some(holder_state) => break holder_state,
                 None => self.poller.wait(self.election.deadline())?,
             }
         };
         self.finish_release();
         let snapshot = self.snapshot();
-        let handover = Handover { inheritance, drained: snapshot.view.drained };
+        let handover = Handover { holder_state, drained: snapshot.view.drained };
         record(snapshot, handover);
         drop((self.peers, self.inbox, self.journal));
         // The process may exit as soon as it has the reply.
@@ -145,7 +145,7 @@ impl Runner {
         self.finish_release();
         self.links.repair();
         self.journal.foreign_copies(&self.links);
-        let me = self.seat.map(|seat| seat.me.address);
+        let me = self.local.map(|local| local.me.address);
         self.journal.link_faults(self.election.view(boot_time()).link_faults, me, &self.peers);
         self.tell_store_of_addresses();
     }
@@ -157,7 +157,7 @@ impl Runner {
             self.drain(|runner, budget| runner.links.next_frame(listener, budget));
         }
         self.drain(|runner, budget| {
-            runner.peers.next(runner.seat, budget).map(|(from, datagram)| Event::Datagram { from, datagram })
+            runner.peers.next(runner.local, budget).map(|(from, datagram)| Event::Datagram { from, datagram })
         });
         self.drain(|runner, budget| runner.echoes.as_ref()?.next(budget));
         self.drain(Self::next_mail);
@@ -196,7 +196,7 @@ impl Runner {
         let event = self.links.next_change(budget)?;
         if let Event::Link(state) = event {
             let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
-            self.seat = me.zip(self.links.lead_index()).map(|(me, link)| Seat { me, link });
+            self.local = me.zip(self.links.lead_index()).map(|(me, link)| LocalEndpoint { me, link });
             self.journal.link(state, &self.links);
         }
         Some(event)
@@ -235,9 +235,9 @@ impl Runner {
                 self.mover = Some(reply);
                 return Some(Event::Move { to });
             }
-            Mail::Stop { parting, reply } => {
+            Mail::Stop { stop_reason, reply } => {
                 self.stoppers.push(reply);
-                return Some(Event::Stop(parting.stop(self.store.as_ref())));
+                return Some(Event::Stop(stop_reason.stop(self.store.as_ref())));
             }
         }
         None

@@ -18,7 +18,7 @@ use crate::driver::group::SetupError;
 use crate::election::LinkState;
 use crate::election::assign::{self, Action, Change, Datagram, Event, MAX_MEMBERS, NodeName, Place, Shares, Sight};
 use crate::net::sys::boot_time;
-use crate::net::udp::{self, Peers, Port, Seat};
+use crate::net::udp::{self, LocalEndpoint, Peers, Port};
 use crate::net::{self, ServiceLinks, ServiceSettings};
 use crate::wire::assign::{Realm, Sign};
 
@@ -38,7 +38,7 @@ pub struct OnLink {
     links: ServiceLinks,
     port: Arc<Port>,
     /// Both are present while the link is up.
-    seat: Option<Seat>,
+    local: Option<LocalEndpoint>,
     peers: Option<Peers<Datagram>>,
     /// Where other nodes receive datagrams.
     ports: HashMap<IpAddr, u16>,
@@ -74,7 +74,7 @@ impl OnLink {
             realm,
             links: ServiceLinks::open(link_settings(plan), realm, cx.poller.clone())?,
             port: host.port.clone(),
-            seat: None,
+            local: None,
             peers: None,
             ports: HashMap::new(),
             unreleased: Vec::new(),
@@ -100,7 +100,7 @@ impl OnLink {
         self.links.read_changes(&mut events);
         for event in events.drain(..) {
             match event {
-                Event::Link(state) => self.take_seat(cx, state),
+                Event::Link(state) => self.use_link(cx, state),
                 Event::Gone(address) if self.machine.holds(address) => cx.journal.missing(address),
                 _ => {}
             }
@@ -114,16 +114,19 @@ impl OnLink {
 
         let mut budget = BUDGET;
         while let Some((from, port, datagram)) =
-            self.peers.as_mut().and_then(|it| it.next_with_port(self.seat, &mut budget))
+            self.peers.as_mut().and_then(|it| it.next_with_port(self.local, &mut budget))
         {
             self.ports.insert(from.address, port);
             self.handle(cx, Event::Datagram { from: from.address, datagram });
         }
     }
 
-    fn take_seat(&mut self, cx: &Context, state: LinkState) {
+    fn use_link(&mut self, cx: &Context, state: LinkState) {
         let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
-        let old = mem::replace(&mut self.seat, me.zip(self.links.meeting_index()).map(|(me, link)| Seat { me, link }));
+        let old = mem::replace(
+            &mut self.local,
+            me.zip(self.links.meeting_index()).map(|(me, link)| LocalEndpoint { me, link }),
+        );
         if me.is_some() && me == old.map(|old| old.me) {
             return;
         }
@@ -192,9 +195,9 @@ impl OnLink {
             }
             Action::AskGateway => self.links.ask_gateway(),
             Action::Send { to, datagram } => {
-                let (Some(seat), Some(peers)) = (self.seat, &mut self.peers) else { return };
+                let (Some(local), Some(peers)) = (self.local, &mut self.peers) else { return };
                 let port = self.ports.get(&to).copied().unwrap_or(self.port.number);
-                peers.send_to(seat, SocketAddr::new(to, port), datagram, false, boot_time());
+                peers.send_to(local, SocketAddr::new(to, port), datagram, false, boot_time());
             }
             Action::Placed(address, node) => self.placed.push((address, node)),
             Action::Tell(change) => {
@@ -215,8 +218,8 @@ impl OnLink {
     }
 
     fn chores(&mut self, cx: &Context) {
-        if let (Some(seat), Some(peers)) = (self.seat, &mut self.peers) {
-            let own = seat.me.address;
+        if let (Some(local), Some(peers)) = (self.local, &mut self.peers) {
+            let own = local.me.address;
             peers.open_port_for(own.is_ipv6());
             let members = self.machine.view().members.into_iter().map(|member| member.address);
             let peers = Vec::from_iter(members.filter(|member| *member != own).take(PEERS_TO_DIAL));
@@ -314,7 +317,7 @@ impl Engine for OnLink {
         }
         let traffic = peers.map(|peers| peers.traffic).unwrap_or_default();
         Snapshot {
-            waiting: self.seat.is_none().then(|| self.links.obstacle()),
+            waiting: self.local.is_none().then(|| self.links.obstacle()),
             link: self.links.meeting_link().map(str::to_owned),
             held: view.held,
             view: Some(view),

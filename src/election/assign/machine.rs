@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::context::Context;
-use super::dealer::{Dealer, Inheritance};
+use super::dealer::{Dealer, HolderState};
 use super::member::Member;
 use super::succession::Succession;
 use super::{Action, Beacon, Change, Datagram, Event, Fitness, MAX_ADDRESSES, NodeName, Place, Settings, Sight, View};
@@ -313,13 +313,13 @@ impl Shares {
         }
         succession.cope_without_pages(cx, !member.hand.is_empty());
         if self.life == Life::Running && succession.wins_claim(cx, fitness) {
-            let inheritance = Inheritance {
+            let holder_state = HolderState {
                 book: &member.copy,
                 is_recent: cx.within(cx.pace.copy_keeps_for(), member.copied_at),
                 predecessor: succession.last_page.map(|(dealer, _)| dealer),
                 witness: member.dealer_witness,
             };
-            self.dealer = Some(Dealer::new(cx, me, &inheritance));
+            self.dealer = Some(Dealer::new(cx, me, &holder_state));
             succession.follow(cx, me.address);
             member.begin_session();
         }

@@ -18,7 +18,7 @@ use super::standby::Promotion;
 use super::timing::{BEACON_HEARD_FOR, LAPSES_AFTER, REFRESH_EVERY};
 use super::voice::Via;
 use super::{
-    Action, Ask, Ballot, BootTime, Change, Gain, Inheritance, Loss, Mac, Note, Owner, Role, Tag, VipIndex, quorum,
+    Action, Ask, Ballot, BootTime, Change, Gain, HolderState, Loss, Mac, Note, Owner, Role, Tag, VipIndex, quorum,
 };
 
 /// The frames that a new holder sends at once: both forms of announcement, and a presence probe.
@@ -84,23 +84,23 @@ impl Holder {
         holder
     }
 
-    pub fn inherit(cx: &mut Context, inheritance: Inheritance) -> Self {
+    pub fn inherit(cx: &mut Context, holder_state: HolderState) -> Self {
         // Support that lasts longer than a majority can give came from a Lease, under other settings.
-        let by_majority = inheritance.supported_until.filter(|until| *until <= cx.now() + quorum::support(cx.pace));
+        let by_majority = holder_state.supported_until.filter(|until| *until <= cx.now() + quorum::support(cx.pace));
         let holder = Self::new(cx, Announcements::routine(cx.now() + REFRESH_EVERY), by_majority);
-        cx.voice.tenure_changed = inheritance.since;
-        cx.lease.supported_until = inheritance.supported_until;
+        cx.voice.tenure_changed = holder_state.since;
+        cx.lease.supported_until = holder_state.supported_until;
         // Nothing spoke for this node between the two instances.
         cx.stalled = Some(cx.now());
         cx.reception.heard(cx.now() + BEACON_HEARD_FOR);
         cx.hasten_report_by_udp();
         cx.tell(Change::Gained(Gain::Inherited));
-        Self { refreshed: inheritance.refreshed, ..holder }
+        Self { refreshed: holder_state.refreshed, ..holder }
     }
 
-    pub fn bequeath(&self, cx: &Context) -> Inheritance {
+    pub fn bequeath(&self, cx: &Context) -> HolderState {
         let supported_until = cx.quorum.as_ref().map(|quorum| quorum.supported_until).or(cx.lease.supported_until);
-        Inheritance { since: cx.voice.tenure_changed, refreshed: self.refreshed, supported_until }
+        HolderState { since: cx.voice.tenure_changed, refreshed: self.refreshed, supported_until }
     }
 
     /// Takes the address off the link, and only then tells a successor to go.

@@ -80,12 +80,12 @@ pub fn random() -> u64 {
 
 /// This node, and the index of the lead VIP's link.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct LocalEndpoint {
     pub me: Node,
     pub link: u32,
 }
 
-impl Seat {
+impl LocalEndpoint {
     /// A link-local address means nothing without its link.
     pub fn reach(self, peer: IpAddr, port: u16) -> SocketAddr {
         match peer {
@@ -179,30 +179,30 @@ impl<B: Talk> Peers<B> {
         }
     }
 
-    pub fn send(&mut self, seat: Seat, to: IpAddr, datagram: B, confirm: bool, now: BootTime) {
-        self.send_to(seat, SocketAddr::new(to, self.port.number), datagram, confirm, now);
+    pub fn send(&mut self, local: LocalEndpoint, to: IpAddr, datagram: B, confirm: bool, now: BootTime) {
+        self.send_to(local, SocketAddr::new(to, self.port.number), datagram, confirm, now);
     }
 
-    pub fn send_to(&mut self, seat: Seat, to: SocketAddr, datagram: B, confirm: bool, now: BootTime) {
-        let bytes = self.endpoint.seal(&self.port.keys(), seat.me, to.ip(), datagram, now);
-        self.transmit(seat, to, &bytes, confirm);
+    pub fn send_to(&mut self, local: LocalEndpoint, to: SocketAddr, datagram: B, confirm: bool, now: BootTime) {
+        let bytes = self.endpoint.seal(&self.port.keys(), local.me, to.ip(), datagram, now);
+        self.transmit(local, to, &bytes, confirm);
     }
 
     /// A datagram that cannot be sent is as good as lost, which the election expects.
-    fn transmit(&mut self, seat: Seat, to: SocketAddr, bytes: &[u8], confirm: bool) {
+    fn transmit(&mut self, local: LocalEndpoint, to: SocketAddr, bytes: &[u8], confirm: bool) {
         let Some(socket) = &self.socket else { return };
-        let sent = sys::send_from(socket, bytes, seat.me.address, seat.reach(to.ip(), to.port()), confirm);
+        let sent = sys::send_from(socket, bytes, local.me.address, local.reach(to.ip(), to.port()), confirm);
         self.traffic.sent += u64::from(sent.is_ok());
     }
 
     /// The next datagram that passes authentication. Each one read is taken off `budget`.
-    /// With no `seat` the node is out of the election, and this group's are dropped.
-    pub fn next(&mut self, seat: Option<Seat>, budget: &mut usize) -> Option<(Node, B)> {
-        self.next_with_port(seat, budget).map(|(from, _, datagram)| (from, datagram))
+    /// With no `local` the node is out of the election, and this group's are dropped.
+    pub fn next(&mut self, local: Option<LocalEndpoint>, budget: &mut usize) -> Option<(Node, B)> {
+        self.next_with_port(local, budget).map(|(from, _, datagram)| (from, datagram))
     }
 
     /// The same, with the port that it came from.
-    pub fn next_with_port(&mut self, seat: Option<Seat>, budget: &mut usize) -> Option<(Node, u16, B)> {
+    pub fn next_with_port(&mut self, local: Option<LocalEndpoint>, budget: &mut usize) -> Option<(Node, u16, B)> {
         if let Some(sender) = self.recovered.take() {
             tracing::info!("accepting datagrams from {sender} again");
         }
@@ -210,10 +210,10 @@ impl<B: Talk> Peers<B> {
             *budget = budget.checked_sub(1)?;
             let arrival = self.passed_on.try_recv().ok().map(|arrival| *arrival).or_else(|| self.receive())?;
             let bytes = &arrival.bytes[..arrival.received.len];
-            match (datagram::group(bytes), seat) {
+            match (datagram::group(bytes), local) {
                 (Some(group), _) if group != self.group => self.port.pass_on(group, arrival),
-                (Some(_), Some(seat)) => {
-                    if let Some((from, datagram)) = self.judge(seat, arrival.received, bytes) {
+                (Some(_), Some(local)) => {
+                    if let Some((from, datagram)) = self.judge(local, arrival.received, bytes) {
                         return Some((from, arrival.received.from.port(), datagram));
                     }
                 }
@@ -228,15 +228,15 @@ impl<B: Talk> Peers<B> {
         Some(Arrival { bytes, received })
     }
 
-    fn judge(&mut self, seat: Seat, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {
+    fn judge(&mut self, local: LocalEndpoint, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {
         let (origin, now) = (Origin { address: received.from.ip(), hop_limit: received.hop_limit }, sys::boot_time());
-        match self.endpoint.open(&self.port.keys(), seat.me, origin, bytes, now) {
+        match self.endpoint.open(&self.port.keys(), local.me, origin, bytes, now) {
             Verdict::Accepted(from, datagram) => {
                 self.traffic.received += 1;
                 self.recovered = self.troubles.clear(origin.address, now).then_some(origin.address);
                 return Some((from, datagram));
             }
-            Verdict::Reply(reply) => self.transmit(seat, received.from, &reply, false),
+            Verdict::Reply(reply) => self.transmit(local, received.from, &reply, false),
             Verdict::Settled => {}
             Verdict::Dropped => self.traffic.refused += 1,
             Verdict::Refused(trouble) => {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::options::Options;
 use super::{Surroundings, clouds_yaml};
-use crate::config::Mistake;
+use crate::config::ConfigError;
 
 pub fn is_one(text: &str) -> bool {
     text.lines().filter_map(section).any(is_global)
@@ -19,22 +19,23 @@ fn is_global(section: &str) -> bool {
 }
 
 /// An error never repeats the line, which may hold a password.
-pub fn read(file: &Path, text: &str, surroundings: &Surroundings) -> Result<Options, Mistake> {
+pub fn read(file: &Path, text: &str, surroundings: &Surroundings) -> Result<Options, ConfigError> {
     let mut options = Options::new(file.display().to_string(), Some(file));
     let mut in_global = false;
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
         if let Some(section) = section(line) {
             in_global = is_global(section);
         } else if in_global && !line.is_empty() && !line.starts_with(['#', ';']) {
-            let (name, value) = setting(line)
-                .map_err(|why| Mistake::new(format!("cannot read line {number} of {}", file.display())).note(why))?;
+            let (name, value) = setting(line).map_err(|why| {
+                ConfigError::new(format!("cannot read line {number} of {}", file.display())).note(why)
+            })?;
             options.set(name, &value);
         }
     }
     if options.switch("use_clouds")? == Some(true) {
         let clouds = options.path("clouds_file").or_else(|| surroundings.find("OS_CLIENT_CONFIG_FILE", "clouds", None));
         let clouds = clouds.ok_or_else(|| {
-            Mistake::new(format!("{} has use-clouds, but there is no clouds.yaml", file.display()))
+            ConfigError::new(format!("{} has use-clouds, but there is no clouds.yaml", file.display()))
                 .note("Name it there with clouds-file.")
         })?;
         let cloud = options.get("cloud").or(surroundings.variable("OS_CLOUD"));

@@ -5,9 +5,9 @@ use std::path::Path;
 use super::Surroundings;
 use super::options::Options;
 use crate::config::yaml::{self, Node, Value};
-use crate::config::{Mistake, quoted};
+use crate::config::{ConfigError, quoted};
 
-pub fn read(file: &Path, cloud: Option<&str>, surroundings: &Surroundings) -> Result<Options, Mistake> {
+pub fn read(file: &Path, cloud: Option<&str>, surroundings: &Surroundings) -> Result<Options, ConfigError> {
     let mut clouds = entries(file, "clouds")?;
     let name = choose(file, cloud, &clouds)?;
     if let Some(secure) = surroundings.find("OS_CLIENT_SECURE_FILE", "secure", Some(file)) {
@@ -33,7 +33,7 @@ pub fn read(file: &Path, cloud: Option<&str>, surroundings: &Surroundings) -> Re
     Ok(options)
 }
 
-fn entries(file: &Path, under: &str) -> Result<Vec<(String, Node)>, Mistake> {
+fn entries(file: &Path, under: &str) -> Result<Vec<(String, Node)>, ConfigError> {
     Ok(yaml::load(file)?.iter().filter_map(|document| document.at(under)).flat_map(pairs).cloned().collect())
 }
 
@@ -45,18 +45,19 @@ fn pairs(node: &Node) -> &[(String, Node)] {
     if let Value::Map(pairs) = &node.value { pairs } else { &[] }
 }
 
-fn choose(file: &Path, wanted: Option<&str>, clouds: &[(String, Node)]) -> Result<String, Mistake> {
+fn choose(file: &Path, wanted: Option<&str>, clouds: &[(String, Node)]) -> Result<String, ConfigError> {
     let names = || clouds.iter().map(|(name, _)| quoted(name)).take(20).collect::<Vec<_>>().join(", ");
     let file = file.display();
     match (wanted, clouds) {
-        (_, []) => Err(Mistake::new(format!("{file} holds no OpenStack credentials"))
+        (_, []) => Err(ConfigError::new(format!("{file} holds no OpenStack credentials"))
             .note("A clouds.yaml has entries under `clouds:`, and a cloud.conf has a [Global] section.")),
         (Some(wanted), _) if clouds.iter().any(|(name, _)| name == wanted) => Ok(wanted.to_owned()),
         (Some(wanted), _) => {
-            Err(Mistake::new(format!("{file} has no cloud {}", quoted(wanted))).note(format!("It has {}.", names())))
+            Err(ConfigError::new(format!("{file} has no cloud {}", quoted(wanted)))
+                .note(format!("It has {}.", names())))
         }
         (None, [(only, _)]) => Ok(only.clone()),
-        (None, _) => Err(Mistake::new(format!("{file} has several clouds: {}", names()))
+        (None, _) => Err(ConfigError::new(format!("{file} has several clouds: {}", names()))
             .note("Choose one with --openstack-cloud NAME or OS_CLOUD.")),
     }
 }

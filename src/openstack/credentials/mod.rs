@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use hyper::Uri;
 
 use self::options::Options;
-use crate::config::{CloudAccess, Mistake, Secret, read};
+use crate::config::{CloudAccess, ConfigError, Secret, read};
 
 /// The last of the places where `clouds.yaml` is looked for, and the one that a pod is given.
 pub const SYSTEM_DIRECTORY: &str = "/etc/openstack";
@@ -66,14 +66,14 @@ impl Surroundings {
     }
 
     /// Reads files, so it may block. `None` if nothing was named and there are none in the usual places.
-    pub fn credentials(&self, access: &CloudAccess) -> Result<Option<Credentials>, Mistake> {
+    pub fn credentials(&self, access: &CloudAccess) -> Result<Option<Credentials>, ConfigError> {
         let Some(options) = self.options(access)? else { return Ok(None) };
         let mut credentials = options.credentials()?;
         credentials.tls.ca_file = access.ca_file.clone().or(credentials.tls.ca_file);
         Ok(Some(credentials))
     }
 
-    fn options(&self, access: &CloudAccess) -> Result<Option<Options>, Mistake> {
+    fn options(&self, access: &CloudAccess) -> Result<Option<Options>, ConfigError> {
         let cloud = access.cloud.as_deref().or(self.variable("OS_CLOUD"));
         if let Some(file) = &access.credentials {
             return self.read(file, cloud).map(Some);
@@ -85,15 +85,18 @@ impl Surroundings {
         }
         match (self.find("OS_CLIENT_CONFIG_FILE", "clouds", None), cloud) {
             (Some(file), _) => clouds_yaml::read(&file, cloud, self).map(Some),
-            (None, Some(cloud)) => Err(Mistake::new(format!("there is no clouds.yaml to find the cloud {cloud:?} in"))
-                .note(format!("Put it in {SYSTEM_DIRECTORY}, or name it: --openstack-credentials FILE"))),
+            (None, Some(cloud)) => {
+                Err(ConfigError::new(format!("there is no clouds.yaml to find the cloud {cloud:?} in"))
+                    .note(format!("Put it in {SYSTEM_DIRECTORY}, or name it: --openstack-credentials FILE")))
+            }
             (None, None) => self.cloud_conf.exists().then(|| self.read(&self.cloud_conf, None)).transpose(),
         }
     }
 
     /// A file of either kind, whatever its name.
-    fn read(&self, file: &Path, cloud: Option<&str>) -> Result<Options, Mistake> {
-        let text = read::text(file).map_err(|why| Mistake::new("cannot read the OpenStack credentials").note(why))?;
+    fn read(&self, file: &Path, cloud: Option<&str>) -> Result<Options, ConfigError> {
+        let text =
+            read::text(file).map_err(|why| ConfigError::new("cannot read the OpenStack credentials").note(why))?;
         match cloud_conf::is_one(&text) {
             true => cloud_conf::read(file, &text, self),
             false => clouds_yaml::read(file, cloud, self),
@@ -113,8 +116,8 @@ impl Surroundings {
 }
 
 /// For when credentials are needed, and [`Surroundings::credentials`] found none.
-pub fn none_found() -> Mistake {
-    Mistake::new("found no OpenStack credentials")
+pub fn none_found() -> ConfigError {
+    ConfigError::new("found no OpenStack credentials")
         .note(format!("Set the OS_* variables, put a clouds.yaml in ~/.config/openstack or {SYSTEM_DIRECTORY},"))
         .note("or name a clouds.yaml or a cloud.conf: --openstack-credentials FILE")
 }

@@ -7,7 +7,7 @@ use hyper::Uri;
 use serde_json::{Value, json};
 
 use super::{Credentials, Tls};
-use crate::config::{Mistake, Secret, parse, quoted};
+use crate::config::{ConfigError, Secret, parse, quoted};
 
 /// Older names, and those of `cloud.conf`, with the names in use here.
 const SYNONYMS: &[(&str, &str)] = &[
@@ -62,7 +62,7 @@ impl Options {
         self.values.get(name).map(String::as_str)
     }
 
-    pub fn switch(&self, name: &str) -> Result<Option<bool>, Mistake> {
+    pub fn switch(&self, name: &str) -> Result<Option<bool>, ConfigError> {
         self.parsed(name, parse::boolean)
     }
 
@@ -76,21 +76,21 @@ impl Options {
         Some(beside.filter(|beside| beside.exists()).unwrap_or_else(|| path.into()))
     }
 
-    fn parsed<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Mistake> {
+    fn parsed<T>(&self, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, ConfigError> {
         let invalid =
-            |text, why| Mistake::new(format!("{name} cannot be {} in {}", quoted(text), self.origin)).note(why);
+            |text, why| ConfigError::new(format!("{name} cannot be {} in {}", quoted(text), self.origin)).note(why);
         self.get(name).map(|text| parse(text).map_err(|why| invalid(text, why))).transpose()
     }
 
-    fn url(&self, name: &str) -> Result<Option<Uri>, Mistake> {
+    fn url(&self, name: &str) -> Result<Option<Uri>, ConfigError> {
         self.parsed(name, |text| parse::url(text, &["http", "https"], "https://cloud.example:5000/v3"))
     }
 
-    fn lacks(&self, what: &str) -> Mistake {
-        Mistake::new(format!("there is no {what} in {}", self.origin))
+    fn lacks(&self, what: &str) -> ConfigError {
+        ConfigError::new(format!("there is no {what} in {}", self.origin))
     }
 
-    pub fn credentials(&self) -> Result<Credentials, Mistake> {
+    pub fn credentials(&self) -> Result<Credentials, ConfigError> {
         let auth_url = self.url("auth_url")?.ok_or_else(|| {
             let profile = if self.get("profile").is_some() { " vipd has no vendors' profiles built in." } else { "" };
             self.lacks("auth_url")
@@ -115,7 +115,7 @@ impl Options {
         })
     }
 
-    fn login(&self) -> Result<Value, Mistake> {
+    fn login(&self) -> Result<Value, ConfigError> {
         let named = self.get("auth_type").map(str::to_ascii_lowercase);
         let method = match named.as_deref().map(|name| name.trim_start_matches("v3")) {
             Some(method) => method,
@@ -138,18 +138,20 @@ impl Options {
                 let token = json!({ "id": self.required("token")? });
                 Ok(json!({ "identity": identity("token", token), "scope": self.scope()? }))
             }
-            other => {
-                Err(Mistake::new(format!("vipd cannot log in with the auth_type {} of {}", quoted(other), self.origin))
-                    .note("Use a password, a token, or best: openstack application credential create vipd"))
-            }
+            other => Err(ConfigError::new(format!(
+                "vipd cannot log in with the auth_type {} of {}",
+                quoted(other),
+                self.origin
+            ))
+            .note("Use a password, a token, or best: openstack application credential create vipd")),
         }
     }
 
-    fn required(&self, name: &str) -> Result<&str, Mistake> {
+    fn required(&self, name: &str) -> Result<&str, ConfigError> {
         self.secret(name).ok_or_else(|| self.lacks(name).note("Add it there, or to a secure.yaml. vipd never prompts."))
     }
 
-    fn application_credential(&self) -> Result<Value, Mistake> {
+    fn application_credential(&self) -> Result<Value, ConfigError> {
         let secret = self.required("application_credential_secret")?;
         match (self.get("application_credential_id"), self.get("application_credential_name")) {
             (Some(id), _) => Ok(json!({ "id": id, "secret": secret })),
@@ -158,7 +160,7 @@ impl Options {
         }
     }
 
-    fn user(&self) -> Result<Value, Mistake> {
+    fn user(&self) -> Result<Value, ConfigError> {
         match (self.get("user_id"), self.get("username")) {
             (Some(id), _) => Ok(json!({ "id": id })),
             (None, Some(name)) => Ok(json!({ "name": name, "domain": self.domain("user_") })),
@@ -168,7 +170,7 @@ impl Options {
         }
     }
 
-    fn scope(&self) -> Result<Value, Mistake> {
+    fn scope(&self) -> Result<Value, ConfigError> {
         match (self.get("trust_id"), self.get("project_id"), self.get("project_name")) {
             (Some(id), ..) => Ok(json!({ "OS-TRUST:trust": { "id": id } })),
             (_, Some(id), _) => Ok(json!({ "project": { "id": id } })),

@@ -22,7 +22,7 @@ use super::flow::OWN_BYTES;
 use super::passage::{PASSAGE_BYTES, Passage};
 use super::port::Callers;
 use super::room::Room;
-use super::{Counters, Duty, Mail, Report, port};
+use super::{Counters, Mail, Mode, Report, port};
 use crate::proxy::{Health, View};
 
 const BELL: u64 = u64::MAX;
@@ -40,7 +40,7 @@ const STOP_DEADLINE: Duration = Duration::from_secs(2);
 const HANDSHAKES: Duration = Duration::from_millis(50);
 
 pub struct Engine {
-    duty: Duty,
+    mode: Mode,
     /// Or why there is none.
     listeners: Result<Vec<Socket>, String>,
     inbox: mpsc::Receiver<Mail>,
@@ -63,7 +63,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(
-        duty: Duty,
+        mode: Mode,
         max_connections: usize,
         view: View,
         inbox: mpsc::Receiver<Mail>,
@@ -77,21 +77,21 @@ impl Engine {
             bell,
             context: Context {
                 epoll,
-                choice: Choice::new(view, duty.prefers_local()),
+                choice: Choice::new(view, mode.prefers_local()),
                 counters: Counters::default(),
                 now,
             },
             slots: Vec::new(),
             free_slots: Vec::new(),
             unfinished: BTreeSet::new(),
-            room: Room::make(max_connections, &duty),
+            room: Room::make(max_connections, &mode),
             passage: Passage::new()?,
             kept_bytes: 0,
             next_tick: Some(now + TICK),
             last_event: now,
             last_warning: None,
             stopping: None,
-            duty,
+            mode,
         })
     }
 
@@ -152,7 +152,7 @@ impl Engine {
         events.clear();
         match epoll::wait(&self.context.epoll, spare_capacity(events), pause.as_ref()) {
             Ok(_) | Err(Errno::INTR) => self.context.now = Instant::now(),
-            Err(error) => panic!("{} cannot wait for its sockets: {error}", self.duty),
+            Err(error) => panic!("{} cannot wait for its sockets: {error}", self.mode),
         }
     }
 
@@ -201,7 +201,7 @@ impl Engine {
     }
 
     fn admit(&mut self, client: Socket) {
-        let (limit, flag) = (self.room.connections(), self.duty.limit_flag());
+        let (limit, flag) = (self.room.connections(), self.mode.limit_flag());
         if self.open_connections() >= limit {
             port::reset_on_close(&client);
             self.context.counters.rejected += 1;
@@ -222,7 +222,7 @@ impl Engine {
     fn warn(&mut self, message: std::fmt::Arguments) {
         if self.last_warning.is_none_or(|last| self.context.now >= last + WARN_EVERY) {
             self.last_warning = Some(self.context.now);
-            warn!("{} {message}", self.duty);
+            warn!("{} {message}", self.mode);
         }
     }
 
@@ -241,7 +241,7 @@ impl Engine {
     }
 
     fn listen(&mut self) {
-        let (Err(old), None, &Duty::LocalProxy(address)) = (&self.listeners, &self.stopping, &self.duty) else {
+        let (Err(old), None, &Mode::LocalProxy(address)) = (&self.listeners, &self.stopping, &self.mode) else {
             return;
         };
         let listener = port::listen(address).and_then(|listener| self.register(listener));
@@ -267,14 +267,14 @@ impl Engine {
         while let Ok(mail) = self.inbox.try_recv() {
             match mail {
                 Mail::Servers(servers) => {
-                    self.context.choice.set(&self.duty.usable(&servers));
+                    self.context.choice.set(&self.mode.usable(&servers));
                     self.leave_lost_servers();
                     // A client that came before there was a list would be turned away.
                     if !servers.is_empty() {
                         self.listen();
                     }
                 }
-                Mail::Limit(limit) => self.room.resize(limit, &self.duty),
+                Mail::Limit(limit) => self.room.resize(limit, &self.mode),
                 Mail::Report(reply) => drop(reply.send(self.report())),
                 Mail::Stop(alive) => self.begin_to_stop(alive),
             }
@@ -285,8 +285,8 @@ impl Engine {
     /// the instance that replaces it, if there is one, and closes at a later tick.
     fn begin_to_stop(&mut self, alive: oneshot::Sender<()>) {
         self.stopping.get_or_insert((self.context.now, alive));
-        match (&self.duty, self.listeners.as_deref()) {
-            (Duty::LocalProxy(_), Ok([listener])) if port::steer(listener, Callers::ToTheNewer).is_ok() => {}
+        match (&self.mode, self.listeners.as_deref()) {
+            (Mode::LocalProxy(_), Ok([listener])) if port::steer(listener, Callers::ToTheNewer).is_ok() => {}
             _ => self.close_port(),
         }
     }

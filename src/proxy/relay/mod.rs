@@ -4,9 +4,9 @@
 
 mod choice;
 mod connection;
-mod duty;
 mod engine;
 mod flow;
+mod mode;
 mod passage;
 mod port;
 mod room;
@@ -24,8 +24,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-pub use self::duty::Duty;
 use self::engine::Engine;
+pub use self::mode::Mode;
 use super::{Server, View};
 
 /// Since the start.
@@ -72,19 +72,19 @@ pub struct Relay {
 impl Relay {
     /// An address that cannot be listened on is no error: it is tried until it can.
     pub fn start(address: SocketAddr, max_connections: usize, view: View) -> io::Result<Self> {
-        Self::start_on(Vec::new(), Duty::LocalProxy(address), max_connections, view)
+        Self::start_on(Vec::new(), Mode::LocalProxy(address), max_connections, view)
     }
 
     /// Takes its connections from these listeners.
     pub fn start_on(
         listeners: Vec<TcpListener>,
-        duty: Duty,
+        mode: Mode,
         max_connections: usize,
         mut view: View,
     ) -> io::Result<Self> {
         let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let (mailbox, inbox) = mpsc::channel();
-        let mut engine = Engine::new(duty, max_connections, view.clone(), inbox, bell.clone())?;
+        let mut engine = Engine::new(mode, max_connections, view.clone(), inbox, bell.clone())?;
         if !listeners.is_empty() {
             engine.adopt(listeners)?;
         }

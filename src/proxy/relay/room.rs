@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::warn;
 
-use super::Duty;
+use super::Mode;
 
 /// Left for the elections, the checks and the control socket.
 const RESERVED_DESCRIPTORS: u64 = 512;
@@ -20,7 +20,7 @@ pub struct Room(u64);
 
 impl Room {
     /// Raises the process's limit on descriptors as far as needed.
-    pub fn make(connections: usize, duty: &Duty) -> Self {
+    pub fn make(connections: usize, mode: &Mode) -> Self {
         let room = Self(connections as u64);
         let needed = 2 * (WANTED.fetch_add(room.0, Relaxed) + room.0) + RESERVED_DESCRIPTORS;
         let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
@@ -29,18 +29,18 @@ impl Room {
         let limit = if raised > current && raise() { raised } else { current };
         FITTING.store((limit - RESERVED_DESCRIPTORS.min(limit / 2)) / 2, Relaxed);
         if limit < needed {
-            let (fit, flag) = (room.connections(), duty.limit_flag());
+            let (fit, flag) = (room.connections(), mode.limit_flag());
             warn!(
-                "{duty} takes only {fit} connections, as the process may open {limit} files. \
+                "{mode} takes only {fit} connections, as the process may open {limit} files. \
                  Raise that limit to {needed}, or lower {flag}."
             );
         }
         room
     }
 
-    pub fn resize(&mut self, connections: usize, duty: &Duty) {
+    pub fn resize(&mut self, connections: usize, mode: &Mode) {
         *self = Self(0);
-        *self = Self::make(connections, duty);
+        *self = Self::make(connections, mode);
     }
 
     /// If not all claims fit, each is cut down in proportion.

@@ -146,7 +146,7 @@ fn a_stalled_or_dead_daemon_gets_out_of_the_way(cluster: &Cluster, holder: &Host
     let is_direct = || ask(cluster, client, api(VIP)) == Some((holder.clone(), client.address()));
     holder.freeze();
     keep_vip();
-    wait_until("the diversion lapses", || request(client, api(VIP), "frozen", 1).succeeded());
+    wait_until("the redirect lapses", || request(client, api(VIP), "frozen", 1).succeeded());
     assert!(is_direct());
 
     holder.thaw();

@@ -20,7 +20,7 @@ use crate::base::Mac;
 use crate::config::{self, Group};
 use crate::driver::local_sockets::LocalSockets;
 use crate::election::routed::{Action, Event, Routed, Rules};
-use crate::election::{Change, Inheritance, LinkState, MoveError, Node, Start, Stop, View};
+use crate::election::{Change, HolderState, LinkState, MoveError, Node, Start, Stop, View};
 use crate::net::RoutedAddresses;
 use crate::net::sys::boot_time;
 use crate::store::StoreHandle;
@@ -41,7 +41,7 @@ pub struct RoutedRunner {
     unreleased: bool,
     in_place: bool,
     stoppers: Vec<oneshot::Sender<Handover>>,
-    inheritance: Option<Inheritance>,
+    holder_state: Option<HolderState>,
 }
 
 impl RoutedRunner {
@@ -54,8 +54,8 @@ impl RoutedRunner {
     ) -> Result<Self, SetupError> {
         let (vips, addresses) =
             (&group.election.vips, RoutedAddresses::open(link_settings(group))?.with_rules(settings.addresses));
-        let start = match handover.inheritance {
-            Some(inheritance) if addresses.is_present() => Start::Inherited(inheritance),
+        let start = match handover.holder_state {
+            Some(holder_state) if addresses.is_present() => Start::Inherited(holder_state),
             _ if addresses.has_leftover() => Start::Leftover,
             _ => Start::Clean,
         };
@@ -77,7 +77,7 @@ impl RoutedRunner {
             unreleased: false,
             in_place: false,
             stoppers: Vec::new(),
-            inheritance: None,
+            holder_state: None,
         };
         runner.introduce();
         Ok(runner)
@@ -103,7 +103,7 @@ impl RoutedRunner {
             }
         }
         let snapshot = self.snapshot();
-        let handover = Handover { inheritance: self.inheritance, drained: snapshot.view.drained };
+        let handover = Handover { holder_state: self.holder_state, drained: snapshot.view.drained };
         record(snapshot, handover);
         // The process may exit as soon as it has the reply, so the sessions end first.
         if self.in_place {
@@ -149,8 +149,8 @@ impl RoutedRunner {
             }
             Mail::Snapshot(reply) => _ = reply.send(self.snapshot()),
             Mail::Move(_, reply) => _ = reply.send(Err(MoveError::Routed)),
-            Mail::Stop { parting, reply } => {
-                let stop = parting.stop(store);
+            Mail::Stop { stop_reason, reply } => {
+                let stop = stop_reason.stop(store);
                 self.in_place |= stop == Stop::InPlace && self.stoppers.is_empty();
                 self.stoppers.push(reply);
                 self.handle(Event::Stop(stop));
@@ -191,7 +191,7 @@ impl RoutedRunner {
             Action::Tell(change) => {
                 self.journal.change(change, self.addresses.link().map(|link| link.1), None, boot_time())
             }
-            Action::Stopped(inheritance) => self.inheritance = inheritance,
+            Action::Stopped(holder_state) => self.holder_state = holder_state,
         }
         None
     }

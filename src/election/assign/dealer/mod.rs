@@ -27,7 +27,7 @@ use crate::election::Node;
 use crate::election::timing::{PEER_LIVES_FOR, PRESENCE_EVERY};
 
 /// What a new dealer knew as a member.
-pub struct Inheritance<'a> {
+pub struct HolderState<'a> {
     pub book: &'a Book,
     pub is_recent: bool,
     pub predecessor: Option<IpAddr>,
@@ -80,14 +80,14 @@ pub struct Dealer {
 }
 
 impl Dealer {
-    pub fn new(cx: &mut Context, me: Node, inheritance: &Inheritance<'_>) -> Self {
+    pub fn new(cx: &mut Context, me: Node, holder_state: &HolderState<'_>) -> Self {
         let now = cx.now();
         let mut dealer = Self {
             me,
             since: now,
             ledger: Ledger::default(),
             founded: Version::default(),
-            predecessor: inheritance.predecessor,
+            predecessor: holder_state.predecessor,
             seats: BTreeMap::new(),
             owed: BTreeSet::new(),
             heir: None,
@@ -99,7 +99,7 @@ impl Dealer {
             listening_since: now,
             last_turn: now,
             paused_until: now,
-            doubts_until: if inheritance.is_recent { now } else { now + PEER_LIVES_FOR },
+            doubts_until: if holder_state.is_recent { now } else { now + PEER_LIVES_FOR },
             roll_call_at: now,
             opening: Opening::Assembling,
             outshone_since: None,
@@ -111,23 +111,23 @@ impl Dealer {
             rebalance: None,
             told: (BTreeSet::new(), false),
         };
-        dealer.inherit(cx, inheritance);
+        dealer.inherit(cx, holder_state);
         dealer
     }
 
-    fn inherit(&mut self, cx: &mut Context, inheritance: &Inheritance<'_>) {
-        for (&at, profile) in &inheritance.book.members {
+    fn inherit(&mut self, cx: &mut Context, holder_state: &HolderState<'_>) {
+        for (&at, profile) in &holder_state.book.members {
             let mut seat = Seat::new(cx, profile.clone(), cx.now());
             seat.has_joined = true;
-            if inheritance.predecessor == Some(at) {
-                seat.inherited_from(cx, inheritance.witness);
+            if holder_state.predecessor == Some(at) {
+                seat.inherited_from(cx, holder_state.witness);
             }
             self.seats.insert(at, seat);
             self.ledger.write(Row::Member(at, Some(profile.clone())));
         }
-        for (&address, &keeper) in &inheritance.book.keepers {
+        for (&address, &keeper) in &holder_state.book.keepers {
             match keeper {
-                Keeper::Member(at, _) if inheritance.is_recent && self.seats.contains_key(&at) => {
+                Keeper::Member(at, _) if holder_state.is_recent && self.seats.contains_key(&at) => {
                     self.write(cx, address, Some(keeper));
                 }
                 _ => self.inquire(cx, address, Care::Thorough),

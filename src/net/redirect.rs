@@ -2,7 +2,7 @@
 //!
 //! The rules use `tproxy` and not NAT, so packets stay as they are: a firewall sees the port that it was told of,
 //! and no connection depends on conntrack. They match only while the VIP is on this node, so a move changes nothing
-//! here. And they match only while the [`Pulse`] beats, so a frozen vipd soon stops attracting connections.
+//! here. And they match only while the [`Keepalive`] beats, so a frozen vipd soon stops attracting connections.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 use super::nftables::{Family, Field, Filled, Hook, Refusal, Rule, Table, Transaction};
 
 const CHAIN: &str = "divert";
-/// Has one element while the pulse beats: the packet type `host`, which the pulse and a connection have in common.
+/// Has one element while the keepalive beats: the packet type `host`, which the keepalive and a connection have in common.
 const ALIVE: &str = "alive";
 /// Short enough for P6. A lapse does little harm, as connections then reach the local server.
 const LIFETIME: Duration = Duration::from_millis(900);
@@ -22,16 +22,16 @@ const BACKLOG: i32 = 65_535;
 
 /// Which connections go to which sockets.
 #[derive(Clone)]
-pub struct Diversion {
+pub struct Redirect {
     /// Each VIP, and the listener of its family.
     routes: Vec<(IpAddr, SocketAddr)>,
     port: u16,
-    pulse_port: u16,
+    keepalive_port: u16,
 }
 
-impl Diversion {
-    /// Opens a listener for each family among the VIPs. Nothing reaches them before [`Diversion::install`].
-    pub fn open(vips: &[IpAddr], port: u16) -> io::Result<(Self, Vec<TcpListener>, Pulse)> {
+impl Redirect {
+    /// Opens a listener for each family among the VIPs. Nothing reaches them before [`Redirect::install`].
+    pub fn open(vips: &[IpAddr], port: u16) -> io::Result<(Self, Vec<TcpListener>, Keepalive)> {
         let (mut routes, mut listeners) = (Vec::new(), Vec::new());
         for family in Family::BOTH {
             let mut vips = vips.iter().filter(|vip| Family::of(**vip) == family).peekable();
@@ -42,8 +42,8 @@ impl Diversion {
                 listeners.push(listener);
             }
         }
-        let pulse = Pulse::open()?;
-        Ok((Self { routes, port, pulse_port: pulse.0.local_addr()?.port() }, listeners, pulse))
+        let keepalive = Keepalive::open()?;
+        Ok((Self { routes, port, keepalive_port: keepalive.0.local_addr()?.port() }, listeners, keepalive))
     }
 
     /// The rules last until the table is dropped.
@@ -69,12 +69,12 @@ impl Diversion {
 
     /// This node's own connections to a VIP pass the same hook, on the loopback link.
     fn add_chain(&self, transaction: &mut Transaction<'_>) {
-        let pulse = Rule::new()
+        let keepalive = Rule::new()
             .on_loopback(Field::Link)
             .destination(Ipv4Addr::LOCALHOST.into())
             .protocol(libc::IPPROTO_UDP)
-            .with(Field::SourcePort, &self.pulse_port.to_be_bytes())
-            .with(Field::DestinationPort, &self.pulse_port.to_be_bytes())
+            .with(Field::SourcePort, &self.keepalive_port.to_be_bytes())
+            .with(Field::DestinationPort, &self.keepalive_port.to_be_bytes())
             .refresh(ALIVE, Field::PacketType, LIFETIME)
             .discard();
         let routes = self.routes.iter().map(|&(vip, listener)| {
@@ -82,7 +82,7 @@ impl Diversion {
             let to_port = to_vip.with(Field::DestinationPort, &self.port.to_be_bytes());
             to_port.in_set(ALIVE, &[Field::PacketType]).for_this_node().divert(listener)
         });
-        transaction.add_chain(CHAIN, Hook::Prerouting, i32::MIN, routes.chain([pulse]));
+        transaction.add_chain(CHAIN, Hook::Prerouting, i32::MIN, routes.chain([keepalive]));
     }
 }
 
@@ -107,9 +107,9 @@ fn listen(family: Family) -> io::Result<TcpListener> {
 ///
 /// A transaction could do the same, but each one makes a running `nft` or `iptables-restore` start over, and several
 /// a second could keep kube-proxy from ever finishing.
-pub struct Pulse(UdpSocket);
+pub struct Keepalive(UdpSocket);
 
-impl Pulse {
+impl Keepalive {
     /// How often to beat.
     pub const PERIOD: Duration = Duration::from_millis(250);
 
@@ -145,15 +145,15 @@ mod in_a_namespace {
     }
 
     #[test]
-    fn connections_are_diverted_only_while_the_pulse_beats_and_outlast_it() {
+    fn connections_are_diverted_only_while_the_keepalive_beats_and_outlast_it() {
         sandbox::enter();
         let vips: [IpAddr; 2] = ["192.0.2.100", "2001:db8::64"].map(|vip| vip.parse().unwrap());
         vips.iter().for_each(|vip| _ = ip(&format!("address add {vip} dev lo")));
         let serve = |port| TcpListener::bind((Ipv6Addr::UNSPECIFIED, port));
         let (server, _other) = (serve(PORT).unwrap(), serve(22).unwrap());
-        let (diversion, listeners, pulse) = Diversion::open(&vips, PORT).unwrap();
-        let table = diversion.install().unwrap();
-        let diverted = |to| pulse.beat().map(|()| reaches(&listeners, to)).unwrap();
+        let (redirect, listeners, keepalive) = Redirect::open(&vips, PORT).unwrap();
+        let table = redirect.install().unwrap();
+        let diverted = |to| keepalive.beat().map(|()| reaches(&listeners, to)).unwrap();
         assert!(vips.iter().all(|vip| reaches(&listeners, (*vip, PORT)).is_none()));
 
         let mut open = Vec::new();
@@ -167,10 +167,10 @@ mod in_a_namespace {
         wait_until("the server can restart", || serve(PORT).map(|server| restarted = Some(server)).is_ok());
 
         nft("flush ruleset");
-        diversion.move_to_front(&table).unwrap();
+        redirect.move_to_front(&table).unwrap();
         wait_until("the rules still work", || diverted((vips[0], PORT)).is_some());
         assert_eq!(nft("list ruleset").matches("tproxy").count(), 2);
-        wait_until("the diversion lapses", || reaches(&listeners, (vips[0], PORT)).is_none());
+        wait_until("the redirect lapses", || reaches(&listeners, (vips[0], PORT)).is_none());
         wait_until("a beat revives it", || diverted((vips[1], PORT)).is_some());
 
         drop(table);
@@ -186,16 +186,16 @@ mod in_a_namespace {
         sandbox::enter();
         let vips: [IpAddr; 2] = ["192.0.2.100", "2001:db8::64"].map(|vip| vip.parse().unwrap());
         vips.iter().for_each(|vip| _ = ip(&format!("address add {vip} dev lo")));
-        let (diversion, listeners, pulse) = Diversion::open(&vips, PORT).unwrap();
-        let table = diversion.install().unwrap();
+        let (redirect, listeners, keepalive) = Redirect::open(&vips, PORT).unwrap();
+        let table = redirect.install().unwrap();
         nft("add table inet firewall");
-        let saved = SavedRuleset::when(|ruleset| pulse.beat().is_ok() && ruleset.contains("expires"));
+        let saved = SavedRuleset::when(|ruleset| keepalive.beat().is_ok() && ruleset.contains("expires"));
 
         for load in [SavedRuleset::load, SavedRuleset::load_after_flush] {
             load(&saved);
             wait_until("the copy is gone", || nft("list ruleset").matches("tproxy").count() == 2);
             for vip in vips {
-                wait_until("it is diverted", || pulse.beat().is_ok() && reaches(&listeners, (vip, PORT)).is_some());
+                wait_until("it is diverted", || keepalive.beat().is_ok() && reaches(&listeners, (vip, PORT)).is_some());
             }
         }
         drop(table);

@@ -44,7 +44,7 @@ impl Knowledge {
     }
 }
 
-pub struct Keeper {
+pub struct Reconciler {
     settings: OpenStack,
     wanted: Wanted,
     knowledge: watch::Sender<Knowledge>,
@@ -57,7 +57,7 @@ pub struct Keeper {
     warned: [Vec<String>; 2],
 }
 
-impl Keeper {
+impl Reconciler {
     pub fn new(settings: OpenStack, mut wanted: Wanted) -> (Self, watch::Receiver<Knowledge>) {
         // The daemon sees for itself whether peer UDP passes.
         wanted.peer_port.take_if(|_| wanted.security_group.is_none());

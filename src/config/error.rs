@@ -4,12 +4,12 @@ use std::fmt;
 
 /// What is wrong, then the cause and the fix on lines of their own.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mistake {
+pub struct ConfigError {
     what: String,
     notes: Vec<String>,
 }
 
-impl Mistake {
+impl ConfigError {
     pub fn new(what: impl Into<String>) -> Self {
         Self { what: what.into(), notes: Vec::new() }
     }
@@ -24,14 +24,14 @@ impl Mistake {
     }
 }
 
-impl fmt::Display for Mistake {
+impl fmt::Display for ConfigError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&self.what)?;
         self.notes.iter().try_for_each(|note| write!(out, "\n  {note}"))
     }
 }
 
-impl std::error::Error for Mistake {}
+impl std::error::Error for ConfigError {}
 
 /// The candidate that `typed` was most likely meant to be.
 pub fn nearest<T: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = T>) -> Option<T> {

@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use crate::proxy::{Server, Source};
 
 #[derive(Clone, Debug)]
-pub enum Duty {
+pub enum Mode {
     /// To listen on this address, and prefer the local server.
     LocalProxy(SocketAddr),
     /// To spread the connections that were made to these addresses, with no preference.
     Balance { fronts: Vec<SocketAddr> },
 }
 
-impl Duty {
+impl Mode {
     /// A balancer uses no seed, as that may be a proxy which leads back to it.
     pub fn usable(&self, servers: &[Server]) -> Vec<Server> {
         let is_usable = |server: &&Server| match self {
@@ -35,7 +35,7 @@ impl Duty {
     }
 }
 
-impl fmt::Display for Duty {
+impl fmt::Display for Mode {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::LocalProxy(_) => "the local proxy",
@@ -55,6 +55,6 @@ mod tests {
             let address = ([192, 0, 2, host], 6443).into();
             Server { address, local: false, source, health: Health::Ready, why: String::new() }
         });
-        assert_eq!(Duty::Balance { fronts: vec![servers[1].address] }.usable(&servers), servers[..1]);
+        assert_eq!(Mode::Balance { fronts: vec![servers[1].address] }.usable(&servers), servers[..1]);
     }
 }
