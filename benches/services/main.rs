@@ -138,7 +138,7 @@ fn measure(
     times.sort();
     cells.push(time(times[NEW_SERVICES / 2]));
 
-    // The node that writes to the Services is vipd's dealer, whose loss takes longest. Otherwise, the busiest goes.
+    // The node that writes to the Services is vipd's leader, whose loss takes longest. Otherwise, the busiest goes.
     let before = asker.until_answered(&addresses)?;
     let share =
         |node: &Host| Vec::from_iter(before.iter().filter(|(_, mac)| **mac == node.mac()).map(|(address, _)| *address));

@@ -51,7 +51,7 @@ async fn connect(shared: &Shared, discovered: watch::Receiver<Discovered>) {
                 let api = Arc::new(api);
                 let host = api.credential.server.as_ref().and_then(|url| url.host());
                 let address = host.and_then(|host| host.trim_matches(['[', ']']).parse().ok());
-                shared.lock().catalogue.set_owned(Source::Kubeconfig, Owner::ApiUrl.of(address).collect());
+                shared.lock().cache.set_owned(Source::Kubeconfig, Owner::ApiUrl.of(address).collect());
                 shared.set_trouble(Part::Connection, None);
                 shared.server.send_replace(Some(Server { api: api.clone(), version: answer.metadata.version() }));
                 pause = FIRST_PAUSE;

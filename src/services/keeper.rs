@@ -1,4 +1,4 @@
-//! Holds Leases: kube-vip's for as long as the catalogue says, and in routed modes the one that elects the leader.
+//! Holds Leases: kube-vip's for as long as the cache says, and in routed modes the one that elects the leader.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use super::cache::Chore;
 use super::lease::{Holder, Lease, Step};
 use super::shared::{Part, Shared};
 use super::watches::{self, News};
-use crate::election::assign::Sight;
+use crate::election::assign::SyncState;
 use crate::kubernetes::{Change, within};
 
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -50,10 +50,10 @@ async fn carry_out(shared: &Shared, chores: Vec<Chore>) -> bool {
 async fn contend(shared: &Shared) {
     let tick = shared.settings.lease_times.renew_every / 4;
     loop {
-        if *shared.sight.borrow() == Sight::Current {
+        if *shared.sync_state.borrow() == SyncState::Current {
             let chores = {
                 let mut state = shared.lock();
-                let chores = state.catalogue.chores(Instant::now());
+                let chores = state.cache.chores(Instant::now());
                 shared.publish(&mut state);
                 chores
             };
@@ -79,7 +79,7 @@ async fn campaign(shared: &Shared) {
         News::Change(Change::Put(_, object)) => latest = Some(shared.signatory().read(&object)),
         News::Change(Change::Gone(_)) => latest = None,
         News::Change(Change::Whole) => {
-            shared.lock().catalogue.set_every_node_leads(false);
+            shared.lock().cache.set_every_node_leads(false);
             shared.set_leading(latest.as_ref().is_some_and(|lease: &Lease| lease.holder == Holder::ThisNode));
             shared.set_trouble(Part::Leases(0), None);
             let renewal = |lease: &Option<Lease>| lease.as_ref().map(|lease| lease.renewal);
@@ -90,7 +90,7 @@ async fn campaign(shared: &Shared) {
         }
         // kube-vip needs no Lease in these modes. Without pools there is nothing to give out, so every node may write.
         News::Lost(loss) if loss.forbidden && shared.settings.pools.is_empty() => {
-            shared.lock().catalogue.set_every_node_leads(true);
+            shared.lock().cache.set_every_node_leads(true);
             shared.set_leading(true);
             seen.send_replace(None);
         }
@@ -101,7 +101,8 @@ async fn campaign(shared: &Shared) {
     };
     let writing = async {
         loop {
-            let seen = changes.borrow_and_update().clone().filter(|_| *shared.sight.borrow() == Sight::Current);
+            let seen =
+                changes.borrow_and_update().clone().filter(|_| *shared.sync_state.borrow() == SyncState::Current);
             let wait = match &seen {
                 None => renew_every / 4,
                 Some((None | Some(Lease { holder: Holder::Nobody, .. }), _)) => Duration::ZERO,
@@ -127,7 +128,7 @@ pub async fn resign(shared: &Shared) {
             let lease = Some(shared.signatory().read(&object)).filter(|lease| lease.holder == Holder::ThisNode)?;
             carry_out(shared, vec![Chore { key: key.into(), over: Some(lease.version), step: Step::Release }]).await;
         } else if shared.addresses.borrow().peers.is_empty() {
-            let releases = shared.lock().catalogue.releases();
+            let releases = shared.lock().cache.releases();
             carry_out(shared, releases).await;
         }
         Some(())

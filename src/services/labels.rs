@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::shared::{Part, Shared};
 use super::watches::Nothing;
-use crate::election::assign::Sight;
+use crate::election::assign::SyncState;
 use crate::kubernetes::{Api, ApiError, List, escape, label_value, within};
 
 const PREFIX: &str = "service-provided.kube-vip.io/";
@@ -26,7 +26,7 @@ pub async fn keep(shared: Arc<Shared>) {
     let mut written = None;
     loop {
         sleep(REVIEW_EVERY).await;
-        let Some(api) = shared.api().filter(|_| *shared.sight.borrow() == Sight::Current) else { continue };
+        let Some(api) = shared.api().filter(|_| *shared.sync_state.borrow() == SyncState::Current) else { continue };
         let wanted = wanted(&shared);
         if written.as_ref() == Some(&wanted) {
             continue;
@@ -52,7 +52,7 @@ pub async fn remove(shared: &Shared) {
 fn wanted(shared: &Shared) -> Labels {
     let (held, state, mut labels) = (shared.held.borrow().clone(), shared.lock(), Labels::new());
     for address in held {
-        for (key, _) in state.catalogue.sharers(address).into_iter().filter(|(key, _)| key.len() <= MAX_NAME_LEN) {
+        for (key, _) in state.cache.sharers(address).into_iter().filter(|(key, _)| key.len() <= MAX_NAME_LEN) {
             let (namespace, name) = key.split_once('/').unwrap_or_default();
             labels.entry(format!("{PREFIX}{name}.{namespace}")).or_insert_with(|| label_value(address));
         }

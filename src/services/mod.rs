@@ -2,12 +2,12 @@
 //!
 //! ```text
 //!              watches                    Update
-//! API server ───────────► Catalogue ───────────────► the daemon, on every node
+//! API server ───────────► Cache ───────────────► the daemon, on every node
 //!     ▲                       │
 //!     └── writer, keeper ◄────┘  on the leader: addresses from the pools, status, and kube-vip's Leases
 //! ```
 //!
-//! The [`catalogue`] does no I/O. A Service's status is the only lasting record of its address.
+//! The [`cache`] does no I/O. A Service's status is the only lasting record of its address.
 
 mod cache;
 mod connection;
@@ -32,7 +32,7 @@ use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::config::Services;
-use crate::election::assign::{Eligible, NodeName, Sight};
+use crate::election::assign::{Eligible, NodeName, SyncState};
 use crate::kubernetes::Addresses;
 pub use owned::LocalNetwork;
 pub use report::{PoolReport, Report, ServiceReport};
@@ -46,8 +46,8 @@ pub enum Update {
     /// Told again whenever it changes. An address that belongs to something else, such as a VIP, is never wanted.
     Wanted(IpAddr, Want),
     Unwanted(IpAddr),
-    /// It is [`Sight::Missing`] until told, and leaves that after the first list's addresses.
-    Sight(Sight),
+    /// It is [`SyncState::Missing`] until told, and leaves that after the first list's addresses.
+    SyncState(SyncState),
     /// It is false until told.
     Excluded(bool),
 }
@@ -94,12 +94,12 @@ pub struct ServicesHandle {
 }
 
 impl ServicesHandle {
-    /// On a link, the dealer is the leader. With BGP or a routing table a Lease decides, and this is not called.
-    pub fn set_dealing(&self, dealing: bool) {
-        self.shared.set_leading(dealing);
+    /// On a link, the leader is the leader. With BGP or a routing table a Lease decides, and this is not called.
+    pub fn set_leading(&self, leading: bool) {
+        self.shared.set_leading(leading);
     }
 
-    /// The dealer has put this address on that node, or on none.
+    /// The leader has put this address on that node, or on none.
     pub fn placed(&self, address: IpAddr, node: Option<NodeName>) {
         if self.shared.settings.kube_vip.names_host {
             let _ = self.placements.send((address, node));

@@ -15,7 +15,7 @@ use super::cache::{Owned, Owner, Source};
 use super::lease;
 use super::shared::{Part, Shared};
 use super::watches::{self, Loss, News, Nothing};
-use crate::election::assign::Sight;
+use crate::election::assign::SyncState;
 use crate::kubernetes::{Change, ENDPOINTS, GROUP_LABEL, GROUP_VIPS, Key, Mirror, Object, endpoints_of, escape};
 
 /// Where groups keep their Leases by default.
@@ -55,11 +55,12 @@ pub async fn run(shared: &Shared) {
 }
 
 async fn this_node(shared: &Shared) {
-    shared.lock().sights.insert(Part::LocalNetwork, Sight::Missing);
-    let (mut local, mut sight) = (shared.local_network.clone(), shared.sight.subscribe());
+    shared.lock().sights.insert(Part::LocalNetwork, SyncState::Missing);
+    let (mut local, mut sync_state) = (shared.local_network.clone(), shared.sync_state.subscribe());
     let mut vips = BTreeSet::new();
     loop {
-        let (network, is_current) = (local.borrow_and_update().clone(), *sight.borrow_and_update() == Sight::Current);
+        let (network, is_current) =
+            (local.borrow_and_update().clone(), *sync_state.borrow_and_update() == SyncState::Current);
         if let Some(network) = network {
             // A control plane that is down is silent for as long as the API is, and will need its VIP again.
             if is_current {
@@ -70,14 +71,14 @@ async fn this_node(shared: &Shared) {
                 .chain(Owner::Gateway.of(network.gateways))
                 .chain(Owner::Subnet.of(network.broadcasts))
                 .chain(Owner::GroupOnLink.of(vips.clone()));
-            shared.lock().catalogue.set_owned(Source::ThisNode, owned.collect());
-            shared.lock().catalogue.set_ipvs_mode(network.ipvs_mode);
+            shared.lock().cache.set_owned(Source::ThisNode, owned.collect());
+            shared.lock().cache.set_ipvs_mode(network.ipvs_mode);
             watches::whole(shared, Part::LocalNetwork);
             shared.has_listened.send_replace(network.has_listened);
         }
         tokio::select! {
             Ok(()) = local.changed() => {}
-            _ = sight.changed() => {}
+            _ = sync_state.changed() => {}
         }
     }
 }
@@ -90,13 +91,13 @@ async fn follow<Body: DeserializeOwned>(
     source: fn(Key) -> Source,
     read: fn(Object<Body>) -> Vec<Owned>,
 ) {
-    shared.lock().sights.insert(part, Sight::Missing);
+    shared.lock().sights.insert(part, SyncState::Missing);
     let mut mirror = Mirror::new(&selection);
     loop {
         let forbidden = Notify::new();
         let mut tell = |news| match news {
-            News::Change(Change::Put(key, object)) => shared.lock().catalogue.set_owned(source(key), read(object)),
-            News::Change(Change::Gone(key)) => shared.lock().catalogue.set_owned(source(key), Vec::new()),
+            News::Change(Change::Put(key, object)) => shared.lock().cache.set_owned(source(key), read(object)),
+            News::Change(Change::Gone(key)) => shared.lock().cache.set_owned(source(key), Vec::new()),
             News::Change(Change::Whole) => _ = watches::whole(shared, part),
             News::Lost(Loss { forbidden: true, .. }) => {
                 watches::whole(shared, part);

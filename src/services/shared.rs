@@ -7,11 +7,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
-use super::cache::Catalogue;
+use super::cache::Cache;
 use super::lease::Signatory;
 use super::{LocalNetwork, Report, Update};
 use crate::config::Services;
-use crate::election::assign::Sight;
+use crate::election::assign::SyncState;
 use crate::kubernetes::{Addresses, Api};
 
 /// A server that answered.
@@ -54,12 +54,12 @@ pub struct Shared {
     pub addresses: watch::Sender<Addresses>,
     /// `None` until it has first been read.
     pub local_network: watch::Receiver<Option<LocalNetwork>>,
-    /// The catalogue knows of every group that has a holder on this node's links.
+    /// The cache knows of every group that has a holder on this node's links.
     pub has_listened: watch::Sender<bool>,
     /// The addresses that this node announces, if it labels its Node.
     pub held: watch::Sender<Vec<IpAddr>>,
     pub leading: watch::Sender<bool>,
-    pub sight: watch::Sender<Sight>,
+    pub sync_state: watch::Sender<SyncState>,
     /// The writer counts up the first to have the Services listed again, and the second follows when they have been.
     pub lists_asked: watch::Sender<u64>,
     pub lists_done: watch::Sender<u64>,
@@ -71,9 +71,9 @@ pub struct Shared {
 }
 
 pub struct State {
-    pub catalogue: Catalogue,
+    pub cache: Cache,
     /// Of each watch that the addresses depend on.
-    pub sights: BTreeMap<Part, Sight>,
+    pub sights: BTreeMap<Part, SyncState>,
     /// The Services are partly those of an old list and partly of a new one.
     pub torn: bool,
     troubles: BTreeMap<Part, String>,
@@ -87,7 +87,7 @@ impl Shared {
         local_network: watch::Receiver<Option<LocalNetwork>>,
         tell: Box<dyn Fn(Update) + Send + Sync>,
     ) -> Self {
-        let catalogue = Catalogue::new(settings, already_wanted);
+        let cache = Cache::new(settings, already_wanted);
         Self {
             settings: settings.clone(),
             node_name: node_name.to_owned(),
@@ -97,13 +97,13 @@ impl Shared {
             has_listened: watch::Sender::new(false),
             held: watch::Sender::default(),
             leading: watch::Sender::new(false),
-            sight: watch::Sender::new(Sight::Missing),
+            sync_state: watch::Sender::new(SyncState::Missing),
             lists_asked: watch::Sender::new(0),
             lists_done: watch::Sender::new(0),
             wake_writer: Notify::new(),
             wake_keeper: Notify::new(),
             realm: OnceLock::new(),
-            state: Mutex::new(State { catalogue, sights: BTreeMap::new(), torn: false, troubles: BTreeMap::new() }),
+            state: Mutex::new(State { cache, sights: BTreeMap::new(), torn: false, troubles: BTreeMap::new() }),
             tell,
         }
     }
@@ -145,18 +145,18 @@ impl Shared {
 
     /// Tells what has changed. Nothing is told before every watch has been heard from.
     pub fn publish(&self, state: &mut State) {
-        let any = |sight| state.sights.values().any(|it| *it == sight);
-        if any(Sight::Missing) {
+        let any = |sync_state| state.sights.values().any(|it| *it == sync_state);
+        if any(SyncState::Missing) {
             return;
         }
-        let sight = if any(Sight::Stale) { Sight::Stale } else { Sight::Current };
+        let sync_state = if any(SyncState::Stale) { SyncState::Stale } else { SyncState::Current };
         if !state.torn {
-            state.catalogue.updates().into_iter().for_each(&self.tell);
+            state.cache.updates().into_iter().for_each(&self.tell);
             self.wake_writer.notify_one();
         }
-        let may_tell = !state.torn || *self.sight.borrow() != Sight::Missing;
-        if may_tell && self.sight.send_if_modified(|told| std::mem::replace(told, sight) != sight) {
-            (self.tell)(Update::Sight(sight));
+        let may_tell = !state.torn || *self.sync_state.borrow() != SyncState::Missing;
+        if may_tell && self.sync_state.send_if_modified(|told| std::mem::replace(told, sync_state) != sync_state) {
+            (self.tell)(Update::SyncState(sync_state));
             self.wake_keeper.notify_one();
         }
     }
@@ -183,6 +183,6 @@ impl Shared {
         let leading = *self.leading.borrow();
         let state = self.lock();
         let trouble = state.troubles.values().next().cloned();
-        Report { server, trouble, leading, ..state.catalogue.report(lists_services) }
+        Report { server, trouble, leading, ..state.cache.report(lists_services) }
     }
 }

@@ -1,4 +1,4 @@
-//! Feeds the catalogue from the API. While a watch is down, the catalogue stays as it was.
+//! Feeds the cache from the API. While a watch is down, the cache stays as it was.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use super::shared::{Part, Shared};
 use super::slice::Slice;
 use super::{lease, owned};
 use crate::config::LeaseName;
-use crate::election::assign::Sight;
+use crate::election::assign::SyncState;
 use crate::kubernetes::{ApiError, Change, Mirror, escape};
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -96,7 +96,7 @@ pub async fn run(shared: Arc<Shared>) {
         }
     };
     let parts = [Part::Services, Part::Endpoints].into_iter().chain((0..leases.len()).map(Part::Leases));
-    shared.lock().sights.extend(parts.map(|part| (part, Sight::Missing)));
+    shared.lock().sights.extend(parts.map(|part| (part, SyncState::Missing)));
     let leases =
         leases.into_iter().enumerate().map(|(index, (mirror, name))| self::leases(shared, index, mirror, name));
     let leases = join_all(Vec::from_iter(leases));
@@ -114,9 +114,9 @@ fn collection(shared: &Shared, group: &str, kind: &str) -> String {
 pub fn whole(shared: &Shared, part: Part) -> bool {
     let is_news = {
         let mut state = shared.lock();
-        let before = state.sights.insert(part, Sight::Current);
+        let before = state.sights.insert(part, SyncState::Current);
         shared.publish(&mut state);
-        before != Some(Sight::Current)
+        before != Some(SyncState::Current)
     };
     shared.set_trouble(part, None);
     is_news
@@ -127,8 +127,8 @@ fn lost(shared: &Shared, part: Part, what: &str, loss: Loss) {
         shared.set_trouble(part, Some(format!("cannot watch the {what}: {why}")));
     }
     let mut state = shared.lock();
-    if let Some(sight @ Sight::Current) = state.sights.get_mut(&part) {
-        *sight = Sight::Stale;
+    if let Some(sync_state @ SyncState::Current) = state.sights.get_mut(&part) {
+        *sync_state = SyncState::Stale;
     }
     shared.publish(&mut state);
 }
@@ -143,15 +143,15 @@ async fn services(shared: &Shared) {
             News::Change(Change::Put(key, object)) => {
                 let service = Service::read(object, &shared.settings);
                 let mut state = shared.lock();
-                state.catalogue.set_service(&key, service);
+                state.cache.set_service(&key, service);
                 state.torn = true;
             }
-            News::Change(Change::Gone(key)) => shared.lock().catalogue.set_service(&key, None),
+            News::Change(Change::Gone(key)) => shared.lock().cache.set_service(&key, None),
             News::Change(Change::Whole) => {
                 shared.lock().torn = false;
                 whole(shared, Part::Services);
                 shared.lists_done.send_if_modified(|done| std::mem::replace(done, asked) != asked);
-                if shared.lock().catalogue.is_contested() {
+                if shared.lock().cache.is_contested() {
                     shared.wake_keeper.notify_one();
                 }
             }
@@ -172,21 +172,21 @@ async fn endpoints(shared: &Shared) {
         let mut mirror = Mirror::new(&format!("{}?{NOT_HEADLESS}", collection(shared, group, &kind.to_lowercase())));
         let (refused, mut has_read) = (tokio::sync::Notify::new(), false);
         let mut tell = |news| match news {
-            News::Change(Change::Put(key, object)) => shared.lock().catalogue.set_slice(&key, Slice::read(object)),
-            News::Change(Change::Gone(key)) => shared.lock().catalogue.set_slice(&key, None),
+            News::Change(Change::Put(key, object)) => shared.lock().cache.set_slice(&key, Slice::read(object)),
+            News::Change(Change::Gone(key)) => shared.lock().cache.set_slice(&key, None),
             News::Change(Change::Whole) => {
                 has_read = true;
-                shared.lock().catalogue.set_endpoints_forbidden(false);
+                shared.lock().cache.set_endpoints_forbidden(false);
                 whole(shared, Part::Endpoints);
             }
             News::Lost(loss) if loss.forbidden && !has_read => {
-                shared.lock().catalogue.clear_slices();
+                shared.lock().cache.clear_slices();
                 if attempt == 1 {
                     warn!(
                         "the role allows neither EndpointSlices nor Endpoints to be watched, so a Service's address \
                          may go to a node without its pods. Allow list and watch on EndpointSlices"
                     );
-                    shared.lock().catalogue.set_endpoints_forbidden(true);
+                    shared.lock().cache.set_endpoints_forbidden(true);
                     whole(shared, Part::Endpoints);
                 }
                 refused.notify_one();
@@ -208,7 +208,7 @@ async fn own_node(shared: &Shared) {
     if shared.settings.on_excluded_nodes {
         return;
     }
-    shared.lock().sights.insert(Part::OwnNode, Sight::Missing);
+    shared.lock().sights.insert(Part::OwnNode, SyncState::Missing);
     let mut mirror = Mirror::new(&format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}", escape(&shared.node_name)));
     let mut told = false;
     let mut tell = |news: News<Nothing>| {
@@ -237,7 +237,7 @@ async fn own_node(shared: &Shared) {
 async fn leases(shared: &Shared, index: usize, mut mirror: Mirror, name: Option<&LeaseName>) {
     let part = Part::Leases(index);
     let set = |key, lease| {
-        if shared.lock().catalogue.set_lease(Instant::now(), &key, lease) {
+        if shared.lock().cache.set_lease(Instant::now(), &key, lease) {
             shared.wake_keeper.notify_one();
         }
     };
@@ -248,12 +248,12 @@ async fn leases(shared: &Shared, index: usize, mut mirror: Mirror, name: Option<
         (News::Change(Change::Whole), _) => {
             has_read = true;
             if whole(shared, part) {
-                shared.lock().catalogue.resume_leases(Instant::now());
+                shared.lock().cache.resume_leases(Instant::now());
             }
         }
         // The later ones are where older versions keep it, and a role may cover only the first.
         (News::Lost(loss), Some(name)) if loss.forbidden && !has_read && index > 0 => {
-            shared.lock().catalogue.waive_lease(&name.to_string());
+            shared.lock().cache.waive_lease(&name.to_string());
             whole(shared, part);
         }
         (News::Lost(loss), None) if loss.forbidden && !has_read => {

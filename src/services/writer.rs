@@ -17,7 +17,7 @@ use super::journal::Journal;
 use super::lease::{annotate, field};
 use super::service::{CONDITION, HOST, JOINED, Problem};
 use super::shared::{Part, Shared};
-use crate::election::assign::{NodeName, Sight};
+use crate::election::assign::{NodeName, SyncState};
 use crate::kubernetes::{Api, ApiError, Key, escape, resource_version, within};
 
 const BATCH: usize = 64;
@@ -29,7 +29,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 pub async fn run(shared: Arc<Shared>, mut placed: mpsc::UnboundedReceiver<(IpAddr, Option<NodeName>)>) {
     let placing = async {
         while let Some((address, node)) = placed.recv().await {
-            shared.lock().catalogue.set_host(address, node);
+            shared.lock().cache.set_host(address, node);
             shared.wake_writer.notify_one();
         }
     };
@@ -40,7 +40,7 @@ pub async fn run(shared: Arc<Shared>, mut placed: mpsc::UnboundedReceiver<(IpAdd
                 () = lead(&shared) => {}
                 _ = leading.wait_for(|leading| !leading) => {}
             }
-            shared.lock().catalogue.step_down();
+            shared.lock().cache.step_down();
             shared.set_trouble(Part::Writer, None);
         }
     };
@@ -70,10 +70,10 @@ fn longer(pause: Duration) -> Duration {
     (2 * pause).clamp(FIRST_PAUSE, LONGEST_PAUSE)
 }
 
-/// Waits until the catalogue is current.
+/// Waits until the cache is current.
 async fn api(shared: &Shared) -> Arc<Api> {
     loop {
-        let _ = shared.sight.subscribe().wait_for(|sight| *sight == Sight::Current).await;
+        let _ = shared.sync_state.subscribe().wait_for(|sync_state| *sync_state == SyncState::Current).await;
         match shared.api() {
             Some(api) if !shared.lock().torn => return api,
             _ => shared.wake_writer.notified().await,
@@ -92,18 +92,18 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
         let asked = *shared.lists_asked.borrow();
         let _ = shared.lists_done.subscribe().wait_for(|done| *done >= asked).await;
     }
-    shared.lock().catalogue.take_over(journal.as_ref().map_or_else(Grants::new, Journal::grants));
+    shared.lock().cache.take_over(journal.as_ref().map_or_else(Grants::new, Journal::grants));
 
     let (mut failed, mut pause, mut retry_at) = (Vec::<Key>::new(), Duration::ZERO, Instant::now());
     loop {
         let api = api(shared).await;
         let (jobs, grants) = {
-            let catalogue = &mut shared.lock().catalogue;
+            let cache = &mut shared.lock().cache;
             if Instant::now() >= retry_at {
-                failed.drain(..).for_each(|key| catalogue.reconsider(&key));
+                failed.drain(..).for_each(|key| cache.reconsider(&key));
             }
-            let jobs = catalogue.jobs(BATCH);
-            let grants = jobs.iter().any(|job| job.is_grant).then(|| catalogue.grants().clone());
+            let jobs = cache.jobs(BATCH);
+            let grants = jobs.iter().any(|job| job.is_grant).then(|| cache.grants().clone());
             (jobs, grants)
         };
         if jobs.is_empty() {

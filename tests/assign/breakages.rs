@@ -4,13 +4,13 @@ use crate::runs::assert_caught;
 
 #[test]
 fn not_waiting_for_a_dead_daemons_addresses_to_end() {
-    assert_caught("assign/dealer/seat.rs", "cx.now() >= all_end(answered)", "all_end(answered) > answered", "P2");
+    assert_caught("assign/leader/seat.rs", "cx.now() >= all_end(answered)", "all_end(answered) > answered", "P2");
 }
 
 #[test]
-fn dealing_an_address_before_it_is_released() {
+fn leading_an_address_before_it_is_released() {
     assert_caught(
-        "assign/dealer/dealing.rs",
+        "assign/leader/assignment.rs",
         "seat.has_obeyed(cx, *version)",
         "(*version > crate::election::assign::Version(0))",
         "P2",
@@ -18,9 +18,9 @@ fn dealing_an_address_before_it_is_released() {
 }
 
 #[test]
-fn following_a_dealer_that_hears_nobody() {
+fn following_a_leader_that_hears_nobody() {
     assert_caught(
-        "assign/dealer/mod.rs",
+        "assign/leader/mod.rs",
         "if is_isolated { Beacon::Isolated }",
         "if false { Beacon::Isolated }",
         "client",
@@ -29,5 +29,10 @@ fn following_a_dealer_that_hears_nobody() {
 
 #[test]
 fn releasing_addresses_when_the_api_is_gone() {
-    assert_caught("assign/machine.rs", "Sight::Stale => Fitness::Blind", "Sight::Stale => Fitness::Leaving", "P4");
+    assert_caught(
+        "assign/machine.rs",
+        "SyncState::Stale => Fitness::Blind",
+        "SyncState::Stale => Fitness::Leaving",
+        "P4",
+    );
 }

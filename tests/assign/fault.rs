@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use crate::election::assign::{Eligible, Event, Sight};
+use crate::election::assign::{Eligible, Event, SyncState};
 use crate::host::Host;
 use crate::world::{World, service};
 
@@ -74,7 +74,7 @@ impl World {
             }
             Fault::Api(host, false) => {
                 if std::mem::replace(&mut self.hosts[host].reaches_api, false) {
-                    self.tell(host, Event::Sight(Sight::Stale));
+                    self.tell(host, Event::SyncState(SyncState::Stale));
                 }
             }
             Fault::BlockUdp(host, blocks) => self.hosts[host].blocks_udp = blocks,

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::BootTime;
-use crate::election::assign::{Action, Datagram, Event, NodeName, PAGE_SIZE, Row, Settings, Shares, Sight};
+use crate::election::assign::{Action, Datagram, Election, Event, NodeName, PAGE_SIZE, Row, Settings, SyncState};
 use crate::election::{ADDRESS_LIFETIME, LinkState};
 use crate::random::Random;
 use crate::world::{Happening, MS, World, host_at, node};
@@ -15,7 +15,7 @@ use crate::world::{Happening, MS, World, host_at, node};
 const SOCKET: usize = 20_000;
 
 pub struct Daemon {
-    pub shares: Shares,
+    pub shares: Election,
     pub stopping: bool,
     waiting: Vec<Event>,
     wakes_at: Option<u64>,
@@ -92,7 +92,7 @@ impl World {
     pub fn start(&mut self, host: usize) {
         let (seed, this) = (self.random.next() as u32, &mut self.hosts[host]);
         let settings = Settings { name: this.name.clone(), heartbeat: Duration::from_millis(100), rate: self.rate };
-        let shares = Shares::new(settings, seed, this.clock(self.now));
+        let shares = Election::new(settings, seed, this.clock(self.now));
         this.daemon =
             Some(Daemon { shares, stopping: false, waiting: Vec::new(), wakes_at: None, shown: BTreeSet::new() });
         (this.powered, this.stalled_until) = (true, 0);
@@ -113,7 +113,7 @@ impl World {
         let Some(daemon) = self.hosts[host].daemon.as_ref().filter(|_| self.hosts[host].reaches_api) else { return };
         let addresses: BTreeSet<_> = self.services.keys().chain(&daemon.shown).copied().collect();
         addresses.into_iter().for_each(|address| self.show(host, address));
-        self.tell(host, Event::Sight(Sight::Current));
+        self.tell(host, Event::SyncState(SyncState::Current));
     }
 
     pub fn show(&mut self, host: usize, address: IpAddr) {

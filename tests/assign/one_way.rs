@@ -38,7 +38,7 @@ pub fn one_way_fault(world: &mut World, mut random: Random) {
     if hosts == 1 || world.referee.broken.is_some() {
         return;
     }
-    let host = if random.percent(40) { world.dealer() } else { random.below(hosts) };
+    let host = if random.percent(40) { world.leader() } else { random.below(hosts) };
     let (own, (fault, mend)) = (world.share_of(host), draw(world, host, &mut random));
     // A filter is found when the node's turn comes, and one node is checked each second.
     let found_within = if matches!(fault, Fault::Filter(..)) { (hosts as u64 + 3) * SECOND } else { SECOND };
@@ -109,7 +109,7 @@ fn a_deaf_node_with_a_gateway_does_not_take_the_other_nodes_clients() {
 }
 
 #[test]
-fn a_node_that_joins_a_deaf_lone_dealer_serves_in_its_place() {
+fn a_node_that_joins_a_deaf_lone_leader_serves_in_its_place() {
     let mut world = World::new(2, 12, 1);
     world.inflict(Fault::Start(0));
     world.run_for(20 * SECOND);
@@ -170,8 +170,8 @@ fn an_address_that_works_on_no_node_comes_to_rest_and_clears_them_when_it_is_men
 
     (0..3).for_each(|host| world.inflict(Fault::Filter(host, BTreeSet::new())));
     world.run_for(20 * SECOND);
-    let dealer = &world.hosts[world.dealer()].daemon.as_ref().unwrap().shares;
-    assert_eq!((dealer.unreachable_members().count(), world.longest_gap(SECOND)), (0, 0));
+    let leader = &world.hosts[world.leader()].daemon.as_ref().unwrap().shares;
+    assert_eq!((leader.unreachable_members().count(), world.longest_gap(SECOND)), (0, 0));
 }
 
 #[test]
@@ -188,7 +188,7 @@ fn two_minutes_of_loss_move_nothing_and_blame_nobody() {
         world.inflict(Fault::Datagrams(0, 0));
         world.run_for(SECOND);
         world.referee.steady = false;
-        world.inflict(Fault::PowerOff((world.dealer() + 1) % hosts));
+        world.inflict(Fault::PowerOff((world.leader() + 1) % hosts));
         assert!(world.longest_gap(3 * SECOND) < 700 * MS, "a real failure is still found soon afterwards");
     }
 }

@@ -94,9 +94,9 @@ impl World {
     /// What keeps the daemons from agreeing with each other and with the links.
     fn disagreement(&self) -> Option<String> {
         let daemons = || self.hosts.iter().filter_map(|host| Some((&host.name, &host.daemon.as_ref()?.shares)));
-        let dealers = daemons().filter(|(_, shares)| shares.view().dealing).count();
-        if dealers != 1 {
-            return Some(format!("there are {dealers} dealers"));
+        let leaders = daemons().filter(|(_, shares)| shares.view().leading).count();
+        if leaders != 1 {
+            return Some(format!("there are {leaders} leaders"));
         }
         daemons().find_map(|(name, shares)| {
             let truth = |address| {

@@ -169,7 +169,7 @@ fn no_seed_breaks_a_promise() {
     assert_no_seed_fails(EVERYDAY, |seed| play(seed, false).referee.broken, explain);
 }
 
-/// In each, a former dealer has a copy that the ledger knows nothing of when that address is dealt again.
+/// In each, a former leader has a copy that the ledger knows nothing of when that address is dealt again.
 #[test]
 fn what_a_mute_dead_or_stalled_rival_kept_is_not_dealt() {
     assert_kept(&[

@@ -39,8 +39,8 @@ impl World {
         self.services.keys().map(|address| (*address, self.holders(*address).collect())).collect()
     }
 
-    pub fn dealer(&self) -> usize {
-        self.hosts.iter().position(|host| host.daemon.as_ref().is_some_and(|it| it.shares.view().dealing)).unwrap()
+    pub fn leader(&self) -> usize {
+        self.hosts.iter().position(|host| host.daemon.as_ref().is_some_and(|it| it.shares.view().leading)).unwrap()
     }
 
     fn traffic_in(&mut self, span: u64) -> Traffic {
@@ -99,14 +99,14 @@ fn a_new_service_is_served_within_100_ms() {
 
 #[test]
 fn power_loss_costs_six_probes_and_moves_only_that_nodes_addresses() {
-    for (lost_after_dealer, bound) in [(0, 600 * MS), (1, 250 * MS), (2, 250 * MS)] {
+    for (lost_after_leader, bound) in [(0, 600 * MS), (1, 250 * MS), (2, 250 * MS)] {
         let mut world = cluster(3, 999);
-        let (lost, before) = ((world.dealer() + lost_after_dealer) % 3, world.places());
+        let (lost, before) = ((world.leader() + lost_after_leader) % 3, world.places());
         (0..3).for_each(|host| world.inflict(Fault::Api(host, false)));
         world.traffic = Traffic::default();
         world.inflict(Fault::PowerOff(lost));
         assert!(world.time_to_serve(10 * MS) <= bound);
-        // The dealer and the heir may each have checked one address meanwhile.
+        // The leader and the heir may each have checked one address meanwhile.
         assert!((6..=8).contains(&world.traffic.probes), "{:?}", world.traffic);
 
         world.inflict(Fault::Start(lost));
@@ -237,16 +237,16 @@ fn without_udp_one_node_serves_everything_and_is_still_replaced() {
     let mut world = World::new(3, 30, 1);
     world.hosts.iter_mut().for_each(|host| host.blocks_udp = true);
     let mut world = world.start_all();
-    assert_eq!(world.shares()[world.dealer()], 30);
+    assert_eq!(world.shares()[world.leader()], 30);
     assert_eq!(world.referee.told.iter().filter(|told| matches!(told, Change::Mute(_))).count(), 2);
-    world.inflict(Fault::PowerOff(world.dealer()));
+    world.inflict(Fault::PowerOff(world.leader()));
     assert!(world.time_to_serve(10 * MS) < 2500 * MS);
 }
 
 #[test]
 fn a_member_that_gets_no_pages_keeps_its_share_and_is_dealt_no_more() {
     let mut world = cluster(3, 30);
-    let deaf = (world.dealer() + 1) % 3;
+    let deaf = (world.leader() + 1) % 3;
     world.inflict(Fault::BlockInboundUdp(deaf, true));
     world.run_for(SECOND);
     (30..40).for_each(|number| world.inflict(Fault::Service(number, Some(Eligible::AnyNode))));
@@ -258,19 +258,19 @@ fn a_member_that_gets_no_pages_keeps_its_share_and_is_dealt_no_more() {
     world.time_to_serve(10 * MS);
     world.referee.told.clear();
     world.run_for(20 * SECOND);
-    assert_eq!(world.referee.told, [Change::Mute(node(world.dealer()).address)]);
+    assert_eq!(world.referee.told, [Change::Mute(node(world.leader()).address)]);
 }
 
 #[test]
-fn a_blip_of_the_dealers_own_link_moves_nothing() {
+fn a_blip_of_the_leaders_own_link_moves_nothing() {
     for phase in 0..10 {
         let mut world = cluster(4, 8);
         world.run_for(phase * 10 * MS);
         world.referee.steady = true;
-        let dealer = world.dealer();
-        world.inflict(Fault::Side(dealer, 1));
+        let leader = world.leader();
+        world.inflict(Fault::Side(leader, 1));
         world.run_for(150 * MS);
-        world.inflict(Fault::Side(dealer, 0));
+        world.inflict(Fault::Side(leader, 0));
         assert_eq!(world.longest_gap(SECOND), 0);
     }
 }
@@ -296,14 +296,14 @@ fn traffic_at_rest_grows_with_the_nodes_and_not_with_the_services() {
     }
 }
 
-/// With `--nocapture`, it prints the figures in `docs/shares.md`.
+/// With `--nocapture`, it prints the figures in `docs/assignment.md`.
 #[test]
-fn five_hundred_nodes_share_evenly_and_outlive_their_dealer() {
+fn five_hundred_nodes_share_evenly_and_outlive_their_leader() {
     let services = if cfg!(debug_assertions) { 500 } else { 10_000 };
     let mut world = cluster(500, services);
     assert_eq!(world.shares(), [services / 500; 500]);
     println!("{services} addresses, a second at rest: {:?}", world.traffic_in(SECOND).datagrams);
-    for (role, lost) in [("member", (world.dealer() + 250) % 500), ("dealer", world.dealer())] {
+    for (role, lost) in [("member", (world.leader() + 250) % 500), ("leader", world.leader())] {
         (world.traffic, world.referee.additions) = (Traffic::default(), 0);
         let share = world.shares()[lost];
         world.inflict(Fault::PowerOff(lost));

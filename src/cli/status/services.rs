@@ -74,7 +74,7 @@ fn node(node: &MemberStatus) -> Vec<Cell> {
         (node.name.clone(), if node.this_node { BOLD } else { PLAIN }),
         (node.address.map_or("-".into(), |address| address.to_string()), PLAIN),
         (node.held.to_string(), PLAIN),
-        if node.dealer { ("dealer".into(), GOOD) } else { ("member".into(), PLAIN) },
+        if node.leader { ("leader".into(), GOOD) } else { ("member".into(), PLAIN) },
     ]
 }
 
@@ -123,7 +123,7 @@ mod tests {
   pool  192.0.2.200-192.0.2.201: 2 of 2 in use
 
   NODE   ADDRESS      HOLDS   ROLE
-  n1     192.0.2.11   1       dealer
+  n1     192.0.2.11   1       leader
 
   SERVICE   ADDRESS       NODE
   a/web     192.0.2.200   n1

@@ -37,9 +37,9 @@ impl Filter {
         })
     }
 
-    /// Queues the catalogue's mail, which must stay in order. Returns any other.
+    /// Queues the cache's mail, which must stay in order. Returns any other.
     pub fn queue(&mut self, mail: Mail) -> Option<Mail> {
-        if !matches!(mail, Mail::Update(_) | Mail::Retell(_)) {
+        if !matches!(mail, Mail::Update(_) | Mail::Resync(_)) {
             return Some(mail);
         }
         self.queued.push_back(mail);

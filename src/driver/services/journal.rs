@@ -101,12 +101,12 @@ impl Journal {
 
     pub fn change(&mut self, change: Change) {
         match change {
-            Change::Dealing(_) | Change::Following(_) | Change::Joined(_) => info!("{change}"),
+            Change::Leading(_) | Change::Following(_) | Change::Joined(_) => info!("{change}"),
             Change::Left(_, 0) | Change::Dropped(_, Loss::Stopping) => info!("{change}"),
             _ => warn!("{change}"),
         }
-        if matches!(change, Change::AllAnswer(_) | Change::Dealing(false)) {
-            self.all_answer = Some(change).filter(|change| *change != Change::Dealing(false));
+        if matches!(change, Change::AllAnswer(_) | Change::Leading(false)) {
+            self.all_answer = Some(change).filter(|change| *change != Change::Leading(false));
         }
     }
 

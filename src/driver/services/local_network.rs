@@ -1,4 +1,4 @@
-//! A thread that tells the catalogue which addresses are in use around this node. It outlasts reloads.
+//! A thread that tells the cache which addresses are in use around this node. It outlasts reloads.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

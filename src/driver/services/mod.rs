@@ -2,11 +2,12 @@
 //!
 //! ```text
 //!  main thread                                  the Services' thread
-//!  catalogue ───────── updates ─────────────▶  ┌─────────┐ ◀──▶ on_link: the election, addresses, frames and datagrams
-//!  steward   ◀──────── notices ──────────────  │ thread  │      or
+//!  cache ───────── updates ─────────────▶  ┌─────────┐ ◀──▶ on_link: the election, addresses, frames and datagrams
+//!  controller   ◀──────── notices ──────────────  │ thread  │      or
 //!  Handle    ── drain, rebalance, snapshot ─▶  └─────────┘ ◀──▶ routed: addresses, and BGP or a routing table
 //! ```
 
+mod controller;
 mod filter;
 mod journal;
 mod local_network;
@@ -14,7 +15,6 @@ mod metrics;
 mod on_link;
 mod routed;
 pub mod status;
-mod steward;
 mod thread;
 
 use std::time::Duration;
@@ -24,9 +24,9 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, error_span};
 
+use self::controller::Command;
 use self::local_network::LocalNetworkWatcher;
 use self::status::ServicesStatus;
-use self::steward::Order;
 use self::thread::{Mail, Snapshot};
 use super::group::SetupError;
 use super::group::{Mailbox, Shared};
@@ -55,7 +55,7 @@ struct Plan {
 
 pub struct Services {
     handle: Handle,
-    steward: JoinHandle<()>,
+    controller: JoinHandle<()>,
 }
 
 impl Services {
@@ -75,7 +75,7 @@ impl Services {
         verify(settings)?;
         let plan = Plan { settings: settings.clone(), host: host.clone() };
         match running {
-            Some(services) => _ = services.handle.orders.send(Order::Apply(Box::new(plan))),
+            Some(services) => _ = services.handle.commands.send(Command::Apply(Box::new(plan))),
             None => *running = Some(Self::start(plan)?),
         }
         Ok(())
@@ -83,11 +83,11 @@ impl Services {
 
     fn start(plan: Plan) -> Result<Self, SetupError> {
         let span = error_span!("services");
-        let (orders, inbox) = mpsc::unbounded_channel();
+        let (commands, inbox) = mpsc::unbounded_channel();
         let network = LocalNetworkWatcher::start()?;
-        let mailbox = thread::start(orders.clone(), span.clone())?;
-        let steward = tokio::spawn(steward::run(plan, network, mailbox.clone(), inbox).instrument(span));
-        Ok(Self { handle: Handle { orders, mailbox }, steward })
+        let mailbox = thread::start(commands.clone(), span.clone())?;
+        let controller = tokio::spawn(controller::run(plan, network, mailbox.clone(), inbox).instrument(span));
+        Ok(Self { handle: Handle { commands, mailbox }, controller })
     }
 
     pub fn handle(&self) -> Handle {
@@ -96,24 +96,24 @@ impl Services {
 
     /// If a spare waits, stops at once and leaves the addresses to it.
     pub async fn make_way(&self) {
-        self.handle.order(Order::MakeWay).await;
+        self.handle.command(Command::MakeWay).await;
     }
 
     /// Hands the addresses to other nodes, unless they were left to a spare.
     pub async fn stop(&self) {
-        self.handle.order(Order::Stop).await;
+        self.handle.command(Command::Stop).await;
     }
 
     /// Lets a spare begin. It must find the peer port free, so the groups stop first.
     pub async fn finish(self) {
-        let _ = self.handle.orders.send(Order::Finish);
-        let _ = self.steward.await;
+        let _ = self.handle.commands.send(Command::Finish);
+        let _ = self.controller.await;
     }
 }
 
 #[derive(Clone)]
 pub struct Handle {
-    orders: mpsc::UnboundedSender<Order>,
+    commands: mpsc::UnboundedSender<Command>,
     mailbox: Mailbox<Mail>,
 }
 
@@ -121,7 +121,8 @@ impl Handle {
     /// Lists the Services only if `listed`. `None` if the thread is stuck.
     pub async fn status(&self, listed: bool) -> Option<ServicesStatus> {
         let snapshot = self.snapshot(listed).await?;
-        let Some((plan, report)) = timeout(PATIENCE, self.order(|reply| Order::Report { listed, reply })).await.ok()?
+        let Some((plan, report)) =
+            timeout(PATIENCE, self.command(|reply| Command::Report { listed, reply })).await.ok()?
         else {
             return Some(ServicesStatus::default());
         };
@@ -151,7 +152,7 @@ impl Handle {
                 Ok("Services: no longer drained. `vipd move --rebalance` gives this node its share".into())
             }
             (true, None) => Ok("Services: drained, so this node announces none".into()),
-            (true, Some(view)) if view.held > 0 && (view.dealer.is_none() || view.mute) => Err(no_dealer()),
+            (true, Some(view)) if view.held > 0 && (view.leader.is_none() || view.mute) => Err(no_leader()),
             (true, Some(_)) => match self.settle(|view| view.held == 0).await?.held {
                 0 => Ok("Services: drained, and this node holds no address".into()),
                 held => {
@@ -169,8 +170,8 @@ impl Handle {
                     "there is nothing to rebalance\n  Every eligible node announces each routed Service.".into()
                 );
             }
-            Some(View { dealer: Some(_), mute: false, .. }) => self.mailbox.post(Mail::Rebalance),
-            _ => return Err(no_dealer()),
+            Some(View { leader: Some(_), mute: false, .. }) => self.mailbox.post(Mail::Rebalance),
+            _ => return Err(no_leader()),
         }
         let members = self.settle(|_| true).await?.members;
         let shares = || members.iter().map(|member| member.share);
@@ -184,7 +185,7 @@ impl Handle {
         const AT_REST_FOR: Duration = Duration::from_secs(2);
         let (began, mut changed, mut held) = (Instant::now(), Instant::now(), None);
         while began.elapsed() < MOVES_WITHIN {
-            let view = self.snapshot(false).await.ok_or_else(stuck)?.view.ok_or_else(no_dealer)?;
+            let view = self.snapshot(false).await.ok_or_else(stuck)?.view.ok_or_else(no_leader)?;
             if held.replace(view.held) != Some(view.held) || !view.settled {
                 changed = Instant::now();
             }
@@ -203,9 +204,9 @@ impl Handle {
         timeout(PATIENCE, answer).await.ok().map(Result::unwrap_or_default)
     }
 
-    async fn order<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Order) -> Option<T> {
+    async fn command<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        self.orders.send(order(reply)).ok()?;
+        self.commands.send(order(reply)).ok()?;
         answer.await.ok()
     }
 }
@@ -214,7 +215,7 @@ fn stuck() -> String {
     "the Services' thread is stuck\n  Restart the daemon.".into()
 }
 
-fn no_dealer() -> String {
+fn no_leader() -> String {
     "this node is not in touch with one that deals out the Services' addresses\n  See why with: vipd status".into()
 }
 

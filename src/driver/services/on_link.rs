@@ -9,14 +9,16 @@ use std::time::Duration;
 use tracing::{debug, error, info, warn};
 
 use super::Plan;
+use super::controller::Command;
 use super::status::Counters;
-use super::steward::Order;
 use super::thread::{Context, Engine, News, Snapshot};
 use crate::base::BootTime;
 use crate::daemon::status::Problem;
 use crate::driver::group::SetupError;
 use crate::election::LinkState;
-use crate::election::assign::{self, Action, Change, Datagram, Event, MAX_MEMBERS, NodeName, Place, Shares, Sight};
+use crate::election::assign::{
+    self, Action, Change, Datagram, Election, Event, MAX_MEMBERS, NodeName, Place, SyncState,
+};
 use crate::net::sys::boot_time;
 use crate::net::udp::{self, LocalEndpoint, Peers, Port};
 use crate::net::{self, ServiceLinks, ServiceSettings};
@@ -28,12 +30,12 @@ const BUDGET: usize = 4096;
 const SLOW_DELIVERY: Duration = Duration::from_millis(2);
 /// The daemon can be stalled between a decision and its actions. After this long, what it meant to say may be false.
 const STALE_AFTER: Duration = Duration::from_secs(1);
-/// How many other members the catalogue may try as API servers.
+/// How many other members the cache may try as API servers.
 const PEERS_TO_DIAL: usize = 8;
 const CHORES_EVERY: Duration = Duration::from_millis(250);
 
 pub struct OnLink {
-    machine: Shares,
+    machine: Election,
     realm: Realm,
     links: ServiceLinks,
     port: Arc<Port>,
@@ -49,8 +51,8 @@ pub struct OnLink {
     placed: Vec<(IpAddr, Option<NodeName>)>,
     chores_due: BootTime,
     /// What the machine was last told, as it reviews every address when it is told again.
-    sight: Sight,
-    /// This node and some of its peers, as the catalogue last heard.
+    sync_state: SyncState,
+    /// This node and some of its peers, as the cache last heard.
     company: Option<(IpAddr, Vec<IpAddr>)>,
 }
 
@@ -70,7 +72,7 @@ impl OnLink {
         let (name, realm) = (host.node_name.as_str().into(), Realm(realm));
         let rules = assign::Settings { name, heartbeat: settings.heartbeat, rate: settings.rate };
         let mut engine = Self {
-            machine: Shares::new(rules, udp::random() as u32, boot_time()),
+            machine: Election::new(rules, udp::random() as u32, boot_time()),
             realm,
             links: ServiceLinks::open(link_settings(plan), realm, cx.poller.clone())?,
             port: host.port.clone(),
@@ -81,11 +83,11 @@ impl OnLink {
             departed: Vec::new(),
             placed: Vec::new(),
             chores_due: BootTime::default(),
-            sight: Sight::Missing,
+            sync_state: SyncState::Missing,
             company: None,
         };
         engine.links.use_port_filter(cx.filter.held_addresses());
-        let _ = cx.steward.send(Order::Dealing(false));
+        let _ = cx.controller.send(Command::Leading(false));
         engine.deliver(cx);
         for address in Vec::from_iter(cx.wanted.keys().copied()) {
             engine.hear(cx, News::Address(address));
@@ -201,8 +203,8 @@ impl OnLink {
             }
             Action::Placed(address, node) => self.placed.push((address, node)),
             Action::Tell(change) => {
-                if let Change::Dealing(dealing) = change {
-                    let _ = cx.steward.send(Order::Dealing(dealing));
+                if let Change::Leading(leading) = change {
+                    let _ = cx.controller.send(Command::Leading(leading));
                 }
                 cx.journal.change(change);
             }
@@ -224,7 +226,7 @@ impl OnLink {
             let members = self.machine.view().members.into_iter().map(|member| member.address);
             let peers = Vec::from_iter(members.filter(|member| *member != own).take(PEERS_TO_DIAL));
             if self.company.replace((own, peers.clone())) != self.company {
-                let _ = cx.steward.send(Order::Company { own, peers });
+                let _ = cx.controller.send(Command::Company { own, peers });
             }
         }
         self.unreleased = self.links.release(&self.unreleased).into_iter().map(|(address, _)| address).collect();
@@ -239,11 +241,11 @@ impl OnLink {
         }
     }
 
-    fn retell(&mut self, cx: &Context) {
-        let dealing = self.machine.view().dealing;
-        let _ = cx.steward.send(Order::Dealing(dealing));
+    fn resync(&mut self, cx: &Context) {
+        let leading = self.machine.view().leading;
+        let _ = cx.controller.send(Command::Leading(leading));
         self.company = None;
-        for &address in cx.wanted.keys().filter(|_| dealing) {
+        for &address in cx.wanted.keys().filter(|_| leading) {
             if let Place::On(node) = self.machine.place(address) {
                 self.placed.push((address, Some(node)));
             }
@@ -266,12 +268,13 @@ impl Engine for OnLink {
                 }
             },
             News::Standing => {
-                let sight = (mem::replace(&mut self.sight, cx.sight) != cx.sight).then_some(Event::Sight(cx.sight));
-                [Event::Excluded(cx.excluded), Event::Drain(cx.drained)].into_iter().chain(sight).collect()
+                let sync_state = (mem::replace(&mut self.sync_state, cx.sync_state) != cx.sync_state)
+                    .then_some(Event::SyncState(cx.sync_state));
+                [Event::Excluded(cx.excluded), Event::Drain(cx.drained)].into_iter().chain(sync_state).collect()
             }
             News::Rebalance => vec![Event::Rebalance],
             News::Stop => vec![Event::Stop],
-            News::Retell => return self.retell(cx),
+            News::Resync => return self.resync(cx),
         };
         events.into_iter().for_each(|event| self.handle(cx, event));
     }
@@ -286,7 +289,7 @@ impl Engine for OnLink {
             self.handle(cx, Event::Timeout);
         }
         if !self.placed.is_empty() {
-            let _ = cx.steward.send(Order::Placed(mem::take(&mut self.placed)));
+            let _ = cx.controller.send(Command::Placed(mem::take(&mut self.placed)));
         }
         if self.chores_due <= began {
             self.chores_due = began + CHORES_EVERY;
@@ -303,8 +306,8 @@ impl Engine for OnLink {
         let (view, peers) = (self.machine.view(), self.peers.as_ref());
         let mut problems = Vec::new();
         let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
-        if let Some(dealer) = view.dealer.filter(|_| view.mute) {
-            add("no_udp", Change::Mute(dealer).to_string());
+        if let Some(leader) = view.leader.filter(|_| view.mute) {
+            add("no_udp", Change::Mute(leader).to_string());
         }
         for (name, address) in self.machine.unreachable_members() {
             add("service_unreachable", Change::Unreachable(name, address).to_string());

@@ -14,7 +14,7 @@ use crate::config;
 use crate::driver::group::SetupError;
 use crate::driver::group::{Announcer, Owner};
 use crate::driver::local_sockets::LocalSockets;
-use crate::election::assign::{Eligible, NodeName, Place, Sight};
+use crate::election::assign::{Eligible, NodeName, Place, SyncState};
 use crate::net::sys::boot_time;
 use crate::net::{Hand, Refusal};
 
@@ -162,7 +162,7 @@ impl Engine for Routed {
         if self.hand.catch_up() && self.hand.held().iter().any(|(address, link)| self.hand.has_lost(*address, *link)) {
             self.refresh_at = self.refresh_at.min(now + RESTORE_AFTER);
         }
-        if self.leftovers.take_if(|_| cx.sight != Sight::Missing).is_some() {
+        if self.leftovers.take_if(|_| cx.sync_state != SyncState::Missing).is_some() {
             self.clear_up(cx);
             self.refresh_at = now;
         }

@@ -52,7 +52,8 @@ pub struct MemberStatus {
     pub name: String,
     pub address: Option<IpAddr>,
     pub this_node: bool,
-    pub dealer: bool,
+    #[serde(rename = "dealer")]
+    pub leader: bool,
     pub held: usize,
 }
 
@@ -99,7 +100,7 @@ impl ServicesStatus {
                 name: member.name.to_string(),
                 address: Some(member.address),
                 this_node: *member.name == plan.host.node_name,
-                dealer: view.dealer == Some(member.address),
+                leader: view.leader == Some(member.address),
                 held: member.share,
             })
         });

@@ -13,18 +13,18 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::{Span, error, info};
 
 use super::Plan;
+use super::controller::{Command, Legacy};
 use super::filter::Filter;
 use super::journal::Journal;
 use super::on_link::{OnLink, link_settings};
 use super::routed::Routed;
 use super::status::Counters;
-use super::steward::{Legacy, Order};
 use crate::base::BootTime;
 use crate::base::logging::one_line;
 use crate::daemon::status::Problem;
 use crate::driver::group::SetupError;
 use crate::driver::group::{Mailbox, Routing};
-use crate::election::assign::{Place, Sight, View};
+use crate::election::assign::{Place, SyncState, View};
 use crate::net::Leftovers;
 use crate::net::poller::Poller;
 use crate::net::sys::boot_time;
@@ -40,8 +40,8 @@ pub enum Mail {
     Update(Update),
     Drain(bool),
     Rebalance,
-    /// A new catalogue is to start. It is answered with the wanted addresses, and told all that the last one was.
-    Retell(oneshot::Sender<Vec<IpAddr>>),
+    /// A new cache is to start. It is answered with the wanted addresses, and told all that the last one was.
+    Resync(oneshot::Sender<Vec<IpAddr>>),
     Snapshot {
         listed: bool,
         reply: oneshot::Sender<Snapshot>,
@@ -71,14 +71,14 @@ pub struct Snapshot {
 /// What outlasts an engine.
 pub struct Context {
     pub wanted: BTreeMap<IpAddr, Want>,
-    pub sight: Sight,
+    pub sync_state: SyncState,
     pub excluded: bool,
     pub drained: bool,
     pub journal: Journal,
     pub filter: Filter,
     pub poller: Poller,
     pub runtime: runtime::Handle,
-    pub steward: mpsc::UnboundedSender<Order>,
+    pub controller: mpsc::UnboundedSender<Command>,
 }
 
 /// What has just changed in the [`Context`], or is asked of the engine.
@@ -87,7 +87,7 @@ pub enum News {
     Address(IpAddr),
     Standing,
     Rebalance,
-    Retell,
+    Resync,
     Stop,
 }
 
@@ -107,20 +107,20 @@ pub trait Engine {
     fn abandon(self: Box<Self>) {}
 }
 
-pub fn start(steward: mpsc::UnboundedSender<Order>, span: Span) -> io::Result<Mailbox<Mail>> {
+pub fn start(controller: mpsc::UnboundedSender<Command>, span: Span) -> io::Result<Mailbox<Mail>> {
     let poller = Poller::new()?;
     let (mailbox, inbox) = Mailbox::new(poller.clone());
     let ((wanted, journal), runtime) = (Default::default(), runtime::Handle::current());
     let cx = Context {
         wanted,
-        sight: Sight::Missing,
+        sync_state: SyncState::Missing,
         excluded: false,
         drained: false,
         journal,
         filter: Filter::start(poller.clone())?,
         poller,
         runtime,
-        steward,
+        controller,
     };
     std::thread::Builder::new().name("services".into()).spawn(move || {
         let _entered = span.enter();
@@ -155,7 +155,7 @@ struct Runner {
     /// Why the engine did not start, and when it may be tried again.
     failure: Option<(String, BootTime)>,
     stopping: Option<oneshot::Sender<Legacy>>,
-    /// The node was excluded before a reload, and the new catalogue has not said so. It says nothing of a node that is
+    /// The node was excluded before a reload, and the new cache has not said so. It says nothing of a node that is
     /// not excluded, so the exclusion ends when it has read everything.
     exclusion_is_old: bool,
 }
@@ -205,7 +205,7 @@ impl Runner {
         let engine_knows = |address| {
             self.engine
                 .as_ref()
-                .is_some_and(|it| self.cx.sight != Sight::Missing || it.place(address) != Place::Pending)
+                .is_some_and(|it| self.cx.sync_state != SyncState::Missing || it.place(address) != Place::Pending)
         };
         if first.is_none_or(engine_knows) {
             self.leftovers = None;
@@ -256,13 +256,13 @@ impl Runner {
                 News::Standing
             }
             Mail::Rebalance => News::Rebalance,
-            Mail::Retell(reply) => {
+            Mail::Resync(reply) => {
                 let _ = reply.send(self.cx.wanted.keys().copied().collect());
-                if self.cx.sight == Sight::Current {
-                    self.update(Update::Sight(Sight::Stale));
+                if self.cx.sync_state == SyncState::Current {
+                    self.update(Update::SyncState(SyncState::Stale));
                 }
                 self.exclusion_is_old = self.cx.excluded;
-                News::Retell
+                News::Resync
             }
             Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
             Mail::Stop(reply) => {
@@ -302,9 +302,9 @@ impl Runner {
                 cx.journal.forget(address);
                 News::Address(address)
             }
-            Update::Sight(sight) => {
-                cx.sight = sight;
-                if sight == Sight::Current && self.exclusion_is_old {
+            Update::SyncState(sync_state) => {
+                cx.sync_state = sync_state;
+                if sync_state == SyncState::Current && self.exclusion_is_old {
                     (cx.excluded, self.exclusion_is_old) = (false, false);
                 }
                 News::Standing
@@ -331,7 +331,7 @@ impl Runner {
         }
         if let Some((why, _)) = &self.failure {
             snapshot.waiting = Some(why.clone());
-        } else if cx.sight == Sight::Missing {
+        } else if cx.sync_state == SyncState::Missing {
             snapshot.waiting.get_or_insert("the Services have not been listed yet".into());
         }
         if let Some(engine) = engine.filter(|_| listed) {

@@ -1,4 +1,4 @@
-//! Everything that [`Shares`](super::Shares) can ask for. Actions are carried out in order.
+//! Everything that [`Election`](super::Election) can ask for. Actions are carried out in order.
 
 use std::net::IpAddr;
 
@@ -35,7 +35,7 @@ pub enum Action {
         to: IpAddr,
         datagram: Datagram,
     },
-    /// Only from the dealer: this address is now on that node, or on none.
+    /// Only from the leader: this address is now on that node, or on none.
     Placed(IpAddr, Option<NodeName>),
     /// Something that an operator would want to know.
     Tell(Change),

@@ -1,11 +1,11 @@
-//! What every part of [`Shares`](super::Shares) knows, and how it acts.
+//! What every part of [`Election`](super::Election) knows, and how it acts.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use super::reception::Reception;
-use super::{Action, Beacon, Change, Datagram, Eligible, NodeName, Settings, Sight};
+use super::{Action, Beacon, Change, Datagram, Eligible, NodeName, Settings, SyncState};
 use crate::base::BootTime;
 use crate::election::Stamp;
 use crate::election::alarm::Alarm;
@@ -23,9 +23,9 @@ pub struct Context {
     pub reception: Reception,
     pub wanted: BTreeMap<IpAddr, Eligible>,
     pub preferred: BTreeMap<IpAddr, Vec<NodeName>>,
-    pub sight: Sight,
+    pub sync_state: SyncState,
     pub actions: Vec<Action>,
-    /// Datagrams between this node's member and its own dealer.
+    /// Datagrams between this node's member and its own leader.
     pub loopback: Vec<Datagram>,
     rate_allows_at: BootTime,
 }
@@ -41,7 +41,7 @@ impl Context {
             reception: Reception::new(pace),
             wanted: BTreeMap::new(),
             preferred: BTreeMap::new(),
-            sight: Sight::Missing,
+            sync_state: SyncState::Missing,
             actions: Vec::new(),
             loopback: Vec::new(),
             rate_allows_at: now,
@@ -73,7 +73,7 @@ impl Context {
 
     /// Only a current list shows that no Service has an address.
     pub fn is_unwanted(&self, address: IpAddr) -> bool {
-        self.sight == Sight::Current && !self.wanted.contains_key(&address)
+        self.sync_state == SyncState::Current && !self.wanted.contains_key(&address)
     }
 
     /// Whether the node called `name` may have `address`, for all that this node knows.
@@ -90,7 +90,7 @@ impl Context {
 
     /// Whether a current list says that the node called `name` must give up `address`.
     pub fn forbids(&self, address: IpAddr, name: &str) -> bool {
-        self.is_unwanted(address) || (self.sight == Sight::Current && !self.allows(address, name))
+        self.is_unwanted(address) || (self.sync_state == SyncState::Current && !self.allows(address, name))
     }
 
     pub fn send(&mut self, to: IpAddr, datagram: Datagram) {

@@ -1,4 +1,4 @@
-//! Everything that [`Shares`](super::Shares) can be told.
+//! Everything that [`Election`](super::Election) can be told.
 
 use std::net::IpAddr;
 use std::num::NonZeroU32;
@@ -9,7 +9,7 @@ use super::{Beacon, Datagram};
 use crate::base::Mac;
 use crate::election::{LinkState, Node};
 
-/// The most nodes that one dealer seats.
+/// The most nodes that one leader seats.
 pub const MAX_MEMBERS: usize = 1024;
 /// The most addresses that one ledger lists.
 pub const MAX_ADDRESSES: usize = 65_536;
@@ -35,7 +35,7 @@ pub enum Eligible {
 
 /// How much this node knows of the addresses that are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sight {
+pub enum SyncState {
     /// The first list is not complete yet.
     Missing,
     /// The watch is down, so this node goes by what it last saw.
@@ -46,7 +46,7 @@ pub enum Sight {
 /// Frames from `--ignore-mac` never become events, nor do those of another cluster's nodes' beacons.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// [`Shares::deadline`](super::Shares::deadline) has come. Deliver all waiting input first, or time spent stalled
+    /// [`Election::deadline`](super::Election::deadline) has come. Deliver all waiting input first, or time spent stalled
     /// would look like silence. Other events only take note, and leave the work to this one.
     Timeout,
     /// The state of the link on which the nodes meet. Sent first, and then on every change.
@@ -62,7 +62,7 @@ pub enum Event {
     Preferred(IpAddr, Vec<NodeName>),
     /// No Service has this address any more.
     Unwanted(IpAddr),
-    Sight(Sight),
+    SyncState(SyncState),
     /// Whether the Node is excluded from load balancers.
     Excluded(bool),
 

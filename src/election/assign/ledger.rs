@@ -1,4 +1,4 @@
-//! Who has each address: the dealer's [`Ledger`], and the [`Book`] that each member copies it into.
+//! Who has each address: the leader's [`Ledger`], and the [`Book`] that each member copies it into.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;

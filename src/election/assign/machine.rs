@@ -5,10 +5,12 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::context::Context;
-use super::dealer::{Dealer, HolderState};
+use super::leader::{HolderState, Leader};
 use super::member::Member;
 use super::succession::Succession;
-use super::{Action, Beacon, Change, Datagram, Event, Fitness, MAX_ADDRESSES, NodeName, Place, Settings, Sight, View};
+use super::{
+    Action, Beacon, Change, Datagram, Event, Fitness, MAX_ADDRESSES, NodeName, Place, Settings, SyncState, View,
+};
 use crate::base::BootTime;
 use crate::election::alarm::Alarm;
 use crate::election::timing::REFRESH_EVERY;
@@ -26,11 +28,11 @@ enum Life {
 
 /// One node's part in spreading addresses. Call [`handle`](Self::handle) with each event, carry out the actions in
 /// order, and send [`Event::Timeout`] at the [`deadline`](Self::deadline).
-pub struct Shares {
+pub struct Election {
     cx: Context,
     member: Member,
     succession: Succession,
-    dealer: Option<Dealer>,
+    leader: Option<Leader>,
     drained: bool,
     excluded: bool,
     life: Life,
@@ -39,14 +41,14 @@ pub struct Shares {
     turn_due: BootTime,
 }
 
-impl Shares {
+impl Election {
     /// `seed` must differ from that of this node's previous process.
     pub fn new(settings: Settings, seed: u32, now: BootTime) -> Self {
         Self {
             cx: Context::new(settings, now),
             member: Member::new(seed),
             succession: Succession::default(),
-            dealer: None,
+            leader: None,
             drained: false,
             excluded: false,
             life: Life::Running,
@@ -76,8 +78,8 @@ impl Shares {
 
     pub fn view(&self) -> View {
         View {
-            dealer: self.succession.dealer,
-            dealing: self.dealer.is_some(),
+            leader: self.succession.leader,
+            leading: self.leader.is_some(),
             mute: self.succession.mute,
             fitness: self.fitness(),
             held: self.member.hand.len(),
@@ -94,18 +96,18 @@ impl Shares {
         self.member.hand.holds(address)
     }
 
-    /// On the dealer, each member that was not heard to answer for an address, with one such address.
+    /// On the leader, each member that was not heard to answer for an address, with one such address.
     pub fn unreachable_members(&self) -> impl Iterator<Item = (NodeName, IpAddr)> {
-        self.dealer.iter().flat_map(Dealer::unreachable_members)
+        self.leader.iter().flat_map(Leader::unreachable_members)
     }
 
     fn fitness(&self) -> Fitness {
-        match self.cx.sight {
+        match self.cx.sync_state {
             _ if self.excluded || self.life != Life::Running => Fitness::Leaving,
-            Sight::Missing => Fitness::Starting,
+            SyncState::Missing => Fitness::Starting,
             _ if self.drained => Fitness::Drained,
-            Sight::Stale => Fitness::Blind,
-            Sight::Current => Fitness::Fit,
+            SyncState::Stale => Fitness::Blind,
+            SyncState::Current => Fitness::Fit,
         }
     }
 
@@ -133,10 +135,10 @@ impl Shares {
                 cx.wanted.remove(&address);
                 self.reconsider(address);
             }
-            Event::Sight(sight) => {
-                cx.sight = sight;
+            Event::SyncState(sync_state) => {
+                cx.sync_state = sync_state;
                 member.reconsider_hand();
-                self.dealer.iter_mut().for_each(Dealer::reconsider_all);
+                self.leader.iter_mut().for_each(Leader::reconsider_all);
             }
             Event::Excluded(excluded) => self.excluded = excluded,
             Event::Beacon { from, beacon } => self.hear(from, beacon),
@@ -147,12 +149,12 @@ impl Shares {
             Event::Datagram { .. } => {}
             Event::Answer { mac, address } => {
                 member.reachability.heard(cx, &member.copy, mac, address);
-                self.dealer.iter_mut().for_each(|dealer| dealer.answered(cx, mac, address))
+                self.leader.iter_mut().for_each(|leader| leader.answered(cx, mac, address))
             }
-            Event::Occupied(address) => self.dealer.iter_mut().for_each(|dealer| dealer.occupies(address)),
+            Event::Occupied(address) => self.leader.iter_mut().for_each(|leader| leader.occupies(address)),
             Event::Announcement { mac, address } => {
                 member.reachability.heard(cx, &member.copy, mac, address);
-                member.contest(cx, mac, address, self.dealer.is_some() || self.succession.is_in_touch(cx));
+                member.contest(cx, mac, address, self.leader.is_some() || self.succession.is_in_touch(cx));
             }
             Event::Solicited(address) => member.hand.solicited(now, address),
             Event::Found(address) => {
@@ -175,7 +177,7 @@ impl Shares {
 
     fn reconsider(&mut self, address: IpAddr) {
         self.member.reconsider(address);
-        self.dealer.iter_mut().for_each(|dealer| dealer.reconsider(address));
+        self.leader.iter_mut().for_each(|leader| leader.reconsider(address));
     }
 
     fn link_changed(&mut self, state: LinkState) {
@@ -183,8 +185,8 @@ impl Shares {
         self.cx.link.change(now, state);
         if before.is_some() && before != self.cx.link.me() {
             self.member.drop_all(&mut self.cx, loss_by(state));
-            if self.dealer.take().is_some() {
-                self.cx.tell(Change::Dealing(false));
+            if self.leader.take().is_some() {
+                self.cx.tell(Change::Leading(false));
             }
             self.succession = Succession::default();
         }
@@ -194,14 +196,14 @@ impl Shares {
         let Some(me) = self.cx.link.me().filter(|me| me.address != from) else { return };
         self.cx.heard_host();
         match beacon {
-            Beacon::Presence(_) => self.cx.reception.note_dealer(self.cx.now(), mac, false),
-            Beacon::Isolated => self.cx.reception.note_dealer(self.cx.now(), mac, true),
+            Beacon::Presence(_) => self.cx.reception.note_leader(self.cx.now(), mac, false),
+            Beacon::Isolated => self.cx.reception.note_leader(self.cx.now(), mac, true),
             Beacon::AnnounceAgain => self.member.hand.announce_all(),
-            Beacon::WitnessGone => self.member.forget_dealer_witness(self.cx.now()),
+            Beacon::WitnessGone => self.member.forget_leader_witness(self.cx.now()),
             _ => {}
         }
-        if let Some(dealer) = &mut self.dealer {
-            if !dealer.yields_to(&self.cx, from, beacon) {
+        if let Some(leader) = &mut self.leader {
+            if !leader.yields_to(&self.cx, from, beacon) {
                 return;
             }
             self.resign();
@@ -211,10 +213,10 @@ impl Shares {
     }
 
     fn receive(&mut self, from: IpAddr, datagram: Datagram) {
-        match (datagram, &mut self.dealer) {
-            (Datagram::Report(report), Some(dealer)) => dealer.read(&mut self.cx, from, report),
+        match (datagram, &mut self.leader) {
+            (Datagram::Report(report), Some(leader)) => leader.read(&mut self.cx, from, report),
             (Datagram::Report(_), None) => {}
-            _ if self.succession.dealer != Some(from) => {}
+            _ if self.succession.leader != Some(from) => {}
             (Datagram::Page(page), _) => {
                 let place = page.place;
                 if self.member.read(&self.cx, page) {
@@ -227,9 +229,9 @@ impl Shares {
     }
 
     fn resign(&mut self) {
-        self.dealer = None;
+        self.leader = None;
         self.cx.beacon(Beacon::Resigned);
-        self.cx.tell(Change::Dealing(false));
+        self.cx.tell(Change::Leading(false));
         self.succession.step_back(&self.cx);
         self.member.begin_session();
     }
@@ -260,26 +262,26 @@ impl Shares {
         if self.cx.reception.should_warn(now) {
             self.cx.tell(Change::HearsNobody);
         }
-        if self.dealer.is_none() {
-            self.look_for_dealer(me, fitness);
+        if self.leader.is_none() {
+            self.look_for_leader(me, fitness);
         }
 
         let (cx, member) = (&mut self.cx, &mut self.member);
         member.obey(cx);
         member.fend_for_itself(cx, self.succession.last_page.map_or(self.started, |(_, at)| at));
         member.hand.announce(cx);
-        if let Some(dealer) = self.succession.dealer {
-            member.report(cx, me, dealer, fitness);
+        if let Some(leader) = self.succession.leader {
+            member.report(cx, me, leader, fitness);
         }
-        if !self.dealer.as_mut().is_some_and(|dealer| dealer.is_paused(cx)) {
+        if !self.leader.as_mut().is_some_and(|leader| leader.is_paused(cx)) {
             member.take(cx);
         }
         member.hand.refresh(cx);
 
         self.deliver_to_self(me);
-        if let Some(dealer) = &mut self.dealer {
-            dealer.turn(&mut self.cx, &self.member.hand);
-            if dealer.is_outshone(&mut self.cx) {
+        if let Some(leader) = &mut self.leader {
+            leader.turn(&mut self.cx, &self.member.hand);
+            if leader.is_outshone(&mut self.cx) {
                 self.resign();
             }
         }
@@ -288,9 +290,9 @@ impl Shares {
     }
 
     fn check_reachability(&mut self, me: Node) {
-        let is_watched = |cx: &Context, holder| match &self.dealer {
+        let is_watched = |cx: &Context, holder| match &self.leader {
             _ if holder == me.address => false,
-            Some(dealer) => dealer.is_prompt(cx, holder),
+            Some(leader) => leader.is_prompt(cx, holder),
             None => self.succession.is_heir_of(cx, holder),
         };
         self.member.reachability.turn(&mut self.cx, &self.member.copy, is_watched);
@@ -303,7 +305,7 @@ impl Shares {
         }
     }
 
-    fn look_for_dealer(&mut self, me: Node, fitness: Fitness) {
+    fn look_for_leader(&mut self, me: Node, fitness: Fitness) {
         let (cx, succession, member) = (&mut self.cx, &mut self.succession, &mut self.member);
         if cx.now() - self.turn_due > cx.pace.stall() {
             succession.was_stalled(cx);
@@ -316,10 +318,10 @@ impl Shares {
             let holder_state = HolderState {
                 book: &member.copy,
                 is_recent: cx.within(cx.pace.copy_keeps_for(), member.copied_at),
-                predecessor: succession.last_page.map(|(dealer, _)| dealer),
-                witness: member.dealer_witness,
+                predecessor: succession.last_page.map(|(leader, _)| leader),
+                witness: member.leader_witness,
             };
-            self.dealer = Some(Dealer::new(cx, me, &holder_state));
+            self.leader = Some(Leader::new(cx, me, &holder_state));
             succession.follow(cx, me.address);
             member.begin_session();
         }
@@ -327,15 +329,15 @@ impl Shares {
 
     fn try_to_stop(&mut self, deadline: BootTime) {
         let cx = &mut self.cx;
-        let has_more_to_do = match &self.dealer {
-            Some(dealer) => !self.member.hand.is_empty() || !dealer.can_be_spared(cx),
+        let has_more_to_do = match &self.leader {
+            Some(leader) => !self.member.hand.is_empty() || !leader.can_be_spared(cx),
             None => !self.member.hand.is_empty() && self.succession.is_in_touch(cx),
         };
         if has_more_to_do && !cx.alarm.due(deadline) {
             return;
         }
         self.member.drop_all(cx, Loss::Stopping);
-        if self.dealer.is_some() {
+        if self.leader.is_some() {
             self.resign();
         }
         self.cx.actions.push(Action::Stopped);

@@ -1,4 +1,4 @@
-//! A node's part as a member: it copies the dealer's ledger, and brings its hand into line with it.
+//! A node's part as a member: it copies the leader's ledger, and brings its hand into line with it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -44,14 +44,14 @@ pub struct Member {
     pub reachability: Reachability,
     /// When the copy was last complete.
     pub copied_at: Option<BootTime>,
-    pub dealer_witness: Option<IpAddr>,
-    /// Pages that echo an earlier report may name a witness that the dealer has released.
+    pub leader_witness: Option<IpAddr>,
+    /// Pages that echo an earlier report may name a witness that the leader has released.
     witness_gone: BootTime,
     session: u32,
     progress: Progress,
     /// Addresses for which the ledger, the hand or the Services have changed.
     changed: BTreeSet<IpAddr>,
-    /// Reports ask for a rebalance until the dealer echoes one from this time or later.
+    /// Reports ask for a rebalance until the leader echoes one from this time or later.
     rebalance_asked: Option<BootTime>,
 }
 
@@ -96,11 +96,11 @@ impl Member {
         self.report_now();
     }
 
-    pub fn forget_dealer_witness(&mut self, now: BootTime) {
-        (self.dealer_witness, self.witness_gone) = (None, now);
+    pub fn forget_leader_witness(&mut self, now: BootTime) {
+        (self.leader_witness, self.witness_gone) = (None, now);
     }
 
-    /// Returns whether the page is news from this session's dealer.
+    /// Returns whether the page is news from this session's leader.
     pub fn read(&mut self, cx: &Context, page: Page) -> bool {
         let (progress, echo) = (&mut self.progress, BootTime::from_nanos(page.echo.0));
         let overtaken = progress.last_page.is_some_and(|last| page.stamp.0 < last.0);
@@ -108,7 +108,7 @@ impl Member {
             return false;
         }
         (progress.last_page, progress.may_take_until) = (Some(page.stamp), echo + cx.pace.may_take_for());
-        self.dealer_witness = page.witness.filter(|_| echo >= self.witness_gone);
+        self.leader_witness = page.witness.filter(|_| echo >= self.witness_gone);
         self.rebalance_asked.take_if(|asked| *asked <= echo);
         if page.through > progress.copied {
             (progress.copied, progress.report_at) = (page.through, cx.now());
@@ -157,7 +157,7 @@ impl Member {
         self.report_now();
     }
 
-    /// Another host announced `address`. Without the dealer's word, a member gives way, unless that host may be deaf.
+    /// Another host announced `address`. Without the leader's word, a member gives way, unless that host may be deaf.
     pub fn contest(&mut self, cx: &mut Context, rival: Mac, address: IpAddr, in_touch: bool) {
         // A host that answers each announcement with its own is not deaf, whatever it last said.
         let may_be_deaf = cx.reception.may_be_deaf(cx.now(), rival) && !self.hand.is_disputed(cx.now(), address);
@@ -231,7 +231,7 @@ impl Member {
         true
     }
 
-    /// Long without a dealer's word, a member goes by its own list of Services. By then, the dealer no longer
+    /// Long without a leader's word, a member goes by its own list of Services. By then, the leader no longer
     /// relies on its witness.
     pub fn fend_for_itself(&mut self, cx: &mut Context, last_page: BootTime) {
         if self.changed.is_empty() || !cx.alarm.due(last_page + KERNEL_OUTLIVES_DAEMON) {
@@ -252,7 +252,7 @@ impl Member {
         }
     }
 
-    pub fn report(&mut self, cx: &mut Context, me: Node, dealer: IpAddr, fitness: Fitness) {
+    pub fn report(&mut self, cx: &mut Context, me: Node, leader: IpAddr, fitness: Fitness) {
         let progress = &mut self.progress;
         if !cx.alarm.every(&mut progress.report_at, cx.pace.heartbeat) {
             return;
@@ -274,6 +274,6 @@ impl Member {
             wants_rebalance: self.rebalance_asked.is_some(),
             remarks,
         };
-        cx.send(dealer, Datagram::Report(report));
+        cx.send(leader, Datagram::Report(report));
     }
 }

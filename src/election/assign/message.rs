@@ -1,4 +1,4 @@
-//! What nodes tell each other: [`Beacon`]s to the whole link, and [`Datagram`]s between the dealer and each member.
+//! What nodes tell each other: [`Beacon`]s to the whole link, and [`Datagram`]s between the leader and each member.
 
 use std::net::IpAddr;
 
@@ -13,28 +13,28 @@ pub const PAGE_SIZE: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Beacon {
-    /// The sender is the dealer (rule 2).
+    /// The sender is the leader (rule 2).
     Presence(Standing),
-    /// The sender is about to become the dealer, unless somebody objects (rule 5).
+    /// The sender is about to become the leader, unless somebody objects (rule 5).
     Claim(Fitness),
-    /// The sender still hears a dealer.
+    /// The sender still hears a leader.
     Objection,
-    /// The sender is the dealer no longer.
+    /// The sender is the leader no longer.
     Resigned,
     /// Clients may have learnt the sender's MAC for addresses that belong elsewhere.
     AnnounceAgain,
-    /// The sender is the dealer, and has released the witness that its pages named.
+    /// The sender is the leader, and has released the witness that its pages named.
     WitnessGone,
-    /// In place of a presence: the sender is a dealer that hears nobody. It may be deaf, so no node follows it.
+    /// In place of a presence: the sender is a leader that hears nobody. It may be deaf, so no node follows it.
     Isolated,
 }
 
-/// A dealer's case against a rival (rule 7).
+/// A leader's case against a rival (rule 7).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Standing {
     /// The other nodes that answer it.
     pub followers: u16,
-    /// Seconds as dealer, saturating.
+    /// Seconds as leader, saturating.
     pub serving_for: u16,
 }
 
@@ -52,11 +52,11 @@ pub enum Fitness {
     Fit,
 }
 
-/// One member's unbroken time with one dealer. An address that was dealt in one session cannot be taken in another.
+/// One member's unbroken time with one leader. An address that was dealt in one session cannot be taken in another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Session(pub u32);
 
-/// Counts the changes to one dealer's ledger.
+/// Counts the changes to one leader's ledger.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub u64);
 
@@ -64,7 +64,7 @@ pub struct Version(pub u64);
 pub enum Datagram {
     Report(Report),
     Page(Page),
-    /// The dealer does not know this session, so the member must begin another.
+    /// The leader does not know this session, so the member must begin another.
     Unknown(Session),
 }
 
@@ -98,7 +98,7 @@ pub enum Remark {
     Refused,
 }
 
-/// The dealer's heartbeat, with the next changes to the ledger if there are any.
+/// The leader's heartbeat, with the next changes to the ledger if there are any.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Page {
     pub session: Session,
@@ -107,7 +107,7 @@ pub struct Page {
     pub echo: Stamp,
     /// The receiver's place in the line of succession. The heir has 0.
     pub place: u8,
-    /// The dealer's own witness.
+    /// The leader's own witness.
     pub witness: Option<IpAddr>,
     /// `rows` brings a copy from this version to `through`.
     pub after: Version,
@@ -144,7 +144,7 @@ pub struct Profile {
 /// Who has an address. Members go by their own address on the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keeper {
-    /// The dealer is asking the link.
+    /// The leader is asking the link.
     Unknown,
     /// No member may have it.
     Nobody,

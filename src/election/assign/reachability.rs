@@ -1,7 +1,7 @@
 //! Checks that other nodes can be reached at the addresses that they hold.
 //!
 //! A switch port may pass a node's own traffic and drop what it sends from any other address, as Neutron does without
-//! an address pair. That node cannot notice. So the dealer checks the members, and the heir checks the dealer.
+//! an address pair. That node cannot notice. So the leader checks the members, and the heir checks the leader.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -81,7 +81,7 @@ impl Reachability {
             return;
         }
         let is_current = |address, holder| holder_of(ledger, address) == Some(holder) && is_watched(cx, holder);
-        // A check that is not due yet is kept, as a dealer that is stopping leaves it to its successor.
+        // A check that is not due yet is kept, as a leader that is stopping leaves it to its successor.
         self.checks.retain(|address, check| cx.now() < check.from || is_current(*address, check.holder));
         self.failed.retain(|address, holder| is_current(*address, *holder));
         self.conclude(cx, ledger);

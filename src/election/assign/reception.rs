@@ -18,7 +18,7 @@ use crate::election::timing::Pace;
 const GATEWAY_WAIT: Duration = Duration::from_secs(20);
 const LONGEST_ASKING_GAP: Duration = Duration::from_secs(1);
 const WARN_AFTER: Duration = Duration::from_secs(1);
-/// A dealer without members expects no traffic, so it takes this long to call itself isolated.
+/// A leader without members expects no traffic, so it takes this long to call itself isolated.
 const QUIET_LINK: Duration = Duration::from_secs(2);
 /// How long another node counts as isolated after it last said so.
 const ISOLATION_REMEMBERED: Duration = Duration::from_secs(2);
@@ -63,7 +63,7 @@ impl Reception {
     pub fn heard_host(&mut self, now: BootTime) {
         self.host_heard = now;
         if let Some(test) = self.test.take() {
-            // After a long silence there may be another dealer, which needs a moment to make itself known.
+            // After a long silence there may be another leader, which needs a moment to make itself known.
             let was_cut_off = test.has_gateway && now - test.since > self.pace.prompt();
             self.announce_from = if was_cut_off { now + self.pace.pause() } else { now };
         }
@@ -119,7 +119,7 @@ impl Reception {
         self.test.as_ref().is_some_and(|test| test.has_gateway)
     }
 
-    /// Whether a dealer that has listened `since` then must say that it hears nobody.
+    /// Whether a leader that has listened `since` then must say that it hears nobody.
     pub fn is_isolated(&self, alarm: &mut Alarm, since: BootTime) -> bool {
         let had_members = self.datagram_heard.is_some_and(|at| self.host_heard - at < self.pace.prompt());
         let limit = if had_members { self.pace.prompt() } else { QUIET_LINK };
@@ -127,8 +127,8 @@ impl Reception {
         announces_untested || alarm.due(self.host_heard.max(since) + limit)
     }
 
-    /// Another dealer's beacon said whether it hears nobody.
-    pub fn note_dealer(&mut self, now: BootTime, mac: Mac, is_isolated: bool) {
+    /// Another leader's beacon said whether it hears nobody.
+    pub fn note_leader(&mut self, now: BootTime, mac: Mac, is_isolated: bool) {
         self.isolated_nodes.retain(|other, until| *other != mac && now < *until);
         if is_isolated && self.isolated_nodes.len() < MAX_MEMBERS {
             self.isolated_nodes.insert(mac, now + ISOLATION_REMEMBERED);

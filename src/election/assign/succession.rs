@@ -1,4 +1,4 @@
-//! Finding the dealer, and claiming its place when it is silent (rules 2, 3 and 5).
+//! Finding the leader, and claiming its place when it is silent (rules 2, 3 and 5).
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -21,10 +21,10 @@ const LONGEST_REMINDER_GAP: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Succession {
     /// The node that this one reports to, which may be itself.
-    pub dealer: Option<IpAddr>,
-    /// The last dealer that sent a page, and when.
+    pub leader: Option<IpAddr>,
+    /// The last leader that sent a page, and when.
     pub last_page: Option<(IpAddr, BootTime)>,
-    /// The last dealer heard on the link, and when.
+    /// The last leader heard on the link, and when.
     presence: Option<(IpAddr, BootTime)>,
     following_since: BootTime,
     place: u8,
@@ -40,40 +40,40 @@ pub struct Succession {
 
 impl Succession {
     pub fn is_in_touch(&self, cx: &Context) -> bool {
-        let paged = self.last_page.filter(|(from, _)| self.dealer == Some(*from));
+        let paged = self.last_page.filter(|(from, _)| self.leader == Some(*from));
         cx.within(cx.pace.in_touch(), paged.map(|(_, at)| at))
     }
 
-    pub fn follow(&mut self, cx: &mut Context, dealer: IpAddr) {
-        (self.dealer, self.following_since, self.claim, self.mute) = (Some(dealer), cx.now(), None, false);
+    pub fn follow(&mut self, cx: &mut Context, leader: IpAddr) {
+        (self.leader, self.following_since, self.claim, self.mute) = (Some(leader), cx.now(), None, false);
         self.reminder = (cx.now() + cx.pace.in_touch(), MUTE_AFTER);
-        cx.tell(if cx.is_me(dealer) { Change::Dealing(true) } else { Change::Following(dealer) });
+        cx.tell(if cx.is_me(leader) { Change::Leading(true) } else { Change::Following(leader) });
     }
 
-    /// This node is the dealer no longer, and lets every other go first.
+    /// This node is the leader no longer, and lets every other go first.
     pub fn step_back(&mut self, cx: &Context) {
-        (self.dealer, self.place) = (None, LAST_PLACE);
-        self.keep_quiet(cx, cx.pace.dealer_overdue());
+        (self.leader, self.place) = (None, LAST_PLACE);
+        self.keep_quiet(cx, cx.pace.leader_overdue());
     }
 
     fn keep_quiet(&mut self, cx: &Context, span: Duration) {
         (self.quiet_until, self.claim) = (self.quiet_until.max(cx.now() + span), None);
     }
 
-    /// Whether this node is first in line to succeed `dealer`, and has had a page from it lately.
-    pub fn is_heir_of(&self, cx: &Context, dealer: IpAddr) -> bool {
-        let paged = self.last_page.filter(|(from, _)| *from == dealer);
+    /// Whether this node is first in line to succeed `leader`, and has had a page from it lately.
+    pub fn is_heir_of(&self, cx: &Context, leader: IpAddr) -> bool {
+        let paged = self.last_page.filter(|(from, _)| *from == leader);
         self.place == 0 && cx.within(cx.pace.prompt(), paged.map(|(_, at)| at))
     }
 
-    pub fn paged(&mut self, cx: &mut Context, dealer: IpAddr, place: u8) {
-        let follows_a_gap = |(from, at)| from == dealer && cx.now() - at > cx.pace.heartbeat_lost();
-        if !cx.is_me(dealer) && self.last_page.is_some_and(follows_a_gap) {
+    pub fn paged(&mut self, cx: &mut Context, leader: IpAddr, place: u8) {
+        let follows_a_gap = |(from, at)| from == leader && cx.now() - at > cx.pace.heartbeat_lost();
+        if !cx.is_me(leader) && self.last_page.is_some_and(follows_a_gap) {
             cx.reception.note_loss(cx.now());
         }
-        (self.last_page, self.place, self.mute) = (Some((dealer, cx.now())), place.min(LAST_PLACE), false);
-        (self.quiet_until, self.claim) = (cx.now() + cx.pace.dealer_overdue(), None);
-        self.reminder = (cx.now() + cx.pace.dealer_overdue(), MUTE_AFTER);
+        (self.last_page, self.place, self.mute) = (Some((leader, cx.now())), place.min(LAST_PLACE), false);
+        (self.quiet_until, self.claim) = (cx.now() + cx.pace.leader_overdue(), None);
+        self.reminder = (cx.now() + cx.pace.leader_overdue(), MUTE_AFTER);
     }
 
     /// Time spent stalled is not silence (rule 3).
@@ -82,7 +82,7 @@ impl Succession {
         self.reminder.0 = self.reminder.0.max(cx.now() + cx.pace.in_touch());
     }
 
-    /// When the dealer last sent a page, or this node turned to it.
+    /// When the leader last sent a page, or this node turned to it.
     fn last_word(&self) -> BootTime {
         self.last_page.map_or(self.following_since, |(_, at)| at.max(self.following_since))
     }
@@ -104,14 +104,14 @@ impl Succession {
             Beacon::Claim(theirs) if (theirs, Reverse(from)) < (fitness, Reverse(me.address)) => {}
             Beacon::Claim(_) | Beacon::Objection => self.keep_quiet(cx, cx.pace.claim_again()),
             Beacon::Resigned => {
-                self.presence.take_if(|(dealer, _)| *dealer == from);
-                if self.dealer.take_if(|dealer| *dealer == from).is_some() {
+                self.presence.take_if(|(leader, _)| *leader == from);
+                if self.leader.take_if(|leader| *leader == from).is_some() {
                     (self.quiet_until, self.mute) = (cx.now(), false);
                 }
             }
-            // If the dealer is only lonely, it will hear the claim and answer with a presence.
+            // If the leader is only lonely, it will hear the claim and answer with a presence.
             Beacon::Isolated => {
-                if self.presence.take_if(|(dealer, _)| *dealer == from).is_some() && !self.is_in_touch(cx) {
+                if self.presence.take_if(|(leader, _)| *leader == from).is_some() && !self.is_in_touch(cx) {
                     self.quiet_until = self.quiet_until.min(cx.now());
                 }
             }
@@ -119,14 +119,14 @@ impl Succession {
         }
     }
 
-    fn dealer_on_the_link(&self, cx: &Context) -> Option<IpAddr> {
-        self.presence.filter(|(_, at)| cx.within(PRESENCE_OVERDUE, Some(*at))).map(|(dealer, _)| dealer)
+    fn leader_on_the_link(&self, cx: &Context) -> Option<IpAddr> {
+        self.presence.filter(|(_, at)| cx.within(PRESENCE_OVERDUE, Some(*at))).map(|(leader, _)| leader)
     }
 
-    /// Turns to another dealer if its own is silent, and returns whether it did.
+    /// Turns to another leader if its own is silent, and returns whether it did.
     pub fn turns_to_another(&mut self, cx: &mut Context) -> bool {
-        let Some(other) = self.dealer_on_the_link(cx).filter(|other| self.dealer != Some(*other)) else { return false };
-        let turns = self.dealer.is_none() || cx.alarm.due(self.last_word() + cx.pace.in_touch());
+        let Some(other) = self.leader_on_the_link(cx).filter(|other| self.leader != Some(*other)) else { return false };
+        let turns = self.leader.is_none() || cx.alarm.due(self.last_word() + cx.pace.in_touch());
         if turns {
             self.follow(cx, other);
             self.keep_quiet(cx, PRESENCE_OVERDUE);
@@ -136,7 +136,7 @@ impl Succession {
 
     /// A member that gets no pages cannot learn that its addresses are also elsewhere, except from announcements.
     pub fn cope_without_pages(&mut self, cx: &mut Context, holds_any: bool) {
-        let Some(dealer) = self.dealer_on_the_link(cx).filter(|dealer| self.dealer == Some(*dealer)) else { return };
+        let Some(leader) = self.leader_on_the_link(cx).filter(|leader| self.leader == Some(*leader)) else { return };
         let (at, gap) = self.reminder;
         let is_alive =
             self.presence.zip(self.last_page).is_none_or(|((_, heard), (_, paged))| heard > paged + cx.pace.in_touch());
@@ -149,7 +149,7 @@ impl Succession {
         }
         if !self.mute && cx.now() - self.last_word() >= MUTE_AFTER {
             self.mute = true;
-            cx.tell(Change::Mute(dealer));
+            cx.tell(Change::Mute(leader));
         }
     }
 

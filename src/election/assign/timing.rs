@@ -8,18 +8,18 @@ use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, Pace, WATCH_EVERY};
 pub const SHARE_OUTLIVES_DAEMON: Duration = Duration::from_millis(5700);
 /// From a witness's last answer. It may have lived until the next probe, and those refreshed with it 0.4 s longer.
 pub const SHARE_OUTLIVES_WITNESS: Duration = WATCH_EVERY.saturating_add(Duration::from_millis(500));
-/// After a rival, a dealer probes before it deals. In this time a dead rival's addresses end, and a silent member that
+/// After a rival, a leader probes before it deals. In this time a dead rival's addresses end, and a silent member that
 /// gave way to it loses its seat.
 pub const DOUBTS_LAST: Duration = KERNEL_OUTLIVES_DAEMON;
 
 impl Pace {
-    /// A member takes an address only this soon after a report that the dealer echoed. The dealer's last probe for a
+    /// A member takes an address only this soon after a report that the leader echoed. The leader's last probe for a
     /// silent member comes later, so it finds whatever was taken (P2).
     pub fn may_take_for(self) -> Duration {
         self.tenths(15)
     }
 
-    /// A member that had a page this recently is in touch with its dealer, and objects to claims.
+    /// A member that had a page this recently is in touch with its leader, and objects to claims.
     pub fn in_touch(self) -> Duration {
         self.overdue() + self.tenths(8)
     }
@@ -29,14 +29,14 @@ impl Pace {
         self.overdue() + self.tenths(5)
     }
 
-    /// The heir claims after this long without a page. By then, nobody is in touch with a dead dealer.
-    pub fn dealer_overdue(self) -> Duration {
+    /// The heir claims after this long without a page. By then, nobody is in touch with a dead leader.
+    pub fn leader_overdue(self) -> Duration {
         self.in_touch() + self.tenths(15)
     }
 
-    /// A new dealer believes its copy of the ledger if that was complete this recently.
+    /// A new leader believes its copy of the ledger if that was complete this recently.
     pub fn copy_keeps_for(self) -> Duration {
-        self.dealer_overdue() + self.tenths(25)
+        self.leader_overdue() + self.tenths(25)
     }
 
     /// A new member is dealt nothing for this long, so that every copy that is believed lists every holder.
@@ -49,12 +49,12 @@ impl Pace {
         self.prompt().max(Duration::from_millis(800))
     }
 
-    /// A new dealer gives the members that it inherits this long to copy its ledger.
+    /// A new leader gives the members that it inherits this long to copy its ledger.
     pub fn assembly(self) -> Duration {
         self.tenths(40)
     }
 
-    /// A dealer that was stalled, or heard a rival, decides nothing for this long, in which it may learn to resign.
+    /// A leader that was stalled, or heard a rival, decides nothing for this long, in which it may learn to resign.
     pub fn pause(self) -> Duration {
         self.tenths(20)
     }

@@ -1,4 +1,4 @@
-//! What [`Shares`](super::Shares) shows of itself, for logs, `status` and metrics.
+//! What [`Election`](super::Election) shows of itself, for logs, `status` and metrics.
 
 use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
@@ -10,10 +10,10 @@ use crate::election::Loss;
 /// One change, told once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    /// This node is now the dealer, or is no longer.
-    Dealing(bool),
+    /// This node is now the leader, or is no longer.
+    Leading(bool),
     Following(IpAddr),
-    /// The dealer is heard on the link, but datagrams do not pass.
+    /// The leader is heard on the link, but datagrams do not pass.
     Mute(IpAddr),
     /// This node released this many addresses at once, unasked.
     Dropped(usize, Loss),
@@ -28,17 +28,17 @@ pub enum Change {
     AllAnswer(IpAddr),
     /// This member runs, but is not heard to answer for this address, and perhaps for more.
     Unreachable(NodeName, IpAddr),
-    /// This node is the dealer, and has stopped hearing its gateway and every other host.
+    /// This node is the leader, and has stopped hearing its gateway and every other host.
     HearsNobody,
 }
 
 impl Display for Change {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Dealing(true) => write!(out, "this node now deals out the Services' addresses"),
-            Self::Dealing(false) => write!(out, "this node no longer deals out the Services' addresses"),
-            Self::Following(dealer) => write!(out, "{dealer} deals out the Services' addresses"),
-            Self::Mute(dealer) => write!(out, "no datagram from {dealer}, so this node gets no share: allow peer UDP"),
+            Self::Leading(true) => write!(out, "this node now deals out the Services' addresses"),
+            Self::Leading(false) => write!(out, "this node no longer deals out the Services' addresses"),
+            Self::Following(leader) => write!(out, "{leader} deals out the Services' addresses"),
+            Self::Mute(leader) => write!(out, "no datagram from {leader}, so this node gets no share: allow peer UDP"),
             Self::Dropped(count, why) => write!(out, "released all {count} addresses: {why}"),
             Self::Joined(name) => write!(out, "{name} joined"),
             Self::Absent(name) => write!(out, "vipd on {name} is silent, but its kernel still serves its addresses"),
@@ -66,10 +66,10 @@ impl Display for Change {
 /// The state at one moment, by this node's copy of the ledger.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct View {
-    /// The dealer's address, which may be this node's.
-    pub dealer: Option<IpAddr>,
-    pub dealing: bool,
-    /// The dealer is heard on the link, but datagrams do not pass.
+    /// The leader's address, which may be this node's.
+    pub leader: Option<IpAddr>,
+    pub leading: bool,
+    /// The leader is heard on the link, but datagrams do not pass.
     pub mute: bool,
     pub fitness: Fitness,
     /// How many addresses this node has on its link.
@@ -90,7 +90,7 @@ pub struct MemberView {
 /// Where one address is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// There is no dealer, or it is still asking the link.
+    /// There is no leader, or it is still asking the link.
     Pending,
     On(NodeName),
     /// No member may have it: none has a serving endpoint, or all refused it.

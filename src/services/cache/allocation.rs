@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
-use super::{Catalogue, Owner};
+use super::{Cache, Owner};
 use crate::config::Pool;
 use crate::kubernetes::Key;
 use crate::services::service::{Family, Problem, Role, Service};
@@ -18,7 +18,7 @@ pub struct Verdict {
     pub problem: Option<Problem>,
 }
 
-impl Catalogue {
+impl Cache {
     pub(super) fn verdict(&mut self, key: &Key, service: &Service) -> Verdict {
         if service.flaw.is_some() || service.role != Role::Served {
             let mut addresses = service.assigned.clone();

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::allocation::Verdict;
-use super::{Catalogue, Grant, Grants};
+use super::{Cache, Grant, Grants};
 use crate::election::assign::NodeName;
 use crate::kubernetes::Key;
 use crate::services::service::{Port, Problem, Role, Service};
@@ -32,7 +32,7 @@ pub struct Job {
     pub joins_after: Option<i64>,
 }
 
-impl Catalogue {
+impl Cache {
     pub fn grants(&self) -> &Grants {
         &self.grants
     }
@@ -56,7 +56,7 @@ impl Catalogue {
         }
     }
 
-    /// At most `most` of those that are due. A job that fails must be given back to [`Catalogue::reconsider`].
+    /// At most `most` of those that are due. A job that fails must be given back to [`Cache::reconsider`].
     pub fn jobs(&mut self, most: usize) -> Vec<Job> {
         let mut jobs = Vec::new();
         while jobs.len() < most {

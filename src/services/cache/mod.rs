@@ -1,7 +1,7 @@
 //! All that is known of the Services, and what follows from it. It owns no socket and reads no clock.
 //!
 //! A change costs in proportion to the Services that it touches: it marks addresses and Services as due, and
-//! [`Catalogue::updates`] and [`Catalogue::jobs`] look at those alone.
+//! [`Cache::updates`] and [`Cache::jobs`] look at those alone.
 
 mod allocation;
 mod contest;
@@ -40,7 +40,7 @@ pub struct Grant {
     pub addresses: Vec<IpAddr>,
 }
 
-pub struct Catalogue {
+pub struct Cache {
     settings: Services,
     services: HashMap<Key, Box<Service>>,
     grants: Grants,
@@ -58,7 +58,7 @@ pub struct Catalogue {
     /// How often something else has replaced the addresses that vipd wrote to each Service.
     overwrites: HashMap<Key, u32>,
 
-    /// What was last told. `None` is an address that was wanted before this catalogue was made.
+    /// What was last told. `None` is an address that was wanted before this cache was made.
     wanted: HashMap<IpAddr, Option<Want>>,
     due_addresses: BTreeSet<IpAddr>,
 
@@ -73,7 +73,7 @@ pub struct Catalogue {
     hosts: HashMap<IpAddr, NodeName>,
 }
 
-impl Catalogue {
+impl Cache {
     pub fn new(settings: &Services, already_wanted: Vec<IpAddr>) -> Self {
         Self {
             settings: settings.clone(),

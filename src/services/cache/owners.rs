@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use super::Catalogue;
+use super::Cache;
 use crate::config::{Announcer, Services};
 use crate::kubernetes::Key;
 use crate::services::service::{Port, Problem, Protocol, Service};
@@ -114,7 +114,7 @@ impl Owners {
     }
 }
 
-impl Catalogue {
+impl Cache {
     pub fn set_owned(&mut self, source: Source, owned: Vec<Owned>) {
         for address in self.owners.set(source, owned) {
             for key in self.users_of(address).to_vec() {

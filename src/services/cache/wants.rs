@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::jobs::OTHER_CONTROLLER;
-use super::{Catalogue, Owner};
+use super::{Cache, Owner};
 use crate::election::assign::{Eligible, NodeName};
 use crate::kubernetes::Key;
 use crate::services::service::{Family, Role, Service};
 use crate::services::slice::Endpoint;
 use crate::services::{PoolReport, Report, ServiceReport, Update, Want};
 
-impl Catalogue {
+impl Cache {
     /// What has changed since the last call.
     pub fn updates(&mut self) -> Vec<Update> {
         let mut updates = Vec::new();

@@ -91,8 +91,8 @@ fn rebalance(lab: &Lab, node: &Host) -> Spread {
     wait_for_shares(lab, [4, 4, 4])
 }
 
-fn dealer(lab: &Lab, ask: &Host) -> Host {
-    wait_for("there is a dealer", || {
+fn leader(lab: &Lab, ask: &Host) -> Host {
+    wait_for("there is a leader", || {
         let nodes = ask.services_status()["nodes"].take();
         Some(lab.node(nodes.as_array()?.iter().find(|node| node["dealer"] == true)?["name"].as_str()?))
     })

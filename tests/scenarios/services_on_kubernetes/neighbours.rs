@@ -14,7 +14,7 @@ fn services_make_do_with_what_is_on_the_node_and_the_link() {
         a_rate_paces_probes_and_announcements,
         a_reload_leaves_the_addresses_in_place,
         a_group_in_another_process_keeps_its_port_and_its_vip,
-        a_vip_that_only_the_dealers_node_holds_is_not_dealt,
+        a_vip_that_only_the_leaders_node_holds_is_not_dealt,
         addresses_that_every_node_answers_for_are_reported_and_served,
         a_strangers_address_is_left_to_it,
         without_ipv4_the_nodes_meet_over_ipv6,
@@ -74,10 +74,10 @@ fn a_group_in_another_process_keeps_its_port_and_its_vip(cluster: &Cluster) {
     groups.iter().for_each(|group| assert!(group.terminate().success()));
 }
 
-/// No daemon for Services is told of this VIP, and the dealer's own kernel does not answer its probes.
-fn a_vip_that_only_the_dealers_node_holds_is_not_dealt(cluster: &Cluster) {
+/// No daemon for Services is told of this VIP, and the leader's own kernel does not answer its probes.
+fn a_vip_that_only_the_leaders_node_holds_is_not_dealt(cluster: &Cluster) {
     let (lab, vip) = (&cluster.lab, ipv4(101));
-    let holder = dealer(lab, &lab.node("a"));
+    let holder = leader(lab, &lab.node("a"));
     let group = holder.spawn(holder.command(vipd_path()).args(["run", "--vip=192.0.2.101", "--peer-port=7500"]));
     lab.observer().watch(vip);
     wait_for("the group holds its VIP", || lab.holder_of(vip));
@@ -95,7 +95,7 @@ fn addresses_that_every_node_answers_for_are_reported_and_served(cluster: &Clust
     lab.observer().watch(address);
     lab.nodes().iter().for_each(|node| drop(node.ip(&format!("address add {address}/32 dev lo"))));
     cluster.add_service("ipvs", &[address]);
-    dealer(lab, &lab.node("a")).wait_for_status("strictARP");
+    leader(lab, &lab.node("a")).wait_for_status("strictARP");
 
     lab.nodes().iter().for_each(|node| node.sysctl("net/ipv4/conf/all/arp_ignore", "1"));
     let holder = wait_for("one node answers", || lab.holder_of(address));

@@ -11,11 +11,11 @@ fn addresses_end_on_nodes_that_clients_can_reach() {
     start_all(&cluster.lab, "");
     steps![&cluster;
         a_deaf_member_disturbs_only_its_own_addresses,
-        a_deaf_dealer_is_replaced,
+        a_deaf_leader_is_replaced,
         without_a_gateway_the_holders_answer_a_deaf_nodes_announcements,
-        a_dealer_that_nobody_hears_is_replaced,
+        a_leader_that_nobody_hears_is_replaced,
         a_stop_hands_no_address_for_good_to_a_node_behind_a_filter,
-        a_dealer_behind_a_filter_gives_up_its_addresses,
+        a_leader_behind_a_filter_gives_up_its_addresses,
         the_last_survivor_serves_on_a_silent_link,
     ];
 }
@@ -77,7 +77,7 @@ fn assert_clients_follow(lab: &Lab, faulty: &Host, others: &Spread) {
 fn spread_beside(lab: &Lab, choose: impl Fn(&Host) -> Host) -> (Host, Spread) {
     let mut spread = rebalance(lab, &lab.node("a"));
     assert_clients_reach(lab, &spread);
-    let chosen = choose(&dealer(lab, &lab.node("a")));
+    let chosen = choose(&leader(lab, &lab.node("a")));
     spread.retain(|_, holder| *holder != chosen);
     (chosen, spread)
 }
@@ -99,13 +99,13 @@ fn only_its_own_addresses_suffer(lab: &Lab, deaf: &Host, others: &Spread) {
 }
 
 fn a_deaf_member_disturbs_only_its_own_addresses(Cluster { lab, .. }: &Cluster) {
-    let (member, others) = spread_beside(lab, |dealer| lab.nodes_other_than(dealer).remove(0));
+    let (member, others) = spread_beside(lab, |leader| lab.nodes_other_than(leader).remove(0));
     only_its_own_addresses_suffer(lab, &member, &others);
 }
 
-fn a_deaf_dealer_is_replaced(Cluster { lab, .. }: &Cluster) {
-    let (dealer, others) = spread_beside(lab, Host::clone);
-    only_its_own_addresses_suffer(lab, &dealer, &others);
+fn a_deaf_leader_is_replaced(Cluster { lab, .. }: &Cluster) {
+    let (leader, others) = spread_beside(lab, Host::clone);
+    only_its_own_addresses_suffer(lab, &leader, &others);
 }
 
 fn without_a_gateway_the_holders_answer_a_deaf_nodes_announcements(Cluster { lab, .. }: &Cluster) {
@@ -121,11 +121,11 @@ fn without_a_gateway_the_holders_answer_a_deaf_nodes_announcements(Cluster { lab
     lab.heal();
 }
 
-fn a_dealer_that_nobody_hears_is_replaced(Cluster { lab, .. }: &Cluster) {
-    let (dealer, others) = spread_beside(lab, Host::clone);
+fn a_leader_that_nobody_hears_is_replaced(Cluster { lab, .. }: &Cluster) {
+    let (leader, others) = spread_beside(lab, Host::clone);
     let (clients, since) = (watch(lab, &others), Instant::now());
-    lab.drop_frames(&format!("iifname {dealer}"));
-    assert_clients_follow(lab, &dealer, &others);
+    lab.drop_frames(&format!("iifname {leader}"));
+    assert_clients_follow(lab, &leader, &others);
     assert_undisturbed(&clients, since);
     lab.heal();
 }
@@ -143,29 +143,29 @@ fn filter(lab: &Lab, node: &Host) {
 
 fn a_stop_hands_no_address_for_good_to_a_node_behind_a_filter(Cluster { lab, .. }: &Cluster) {
     rebalance(lab, &lab.node("a"));
-    let dealer = dealer(lab, &lab.node("a"));
-    let [filtered, leaver] = &lab.nodes_other_than(&dealer)[..] else { unreachable!() };
+    let leader = leader(lab, &lab.node("a"));
+    let [filtered, leaver] = &lab.nodes_other_than(&leader)[..] else { unreachable!() };
     // With no address yet, it can only be found out by those that the stop hands to it.
     filtered.vipd(["drain"]).expect_success();
     filter(lab, filtered);
     filtered.vipd(["undrain"]).expect_success();
     assert!(leaver.terminate().success());
-    assert_clients_reach(lab, &Spread::from_iter(lab.vips().iter().map(|address| (*address, dealer.clone()))));
+    assert_clients_reach(lab, &Spread::from_iter(lab.vips().iter().map(|address| (*address, leader.clone()))));
     let complaint = format!("{filtered} did not answer for");
-    dealer.daemon().wait_for_log(&complaint);
-    dealer.wait_for_status(&complaint);
+    leader.daemon().wait_for_log(&complaint);
+    leader.wait_for_status(&complaint);
 
     lab.heal();
     leaver.start_services("");
-    rebalance(lab, &dealer);
-    assert_eq!(dealer.services_status()["problems"], serde_json::json!([]));
+    rebalance(lab, &leader);
+    assert_eq!(leader.services_status()["problems"], serde_json::json!([]));
 }
 
-fn a_dealer_behind_a_filter_gives_up_its_addresses(Cluster { lab, .. }: &Cluster) {
-    let (dealer, others) = spread_beside(lab, Host::clone);
+fn a_leader_behind_a_filter_gives_up_its_addresses(Cluster { lab, .. }: &Cluster) {
+    let (leader, others) = spread_beside(lab, Host::clone);
     let (clients, since) = (watch(lab, &others), Instant::now());
-    filter(lab, &dealer);
-    assert_clients_follow(lab, &dealer, &others);
+    filter(lab, &leader);
+    assert_clients_follow(lab, &leader, &others);
     assert_undisturbed(&clients, since);
     lab.heal();
 }

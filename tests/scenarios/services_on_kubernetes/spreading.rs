@@ -16,7 +16,7 @@ fn addresses_are_spread_evenly_and_only_a_lost_nodes_move() {
         a_local_service_follows_its_endpoints,
         a_power_loss_moves_one_share_and_a_rebalance_brings_it_back,
         a_drain_and_a_stop_hand_the_share_over,
-        without_the_api_the_addresses_stay_and_the_dealers_still_move,
+        without_the_api_the_addresses_stay_and_the_leaders_still_move,
     ];
     cluster.lab.assert_never_two_answerers();
 }
@@ -26,7 +26,7 @@ fn a_daemon_that_stalls_dies_or_is_replaced_never_leaves_two_answerers() {
     let cluster = cluster();
     steps![&cluster;
         nodes_that_start_together_share_evenly,
-        a_short_stall_of_the_dealer_moves_nothing,
+        a_short_stall_of_the_leader_moves_nothing,
         a_spare_takes_over_in_place,
         an_address_that_is_removed_is_put_back,
         a_frozen_nodes_share_moves_and_stays_away,
@@ -40,7 +40,7 @@ fn a_daemon_that_stalls_dies_or_is_replaced_never_leaves_two_answerers() {
 fn the_addresses_outlast_five_minutes_without_the_api() {
     let cluster = cluster();
     nodes_that_start_together_share_evenly(&cluster);
-    lose_the_api_and_then_the_dealer(&cluster, secs(300));
+    lose_the_api_and_then_the_leader(&cluster, secs(300));
     cluster.lab.assert_never_two_answerers();
 }
 
@@ -105,7 +105,7 @@ fn a_local_service_follows_its_endpoints(cluster: &Cluster) {
 }
 
 fn a_power_loss_moves_one_share_and_a_rebalance_brings_it_back(Cluster { lab, .. }: &Cluster) {
-    let [lost, other] = &lab.nodes_other_than(&dealer(lab, &lab.node("a")))[..] else { unreachable!() };
+    let [lost, other] = &lab.nodes_other_than(&leader(lab, &lab.node("a")))[..] else { unreachable!() };
     let (before, since) = (wait_for_shares(lab, [4, 4, 4]), Instant::now());
     lost.power_off();
     let after = wait_until_all_leave(lab, lost);
@@ -134,7 +134,7 @@ fn a_drain_and_a_stop_hand_the_share_over(Cluster { lab, .. }: &Cluster) {
     assert_stayed(lab, &before, Some(&a), since);
     a.vipd(["undrain"]).expect_success();
 
-    let (before, leaver, since) = (rebalance(lab, &b), dealer(lab, &a), Instant::now());
+    let (before, leaver, since) = (rebalance(lab, &b), leader(lab, &a), Instant::now());
     assert!(leaver.terminate().success());
     assert_eq!(share(&spread(lab), &leaver), 0);
     assert_clients_reach(lab, &wait_until_all_leave(lab, &leaver));
@@ -143,11 +143,11 @@ fn a_drain_and_a_stop_hand_the_share_over(Cluster { lab, .. }: &Cluster) {
     rebalance(lab, &leaver);
 }
 
-fn without_the_api_the_addresses_stay_and_the_dealers_still_move(cluster: &Cluster) {
-    lose_the_api_and_then_the_dealer(cluster, secs(6));
+fn without_the_api_the_addresses_stay_and_the_leaders_still_move(cluster: &Cluster) {
+    lose_the_api_and_then_the_leader(cluster, secs(6));
 }
 
-fn lose_the_api_and_then_the_dealer(cluster: &Cluster, outage: Duration) {
+fn lose_the_api_and_then_the_leader(cluster: &Cluster, outage: Duration) {
     let lab = &cluster.lab;
     let (before, since) = (wait_for_shares(lab, [4, 4, 4]), Instant::now());
     assert_clients_reach(lab, &before);
@@ -156,14 +156,14 @@ fn lose_the_api_and_then_the_dealer(cluster: &Cluster, outage: Duration) {
     lab.node("a").wait_for_status("The addresses stay.");
     assert_stayed(lab, &before, None, since);
 
-    let lost = dealer(lab, &lab.node("a"));
+    let lost = leader(lab, &lab.node("a"));
     lost.power_off();
     assert_clients_reach(lab, &wait_until_all_leave(lab, &lost));
     assert_stayed(lab, &before, Some(&lost), since);
 }
 
-fn a_short_stall_of_the_dealer_moves_nothing(Cluster { lab, .. }: &Cluster) {
-    let (before, stalled, since) = (wait_for_shares(lab, [4, 4, 4]), dealer(lab, &lab.node("a")), Instant::now());
+fn a_short_stall_of_the_leader_moves_nothing(Cluster { lab, .. }: &Cluster) {
+    let (before, stalled, since) = (wait_for_shares(lab, [4, 4, 4]), leader(lab, &lab.node("a")), Instant::now());
     stalled.freeze();
     sleep(secs(2));
     stalled.thaw();

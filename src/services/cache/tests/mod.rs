@@ -42,7 +42,7 @@ fn annotated(name: &str, text: &str) -> Value {
 
 /// A leader whose writes land at once.
 struct Cluster {
-    catalogue: Catalogue,
+    cache: Cache,
     objects: BTreeMap<String, Value>,
     wanted: BTreeMap<IpAddr, Want>,
     version: u64,
@@ -50,8 +50,8 @@ struct Cluster {
 
 impl Cluster {
     fn new(words: &str) -> Self {
-        let catalogue = Catalogue::new(&settings(words), Vec::new());
-        Self { catalogue, objects: BTreeMap::new(), wanted: BTreeMap::new(), version: 0 }
+        let cache = Cache::new(&settings(words), Vec::new());
+        Self { cache, objects: BTreeMap::new(), wanted: BTreeMap::new(), version: 0 }
     }
 
     /// A new Service has a port of its own, and is younger than all before it.
@@ -70,31 +70,31 @@ impl Cluster {
         }));
         merge(object, &patch);
         object["metadata"]["resourceVersion"] = self.version.to_string().into();
-        let service = Service::read(serde_json::from_value(object.clone()).unwrap(), &self.catalogue.settings);
-        self.catalogue.set_service(&key.into(), service);
+        let service = Service::read(serde_json::from_value(object.clone()).unwrap(), &self.cache.settings);
+        self.cache.set_service(&key.into(), service);
     }
 
     fn delete(&mut self, key: &str) {
         self.objects.remove(key);
-        self.catalogue.set_service(&key.into(), None);
+        self.cache.set_service(&key.into(), None);
         self.settle();
     }
 
     /// Replaces the one address that belongs to something else.
     fn own(&mut self, owner: Owner, address: &str) {
-        self.catalogue.set_owned(Source::ThisNode, owner.of([ip(address)]).collect());
+        self.cache.set_owned(Source::ThisNode, owner.of([ip(address)]).collect());
         self.settle();
     }
 
     fn settle(&mut self) {
         for round in 0.. {
-            let Some(job) = self.catalogue.jobs(1).pop() else { break };
+            let Some(job) = self.cache.jobs(1).pop() else { break };
             assert!(round < 100, "the leader never rests: {job:?}");
             let mut status = self.objects[&*job.key]["status"].clone();
             crate::services::writer::set_status(&mut status, &job);
             self.write(&job.key, json!({ "status": status }));
         }
-        for update in self.catalogue.updates() {
+        for update in self.cache.updates() {
             match update {
                 Update::Wanted(address, want) => assert_ne!(self.wanted.insert(address, want.clone()), Some(want)),
                 Update::Unwanted(address) => assert!(self.wanted.remove(&address).is_some()),
@@ -105,7 +105,7 @@ impl Cluster {
 
     /// Its addresses, and then the reason of its problem.
     fn shows(&self, key: &str) -> String {
-        let Service { assigned, shown, .. } = &*self.catalogue.services[key];
+        let Service { assigned, shown, .. } = &*self.cache.services[key];
         let reason = shown.iter().map(|problem| problem.reason.to_string());
         Vec::from_iter(assigned.iter().map(IpAddr::to_string).chain(reason)).join(" ")
     }
@@ -125,7 +125,7 @@ impl Cluster {
         });
         let metadata = json!({ "namespace": namespace, "labels": { "kubernetes.io/service-name": name } });
         let slice = json!({ "metadata": metadata, "addressType": "IPv4", "endpoints": Value::from_iter(endpoints) });
-        self.catalogue.set_slice(&format!("{service}-x").into(), Slice::read(serde_json::from_value(slice).unwrap()));
+        self.cache.set_slice(&format!("{service}-x").into(), Slice::read(serde_json::from_value(slice).unwrap()));
         self.settle();
     }
 
@@ -149,12 +149,12 @@ fn a_pool_gives_out_each_free_address_once_and_the_oldest_waiter_gets_a_freed_on
     let all = |cluster: &Cluster| ["x/b", "x/z", "x/c"].map(|key| cluster.shows(key));
     assert_eq!(all(&cluster), ["192.0.2.5", "PoolExhausted", "PoolExhausted"]);
     assert_eq!(cluster.wanted(), "192.0.2.1 192.0.2.5");
-    let report = cluster.catalogue.report(true);
+    let report = cluster.cache.report(true);
     assert_eq!((report.count, report.problems, report.pools[0].size, report.pools[0].used), (4, 2, 5, 3));
 
     cluster.delete("x/a");
     assert_eq!(all(&cluster), ["192.0.2.5", "192.0.2.1", "PoolExhausted"]);
-    cluster.catalogue.set_owned(Source::ThisNode, Vec::new());
+    cluster.cache.set_owned(Source::ThisNode, Vec::new());
     cluster.settle();
     assert_eq!(all(&cluster), ["192.0.2.5", "192.0.2.1", "192.0.2.3"]);
 }
@@ -243,7 +243,7 @@ fn no_service_captures_the_api_or_a_node() {
         let mut cluster = Cluster::new(&format!("SERVICES_RESERVED=192.0.2.100 {more}"));
         cluster.own(Owner::Node, "192.0.2.1");
         cluster.write("x/node", asking("192.0.2.1"));
-        assert!(cluster.catalogue.updates().is_empty(), "{more}");
+        assert!(cluster.cache.updates().is_empty(), "{more}");
         cluster.apply("x/api", asking("192.0.2.100"));
         cluster.apply("x/api", json!({ "spec": { "ports": [{ "port": 6443 }] } }));
         let shown = [cluster.shows("x/node"), cluster.shows("x/api"), cluster.wanted()];
@@ -295,7 +295,7 @@ fn a_service_that_needs_what_vipd_lacks_is_reported_and_left_alone() {
         );
 
         cluster.apply("x/a", json!({ "spec": { "type": "ClusterIP" } }));
-        assert!(!cluster.catalogue.services.contains_key("x/a"), "its condition is gone");
+        assert!(!cluster.cache.services.contains_key("x/a"), "its condition is gone");
     }
 }
 
@@ -313,7 +313,7 @@ fn a_local_service_follows_a_rollout_and_a_sharer_without_endpoints_does_not_hin
         cluster.endpoints("x/b", endpoints);
         assert_eq!(cluster.nodes_of("192.0.2.1"), nodes, "{endpoints}");
     }
-    assert!(cluster.catalogue.report(true).services[1].note.as_ref().unwrap().contains("other nodes"));
+    assert!(cluster.cache.report(true).services[1].note.as_ref().unwrap().contains("other nodes"));
 }
 
 #[test]
@@ -351,19 +351,19 @@ fn the_older_endpoints_stand_for_both_families_and_with_neither_kind_any_node_wi
     cluster.write("x/a", json!({ "spec": { "ipFamilies": ["IPv4", "IPv6"], "externalTrafficPolicy": "Local" } }));
     let subsets = json!([{ "addresses": [{ "ip": "203.0.113.9", "nodeName": "n1" }] }]);
     let endpoints = json!({ "metadata": { "namespace": "x", "name": "a" }, "subsets": subsets });
-    cluster.catalogue.set_slice(&"x/a".into(), Slice::read(serde_json::from_value(endpoints).unwrap()));
+    cluster.cache.set_slice(&"x/a".into(), Slice::read(serde_json::from_value(endpoints).unwrap()));
     cluster.apply("x/a", asking("192.0.2.1,2001:db8::1"));
     assert_eq!([cluster.nodes_of("192.0.2.1"), cluster.nodes_of("2001:db8::1")], ["n1", "n1"]);
 
-    cluster.catalogue.set_endpoints_forbidden(true);
+    cluster.cache.set_endpoints_forbidden(true);
     cluster.settle();
     assert_eq!(cluster.nodes_of("2001:db8::1"), "any");
 }
 
 #[test]
 fn what_was_wanted_before_a_reload_and_is_gone_is_unwanted() {
-    let mut catalogue = Catalogue::new(&settings(""), vec![ip("192.0.2.1")]);
-    assert_eq!(catalogue.updates(), [Update::Unwanted(ip("192.0.2.1"))]);
+    let mut cache = Cache::new(&settings(""), vec![ip("192.0.2.1")]);
+    assert_eq!(cache.updates(), [Update::Unwanted(ip("192.0.2.1"))]);
 }
 
 /// kube-vip's Leases, at its default timers.
@@ -382,13 +382,13 @@ impl Arena {
 
     fn written(&mut self, second: u64, key: &str, author: Author, holder: Holder) {
         let lease = Lease { version: second, renewal: second, author, holder, duration: Duration::from_secs(15) };
-        self.cluster.catalogue.set_lease(self.start + Duration::from_secs(second), &key.into(), Some(lease));
+        self.cluster.cache.set_lease(self.start + Duration::from_secs(second), &key.into(), Some(lease));
         self.cluster.settle();
     }
 
     /// Carries out the chores, and names them.
     fn lead(&mut self, second: u64) -> String {
-        let mut chores = self.cluster.catalogue.chores(self.start + Duration::from_secs(second));
+        let mut chores = self.cluster.cache.chores(self.start + Duration::from_secs(second));
         chores.sort_by_key(|chore| chore.key.clone());
         for Chore { key, step, .. } in &chores {
             self.written(

@@ -23,7 +23,7 @@ fn a_status_that_lists_the_nodes_is_never_announced_even_before_the_leader_write
             // The Node that had the first address has been deleted.
             cluster.own(owner, "192.0.2.12");
             cluster.write("x/a", listing(&["192.0.2.11", "192.0.2.12"]));
-            assert_eq!(cluster.catalogue.updates(), [], "{words}");
+            assert_eq!(cluster.cache.updates(), [], "{words}");
             cluster.settle();
             assert!(cluster.shows("x/a").ends_with(shown), "{words}: {}", cluster.shows("x/a"));
             assert_eq!(cluster.wanted(), if words == POOL { shown } else { "" });
@@ -38,7 +38,7 @@ fn a_nodes_address_in_another_controllers_status_is_refused_even_if_a_pool_cover
         cluster.own(Owner::NodeAlias, "192.0.2.5");
         cluster.write("x/a", request);
         cluster.write("x/a", listing(&["192.0.2.5"]));
-        assert_eq!(cluster.catalogue.updates(), [], "{words}");
+        assert_eq!(cluster.cache.updates(), [], "{words}");
         cluster.settle();
         assert_eq!(cluster.shows("x/a"), shown);
     }
@@ -66,7 +66,7 @@ fn no_request_and_no_pool_gets_an_address_that_has_an_owner() {
             let given = if words == POOL { "192.0.2.2" } else { "" };
             assert_eq!([cluster.shows("x/asks"), cluster.wanted()], ["AddressInUse", given], "{owner:?} {words}");
 
-            cluster.catalogue.set_owned(Source::ThisNode, Vec::new());
+            cluster.cache.set_owned(Source::ThisNode, Vec::new());
             cluster.settle();
             assert_eq!(cluster.shows("x/asks"), "192.0.2.1", "{owner:?} {words}");
         }
@@ -93,7 +93,7 @@ fn in_ipvs_mode_no_status_names_a_vip_even_under_a_leader_without_kube_proxy() {
     let mut cluster = Cluster::new("VIP=192.0.2.100");
     cluster.apply("x/a", asking("192.0.2.100"));
     for ipvs_mode in [true, false] {
-        cluster.catalogue.set_ipvs_mode(ipvs_mode);
+        cluster.cache.set_ipvs_mode(ipvs_mode);
         cluster.settle();
         assert_eq!(cluster.shows("x/a"), "IpvsMode");
     }
@@ -142,7 +142,7 @@ fn nothing_in_a_second_service_changes_how_the_firsts_address_is_held() {
             let mut cluster = Cluster::new(&format!("SERVICES_PORT_FILTER=true KUBE_VIP_SERVICE_ELECTION=all {pool}"));
             let (author, holder) = (Author::Other, Holder::AnotherNode);
             let held = Lease { version: 1, renewal: 1, author, holder, duration: Duration::from_secs(15) };
-            cluster.catalogue.set_lease(Instant::now(), &"y/held".into(), Some(held));
+            cluster.cache.set_lease(Instant::now(), &"y/held".into(), Some(held));
             if is_older {
                 cluster.apply("y/second", asking("192.0.2.2"));
             }

@@ -38,7 +38,7 @@ impl Store {
 }
 
 struct Leader {
-    catalogue: Catalogue,
+    cache: Cache,
     watched: usize,
     /// The journal as it was read, and whether the Services have been listed since.
     footing: Option<((u64, Grants), bool)>,
@@ -46,12 +46,12 @@ struct Leader {
 
 impl Leader {
     fn new(settings: &Services) -> Self {
-        Self { catalogue: Catalogue::new(settings, Vec::new()), watched: 0, footing: None }
+        Self { cache: Cache::new(settings, Vec::new()), watched: 0, footing: None }
     }
 
     fn watch(&mut self, store: &Store, most: usize) {
         for (key, service) in store.history.iter().skip(self.watched).take(most) {
-            self.catalogue.set_service(key, service.clone());
+            self.cache.set_service(key, service.clone());
             self.watched += 1;
         }
     }
@@ -61,16 +61,16 @@ impl Leader {
             None => self.footing = Some((store.journal.clone(), false)),
             Some((journal, false)) => {
                 self.watch(store, usize::MAX);
-                self.catalogue.take_over(if honours_journal { journal.1.clone() } else { Grants::new() });
+                self.cache.take_over(if honours_journal { journal.1.clone() } else { Grants::new() });
                 self.footing = Some((journal, true));
             }
             Some((mut journal, true)) => {
-                let jobs = self.catalogue.jobs(2);
+                let jobs = self.cache.jobs(2);
                 if jobs.iter().any(|job| job.is_grant) {
                     if store.journal.0 != journal.0 {
                         return;
                     }
-                    journal = (journal.0 + 1, self.catalogue.grants().clone());
+                    journal = (journal.0 + 1, self.cache.grants().clone());
                     store.journal = journal.clone();
                 }
                 store.in_flight.extend(jobs);

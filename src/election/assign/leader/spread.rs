@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::Dealer;
-use super::dealing::WAVE;
+use super::Leader;
+use super::assignment::WAVE;
 use super::seat::Seat;
 use crate::election::assign::context::Context;
 use crate::election::assign::{Fitness, Keeper};
 
-impl Dealer {
+impl Leader {
     /// Of the members that may have `address`: one on which it has not failed, the fittest, a preferred one, one on
     /// which no other address has failed, and then the one with the least `load`.
     pub(super) fn best_for(

@@ -1,4 +1,4 @@
-//! The Services' task on the main thread. It waits for this instance's turn, and owns the catalogue.
+//! The Services' task on the main thread. It waits for this instance's turn, and owns the cache.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::services::{self, Report, ServicesHandle, Update};
 
 const REVIEW_LABELS_EVERY: Duration = Duration::from_secs(1);
 
-pub enum Order {
+pub enum Command {
     Apply(Box<Plan>),
     /// A spare has no report.
     Report {
@@ -29,7 +29,7 @@ pub enum Order {
     Finish,
 
     // From the thread.
-    Dealing(bool),
+    Leading(bool),
     Placed(Vec<(IpAddr, Option<NodeName>)>),
     Company {
         own: IpAddr,
@@ -50,16 +50,16 @@ pub async fn run(
     mut plan: Plan,
     network: LocalNetworkWatcher,
     mailbox: Mailbox<Mail>,
-    mut inbox: mpsc::UnboundedReceiver<Order>,
+    mut inbox: mpsc::UnboundedReceiver<Command>,
 ) {
     let mut waiting = std::pin::pin!(ServicesTurn::wait::<Legacy>());
     let (turn, legacy) = loop {
         tokio::select! {
             turn = &mut waiting => break turn,
             order = inbox.recv() => match order {
-                Some(Order::Apply(new)) => plan = *new,
-                Some(Order::Report { reply, .. }) => _ = reply.send((plan.clone(), None)),
-                Some(Order::MakeWay(_)) => {}
+                Some(Command::Apply(new)) => plan = *new,
+                Some(Command::Report { reply, .. }) => _ = reply.send((plan.clone(), None)),
+                Some(Command::MakeWay(_)) => {}
                 _ => return mailbox.post(Mail::StopInPlace(oneshot::channel().0)),
             },
         }
@@ -69,20 +69,20 @@ pub async fn run(
         realm.into_iter().for_each(|realm| mailbox.post(Mail::Update(Update::Realm(realm))));
     }
     mailbox.post(Mail::Plan(Box::new(plan.clone())));
-    let catalogue = Some(follow(&plan, Vec::new(), &network, &mailbox));
-    let mut steward = Steward { plan, network, mailbox, turn, catalogue, legacy: Legacy::default() };
+    let cache = Some(follow(&plan, Vec::new(), &network, &mailbox));
+    let mut controller = Steward { plan, network, mailbox, turn, cache, legacy: Legacy::default() };
     let mut label_review = interval(REVIEW_LABELS_EVERY);
     label_review.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
             order = inbox.recv() => match order {
-                None | Some(Order::Finish) => break,
-                Some(order) => steward.obey(order).await,
+                None | Some(Command::Finish) => break,
+                Some(order) => controller.obey(order).await,
             },
-            _ = label_review.tick(), if steward.plan.settings.labels_node => steward.report_held().await,
+            _ = label_review.tick(), if controller.plan.settings.labels_node => controller.report_held().await,
         }
     }
-    steward.turn.pass_on(&steward.legacy).await;
+    controller.turn.pass_on(&controller.legacy).await;
 }
 
 struct Steward {
@@ -91,41 +91,41 @@ struct Steward {
     mailbox: Mailbox<Mail>,
     turn: ServicesTurn,
     /// `None` once stopped.
-    catalogue: Option<ServicesHandle>,
+    cache: Option<ServicesHandle>,
     legacy: Legacy,
 }
 
 impl Steward {
-    async fn obey(&mut self, order: Order) {
-        let Some(catalogue) = &self.catalogue else { return };
+    async fn obey(&mut self, order: Command) {
+        let Some(cache) = &self.cache else { return };
         match order {
-            Order::Apply(plan) => self.apply(*plan).await,
-            Order::Report { listed, reply } => {
-                let report = if listed { catalogue.report() } else { catalogue.summary() };
+            Command::Apply(plan) => self.apply(*plan).await,
+            Command::Report { listed, reply } => {
+                let report = if listed { cache.report() } else { cache.summary() };
                 let _ = reply.send((self.plan.clone(), Some(report)));
             }
-            Order::MakeWay(_done) if self.turn.has_spare() => {
-                self.catalogue = None;
+            Command::MakeWay(_done) if self.turn.has_spare() => {
+                self.cache = None;
                 self.legacy = ask(&self.mailbox, Mail::StopInPlace).await;
             }
-            Order::Stop(_done) => {
+            Command::Stop(_done) => {
                 self.legacy = ask(&self.mailbox, Mail::Stop).await;
-                if let Some(catalogue) = self.catalogue.take() {
-                    catalogue.stop().await;
+                if let Some(cache) = self.cache.take() {
+                    cache.stop().await;
                 }
             }
-            Order::MakeWay(_) | Order::Finish => {}
-            Order::Dealing(dealing) => catalogue.set_dealing(dealing),
-            Order::Placed(places) => places.into_iter().for_each(|(address, node)| catalogue.placed(address, node)),
-            Order::Company { own, peers } => catalogue.set_addresses(&[own], &peers),
+            Command::MakeWay(_) | Command::Finish => {}
+            Command::Leading(leading) => cache.set_leading(leading),
+            Command::Placed(places) => places.into_iter().for_each(|(address, node)| cache.placed(address, node)),
+            Command::Company { own, peers } => cache.set_addresses(&[own], &peers),
         }
     }
 
     async fn report_held(&self) {
-        let Some(catalogue) = &self.catalogue else { return };
+        let Some(cache) = &self.cache else { return };
         let here = Place::On(self.plan.host.node_name.as_str().into());
         let places = ask(&self.mailbox, |reply| Mail::Snapshot { listed: true, reply }).await.places;
-        catalogue.set_held(places.into_iter().filter(|(_, it)| it.0 == here).map(|(address, _)| address).collect());
+        cache.set_held(places.into_iter().filter(|(_, it)| it.0 == here).map(|(address, _)| address).collect());
     }
 
     async fn apply(&mut self, plan: Plan) {
@@ -133,9 +133,9 @@ impl Steward {
         let has_changed = (&old.settings, &old.host.node_name) != (&plan.settings, &plan.host.node_name);
         self.mailbox.post(Mail::Plan(Box::new(plan)));
         if has_changed {
-            self.catalogue = None;
-            let wanted = ask(&self.mailbox, Mail::Retell).await;
-            self.catalogue = Some(follow(&self.plan, wanted, &self.network, &self.mailbox));
+            self.cache = None;
+            let wanted = ask(&self.mailbox, Mail::Resync).await;
+            self.cache = Some(follow(&self.plan, wanted, &self.network, &self.mailbox));
         }
     }
 }

@@ -1,7 +1,7 @@
-//! A node's part as the dealer: it seats members, sends them the ledger, and stands its ground against rivals.
-//! What it writes in the ledger is decided in `dealing`.
+//! A node's part as the leader: it seats members, sends them the ledger, and stands its ground against rivals.
+//! What it writes in the ledger is decided in `leading`.
 
-mod dealing;
+mod assignment;
 mod inquiries;
 mod roll_call;
 mod seat;
@@ -26,7 +26,7 @@ use crate::base::{BootTime, Mac};
 use crate::election::Node;
 use crate::election::timing::{PEER_LIVES_FOR, PRESENCE_EVERY};
 
-/// What a new dealer knew as a member.
+/// What a new leader knew as a member.
 pub struct HolderState<'a> {
     pub book: &'a Book,
     pub is_recent: bool,
@@ -35,7 +35,7 @@ pub struct HolderState<'a> {
     pub witness: Option<IpAddr>,
 }
 
-pub struct Dealer {
+pub struct Leader {
     me: Node,
     since: BootTime,
     ledger: Ledger,
@@ -54,11 +54,11 @@ pub struct Dealer {
     presence_sent: BootTime,
     /// Its beacons say that it hears nobody.
     is_isolated: bool,
-    /// Silence before this, when it was not yet the dealer or was stalled, does not make it isolated.
+    /// Silence before this, when it was not yet the leader or was stalled, does not make it isolated.
     listening_since: BootTime,
     last_turn: BootTime,
     paused_until: BootTime,
-    /// Until then, members may have what another dealer dealt them, so only a probe shows that an address is free.
+    /// Until then, members may have what another leader dealt them, so only a probe shows that an address is free.
     doubts_until: BootTime,
 
     roll_call_at: BootTime,
@@ -79,10 +79,10 @@ pub struct Dealer {
     told: (BTreeSet<Mac>, bool),
 }
 
-impl Dealer {
+impl Leader {
     pub fn new(cx: &mut Context, me: Node, holder_state: &HolderState<'_>) -> Self {
         let now = cx.now();
-        let mut dealer = Self {
+        let mut leader = Self {
             me,
             since: now,
             ledger: Ledger::default(),
@@ -111,8 +111,8 @@ impl Dealer {
             rebalance: None,
             told: (BTreeSet::new(), false),
         };
-        dealer.inherit(cx, holder_state);
-        dealer
+        leader.inherit(cx, holder_state);
+        leader
     }
 
     fn inherit(&mut self, cx: &mut Context, holder_state: &HolderState<'_>) {
@@ -186,7 +186,7 @@ impl Dealer {
         if seat.is_none() {
             self.opening.joined(cx);
             if report.witness.is_some() {
-                // It comes with addresses, which another dealer may have dealt it.
+                // It comes with addresses, which another leader may have dealt it.
                 self.doubts_until = cx.now() + DOUBTS_LAST;
             }
         }
@@ -222,7 +222,7 @@ impl Dealer {
         Standing { followers: saturate(followers as u64), serving_for: saturate((cx.now() - self.since).as_secs()) }
     }
 
-    /// Hears another node's beacon, and returns whether that is a dealer with a better case (rule 7).
+    /// Hears another node's beacon, and returns whether that is a leader with a better case (rule 7).
     pub fn yields_to(&mut self, cx: &Context, from: IpAddr, beacon: Beacon) -> bool {
         if matches!(beacon, Beacon::Presence(_) | Beacon::Claim(_) | Beacon::Resigned | Beacon::Isolated) {
             self.presence_at = self.presence_at.min(self.presence_sent + cx.pace.claim_wait());
@@ -238,7 +238,7 @@ impl Dealer {
         matches!(beacon, Beacon::Presence(theirs) if case(theirs, from) > case(self.standing(cx), self.me.address))
     }
 
-    /// Another node may have been dealing.
+    /// Another node may have been leading.
     fn doubt(&mut self, cx: &Context) {
         (self.paused_until, self.doubts_until) = (cx.now() + cx.pace.pause(), cx.now() + DOUBTS_LAST);
         self.inquiries.start_over();

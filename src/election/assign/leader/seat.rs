@@ -1,4 +1,4 @@
-//! What the dealer knows of one member, and how it judges one that is silent (rule 3).
+//! What the leader knows of one member, and how it judges one that is silent (rule 3).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -62,7 +62,7 @@ pub struct Seat {
     pub witness: Option<IpAddr>,
     /// It may be dealt addresses from then.
     pub admitted: BootTime,
-    /// Its fitness, if it was prompt and admitted when the dealer last looked.
+    /// Its fitness, if it was prompt and admitted when the leader last looked.
     pub offers: Option<Fitness>,
     pub place: u8,
     pub share: BTreeSet<IpAddr>,
@@ -102,7 +102,7 @@ impl Seat {
         }
     }
 
-    /// This member was the dealer, and has been silent for long enough to be succeeded.
+    /// This member was the leader, and has been silent for long enough to be succeeded.
     pub fn inherited_from(&mut self, cx: &Context, witness: Option<IpAddr>) {
         (self.witness, self.probes_from) = (witness, cx.now());
     }
@@ -156,7 +156,7 @@ impl Seat {
         }
     }
 
-    /// Probes that went unanswered while the dealer was stalled show nothing.
+    /// Probes that went unanswered while the leader was stalled show nothing.
     pub fn forget_probes(&mut self) {
         self.vigil.unanswered = 0;
     }

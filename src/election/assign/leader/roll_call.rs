@@ -1,4 +1,4 @@
-//! The dealer's look at all its members: who can be dealt to, who is next in line, and who is gone.
+//! The leader's look at all its members: who can be dealt to, who is next in line, and who is gone.
 //!
 //! It is held when a report brings news or a member may be overdue, and not for each datagram.
 
@@ -7,13 +7,13 @@ use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::Dealer;
+use super::Leader;
 use super::inquiries::Care;
 use super::seat::{Seat, Verdict};
 use crate::base::BootTime;
 use crate::election::assign::context::Context;
 use crate::election::assign::succession::LAST_PLACE;
-use crate::election::assign::{Change, Fitness, Row, Sight, Version};
+use crate::election::assign::{Change, Fitness, Row, SyncState, Version};
 
 /// Nodes count as starting together while each comes this soon after the last.
 const TOGETHER: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ const GATHER_AT_MOST: Duration = Duration::from_secs(4);
 /// An outage of the API blinds every node, but not at the same moment.
 const OUTSHONE_FOR: Duration = Duration::from_secs(2);
 
-/// How far a new dealer is from dealing.
+/// How far a new leader is from leading.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Opening {
     /// The members that it inherited are copying its ledger.
@@ -42,7 +42,7 @@ impl Opening {
     }
 }
 
-impl Dealer {
+impl Leader {
     pub(super) fn call_roll(&mut self, cx: &mut Context) {
         if !cx.alarm.due(self.roll_call_at) {
             return;
@@ -81,7 +81,7 @@ impl Dealer {
         }
     }
 
-    /// Whether every member but `except` does as this dealer's ledger says, and so has nothing else.
+    /// Whether every member but `except` does as this leader's ledger says, and so has nothing else.
     fn all_obey(&self, cx: &Context, except: Option<IpAddr>) -> bool {
         self.seats.iter().all(|(at, seat)| Some(*at) == except || seat.has_obeyed(cx, self.founded))
     }
@@ -113,7 +113,7 @@ impl Dealer {
     }
 
     /// Whether every other member that is prompt has reported since the probes for this one began. If not, it may be
-    /// the dealer's own link that is silent.
+    /// the leader's own link that is silent.
     fn is_alone_in_silence(&self, cx: &Context, at: IpAddr) -> bool {
         let began = self.seats.get(&at).map(|seat| seat.probes_from);
         let others = self.seats.iter().filter(|(other, _)| ![at, self.me.address].contains(other));
@@ -136,7 +136,7 @@ impl Dealer {
         self.ledger.write(Row::Member(at, None));
     }
 
-    /// The member that would succeed this dealer, if it has the whole ledger.
+    /// The member that would succeed this leader, if it has the whole ledger.
     fn heir_fitness(&self, cx: &Context) -> Option<Fitness> {
         let heir = self.heir()?.prompt(cx)?;
         (heir.copied == self.ledger.latest).then_some(heir.fitness)
@@ -144,10 +144,10 @@ impl Dealer {
 
     /// Whether this node should resign, as it does not see the Services and its heir does.
     pub fn is_outshone(&mut self, cx: &mut Context) -> bool {
-        let better = match cx.sight {
-            Sight::Missing => Some(Fitness::Drained),
-            Sight::Stale => Some(Fitness::Fit),
-            Sight::Current => None,
+        let better = match cx.sync_state {
+            SyncState::Missing => Some(Fitness::Drained),
+            SyncState::Stale => Some(Fitness::Fit),
+            SyncState::Current => None,
         };
         if better.is_none_or(|better| self.heir_fitness(cx) < Some(better)) {
             self.outshone_since = None;

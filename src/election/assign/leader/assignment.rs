@@ -11,7 +11,7 @@ use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::Dealer;
+use super::Leader;
 use super::inquiries::{Care, Finding};
 use super::roll_call::Opening;
 use crate::base::Mac;
@@ -23,7 +23,7 @@ pub const WAVE: usize = 64;
 const REFUSALS_STAND_FOR: Duration = Duration::from_secs(10);
 const STRANGERS_TOLD: usize = 64;
 
-impl Dealer {
+impl Leader {
     pub(super) fn deal(&mut self, cx: &mut Context) {
         if self.opening == Opening::Assembling {
             return;

@@ -1,15 +1,15 @@
-//! What the dealer does about a member that holds an address and is not heard to answer for it.
+//! What the leader does about a member that holds an address and is not heard to answer for it.
 
 use std::net::IpAddr;
 
-use super::Dealer;
+use super::Leader;
 use crate::election::assign::context::Context;
 use crate::election::assign::{Change, NodeName};
 
 /// An address that has failed on this many members stays where it is, as the fault is then unlikely to be theirs.
 const MOST_MEMBERS_TRIED: usize = 16;
 
-impl Dealer {
+impl Leader {
     pub(super) fn note_unreachable(&mut self, cx: &mut Context, member: IpAddr, address: IpAddr) {
         let Some(seat) = self.seats.get_mut(&member).filter(|seat| seat.prompt(cx).is_some()) else { return };
         if seat.unreachable.is_empty() {
