@@ -34,7 +34,7 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
 const POLL_LASTS: Duration = Duration::from_millis(50);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 /// How long a spare leaves a port that has come free to the instance that is taking over.
-const HEIRS_HEAD_START: Duration = Duration::from_secs(5);
+const SUCCESSORS_HEAD_START: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Site {
@@ -95,7 +95,7 @@ async fn bind_patiently(Site { address, has_metrics }: Site, roster: &mut watch:
         match bound {
             Ok(listener) if is_spare && has_come_free => {
                 drop(listener);
-                pause = HEIRS_HEAD_START;
+                pause = SUCCESSORS_HEAD_START;
             }
             Ok(listener) => {
                 info!("serving {paths} on {address}");

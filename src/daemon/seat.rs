@@ -62,7 +62,7 @@ impl Seat {
         handover: Handover,
     ) -> Result<Self, SetupError> {
         let marks = Marks::set(&settings);
-        // An heir's VIPs were its predecessor's a moment ago, and the peers are waiting for its heartbeat.
+        // A successor's VIPs were its predecessor's a moment ago, and the peers are waiting for its heartbeat.
         if handover.holder_state.is_none() {
             overlap::refuse(&settings, &[]).await?;
         }
@@ -99,24 +99,24 @@ impl Seat {
     }
 
     /// The newest spare that is awake and has the same VIPs. In a rollout, that is the new version.
-    pub async fn find_heir(&self) -> Option<Spare> {
+    pub async fn find_successor(&self) -> Option<Spare> {
         let settings = self.running().settings;
         let mut spares = std::mem::take(&mut *self.desk.spares());
         let fit = spares.iter_mut().map(async |spare| spare.vips == settings.election.vips && spare.answers().await);
-        let heir = join_all(fit).await.into_iter().rposition(|fit| fit).map(|index| spares.remove(index));
-        if heir.is_none() && !spares.is_empty() {
+        let successor = join_all(fit).await.into_iter().rposition(|fit| fit).map(|index| spares.remove(index));
+        if successor.is_none() && !spares.is_empty() {
             warn!(parent: &about(&settings.name), "not handing over in place: the spare does not answer, or has other VIPs");
         }
-        // Closing their connections now would set them racing the heir for the socket's name.
+        // Closing their connections now would set them racing the successor for the socket's name.
         self.desk.spares().extend(spares);
-        heir
+        successor
     }
 
     /// After a stop in place, passes the group to the spare. If that fails, passes the VIP to another node.
-    pub async fn bequeath(&mut self, mut heir: Spare, handover: Handover, host: &Host, stop_reason: StopReason) {
+    pub async fn bequeath(&mut self, mut successor: Spare, handover: Handover, host: &Host, stop_reason: StopReason) {
         let settings = self.running().settings;
         self.close().await;
-        if heir.hand_over(handover).await {
+        if successor.hand_over(handover).await {
             return info!(parent: &about(&settings.name), "handed over to the spare in place");
         }
         let Ok(_name) = control::bind(self.lead()) else {

@@ -311,8 +311,9 @@ impl Supervisor {
 
     /// Stops groups for good, each in favour of a spare if it has one.
     async fn retire(&mut self, mut seats: Vec<Seat>, stop_reason: StopReason) {
-        let heirs = join_all(seats.iter().map(Seat::find_heir)).await;
-        let (inherited, left): (Vec<_>, Vec<_>) = seats.iter_mut().zip(heirs).partition(|(_, heir)| heir.is_some());
+        let successors = join_all(seats.iter().map(Seat::find_successor)).await;
+        let (inherited, left): (Vec<_>, Vec<_>) =
+            seats.iter_mut().zip(successors).partition(|(_, successor)| successor.is_some());
         // A spare must find the peer port free, so every group stops first: the slow stops, then those in place.
         join_all(left.iter().map(|(seat, _)| seat.stop(stop_reason))).await;
 
@@ -322,10 +323,9 @@ impl Supervisor {
             self.last_hooks.spawn_blocking(|| Table::wait_until_replaced(tables));
         }
         let bequests = inherited.into_iter().zip(handovers);
-        join_all(
-            bequests
-                .filter_map(|((seat, heir), handover)| Some(seat.bequeath(heir?, handover, &self.host, stop_reason))),
-        )
+        join_all(bequests.filter_map(|((seat, successor), handover)| {
+            Some(seat.bequeath(successor?, handover, &self.host, stop_reason))
+        }))
         .await;
 
         while self.last_hooks.try_join_next().is_some() {}

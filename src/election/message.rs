@@ -65,7 +65,7 @@ pub struct Report {
     pub has_quorum: bool,
     /// As holder or claimant, it hears no other host on the link.
     pub deaf: bool,
-    /// When it last held the VIP, its answers for that address did not reach the heir.
+    /// When it last held the VIP, its answers for that address did not reach the successor.
     pub unreachable: bool,
     /// Tenths of a second for which `readiness` has been the same, saturating.
     pub steady_for: u8,
@@ -76,7 +76,7 @@ pub struct Report {
     /// The low bits of the Lease's term, if the Lease named this node when it was last read.
     pub lease_term: Option<u32>,
     /// The standby that the holder ranks first. Only that one probes fast when the holder falls silent.
-    pub heir: Option<Tag>,
+    pub successor: Option<Tag>,
 }
 
 /// Greater is better.
@@ -116,9 +116,9 @@ pub enum Note {
     Move(Option<Tag>),
     /// Old holder to holder: clients may have learnt my MAC.
     AnnounceAgain,
-    /// Heir to holder, on a probe: the probes before this one went unanswered.
+    /// Successor to holder, on a probe: the probes before this one went unanswered.
     Unanswered,
-    /// Heir to a holder that reports itself unreachable: it answers for every VIP.
+    /// Successor to a holder that reports itself unreachable: it answers for every VIP.
     Answered,
 }
 

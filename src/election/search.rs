@@ -147,7 +147,7 @@ impl Search {
         if now - newest >= period.max(WINDOW) {
             return now;
         }
-        // A heartbeat that was only late must not blind the heir to a real failure just after it.
+        // A heartbeat that was only late must not blind the successor to a real failure just after it.
         let daemon_came_back = self.finding == Finding::Nothing && self.not_before > newest && period <= WATCH_EVERY;
         let paced = if daemon_came_back { now } else { newest + period };
         paced.max(self.spared_until).max(oldest.map_or(now, |oldest| oldest + WINDOW))

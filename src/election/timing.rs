@@ -37,7 +37,7 @@ pub const BEACON_HEARD_FOR: Duration = millis(1500);
 /// The same after the gateway's answer.
 pub const GATEWAY_HEARD_FOR: Duration = millis(2000);
 
-/// How often the heir probes a kernel that keeps answering.
+/// How often the successor probes a kernel that keeps answering.
 pub const WATCH_EVERY: Duration = millis(300);
 /// Each further standby in rank leaves this much more time to those before it.
 pub const TURN: Duration = millis(500);
@@ -92,7 +92,7 @@ impl Pace {
     }
 
     /// A standby that answers heartbeats has been heard within this time. If it were as short as a short heartbeat,
-    /// a little loss would make each standby the heir in turn, and all would probe fast.
+    /// a little loss would make each standby the successor in turn, and all would probe fast.
     pub fn prompt(self) -> Duration {
         self.tenths(35).max(WATCH_EVERY)
     }

@@ -28,7 +28,7 @@ pub struct Voice {
     pub tenure_changed: BootTime,
     /// Two holders must compare the same two numbers, so the count stands still while a rival is heard.
     pub serving_frozen_at: Option<BootTime>,
-    pub heir: Option<Tag>,
+    pub successor: Option<Tag>,
     pub hears_holder_until: BootTime,
     last_by_udp: Option<Report>,
     last_on_link: Option<(Report, BootTime)>,
@@ -45,7 +45,7 @@ impl Voice {
             epoch: 0,
             tenure_changed: now,
             serving_frozen_at: None,
-            heir: None,
+            successor: None,
             hears_holder_until: now,
             last_by_udp: None,
             last_on_link: None,
@@ -61,7 +61,7 @@ impl Voice {
         }
         if role == Role::Holder || self.role == Role::Holder {
             (self.tenure_changed, self.hears_holder_until) = (now, now);
-            (self.serving_frozen_at, self.heir) = (None, None);
+            (self.serving_frozen_at, self.successor) = (None, None);
         }
         (self.role, self.epoch) = (role, self.epoch.wrapping_add(1));
     }
@@ -78,7 +78,8 @@ impl Voice {
 
 /// Whether the others should hear of the difference at once. The counters can wait for the next report.
 fn is_news(old: &Report, new: &Report) -> bool {
-    let gist = |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.heir, it.deaf, it.unreachable);
+    let gist =
+        |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.successor, it.deaf, it.unreachable);
     gist(old) != gist(new)
 }
 
@@ -105,7 +106,7 @@ impl Context {
             passed_ago: self.health.passed_ago(now),
             serving_for: if holding { u16::try_from(serving.as_secs()).unwrap_or(u16::MAX) } else { 0 },
             lease_term: self.lease.tenure().filter(|_| self.lease.is_mine()).map(|(_, term)| term as u32),
-            heir: voice.heir,
+            successor: voice.successor,
         }
     }
 

@@ -20,7 +20,7 @@ const WANTS: u16 = 1 << 6;
 const HEARS_HOLDER: u16 = 1 << 7;
 const HAS_QUORUM: u16 = 1 << 8;
 const HAS_LEASE_TERM: u16 = 1 << 9;
-const HAS_HEIR: u16 = 1 << 10;
+const HAS_SUCCESSOR: u16 = 1 << 10;
 const DEAF: u16 = 1 << 11;
 const UNREACHABLE: u16 = 1 << 12;
 
@@ -66,7 +66,7 @@ impl Marker {
             .put(report.serving_for.to_be_bytes())
             .put(report.lease_term.unwrap_or(0).to_be_bytes())
             .put([report.steady_for, report.passed_ago])
-            .put(report.heir.map_or(0, |heir| heir.0).to_be_bytes())
+            .put(report.successor.map_or(0, |successor| successor.0).to_be_bytes())
             .put([note])
             .put(argument.to_be_bytes())
             .put(report.instance.to_be_bytes())
@@ -84,7 +84,7 @@ impl Marker {
         let flags = reader.u16()?;
         let has = |flag| flags & flag != 0;
         let (priority, serving_for, lease_term) = (reader.u8()?, reader.u16()?, reader.u32()?);
-        let (steady_for, passed_ago, heir) = (reader.u8()?, reader.u8()?, reader.u16()?);
+        let (steady_for, passed_ago, successor) = (reader.u8()?, reader.u8()?, reader.u16()?);
         let note = match (reader.u8()?, reader.u16()?) {
             (1, ticket) => Some(Note::Offer(Ticket(ticket))),
             (2, ticket) => Some(Note::Accept(Ticket(ticket))),
@@ -114,7 +114,7 @@ impl Marker {
             passed_ago,
             serving_for,
             lease_term: has(HAS_LEASE_TERM).then_some(lease_term),
-            heir: has(HAS_HEIR).then_some(Tag(heir)),
+            successor: has(HAS_SUCCESSOR).then_some(Tag(successor)),
         };
         Some(Self { group, message: Message { report, note } })
     }
@@ -138,7 +138,7 @@ fn flags(report: &Report) -> u16 {
         (HEARS_HOLDER, report.hears_holder),
         (HAS_QUORUM, report.has_quorum),
         (HAS_LEASE_TERM, report.lease_term.is_some()),
-        (HAS_HEIR, report.heir.is_some()),
+        (HAS_SUCCESSOR, report.successor.is_some()),
         (DEAF, report.deaf),
         (UNREACHABLE, report.unreachable),
     ];

@@ -32,7 +32,7 @@ const MESSAGE: Message = Message {
         passed_ago: 0x22,
         serving_for: 0x0304,
         lease_term: Some(0x0506_0708),
-        heir: Some(Tag(0xc20c)),
+        successor: Some(Tag(0xc20c)),
     },
     note: Some(Note::Go(Ticket(0x090a))),
 };
@@ -220,7 +220,7 @@ fn any_message() -> impl Strategy<Value = Message> {
     let numbers = any::<([u8; 4], [u16; 2], Option<u32>, Option<u16>)>();
     (role, readiness, any::<[bool; 7]>(), numbers, note).prop_map(|(role, readiness, flags, numbers, note)| {
         let [drained, able, wants, hears_holder, has_quorum, deaf, unreachable] = flags;
-        let ([epoch, priority, steady_for, passed_ago], [instance, serving_for], lease_term, heir) = numbers;
+        let ([epoch, priority, steady_for, passed_ago], [instance, serving_for], lease_term, successor) = numbers;
         let report = Report {
             instance,
             epoch,
@@ -238,7 +238,7 @@ fn any_message() -> impl Strategy<Value = Message> {
             passed_ago,
             serving_for,
             lease_term,
-            heir: heir.map(Tag),
+            successor: successor.map(Tag),
         };
         Message { report, note }
     })

@@ -106,7 +106,7 @@ fn power_loss_costs_six_probes_and_moves_only_that_nodes_addresses() {
         world.traffic = Traffic::default();
         world.inflict(Fault::PowerOff(lost));
         assert!(world.time_to_serve(10 * MS) <= bound);
-        // The leader and the heir may each have checked one address meanwhile.
+        // The leader and the successor may each have checked one address meanwhile.
         assert!((6..=8).contains(&world.traffic.probes), "{:?}", world.traffic);
 
         world.inflict(Fault::Start(lost));

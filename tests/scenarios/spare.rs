@@ -147,7 +147,7 @@ fn the_newest_spare_inherits_and_the_other_goes_on_waiting() {
 }
 
 #[test]
-fn the_metrics_port_goes_to_the_heir_and_not_to_another_spare() {
+fn the_metrics_port_goes_to_the_successor_and_not_to_another_spare() {
     let (_lab, a, _) = held_by_a(&["--metrics-address", ":2112"]);
     let first = a.daemon();
     // Waiting for this one's answer keeps the port free for most of a second.

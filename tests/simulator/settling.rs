@@ -37,7 +37,7 @@ impl World {
         if !hosts().all(|from| hosts().all(|to| is_explained(from, to))) {
             return None;
         }
-        // A deaf standby that waits for the Lease can stay the heir, and then nobody checks a filtered holder.
+        // A deaf standby that waits for the Lease can stay the successor, and then nobody checks a filtered holder.
         let is_deaf_standby = |host: usize| !receives(host) && self.hosts[host].vip.is_none();
         let is_filtered = self.holders().any(|holder| self.hosts[holder].vip_filtered);
         if self.setup.store && is_filtered && hosts().any(is_deaf_standby) {

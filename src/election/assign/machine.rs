@@ -293,7 +293,7 @@ impl Election {
         let is_watched = |cx: &Context, holder| match &self.leader {
             _ if holder == me.address => false,
             Some(leader) => leader.is_prompt(cx, holder),
-            None => self.succession.is_heir_of(cx, holder),
+            None => self.succession.is_successor_of(cx, holder),
         };
         self.member.reachability.turn(&mut self.cx, &self.member.copy, is_watched);
     }

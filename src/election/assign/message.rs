@@ -105,7 +105,7 @@ pub struct Page {
     pub stamp: Stamp,
     /// The stamp of the last report.
     pub echo: Stamp,
-    /// The receiver's place in the line of succession. The heir has 0.
+    /// The receiver's place in the line of succession. The successor has 0.
     pub place: u8,
     /// The leader's own witness.
     pub witness: Option<IpAddr>,

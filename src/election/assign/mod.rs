@@ -3,7 +3,7 @@
 //!
 //! One node is the *leader*. It is found and replaced as a group's holder is (rules 2, 5 and 7), and it judges each
 //! *member* as a standby judges the holder (rules 3 and 4). Its *ledger* says who has each address, and every member
-//! keeps a copy, so that the heir can carry on without the API.
+//! keeps a copy, so that the successor can carry on without the API.
 //!
 //! ```text
 //!                    Report, each heartbeat

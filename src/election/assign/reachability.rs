@@ -1,7 +1,7 @@
 //! Checks that other nodes can be reached at the addresses that they hold.
 //!
 //! A switch port may pass a node's own traffic and drop what it sends from any other address, as Neutron does without
-//! an address pair. That node cannot notice. So the leader checks the members, and the heir checks the leader.
+//! an address pair. That node cannot notice. So the leader checks the members, and the successor checks the leader.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

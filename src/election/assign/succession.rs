@@ -28,7 +28,7 @@ pub struct Succession {
     presence: Option<(IpAddr, BootTime)>,
     following_since: BootTime,
     place: u8,
-    /// The heir may claim from then, and the others in their turn.
+    /// The successor may claim from then, and the others in their turn.
     quiet_until: BootTime,
     /// How many claims it has made in a row, and when the last one's wait ends.
     claim: Option<(u8, BootTime)>,
@@ -61,7 +61,7 @@ impl Succession {
     }
 
     /// Whether this node is first in line to succeed `leader`, and has had a page from it lately.
-    pub fn is_heir_of(&self, cx: &Context, leader: IpAddr) -> bool {
+    pub fn is_successor_of(&self, cx: &Context, leader: IpAddr) -> bool {
         let paged = self.last_page.filter(|(from, _)| *from == leader);
         self.place == 0 && cx.within(cx.pace.prompt(), paged.map(|(_, at)| at))
     }

@@ -29,7 +29,7 @@ impl Pace {
         self.overdue() + self.tenths(5)
     }
 
-    /// The heir claims after this long without a page. By then, nobody is in touch with a dead leader.
+    /// The successor claims after this long without a page. By then, nobody is in touch with a dead leader.
     pub fn leader_overdue(self) -> Duration {
         self.in_touch() + self.tenths(15)
     }

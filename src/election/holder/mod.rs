@@ -238,11 +238,11 @@ impl Holder {
     fn speak(&mut self, cx: &mut Context) {
         let now = cx.now();
         let prompt = cx.pace.prompt();
-        let heir = cx.peers.candidates(now).max_by_key(|peer| {
+        let successor = cx.peers.candidates(now).max_by_key(|peer| {
             let stopped_answering = peer.udp_works(now) && now - peer.heard.max(cx.voice.tenure_changed) > prompt;
             (!stopped_answering, !peer.report.unreachable, peer.rank())
         });
-        cx.voice.heir = heir.map(|peer| peer.node.address.into());
+        cx.voice.successor = successor.map(|peer| peer.node.address.into());
         if cx.udp_report_is_due() {
             let ballot = cx.quorum.as_mut().filter(|_| self.asking_until.is_some()).map(|quorum| {
                 quorum.ask(now);

@@ -1,4 +1,4 @@
-//! Rule 12: the heir checks that the holder answers for each VIP, as a client would need it to.
+//! Rule 12: the successor checks that the holder answers for each VIP, as a client would need it to.
 //!
 //! Heartbeats come from the holder's own address. They still arrive when its port drops everything from a VIP.
 

@@ -64,7 +64,7 @@ impl Standby {
         // While there are two holders, stay with the first.
         if self.followed.is_none_or(|followed| followed.node == holder) || now >= cx.voice.hears_holder_until {
             self.follow(cx, holder, heard.heartbeat);
-            self.heir = heard.report.heir;
+            self.successor = heard.report.successor;
         }
     }
 
@@ -96,7 +96,7 @@ impl Standby {
         let successor = cx.peers.iter().find(|peer| peer.is_hearing_holder() && now - peer.heard < cx.pace.heartbeat);
         if let Some(&successor) = successor {
             self.follow(cx, successor.node, None);
-            self.heir = successor.report.heir;
+            self.successor = successor.report.successor;
         }
     }
 

@@ -53,7 +53,7 @@ pub struct Standby {
     announced: Option<(Mac, VipSet)>,
     /// The last holder, if it fell silent or handed over to this node.
     cause: Gain,
-    heir: Option<Tag>,
+    successor: Option<Tag>,
     haste: Haste,
     /// Another node asked for votes, so this one checks on the holder's kernel out of turn.
     curious: bool,
@@ -88,7 +88,7 @@ impl Standby {
             followed: None,
             announced: None,
             cause: Gain::Vacant,
-            heir: None,
+            successor: None,
             haste: Haste::InTurn,
             curious: false,
             last_life: now,
@@ -189,9 +189,9 @@ impl Standby {
         let standbys = others().count() as u32 + 1;
         let theirs = others().map(|peer| (peer.report.able, !peer.report.unreachable, Some(peer.rank())));
         let ahead = theirs.filter(|theirs| *theirs > mine).count() as u32;
-        let place = match self.heir {
+        let place = match self.successor {
             _ if self.haste == Haste::Invited || self.outwaiting.is_some() => 0,
-            Some(heir) if heir == Tag::from(me.address) => 0,
+            Some(successor) if successor == Tag::from(me.address) => 0,
             Some(_) if self.haste != Haste::Preferred => ahead.max(1),
             _ => ahead,
         };
@@ -254,7 +254,7 @@ impl Standby {
     fn check_holder(&mut self, cx: &mut Context, me: Node) {
         let Some(Followed { node, check, .. }) = &mut self.followed else { return };
         let is_deaf = cx.peers.get(node.address).is_some_and(|peer| peer.report.deaf);
-        if self.heir == Some(me.address.into()) && cx.now() < cx.voice.hears_holder_until && !is_deaf {
+        if self.successor == Some(me.address.into()) && cx.now() < cx.voice.hears_holder_until && !is_deaf {
             check.advance(cx, *node);
         } else {
             check.pause();
@@ -270,7 +270,7 @@ impl Standby {
             }
             return;
         }
-        (self.followed, self.heir) = (None, None);
+        (self.followed, self.successor) = (None, None);
         self.wait(cx, Wait::Stranger(target.mac));
         let standing = cx.lease_standing();
 

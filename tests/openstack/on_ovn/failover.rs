@@ -50,10 +50,10 @@ fn the_client_follows(vip: IpAddr) {
         judge.assert_served_by(&a);
 
         a.power_off();
-        let heir = project.settle();
-        assert_moved_to(&project, &judge, &heir);
+        let successor = project.settle();
+        assert_moved_to(&project, &judge, &successor);
         project.lab.let_frame_budgets_refill();
-        heir.terminate();
+        successor.terminate();
         let last = project.settle();
         assert_moved_to(&project, &judge, &last);
         last.terminate();

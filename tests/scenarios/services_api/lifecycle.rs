@@ -196,7 +196,7 @@ fn outage(length: Duration) {
     }
 
     // A new server has no history, so it answers the old watches with 410.
-    let (heir, since) = (holder(lab, addresses[0]), Instant::now());
+    let (successor, since) = (holder(lab, addresses[0]), Instant::now());
     cluster.start_api_with(lab.router(), &[DUAL_STACK]);
     lab.heal();
     changed.wait_until_at(&[ipv4(113)]);
@@ -205,7 +205,7 @@ fn outage(length: Duration) {
     holder(lab, ipv4(113));
     holder(lab, ipv6(110));
     assert_eq!(kept.addresses(), [addresses[0]]);
-    assert_stayed(lab, addresses[0], &heir, since);
+    assert_stayed(lab, addresses[0], &successor, since);
 }
 
 #[test]

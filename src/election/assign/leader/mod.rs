@@ -45,8 +45,8 @@ pub struct Leader {
     seats: BTreeMap<IpAddr, Seat>,
     /// The members to send a page in this turn.
     owed: BTreeSet<IpAddr>,
-    heir: Option<IpAddr>,
-    /// What its pages name, for the heir to probe.
+    successor: Option<IpAddr>,
+    /// What its pages name, for the successor to probe.
     witness: Option<IpAddr>,
 
     presence_at: BootTime,
@@ -63,7 +63,7 @@ pub struct Leader {
 
     roll_call_at: BootTime,
     opening: Opening,
-    /// Since when the heir has known the Services better than this node.
+    /// Since when the successor has known the Services better than this node.
     outshone_since: Option<BootTime>,
 
     inquiries: Inquiries,
@@ -90,7 +90,7 @@ impl Leader {
             predecessor: holder_state.predecessor,
             seats: BTreeMap::new(),
             owed: BTreeSet::new(),
-            heir: None,
+            successor: None,
             witness: None,
             presence_at: now,
             presence_gap: cx.pace.claim_wait(),
@@ -278,7 +278,7 @@ impl Leader {
         }
     }
 
-    /// An heir that probed a witness which is gone would take this node's kernel for dead. Pages may be lost, so the
+    /// A successor that probed a witness which is gone would take this node's kernel for dead. Pages may be lost, so the
     /// link is told.
     fn name_witness(&mut self, cx: &mut Context, hand: &Hand) {
         if self.witness.take_if(|named| !hand.holds(*named)).is_some() {
@@ -287,16 +287,17 @@ impl Leader {
         self.witness = self.witness.or(hand.witness());
     }
 
-    fn heir(&self) -> Option<&Seat> {
-        self.seats.get(&self.heir?)
+    fn successor(&self) -> Option<&Seat> {
+        self.seats.get(&self.successor?)
     }
 
-    /// The heir is sent each change at once, and the others those that concern them. The rest waits for a report.
+    /// The successor is sent each change at once, and the others those that concern them. The rest waits for a report.
     fn send_pages(&mut self, cx: &mut Context) {
-        let lacks_news =
-            |heir: &Seat| heir.sent < self.ledger.latest && heir.contact.is_some_and(|it| it.copied == heir.sent);
-        if self.heir().is_some_and(lacks_news) {
-            self.owed.extend(self.heir);
+        let lacks_news = |successor: &Seat| {
+            successor.sent < self.ledger.latest && successor.contact.is_some_and(|it| it.copied == successor.sent)
+        };
+        if self.successor().is_some_and(lacks_news) {
+            self.owed.extend(self.successor);
         }
         if !cx.reception.hears(cx.now()) {
             // This node may be deaf, and then its verdicts are wrong. A member that reports is still answered.

@@ -75,7 +75,7 @@ impl Leader {
         let others = self.seats.iter_mut().filter(|(at, _)| **at != self.me.address);
         let mut line: Vec<_> = others.collect();
         line.sort_by_key(|(_, seat)| Reverse(seat.prompt(cx).map(|contact| contact.fitness)));
-        self.heir = line.first().map(|(at, _)| **at);
+        self.successor = line.first().map(|(at, _)| **at);
         for ((_, seat), place) in line.into_iter().zip((0..LAST_PLACE).chain(std::iter::repeat(LAST_PLACE))) {
             seat.place = place;
         }
@@ -137,19 +137,19 @@ impl Leader {
     }
 
     /// The member that would succeed this leader, if it has the whole ledger.
-    fn heir_fitness(&self, cx: &Context) -> Option<Fitness> {
-        let heir = self.heir()?.prompt(cx)?;
-        (heir.copied == self.ledger.latest).then_some(heir.fitness)
+    fn successor_fitness(&self, cx: &Context) -> Option<Fitness> {
+        let successor = self.successor()?.prompt(cx)?;
+        (successor.copied == self.ledger.latest).then_some(successor.fitness)
     }
 
-    /// Whether this node should resign, as it does not see the Services and its heir does.
+    /// Whether this node should resign, as it does not see the Services and its successor does.
     pub fn is_outshone(&mut self, cx: &mut Context) -> bool {
         let better = match cx.sync_state {
             SyncState::Missing => Some(Fitness::Drained),
             SyncState::Stale => Some(Fitness::Fit),
             SyncState::Current => None,
         };
-        if better.is_none_or(|better| self.heir_fitness(cx) < Some(better)) {
+        if better.is_none_or(|better| self.successor_fitness(cx) < Some(better)) {
             self.outshone_since = None;
             return false;
         }
