@@ -11,6 +11,10 @@ impl Task {
         Self(AbortOnDropHandle::new(tokio::spawn(work.in_current_span())))
     }
 
+    pub fn is_finished(&self) -> bool {
+        self.0.is_finished()
+    }
+
     /// Returns once the task has dropped what it owns, such as a socket that another process waits for.
     pub async fn end(self) {
         self.0.abort();

@@ -133,7 +133,7 @@ async fn serve(site: Site, mut roster: watch::Receiver<Roster>) {
 /// Closes the oldest connection if there are too many, but never a probe's: a kubelet would have the daemon killed.
 async fn make_room(connections: &mut Vec<Connection>) {
     loop {
-        connections.retain(|connection| !connection.task.0.is_finished());
+        connections.retain(|connection| !connection.task.is_finished());
         if connections.len() < MAX_CONNECTIONS {
             return;
         }

@@ -118,7 +118,7 @@ fn kube_vip_session(session: &SessionStatus) -> [(Labels, u64); 7] {
 }
 
 #[derive(Default)]
-pub(super) struct Page(Registry);
+pub struct Page(Registry);
 
 impl Page {
     /// Those of kube-vip's metrics that are about the control plane, for dashboards that expect them.
@@ -142,7 +142,7 @@ impl Page {
         }
     }
 
-    pub(super) fn gauge(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
+    pub fn gauge(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
         let family = Family::<Labels, Gauge>::default();
         for (labels, value) in samples {
             family.get_or_create(&labels).set(value as i64);
@@ -150,7 +150,7 @@ impl Page {
         self.0.register(name, help, family);
     }
 
-    pub(super) fn counter(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
+    pub fn counter(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, u64)>) {
         let family = Family::<Labels, Counter>::default();
         for (labels, value) in samples {
             family.get_or_create(&labels).inc_by(value);

@@ -44,7 +44,7 @@ impl SessionStatus {
 }
 
 impl RoutingStatus {
-    pub(super) fn new(group: &Group, snapshot: &Snapshot) -> Option<Self> {
+    pub fn new(group: &Group, snapshot: &Snapshot) -> Option<Self> {
         let (settings, routing) = group.routed.as_ref().zip(snapshot.routing.as_ref())?;
         Some(Self {
             elect: settings.elect,
@@ -52,7 +52,7 @@ impl RoutingStatus {
         })
     }
 
-    pub(super) fn of(announcer: &Announcer, routing: &Routing, vips: &[IpAddr], now: BootTime) -> Self {
+    pub fn of(announcer: &Announcer, routing: &Routing, vips: &[IpAddr], now: BootTime) -> Self {
         let session = |peer: &PeerView| SessionStatus {
             peer: peer.name.clone(),
             port: peer.port,
@@ -72,11 +72,11 @@ impl RoutingStatus {
     }
 }
 
-pub(super) fn problems(group: &Group, snapshot: &Snapshot) -> Vec<Problem> {
+pub fn problems(group: &Group, snapshot: &Snapshot) -> Vec<Problem> {
     snapshot.routing.iter().flat_map(|routing| troubles(routing, &group.election.vips)).collect()
 }
 
-pub(super) fn troubles(routing: &Routing, vips: &[IpAddr]) -> Vec<Problem> {
+pub fn troubles(routing: &Routing, vips: &[IpAddr]) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
     if let Some(trouble) = &routing.trouble {

@@ -180,19 +180,19 @@ impl From<election::Readiness> for Ready {
 }
 
 /// The event's name and its reason, as hooks and `status` give them.
-pub(super) fn describe(transition: Transition) -> (&'static str, String) {
+pub fn describe(transition: Transition) -> (&'static str, String) {
     match transition {
         Transition::Gained(gain) => ("gained", gain.to_string()),
         Transition::Lost(loss) => ("lost", loss.to_string()),
     }
 }
 
-pub(super) fn seconds(duration: Duration) -> f64 {
+pub fn seconds(duration: Duration) -> f64 {
     duration.as_millis() as f64 / 1000.0
 }
 
 impl GroupStatus {
-    pub(super) fn new(group: &Group, node_name: &str, snapshot: &Snapshot) -> Self {
+    pub fn new(group: &Group, node_name: &str, snapshot: &Snapshot) -> Self {
         let (view, counters) = (&snapshot.view, snapshot.counters);
         let holder = view.holder.map(|(node, since)| {
             let this_node = view.role == election::Role::Holder;

@@ -17,10 +17,11 @@ use super::parts::Parts;
 use super::running::{Drains, Roster};
 use super::seat::{Host, Seat};
 use super::spare::{self, Claim, Turn};
-use super::{Task, added_vips, control, overlap, services, systemd};
+use super::{Task, added_vips, control, overlap, systemd};
 use crate::base::logging::{self, about, one_line};
 use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
 use crate::driver::group::{self, Handover, ReservedThreads, SetupError, Shared, StopReason};
+use crate::driver::services;
 use crate::health;
 use crate::net::Table;
 

@@ -23,7 +23,7 @@ pub use self::client::{Error, ask, discover};
 pub(super) use self::client::{connect, socket_names};
 pub(super) use self::process::serve_process;
 pub(super) use self::server::Desk;
-pub(super) use self::turns::ServicesTurn;
+pub use self::turns::ServicesTurn;
 use super::parts::ProcessStatus;
 use super::status::GroupStatus;
 
