@@ -1,4 +1,4 @@
-#[path = "../../src/election/message.rs"]
+#[path = "../../src/election/common/message.rs"]
 mod message;
 pub mod assign;
 

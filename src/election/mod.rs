@@ -1,58 +1,19 @@
-//! Decides which node holds the VIP. It owns no socket and reads no clock. Start at [`Election`].
+//! The three state machines that decide which node holds an address. None owns a socket or reads a clock.
 //!
-//! The Lease elects, the link detects, and a quorum can veto. When no store answers, the link elects too.
-//! Comments cite the rules and promises by their numbers in `docs/design.md`.
-//!
-//! ```text
-//!             silence (search)        nobody objects (claim), and the Lease and quorum agree
-//!   Standby ───────────────────► Claimant ───────────────────────────────────────────► Holder
-//!      ▲  └────────────────────────── the holder says "go" ──────────────────────────────▲ │
-//!      └──────────── handed over, lapsed, link down, outranked by a rival, deposed ────────┘
-//! ```
+//! - [`Election`]: a group of VIPs on a link.
+//! - [`routed`]: a group that is announced to routers.
+//! - [`assign`]: the Services' addresses, spread over many nodes.
 
-// The vocabulary that the rest of vipd shares with the election.
-mod action;
-mod event;
-mod link_fault;
-mod message;
-mod settings;
-mod view;
-mod words;
-
-// The machine and its two roles.
-mod errand;
-mod holder;
-mod machine;
-mod standby;
-
-// The far simpler machine of groups that are announced to routers.
+pub mod assign;
+mod common;
+mod group;
 pub mod routed;
 
-// The same rules for many addresses on many nodes.
-pub mod assign;
-
-// What a node knows and does in either role.
-mod alarm;
-mod attachment;
-mod budget;
-mod context;
-mod hearing;
-mod lease;
-mod peers;
-mod quorum;
-mod readiness;
-mod reception;
-mod search;
-pub(crate) mod timing;
-mod vetting;
-mod voice;
-
-pub use action::*;
-pub use event::*;
-pub use link_fault::*;
-pub use machine::Election;
-pub use message::*;
-pub use settings::*;
-pub use view::*;
-
-use crate::base::{BootTime, Mac};
+pub use common::message::*;
+pub use common::settings::*;
+pub(crate) use common::timing;
+pub use common::view::*;
+pub use group::action::*;
+pub use group::event::*;
+pub use group::link_fault::*;
+pub use group::machine::Election;

@@ -7,13 +7,14 @@ use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::alarm::Alarm;
-use super::lease::{Lease, Standing};
-use super::readiness::{Health, STRUGGLE_TOLERATED};
-use super::timing::{LINGER, REFRESH_EVERY};
-use super::{
-    BootTime, Cause, Change, Gain, HolderState, LinkState, Loss, Outcome, Readiness, Role, Settings, Start, Stop,
-    StoreEvent, View, Wait, Write,
+use crate::base::BootTime;
+use crate::election::common::health::{Health, STRUGGLE_TOLERATED};
+use crate::election::common::lease::{Lease, Standing};
+use crate::election::common::timer::Timer;
+use crate::election::timing::{LINGER, REFRESH_EVERY};
+use crate::election::{
+    Cause, Change, Gain, HolderState, LinkState, Loss, Outcome, Readiness, Role, Settings, Start, Stop, StoreEvent,
+    View, Wait, Write,
 };
 
 /// How long the address outlasts a withdrawn route, for the packets of routers that have yet to hear of it.
@@ -154,9 +155,9 @@ impl Routed {
             Event::Stop(Stop::InPlace) if self.stop.is_none() => return self.leave_in_place(now, actions),
             Event::Stop(stop) => self.stop = self.stop.or(Some((stop, now + STOP_DEADLINE))),
         }
-        let mut alarm = Alarm::new(now, REFRESH_EVERY);
-        self.settle(&mut alarm, actions);
-        self.deadline = Some(alarm.next);
+        let mut timer = Timer::new(now, REFRESH_EVERY);
+        self.settle(&mut timer, actions);
+        self.deadline = Some(timer.next);
         if let Some((_, by)) = self.stop.filter(|_| self.release_at.is_none())
             && !(self.rules.elect && self.lease.is_busy() && now < by)
         {
@@ -210,34 +211,34 @@ impl Routed {
     }
 
     /// Why this node may not announce, whatever the store says.
-    fn objection(&self, alarm: &mut Alarm) -> Option<Loss> {
+    fn objection(&self, timer: &mut Timer) -> Option<Loss> {
         match self.healthy {
-            _ if !alarm.due(self.refused_until) => Some(Loss::AddressRefused),
+            _ if !timer.due(self.refused_until) => Some(Loss::AddressRefused),
             Some(false) => Some(Loss::Withdrawn(Cause::Unhealthy)),
             _ if self.stop.is_some() => Some(Loss::Withdrawn(Cause::Stopping)),
             _ if self.drained => Some(Loss::Withdrawn(Cause::Drained)),
             // Its Lease would keep the nodes that have a router from announcing.
-            _ if self.rules.elect && self.lease.answers(alarm.now) => {
-                self.unreachable_since.filter(|since| alarm.due(*since + NO_ROUTER_TOLERATED)).map(|_| Loss::NoRouter)
+            _ if self.rules.elect && self.lease.answers(timer.now) => {
+                self.unreachable_since.filter(|since| timer.due(*since + NO_ROUTER_TOLERATED)).map(|_| Loss::NoRouter)
             }
             _ => None,
         }
     }
 
-    fn settle(&mut self, alarm: &mut Alarm, actions: &mut Vec<Action>) {
-        let loss = match self.objection(alarm) {
+    fn settle(&mut self, timer: &mut Timer, actions: &mut Vec<Action>) {
+        let loss = match self.objection(timer) {
             None if self.healthy.is_none() => return,
             None => {
                 self.parting_until = None;
-                let Some(chosen) = self.stand(alarm, actions) else { return };
+                let Some(chosen) = self.stand(timer, actions) else { return };
                 (!chosen).then_some(Loss::LeaseTaken)
             }
-            Some(loss) => Some(loss).filter(|loss| !self.step_down(*loss, alarm, actions)),
+            Some(loss) => Some(loss).filter(|loss| !self.step_down(*loss, timer, actions)),
         };
         let Some(loss) = loss else {
             self.waiting = None;
-            if alarm.every(&mut self.refresh_at, REFRESH_EVERY) {
-                self.release_at = Some(alarm.now + CONVERGENCE);
+            if timer.every(&mut self.refresh_at, REFRESH_EVERY) {
+                self.release_at = Some(timer.now + CONVERGENCE);
                 actions.push(Action::Hold);
             }
             return;
@@ -246,18 +247,18 @@ impl Routed {
         if mem::replace(&mut self.waiting, waiting) != waiting && self.announcing_since.is_none() {
             actions.extend(waiting.map(|wait| Action::Tell(Change::Waiting(wait))));
         }
-        self.withdraw(loss, alarm, actions);
+        self.withdraw(loss, timer, actions);
     }
 
     /// Whether a node that is fit to announce is to do so. `None` while the store has yet to say anything.
-    fn stand(&mut self, alarm: &mut Alarm, actions: &mut Vec<Action>) -> Option<bool> {
+    fn stand(&mut self, timer: &mut Timer, actions: &mut Vec<Action>) -> Option<bool> {
         if !self.rules.elect {
             return Some(true);
         }
         self.lease.releasing = false;
-        let standing = self.lease.standing(alarm);
+        let standing = self.lease.standing(timer);
         if matches!(standing, Standing::Free | Standing::Mine) {
-            actions.extend(self.lease.hold(alarm).map(Action::Write));
+            actions.extend(self.lease.hold(timer).map(Action::Write));
         }
         let announcing = self.announcing_since.is_some() || matches!(self.start, Start::Inherited(_));
         // A record that nobody was seen to write may be left over from before an outage.
@@ -266,27 +267,27 @@ impl Routed {
             Standing::Unknown if !announcing => return None,
             Standing::Unknown | Standing::Mine => true,
             Standing::Peer(_) | Standing::Foreign => announcing && !elected_another,
-            Standing::Free if self.lease.answers(alarm.now) && self.lease.me.is_some() => announcing,
+            Standing::Free if self.lease.answers(timer.now) && self.lease.me.is_some() => announcing,
             Standing::Free | Standing::Unreadable => announcing || !elected_another,
         })
     }
 
     /// Gives up the Lease. Returns true while this node should go on announcing for a successor's sake.
-    fn step_down(&mut self, loss: Loss, alarm: &mut Alarm, actions: &mut Vec<Action>) -> bool {
+    fn step_down(&mut self, loss: Loss, timer: &mut Timer, actions: &mut Vec<Action>) -> bool {
         if !self.rules.elect {
             return false;
         }
-        let now = alarm.now;
+        let now = timer.now;
         if self.lease.is_mine() && self.lease.answers(now) && !self.lease.releasing {
             self.lease.start_releasing(now);
             self.parting_until.get_or_insert(now + SUCCESSOR_WAIT);
         }
-        actions.extend(self.lease.release(alarm).map(Action::Write));
+        actions.extend(self.lease.release(timer).map(Action::Write));
         if self.lease.names_another() {
             self.parting_until = self.parting_until.map(|until| until.min(now + OVERLAP));
         }
         let planned = matches!(loss, Loss::Withdrawn(Cause::Stopping | Cause::Drained));
-        planned && self.announcing_since.is_some() && self.parting_until.is_some_and(|until| !alarm.due(until))
+        planned && self.announcing_since.is_some() && self.parting_until.is_some_and(|until| !timer.due(until))
     }
 
     fn announce(&mut self, now: BootTime, actions: &mut Vec<Action>) {
@@ -306,16 +307,16 @@ impl Routed {
         }
     }
 
-    fn withdraw(&mut self, loss: Loss, alarm: &mut Alarm, actions: &mut Vec<Action>) {
+    fn withdraw(&mut self, loss: Loss, timer: &mut Timer, actions: &mut Vec<Action>) {
         let announced = self.announcing_since.take().is_some();
         if announced || !self.spoken {
             actions.push(Action::Withdraw);
             actions.extend(announced.then_some(Action::Tell(Change::Lost(loss))));
-            self.release_at = self.release_at.map(|_| alarm.now + CONVERGENCE);
+            self.release_at = self.release_at.map(|_| timer.now + CONVERGENCE);
             (self.spoken, self.start) = (true, Start::Clean);
         }
-        self.refresh_at = alarm.now;
-        if self.release_at.take_if(|at| alarm.due(*at)).is_some() {
+        self.refresh_at = timer.now;
+        if self.release_at.take_if(|at| timer.due(*at)).is_some() {
             match (self.stop, loss) {
                 (Some((Stop::LeaveAlone, _)), Loss::Withdrawn(Cause::Stopping)) => {
                     actions.extend([Action::Linger(LINGER), Action::Tell(Change::Lingering(LINGER))]);

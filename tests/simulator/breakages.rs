@@ -4,22 +4,22 @@ use crate::runs::assert_caught;
 
 #[test]
 fn ignoring_a_kernel_that_answers() {
-    assert_caught("standby/hearing.rs", "Answerer::Vipd => true", "Answerer::Vipd => false", "P2");
+    assert_caught("group/standby/receive.rs", "Answerer::Vipd => true", "Answerer::Vipd => false", "P2");
 }
 
 #[test]
 fn refreshing_an_address_that_has_lapsed() {
-    assert_caught("holder/mod.rs", "cx.was_just_stalled() || self.asking_until.is_some()", "false", "P2");
+    assert_caught("group/holder/mod.rs", "cx.was_just_stalled() || self.asking_until.is_some()", "false", "P2");
 }
 
 #[test]
 fn honouring_a_late_go() {
-    assert_caught("standby/hearing.rs", "cx.now() - accepted <= cx.pace.go_valid()", "true", "P2");
+    assert_caught("group/standby/receive.rs", "cx.now() - accepted <= cx.intervals.go_valid()", "true", "P2");
 }
 
 #[test]
 fn holding_on_for_longer_than_the_voters_wait() {
-    assert_caught("quorum.rs", "pace.tenths(25)", "pace.tenths(45)", "P3");
+    assert_caught("group/quorum.rs", "intervals.tenths(25)", "intervals.tenths(45)", "P3");
 }
 
 #[test]
@@ -27,37 +27,37 @@ fn dropping_the_vip_when_the_store_is_gone() {
     let right = "Standing::Unknown | Standing::Unreadable => return None";
     let wrong =
         "Standing::Unknown => return None, Standing::Unreadable => return cx.lease.tenure().map(|_| Loss::LeaseTaken)";
-    assert_caught("holder/rivals.rs", right, wrong, "P4");
+    assert_caught("group/holder/rivals.rs", right, wrong, "P4");
 }
 
 #[test]
 fn letting_an_unready_node_outrank_a_ready_one() {
-    assert_caught("holder/handover.rs", "&& standby.readiness >= holder.readiness", "", "P5");
+    assert_caught("group/holder/handover.rs", "&& standby.readiness >= holder.readiness", "", "P5");
 }
 
 #[test]
 fn overwriting_a_live_lease_of_kube_vip() {
-    assert_caught("lease.rs", "Owner::Foreign => Standing::Foreign", "Owner::Foreign => Standing::Free", "P7");
+    assert_caught("common/lease.rs", "Owner::Foreign => Standing::Foreign", "Owner::Foreign => Standing::Free", "P7");
 }
 
 #[test]
 fn letting_every_standby_probe_fast() {
-    assert_caught("standby/mod.rs", "match place {", "match place * 0 {", "P9");
+    assert_caught("group/standby/mod.rs", "match place {", "match place * 0 {", "P9");
 }
 
 #[test]
 fn never_yielding_to_a_rival() {
-    assert_caught("holder/rivals.rs", "return Some(Loss::Rival(heard.from));", "", "both hold the VIP");
+    assert_caught("group/holder/rivals.rs", "return Some(Loss::Rival(heard.from));", "", "both hold the VIP");
 }
 
 /// Before rule 11, a node that received nothing took the VIP, or kept it, like any other.
 #[test]
 fn never_reporting_deafness() {
-    assert_caught("voice.rs", "deaf: self.is_deaf()", "deaf: false", "the client gets nothing");
+    assert_caught("group/transmit.rs", "deaf: self.is_deaf()", "deaf: false", "the client gets nothing");
 }
 
 /// Before rule 12, heartbeats alone showed that a holder works.
 #[test]
 fn never_checking_that_the_holder_answers() {
-    assert_caught("standby/mod.rs", "check.advance(cx, *node);", "", "the client gets nothing");
+    assert_caught("group/standby/mod.rs", "check.advance(cx, *node);", "", "the client gets nothing");
 }

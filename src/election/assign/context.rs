@@ -8,18 +8,18 @@ use super::reception::Reception;
 use super::{Action, Beacon, Change, Datagram, Eligible, NodeName, Settings, SyncState};
 use crate::base::BootTime;
 use crate::election::Stamp;
-use crate::election::alarm::Alarm;
-use crate::election::attachment::Attachment;
-use crate::election::timing::Pace;
+use crate::election::common::link::Link;
+use crate::election::common::timer::Timer;
+use crate::election::timing::Intervals;
 
 /// Frames whose turn passed no longer ago than this are still sent, as timers are coarser than a high rate.
 const CATCH_UP: Duration = Duration::from_millis(5);
 
 pub struct Context {
     pub settings: Settings,
-    pub pace: Pace,
-    pub alarm: Alarm,
-    pub link: Attachment,
+    pub intervals: Intervals,
+    pub timer: Timer,
+    pub link: Link,
     pub reception: Reception,
     pub wanted: BTreeMap<IpAddr, Eligible>,
     pub preferred: BTreeMap<IpAddr, Vec<NodeName>>,
@@ -32,13 +32,13 @@ pub struct Context {
 
 impl Context {
     pub fn new(settings: Settings, now: BootTime) -> Self {
-        let pace = Pace { heartbeat: settings.heartbeat };
+        let intervals = Intervals { heartbeat: settings.heartbeat };
         Self {
-            pace,
+            intervals,
             settings,
-            alarm: Alarm::new(now, Duration::ZERO),
-            link: Attachment::new(now),
-            reception: Reception::new(pace),
+            timer: Timer::new(now, Duration::ZERO),
+            link: Link::new(now),
+            reception: Reception::new(intervals),
             wanted: BTreeMap::new(),
             preferred: BTreeMap::new(),
             sync_state: SyncState::Missing,
@@ -49,7 +49,7 @@ impl Context {
     }
 
     pub fn now(&self) -> BootTime {
-        self.alarm.now
+        self.timer.now
     }
 
     pub fn stamp(&self) -> Stamp {
@@ -63,8 +63,8 @@ impl Context {
 
     /// Another host was heard on the link where the nodes meet.
     pub fn heard_host(&mut self) {
-        self.link.heard_host(self.alarm.now);
-        self.reception.heard_host(self.alarm.now);
+        self.link.heard_host(self.timer.now);
+        self.reception.heard_host(self.timer.now);
     }
 
     pub fn is_me(&self, address: IpAddr) -> bool {
@@ -109,10 +109,10 @@ impl Context {
         self.actions.push(Action::Tell(change));
     }
 
-    /// Takes `frames` from the rate setting's allowance, or else sets the alarm for when it can.
+    /// Takes `frames` from the rate setting's allowance, or else sets the timer for when it can.
     pub fn spend(&mut self, frames: u32) -> bool {
         let Some(rate) = self.settings.rate else { return true };
-        let allowed = self.alarm.due(self.rate_allows_at);
+        let allowed = self.timer.due(self.rate_allows_at);
         if allowed {
             let cost = Duration::from_secs(frames.into()) / rate.get();
             self.rate_allows_at = self.rate_allows_at.max(self.now() - CATCH_UP) + cost;

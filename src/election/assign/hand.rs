@@ -99,7 +99,7 @@ impl Hand {
         cx.reception.test_hearing(cx.now(), cx.link.knows_gateway());
         cx.actions.push(Action::Take { addresses, by });
         // The announcement waits for the next turn, before which a failure to take is reported.
-        cx.alarm.again();
+        cx.timer.again();
     }
 
     pub fn release(&mut self, cx: &mut Context, mut addresses: Vec<IpAddr>) {
@@ -154,21 +154,21 @@ impl Hand {
     }
 
     pub fn announce(&mut self, cx: &mut Context) {
-        if self.announce_all && cx.alarm.due(self.announced_all + ANNOUNCE_ALL_EVERY) {
+        if self.announce_all && cx.timer.due(self.announced_all + ANNOUNCE_ALL_EVERY) {
             (self.announce_all, self.announced_all) = (false, cx.now());
             for address in self.addresses().collect::<Vec<_>>() {
                 self.announce_by(address, cx.now());
             }
         }
-        if self.announcements.is_empty() || !cx.alarm.due(cx.reception.announce_from()) {
+        if self.announcements.is_empty() || !cx.timer.due(cx.reception.announce_from()) {
             return;
         }
         // A node that may be deaf disturbs the real holders only once.
         let gaps = if cx.reception.gateway_is_silent() { &[][..] } else { &GAPS };
         let mut batch = Vec::new();
-        while let Some(&(at, address)) = self.announcements.first().filter(|(at, _)| cx.alarm.due(*at)) {
+        while let Some(&(at, address)) = self.announcements.first().filter(|(at, _)| cx.timer.due(*at)) {
             if batch.len() == BATCH {
-                cx.alarm.again();
+                cx.timer.again();
                 break;
             }
             if !cx.spend(if address.is_ipv4() { 2 } else { 1 }) {
@@ -189,7 +189,7 @@ impl Hand {
     /// Refreshes one batch a turn.
     pub fn refresh(&mut self, cx: &mut Context) {
         let period = if self.one_is_missing { RESTORE_EVERY } else { REFRESH_EVERY };
-        if self.round.is_none() && !self.held.is_empty() && cx.alarm.due(self.refreshed + period) {
+        if self.round.is_none() && !self.held.is_empty() && cx.timer.due(self.refreshed + period) {
             (self.round, self.one_is_missing) = (Some((cx.now(), Unbounded)), false);
         }
         let Some((began, from)) = self.round else { return };
@@ -200,6 +200,6 @@ impl Hand {
         } else {
             (self.refreshed, self.round) = (began, None);
         }
-        cx.alarm.again();
+        cx.timer.again();
     }
 }

@@ -12,7 +12,7 @@ use super::{
     Action, Beacon, Change, Datagram, Event, Fitness, MAX_ADDRESSES, NodeName, Place, Settings, SyncState, View,
 };
 use crate::base::BootTime;
-use crate::election::alarm::Alarm;
+use crate::election::common::timer::Timer;
 use crate::election::timing::REFRESH_EVERY;
 use crate::election::{LinkState, Loss, Node};
 
@@ -63,7 +63,7 @@ impl Election {
             return;
         }
         let fitness = self.fitness();
-        self.cx.alarm = Alarm::new(now, if event == Event::Timeout { REFRESH_EVERY } else { Duration::ZERO });
+        self.cx.timer = Timer::new(now, if event == Event::Timeout { REFRESH_EVERY } else { Duration::ZERO });
         self.note(event);
         if self.fitness() != fitness {
             self.member.report_now();
@@ -73,7 +73,7 @@ impl Election {
 
     /// When [`Event::Timeout`] is next due.
     pub fn deadline(&self) -> Option<BootTime> {
-        (self.life != Life::Stopped).then_some(self.cx.alarm.next)
+        (self.life != Life::Stopped).then_some(self.cx.timer.next)
     }
 
     pub fn view(&self) -> View {
@@ -248,16 +248,16 @@ impl Election {
         if let Life::StoppingBy(deadline) = self.life {
             self.try_to_stop(deadline);
         }
-        self.turn_due = self.cx.alarm.next;
+        self.turn_due = self.cx.timer.next;
     }
 
     fn turn_on_the_link(&mut self, me: Node) {
         let (now, fitness) = (self.cx.now(), self.fitness());
-        let Context { link, reception, alarm, .. } = &mut self.cx;
-        if link.should_ask_gateway(alarm) || reception.should_ask_gateway(alarm) {
+        let Context { link, reception, timer, .. } = &mut self.cx;
+        if link.should_ask_gateway(timer) || reception.should_ask_gateway(timer) {
             self.cx.link.asked_gateway(now);
             self.cx.actions.push(Action::AskGateway);
-            self.cx.alarm.again();
+            self.cx.timer.again();
         }
         if self.cx.reception.should_warn(now) {
             self.cx.tell(Change::HearsNobody);
@@ -301,13 +301,13 @@ impl Election {
     fn deliver_to_self(&mut self, me: Node) {
         for datagram in mem::take(&mut self.cx.loopback) {
             self.receive(me.address, datagram);
-            self.cx.alarm.again();
+            self.cx.timer.again();
         }
     }
 
     fn look_for_leader(&mut self, me: Node, fitness: Fitness) {
         let (cx, succession, member) = (&mut self.cx, &mut self.succession, &mut self.member);
-        if cx.now() - self.turn_due > cx.pace.stall() {
+        if cx.now() - self.turn_due > cx.intervals.stall() {
             succession.was_stalled(cx);
         }
         if succession.turns_to_another(cx) {
@@ -317,7 +317,7 @@ impl Election {
         if self.life == Life::Running && succession.wins_claim(cx, fitness) {
             let holder_state = HolderState {
                 book: &member.copy,
-                is_recent: cx.within(cx.pace.copy_keeps_for(), member.copied_at),
+                is_recent: cx.within(cx.intervals.copy_keeps_for(), member.copied_at),
                 predecessor: succession.last_page.map(|(leader, _)| leader),
                 witness: member.leader_witness,
             };
@@ -333,7 +333,7 @@ impl Election {
             Some(leader) => !self.member.hand.is_empty() || !leader.can_be_spared(cx),
             None => !self.member.hand.is_empty() && self.succession.is_in_touch(cx),
         };
-        if has_more_to_do && !cx.alarm.due(deadline) {
+        if has_more_to_do && !cx.timer.due(deadline) {
             return;
         }
         self.member.drop_all(cx, Loss::Stopping);

@@ -107,7 +107,7 @@ impl Member {
         if page.session.0 != self.session || overtaken || page.after > progress.copied || echo > cx.now() {
             return false;
         }
-        (progress.last_page, progress.may_take_until) = (Some(page.stamp), echo + cx.pace.may_take_for());
+        (progress.last_page, progress.may_take_until) = (Some(page.stamp), echo + cx.intervals.may_take_for());
         self.leader_witness = page.witness.filter(|_| echo >= self.witness_gone);
         self.rebalance_asked.take_if(|asked| *asked <= echo);
         if page.through > progress.copied {
@@ -182,7 +182,7 @@ impl Member {
         if !self.progress.is_current {
             return;
         }
-        for (address, _) in self.progress.awaited.extract_if(.., |_, until| cx.alarm.due(*until)) {
+        for (address, _) in self.progress.awaited.extract_if(.., |_, until| cx.timer.due(*until)) {
             self.changed.insert(address);
             self.progress.refused.insert(address);
         }
@@ -234,7 +234,7 @@ impl Member {
     /// Long without a leader's word, a member goes by its own list of Services. By then, the leader no longer
     /// relies on its witness.
     pub fn fend_for_itself(&mut self, cx: &mut Context, last_page: BootTime) {
-        if self.changed.is_empty() || !cx.alarm.due(last_page + KERNEL_OUTLIVES_DAEMON) {
+        if self.changed.is_empty() || !cx.timer.due(last_page + KERNEL_OUTLIVES_DAEMON) {
             return;
         }
         let is_lost = |address: &IpAddr| cx.forbids(*address, &cx.settings.name);
@@ -254,7 +254,7 @@ impl Member {
 
     pub fn report(&mut self, cx: &mut Context, me: Node, leader: IpAddr, fitness: Fitness) {
         let progress = &mut self.progress;
-        if !cx.alarm.every(&mut progress.report_at, cx.pace.heartbeat) {
+        if !cx.timer.every(&mut progress.report_at, cx.intervals.heartbeat) {
             return;
         }
         let own_remarks = progress.remarks.iter().map(|(address, remark)| (*address, *remark));

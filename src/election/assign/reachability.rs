@@ -73,11 +73,11 @@ impl Reachability {
 
     /// Sends the probes that are due. `is_watched` says which members are this node's to check, and alive.
     pub fn turn(&mut self, cx: &mut Context, ledger: &Book, is_watched: impl Fn(&Context, IpAddr) -> bool) {
-        if self.checks.is_empty() && cx.alarm.every(&mut self.sweep_at, SWEEP_EVERY) {
+        if self.checks.is_empty() && cx.timer.every(&mut self.sweep_at, SWEEP_EVERY) {
             self.sweep(cx, ledger, &is_watched);
         }
         let is_busy = !(self.checks.is_empty() && self.failed.is_empty());
-        if !is_busy || !cx.alarm.every(&mut self.probe_at, cx.pace.heartbeat.max(SHORTEST_PROBE_GAP)) {
+        if !is_busy || !cx.timer.every(&mut self.probe_at, cx.intervals.heartbeat.max(SHORTEST_PROBE_GAP)) {
             return;
         }
         let is_current = |address, holder| holder_of(ledger, address) == Some(holder) && is_watched(cx, holder);

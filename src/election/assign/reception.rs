@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::MAX_MEMBERS;
 use crate::base::{BootTime, Mac};
-use crate::election::alarm::Alarm;
-use crate::election::timing::Pace;
+use crate::election::common::timer::Timer;
+use crate::election::timing::Intervals;
 
 /// How long announcements wait for a gateway that has stopped answering. They go out in the end, as there may be clients
 /// that have the MAC of a dead node and never ask again.
@@ -26,7 +26,7 @@ const ISOLATION_REMEMBERED: Duration = Duration::from_secs(2);
 const LOSS_REMEMBERED: Duration = Duration::from_secs(10);
 
 pub struct Reception {
-    pace: Pace,
+    intervals: Intervals,
     host_heard: BootTime,
     datagram_heard: Option<BootTime>,
     lossy_until: BootTime,
@@ -46,10 +46,10 @@ struct HearingTest {
 }
 
 impl Reception {
-    pub fn new(pace: Pace) -> Self {
+    pub fn new(intervals: Intervals) -> Self {
         let never = BootTime::default();
         Self {
-            pace,
+            intervals,
             host_heard: never,
             datagram_heard: None,
             lossy_until: never,
@@ -64,8 +64,8 @@ impl Reception {
         self.host_heard = now;
         if let Some(test) = self.test.take() {
             // After a long silence there may be another leader, which needs a moment to make itself known.
-            let was_cut_off = test.has_gateway && now - test.since > self.pace.prompt();
-            self.announce_from = if was_cut_off { now + self.pace.pause() } else { now };
+            let was_cut_off = test.has_gateway && now - test.since > self.intervals.reply_window();
+            self.announce_from = if was_cut_off { now + self.intervals.pause() } else { now };
         }
     }
 
@@ -76,7 +76,7 @@ impl Reception {
 
     /// Whether some host was heard within the last heartbeat.
     pub fn hears(&self, now: BootTime) -> bool {
-        now - self.host_heard < self.pace.overdue()
+        now - self.host_heard < self.intervals.overdue()
     }
 
     /// This node is taking addresses. Unless it hears somebody, it may only think them free because it is deaf.
@@ -86,11 +86,11 @@ impl Reception {
                 since: now,
                 has_gateway,
                 ask_at: now,
-                ask_gap: self.pace.probe_wait(),
+                ask_gap: self.intervals.probe_wait(),
                 has_warned: false,
             });
             // With no gateway to ask, the wait only lets the other nodes learn first that this one is isolated.
-            self.announce_from = now + if has_gateway { GATEWAY_WAIT } else { self.pace.tenths(1) };
+            self.announce_from = now + if has_gateway { GATEWAY_WAIT } else { self.intervals.tenths(1) };
         }
     }
 
@@ -100,9 +100,9 @@ impl Reception {
         overdue.is_some_and(|test| !mem::replace(&mut test.has_warned, true))
     }
 
-    pub fn should_ask_gateway(&mut self, alarm: &mut Alarm) -> bool {
+    pub fn should_ask_gateway(&mut self, timer: &mut Timer) -> bool {
         let Some(test) = self.test.as_mut().filter(|test| test.has_gateway) else { return false };
-        let is_due = alarm.every(&mut test.ask_at, test.ask_gap);
+        let is_due = timer.every(&mut test.ask_at, test.ask_gap);
         if is_due {
             test.ask_gap = (test.ask_gap * 2).min(LONGEST_ASKING_GAP);
         }
@@ -120,11 +120,11 @@ impl Reception {
     }
 
     /// Whether a leader that has listened `since` then must say that it hears nobody.
-    pub fn is_isolated(&self, alarm: &mut Alarm, since: BootTime) -> bool {
-        let had_members = self.datagram_heard.is_some_and(|at| self.host_heard - at < self.pace.prompt());
-        let limit = if had_members { self.pace.prompt() } else { QUIET_LINK };
+    pub fn is_isolated(&self, timer: &mut Timer, since: BootTime) -> bool {
+        let had_members = self.datagram_heard.is_some_and(|at| self.host_heard - at < self.intervals.reply_window());
+        let limit = if had_members { self.intervals.reply_window() } else { QUIET_LINK };
         let announces_untested = self.test.as_ref().is_some_and(|test| !test.has_gateway);
-        announces_untested || alarm.due(self.host_heard.max(since) + limit)
+        announces_untested || timer.due(self.host_heard.max(since) + limit)
     }
 
     /// Another leader's beacon said whether it hears nobody.

@@ -8,7 +8,7 @@ use super::context::Context;
 use super::{Beacon, Change, Fitness};
 use crate::base::BootTime;
 use crate::election::Node;
-use crate::election::timing::{PRESENCE_OVERDUE, TURN};
+use crate::election::timing::{PRESENCE_OVERDUE, RANK_DELAY};
 
 const CLAIMS: u8 = 2;
 /// Every member further back in the line of succession has this place.
@@ -41,19 +41,19 @@ pub struct Succession {
 impl Succession {
     pub fn is_in_touch(&self, cx: &Context) -> bool {
         let paged = self.last_page.filter(|(from, _)| self.leader == Some(*from));
-        cx.within(cx.pace.in_touch(), paged.map(|(_, at)| at))
+        cx.within(cx.intervals.in_touch(), paged.map(|(_, at)| at))
     }
 
     pub fn follow(&mut self, cx: &mut Context, leader: IpAddr) {
         (self.leader, self.following_since, self.claim, self.mute) = (Some(leader), cx.now(), None, false);
-        self.reminder = (cx.now() + cx.pace.in_touch(), MUTE_AFTER);
+        self.reminder = (cx.now() + cx.intervals.in_touch(), MUTE_AFTER);
         cx.tell(if cx.is_me(leader) { Change::Leading(true) } else { Change::Following(leader) });
     }
 
     /// This node is the leader no longer, and lets every other go first.
     pub fn step_back(&mut self, cx: &Context) {
         (self.leader, self.place) = (None, LAST_PLACE);
-        self.keep_quiet(cx, cx.pace.leader_overdue());
+        self.keep_quiet(cx, cx.intervals.leader_overdue());
     }
 
     fn keep_quiet(&mut self, cx: &Context, span: Duration) {
@@ -63,23 +63,23 @@ impl Succession {
     /// Whether this node is first in line to succeed `leader`, and has had a page from it lately.
     pub fn is_successor_of(&self, cx: &Context, leader: IpAddr) -> bool {
         let paged = self.last_page.filter(|(from, _)| *from == leader);
-        self.place == 0 && cx.within(cx.pace.prompt(), paged.map(|(_, at)| at))
+        self.place == 0 && cx.within(cx.intervals.reply_window(), paged.map(|(_, at)| at))
     }
 
     pub fn paged(&mut self, cx: &mut Context, leader: IpAddr, place: u8) {
-        let follows_a_gap = |(from, at)| from == leader && cx.now() - at > cx.pace.heartbeat_lost();
+        let follows_a_gap = |(from, at)| from == leader && cx.now() - at > cx.intervals.heartbeat_lost();
         if !cx.is_me(leader) && self.last_page.is_some_and(follows_a_gap) {
             cx.reception.note_loss(cx.now());
         }
         (self.last_page, self.place, self.mute) = (Some((leader, cx.now())), place.min(LAST_PLACE), false);
-        (self.quiet_until, self.claim) = (cx.now() + cx.pace.leader_overdue(), None);
-        self.reminder = (cx.now() + cx.pace.leader_overdue(), MUTE_AFTER);
+        (self.quiet_until, self.claim) = (cx.now() + cx.intervals.leader_overdue(), None);
+        self.reminder = (cx.now() + cx.intervals.leader_overdue(), MUTE_AFTER);
     }
 
     /// Time spent stalled is not silence (rule 3).
     pub fn was_stalled(&mut self, cx: &Context) {
-        self.keep_quiet(cx, cx.pace.in_touch());
-        self.reminder.0 = self.reminder.0.max(cx.now() + cx.pace.in_touch());
+        self.keep_quiet(cx, cx.intervals.in_touch());
+        self.reminder.0 = self.reminder.0.max(cx.now() + cx.intervals.in_touch());
     }
 
     /// When the leader last sent a page, or this node turned to it.
@@ -96,13 +96,13 @@ impl Succession {
                 }
             }
             Beacon::Claim(_) if self.is_in_touch(cx) => {
-                if self.place < OBJECTORS && !cx.within(cx.pace.claim_wait() / 2, self.objected) {
+                if self.place < OBJECTORS && !cx.within(cx.intervals.claim_wait() / 2, self.objected) {
                     self.objected = Some(cx.now());
                     cx.beacon(Beacon::Objection);
                 }
             }
             Beacon::Claim(theirs) if (theirs, Reverse(from)) < (fitness, Reverse(me.address)) => {}
-            Beacon::Claim(_) | Beacon::Objection => self.keep_quiet(cx, cx.pace.claim_again()),
+            Beacon::Claim(_) | Beacon::Objection => self.keep_quiet(cx, cx.intervals.claim_again()),
             Beacon::Resigned => {
                 self.presence.take_if(|(leader, _)| *leader == from);
                 if self.leader.take_if(|leader| *leader == from).is_some() {
@@ -126,7 +126,7 @@ impl Succession {
     /// Turns to another leader if its own is silent, and returns whether it did.
     pub fn turns_to_another(&mut self, cx: &mut Context) -> bool {
         let Some(other) = self.leader_on_the_link(cx).filter(|other| self.leader != Some(*other)) else { return false };
-        let turns = self.leader.is_none() || cx.alarm.due(self.last_word() + cx.pace.in_touch());
+        let turns = self.leader.is_none() || cx.timer.due(self.last_word() + cx.intervals.in_touch());
         if turns {
             self.follow(cx, other);
             self.keep_quiet(cx, PRESENCE_OVERDUE);
@@ -138,9 +138,11 @@ impl Succession {
     pub fn cope_without_pages(&mut self, cx: &mut Context, holds_any: bool) {
         let Some(leader) = self.leader_on_the_link(cx).filter(|leader| self.leader == Some(*leader)) else { return };
         let (at, gap) = self.reminder;
-        let is_alive =
-            self.presence.zip(self.last_page).is_none_or(|((_, heard), (_, paged))| heard > paged + cx.pace.in_touch());
-        if !is_alive || !cx.alarm.due(at) {
+        let is_alive = self
+            .presence
+            .zip(self.last_page)
+            .is_none_or(|((_, heard), (_, paged))| heard > paged + cx.intervals.in_touch());
+        if !is_alive || !cx.timer.due(at) {
             return;
         }
         self.reminder = (cx.now() + gap, (gap * 2).min(LONGEST_REMINDER_GAP));
@@ -155,16 +157,16 @@ impl Succession {
 
     /// Claims when its turn has come, and returns whether this node is now to deal.
     pub fn wins_claim(&mut self, cx: &mut Context, fitness: Fitness) -> bool {
-        let turn = (self.quiet_until + TURN * self.place.into()).max(cx.link.listened_by());
+        let turn = (self.quiet_until + RANK_DELAY * self.place.into()).max(cx.link.listened_by());
         let (claims, due) = self.claim.unwrap_or((0, turn));
-        if !cx.alarm.due(due) {
+        if !cx.timer.due(due) {
             return false;
         }
         let has_won = claims >= cx.reception.attempts(cx.now(), CLAIMS);
         if !has_won {
-            let until = cx.now() + cx.pace.claim_wait();
+            let until = cx.now() + cx.intervals.claim_wait();
             self.claim = Some((claims + 1, until));
-            cx.alarm.due(until);
+            cx.timer.due(until);
             cx.beacon(Beacon::Claim(fitness));
         }
         has_won

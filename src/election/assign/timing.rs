@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, Pace, WATCH_EVERY};
+use crate::election::timing::{Intervals, KERNEL_OUTLIVES_DAEMON, KERNEL_PROBE_EVERY};
 
 /// A daemon that is silent may still have taken an address a moment later, which then lives for up to 5.4 s.
 pub const SHARE_OUTLIVES_DAEMON: Duration = Duration::from_millis(5700);
 /// From a witness's last answer. It may have lived until the next probe, and those refreshed with it 0.4 s longer.
-pub const SHARE_OUTLIVES_WITNESS: Duration = WATCH_EVERY.saturating_add(Duration::from_millis(500));
+pub const SHARE_OUTLIVES_WITNESS: Duration = KERNEL_PROBE_EVERY.saturating_add(Duration::from_millis(500));
 /// After a rival, a leader probes before it deals. In this time a dead rival's addresses end, and a silent member that
 /// gave way to it loses its seat.
 pub const DOUBTS_LAST: Duration = KERNEL_OUTLIVES_DAEMON;
 
-impl Pace {
+impl Intervals {
     /// A member takes an address only this soon after a report that the leader echoed. The leader's last probe for a
     /// silent member comes later, so it finds whatever was taken (P2).
     pub fn may_take_for(self) -> Duration {
@@ -46,7 +46,7 @@ impl Pace {
 
     /// A silence this long ends a session, so that what was dealt in it and never taken is asked after again.
     pub fn session_ends(self) -> Duration {
-        self.prompt().max(Duration::from_millis(800))
+        self.reply_window().max(Duration::from_millis(800))
     }
 
     /// A new leader gives the members that it inherits this long to copy its ledger.

@@ -29,7 +29,7 @@ impl Leader {
             return;
         }
         self.collect_released(cx);
-        if !self.refusals.0.is_empty() && cx.alarm.due(self.refusals.1) {
+        if !self.refusals.0.is_empty() && cx.timer.due(self.refusals.1) {
             self.refusals.0.clear();
             self.review_all = true;
         }

@@ -10,14 +10,14 @@ use std::time::Duration;
 use crate::base::{BootTime, Mac};
 use crate::election::assign::context::Context;
 use crate::election::assign::{Action, Probe};
-use crate::election::timing::WATCH_EVERY;
+use crate::election::timing::KERNEL_PROBE_EVERY;
 
 const PROBES: u8 = 3;
 /// With more at once, their answers could overflow the socket, and a lost answer looks like silence.
 const AT_ONCE: usize = 128;
 const MAX_ANSWERERS: usize = 8;
 /// One stranger's address is asked after in this time, however many there are.
-const RECHECK_EVERY: Duration = WATCH_EVERY;
+const RECHECK_EVERY: Duration = KERNEL_PROBE_EVERY;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Care {
@@ -121,13 +121,13 @@ impl Inquiries {
             if matches!(finding, Finding::Silence) && self.rechecked == Some(*address) {
                 self.recheck_the_rest(*address);
             }
-            cx.alarm.again();
+            cx.timer.again();
         }
         findings
     }
 
     fn recheck_a_stranger(&mut self, cx: &mut Context) {
-        if self.strangers.is_empty() || !cx.alarm.every(&mut self.recheck_at, RECHECK_EVERY) {
+        if self.strangers.is_empty() || !cx.timer.every(&mut self.recheck_at, RECHECK_EVERY) {
             return;
         }
         let later = self.strangers.range((self.rechecked.map_or(Unbounded, Excluded), Unbounded));
@@ -157,15 +157,15 @@ impl Inquiry {
         if self.confirmed {
             return Some(Finding::Alive { answerers: std::mem::take(&mut self.answerers), local: self.local });
         }
-        if !cx.alarm.due(self.due) {
+        if !cx.timer.due(self.due) {
             return None;
         }
         if !self.confirming && !self.answerers.is_empty() {
             (self.confirming, self.probes, self.care) = (true, 0, Care::Thorough);
         }
         let (limit, wait) = match self.care {
-            Care::Quick => (PROBES - 1, cx.pace.probe_wait() / 2),
-            Care::Thorough => (PROBES, cx.pace.probe_wait()),
+            Care::Quick => (PROBES - 1, cx.intervals.probe_wait() / 2),
+            Care::Thorough => (PROBES, cx.intervals.probe_wait()),
         };
         if self.probes >= cx.reception.attempts(cx.now(), limit) {
             if self.answerers.len() <= 1 {
@@ -176,7 +176,7 @@ impl Inquiry {
         }
         if cx.spend(1) {
             self.probes += 1;
-            cx.alarm.every(&mut self.due, wait);
+            cx.timer.every(&mut self.due, wait);
             probes.push(Probe { address, to: self.answerers.first().copied() });
         }
         None

@@ -93,7 +93,7 @@ impl Leader {
             successor: None,
             witness: None,
             presence_at: now,
-            presence_gap: cx.pace.claim_wait(),
+            presence_gap: cx.intervals.claim_wait(),
             presence_sent: now,
             is_isolated: false,
             listening_since: now,
@@ -193,7 +193,7 @@ impl Leader {
         if seat.is_none_or(|seat| seat.profile != report.profile) {
             self.ledger.write(Row::Member(from, Some(report.profile.clone())));
         }
-        let admitted = cx.now() + cx.pace.newcomer_waits();
+        let admitted = cx.now() + cx.intervals.newcomer_waits();
         let seat = self.seats.entry(from).or_insert_with(|| Seat::new(cx, report.profile.clone(), admitted));
         let before = seat.summary(cx, self.founded);
         seat.heard(cx, &report);
@@ -216,7 +216,8 @@ impl Leader {
 
     fn standing(&self, cx: &Context) -> Standing {
         // By the echo, as reports that waited out a stall of this node arrive as if they were new.
-        let follows = |seat: &Seat| cx.within(cx.pace.prompt(), seat.contact.and_then(|contact| contact.echo));
+        let follows =
+            |seat: &Seat| cx.within(cx.intervals.reply_window(), seat.contact.and_then(|contact| contact.echo));
         let followers = self.seats.iter().filter(|(at, seat)| **at != self.me.address && follows(seat)).count();
         let saturate = |count: u64| u16::try_from(count).unwrap_or(u16::MAX);
         Standing { followers: saturate(followers as u64), serving_for: saturate((cx.now() - self.since).as_secs()) }
@@ -225,7 +226,7 @@ impl Leader {
     /// Hears another node's beacon, and returns whether that is a leader with a better case (rule 7).
     pub fn yields_to(&mut self, cx: &Context, from: IpAddr, beacon: Beacon) -> bool {
         if matches!(beacon, Beacon::Presence(_) | Beacon::Claim(_) | Beacon::Resigned | Beacon::Isolated) {
-            self.presence_at = self.presence_at.min(self.presence_sent + cx.pace.claim_wait());
+            self.presence_at = self.presence_at.min(self.presence_sent + cx.intervals.claim_wait());
         }
         if matches!(beacon, Beacon::Presence(_) | Beacon::Resigned) {
             self.doubt(cx);
@@ -240,20 +241,20 @@ impl Leader {
 
     /// Another node may have been leading.
     fn doubt(&mut self, cx: &Context) {
-        (self.paused_until, self.doubts_until) = (cx.now() + cx.pace.pause(), cx.now() + DOUBTS_LAST);
+        (self.paused_until, self.doubts_until) = (cx.now() + cx.intervals.pause(), cx.now() + DOUBTS_LAST);
         self.inquiries.start_over();
         self.seats.values_mut().for_each(Seat::forget_probes);
     }
 
     pub fn is_paused(&mut self, cx: &mut Context) -> bool {
-        if cx.now() - mem::replace(&mut self.last_turn, cx.now()) > cx.pace.in_touch() {
+        if cx.now() - mem::replace(&mut self.last_turn, cx.now()) > cx.intervals.in_touch() {
             self.presence_at = cx.now();
             if !self.is_isolated {
                 self.listening_since = cx.now();
             }
             self.doubt(cx);
         }
-        !cx.alarm.due(self.paused_until)
+        !cx.timer.due(self.paused_until)
     }
 
     pub fn turn(&mut self, cx: &mut Context, hand: &Hand) {
@@ -268,11 +269,11 @@ impl Leader {
     }
 
     fn send_presence(&mut self, cx: &mut Context) {
-        let is_isolated = cx.reception.is_isolated(&mut cx.alarm, self.listening_since);
+        let is_isolated = cx.reception.is_isolated(&mut cx.timer, self.listening_since);
         if mem::replace(&mut self.is_isolated, is_isolated) != is_isolated {
             self.presence_at = cx.now();
         }
-        if cx.alarm.every(&mut self.presence_at, self.presence_gap) {
+        if cx.timer.every(&mut self.presence_at, self.presence_gap) {
             (self.presence_sent, self.presence_gap) = (cx.now(), (self.presence_gap * 2).min(PRESENCE_EVERY));
             cx.beacon(if is_isolated { Beacon::Isolated } else { Beacon::Presence(self.standing(cx)) });
         }

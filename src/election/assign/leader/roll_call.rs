@@ -44,11 +44,11 @@ impl Opening {
 
 impl Leader {
     pub(super) fn call_roll(&mut self, cx: &mut Context) {
-        if !cx.alarm.due(self.roll_call_at) {
+        if !cx.timer.due(self.roll_call_at) {
             return;
         }
-        // The roll call has an alarm of its own, which the datagrams in between leave alone.
-        let next_turn = mem::replace(&mut cx.alarm.next, cx.alarm.now + cx.pace.heartbeat);
+        // The roll call has a timer of its own, which the datagrams in between leave alone.
+        let next_turn = mem::replace(&mut cx.timer.next, cx.timer.now + cx.intervals.heartbeat);
         self.note_offers(cx);
         self.line_up(cx);
         self.assemble(cx);
@@ -60,13 +60,13 @@ impl Leader {
         }
         let copied = |seat: &Seat| seat.contact.map_or(Version::default(), |contact| contact.copied);
         self.ledger.tidy(self.seats.values().map(copied).min().unwrap_or_default());
-        self.roll_call_at = cx.alarm.next;
-        cx.alarm.next = cx.alarm.next.min(next_turn);
+        self.roll_call_at = cx.timer.next;
+        cx.timer.next = cx.timer.next.min(next_turn);
     }
 
     fn note_offers(&mut self, cx: &mut Context) {
         for seat in self.seats.values_mut() {
-            let offers = seat.prompt(cx).filter(|_| cx.alarm.due(seat.admitted)).map(|contact| contact.fitness);
+            let offers = seat.prompt(cx).filter(|_| cx.timer.due(seat.admitted)).map(|contact| contact.fitness);
             self.review_all |= mem::replace(&mut seat.offers, offers) != offers;
         }
     }
@@ -88,7 +88,7 @@ impl Leader {
 
     fn assemble(&mut self, cx: &mut Context) {
         if self.opening == Opening::Assembling
-            && (self.all_obey(cx, self.predecessor) || cx.alarm.due(self.since + cx.pace.assembly()))
+            && (self.all_obey(cx, self.predecessor) || cx.timer.due(self.since + cx.intervals.assembly()))
         {
             let is_first = self.predecessor.is_none();
             let gathering = Opening::Gathering { last_joined: cx.now(), needed_since: None };
@@ -103,8 +103,8 @@ impl Leader {
         {
             let at_the_latest = *needed_since.get_or_insert(cx.now()) + GATHER_AT_MOST;
             let has_listed = |seat: &Seat| seat.offers.is_some_and(|fitness| fitness != Fitness::Starting);
-            if (cx.alarm.due(*last_joined + TOGETHER) && self.seats.values().all(has_listed))
-                || cx.alarm.due(at_the_latest)
+            if (cx.timer.due(*last_joined + TOGETHER) && self.seats.values().all(has_listed))
+                || cx.timer.due(at_the_latest)
             {
                 self.opening = Opening::Open;
             }
@@ -122,7 +122,7 @@ impl Leader {
 
     fn unseat(&mut self, cx: &mut Context, at: IpAddr, verdict: Verdict) {
         if verdict == Verdict::Gone && !self.is_alone_in_silence(cx, at) {
-            cx.alarm.due(cx.now() + cx.pace.tenths(1));
+            cx.timer.due(cx.now() + cx.intervals.tenths(1));
             return;
         }
         let is_certain = verdict == Verdict::Gone && self.all_obey(cx, Some(at));
@@ -153,7 +153,7 @@ impl Leader {
             self.outshone_since = None;
             return false;
         }
-        cx.alarm.due(*self.outshone_since.get_or_insert(cx.now()) + OUTSHONE_FOR)
+        cx.timer.due(*self.outshone_since.get_or_insert(cx.now()) + OUTSHONE_FOR)
     }
 
     /// Whether a stop would leave nothing half done.

@@ -8,7 +8,7 @@ use crate::election::Stamp;
 use crate::election::assign::context::Context;
 use crate::election::assign::timing::{SHARE_OUTLIVES_DAEMON, SHARE_OUTLIVES_WITNESS};
 use crate::election::assign::{Action, Change, Fitness, Probe, Profile, Report, Session, Version};
-use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, PEER_LIVES_FOR, WATCH_EVERY};
+use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, KERNEL_PROBE_EVERY, PEER_LIVES_FOR};
 
 /// The probes in quick succession that a silent member's witness may leave unanswered. With fewer, the first moments of
 /// loss on a link could cost a healthy member its share.
@@ -34,7 +34,7 @@ pub struct Contact {
 impl Contact {
     /// Whether datagrams have not passed both ways for so long that the session is over.
     pub fn is_broken(&self, cx: &Context) -> bool {
-        cx.now() - self.echo.unwrap_or(self.since).min(self.at) > cx.pace.session_ends()
+        cx.now() - self.echo.unwrap_or(self.since).min(self.at) > cx.intervals.session_ends()
     }
 }
 
@@ -97,7 +97,7 @@ impl Seat {
             has_joined: false,
             sent: Version::default(),
             silent_since: cx.now(),
-            probes_from: cx.now() + cx.pace.overdue(),
+            probes_from: cx.now() + cx.intervals.overdue(),
             vigil: Vigil::default(),
         }
     }
@@ -118,15 +118,15 @@ impl Seat {
         let echo = report.echo.map(|echo| BootTime::from_nanos(echo.0));
         let last = self.contact.filter(|last| last.session == session);
         let since = last.map_or(now, |last| last.since);
-        let reads_pages = now - echo.unwrap_or(since) <= cx.pace.heartbeat_lost();
-        let lost_a_report = last.is_some_and(|last| now - last.at > cx.pace.heartbeat_lost());
-        let lost_a_page = last.is_some() && reads_pages && now > self.probes_from + cx.pace.tenths(5);
+        let reads_pages = now - echo.unwrap_or(since) <= cx.intervals.heartbeat_lost();
+        let lost_a_report = last.is_some_and(|last| now - last.at > cx.intervals.heartbeat_lost());
+        let lost_a_page = last.is_some() && reads_pages && now > self.probes_from + cx.intervals.tenths(5);
         if (lost_a_report || lost_a_page) && cx.link.me().is_none_or(|me| me.mac != report.profile.mac) {
             cx.reception.note_loss(now);
         }
         // A member that reports and reads no pages may be deaf, so its witness is probed as if it were silent.
         if reads_pages || cx.reception.is_lossy(now) || self.witness != report.witness {
-            (self.vigil, self.probes_from) = (Vigil::default(), now + cx.pace.overdue());
+            (self.vigil, self.probes_from) = (Vigil::default(), now + cx.intervals.overdue());
         }
         self.contact = Some(Contact { session, stamp, at: now, echo, since, fitness, copied, obeyed });
         (self.witness, self.silent_since) = (report.witness, now);
@@ -135,9 +135,10 @@ impl Seat {
 
     /// Its last report, if that is recent and shows that pages reach it.
     pub fn prompt(&self, cx: &Context) -> Option<Contact> {
-        let is_recent = |contact: &Contact| cx.within(cx.pace.prompt(), Some(contact.at));
-        self.contact
-            .filter(|contact| is_recent(contact) && cx.within(cx.pace.prompt() + cx.pace.heartbeat, contact.echo))
+        let is_recent = |contact: &Contact| cx.within(cx.intervals.reply_window(), Some(contact.at));
+        self.contact.filter(|contact| {
+            is_recent(contact) && cx.within(cx.intervals.reply_window() + cx.intervals.heartbeat, contact.echo)
+        })
     }
 
     /// Whether it is prompt, and has acted on the ledger as far as `version`.
@@ -148,7 +149,8 @@ impl Seat {
     pub fn kernel_answered(&mut self, cx: &mut Context, address: IpAddr) {
         if self.vigil.unanswered > 0 && self.witness == Some(address) {
             let answers = self.vigil.answers + 1;
-            self.vigil = Vigil { unanswered: 0, probe_at: cx.now() + WATCH_EVERY, answered: Some(cx.now()), answers };
+            self.vigil =
+                Vigil { unanswered: 0, probe_at: cx.now() + KERNEL_PROBE_EVERY, answered: Some(cx.now()), answers };
             // A heartbeat that is merely late is not worth a line.
             if answers == 3 {
                 cx.tell(Change::Absent(self.profile.name.clone()));
@@ -163,16 +165,16 @@ impl Seat {
 
     /// Probes a silent member's witness, one address for all, until there is a verdict.
     pub fn judge(&mut self, cx: &mut Context) -> Option<Verdict> {
-        if !cx.alarm.due(self.probes_from) {
+        if !cx.timer.due(self.probes_from) {
             return None;
         }
         if self.share.is_empty() && self.leaving.is_empty() {
-            return cx.alarm.due(self.silent_since + PEER_LIVES_FOR).then_some(Verdict::Unsure);
+            return cx.timer.due(self.silent_since + PEER_LIVES_FOR).then_some(Verdict::Unsure);
         }
         let Some(witness) = self.witness.filter(|witness| self.share.contains(witness)) else {
-            return cx.alarm.due(self.silent_since + cx.pace.prompt()).then_some(Verdict::Unsure);
+            return cx.timer.due(self.silent_since + cx.intervals.reply_window()).then_some(Verdict::Unsure);
         };
-        if !cx.alarm.due(self.vigil.probe_at) {
+        if !cx.timer.due(self.vigil.probe_at) {
             return None;
         }
         // A switch that limits the rate of ARP gets half as many in the same time.
@@ -189,9 +191,12 @@ impl Seat {
             return Some(Verdict::Unsure);
         }
         self.vigil.unanswered = self.vigil.unanswered.saturating_add(1);
-        let wait =
-            if self.vigil.unanswered <= quick { cx.pace.probe_wait() * 3 / quick.into() } else { WATCH_EVERY / 3 };
-        cx.alarm.every(&mut self.vigil.probe_at, wait);
+        let wait = if self.vigil.unanswered <= quick {
+            cx.intervals.probe_wait() * 3 / quick.into()
+        } else {
+            KERNEL_PROBE_EVERY / 3
+        };
+        cx.timer.every(&mut self.vigil.probe_at, wait);
         cx.actions.push(Action::Probe(vec![Probe { address: witness, to: Some(self.profile.mac) }]));
         None
     }

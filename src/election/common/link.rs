@@ -1,0 +1,99 @@
+//! This node's attachment to the link, and whether silence on it means anything yet (rule 3).
+
+use std::time::Duration;
+
+use super::timer::Timer;
+use super::timing::{FRESH_LINK, LISTEN, PRESENCE_EVERY};
+use crate::base::{BootTime, Mac};
+use crate::election::{LinkState, Node};
+
+const GATEWAY_RECHECK: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Link {
+    pub state: LinkState,
+    carrier_since: BootTime,
+    up_since: BootTime,
+    host_heard: Option<BootTime>,
+    pub gateway: Option<Mac>,
+    gateway_asked: Option<BootTime>,
+    gateway_in_doubt: bool,
+}
+
+impl Link {
+    pub fn new(now: BootTime) -> Self {
+        Self {
+            state: LinkState::NoCarrier,
+            carrier_since: now,
+            up_since: now,
+            host_heard: None,
+            gateway: None,
+            gateway_asked: None,
+            gateway_in_doubt: false,
+        }
+    }
+
+    pub fn change(&mut self, now: BootTime, state: LinkState) {
+        if self.state == LinkState::NoCarrier {
+            *self = Self::new(now);
+        }
+        if self.me().is_none() {
+            self.up_since = now;
+        }
+        self.state = state;
+    }
+
+    pub fn me(&self) -> Option<Node> {
+        match self.state {
+            LinkState::Up { me, .. } => Some(me),
+            LinkState::NoCarrier | LinkState::NoAddress => None,
+        }
+    }
+
+    fn has_gateway(&self) -> bool {
+        matches!(self.state, LinkState::Up { gateway: true, .. })
+    }
+
+    /// The link has a gateway, which has answered since the link got carrier.
+    pub fn knows_gateway(&self) -> bool {
+        self.has_gateway() && self.gateway.is_some()
+    }
+
+    pub fn heard_host(&mut self, now: BootTime) {
+        self.host_heard.get_or_insert(now);
+    }
+
+    /// From when the switch port can be taken to forward.
+    pub fn forwards_from(&self) -> BootTime {
+        let at_the_latest = self.carrier_since + FRESH_LINK;
+        if self.has_gateway() {
+            self.host_heard.unwrap_or(at_the_latest).min(at_the_latest)
+        } else {
+            self.carrier_since
+        }
+    }
+
+    /// By when a holder would have been heard.
+    pub fn listened_by(&self) -> BootTime {
+        self.forwards_from().max(self.up_since) + LISTEN
+    }
+
+    /// A stranger answers for the VIP, and may be the gateway with a new MAC.
+    pub fn doubt_gateway(&mut self) {
+        self.gateway_in_doubt = true;
+    }
+
+    /// The gateway's answer shows that the port forwards, and gives the MAC whose proxy ARP is to be ignored.
+    pub fn should_ask_gateway(&self, timer: &mut Timer) -> bool {
+        self.has_gateway()
+            && match self.gateway_asked {
+                None => true,
+                Some(asked) if timer.now < self.forwards_from() => timer.due(asked + PRESENCE_EVERY),
+                Some(asked) => self.gateway_in_doubt && timer.due(asked + GATEWAY_RECHECK),
+            }
+    }
+
+    pub fn asked_gateway(&mut self, now: BootTime) {
+        (self.gateway_asked, self.gateway_in_doubt) = (Some(now), false);
+    }
+}

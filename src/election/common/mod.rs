@@ -1,0 +1,11 @@
+//! The types and rules that more than one election uses.
+
+mod display;
+pub mod health;
+pub mod lease;
+pub mod link;
+pub mod message;
+pub mod settings;
+pub mod timer;
+pub mod timing;
+pub mod view;

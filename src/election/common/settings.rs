@@ -1,0 +1,64 @@
+//! What an election is told once, when it starts.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::base::BootTime;
+
+/// The most VIPs in one group.
+pub const MAX_VIPS: usize = 32;
+/// The most other nodes that one node keeps track of.
+pub const MAX_PEERS: usize = 64;
+/// The address's `valid_lft`. Shorter lifetimes lapse on a busy node.
+pub const ADDRESS_LIFETIME: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Settings {
+    /// One to [`MAX_VIPS`] addresses, sorted. The first is the lead VIP: the election runs on its link and family.
+    pub vips: Vec<IpAddr>,
+    pub heartbeat: Duration,
+    pub priority: u8,
+    /// Ask a holder of lower priority for the VIP after being ready for this long.
+    pub preempt_after: Option<Duration>,
+    /// Whether [`Event::Check`](crate::election::Event::Check) will come. A node without a check is ready.
+    pub checked: bool,
+    /// Present when there is a store.
+    pub lease: Option<LeaseTimes>,
+    /// `--peers`, which may include this node. When it is empty, any node on the link may take part.
+    pub peers: Vec<IpAddr>,
+    pub require: Option<Require>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LeaseTimes {
+    pub duration: Duration,
+    /// With `--require lease`, how long the holder goes on without a renewal.
+    pub renew_deadline: Duration,
+    pub renew_every: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Require {
+    Lease,
+    Quorum,
+}
+
+/// How the election finds the node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Start {
+    /// No VIP is on its link.
+    Clean,
+    /// A VIP is on its link, left by an earlier vipd or by kube-vip. The election adopts or clears it.
+    Leftover,
+    /// The instance before this one was the holder, and left the VIPs on the link for it.
+    Inherited(HolderState),
+}
+
+/// What a holder passes to the next instance on the same node. Both read the same clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HolderState {
+    pub since: BootTime,
+    pub refreshed: BootTime,
+    /// With `--require`, when the Lease's or the majority's support ends.
+    pub supported_until: Option<BootTime>,
+}

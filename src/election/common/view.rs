@@ -1,0 +1,153 @@
+//! What the election shows of itself, for logs, `status` and metrics.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::base::{BootTime, Mac};
+use crate::election::{LinkFault, LinkState, Node, Readiness, Report, Role, VipIndex};
+
+/// One change, told once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Change {
+    Gained(Gain),
+    Lost(Loss),
+    /// Another node held the VIP at the same time, or may have, and this one is still the holder.
+    RivalYielded,
+    /// Another vipd node is now the holder.
+    Following(Node),
+    /// This standby is not taking a VIP that no vipd daemon holds.
+    Waiting(Wait),
+    /// A host that is not the holder answers for a VIP.
+    Conflict(Conflict),
+    /// Somebody else removed the address, and it was put back.
+    Restored,
+    /// A VIP found on the link at start belongs elsewhere, and was removed.
+    LeftoverCleared,
+    /// The only control-plane node is stopping, and leaves the address on its link for this long.
+    Lingering(Duration),
+}
+
+/// Why this node became the holder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Gain {
+    /// Nobody answered for the VIP.
+    Vacant,
+    /// This holder fell silent.
+    Silence(Node),
+    /// This holder handed it over.
+    HandedOver(Node),
+    /// This node won the Lease, and a stranger went on answering for too long.
+    OutwaitedStranger(Mac),
+    /// It was on the link at start, and nobody else answered.
+    Adopted,
+    /// The instance before this one held it.
+    Inherited,
+    /// A routed group without `--elect`, in which every ready node announces.
+    Ready,
+    /// A routed group's store names this node.
+    Elected,
+    /// A routed group's store has yet to answer, so every ready node announces.
+    NoneElected,
+}
+
+/// Why this node stopped being the holder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Loss {
+    HandedOver {
+        to: Node,
+        cause: Cause,
+    },
+    /// The daemon is stopping, and no other node accepted the VIP.
+    Stopping,
+    NoCarrier,
+    NoAddress,
+    /// The daemon was stalled until the address was gone.
+    Lapsed,
+    AddressRefused,
+    /// There were two holders, and this one had the better case.
+    Rival(Node),
+    /// A host that is no vipd announced the VIP and answers for it.
+    Stranger(Mac),
+    /// A later term of the Lease names another node.
+    LeaseTaken,
+    /// `--require lease`, and the Lease was not renewed in time.
+    LeaseNotRenewed,
+    /// `--require quorum`, and no majority answered.
+    NoQuorum,
+    /// This node took its route back.
+    Withdrawn(Cause),
+    /// With `--elect`, no BGP session carried the route.
+    NoRouter,
+}
+
+/// Why a planned move was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    Stopping,
+    Asked,
+    Drained,
+    Unreachable,
+    Unhealthy,
+    Preempted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Wait {
+    /// The link has no carrier, or the node has no address on it.
+    Link,
+    /// The link is new and no other host has been heard on it, so the switch may not be forwarding yet.
+    FreshLink,
+    /// The holder's daemon is silent, but its kernel still answers and serves clients.
+    HolderKernel(Mac),
+    /// A host that is no vipd answers for the VIP.
+    Stranger(Mac),
+    /// This node is not ready, or is drained, and gives the others time.
+    NotReady,
+    /// The Lease names another node and has not expired.
+    Lease,
+    /// `--require lease`, and the store does not answer.
+    Store,
+    /// `--require quorum`, and no majority votes for this node.
+    Quorum,
+    /// This node has a better rank, or still hears the holder.
+    Peer(Node),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Conflict {
+    pub mac: Mac,
+    pub vip: VipIndex,
+    /// Set when the MAC is a standby's: proxy ARP, or kube-proxy's IPVS mode without `strictARP`.
+    pub standby: Option<IpAddr>,
+}
+
+/// The election's state at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct View {
+    pub link: LinkState,
+    pub role: Role,
+    pub readiness: Readiness,
+    pub drained: bool,
+    /// The vipd node that holds the VIP, which may be this one, and since when.
+    pub holder: Option<(Node, BootTime)>,
+    pub waiting: Option<Wait>,
+    /// The conflicts that are still being heard.
+    pub conflicts: Vec<Conflict>,
+    pub link_faults: Vec<LinkFault>,
+    /// The store answers reads, and did not fail the last write.
+    pub store_answers: bool,
+    /// The Lease named this node when it was last read.
+    pub holds_lease: bool,
+    pub peers: Vec<PeerView>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerView {
+    pub node: Node,
+    pub report: Report,
+    pub heard: BootTime,
+    /// False once it has been silent for too long to trust `report`.
+    pub live: bool,
+    /// Datagrams pass in both directions. Otherwise only ARP or NDP does.
+    pub udp: bool,
+}

@@ -1,0 +1,105 @@
+//! Everything that the election can ask for. Actions are carried out in order.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::base::{BootTime, Mac};
+use crate::election::{Change, Datagram, HolderState, Message, Node, Stamp, VipIndex};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    /// Put every VIP on its link for [`ADDRESS_LIFETIME`](crate::election::ADDRESS_LIFETIME), in place of any leftover.
+    /// This and the `Announce` after it are the hot path.
+    Take,
+    /// Send both forms of gratuitous ARP, or an unsolicited NA, for each of these VIPs.
+    Announce(VipSet),
+    /// Renew the lifetimes. That would re-create a lapsed address, so read the clock before and after,
+    /// and answer [`Event::RefreshLate`](crate::election::Event::RefreshLate) if it has passed `by`.
+    Refresh { by: BootTime },
+    /// Remove every VIP, leftovers too. They must be gone before the next action.
+    Release,
+    /// Give the VIPs this lifetime, to outlast the daemon.
+    Linger(Duration),
+    /// Destroy local TCP sockets that use a VIP, at leisure.
+    ResetConnections,
+    /// Send a marked frame from the node's own address, to one MAC or to all.
+    Frame { to: Option<Mac>, ask: Ask, message: Message },
+    /// Send a peer datagram.
+    Send { to: IpAddr, datagram: Datagram },
+    /// Send an ICMP echo request that carries the stamp and is recognisable as this group's.
+    Echo { to: IpAddr, stamp: Stamp },
+    /// At most one write is under way at a time.
+    Write(Write),
+    /// Something that an operator would want to know.
+    Tell(Change),
+    /// The outcome of [`Event::Move`](crate::election::Event::Move): the new holder, or why there is none.
+    Moved(Result<Node, MoveError>),
+    /// The election is over. After [`Stop::InPlace`](crate::election::Stop::InPlace), a holder leaves its state.
+    Stopped(Option<HolderState>),
+}
+
+/// The address that a marked frame asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ask {
+    /// A probe, sent on that VIP's link. It is marked only if the VIP shares the lead VIP's link and family.
+    Vip(VipIndex),
+    /// A beacon: it asks for the sender's own address, so no kernel spends a frame on answering.
+    Nothing,
+    Gateway,
+}
+
+/// Some of the group's VIPs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct VipSet(u32);
+
+impl VipSet {
+    pub fn insert(&mut self, vip: VipIndex) {
+        self.0 |= 1 << vip.0;
+    }
+
+    pub fn remove(&mut self, vip: VipIndex) {
+        self.0 &= !(1 << vip.0);
+    }
+
+    pub fn contains(self, vip: VipIndex) -> bool {
+        self.0 & (1 << vip.0) != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = VipIndex> {
+        let end = (u32::BITS - self.0.leading_zeros()) as u8;
+        (0..end).map(VipIndex).filter(move |vip| self.contains(*vip))
+    }
+}
+
+/// A compare-and-swap on the record whose revision is `over`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Write {
+    /// Name this node, and mark the record as written by the vipd at `address`.
+    Hold { over: u64, address: IpAddr, term: u64, duration: Duration },
+    /// Name nobody.
+    Release { over: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MoveError {
+    /// No vipd node is known to hold the VIP.
+    NoHolder,
+    /// The named node holds it already.
+    AlreadyThere,
+    /// The named node is not being heard.
+    NotHeard,
+    /// The named node is drained, stopping, or less ready than the holder.
+    NotFit,
+    /// No node was named, and no standby is fit.
+    NoSuccessor,
+    /// Another move, or a stop, is under way.
+    Busy,
+    /// The successor did not take the VIP in time.
+    TimedOut,
+    /// The group is announced to routers, and its nodes do not hear each other.
+    Routed,
+}

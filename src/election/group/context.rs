@@ -1,0 +1,180 @@
+//! What a node knows in any role.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::budget::{Budget, Urgency};
+use super::peers::{Answerer, Peers};
+use super::quorum::Quorum;
+use super::reception::Reception;
+use super::transmit::Voice;
+use super::unverified::Vetting;
+use crate::base::{BootTime, Mac};
+use crate::election::common::health::Health;
+use crate::election::common::lease::{Lease, Standing};
+use crate::election::common::link::Link;
+use crate::election::common::timer::Timer;
+use crate::election::timing::{Intervals, REPORT_EVERY};
+use crate::election::{Action, Change, Conflict, Require, Settings, Stop, VipIndex};
+
+const CONFLICTS: usize = 8;
+const CONFLICT_LASTS: Duration = Duration::from_secs(10);
+/// The holder probes for the other VIPs in turn, so each is asked for less often in a larger group.
+const CONFLICT_LASTS_PER_VIP: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Context {
+    pub settings: Settings,
+    pub intervals: Intervals,
+    pub timer: Timer,
+    /// The caller's list, borrowed for the length of one event.
+    pub actions: Vec<Action>,
+    pub link: Link,
+    pub reception: Reception,
+    pub vetting: Vetting,
+    pub health: Health,
+    pub peers: Peers,
+    pub lease: Lease,
+    pub quorum: Option<Quorum>,
+    pub budget: Budget,
+    pub voice: Voice,
+    pub drained: bool,
+    /// See [`Report::unreachable`](crate::election::Report::unreachable).
+    pub unreachable: bool,
+    pub stopping: Option<(Stop, BootTime)>,
+    /// The kernel refused the address, so this node leaves the VIP to others until then.
+    pub abstains_until: BootTime,
+    /// When the latest stall ended.
+    pub stalled: Option<BootTime>,
+    conflicts: [Option<(Conflict, BootTime)>; CONFLICTS],
+}
+
+impl Context {
+    pub fn new(settings: Settings, seed: u64, now: BootTime) -> Self {
+        let intervals = Intervals { heartbeat: settings.heartbeat };
+
+        Self {
+            intervals,
+            timer: Timer::new(now, REPORT_EVERY),
+            actions: Vec::new(),
+            link: Link::new(now),
+            reception: Reception::new(now),
+            vetting: Vetting::new(settings.vips.len()),
+            health: Health::new(now, settings.checked),
+            peers: Peers::new(),
+            lease: Lease::new(now, settings.lease, settings.require == Some(Require::Lease)),
+            quorum: (settings.require == Some(Require::Quorum)).then(|| Quorum::new(now, intervals, &settings.peers)),
+            budget: Budget::default(),
+            voice: Voice::new(now, seed),
+            drained: false,
+            unreachable: false,
+            stopping: None,
+            abstains_until: now,
+            stalled: None,
+            conflicts: [None; CONFLICTS],
+            settings,
+        }
+    }
+
+    pub fn now(&self) -> BootTime {
+        self.timer.now
+    }
+
+    pub fn due(&mut self, time: BootTime) -> bool {
+        self.timer.due(time)
+    }
+
+    pub fn act(&mut self, action: Action) {
+        self.actions.push(action);
+    }
+
+    pub fn tell(&mut self, change: Change) {
+        self.act(Action::Tell(change));
+    }
+
+    /// Whether the budget has room for `frames` now. If not, the timer fires when it has.
+    pub fn has_room(&mut self, frames: usize, urgency: Urgency) -> bool {
+        self.timer.due(self.budget.room_at(frames, urgency))
+    }
+
+    /// Charges the budget for the kernel's reply to a probe. Probes that waited out a stall were answered long
+    /// before they are read, if the VIP was on the link then, so only a few of those count.
+    pub fn count_reply(&mut self, has_address: bool) {
+        let now = self.now();
+        let is_old = self.stalled.is_some_and(|ended| now - ended <= self.intervals.tenths(1));
+        let counts = if is_old { self.budget.room_at(1, Urgency::Routine) <= now } else { has_address };
+        if counts {
+            self.budget.spend(now, 1);
+        }
+    }
+
+    pub fn requires_lease(&self) -> bool {
+        self.settings.require == Some(Require::Lease)
+    }
+
+    pub fn was_just_stalled(&self) -> bool {
+        self.stalled.is_some_and(|ended| self.now() - ended <= self.intervals.heartbeat)
+    }
+
+    /// With `--peers`, nobody else takes part.
+    pub fn admits(&self, address: IpAddr) -> bool {
+        let listed = self.settings.peers.is_empty() || self.settings.peers.contains(&address);
+        listed && self.link.me().is_none_or(|me| me.address != address)
+    }
+
+    pub fn is_fit(&self) -> bool {
+        self.health.is_ready() && !self.drained
+    }
+
+    pub fn is_able(&self) -> bool {
+        let now = self.now();
+        self.link.me().is_some()
+            && now >= self.link.forwards_from().max(self.abstains_until)
+            && self.stopping.is_none()
+            && (!self.requires_lease() || self.lease.answers(now))
+            && self.reaches_majority()
+    }
+
+    /// True unless `--require quorum` is set and datagrams pass to and from too few peers.
+    pub fn reaches_majority(&self) -> bool {
+        let reached = || self.peers.iter().filter(|peer| peer.udp_works(self.now())).count();
+        self.quorum.as_ref().is_none_or(|quorum| reached() >= quorum.needed())
+    }
+
+    pub fn lease_standing(&mut self) -> Standing {
+        self.lease.standing(&mut self.timer)
+    }
+
+    pub fn hold_lease(&mut self) {
+        let write = self.lease.hold(&mut self.timer);
+        self.actions.extend(write.map(Action::Write));
+    }
+
+    pub fn identify(&self, mac: Mac) -> Answerer {
+        self.peers.identify(self.now(), mac, self.link.gateway)
+    }
+
+    /// Tells of a conflict once, for as long as it keeps being heard.
+    pub fn conflict(&mut self, mac: Mac, vip: VipIndex, standby: Option<IpAddr>) {
+        let (now, conflict) = (self.now(), Conflict { mac, vip, standby });
+        let lasts = self.conflict_lasts();
+        for slot in &mut self.conflicts {
+            slot.take_if(|(_, heard)| now - *heard > lasts);
+        }
+        if let Some(known) = self.conflicts.iter_mut().flatten().find(|(it, _)| (it.mac, it.vip) == (mac, vip)) {
+            *known = (conflict, now);
+        } else if let Some(free) = self.conflicts.iter_mut().find(|slot| slot.is_none()) {
+            *free = Some((conflict, now));
+            self.tell(Change::Conflict(conflict));
+        }
+    }
+
+    fn conflict_lasts(&self) -> Duration {
+        CONFLICT_LASTS + CONFLICT_LASTS_PER_VIP * (self.settings.vips.len() as u32 - 1)
+    }
+
+    pub fn current_conflicts(&self, now: BootTime) -> Vec<Conflict> {
+        let current = self.conflicts.iter().flatten().filter(|(_, heard)| now - *heard <= self.conflict_lasts());
+        current.map(|(conflict, _)| *conflict).collect()
+    }
+}

@@ -1,0 +1,95 @@
+//! When the holder announces: at once, then with back-off, then often enough that no switch forgets its MAC.
+
+use std::time::Duration;
+
+use super::reclaim::Reclaim;
+use crate::base::BootTime;
+use crate::election::group::budget::Urgency;
+use crate::election::group::context::Context;
+use crate::election::{Action, VipIndex, VipSet};
+
+const FIRST_GAP: Duration = Duration::from_millis(500);
+const LONGEST_GAP: Duration = Duration::from_secs(60);
+/// Others can ask for an announcement, but no more often than this.
+const CLOSEST: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Announcements {
+    /// The VIPs of this round that the budget has had no room for yet.
+    pending: VipSet,
+    /// The VIPs that a deaf node has just announced. These come before all else, as its clients get nothing.
+    contested: VipSet,
+    urgent: bool,
+    last_round: Option<BootTime>,
+    next_round: BootTime,
+    gap: Duration,
+    pub reclaim: Reclaim,
+}
+
+impl Announcements {
+    pub fn urgent(now: BootTime) -> Self {
+        Self { urgent: true, ..Self::routine(now) }
+    }
+
+    /// For a VIP that has not moved.
+    pub fn routine(now: BootTime) -> Self {
+        let (pending, contested, reclaim) = Default::default();
+        Self { pending, contested, urgent: false, last_round: None, next_round: now, gap: FIRST_GAP, reclaim }
+    }
+
+    /// Clients may have learnt another MAC.
+    pub fn restart(&mut self, now: BootTime) {
+        self.next_round = self.last_round.map_or(now, |last| last + CLOSEST);
+        (self.urgent, self.gap) = (true, FIRST_GAP);
+    }
+
+    /// Rule 11: clients have just learnt a deaf node's MAC for this VIP.
+    pub fn counter(&mut self, now: BootTime, vip: VipIndex) {
+        self.contested.insert(vip);
+        if self.gap != FIRST_GAP {
+            (self.next_round, self.gap) = (now + FIRST_GAP, FIRST_GAP * 2);
+        }
+    }
+
+    /// Routine probes would keep a long round from ever finding room in the budget.
+    pub fn is_waiting_for_budget(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub fn advance(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        let all = || (0..cx.settings.vips.len() as u8).map(VipIndex);
+        // Only ARP counts against the budget, and each IPv4 VIP takes both forms.
+        let ipv4 = all().filter(|vip| cx.settings.vips[usize::from(vip.0)].is_ipv4()).count();
+        // A holder that hears not even its gateway would only draw clients away from one that does.
+        let holds_back = self.gap != FIRST_GAP && cx.is_deaf() && cx.link.knows_gateway();
+        if self.pending.is_empty() && !holds_back && cx.timer.every(&mut self.next_round, self.gap) {
+            all().for_each(|vip| self.pending.insert(vip));
+            self.urgent &= self.gap == FIRST_GAP;
+            (self.last_round, self.gap) = (Some(now), LONGEST_GAP.min(self.gap * 2));
+        }
+        if !holds_back && self.reclaim.is_due(&mut cx.timer) {
+            all().skip(ipv4).for_each(|vip| self.pending.insert(vip));
+        }
+        let urgency = if self.urgent { Urgency::Urgent } else { Urgency::Routine };
+        let mut batch = VipSet::default();
+        let contested = self.contested;
+        for vip in contested.iter().chain(self.pending.iter().filter(|vip| !contested.contains(*vip))) {
+            if usize::from(vip.0) < ipv4 {
+                let urgency = if contested.contains(vip) { Urgency::Vital } else { urgency };
+                // A long list must leave room for the presence probe.
+                if !cx.has_room(if vip == VipIndex::LEAD { 2 } else { 4 }, urgency) {
+                    continue;
+                }
+                cx.budget.spend(now, 2);
+            }
+            batch.insert(vip);
+            self.pending.remove(vip);
+            self.contested.remove(vip);
+        }
+        if !batch.is_empty() {
+            cx.act(Action::Announce(batch));
+            cx.due(self.next_round);
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! The node with the VIP: it keeps the address alive, shows that it is there, and lets go when it should.
+
+mod announcements;
+mod handover;
+mod reclaim;
+mod rivals;
+
+use std::time::Duration;
+
+use self::announcements::Announcements;
+pub use self::handover::is_fit;
+use self::handover::{Handover, Offer};
+use self::rivals::Challenger;
+use super::context::Context;
+use super::peers::Answerer;
+use super::quorum;
+use super::receive::Heard;
+use super::standby::Promotion;
+use super::transmit::Via;
+use crate::base::{BootTime, Mac};
+use crate::election::timing::{BEACON_HEARD_FOR, LAPSES_AFTER, REFRESH_EVERY};
+use crate::election::{Action, Ask, Ballot, Change, Gain, HolderState, Loss, Note, Owner, Role, Tag, VipIndex};
+
+/// The frames that a new holder sends at once: both forms of announcement, and a presence probe.
+pub const FIRST_FRAMES: usize = 3;
+/// How long a stopping holder goes on offering the VIP to standbys that do not take it.
+const STOP_PATIENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Holder {
+    refreshed: BootTime,
+    announcements: Announcements,
+    handover: Handover,
+    /// The offer that was acknowledged, between the decision to let go and the "go".
+    acknowledged: Option<Offer>,
+    /// With `--require quorum`: the support ran out during a stall, and new votes are being asked for until then.
+    asking_until: Option<BootTime>,
+    /// The Lease's owner and term as this holder found or left them. Any other is a later one.
+    lease_found: Option<(Owner, u64)>,
+    rival_heard: Option<BootTime>,
+    /// When another node last said that it holds the VIP, or that it had until now.
+    contested: Option<BootTime>,
+    challenger: Option<Challenger>,
+    /// When another host's announcement was last countered.
+    contradicted: Option<BootTime>,
+    /// Which of the VIPs after the first was last probed for other hosts, and when.
+    last_probe: (VipIndex, BootTime),
+}
+
+impl Holder {
+    fn new(cx: &mut Context, announcements: Announcements, supported_until: Option<BootTime>) -> Self {
+        let now = cx.now();
+        cx.voice.set_role(now, Role::Holder);
+        cx.lease.releasing = false;
+        cx.vetting.clear_all();
+        if let Some(quorum) = &mut cx.quorum {
+            quorum.start_holding(now, supported_until.unwrap_or(now));
+        }
+        Self {
+            refreshed: now,
+            announcements,
+            handover: Handover::default(),
+            acknowledged: None,
+            asking_until: None,
+            lease_found: cx.lease.tenure(),
+            rival_heard: None,
+            contested: None,
+            challenger: None,
+            contradicted: None,
+            last_probe: (VipIndex::LEAD, now),
+        }
+    }
+
+    /// The hot path: the address and its announcement come before anything else.
+    pub fn take(cx: &mut Context, Promotion { gain, supported_until }: Promotion) -> Self {
+        let now = cx.now();
+        let announcements =
+            if gain == Gain::Adopted { Announcements::routine(now) } else { Announcements::urgent(now) };
+        let mut holder = Self::new(cx, announcements, supported_until);
+        cx.act(Action::Take);
+        holder.announcements.advance(cx);
+        holder.speak(cx);
+        cx.tell(Change::Gained(gain));
+        holder
+    }
+
+    pub fn inherit(cx: &mut Context, holder_state: HolderState) -> Self {
+        // Support that lasts longer than a majority can give came from a Lease, under other settings.
+        let by_majority =
+            holder_state.supported_until.filter(|until| *until <= cx.now() + quorum::support(cx.intervals));
+        let holder = Self::new(cx, Announcements::routine(cx.now() + REFRESH_EVERY), by_majority);
+        cx.voice.tenure_changed = holder_state.since;
+        cx.lease.supported_until = holder_state.supported_until;
+        // Nothing spoke for this node between the two instances.
+        cx.stalled = Some(cx.now());
+        cx.reception.heard(cx.now() + BEACON_HEARD_FOR);
+        cx.hasten_report_by_udp();
+        cx.tell(Change::Gained(Gain::Inherited));
+        Self { refreshed: holder_state.refreshed, ..holder }
+    }
+
+    pub fn bequeath(&self, cx: &Context) -> HolderState {
+        let supported_until = cx.quorum.as_ref().map(|quorum| quorum.supported_until).or(cx.lease.supported_until);
+        HolderState { since: cx.voice.tenure_changed, refreshed: self.refreshed, supported_until }
+    }
+
+    /// Takes the address off the link, and only then tells a successor to go.
+    pub fn let_go(&self, cx: &mut Context, loss: Loss) {
+        let now = cx.now();
+        cx.act(Action::Release);
+        cx.voice.set_role(now, Role::Standby);
+        if let Some(Offer { to, via, ticket, .. }) = self.acknowledged {
+            let support = cx.quorum.as_ref().map(|quorum| Ballot::Support(quorum.supported_until - now));
+            match via {
+                Via::Udp => cx.send(to.address, Some(Note::Go(ticket)), support),
+                Via::Link => cx.frame(Some(to.mac), Ask::Nothing, Some(Note::Go(ticket))),
+            }
+        }
+        if let Some(quorum) = &mut cx.quorum {
+            quorum.stop_holding(now);
+        }
+        // A vipd successor overwrites the Lease, and releasing it would let a kube-vip in first.
+        let succeeded = self.acknowledged.is_some() || cx.peers.candidates(now).next().is_some();
+        if cx.requires_lease()
+            || (!succeeded && matches!(loss, Loss::Stopping | Loss::NoCarrier | Loss::AddressRefused))
+        {
+            cx.lease.start_releasing(now);
+        }
+        if loss == Loss::LeaseTaken {
+            cx.lease.forget_predecessors();
+        }
+        cx.tell(Change::Lost(loss));
+        if loss != Loss::NoAddress {
+            cx.act(Action::ResetConnections);
+        }
+    }
+
+    /// Rule 1 and P3. This comes before every event, since nothing that arrives late can undo a lapse.
+    pub fn check_mandate(&mut self, cx: &mut Context) -> Option<Loss> {
+        let now = cx.now();
+        if cx.due(self.refreshed + LAPSES_AFTER) {
+            return Some(Loss::Lapsed);
+        }
+        if cx.requires_lease() && cx.lease.supported_until.is_none_or(|until| cx.due(until)) {
+            return Some(if cx.lease.names_another() { Loss::LeaseTaken } else { Loss::LeaseNotRenewed });
+        }
+        let quorum = cx.quorum.as_mut()?;
+        if let Some(supported_until) = quorum.elected().filter(|_| self.asking_until.is_some()) {
+            quorum.start_holding(now, supported_until);
+            self.asking_until = None;
+        }
+        if !cx.timer.due(self.asking_until.unwrap_or(quorum.supported_until)) {
+            return None;
+        }
+        let Some(woke) = cx.stalled.filter(|_| cx.was_just_stalled()) else { return Some(Loss::NoQuorum) };
+        self.asking_until = Some(woke + quorum::support(cx.intervals));
+        cx.hasten_report_by_udp();
+        None
+    }
+
+    pub fn stalled(&mut self) {
+        self.handover.withdraw();
+    }
+
+    pub fn announce_again(&mut self, cx: &mut Context) {
+        self.announcements.restart(cx.now());
+    }
+
+    pub fn solicited(&mut self, cx: &mut Context, by: Mac) {
+        if cx.peers.iter().any(|peer| peer.node.mac == by) {
+            self.announcements.reclaim.solicited_by_peer(cx.now());
+        } else if cx.identify(by) != Answerer::Gateway {
+            self.announcements.reclaim.solicited_by_stranger(cx.now());
+        }
+    }
+
+    pub fn request_move(&mut self, cx: &mut Context, to: Option<Tag>) {
+        self.handover.request(cx.now(), to);
+    }
+
+    /// Somebody else removed the address. After a stall, another node may have taken it since.
+    pub fn address_gone(&mut self, cx: &mut Context) -> Option<Loss> {
+        if cx.was_just_stalled() || self.asking_until.is_some() {
+            return Some(Loss::Lapsed);
+        }
+        self.refreshed = cx.now();
+        cx.act(Action::Take);
+        self.announcements.restart(cx.now());
+        self.announcements.advance(cx);
+        cx.tell(Change::Restored);
+        None
+    }
+
+    pub fn hear(&mut self, cx: &mut Context, heard: &Heard) -> Option<Loss> {
+        if heard.report.role == Role::Holder || heard.note == Some(Note::AnnounceAgain) {
+            self.contested = Some(cx.now());
+        }
+        match heard.note {
+            Some(Note::AnnounceAgain) => self.announce_again(cx),
+            Some(Note::Move(to)) => self.request_move(cx, to),
+            Some(Note::Unanswered) => self.handover.hear_unanswered(cx),
+            Some(Note::Answered) => self.handover.hear_answered(cx),
+            _ => {}
+        }
+        if heard.report.role == Role::Holder {
+            return self.hear_rival(cx, heard);
+        }
+        self.acknowledged = self.handover.accepted(cx, heard);
+        self.acknowledged.map(|Offer { to, cause, .. }| Loss::HandedOver { to, cause })
+    }
+
+    /// Does whatever is due.
+    pub fn advance(&mut self, cx: &mut Context) -> Option<Loss> {
+        let now = cx.now();
+        if let Some(loss) = self.check_mandate(cx).or_else(|| self.keep_lease(cx)) {
+            return Some(loss);
+        }
+        let confirmed = self.asking_until.is_none();
+        if confirmed && cx.due(self.refreshed + REFRESH_EVERY) {
+            cx.act(Action::Refresh { by: self.refreshed + LAPSES_AFTER });
+            self.refreshed = now;
+        }
+        self.speak(cx);
+        self.watch_rivals(cx);
+        if !confirmed {
+            return None;
+        }
+        self.announcements.advance(cx);
+        let has_successor = self.handover.advance(cx);
+        if !self.announcements.is_waiting_for_budget() {
+            cx.check_reception();
+            self.probe_other_vips(cx);
+        }
+        let (_, asked) = cx.stopping?;
+        (!has_successor || cx.due(asked + STOP_PATIENCE)).then_some(Loss::Stopping)
+    }
+
+    /// Sends the heartbeat and the presence probe when they are due.
+    fn speak(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        let prompt = cx.intervals.reply_window();
+        let successor = cx.peers.candidates(now).max_by_key(|peer| {
+            let stopped_answering = peer.udp_works(now) && now - peer.heard.max(cx.voice.tenure_changed) > prompt;
+            (!stopped_answering, !peer.report.unreachable, peer.rank())
+        });
+        cx.voice.successor = successor.map(|peer| peer.node.address.into());
+        if cx.udp_report_is_due() {
+            let ballot = cx.quorum.as_mut().filter(|_| self.asking_until.is_some()).map(|quorum| {
+                quorum.ask(now);
+                Ballot::Ask
+            });
+            cx.send_to_all(ballot);
+            // A peer's kernel counts for the sitting holder, so a stalled peer drops nothing.
+            let stamp = cx.voice.stamp(now);
+            let missing = cx.quorum.iter().flat_map(|quorum| quorum.missing(now));
+            cx.actions.extend(missing.map(|to| Action::Echo { to, stamp }));
+        }
+        cx.report_on_link();
+    }
+}

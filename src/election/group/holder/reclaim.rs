@@ -1,0 +1,43 @@
+//! Undoing an ordinary solicitation for an IPv6 VIP. OVN binds the VIP to whichever member sent one, and only an
+//! advertisement that it handles later binds it back. The kernel's answer is too quick for that.
+
+use std::time::Duration;
+
+use crate::base::BootTime;
+use crate::election::common::timer::Timer;
+
+/// When the holder advertises, counted from the solicitation. The asker's hypervisor may be slow to record its claim,
+/// and OVN since 25.09 refuses the next claim for up to 10 s.
+const AFTER_MILLIS: [u64; 6] = [5, 50, 500, 2000, 7000, 11_000];
+/// A stranger may be a member that runs no vipd yet, but is mostly one of any number of clients.
+const STRANGERS_APART: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Reclaim {
+    /// When the series under way began, and how many of its advertisements have been sent.
+    series: Option<(BootTime, usize)>,
+    /// When the series that will replace it begins.
+    next: Option<BootTime>,
+}
+
+impl Reclaim {
+    pub fn solicited_by_peer(&mut self, now: BootTime) {
+        self.next = Some(self.next.map_or(now, |next| next.min(now)));
+    }
+
+    pub fn solicited_by_stranger(&mut self, now: BootTime) {
+        self.next.get_or_insert(self.series.map_or(now, |(began, _)| now.max(began + STRANGERS_APART)));
+    }
+
+    /// Whether to advertise now. Those that a stall has missed count as one.
+    pub fn is_due(&mut self, timer: &mut Timer) -> bool {
+        let mut due = |began: BootTime, millis: u64| timer.due(began + Duration::from_millis(millis));
+        if let Some(began) = self.next.take_if(|began| due(*began, AFTER_MILLIS[0])) {
+            self.series = Some((began, 0));
+        }
+        let Some((began, sent)) = self.series else { return false };
+        let ripe = AFTER_MILLIS[sent..].iter().take_while(|millis| due(began, **millis)).count();
+        self.series = (sent + ripe < AFTER_MILLIS.len()).then_some((began, sent + ripe));
+        ripe > 0
+    }
+}

@@ -1,0 +1,159 @@
+//! Rule 7: two holders.
+
+use std::cmp::{Ordering, Reverse};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::Holder;
+use crate::base::BootTime;
+use crate::election::common::lease::Standing;
+use crate::election::group::budget::Urgency;
+use crate::election::group::context::Context;
+use crate::election::group::peers::{Answerer, Peer};
+use crate::election::group::receive::Heard;
+use crate::election::group::search::Target;
+use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
+use crate::election::{Ask, Change, Loss, Owner, Report, VipIndex};
+
+const RIVALRY_LASTS: Duration = Duration::from_millis(1500);
+
+const CHALLENGES: u8 = 3;
+
+/// A host that announced the VIP without a marker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Challenger {
+    target: Target,
+    probes: u8,
+    next_probe: BootTime,
+}
+
+/// Whether the first holder stays. Swapping the two always gives the opposite answer.
+fn prevails(mine: (&Report, IpAddr), theirs: (&Report, IpAddr)) -> bool {
+    let lease = match (mine.0.lease_term, theirs.0.lease_term) {
+        (Some(mine), Some(theirs)) => theirs.wrapping_sub(mine).cmp(&mine.wrapping_sub(theirs)),
+        (mine, theirs) => mine.is_some().cmp(&theirs.is_some()),
+    };
+    let rest = |(it, address): (&Report, IpAddr)| (!it.drained, it.readiness, it.serving_for, Reverse(address));
+    mine.0.has_quorum.cmp(&theirs.0.has_quorum).then(lease).then(rest(mine).cmp(&rest(theirs))) == Ordering::Greater
+}
+
+impl Holder {
+    pub(super) fn hear_rival(&mut self, cx: &mut Context, heard: &Heard) -> Option<Loss> {
+        let (now, me) = (cx.now(), cx.link.me()?);
+        // Rule 11: clients cannot reach a deaf node. If this one only seemed deaf, it says so once it has heard us.
+        if cx.peers.get(heard.from.address).is_some_and(Peer::is_deaf_holder) {
+            return None;
+        }
+        if !heard.report.deaf && !prevails((&cx.report(), me.address), (&heard.report, heard.from.address)) {
+            return Some(Loss::Rival(heard.from));
+        }
+        cx.voice.serving_frozen_at.get_or_insert(now);
+        if self.rival_heard.replace(now).is_none() {
+            cx.send(heard.from.address, None, None);
+            cx.hasten_report_on_link();
+            if !heard.report.deaf {
+                self.announcements.restart(now);
+            }
+        }
+        None
+    }
+
+    pub fn hear_announcement(&mut self, cx: &mut Context, from: Target) {
+        let now = cx.now();
+        // The MAC does not show who it is, as a node has another on each link.
+        if cx.peers.live(now).any(|peer| peer.report.deaf) {
+            return self.announcements.counter(now, from.vip);
+        }
+        if cx.identify(from.mac) == Answerer::Stranger && self.challenger.is_none() {
+            // A vipd rival's marker follows its announcement, so give that time to come.
+            self.challenger = Some(Challenger { target: from, probes: 0, next_probe: now + LISTEN });
+        }
+        if self.contradicted.is_none_or(|last| now - last >= REPORT_EVERY) && !yields_to_strangers(cx) {
+            self.contradicted = Some(now);
+            self.announcements.restart(now);
+        }
+    }
+
+    pub fn hear_answer(&mut self, cx: &mut Context, from: Target) -> Option<Loss> {
+        if cx.identify(from.mac) != Answerer::Stranger {
+            return None;
+        }
+        let challenged = self.challenger.take_if(|it| it.target.mac == from.mac && it.probes > 0).is_some();
+        if challenged && yields_to_strangers(cx) {
+            return Some(Loss::Stranger(from.mac));
+        }
+        cx.conflict(from.mac, from.vip, None);
+        None
+    }
+
+    pub(super) fn watch_rivals(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        if self.rival_heard.take_if(|heard| cx.due(*heard + RIVALRY_LASTS)).is_some() {
+            cx.voice.serving_frozen_at = None;
+            self.announcements.restart(now);
+        }
+        if self.contested.take_if(|heard| cx.due(*heard + RIVALRY_LASTS)).is_some() {
+            cx.tell(Change::RivalYielded);
+        }
+        let Some(challenger) = &mut self.challenger else { return };
+        if !cx.due(challenger.next_probe) {
+            return;
+        }
+        if challenger.probes == CHALLENGES || cx.identify(challenger.target.mac) != Answerer::Stranger {
+            self.challenger = None;
+            self.announcements.restart(now);
+        } else if cx.has_room(1, Urgency::Routine) {
+            cx.frame(Some(challenger.target.mac), Ask::Vip(challenger.target.vip), None);
+            (challenger.probes, challenger.next_probe) = (challenger.probes + 1, now + cx.intervals.heartbeat);
+            cx.due(challenger.next_probe);
+        }
+    }
+
+    /// The presence probe finds other hosts that answer for the lead VIP. This asks for the rest, one at a time.
+    pub(super) fn probe_other_vips(&mut self, cx: &mut Context) {
+        let (others, (last, sent)) = (cx.settings.vips.len() as u8 - 1, self.last_probe);
+        if others > 0 && cx.due(sent + REPORT_EVERY) && cx.has_room(1, Urgency::Routine) {
+            self.last_probe = (VipIndex(last.0 % others + 1), cx.now());
+            cx.frame(None, Ask::Vip(self.last_probe.0), None);
+        }
+    }
+
+    /// Rule 6: writes the Lease if this holder may, and lets go if a later term names another node.
+    pub(super) fn keep_lease(&mut self, cx: &mut Context) -> Option<Loss> {
+        let (now, standing) = (cx.now(), cx.lease_standing());
+        if self.lease_found.is_none() || !cx.lease.names_another() {
+            self.lease_found = cx.lease.tenure();
+        }
+        // A node that hears nobody, or that nobody hears, may be the one that is cut off.
+        let connected = cx.peers.iter().any(|peer| peer.heard >= cx.voice.tenure_changed && !peer.report.deaf);
+        let may_write = match standing {
+            Standing::Unknown | Standing::Unreadable => return None,
+            Standing::Free | Standing::Mine => true,
+            Standing::Peer(owner) if cx.lease.may_succeed(owner) => {
+                if !connected && !cx.lease.missed_renewal(&mut cx.timer) {
+                    return None;
+                }
+                true
+            }
+            // A deaf node may reach the store over another link, but clients cannot reach it.
+            Standing::Peer(owner) if cx.peers.get(owner).is_some_and(|it| it.is_live(now) && it.is_deaf_holder()) => {
+                return None;
+            }
+            Standing::Peer(owner) => cx.denies_holding(owner),
+            Standing::Foreign => false,
+        };
+        if may_write {
+            cx.hold_lease();
+            return None;
+        }
+        let is_later = cx.lease.tenure() != self.lease_found && cx.lease.owner_is_active;
+        let may_explain = matches!(cx.lease.tenure(), Some((Owner::Vipd(owner), _))
+            if cx.peers.get(owner).is_some_and(|peer| peer.is_live(now)));
+        (is_later && (!may_explain || cx.due(cx.lease.owner_since + OWNER_MAY_EXPLAIN))).then_some(Loss::LeaseTaken)
+    }
+}
+
+/// Only a Lease that is this node's, or about to be, is a reason to stand up to a host that claims the VIP.
+fn yields_to_strangers(cx: &mut Context) -> bool {
+    !(matches!(cx.lease_standing(), Standing::Mine | Standing::Free) && cx.lease.answers(cx.now()))
+}

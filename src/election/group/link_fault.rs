@@ -1,0 +1,55 @@
+//! Faults that let a node's traffic pass one way only (rules 11 and 12), as the log and `status` report them.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::context::Context;
+use crate::base::BootTime;
+
+/// A holder that was alone is deaf until the first word from a new standby reaches it.
+const DEAFNESS_REPORTED_AFTER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkFault {
+    /// The node with the fault, which may be this one.
+    pub node: IpAddr,
+    pub kind: LinkFaultKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkFaultKind {
+    Deaf,
+    Unreachable,
+}
+
+impl Context {
+    pub fn link_faults(&self, now: BootTime) -> Vec<LinkFault> {
+        let mut faults = Vec::new();
+        let mut add = |node, deaf: bool, unreachable: bool| {
+            faults.extend(deaf.then_some(LinkFault { node, kind: LinkFaultKind::Deaf }));
+            faults.extend(unreachable.then_some(LinkFault { node, kind: LinkFaultKind::Unreachable }));
+        };
+        if let Some(me) = self.link.me() {
+            add(me.address, self.is_deaf() && self.reception.has_lost_gateway(), self.unreachable);
+        }
+        for peer in self.peers.live(now) {
+            let deaf = peer.deaf_since.is_some_and(|since| peer.heard - since >= DEAFNESS_REPORTED_AFTER);
+            add(peer.node.address, deaf, peer.report.unreachable);
+        }
+        faults
+    }
+}
+
+/// The rest of a sentence that begins with the node's name.
+impl fmt::Display for LinkFaultKind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Deaf => "hears no other node and no gateway on the link, so clients may be unable to reach it",
+            Self::Unreachable => {
+                "could not be reached at the VIP when it held it, so other nodes come first: the network drops what it \
+                 sends from that address, as a cloud port without an allowed address pair does"
+            }
+        })
+    }
+}

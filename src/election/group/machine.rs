@@ -1,0 +1,394 @@
+//! Routes each event to the role that the node is in, and changes roles.
+
+use std::mem;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::budget::Urgency;
+use super::context::Context;
+use super::holder::Holder;
+use super::move_request::Errand;
+use super::peers::Answerer;
+use super::receive::Heard;
+use super::search::Target;
+use super::standby::{Promotion, Standby};
+use crate::base::BootTime;
+use crate::election::common::timer::Timer;
+use crate::election::timing::{GATEWAY_HEARD_FOR, LINGER, REPORT_EVERY};
+use crate::election::{
+    Action, Ask, Change, Event, HolderState, LinkState, Loss, MoveError, Node, Note, PeerView, Settings, Start, Stop,
+    View,
+};
+
+/// How long a node leaves the VIP to others after its kernel refused the address.
+const ABSTENTION: Duration = Duration::from_secs(5);
+/// Whatever arrives during a stall this short is still in the sockets. On a busy node with a short heartbeat every
+/// turn is that late, and a standby that started afresh each time would never take over.
+const HICCUP: Duration = Duration::from_millis(50);
+/// A stop waits this long at most, for a successor and then for the store.
+const STOP_AT_MOST: Duration = Duration::from_millis(2500);
+
+/// One node's part in the election for one group.
+///
+/// Call [`handle`](Self::handle) with [`Event::Link`] first, and then with whatever happens. Carry out the actions
+/// in order after each call. When [`deadline`](Self::deadline) has come, deliver all waiting input, and then
+/// [`Event::Timeout`]. The same events at the same times always give the same actions.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Election {
+    cx: Context,
+    state: State,
+    errand: Option<Errand>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[expect(clippy::large_enum_variant, reason = "a box would put the allocator on the hot path")]
+enum State {
+    /// Nothing is known of the link yet.
+    Starting(Start),
+    Standby(Standby),
+    Holder(Holder),
+    Stopped,
+}
+
+impl State {
+    fn has_address(&self) -> bool {
+        match self {
+            Self::Standby(standby) => standby.adopting,
+            Self::Holder(_) => true,
+            Self::Starting(_) | Self::Stopped => false,
+        }
+    }
+}
+
+impl Election {
+    /// `seed` is random, and tells this run's messages from those of any other.
+    pub fn new(settings: Settings, start: Start, seed: u64, now: BootTime) -> Self {
+        Self { cx: Context::new(settings, seed, now), state: State::Starting(start), errand: None }
+    }
+
+    /// When [`Event::Timeout`] is next due. Never later than the moment when a holder must let go (P3).
+    pub fn deadline(&self) -> BootTime {
+        self.cx.timer.next
+    }
+
+    /// Takes one event and appends what must be done, in order.
+    pub fn handle(&mut self, now: BootTime, event: Event, actions: &mut Vec<Action>) {
+        mem::swap(&mut self.cx.actions, actions);
+        let late = now - self.deadline();
+        self.cx.timer = Timer::new(now, REPORT_EVERY);
+        if late > self.cx.intervals.stall() {
+            self.stalled(late);
+        }
+        self.as_holder(Holder::check_mandate);
+        self.dispatch(event);
+        if event != Event::Timeout {
+            // Silence is judged only on a timeout, when everything that has arrived has been heard.
+            self.cx.timer.again();
+        }
+        mem::swap(&mut self.cx.actions, actions);
+    }
+
+    fn dispatch(&mut self, event: Event) {
+        let (now, cx) = (self.cx.now(), &mut self.cx);
+        match event {
+            Event::Timeout => self.advance(),
+            Event::Link(link) => self.link_changed(link),
+            Event::HostHeard => cx.link.heard_host(now),
+            Event::GatewayAnswered(mac) => {
+                cx.link.heard_host(now);
+                cx.link.gateway = Some(mac);
+                cx.reception.heard(now + GATEWAY_HEARD_FOR);
+            }
+            Event::Marked { from, message, asks } => {
+                if asks.is_some() {
+                    cx.count_reply(self.state.has_address());
+                }
+                let heard = cx.hear_frame(from, message);
+                self.hear(heard);
+            }
+            Event::Datagram { from, datagram } => {
+                let heard = cx.hear_datagram(from, &datagram);
+                self.hear(heard);
+            }
+            Event::Answer { mac, vip } => self.hear_answer(Target { mac, vip }),
+            Event::Announcement { mac, vip } => match &mut self.state {
+                State::Standby(standby) => standby.hear_announcement(cx, Target { mac, vip }),
+                State::Holder(holder) => holder.hear_announcement(cx, Target { mac, vip }),
+                State::Starting(_) | State::Stopped => {}
+            },
+            Event::Solicited { mac } => {
+                if let State::Holder(holder) = &mut self.state {
+                    holder.solicited(cx, mac);
+                }
+            }
+            Event::HolderHasSameVips => cx.vetting.clear_all(),
+            Event::EchoRequest { from } => {
+                cx.quorum.iter_mut().for_each(|quorum| quorum.pledge(now, from));
+                self.withdraw_claim();
+            }
+            Event::EchoReply { from, stamp } => cx.hear_echo_reply(from, stamp),
+            Event::Check(outcome) => self.changing_rank(|cx| cx.health.observe(now, outcome)),
+            Event::Drain(drained) => self.changing_rank(|cx| cx.drained = drained),
+            Event::Store(event) => cx.lease.handle(now, event),
+            Event::AddressGone => match &mut self.state {
+                State::Standby(standby) => standby.address_gone(cx),
+                _ => self.as_holder(Holder::address_gone),
+            },
+            Event::Rewired => {
+                cx.unreachable = false;
+                if let State::Holder(holder) = &mut self.state {
+                    holder.announce_again(cx);
+                }
+            }
+            Event::RefreshLate => self.demote(Loss::Lapsed),
+            Event::AddressRefused => {
+                cx.abstains_until = now + ABSTENTION;
+                self.demote(Loss::AddressRefused);
+            }
+            Event::Move { to } => self.start_errand(to),
+            Event::Stop(stop) => self.stop(stop),
+        }
+    }
+
+    fn as_holder(&mut self, step: impl FnOnce(&mut Holder, &mut Context) -> Option<Loss>) {
+        if let State::Holder(holder) = &mut self.state
+            && let Some(loss) = step(holder, &mut self.cx)
+        {
+            self.demote(loss);
+        }
+    }
+
+    fn as_standby(&mut self, step: impl FnOnce(&mut Standby, &mut Context) -> Option<Promotion>) {
+        if let State::Standby(standby) = &mut self.state
+            && let Some(promotion) = step(standby, &mut self.cx)
+        {
+            self.state = State::Holder(Holder::take(&mut self.cx, promotion));
+            self.cx.timer.again();
+        }
+    }
+
+    fn demote(&mut self, loss: Loss) {
+        let (State::Holder(holder), cx) = (&self.state, &mut self.cx) else { return };
+        if loss == Loss::Stopping && matches!(cx.stopping, Some((Stop::LeaveAlone, _))) && cx.settings.require.is_none()
+        {
+            cx.act(Action::Linger(LINGER));
+            cx.tell(Change::Lingering(LINGER));
+            return self.finish(None);
+        }
+        holder.let_go(cx, loss);
+        cx.timer.again();
+        self.state = State::Standby(Standby::after(cx, loss));
+    }
+
+    fn stalled(&mut self, late: Duration) {
+        let now = self.cx.now();
+        self.cx.stalled = Some(now);
+        match &mut self.state {
+            State::Holder(holder) => {
+                self.cx.reception.stalled(late);
+                holder.stalled();
+            }
+            State::Standby(standby) if late > HICCUP => {
+                self.cx.quorum.iter_mut().for_each(|quorum| quorum.stalled(now));
+                standby.stalled(&mut self.cx);
+            }
+            State::Standby(_) | State::Starting(_) | State::Stopped => {}
+        }
+    }
+
+    fn withdraw_claim(&mut self) {
+        if let State::Standby(standby) = &mut self.state {
+            standby.withdraw_claim(&mut self.cx);
+        }
+    }
+
+    /// Two claimants must agree on which is better, so a claim does not survive a change of rank.
+    fn changing_rank(&mut self, change: impl FnOnce(&mut Context)) {
+        let before = self.cx.rank();
+        change(&mut self.cx);
+        if self.cx.rank() != before {
+            self.withdraw_claim();
+        }
+    }
+
+    fn link_changed(&mut self, link: LinkState) {
+        let (now, before) = (self.cx.now(), self.cx.link.me());
+        self.changing_rank(|cx| cx.link.change(now, link));
+        let cx = &mut self.cx;
+        if let Some(me) = cx.link.me() {
+            cx.quorum.iter_mut().for_each(|quorum| quorum.set_me(me.address));
+            if let Some(old) = cx.lease.me.replace(me.address).filter(|old| *old != me.address) {
+                cx.lease.heard_holder(old);
+            }
+        }
+        if let State::Starting(start) = self.state {
+            self.state = begin(cx, start);
+        }
+        match (link, &mut self.state) {
+            (_, State::Standby(standby)) => standby.link_changed(cx),
+            (LinkState::NoCarrier, _) => self.demote(Loss::NoCarrier),
+            (LinkState::NoAddress, _) => self.demote(Loss::NoAddress),
+            (LinkState::Up { me, .. }, State::Holder(holder)) if before.is_some_and(|old| old.mac != me.mac) => {
+                holder.announce_again(cx);
+            }
+            (LinkState::Up { .. }, _) => {}
+        }
+        if before.is_none() {
+            self.cx.hasten_report_on_link();
+        }
+    }
+
+    fn hear(&mut self, heard: Option<Heard>) {
+        let Some(heard) = heard else { return };
+        self.as_holder(|holder, cx| holder.hear(cx, &heard));
+        // A holder that has just yielded hears the same message again, as the winner's standby.
+        self.as_standby(|standby, cx| standby.hear(cx, &heard));
+    }
+
+    fn hear_answer(&mut self, from: Target) {
+        let cx = &mut self.cx;
+        cx.link.heard_host(cx.now());
+        cx.peers.answered(from.mac);
+        match cx.identify(from.mac) {
+            Answerer::Mirage(standby) => cx.conflict(from.mac, from.vip, Some(standby)),
+            Answerer::Stranger => cx.link.doubt_gateway(),
+            Answerer::Vipd | Answerer::Gateway => {}
+        }
+        match &mut self.state {
+            State::Standby(standby) => standby.hear_answer(cx, from),
+            _ => self.as_holder(|holder, cx| holder.hear_answer(cx, from)),
+        }
+    }
+
+    /// Does whatever is due.
+    fn advance(&mut self) {
+        self.run_errand();
+        self.as_holder(Holder::advance);
+        self.as_standby(Standby::advance);
+        let (now, cx) = (self.cx.now(), &mut self.cx);
+        cx.peers.forget_the_silent(now);
+        if matches!(self.state, State::Starting(_) | State::Stopped) {
+            return;
+        }
+        if cx.link.should_ask_gateway(&mut cx.timer) && cx.has_room(1, Urgency::Routine) {
+            cx.frame(None, Ask::Gateway, None);
+            cx.link.asked_gateway(now);
+            cx.timer.again();
+        }
+        if !matches!(self.state, State::Standby(_)) {
+            return;
+        }
+        if cx.link.me().is_some() {
+            if cx.udp_report_is_due() {
+                cx.send_to_all(None);
+            }
+            cx.report_on_link();
+        }
+        let release = cx.lease.release(&mut cx.timer);
+        cx.actions.extend(release.map(Action::Write));
+        if cx.stopping.is_some_and(|(_, asked)| !cx.lease.releasing || cx.due(asked + STOP_AT_MOST)) {
+            self.finish(None);
+        }
+    }
+
+    fn holder(&self) -> Option<(Node, BootTime)> {
+        match &self.state {
+            State::Holder(_) => self.cx.link.me().map(|me| (me, self.cx.voice.tenure_changed)),
+            State::Standby(standby) => standby.followed.map(|followed| (followed.node, followed.since)),
+            State::Starting(_) | State::Stopped => None,
+        }
+    }
+
+    fn start_errand(&mut self, to: Option<IpAddr>) {
+        let busy = self.errand.is_some() || self.cx.stopping.is_some();
+        let holder = self.holder().map(|(node, _)| node);
+        match if busy { Err(MoveError::Busy) } else { Errand::new(&self.cx, holder, to) } {
+            Ok(errand) => self.errand = Some(errand),
+            Err(error) => self.cx.act(Action::Moved(Err(error))),
+        }
+    }
+
+    fn run_errand(&mut self) {
+        let holder = self.holder().map(|(node, _)| node);
+        let (Some(errand), cx) = (&mut self.errand, &mut self.cx) else { return };
+        if let Some(outcome) = errand.outcome(cx, holder) {
+            self.errand = None;
+            cx.act(Action::Moved(outcome));
+        } else if holder == Some(errand.from) && errand.request_is_due(cx) {
+            let to = errand.to.map(Into::into);
+            match &mut self.state {
+                State::Holder(holder) => holder.request_move(cx, to),
+                _ => _ = cx.say(errand.from, cx.way_to(errand.from.address), Some(Note::Move(to))),
+            }
+        }
+    }
+
+    fn stop(&mut self, stop: Stop) {
+        let now = self.cx.now();
+        if self.cx.stopping.is_some() {
+            return;
+        }
+        self.cx.stopping = Some((stop, now));
+        self.withdraw_claim();
+        match &self.state {
+            State::Holder(holder) if stop == Stop::InPlace => self.finish(Some(holder.bequeath(&self.cx))),
+            State::Starting(Start::Inherited(holder_state)) => self.finish(Some(*holder_state)),
+            State::Starting(_) => self.finish(None),
+            State::Standby(_) if stop == Stop::InPlace => self.finish(None),
+            State::Standby(_) | State::Holder(_) | State::Stopped => {}
+        }
+    }
+
+    fn finish(&mut self, holder_state: Option<HolderState>) {
+        if self.errand.take().is_some() {
+            self.cx.act(Action::Moved(Err(MoveError::Busy)));
+        }
+        self.cx.act(Action::Stopped(holder_state));
+        self.state = State::Stopped;
+    }
+
+    pub fn view(&self, now: BootTime) -> View {
+        let cx = &self.cx;
+        let peers = cx.peers.iter().map(|peer| PeerView {
+            node: peer.node,
+            report: peer.report,
+            heard: peer.heard,
+            live: peer.is_live(now),
+            udp: peer.udp_works(now),
+        });
+        View {
+            link: cx.link.state,
+            role: cx.voice.role,
+            readiness: cx.health.readiness,
+            drained: cx.drained,
+            holder: self.holder(),
+            waiting: if let State::Standby(standby) = &self.state { standby.waiting } else { None },
+            conflicts: cx.current_conflicts(now),
+            link_faults: cx.link_faults(now),
+            store_answers: cx.lease.answers(now),
+            holds_lease: cx.lease.is_mine(),
+            peers: peers.collect(),
+        }
+    }
+}
+
+/// Rule 10. With `--require`, a VIP found on the link has no support behind it, so it is never adopted.
+fn begin(cx: &mut Context, start: Start) -> State {
+    // The instance before this one has used some of the frame budget, and may have used all of it.
+    let spent = match start {
+        Start::Clean => 0,
+        Start::Leftover => 4,
+        Start::Inherited(_) => Urgency::Urgent as usize,
+    };
+    cx.budget.spend(cx.now(), spent);
+    match start {
+        Start::Clean => State::Standby(Standby::new(cx.now())),
+        Start::Inherited(holder_state) => State::Holder(Holder::inherit(cx, holder_state)),
+        Start::Leftover if cx.settings.require.is_none() => State::Standby(Standby::adopting(cx)),
+        Start::Leftover => {
+            cx.act(Action::Release);
+            cx.tell(Change::LeftoverCleared);
+            State::Standby(Standby::new(cx.now()))
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The other nodes that this process has heard. Nothing here outlives it, so machines may come and go.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::base::{BootTime, Mac};
+use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, LINGER, PEER_FORGOTTEN_AFTER, PEER_LIVES_FOR, UDP_WORKS_FOR};
+use crate::election::{MAX_PEERS, Node, Rank, Report, Role, Stamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer {
+    pub node: Node,
+    pub report: Report,
+    pub heard: BootTime,
+    /// The stamp of its last datagram, and when that came.
+    pub stamp: Option<(Stamp, BootTime)>,
+    /// When this node sent the latest datagram that the peer is known to have received.
+    pub confirmed: Option<BootTime>,
+    /// It let an offer go unanswered, so others are tried first until then.
+    pub passed_over_until: BootTime,
+    /// Since when every report from it has been that of a deaf holder.
+    pub deaf_since: Option<BootTime>,
+    mirage: Mirage,
+}
+
+/// A standby's kernel may answer for a VIP that it does not hold, through proxy ARP or kube-proxy's IPVS mode.
+/// One answer proves nothing, as it may be older or newer than the report. A report between two answers does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Mirage {
+    No,
+    Answered,
+    AnsweredThenDenied,
+    Yes,
+}
+
+/// Rule 4: an answer is not always a holder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answerer {
+    /// A vipd node's kernel.
+    Vipd,
+    /// The kernel of the standby at this address, which does not hold the VIP.
+    Mirage(IpAddr),
+    Gateway,
+    Stranger,
+}
+
+impl Peer {
+    pub fn is_live(&self, now: BootTime) -> bool {
+        now - self.heard < PEER_LIVES_FOR
+    }
+
+    pub fn udp_works(&self, now: BootTime) -> bool {
+        self.confirmed.is_some_and(|sent| now - sent < UDP_WORKS_FOR)
+    }
+
+    /// It has said more than once that it holds the VIP and hears nobody, so this node does not count on it.
+    pub fn is_deaf_holder(&self) -> bool {
+        self.deaf_since.is_some_and(|since| since < self.heard)
+    }
+
+    /// It holds the VIP, as far as this node knows, and is not deaf.
+    pub fn is_hearing_holder(&self) -> bool {
+        self.report.role == Role::Holder && !self.is_deaf_holder()
+    }
+
+    /// It could take the VIP.
+    pub fn is_candidate(&self, now: BootTime) -> bool {
+        self.is_live(now) && self.report.able && self.report.role != Role::Holder
+    }
+
+    /// How long its address can outlast its last word. A holder that was stopping may have left it on purpose.
+    fn address_may_last(&self) -> Duration {
+        let was_stopping = self.report.role == Role::Holder && !self.report.able;
+        KERNEL_OUTLIVES_DAEMON + if was_stopping { LINGER } else { Duration::ZERO }
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.report.rank(self.node.address)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Peers(Vec<Peer>);
+
+impl Peers {
+    pub fn new() -> Self {
+        Self(Vec::with_capacity(MAX_PEERS))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Peer> {
+        self.0.iter()
+    }
+
+    pub fn live(&self, now: BootTime) -> impl Iterator<Item = &Peer> {
+        self.iter().filter(move |peer| peer.is_live(now))
+    }
+
+    pub fn candidates(&self, now: BootTime) -> impl Iterator<Item = &Peer> {
+        self.iter().filter(move |peer| peer.is_candidate(now))
+    }
+
+    pub fn get(&self, address: IpAddr) -> Option<&Peer> {
+        self.iter().find(|peer| peer.node.address == address)
+    }
+
+    pub fn get_mut(&mut self, address: IpAddr) -> Option<&mut Peer> {
+        self.0.iter_mut().find(|peer| peer.node.address == address)
+    }
+
+    /// Records a report. Returns `None` if a newer one overtook it, as frames and datagrams take different paths.
+    pub fn hear(&mut self, now: BootTime, node: Node, report: Report) -> Option<&mut Peer> {
+        let index = self.0.iter().position(|peer| peer.node.address == node.address).unwrap_or_else(|| {
+            self.make_room(now);
+            let (stamp, confirmed, deaf_since, mirage) = (None, None, None, Mirage::No);
+            self.0.push(Peer {
+                node,
+                report,
+                heard: now,
+                stamp,
+                confirmed,
+                passed_over_until: now,
+                deaf_since,
+                mirage,
+            });
+            self.0.len() - 1
+        });
+        let peer = &mut self.0[index];
+        let same_run = peer.is_live(now) && peer.report.instance == report.instance;
+        if same_run && report.epoch.wrapping_sub(peer.report.epoch).cast_signed() < 0 {
+            return None;
+        }
+        let still_standby = same_run && peer.report.epoch == report.epoch && report.role == Role::Standby;
+        peer.mirage = match peer.mirage {
+            Mirage::Yes if same_run && report.role != Role::Holder => Mirage::Yes,
+            Mirage::Answered | Mirage::AnsweredThenDenied if still_standby => Mirage::AnsweredThenDenied,
+            _ => Mirage::No,
+        };
+        let known_deaf = peer.deaf_since.filter(|_| same_run && peer.report.epoch == report.epoch);
+        peer.deaf_since = (report.role == Role::Holder && report.deaf).then(|| known_deaf.unwrap_or(now));
+        (peer.node, peer.report, peer.heard) = (node, report, now);
+        Some(peer)
+    }
+
+    fn make_room(&mut self, now: BootTime) {
+        self.forget_the_silent(now);
+        if self.0.len() == MAX_PEERS
+            && let Some(stalest) = (0..MAX_PEERS).min_by_key(|&index| self.0[index].heard)
+        {
+            self.0.swap_remove(stalest);
+        }
+    }
+
+    pub fn forget_the_silent(&mut self, now: BootTime) {
+        self.0.retain(|peer| now - peer.heard < PEER_FORGOTTEN_AFTER);
+    }
+
+    /// Notes that `mac` answered for a VIP.
+    pub fn answered(&mut self, mac: Mac) {
+        for peer in self.0.iter_mut().filter(|peer| peer.node.mac == mac) {
+            peer.mirage = match peer.mirage {
+                Mirage::No | Mirage::Answered => Mirage::Answered,
+                Mirage::AnsweredThenDenied | Mirage::Yes => Mirage::Yes,
+            };
+        }
+    }
+
+    /// Only a holder announces.
+    pub fn announced(&mut self, mac: Mac) {
+        self.0.iter_mut().filter(|peer| peer.node.mac == mac).for_each(|peer| peer.mirage = Mirage::No);
+    }
+
+    pub fn identify(&self, now: BootTime, mac: Mac, gateway: Option<Mac>) -> Answerer {
+        match self.iter().filter(|peer| peer.node.mac == mac).max_by_key(|peer| peer.heard) {
+            Some(peer) if peer.is_live(now) && peer.mirage == Mirage::Yes => Answerer::Mirage(peer.node.address),
+            Some(peer) if now - peer.heard < peer.address_may_last() => Answerer::Vipd,
+            None if gateway == Some(mac) => Answerer::Gateway,
+            _ => Answerer::Stranger,
+        }
+    }
+}

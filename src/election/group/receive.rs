@@ -1,0 +1,89 @@
+//! The bookkeeping that every message gets, whatever this node's role.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::context::Context;
+use super::transmit::Via;
+use crate::election::timing::{BEACON_HEARD_FOR, UDP_WORKS_FOR};
+use crate::election::{Ballot, Datagram, Message, Node, Note, Report, Role, Stamp};
+
+/// A peer's message that is neither out of date nor from a node outside `--peers`.
+#[derive(Clone, Copy, Debug)]
+pub struct Heard {
+    pub from: Node,
+    pub via: Via,
+    pub report: Report,
+    pub note: Option<Note>,
+    pub ballot: Option<Ballot>,
+    /// Only a datagram gives the sender's heartbeat.
+    pub heartbeat: Option<Duration>,
+    /// This is the first that this node hears of the sender in this role.
+    pub is_new_role: bool,
+}
+
+impl Context {
+    pub fn hear_frame(&mut self, from: Node, message: Message) -> Option<Heard> {
+        let was_live = self.peers.get(from.address).is_some_and(|peer| peer.is_live(self.now()));
+        let heard = self.hear(from, Via::Link, message)?;
+        if !was_live {
+            self.send(from.address, None, None);
+        }
+        Some(heard)
+    }
+
+    pub fn hear_datagram(&mut self, from: Node, datagram: &Datagram) -> Option<Heard> {
+        let now = self.now();
+        if let Some(quorum) = &mut self.quorum {
+            quorum.learn_heartbeat(from.address, datagram.heartbeat);
+        }
+        let heard = self.hear(from, Via::Udp, datagram.message)?;
+        let sent = datagram.echo.and_then(|echo| self.voice.sent(now, echo));
+        let peer = self.peers.get_mut(from.address)?;
+        let worked = peer.udp_works(now);
+        let was_heard = peer.stamp.replace((datagram.stamp, now)).is_some_and(|(_, at)| now - at < UDP_WORKS_FOR);
+        peer.confirmed = sent.map(|sent| peer.confirmed.map_or(sent, |known| known.max(sent)));
+        // Each step of getting to know each other is answered at once, so that it takes two round trips.
+        if !was_heard || peer.udp_works(now) != worked {
+            self.send(from.address, None, None);
+        }
+        if let (Some(quorum), Some(sent)) = (&mut self.quorum, sent) {
+            quorum.answered(now, from.address, sent, true);
+            if datagram.ballot == Some(Ballot::Vote) {
+                quorum.count_vote(now, from.address, sent);
+            }
+        }
+        Some(Heard { ballot: datagram.ballot, heartbeat: Some(datagram.heartbeat), ..heard })
+    }
+
+    fn hear(&mut self, from: Node, via: Via, Message { report, note }: Message) -> Option<Heard> {
+        let now = self.now();
+        let answers_heartbeats = self.way_to(from.address) == Via::Udp;
+        self.reception.heard(now + if answers_heartbeats { self.intervals.reply_window() } else { BEACON_HEARD_FOR });
+        if self.link.me().is_none() || !self.admits(from.address) {
+            return None;
+        }
+        self.link.heard_host(now);
+        let known = self.peers.get(from.address).map(|peer| (peer.report.instance, peer.report.epoch));
+        self.peers.hear(now, from, report)?;
+        if let Some(quorum) = self.quorum.as_mut().filter(|_| report.role == Role::Holder) {
+            quorum.pledge(now, from.address);
+        }
+        let is_new_role = known != Some((report.instance, report.epoch));
+        Some(Heard { from, via, report, note, ballot: None, heartbeat: None, is_new_role })
+    }
+
+    pub fn hear_echo_reply(&mut self, from: IpAddr, stamp: Stamp) {
+        let now = self.now();
+        if let (Some(quorum), Some(sent)) = (&mut self.quorum, self.voice.sent(now, stamp)) {
+            quorum.answered(now, from, sent, false);
+        }
+    }
+
+    /// Whether the Lease's owner has said that it is not the holder, since the Lease was seen to name it.
+    pub fn denies_holding(&self, owner: IpAddr) -> bool {
+        self.peers.get(owner).is_some_and(|peer| {
+            peer.is_live(self.now()) && peer.report.role != Role::Holder && peer.heard > self.lease.owner_since
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! Rule 11: whether this node still receives anything from the link.
+//!
+//! A node cannot tell a port that delivers nothing from a link on which it is alone. So it keeps the VIP, and reports
+//! that it is deaf. Any node that hears the report knows more than the sender does, and acts on it.
+
+use std::time::Duration;
+
+use super::budget::Urgency;
+use super::context::Context;
+use crate::base::BootTime;
+use crate::election::timing::GATEWAY_HEARD_FOR;
+use crate::election::{Ask, Role};
+
+/// The gateway is asked this many times in quick succession, and then once in [`GATEWAY_HEARD_FOR`].
+const QUICK_LOOKUPS: u8 = 3;
+const LOOKUPS_APART: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Reception {
+    /// The node is deaf from then on, unless it hears another host first.
+    deaf_from: BootTime,
+    unanswered_lookups: u8,
+    last_lookup: BootTime,
+}
+
+impl Reception {
+    pub fn new(now: BootTime) -> Self {
+        Self { deaf_from: now, unanswered_lookups: 0, last_lookup: now }
+    }
+
+    /// Another host was heard, and the next should be by `next`.
+    pub fn heard(&mut self, next: BootTime) {
+        (self.deaf_from, self.unanswered_lookups) = (next, 0);
+    }
+
+    /// The holder fell silent, and the cause may be at this end.
+    pub fn doubt(&mut self, now: BootTime) {
+        self.deaf_from = now;
+    }
+
+    /// A stalled holder sent no heartbeats, so it got no replies.
+    pub fn stalled(&mut self, time: Duration) {
+        self.deaf_from = self.deaf_from + time;
+    }
+
+    /// Not even the gateway answers, though it did before.
+    pub fn has_lost_gateway(&self) -> bool {
+        self.unanswered_lookups > QUICK_LOOKUPS
+    }
+}
+
+impl Context {
+    /// With `--require`, the Lease or the majority decides whether a holder stays.
+    pub fn is_deaf(&self) -> bool {
+        self.voice.role != Role::Standby && self.settings.require.is_none() && self.now() >= self.reception.deaf_from
+    }
+
+    /// A holder that hears no standby asks the gateway, so that it need not report deafness that it does not have.
+    pub fn check_reception(&mut self) {
+        if self.settings.require.is_some() {
+            return;
+        }
+        let Reception { deaf_from, unanswered_lookups, last_lookup } = self.reception;
+        self.due(deaf_from);
+        let next = match unanswered_lookups {
+            0 => deaf_from - LOOKUPS_APART * (QUICK_LOOKUPS - 1).into(),
+            1..QUICK_LOOKUPS => last_lookup + LOOKUPS_APART,
+            _ => last_lookup + GATEWAY_HEARD_FOR,
+        };
+        if self.link.knows_gateway() && self.due(next) && self.has_room(1, Urgency::Routine) {
+            self.frame(None, Ask::Gateway, None);
+            self.reception.unanswered_lookups = unanswered_lookups.saturating_add(1);
+            self.reception.last_lookup = self.now();
+            self.timer.again();
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Rules 3 and 4: finding out by probes whether anything answers for the VIP.
+//!
+//! A broadcast only finds a MAC, since a switch may answer it from a cache. A unicast probe to that MAC shows life.
+
+use std::time::Duration;
+
+use super::budget::{Urgency, WINDOW};
+use super::context::Context;
+use crate::base::{BootTime, Mac};
+use crate::election::timing::{KERNEL_PROBE_EVERY, REPORT_EVERY};
+use crate::election::{Ask, VipIndex};
+
+pub const PROBES: u8 = 3;
+const ANSWERS_A_SECOND: usize = 4;
+/// How long a MAC that failed its unicast probes is not believed when a broadcast finds it again.
+const DISBELIEVED_FOR: Duration = Duration::from_secs(2);
+const DISBELIEVED: usize = 8;
+
+/// What the probes have shown so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Finding {
+    Nothing,
+    Alive(Target),
+    Silence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub mac: Mac,
+    pub vip: VipIndex,
+}
+
+/// How much a node holds back, so that all the standbys together stay within the holder's budget for answers.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn {
+    /// Before its first probe.
+    pub delay: Duration,
+    /// After a probe that was answered.
+    pub period: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Search {
+    pub finding: Finding,
+    /// Where probes go. Without one, they are broadcast.
+    target: Option<Target>,
+    /// The first in rank starts probing then, and the others in their turn.
+    not_before: BootTime,
+    /// Probes since the last sign of life.
+    unanswered: u8,
+    probed: Option<BootTime>,
+    /// The latest answers, newest first. Each spends a frame of the answerer's budget.
+    answers: [Option<BootTime>; ANSWERS_A_SECOND],
+    /// A holder that has just begun or announced has little budget left, so it is spared a second answer until then.
+    spared_until: BootTime,
+    disbelieved: [Option<(Mac, BootTime)>; DISBELIEVED],
+}
+
+impl Search {
+    pub fn new(not_before: BootTime) -> Self {
+        let (finding, disbelieved) = (Finding::Nothing, [None; DISBELIEVED]);
+        Self {
+            finding,
+            target: None,
+            not_before,
+            unanswered: 0,
+            probed: None,
+            answers: [None; ANSWERS_A_SECOND],
+            spared_until: not_before - WINDOW,
+            disbelieved,
+        }
+    }
+
+    /// Starts afresh at `not_before`, if nothing new is heard by then.
+    pub fn expect(&mut self, target: Option<Target>, not_before: BootTime) {
+        (self.finding, self.target, self.not_before) = (Finding::Nothing, target, not_before);
+        (self.unanswered, self.probed) = (0, None);
+    }
+
+    /// Like [`expect`](Self::expect), but a stream of announcements cannot put the probes off for ever.
+    pub fn announced(&mut self, from: Target, not_before: BootTime) {
+        if self.target.is_none_or(|target| target.mac != from.mac) {
+            self.expect(Some(from), not_before);
+        }
+    }
+
+    /// `mac` has just announced or said that it holds the VIP, whatever it failed to answer before.
+    pub fn began_to_hold(&mut self, now: BootTime, mac: Mac) {
+        self.spared_until = now + WINDOW;
+        for slot in &mut self.disbelieved {
+            slot.take_if(|(disbelieved, _)| *disbelieved == mac);
+        }
+    }
+
+    /// Leaves some budget to a node that is found to be both answering and claiming, as it does while it adopts.
+    pub fn spare(&mut self, now: BootTime, mac: Mac) {
+        if self.target.is_some_and(|target| target.mac == mac) {
+            self.spared_until = now + WINDOW;
+        }
+    }
+
+    pub fn spares_holder(&self, now: BootTime) -> bool {
+        now < self.spared_until
+    }
+
+    /// Time spent stalled is not silence.
+    pub fn forget_silence(&mut self, now: BootTime) {
+        if self.unanswered > 0 || self.finding == Finding::Silence {
+            self.expect(self.target, now);
+        }
+    }
+
+    /// The holder itself said that the address is gone.
+    pub fn assume_silence(&mut self, now: BootTime) {
+        self.expect(None, now);
+        (self.finding, self.probed) = (Finding::Silence, Some(now));
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        self.unanswered > 0 && self.finding != Finding::Silence
+    }
+
+    /// Whether at least one probe has had its time and not been answered.
+    pub fn has_missed(&self, cx: &Context) -> bool {
+        let waited = self.probed.is_some_and(|probed| cx.now() - probed >= cx.intervals.probe_wait());
+        self.finding == Finding::Silence || self.unanswered > 1 || (self.unanswered == 1 && waited)
+    }
+
+    /// Takes an answer, and returns whether it may be a sign of life.
+    pub fn answer(&mut self, now: BootTime, from: Target) -> bool {
+        match self.target {
+            Some(target) if target.mac != from.mac => return false,
+            Some(target) if self.probed.is_some() => (self.finding, self.unanswered) = (Finding::Alive(target), 0),
+            Some(_) => {}
+            None if self.disbelieved.iter().flatten().any(|&(mac, until)| mac == from.mac && now < until) => {
+                return false;
+            }
+            None => self.expect(Some(from), now),
+        }
+        self.answers.rotate_right(1);
+        self.answers[0] = Some(now);
+        true
+    }
+
+    /// When the answerer can afford another answer.
+    fn rested_at(&self, now: BootTime, period: Duration) -> BootTime {
+        let [Some(newest), .., oldest] = self.answers else { return now };
+        if now - newest >= period.max(WINDOW) {
+            return now;
+        }
+        // A heartbeat that was only late must not blind the successor to a real failure just after it.
+        let daemon_came_back =
+            self.finding == Finding::Nothing && self.not_before > newest && period <= KERNEL_PROBE_EVERY;
+        let paced = if daemon_came_back { now } else { newest + period };
+        paced.max(self.spared_until).max(oldest.map_or(now, |oldest| oldest + WINDOW))
+    }
+
+    /// Sends the next probe if it is due.
+    pub fn advance(&mut self, cx: &mut Context, Turn { delay, period }: Turn) {
+        let vips = cx.settings.vips.len() as u8;
+        // A broadcast search asks once for each of the other VIPs too.
+        let needed = if self.target.is_some() { PROBES } else { PROBES + vips - 1 };
+
+        let next = match self.probed {
+            Some(probed) if self.finding == Finding::Silence => probed + period.max(REPORT_EVERY),
+            Some(probed) if self.unanswered > 0 => probed + cx.intervals.probe_wait(),
+            _ => (self.not_before + delay).max(self.rested_at(cx.now(), period)),
+        };
+        if !cx.due(next) {
+            return;
+        }
+        if self.finding != Finding::Silence && self.unanswered >= needed {
+            if let Some(Target { mac, .. }) = self.target.take() {
+                self.disbelieved.rotate_right(1);
+                self.disbelieved[0] = Some((mac, cx.now() + DISBELIEVED_FOR));
+            }
+            self.finding = Finding::Silence;
+        } else if cx.has_room(1, if self.finding == Finding::Silence { Urgency::Routine } else { Urgency::Urgent }) {
+            let vip = match self.target {
+                Some(target) => target.vip,
+                None if self.finding == Finding::Silence => VipIndex(self.unanswered % vips),
+                None => VipIndex((vips - 1).saturating_sub(self.unanswered)),
+            };
+            if self.target.is_none() {
+                cx.vetting.clear(vip);
+            }
+            cx.frame(self.target.map(|target| target.mac), Ask::Vip(vip), None);
+            (self.unanswered, self.probed) = (self.unanswered.wrapping_add(1), Some(cx.now()));
+            cx.due(cx.now() + cx.intervals.probe_wait());
+        }
+    }
+
+    /// Broadcasts the probe that carries a claim.
+    pub fn probe_for_claim(&mut self, cx: &mut Context) {
+        cx.frame(None, Ask::Vip(VipIndex::LEAD), None);
+        self.probed = Some(cx.now());
+    }
+}

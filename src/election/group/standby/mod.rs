@@ -1,0 +1,301 @@
+//! A node without the VIP: it follows the holder, and searches the link when the holder falls silent.
+
+mod answer_check;
+mod claim;
+mod receive;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use self::answer_check::AnswerCheck;
+use super::context::Context;
+use super::peers::Answerer;
+use super::search::{Finding, Search, Target, Turn};
+use crate::base::{BootTime, Mac};
+use crate::election::common::lease::Standing;
+use crate::election::timing::{KERNEL_PROBE_EVERY, PRESENCE_OVERDUE, RANK_DELAY, REPORT_EVERY, STRANGER_WAIT};
+use crate::election::{Action, Change, Gain, Loss, Node, Role, Tag, Ticket, VipIndex, VipSet, Wait};
+
+/// The decision to become the holder.
+#[derive(Clone, Copy, Debug)]
+pub struct Promotion {
+    pub gain: Gain,
+    /// With `--require quorum`, when the support that it starts with ends.
+    pub supported_until: Option<BootTime>,
+}
+
+/// The holder, as a standby knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Followed {
+    pub node: Node,
+    pub since: BootTime,
+    /// Its heartbeats come by UDP, and the next is not overdue until then.
+    udp_until: BootTime,
+    check: AnswerCheck,
+}
+
+/// How much of a hurry this node is in to fill the vacancy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Haste {
+    /// It waits for its turn in rank.
+    InTurn,
+
+    /// A worse node tried to take the VIP.
+    Preferred,
+    /// The VIP was meant for it, or was its own a moment ago. It defers to no rank.
+    Invited,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Standby {
+    search: Search,
+    pub followed: Option<Followed>,
+    /// What a host other than the holder announced last. A new holder announces before it says that it is one.
+    announced: Option<(Mac, VipSet)>,
+    /// The last holder, if it fell silent or handed over to this node.
+    cause: Gain,
+    successor: Option<Tag>,
+    haste: Haste,
+    /// Another node asked for votes, so this one checks on the holder's kernel out of turn.
+    curious: bool,
+    /// The last sign of life from whatever had the VIP.
+    last_life: BootTime,
+    /// When the last probe for a doubtful VIP has had its time.
+    vetted_at: BootTime,
+    /// When the claim under way ends.
+    claim: Option<BootTime>,
+    claims_failed: u8,
+    /// A claimant that has yet to be told whether this node hears the holder.
+    owes_answer: Option<IpAddr>,
+    holds_off_until: BootTime,
+    deferring_since: Option<BootTime>,
+    /// The offer that this node acknowledged, and when.
+    accepted: Option<(Node, Ticket, BootTime)>,
+    /// A VIP was on the link at start, and is neither adopted nor cleared yet.
+    pub adopting: bool,
+    /// Since when this node has had the Lease while a stranger answers.
+    outwaiting: Option<(Mac, BootTime)>,
+    /// This node had the VIP without the next holder knowing, so clients may have the wrong MAC.
+    owes_warning: bool,
+    /// When the VIP went only because the node's own address did.
+    lost_address: Option<BootTime>,
+    pub waiting: Option<Wait>,
+}
+
+impl Standby {
+    pub fn new(now: BootTime) -> Self {
+        Self {
+            search: Search::new(now),
+            followed: None,
+            announced: None,
+            cause: Gain::Vacant,
+            successor: None,
+            haste: Haste::InTurn,
+            curious: false,
+            last_life: now,
+            vetted_at: now,
+            claim: None,
+            claims_failed: 0,
+            owes_answer: None,
+            holds_off_until: now,
+            deferring_since: None,
+            accepted: None,
+            adopting: false,
+            outwaiting: None,
+            owes_warning: false,
+            lost_address: None,
+            waiting: None,
+        }
+    }
+
+    /// Rule 10: a VIP is on the link already.
+    pub fn adopting(cx: &mut Context) -> Self {
+        cx.voice.set_role(cx.now(), Role::Claimant);
+        Self { adopting: true, haste: Haste::Invited, ..Self::new(cx.now()) }
+    }
+
+    /// This node has just let go of the VIP.
+    pub fn after(cx: &mut Context, loss: Loss) -> Self {
+        let now = cx.now();
+        let mut standby = Self::new(now);
+        standby.owes_warning = !matches!(loss, Loss::HandedOver { .. });
+        match loss {
+            // Rule 8: if the successor does not announce, claim again.
+            Loss::HandedOver { .. } if !cx.requires_lease() => {
+                standby.search.assume_silence(now);
+                (standby.haste, standby.holds_off_until) = (Haste::Preferred, now + cx.intervals.heartbeat);
+            }
+            Loss::NoAddress => standby.lost_address = Some(now),
+            Loss::Stranger(mac) => standby.search.expect(Some(Target { mac, vip: VipIndex::LEAD }), now),
+            _ => standby.search.expect(None, now + PRESENCE_OVERDUE),
+        }
+        standby
+    }
+
+    pub fn link_changed(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        if cx.link.me().is_none() {
+            self.clear_leftover(cx);
+            let (owes_warning, lost_address, waiting) = (self.owes_warning, self.lost_address, self.waiting);
+            *self = Self { owes_warning, lost_address, waiting, ..Self::new(now) };
+            cx.voice.set_role(now, Role::Standby);
+            cx.voice.hears_holder_until = now;
+        } else if self.lost_address.take().is_some_and(|lost| now - lost < cx.intervals.tenths(20)) {
+            // A network manager flushed the link and put the node's address back before anybody else could act.
+            self.search.assume_silence(now);
+            self.haste = Haste::Invited;
+        }
+    }
+
+    pub fn stalled(&mut self, cx: &mut Context) {
+        self.search.forget_silence(cx.now());
+        self.withdraw_claim(cx);
+    }
+
+    pub fn address_gone(&mut self, cx: &mut Context) {
+        if std::mem::take(&mut self.adopting) {
+            cx.act(Action::Release);
+            cx.voice.set_role(cx.now(), Role::Standby);
+        }
+    }
+
+    fn clear_leftover(&mut self, cx: &mut Context) {
+        if self.adopting {
+            self.address_gone(cx);
+            cx.tell(Change::LeftoverCleared);
+            (self.haste, self.owes_warning) = (Haste::InTurn, true);
+        }
+    }
+
+    /// Something has the VIP, so whatever was under way to fill the vacancy is off.
+    fn saw_life(&mut self, cx: &mut Context) {
+        self.withdraw_claim(cx);
+        self.curious = false;
+        (self.last_life, self.claims_failed, self.deferring_since) = (cx.now(), 0, None);
+        if !self.adopting {
+            self.haste = Haste::InTurn;
+        }
+    }
+
+    fn wait(&mut self, cx: &mut Context, wait: Wait) {
+        if self.waiting.replace(wait) != Some(wait) {
+            cx.tell(Change::Waiting(wait));
+        }
+    }
+
+    /// Only the first in rank probes fast.
+    fn turn(&self, cx: &Context, me: Node) -> Turn {
+        let mine = (cx.is_able(), !cx.unreachable, cx.rank());
+        let others = || cx.peers.live(cx.now()).filter(|peer| peer.report.role != Role::Holder);
+        let standbys = others().count() as u32 + 1;
+        let theirs = others().map(|peer| (peer.report.able, !peer.report.unreachable, Some(peer.rank())));
+        let ahead = theirs.filter(|theirs| *theirs > mine).count() as u32;
+        let place = match self.successor {
+            _ if self.haste == Haste::Invited || self.outwaiting.is_some() => 0,
+            Some(successor) if successor == Tag::from(me.address) => 0,
+            Some(_) if self.haste != Haste::Preferred => ahead.max(1),
+            _ => ahead,
+        };
+        match place {
+            // A stranger may answer for years, to nodes that know nothing of each other.
+            0 if self.outwaiting.is_none() && matches!(self.waiting, Some(Wait::Stranger(_))) => {
+                Turn { delay: Duration::ZERO, period: REPORT_EVERY }
+            }
+            0 => Turn { delay: Duration::ZERO, period: KERNEL_PROBE_EVERY },
+            // Voters all ask at once, and a holder that has just announced can afford only a few answers.
+            _ if self.curious && (place <= 2 || !self.search.spares_holder(cx.now())) => {
+                Turn { delay: Duration::ZERO, period: KERNEL_PROBE_EVERY * standbys }
+            }
+            _ => Turn { delay: RANK_DELAY * place, period: RANK_DELAY * standbys.max(2) },
+        }
+    }
+
+    /// Does whatever is due.
+    pub fn advance(&mut self, cx: &mut Context) -> Option<Promotion> {
+        let Some(me) = cx.link.me() else {
+            self.wait(cx, Wait::Link);
+            return None;
+        };
+        self.bear_witness(cx);
+        if !self.adopting && !cx.due(cx.link.forwards_from()) {
+            // On a working link the gateway answers before there is anything to tell.
+            if cx.due(self.last_life + RANK_DELAY) {
+                self.wait(cx, Wait::FreshLink);
+            }
+            return None;
+        }
+        self.waiting.take_if(|wait| matches!(wait, Wait::Link | Wait::FreshLink));
+        let informed = self.followed.is_some() || self.haste == Haste::Invited;
+        if cx.stopping.is_some() || !(informed || cx.due(cx.link.listened_by())) {
+            return None;
+        }
+        self.check_holder(cx, me);
+        let turn = self.turn(cx, me);
+        let before = self.search.finding;
+        // While another node claims, one probe is enough to vote on. More would cost the new holder its budget.
+        let yields = self.search.is_under_way() && !cx.due(self.holds_off_until);
+        if self.claim.is_none() && !yields {
+            self.search.advance(cx, turn);
+        }
+        match self.search.finding {
+            Finding::Nothing => None,
+            Finding::Alive(target) => {
+                self.watch(cx, target, turn);
+                None
+            }
+            Finding::Silence => {
+                if before != Finding::Silence {
+                    self.found_silence(cx);
+                }
+                self.fill_vacancy(cx)
+            }
+        }
+    }
+
+    fn check_holder(&mut self, cx: &mut Context, me: Node) {
+        let Some(Followed { node, check, .. }) = &mut self.followed else { return };
+        let is_deaf = cx.peers.get(node.address).is_some_and(|peer| peer.report.deaf);
+        if self.successor == Some(me.address.into()) && cx.now() < cx.voice.hears_holder_until && !is_deaf {
+            check.advance(cx, *node);
+        } else {
+            check.pause();
+        }
+    }
+
+    /// Something answers unicast probes, and no vipd daemon speaks for it.
+    fn watch(&mut self, cx: &mut Context, target: Target, turn: Turn) {
+        if cx.identify(target.mac) != Answerer::Stranger {
+            // One late heartbeat is not worth telling.
+            if self.followed.is_some() && cx.due(cx.voice.hears_holder_until + PRESENCE_OVERDUE) {
+                self.wait(cx, Wait::HolderKernel(target.mac));
+            }
+            return;
+        }
+        (self.followed, self.successor) = (None, None);
+        self.wait(cx, Wait::Stranger(target.mac));
+        let standing = cx.lease_standing();
+
+        let may_write = match standing {
+            Standing::Mine => true,
+            Standing::Free => cx.due(cx.lease.owner_since + turn.delay),
+            Standing::Peer(owner) => turn.delay.is_zero() && cx.lease.may_succeed(owner),
+            Standing::Unknown | Standing::Unreadable | Standing::Foreign => false,
+        };
+        // A node that is not ready has nothing to offer in place of a host that answers.
+        if may_write && cx.is_fit() && !cx.lease.releasing {
+            cx.hold_lease();
+        }
+        // Under another's live Lease the stranger is kube-vip, doing its job.
+        if !matches!(standing, Standing::Foreign | Standing::Unknown) {
+            cx.conflict(target.mac, target.vip, None);
+        }
+        let since = self.outwaiting.map_or(cx.now(), |(_, since)| since);
+        self.outwaiting = (standing == Standing::Mine && cx.is_fit()).then_some((target.mac, since));
+    }
+
+    /// The stranger that this node has waited for long enough, with the Lease in hand.
+    fn outwaited(&self, cx: &Context) -> Option<Mac> {
+        let (mac, since) = self.outwaiting?;
+        (cx.now() - since >= STRANGER_WAIT && cx.lease.is_mine() && cx.lease.answers(cx.now())).then_some(mac)
+    }
+}

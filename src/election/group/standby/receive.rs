@@ -1,0 +1,201 @@
+//! What a standby makes of what it hears.
+
+use std::time::Duration;
+
+use super::{AnswerCheck, Followed, Haste, Promotion, Standby};
+use crate::election::group::budget::Urgency;
+use crate::election::group::context::Context;
+use crate::election::group::holder::FIRST_FRAMES;
+use crate::election::group::peers::{Answerer, Peer};
+use crate::election::group::receive::Heard;
+use crate::election::group::search::{Finding, Target};
+use crate::election::group::transmit::Via;
+use crate::election::timing::{Intervals, PRESENCE_OVERDUE};
+use crate::election::{Ballot, Change, Gain, Node, Note, Role, Ticket, VipIndex, VipSet};
+
+impl Standby {
+    pub fn hear(&mut self, cx: &mut Context, heard: &Heard) -> Option<Promotion> {
+        let from_followed = self.followed.is_some_and(|followed| followed.node.address == heard.from.address);
+        match heard.report.role {
+            Role::Holder => self.hear_holder(cx, heard),
+            Role::Standby if from_followed => self.holder_resigned(cx),
+            // Its daemon has restarted, and its kernel may still have the address.
+            Role::Claimant if from_followed => cx.voice.hears_holder_until = cx.voice.hears_holder_until.min(cx.now()),
+            Role::Standby | Role::Claimant => {}
+        }
+        match heard.note {
+            Some(Note::Offer(ticket)) => self.accept(cx, heard, ticket),
+            Some(Note::Go(ticket)) => return self.go(cx, heard, ticket),
+            _ => {}
+        }
+        if heard.report.role != Role::Holder {
+            self.hear_standby(cx, heard);
+        }
+        None
+    }
+
+    fn hear_holder(&mut self, cx: &mut Context, heard: &Heard) {
+        let (now, holder) = (cx.now(), heard.from);
+        cx.lease.heard_holder(holder.address);
+        // Rule 11: a beacon shows a holder that it is not deaf. If it still says so, only its kernel's answers count.
+        if !cx.peers.get(holder.address).is_some_and(Peer::is_deaf_holder) {
+            self.count_on_holder(cx, heard);
+            if heard.report.deaf {
+                cx.hasten_report_on_link();
+            }
+        }
+        if heard.via == Via::Udp && heard.note.is_none() {
+            let confirms = heard.ballot == Some(Ballot::Ask)
+                && cx.quorum.as_ref().is_some_and(|quorum| now >= quorum.free_to_confirm_at(Some(holder.address)));
+            cx.send(holder.address, None, confirms.then_some(Ballot::Vote));
+        }
+    }
+
+    fn count_on_holder(&mut self, cx: &mut Context, heard: &Heard) {
+        let (now, holder) = (cx.now(), heard.from);
+        if heard.is_new_role {
+            self.search.began_to_hold(now, holder.mac);
+        }
+        self.clear_leftover(cx);
+        self.saw_life(cx);
+        if self.owes_warning && cx.say(holder, cx.way_to(holder.address), Some(Note::AnnounceAgain)) {
+            self.owes_warning = false;
+        }
+        // While there are two holders, stay with the first.
+        if self.followed.is_none_or(|followed| followed.node == holder) || now >= cx.voice.hears_holder_until {
+            self.follow(cx, holder, heard.heartbeat);
+            self.successor = heard.report.successor;
+        }
+    }
+
+    /// `heartbeat` is the holder's, when it was heard by UDP.
+    fn follow(&mut self, cx: &mut Context, holder: Node, heartbeat: Option<Duration>) {
+        let now = cx.now();
+        let mut followed = self.followed.filter(|followed| followed.node == holder).unwrap_or_else(|| {
+            cx.tell(Change::Following(holder));
+            let announced = self.announced.take().filter(|(mac, _)| *mac == holder.mac);
+            let check = AnswerCheck::new(cx, announced.map(|(_, vips)| vips).unwrap_or_default());
+            Followed { node: holder, since: now, udp_until: now, check }
+        });
+        // A holder that does not hear this node will soon stop sending it heartbeats.
+        if let Some(heartbeat) = heartbeat.filter(|_| cx.way_to(holder.address) == Via::Udp) {
+            followed.udp_until = now + Intervals { heartbeat }.overdue();
+        }
+        let overdue = if now < followed.udp_until { followed.udp_until } else { now + PRESENCE_OVERDUE };
+        cx.voice.hears_holder_until = overdue;
+        self.search.expect(Some(Target { mac: holder.mac, vip: VipIndex::LEAD }), overdue);
+        (self.followed, self.cause) = (Some(followed), Gain::Silence(holder));
+        (self.waiting, self.outwaiting) = (None, None);
+    }
+
+    fn holder_resigned(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        (self.followed, self.cause, cx.voice.hears_holder_until) = (None, Gain::Vacant, now);
+        // Leave a successor the time for which its "go" is valid.
+        self.search.expect(None, now + cx.intervals.heartbeat);
+        let successor =
+            cx.peers.iter().find(|peer| peer.is_hearing_holder() && now - peer.heard < cx.intervals.heartbeat);
+        if let Some(&successor) = successor {
+            self.follow(cx, successor.node, None);
+            self.successor = successor.report.successor;
+        }
+    }
+
+    fn accept(&mut self, cx: &mut Context, heard: &Heard, ticket: Ticket) {
+        // The node that offers may not know that there is a second holder, but this one does (P2).
+        let holds = |peer: &Peer| peer.is_hearing_holder() && cx.now() - peer.heard < PRESENCE_OVERDUE;
+        if cx.peers.iter().any(|peer| peer.node != heard.from && holds(peer)) {
+            return;
+        }
+        let frames = FIRST_FRAMES + usize::from(heard.via == Via::Link);
+        if cx.is_able()
+            && cx.has_room(frames, Urgency::Urgent)
+            && cx.say(heard.from, heard.via, Some(Note::Accept(ticket)))
+        {
+            self.accepted = Some((heard.from, ticket, cx.now()));
+        }
+    }
+
+    fn go(&mut self, cx: &mut Context, heard: &Heard, ticket: Ticket) -> Option<Promotion> {
+        let (_, _, accepted) = self.accepted.take_if(|offer| (offer.0, offer.1) == (heard.from, ticket))?;
+        if self.followed.is_some() || !cx.is_able() {
+            return None;
+        }
+        let gain = Gain::HandedOver(heard.from);
+        let supported_until = match heard.ballot {
+            // The support was measured after the acknowledgement, so counting from then errs on the safe side.
+            Some(Ballot::Support(remaining)) => Some(accepted + remaining),
+            _ => None,
+        };
+        let supported = cx.quorum.is_none() || supported_until > Some(cx.now());
+        let vetted = cx.vetting.next_to_probe().is_none();
+        if cx.now() - accepted <= cx.intervals.go_valid() && supported && vetted && !cx.requires_lease() {
+            return Some(Promotion { gain, supported_until });
+        }
+        self.search.assume_silence(cx.now());
+        (self.cause, self.haste) = (gain, Haste::Invited);
+        None
+    }
+
+    pub fn hear_answer(&mut self, cx: &mut Context, from: Target) {
+        if !self.counts(cx, from) {
+            return;
+        }
+        let hears_holder = cx.now() < cx.voice.hears_holder_until;
+        if let Some(followed) = self.followed.as_mut().filter(|it| hears_holder && it.check.awaits(from.vip)) {
+            followed.check.prove(cx, followed.node, from.vip);
+            return note_owner(cx, from);
+        }
+        if !self.search.answer(cx.now(), from) {
+            return;
+        }
+        note_owner(cx, from);
+        // An answer to a broadcast stops a claim, but it may come from a cache, so the vacancy grows no younger.
+        self.withdraw_claim(cx);
+        if matches!(self.search.finding, Finding::Alive(_)) {
+            self.saw_life(cx);
+            self.clear_leftover(cx);
+        }
+    }
+
+    /// An announcement without a marker: a new holder whose presence probe is about to follow, or a stranger.
+    pub fn hear_announcement(&mut self, cx: &mut Context, from: Target) {
+        cx.peers.announced(from.mac);
+        self.search.began_to_hold(cx.now(), from.mac);
+        note_owner(cx, from);
+        match &mut self.followed {
+            Some(followed) if followed.node.mac == from.mac => followed.check.prove(cx, followed.node, from.vip),
+            _ => {
+                self.announced.take_if(|(mac, _)| *mac != from.mac);
+                self.announced.get_or_insert((from.mac, VipSet::default())).1.insert(from.vip);
+            }
+        }
+        let known = match self.search.finding {
+            Finding::Alive(target) => target.mac == from.mac,
+            Finding::Nothing => cx.now() < cx.voice.hears_holder_until || self.adopting,
+            Finding::Silence => false,
+        };
+        if !known && self.counts(cx, from) {
+            self.saw_life(cx);
+            self.search.announced(from, cx.now() + PRESENCE_OVERDUE);
+        }
+    }
+
+    fn counts(&mut self, cx: &mut Context, from: Target) -> bool {
+        match cx.identify(from.mac) {
+            Answerer::Vipd => true,
+            Answerer::Stranger => self.outwaited(cx).is_none(),
+            Answerer::Mirage(_) | Answerer::Gateway => false,
+        }
+    }
+}
+
+/// A host has shown that it has one of the VIPs.
+fn note_owner(cx: &mut Context, Target { mac, vip }: Target) {
+    let is_a_nodes_own = cx.peers.get(cx.settings.vips[usize::from(vip.0)]).is_some();
+    match cx.identify(mac) {
+        Answerer::Vipd if !is_a_nodes_own => cx.vetting.clear(vip),
+        Answerer::Vipd | Answerer::Stranger => cx.vetting.doubt(vip),
+        Answerer::Mirage(_) | Answerer::Gateway => {}
+    }
+}

@@ -1,0 +1,204 @@
+//! Rule 2: how a node reports itself, by datagram where UDP works and by marked frame where it does not.
+
+use std::net::IpAddr;
+
+use super::budget::Urgency;
+use super::context::Context;
+use crate::base::{BootTime, Mac};
+use crate::election::timing::{BEACON_EVERY, PRESENCE_EVERY, REPORT_EVERY};
+use crate::election::{Action, Ask, Ballot, Datagram, Message, Node, Note, Rank, Report, Role, Stamp, Tag, VipIndex};
+
+/// The way by which a message came, and by which its answer goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Via {
+    Udp,
+    Link,
+}
+
+/// The parts of a report that depend on the role, and what the others have been told so far.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Voice {
+    /// Offsets this run's stamps, so that those of an earlier run or boot mean nothing.
+    seed: u64,
+    started: BootTime,
+    pub role: Role,
+    epoch: u8,
+    /// When this node last became, or stopped being, the holder.
+    pub tenure_changed: BootTime,
+    /// Two holders must compare the same two numbers, so the count stands still while a rival is heard.
+    pub serving_frozen_at: Option<BootTime>,
+    pub successor: Option<Tag>,
+    pub hears_holder_until: BootTime,
+    last_by_udp: Option<Report>,
+    last_on_link: Option<(Report, BootTime)>,
+    next_by_udp: BootTime,
+    next_to_unheard: BootTime,
+}
+
+impl Voice {
+    pub fn new(now: BootTime, seed: u64) -> Self {
+        Self {
+            seed,
+            started: now,
+            role: Role::Standby,
+            epoch: 0,
+            tenure_changed: now,
+            serving_frozen_at: None,
+            successor: None,
+            hears_holder_until: now,
+            last_by_udp: None,
+            last_on_link: None,
+            next_by_udp: now,
+            // Peers that are there answer the first beacon. Looking for them too would add to a claim's frames.
+            next_to_unheard: now + BEACON_EVERY / 2,
+        }
+    }
+
+    pub fn set_role(&mut self, now: BootTime, role: Role) {
+        if role == self.role {
+            return;
+        }
+        if role == Role::Holder || self.role == Role::Holder {
+            (self.tenure_changed, self.hears_holder_until) = (now, now);
+            (self.serving_frozen_at, self.successor) = (None, None);
+        }
+        (self.role, self.epoch) = (role, self.epoch.wrapping_add(1));
+    }
+
+    pub fn stamp(&self, now: BootTime) -> Stamp {
+        Stamp(now.as_nanos().wrapping_add(self.seed))
+    }
+
+    /// When this run sent `stamp`, if it did.
+    pub fn sent(&self, now: BootTime, stamp: Stamp) -> Option<BootTime> {
+        Some(BootTime::from_nanos(stamp.0.wrapping_sub(self.seed))).filter(|sent| (self.started..=now).contains(sent))
+    }
+}
+
+/// Whether the others should hear of the difference at once. The counters can wait for the next report.
+fn is_news(old: &Report, new: &Report) -> bool {
+    let gist =
+        |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.successor, it.deaf, it.unreachable);
+    gist(old) != gist(new)
+}
+
+impl Context {
+    pub fn report(&self) -> Report {
+        let (now, voice) = (self.now(), &self.voice);
+        let holding = voice.role == Role::Holder;
+        let serving = voice.serving_frozen_at.unwrap_or(now) - voice.tenure_changed;
+        let settled_for = now - self.health.since.max(voice.tenure_changed);
+        Report {
+            instance: voice.seed as u16,
+            epoch: voice.epoch,
+            role: voice.role,
+            readiness: self.health.readiness,
+            priority: self.settings.priority,
+            drained: self.drained,
+            able: self.is_able(),
+            wants: !holding && self.settings.preempt_after.is_some_and(|delay| settled_for >= delay),
+            hears_holder: now < voice.hears_holder_until,
+            has_quorum: holding && self.quorum.as_ref().is_some_and(|quorum| now < quorum.supported_until),
+            deaf: self.is_deaf(),
+            unreachable: self.unreachable,
+            steady_for: self.health.steady_for(now),
+            passed_ago: self.health.passed_ago(now),
+            serving_for: if holding { u16::try_from(serving.as_secs()).unwrap_or(u16::MAX) } else { 0 },
+            lease_term: self.lease.tenure().filter(|_| self.lease.is_mine()).map(|(_, term)| term as u32),
+            successor: voice.successor,
+        }
+    }
+
+    pub fn rank(&self) -> Option<Rank> {
+        self.link.me().map(|me| self.report().rank(me.address))
+    }
+
+    /// Sends a frame. The caller has made sure of the budget.
+    pub fn frame(&mut self, to: Option<Mac>, ask: Ask, note: Option<Note>) {
+        let (now, report) = (self.now(), self.report());
+        self.budget.spend(now, 1);
+        if to.is_none() && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD)) {
+            self.voice.last_on_link = Some((report, now));
+        }
+        self.act(Action::Frame { to, ask, message: Message { report, note } });
+    }
+
+    fn datagram(&self, to: IpAddr, message: Message, ballot: Option<Ballot>) -> Action {
+        let echo = self.peers.get(to).and_then(|peer| peer.stamp).map(|(stamp, _)| stamp);
+        let (heartbeat, stamp) = (self.intervals.heartbeat, self.voice.stamp(self.now()));
+        let datagram = Datagram { message, heartbeat, stamp, echo, ballot };
+        Action::Send { to, datagram }
+    }
+
+    pub fn send(&mut self, to: IpAddr, note: Option<Note>, ballot: Option<Ballot>) {
+        self.act(self.datagram(to, Message { report: self.report(), note }, ballot));
+    }
+
+    /// The way that is known to reach a peer.
+    pub fn way_to(&self, address: IpAddr) -> Via {
+        if self.peers.get(address).is_some_and(|peer| peer.udp_works(self.now())) { Via::Udp } else { Via::Link }
+    }
+
+    /// Says something to one node. Returns false if that needs a frame, and the budget has no room for it.
+    pub fn say(&mut self, to: Node, via: Via, note: Option<Note>) -> bool {
+        match via {
+            Via::Udp => self.send(to.address, note, None),
+            Via::Link if self.has_room(1, Urgency::Urgent) => self.frame(Some(to.mac), Ask::Nothing, note),
+            Via::Link => return false,
+        }
+        true
+    }
+
+    /// Sends a datagram to every live peer. Silent `--peers` get one seldom, as each costs the kernel ARP requests.
+    pub fn send_to_all(&mut self, ballot: Option<Ballot>) {
+        let (now, report) = (self.now(), self.report());
+        let message = Message { report, note: None };
+        let to_unheard = ballot.is_some() || self.timer.every(&mut self.voice.next_to_unheard, BEACON_EVERY);
+        let mut actions = std::mem::take(&mut self.actions);
+        let is_unheard = |&address: &IpAddr| self.peers.get(address).is_none_or(|peer| !peer.is_live(now));
+        let unheard = self.settings.peers.iter().copied().filter(|it| to_unheard && self.admits(*it) && is_unheard(it));
+        let addresses = self.peers.live(now).map(|peer| peer.node.address).chain(unheard);
+        actions.extend(addresses.map(|to| self.datagram(to, message, ballot)));
+        self.actions = actions;
+        self.voice.last_by_udp = Some(report);
+        self.voice.next_by_udp =
+            now + if report.role == Role::Holder { self.intervals.heartbeat } else { REPORT_EVERY };
+        self.due(self.voice.next_by_udp);
+    }
+
+    /// Whether a heartbeat, a standby's report, or news is due by UDP.
+    pub fn udp_report_is_due(&mut self) -> bool {
+        self.due(self.voice.next_by_udp) || self.voice.last_by_udp.is_none_or(|last| is_news(&last, &self.report()))
+    }
+
+    /// Sends the holder's presence probe or a standby's beacon, if one is due.
+    pub fn report_on_link(&mut self) {
+        let (now, report) = (self.now(), self.report());
+        let needed = self.peers.live(now).any(|peer| !peer.udp_works(now));
+        let (period, ask, urgency) = match report.role {
+            Role::Holder if self.voice.serving_frozen_at.is_some() => {
+                (PRESENCE_EVERY, Ask::Vip(VipIndex::LEAD), Urgency::Vital)
+            }
+            Role::Holder => (PRESENCE_EVERY, Ask::Vip(VipIndex::LEAD), Urgency::Urgent),
+            _ if self.stopping.is_some() => (BEACON_EVERY, Ask::Nothing, Urgency::Urgent),
+            _ if needed => (REPORT_EVERY, Ask::Nothing, Urgency::Routine),
+            _ => (BEACON_EVERY, Ask::Nothing, Urgency::Routine),
+        };
+        let due = self.voice.last_on_link.is_none_or(|(last, sent)| {
+            let took_over = report.role == Role::Holder && last.role != Role::Holder;
+            self.timer.due(sent + period) || took_over || (needed && is_news(&last, &report))
+        });
+        if due && self.has_room(1, urgency) {
+            self.frame(None, ask, None);
+            self.due(now + period);
+        }
+    }
+
+    pub fn hasten_report_by_udp(&mut self) {
+        (self.voice.last_by_udp, self.voice.next_to_unheard) = (None, self.now());
+    }
+
+    pub fn hasten_report_on_link(&mut self) {
+        self.voice.last_on_link = None;
+    }
+}
