@@ -8,7 +8,7 @@ use rtnetlink::packet_route::address::AddressFlags;
 use rtnetlink::packet_route::route::{RouteHeader, RouteType};
 
 use super::netlink::{Message, Netlink, attribute};
-use super::placement::{self, Placement, is_vipds};
+use super::placement::{self, Placement};
 use super::topology::{Link, ROUTE_HEADER_LEN, Topology, ip_address, number};
 use super::{Error, Settings};
 use crate::base::Mac;
@@ -83,7 +83,7 @@ impl Inspection {
 
     pub fn strays(&self, vip: IpAddr) -> Vec<Stray> {
         let on = |link: &Link| {
-            let copy = link.addresses.iter().find(|copy| copy.net.addr() == vip && !is_vipds(copy))?;
+            let copy = link.addresses.iter().find(|copy| copy.net.addr() == vip && !copy.is_vipds())?;
             let is_permanent = copy.flags.contains(AddressFlags::Permanent);
             Some(Stray { link: link.name.clone(), address: copy.net, is_permanent })
         };

@@ -61,13 +61,29 @@ pub struct Message<'a> {
     pub payload: &'a [u8],
 }
 
+/// The messages of one packet.
+pub struct Messages<'a>(&'a [u8]);
+
+impl<'a> Iterator for Messages<'a> {
+    type Item = Message<'a>;
+
+    fn next(&mut self) -> Option<Message<'a>> {
+        let message = NetlinkBuffer::new_checked(self.0).ok()?;
+        self.0 = self.0.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        Some(Message { kind: message.message_type(), flags: message.flags(), payload: message.payload() })
+    }
+}
+
+impl<'a> Messages<'a> {
+    /// Like [`Iterator::for_each`], but discards what `each` returns.
+    pub fn for_each<T>(self, each: impl FnMut(Message<'a>) -> T) {
+        self.map(each).for_each(drop);
+    }
+}
+
 impl<'a> Message<'a> {
-    pub fn all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
-        std::iter::from_fn(move || {
-            let message = NetlinkBuffer::new_checked(bytes).ok()?;
-            bytes = bytes.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
-            Some(Self { kind: message.message_type(), flags: message.flags(), payload: message.payload() })
-        })
+    pub fn all(bytes: &'a [u8]) -> Messages<'a> {
+        Messages(bytes)
     }
 
     /// The error in an `NLMSG_ERROR` or `NLMSG_DONE`.

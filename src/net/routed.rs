@@ -137,7 +137,7 @@ impl RoutedAddresses {
     /// vipd's copies always expire. Older kernels keep its mark on one that an administrator has made permanent.
     fn removable(&self) -> Vec<Located> {
         self.copies(|link, copy| {
-            placement::is_vipds(copy) && !copy.flags.contains(AddressFlags::Permanent)
+            copy.is_vipds() && !copy.flags.contains(AddressFlags::Permanent)
                 || self.inherited.contains(&Located { link: link.index, net: copy.net })
         })
     }
@@ -154,7 +154,7 @@ impl RoutedAddresses {
 /// When a link loses its last IPv4 address, the kernel removes every IPv4 route through it. So an IPv4 address goes on
 /// `lo` in place of an unnumbered Ethernet link. A dummy link carries no routes, and a VRF's port has no substitute.
 pub(super) fn safe_link<'a>(address: IpAddr, named: &'a Link, topology: &'a Topology) -> &'a Link {
-    let stays = |it: &Address| it.net.addr().is_ipv4() && !placement::is_vipds(it);
+    let stays = |it: &Address| it.net.addr().is_ipv4() && !it.is_vipds();
     if address.is_ipv6() || !named.has_neighbours() || named.is_port || named.addresses.iter().any(stays) {
         return named;
     }

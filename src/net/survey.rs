@@ -98,7 +98,7 @@ impl Survey {
     /// default route or is the one named by `interface`.
     pub fn take_vips(&mut self, interface: Option<&str>) -> BTreeSet<IpAddr> {
         let topology = &self.watch.topology;
-        let local = topology.links.values().flat_map(|link| &link.addresses).filter(|it| placement::is_vipds(it));
+        let local = topology.links.values().flat_map(|link| &link.addresses).filter(|it| it.is_vipds());
         let mut vips = BTreeSet::from_iter(local.map(|address| address.net.addr()));
         let mut buffer = [0; MAX_FRAME_LEN];
         for (id, segment) in &self.segments {

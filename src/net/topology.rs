@@ -37,6 +37,20 @@ pub struct Topology {
     pub services: BTreeSet<(IpAddr, u32)>,
 }
 
+/// What one message changed in a [`Topology`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// The link came, went or changed. Its addresses and default routes may have gone too.
+    Link(u32),
+    Address {
+        link: u32,
+        address: IpAddr,
+        /// The address is vipd's, before and after the change, so only the placement of that VIP can differ.
+        is_vipds: bool,
+    },
+    DefaultRoute,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Link {
     pub index: u32,
@@ -77,6 +91,12 @@ impl Address {
         self.net.prefix_len() == self.net.max_prefix_len()
     }
 
+    /// Whether vipd added it. Kernels that drop the mark still show a shape that only vipd gives an address.
+    pub fn is_vipds(&self) -> bool {
+        let shape = self.flags & (AddressFlags::Deprecated | AddressFlags::Permanent);
+        self.marked || (self.is_host_prefix() && shape == AddressFlags::Deprecated)
+    }
+
     pub fn is_usable(&self) -> bool {
         !self.flags.intersects(AddressFlags::Tentative | AddressFlags::Dadfailed)
     }
@@ -97,7 +117,7 @@ impl Topology {
         // Gaps are rare, and a node whose links never stop changing must still start.
         for _ in 0..5 {
             topology = Self::default();
-            let mut dump = |kind, request: &[u8]| netlink.dump(kind, request, |message| topology.apply(message));
+            let mut dump = |kind, request: &[u8]| netlink.dump(kind, request, |message| _ = topology.apply(message));
             let links = dump(libc::RTM_GETLINK, &[0; LINK_HEADER_LEN])?;
             let addresses = dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER_LEN])?;
             dump(libc::RTM_GETROUTE, &[0; ROUTE_HEADER_LEN])?;
@@ -116,16 +136,17 @@ impl Topology {
         self.links.values().any(|link| link.mac == Some(mac))
     }
 
-    pub fn apply(&mut self, message: Message<'_>) {
+    /// Returns `None` if nothing that is kept here has changed, as when an address's lifetime is refreshed.
+    pub fn apply(&mut self, message: Message<'_>) -> Option<Change> {
         match message.kind {
             libc::RTM_NEWLINK | libc::RTM_DELLINK => self.apply_link(message),
             libc::RTM_NEWADDR | libc::RTM_DELADDR => self.apply_address(message),
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => self.apply_route(message),
             _ => None,
-        };
+        }
     }
 
-    fn apply_link(&mut self, message: Message<'_>) -> Option<()> {
+    fn apply_link(&mut self, message: Message<'_>) -> Option<Change> {
         let header = LinkHeader::parse(message.payload).ok()?;
         let attributes = message.payload.get(LINK_HEADER_LEN..)?;
         // Bridges use the same messages for their ports' state.
@@ -133,17 +154,18 @@ impl Topology {
             return None;
         }
         // The kernel removes a link's IPv4 routes without a word.
-        if message.kind == libc::RTM_DELLINK || !header.flags.contains(LinkFlags::Up) {
-            self.default_routes.retain(|route| route.link != header.index);
-        }
+        let is_down = message.kind == libc::RTM_DELLINK || !header.flags.contains(LinkFlags::Up);
+        let lost_routes = is_down && self.remove_routes(|route| route.link == header.index);
         if message.kind == libc::RTM_DELLINK {
-            return self.links.remove(&header.index).map(drop);
+            return self.links.remove(&header.index).map(|link| Change::Link(link.index));
         }
         // Wireless drivers send events that have a name and little else.
         let carrier_changes = number(attribute(attributes, libc::IFLA_CARRIER_CHANGES)?)?;
         let name = attribute(attributes, libc::IFLA_IFNAME)?;
         let mac = attribute(attributes, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).map(Mac);
         let link = self.links.entry(header.index).or_default();
+        let state = |link: &Link| (link.name.clone(), link.mac, link.flags, link.is_port, link.carrier_changes);
+        let before = state(link);
         *link = Link {
             index: header.index,
             name: String::from_utf8_lossy(name).trim_end_matches('\0').to_owned(),
@@ -153,10 +175,10 @@ impl Topology {
             carrier_changes,
             addresses: std::mem::take(&mut link.addresses),
         };
-        Some(())
+        (lost_routes || state(link) != before).then_some(Change::Link(header.index))
     }
 
-    fn apply_address(&mut self, message: Message<'_>) -> Option<()> {
+    fn apply_address(&mut self, message: Message<'_>) -> Option<Change> {
         let header = AddressHeader::parse(message.payload).ok()?;
         let attributes = message.payload.get(ADDRESS_HEADER_LEN..)?;
         let local = attribute(attributes, libc::IFA_LOCAL).or_else(|| attribute(attributes, libc::IFA_ADDRESS))?;
@@ -169,27 +191,40 @@ impl Topology {
         };
         let metric = attribute(attributes, IFA_RT_PRIORITY).and_then(number);
         let key = (address.net.addr(), header.index);
-        if address.is_host_prefix() {
-            if message.kind == libc::RTM_NEWADDR && metric == Some(SERVICE_METRIC) {
-                self.services.insert(key);
-                return Some(());
-            }
-            self.services.remove(&key);
+        let change = |is_vipds| Change::Address { link: header.index, address: address.net.addr(), is_vipds };
+        let is_new = message.kind == libc::RTM_NEWADDR;
+        if is_new && address.is_host_prefix() && metric == Some(SERVICE_METRIC) {
+            return self.services.insert(key).then_some(change(true));
         }
+        let was_a_services = address.is_host_prefix() && self.services.remove(&key);
         let addresses = &mut self.links.get_mut(&header.index)?.addresses;
-        match (message.kind, addresses.iter().position(|known| known.net == address.net)) {
-            (libc::RTM_NEWADDR, Some(position)) => addresses[position] = address,
-            (libc::RTM_NEWADDR, None) => addresses.push(address),
-            (_, position) => drop(addresses.remove(position?)),
+        let (before, after) = match (is_new, addresses.iter().position(|known| known.net == address.net)) {
+            (true, Some(position)) => (Some(std::mem::replace(&mut addresses[position], address)), Some(address)),
+            (true, None) => {
+                addresses.push(address);
+                (None, Some(address))
+            }
+            (false, position) => (position.map(|position| addresses.remove(position)), None),
+        };
+        if before == after {
+            return was_a_services.then_some(change(true));
         }
         // IPv4 routes also go without a word when their link loses its last address.
-        if address.net.addr().is_ipv4() && !addresses.iter().any(|address| address.net.addr().is_ipv4()) {
-            self.default_routes.retain(|route| route.ipv6 || route.link != header.index);
+        let was_last = key.0.is_ipv4() && !addresses.iter().any(|address| address.net.addr().is_ipv4());
+        if was_last && self.remove_routes(|route| !route.ipv6 && route.link == header.index) {
+            return Some(Change::Link(header.index));
         }
-        Some(())
+        Some(change(before.iter().chain(&after).all(Address::is_vipds)))
     }
 
-    fn apply_route(&mut self, message: Message<'_>) -> Option<()> {
+    /// Returns whether there were any to remove.
+    fn remove_routes(&mut self, is_gone: impl Fn(&DefaultRoute) -> bool) -> bool {
+        let before = self.default_routes.len();
+        self.default_routes.retain(|route| !is_gone(route));
+        self.default_routes.len() < before
+    }
+
+    fn apply_route(&mut self, message: Message<'_>) -> Option<Change> {
         let header = RouteHeader::parse(message.payload).ok()?;
         let attributes = message.payload.get(ROUTE_HEADER_LEN..)?;
         if (header.destination_prefix_length, header.table, header.kind) != (0, libc::RT_TABLE_MAIN, RouteType::Unicast)
@@ -210,6 +245,7 @@ impl Topology {
             link: number(link)?,
             gateway: attribute(hop, libc::RTA_GATEWAY).and_then(ip_address),
         };
+        let before = self.default_routes.clone();
         let replaces = message.flags & NLM_F_REPLACE != 0;
         self.default_routes
             .retain(|known| *known != route && !(replaces && (known.ipv6, known.metric) == (route.ipv6, route.metric)));
@@ -217,7 +253,7 @@ impl Topology {
             self.default_routes.push(route);
             self.default_routes.sort_by_key(|route| route.metric);
         }
-        Some(())
+        (self.default_routes != before).then_some(Change::DefaultRoute)
     }
 }
 

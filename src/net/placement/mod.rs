@@ -169,12 +169,6 @@ fn summary(items: &[impl AsRef<str>], if_empty: &str) -> String {
     }
 }
 
-/// Kernels that do not keep vipd's mark still show the shape that only vipd gives an address.
-pub fn is_vipds(copy: &Address) -> bool {
-    let shape = copy.flags & (AddressFlags::Deprecated | AddressFlags::Permanent);
-    copy.marked || (copy.is_host_prefix() && shape == AddressFlags::Deprecated)
-}
-
 fn leads_subnet(copy: &Address, link: &Link) -> bool {
     let is_follower = |other: &Address| other.net != copy.net && other.net.trunc() == copy.net.trunc();
     !copy.flags.contains(AddressFlags::Secondary) && link.addresses.iter().any(is_follower)
@@ -215,7 +209,7 @@ impl<'a> Survey<'a> {
         let failed = copy.flags.contains(AddressFlags::Dadfailed);
         // DHCP gives host prefixes that expire too, but does not deprecate them.
         let host_prefix = copy.is_host_prefix() && !expires;
-        is_vipds(copy)
+        copy.is_vipds()
             || ((deprecated || secondary || failed || host_prefix) && self.own_addresses(link).next().is_some())
     }
 
@@ -230,7 +224,7 @@ impl<'a> Survey<'a> {
             let (addresses, others): (Vec<Address>, Vec<Address>) = self
                 .copies(link)
                 .copied()
-                .partition(|copy| is_vipds(copy) || has_leftovers && self.is_leftover(copy, link));
+                .partition(|copy| copy.is_vipds() || has_leftovers && self.is_leftover(copy, link));
             if !others.is_empty() && !forbidden {
                 foreign.push(link.name.clone());
             }

@@ -311,7 +311,7 @@ impl Hand {
             return Ok(None);
         }
         let mut all = self.topology().links.values().flat_map(|link| &link.addresses);
-        if all.any(|copy| copy.net.addr() == address && placement::is_vipds(copy)) {
+        if all.any(|copy| copy.net.addr() == address && copy.is_vipds()) {
             return Err(Refusal::Vip);
         }
         let settings = Settings { vips: vec![address], interface: None, peers: Vec::new(), ignore_macs: Vec::new() };
@@ -325,7 +325,7 @@ impl Hand {
             let mut others = HashMap::new();
             for link in self.watch.topology.links.values() {
                 for copy in &link.addresses {
-                    *others.entry(copy.net.addr()).or_default() |= link.has_neighbours() || placement::is_vipds(copy);
+                    *others.entry(copy.net.addr()).or_default() |= link.has_neighbours() || copy.is_vipds();
                 }
             }
             others
