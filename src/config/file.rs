@@ -26,9 +26,7 @@ impl File {
 
     /// For text that is in no file. Messages call it `name`.
     pub fn parse(name: &Path, text: &str) -> Result<Self, ConfigError> {
-        let invalid =
-            |(line, why)| ConfigError::new(format!("line {line} of {} is not YAML", name.display())).note(why);
-        Self::of(name, &yaml::parse(text).map_err(invalid)?)
+        Self::of(name, &yaml::parse(name, text)?)
     }
 
     fn of(path: &Path, documents: &[Node]) -> Result<Self, ConfigError> {

@@ -1,4 +1,4 @@
-//! Reads the files that settings name, however an editor saved them. An error is a sentence that gives the cause.
+//! Reads the files that settings name. Each error is a sentence that gives the cause.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -27,18 +27,10 @@ fn bytes(path: &Path) -> Result<Vec<u8>, String> {
     }
 }
 
-/// UTF-8, or UTF-16 with a byte order mark. Lines come back ending in `\n` alone.
+/// Decodes UTF-8, or UTF-16 with a byte order mark. Every line of the result ends in `\n` alone.
 fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, []) = units.as_chunks() else { return None };
-        char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, units @ ..] => utf16(units, u16::from_le_bytes)?,
-        [0xfe, 0xff, units @ ..] => utf16(units, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, text @ ..] | text => str::from_utf8(text).ok()?.to_owned(),
-    };
-    Some(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    (!is_malformed).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 pub fn text(path: &Path) -> Result<String, String> {

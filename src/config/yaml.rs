@@ -67,48 +67,53 @@ impl Node {
     }
 }
 
-/// The documents of a file, without the empty ones.
+/// Returns the documents of a file, without the empty ones.
 pub fn load(path: &Path) -> Result<Vec<Node>, ConfigError> {
     let text = read::text(path).map_err(|why| ConfigError::new(format!("cannot read {}", path.display())).note(why))?;
-    parse(&text).map_err(|(line, why)| {
-        let mistake = ConfigError::new(format!("{} is not valid YAML at line {line}", path.display())).note(why);
-        let typed = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
-        if typed.trim_start_matches(' ').starts_with('\t') {
-            mistake.note("Indent with spaces, not tabs.")
-        } else if typed.contains(": [") && typed.contains("]:") {
-            mistake.note("Put quotes around a value that starts with a bracket: \"[::1]:2112\"")
-        } else if let Some(index) = text.lines().take(line).position(|typed| typed.contains('\u{a0}')) {
-            mistake.note(format!("Line {} has a no-break space, as pasted text may. Type a plain one.", index + 1))
-        } else if typed.starts_with("```") {
-            mistake.note("Remove the lines of backticks that Markdown puts around it.")
-        } else {
-            mistake
-        }
+    parse(path, &text)
+}
+
+/// Like [`load`], for text that has been read already. Errors call it `name`.
+pub fn parse(name: &Path, text: &str) -> Result<Vec<Node>, ConfigError> {
+    documents(text).map_err(|SyntaxError { line, why }| {
+        ConfigError::new(format!("{} is not valid YAML at line {line}", name.display())).note(why)
     })
 }
 
-/// A line, and what is wrong there.
-type Fault = (usize, String);
+struct SyntaxError {
+    line: usize,
+    why: String,
+}
 
-pub fn parse(text: &str) -> Result<Vec<Node>, Fault> {
+fn error_at(line: usize, why: impl Into<String>) -> SyntaxError {
+    SyntaxError { line, why: why.into() }
+}
+
+/// A list or a map whose end has not been read yet.
+struct Open {
+    anchor: usize,
+    line: usize,
+    nodes: Vec<Node>,
+}
+
+fn documents(text: &str) -> Result<Vec<Node>, SyntaxError> {
     let mut documents = Vec::new();
-    // The lists and maps that have begun, each with its anchor, its line and its nodes so far.
-    let mut open: Vec<(usize, usize, Vec<Node>)> = Vec::new();
+    let mut open: Vec<Open> = Vec::new();
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut weight = 0;
     for next in Parser::new_from_str(text) {
-        let (event, span) = next.map_err(|error| (error.marker().line(), error.info()))?;
+        let (event, span) = next.map_err(|error| error_at(error.marker().line(), error.info()))?;
         let line = span.start.line();
         let anchor = event.anchor_id().unwrap_or(0);
-        let too_deep = || (line, format!("It is nested more than {MAX_DEPTH} deep."));
+        let too_deep = || error_at(line, format!("It is nested more than {MAX_DEPTH} deep."));
         let (anchor, node) = match event {
             Event::SequenceStart(..) | Event::MappingStart(..) if open.len() == MAX_DEPTH => return Err(too_deep()),
             Event::SequenceStart(..) | Event::MappingStart(..) => {
-                open.push((anchor, line, Vec::new()));
+                open.push(Open { anchor, line, nodes: Vec::new() });
                 continue;
             }
             Event::SequenceEnd | Event::MappingEnd => {
-                let Some((anchor, line, nodes)) = open.pop() else { continue };
+                let Some(Open { anchor, line, nodes }) = open.pop() else { continue };
                 let value = if event == Event::SequenceEnd { Value::List(nodes) } else { map(nodes)? };
                 (anchor, Node { line, value })
             }
@@ -117,7 +122,7 @@ pub fn parse(text: &str) -> Result<Vec<Node>, Fault> {
             }
             Event::Scalar(text, ..) => (anchor, Node { line, value: Value::Text(text.into_owned()) }),
             Event::Alias(anchor) => {
-                let node = anchors.get(&anchor).ok_or((line, "An alias refers to itself.".to_owned()))?;
+                let node = anchors.get(&anchor).ok_or_else(|| error_at(line, "An alias refers to itself."))?;
                 let (size, depth) = node.measure();
                 weight += size;
                 if open.len() + depth > MAX_DEPTH {
@@ -132,10 +137,10 @@ pub fn parse(text: &str) -> Result<Vec<Node>, Fault> {
             anchors.insert(anchor, node.clone());
         }
         if weight > MAX_WEIGHT {
-            return Err((line, format!("Its aliases expand to more than {} MiB.", MAX_WEIGHT >> 20)));
+            return Err(error_at(line, format!("Its aliases expand to more than {} MiB.", MAX_WEIGHT >> 20)));
         }
         match open.last_mut() {
-            Some((.., nodes)) => nodes.push(node),
+            Some(parent) => parent.nodes.push(node),
             None if matches!(node.value, Value::Null) => {}
             None => documents.push(node),
         }
@@ -144,24 +149,24 @@ pub fn parse(text: &str) -> Result<Vec<Node>, Fault> {
 }
 
 /// Pairs keys with values, and expands `<<`.
-fn map(nodes: Vec<Node>) -> Result<Value, Fault> {
+fn map(nodes: Vec<Node>) -> Result<Value, SyntaxError> {
     let (mut pairs, mut merged, mut lines) = (Vec::new(), Vec::new(), HashMap::new());
     let mut nodes = nodes.into_iter();
     while let (Some(Node { line, value: key }), Some(Node { value, .. })) = (nodes.next(), nodes.next()) {
-        let Value::Text(key) = key else { return Err((line, "A key must be plain text.".to_owned())) };
+        let Value::Text(key) = key else { return Err(error_at(line, "A key must be plain text.")) };
         match (key.as_str(), value) {
             ("<<", Value::List(maps)) => merged.extend(maps),
             ("<<", value) => merged.push(Node { line, value }),
             (_, value) => {
                 if let Some(first) = lines.insert(key.clone(), line) {
-                    return Err((line, format!("The key {} is on line {first} too. Keep one.", quoted(&key))));
+                    return Err(error_at(line, format!("The key {} is on line {first} too. Keep one.", quoted(&key))));
                 }
                 pairs.push((key, Node { line, value }));
             }
         }
     }
     for node in merged {
-        let Value::Map(more) = node.value else { return Err((node.line, "Only maps can be merged.".to_owned())) };
+        let Value::Map(more) = node.value else { return Err(error_at(node.line, "Only maps can be merged.")) };
         pairs.extend(more.into_iter().filter(|(key, node)| lines.insert(key.clone(), node.line).is_none()));
     }
     Ok(Value::Map(pairs))
