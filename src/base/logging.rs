@@ -14,14 +14,24 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
-use crate::config::{Log, LogFormat};
-
 const MAX_WAITING_LINES: usize = 1024;
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 static UNWRITTEN: AtomicUsize = AtomicUsize::new(0);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Log {
+    pub format: LogFormat,
+    pub level: Level,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
 
 /// Starts logging, and makes a panic in any thread end the process: a daemon that lived on
 /// without one of its parts would look healthy.
@@ -57,7 +67,7 @@ pub fn set_level(level: Level) {
 /// may hold credentials, so it is never shown.
 fn filter(level: Level) -> Targets {
     let libraries = if level >= Level::DEBUG { LevelFilter::WARN } else { LevelFilter::OFF };
-    // This one would repeat an error, with no cause, at every check of a server that is down.
+    // kube's client would repeat an error, with no cause, at every check of a server that is down.
     let quiet = ("kube_client::client::builder", LevelFilter::OFF);
     Targets::new().with_default(libraries).with_targets([quiet]).with_target("vipd", level)
 }
@@ -91,7 +101,7 @@ pub fn one_line(message: impl ToString) -> String {
     folded
 }
 
-/// The formatter writes each line whole, in one call.
+/// Passes lines to the log thread. The formatter writes each line whole, in one call.
 struct Queue(SyncSender<Vec<u8>>);
 
 impl Write for Queue {

@@ -10,8 +10,8 @@ use super::keys::{
 use super::layer::{Entry, Origin};
 use super::local_proxy::{KUBELET_CERTIFICATE, KUBELET_CONF};
 use super::{
-    CheckTarget, CloudAccess, ConfigError, KubeAccess, LeaseName, Loaded, LocalProxy, Services, Settings, Sources,
-    Store, parse,
+    CheckTarget, CloudAccess, ConfigError, Group, KubeAccess, LeaseName, Loaded, LocalProxy, Services, Settings,
+    Sources, Store, parse,
 };
 
 /// For a file that only the nodes have. Its 36 characters will do as a key or a password.
@@ -67,11 +67,7 @@ impl Launch {
     }
 
     pub fn leases(&self) -> Vec<LeaseName> {
-        let stores = self.settings.groups.iter().filter_map(|group| match &group.store {
-            Some(Store::Kubernetes { lease, older_lease, .. }) => Some(older_lease.iter().chain([lease])),
-            _ => None,
-        });
-        stores.flatten().cloned().collect()
+        self.settings.groups.iter().flat_map(Group::leases).cloned().collect()
     }
 
     /// Where each group with `--openstack` has its credentials.
@@ -97,10 +93,7 @@ impl Launch {
 
     /// It holds no address, so it needs no capability and may run on any node.
     pub fn is_only_a_proxy(&self) -> bool {
-        self.settings.services.is_none()
-            && self.settings.groups.is_empty()
-            && self.settings.services.is_none()
-            && self.settings.local_proxy.is_some()
+        !self.has_vip() && self.services().is_none() && self.local_proxy().is_some()
     }
 
     /// Those that are given, or else the default, and the certificate that a kubelet's is known to name.
@@ -122,14 +115,14 @@ impl Launch {
 
     /// The programs that checks and hooks run.
     pub fn programs(&self) -> Vec<&str> {
-        let mut commands = Vec::new();
+        let mut programs = Vec::new();
         for group in &self.settings.groups {
             if let Some(CheckTarget::Exec(command)) = group.check.as_ref().map(|check| &check.target) {
-                commands.push(command);
+                programs.push(command.program.as_str());
             }
-            commands.extend(group.on_change.as_ref().map(|hook| &hook.command));
+            programs.extend(group.on_change.as_ref().map(|hook| hook.command.program.as_str()));
         }
-        commands.into_iter().map(|command| command.program.as_str()).collect()
+        programs
     }
 }
 

@@ -10,10 +10,9 @@ use super::keys::*;
 use super::kube_vip::{Invocation, translate};
 use super::layer::{Entry, Layer, Origin};
 use super::values::Values;
-use super::{
-    ConfigError, Etcd, Group, KubeAccess, Log, LogFormat, Name, Settings, Store, group, local_proxy, parse, read,
-    routed, services, store,
-};
+use super::{ConfigError, Etcd, Group, KubeAccess, Name, Settings, Store};
+use super::{group, local_proxy, parse, read, routed, services, store};
+use crate::base::logging::{Log, LogFormat};
 
 /// The flags and variables, which are fixed for the life of the process. Files are read anew by each `load`.
 #[derive(Clone, Debug)]
@@ -191,9 +190,9 @@ fn claims(group: &Group) -> impl Iterator<Item = (String, &'static str)> {
     let vips = group.election.vips.iter().map(|vip| (format!("the VIP {vip}"), "Keep it in one of them."));
     let store: Vec<_> = match &group.store {
         _ if group.routed.as_ref().is_some_and(|routed| !routed.elect) => Vec::new(),
-        Some(Store::Kubernetes { lease, older_lease, .. }) => {
+        Some(Store::Kubernetes { .. }) => {
             let fix = "Give each its own `lease: NAMESPACE/NAME`.";
-            older_lease.iter().chain([lease]).map(|lease| (format!("the Lease {lease}"), fix)).collect()
+            group.leases().into_iter().map(|lease| (format!("the Lease {lease}"), fix)).collect()
         }
         Some(Store::Etcd(Etcd { election, older_election, .. })) => {
             let fix = "Give each its own `etcd-election`.";

@@ -53,6 +53,15 @@ pub fn duration(range: RangeInclusive<Duration>) -> impl Fn(&str) -> Result<Dura
     }
 }
 
+/// A duration in whole seconds. The range is in seconds too.
+pub fn whole_seconds(range: RangeInclusive<u64>) -> impl Fn(&str) -> Result<Duration, String> {
+    let duration = duration(Duration::from_secs(*range.start())..=Duration::from_secs(*range.end()));
+    move |text| match duration(text)? {
+        duration if duration.subsec_nanos() == 0 => Ok(duration),
+        _ => Err("Write it in whole seconds, such as 15s.".into()),
+    }
+}
+
 pub fn choice<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Result<T, String> {
     move |text| {
         let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value);
@@ -152,6 +161,11 @@ pub fn url(text: &str, schemes: &[&str], example: &str) -> Result<Uri, String> {
     }
     let port_is_valid = authority.as_str() == authority.host() || authority.port_u16().is_some_and(|port| port != 0);
     if schemes.contains(&scheme) && !authority.host().is_empty() && port_is_valid { Ok(url) } else { Err(invalid()) }
+}
+
+/// Puts `scheme://` in front of a URL that has no scheme.
+pub fn with_scheme(text: &str, scheme: &str) -> String {
+    if text.contains("://") { text.to_owned() } else { format!("{scheme}://{text}") }
 }
 
 fn is_label(label: &str) -> bool {

@@ -9,7 +9,8 @@ use hyper::Uri;
 
 use super::{LocalProxy, OpenStack, Routed, Services};
 use crate::base::Mac;
-use crate::election::{self};
+use crate::base::logging::Log;
+use crate::election;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -26,18 +27,6 @@ pub struct Settings {
     pub groups: Vec<Group>,
     pub local_proxy: Option<LocalProxy>,
     pub services: Option<Services>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Log {
-    pub format: LogFormat,
-    pub level: tracing::Level,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LogFormat {
-    Text,
-    Json,
 }
 
 /// VIPs that move together.
@@ -68,7 +57,15 @@ impl Group {
         }
     }
 
-    /// The same, if the VIPs are the API's own.
+    /// The Leases that it elects on, if its store is Kubernetes. The older one comes first.
+    pub fn leases(&self) -> Vec<&LeaseName> {
+        match &self.store {
+            Some(Store::Kubernetes { lease, older_lease, .. }) => older_lease.iter().chain([lease]).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Like [`Self::kube_access`], but only if the VIPs are the control plane's.
     pub fn control_plane(&self) -> Option<&KubeAccess> {
         self.kube_access().filter(|access| access.control_plane)
     }

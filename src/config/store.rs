@@ -43,8 +43,7 @@ pub fn kube_access(values: &Values) -> Result<KubeAccess, ConfigError> {
     Ok(KubeAccess {
         kubeconfigs: values.list_or(&KUBECONFIG, control_plane.then_some(ADMIN_CONF), parse::path)?,
         server: values.optional(&API_SERVER, |text| {
-            let whole = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
-            parse::url(&whole, &["http", "https"], "https://192.0.2.1:6443")
+            parse::url(&parse::with_scheme(text, "https"), &["http", "https"], "https://192.0.2.1:6443")
         })?,
         port: values.get(&API_PORT, parse::port)?,
         control_plane,
@@ -54,10 +53,7 @@ pub fn kube_access(values: &Values) -> Result<KubeAccess, ConfigError> {
 pub fn lease_times(values: &Values) -> Result<LeaseTimes, ConfigError> {
     let timer = || parse::duration(Duration::from_millis(100)..=DAY);
     let times = LeaseTimes {
-        duration: values.get(&LEASE_DURATION, |text| match timer()(text)? {
-            duration if duration.subsec_nanos() == 0 => Ok(duration),
-            _ => Err("A Lease lasts for whole seconds, such as 15s.".into()),
-        })?,
+        duration: values.get(&LEASE_DURATION, parse::whole_seconds(1..=DAY.as_secs()))?,
         renew_deadline: values.get(&LEASE_RENEW_DEADLINE, timer())?,
         renew_every: values.get(&LEASE_RENEW_INTERVAL, timer())?,
     };
@@ -111,8 +107,7 @@ fn prefix(text: &str) -> Result<String, String> {
 /// The scheme may be left out, and so may etcd's usual port.
 fn endpoint(text: &str, has_tls_files: bool) -> Result<String, String> {
     let scheme = if has_tls_files { "https" } else { "http" };
-    let whole = if text.contains("://") { text.to_owned() } else { format!("{scheme}://{text}") };
-    let url = parse::url(&whole, &["http", "https"], "https://192.0.2.1:2379")?;
+    let url = parse::url(&parse::with_scheme(text, scheme), &["http", "https"], "https://192.0.2.1:2379")?;
     match (url.scheme_str().unwrap_or(scheme), url.path()) {
         ("http", _) if has_tls_files => Err("Certificates are given, and http would not use them. Write https.".into()),
         (scheme, "" | "/") => {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::given::Given;
+use super::given::{Given, switch};
 use super::table::{self, Row};
 use super::{Invocation, translate};
 use crate::config::keys::{BGP_AS, BGP_PEER};
@@ -91,13 +91,9 @@ impl Generation {
 }
 
 fn is_true(flag: &str, text: Option<&str>) -> Result<bool, ConfigError> {
-    match text {
-        None | Some("1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(true),
-        Some("0" | "f" | "F" | "false" | "False" | "FALSE") => Ok(false),
-        Some(_) => {
-            Err(ConfigError::new(format!("{flag} is neither true nor false")).note(format!("Write {flag} alone.")))
-        }
-    }
+    text.map_or(Some(true), switch).ok_or_else(|| {
+        ConfigError::new(format!("{flag} is neither true nor false")).note(format!("Write {flag} alone."))
+    })
 }
 
 /// Whoever may list pods can read a manifest.

@@ -68,8 +68,7 @@ impl Translator<'_> {
     /// `mode` is the setting that chose routing.
     fn routed_addresses(&mut self, mode: &str) -> Result<(), ConfigError> {
         self.set(&KUBE_VIP_LEFTOVERS, mode, ["true"]);
-        self.set(&GLOBAL_SCOPE, "vip_interfaceloglobal", self.given.is_on("vip_interfaceloglobal")?.then_some("true"));
-        Ok(())
+        self.copy_switch(&GLOBAL_SCOPE, "vip_interfaceloglobal")
     }
 
     fn health_check(&mut self) -> Result<(), ConfigError> {

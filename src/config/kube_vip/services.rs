@@ -10,12 +10,11 @@ const DEFAULT_CLASS: &str = "kube-vip.io/kube-vip-class";
 impl Translator<'_> {
     pub(super) fn services(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
-        let on = |is_on: bool| is_on.then_some("true");
         // kube-vip heeds no label on the Node, and waits for an endpoint, ready or not.
         for key in [&SERVICES, &SERVICES_ON_EXCLUDED_NODES, &SERVICES_NEED_ENDPOINTS, &KUBE_VIP_UNREADY_ENDPOINTS] {
             self.set(key, "svc_enable", ["true"]);
         }
-        self.set(&KUBE_VIP_SERVICE_LABELS, "enable_node_labeling", on(given.is_on("enable_node_labeling")?));
+        self.copy_switch(&KUBE_VIP_SERVICE_LABELS, "enable_node_labeling")?;
         self.classes()?;
         self.copy(&SERVICES_NAMESPACE, "svc_namespace");
         self.copy(&SERVICES_INTERFACE, "vip_servicesinterface");
@@ -25,13 +24,12 @@ impl Translator<'_> {
         let writes = !given.is_on("disable_service_updates")?;
         self.set(&SERVICES_STATUS, "disable_service_updates", (!writes).then_some("false"));
 
-        let older_namespace = given.text("cp_namespace").unwrap_or("kube-system");
-        let own_namespace = self.invocation.namespace.as_deref().unwrap_or(older_namespace);
+        let (older_namespace, own_namespace) = self.lease_namespaces();
         self.set(&SERVICES_LEASE, "cp_namespace", [format!("{own_namespace}/vipd-services")]);
         if !given.is_on("vip_arp")? {
             return Ok(());
         }
-        self.set(&KUBE_VIP_HOST_ANNOTATION, "svc_enable", on(writes));
+        self.set(&KUBE_VIP_HOST_ANNOTATION, "svc_enable", writes.then_some("true"));
         if given.is_on("svc_election")? {
             self.set(&KUBE_VIP_SERVICE_ELECTION, "svc_election", ["all"]);
             return Ok(());

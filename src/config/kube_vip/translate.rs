@@ -8,6 +8,7 @@ use super::table::{self, Treatment};
 use crate::config::error::ConfigError;
 use crate::config::keys::*;
 use crate::config::layer::{Entry, Layer, Origin};
+use crate::config::parse;
 use crate::config::store::ADMIN_CONF;
 
 #[derive(Debug)]
@@ -100,7 +101,7 @@ pub(super) struct Translator<'a> {
     pub awaits_annotations: bool,
 }
 
-impl Translator<'_> {
+impl<'a> Translator<'a> {
     /// An error in the value will name kube-vip's setting `from`, if the user gave it.
     pub(super) fn set<T: AsRef<str>>(&mut self, key: &'static Key, from: &str, items: impl IntoIterator<Item = T>) {
         let origin = Origin::KubeVip(self.given.get(from).map_or(from, |setting| &setting.spelling).to_owned());
@@ -115,7 +116,19 @@ impl Translator<'_> {
         self.set(key, from, self.given.text(from));
     }
 
-    /// Returns whether the nodes elect one among them.
+    /// Turns a native switch on if kube-vip's switch `from` is on.
+    pub(super) fn copy_switch(&mut self, key: &'static Key, from: &str) -> Result<(), ConfigError> {
+        self.set(key, from, self.given.is_on(from)?.then_some("true"));
+        Ok(())
+    }
+
+    /// Returns the namespace in which older kube-vips keep their Leases, and then the one that newer ones use.
+    pub(super) fn lease_namespaces(&self) -> (&'a str, &'a str) {
+        let older = self.given.text("cp_namespace").unwrap_or("kube-system");
+        (older, self.invocation.namespace.as_deref().unwrap_or(older))
+    }
+
+    /// Translates how the VIP is announced. Returns whether the nodes elect one among them.
     fn mode(&mut self) -> Result<bool, ConfigError> {
         let given = self.given;
         let control_plane = given.is_on("cp_enable")?;
@@ -124,7 +137,7 @@ impl Translator<'_> {
                 .note("Set cp_enable=true for a control-plane VIP, or svc_enable=true for Services.")
                 .note("For any other VIP, use `vipd run`."));
         }
-        self.set(&CONTROL_PLANE, "cp_enable", control_plane.then_some("true"));
+        self.copy_switch(&CONTROL_PLANE, "cp_enable")?;
         match (given.is_on("vip_arp")?, given.is_on("bgp_enable")?, given.is_on("vip_routingtable")?) {
             (true, false, false) => given.is_on("vip_leaderelection").map(|_| true),
             (false, true, false) => {
@@ -205,8 +218,7 @@ impl Translator<'_> {
     fn election(&mut self) -> Result<(), ConfigError> {
         let given = self.given;
         let typed = given.text("vip_leasename").unwrap_or("plndr-cp-lock");
-        let older_namespace = given.text("cp_namespace").unwrap_or("kube-system");
-        let own_namespace = self.invocation.namespace.as_deref().unwrap_or(older_namespace);
+        let (older_namespace, own_namespace) = self.lease_namespaces();
         let (namespace, name) = typed.split_once('/').unwrap_or((own_namespace, typed));
         let older_can_run = name == typed;
 
@@ -223,7 +235,7 @@ impl Translator<'_> {
                 self.set(&LEASE, "vip_leasename", [format!("{namespace}/{name}")]);
                 let has_moved = older_can_run && older_namespace != namespace;
                 self.set(&OLDER_LEASE, "cp_namespace", has_moved.then(|| format!("{older_namespace}/{name}")));
-                self.set(&LABEL_NODE, "enable_node_labeling", given.is_on("enable_node_labeling")?.then_some("true"));
+                self.copy_switch(&LABEL_NODE, "enable_node_labeling")?;
                 self.timers()
             }
         }
@@ -259,8 +271,7 @@ impl Translator<'_> {
         })?;
         // kube-vip uses TLS unless an endpoint says http.
         let urls = endpoints.split(',').map(str::trim).filter(|endpoint| !endpoint.is_empty());
-        let urls = urls.map(|url| if url.contains("://") { url.to_owned() } else { format!("https://{url}") });
-        self.set(&ETCD, "--etcdEndpoints", urls);
+        self.set(&ETCD, "--etcdEndpoints", urls.map(|url| parse::with_scheme(url, "https")));
         if !endpoints.starts_with("http://") {
             self.copy(&ETCD_CA_FILE, "--etcdCACert");
             self.copy(&ETCD_CERT_FILE, "--etcdCert");

@@ -6,8 +6,6 @@ mod settings;
 mod tests;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::ops::RangeInclusive;
-use std::time::Duration;
 
 pub use self::settings::*;
 use super::keys::*;
@@ -139,8 +137,8 @@ fn bgp(values: &Values, vips: &[IpAddr]) -> Result<Bgp, ConfigError> {
             Ok(id) if !id.is_unspecified() => Ok(id),
             _ => Err("Write it as an IPv4 address, usually one of this node's: 192.0.2.11.".into()),
         })?,
-        hold_time: values.get(&BGP_HOLD_TIME, whole_seconds(3..=u16::MAX.into()))?,
-        graceful_restart: values.optional(&BGP_GRACEFUL_RESTART, whole_seconds(1..=4095))?,
+        hold_time: values.get(&BGP_HOLD_TIME, parse::whole_seconds(3..=u16::MAX.into()))?,
+        graceful_restart: values.optional(&BGP_GRACEFUL_RESTART, parse::whole_seconds(1..=4095))?,
         peers: peer::all(values, vips)?,
     })
 }
@@ -212,13 +210,5 @@ fn as_number(text: &str) -> Result<u32, String> {
         None | Some(0 | u32::MAX) => Err("Write an AS number from 1 to 4294967294, such as 65000.".into()),
         Some(23456) => Err("AS 23456 only stands in for a four-octet number. Write that number itself.".into()),
         Some(asn) => Ok(asn),
-    }
-}
-
-fn whole_seconds(range: RangeInclusive<u64>) -> impl Fn(&str) -> Result<Duration, String> {
-    let duration = parse::duration(Duration::from_secs(*range.start())..=Duration::from_secs(*range.end()));
-    move |text| match duration(text)? {
-        duration if duration.subsec_nanos() == 0 => Ok(duration),
-        _ => Err("BGP counts it in whole seconds, such as 9s.".into()),
     }
 }

@@ -1,12 +1,11 @@
-use clap::{Args, FromArgMatches};
+use std::time::Duration;
 
 use super::*;
-use crate::config::{Layer, Loaded, Sources};
+use crate::config::Loaded;
+use crate::config::tests::{assert_refused, load_with};
 
-fn load(flags: &str) -> Result<Loaded, ConfigError> {
-    let arguments = ["run", "--vip=203.0.113.1"].into_iter().chain(flags.split_whitespace());
-    let matches = Layer::augment_args(clap::Command::new("run")).try_get_matches_from(arguments).unwrap();
-    Sources::new(Layer::from_arg_matches(&matches).unwrap(), [])?.load()
+fn load(flags: &str) -> Result<Loaded, String> {
+    load_with(&format!("--vip=203.0.113.1 {flags}"), &[])
 }
 
 fn bgp(flags: &str) -> (Bgp, Attributes) {
@@ -92,7 +91,7 @@ fn mistakes_are_refused_with_their_cause_and_never_show_a_password() {
         ("--route-table=198 --elect --control-plane --require=lease", "is not supported"),
     ];
     for (flags, cause) in cases {
-        let mistake = load(flags).unwrap_err().to_string();
+        let mistake = load(flags).unwrap_err();
         assert!(mistake.contains(cause) && !mistake.contains("sesame"), "{flags}: {mistake}");
     }
 }
@@ -115,9 +114,7 @@ fn settings_that_would_do_nothing_draw_a_warning() {
 
 #[test]
 fn groups_cannot_have_different_sessions() {
-    let file = tempfile::NamedTempFile::new().unwrap();
     let groups = "groups:\n- {vip: 203.0.113.1, bgp-as: 1}\n- {vip: 203.0.113.2, bgp-as: 2}";
-    std::fs::write(&file, format!("bgp-peer: 192.0.2.1:1\n{groups}")).unwrap();
-    let sources = Sources::new(Layer::default(), [("VIPD_CONFIG".into(), file.path().into())]).unwrap();
-    assert!(sources.load().unwrap_err().to_string().contains("different BGP sessions"));
+    let file = format!("bgp-peer: 192.0.2.1:1\n{groups}");
+    assert_refused(load_with("--config DIR/f", &[("f", file.as_bytes())]), "different BGP sessions");
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use self::pool::Pool;
 use super::keys::*;
 use super::values::Values;
-use super::{Announcer, ConfigError, Group, KubeAccess, LeaseName, Store, parse, routed, store};
+use super::{Announcer, ConfigError, Group, KubeAccess, LeaseName, parse, routed, store};
 use crate::base::Mac;
 use crate::election::LeaseTimes;
 use crate::wire::datagram::HEARTBEATS;
@@ -145,12 +145,8 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
 
 fn beside_kube_vip(values: &Values, groups: &[Group]) -> Result<BesideKubeVip, ConfigError> {
     let choices = [("all", OwnLeases::All), ("annotated", OwnLeases::Annotated)];
-    let group_leases = groups.iter().filter_map(|group| match &group.store {
-        Some(Store::Kubernetes { lease, older_lease, .. }) => Some(older_lease.iter().chain([lease])),
-        _ => None,
-    });
     Ok(BesideKubeVip {
-        group_leases: group_leases.flatten().cloned().collect(),
+        group_leases: groups.iter().flat_map(Group::leases).cloned().collect(),
         leases: values.list(&KUBE_VIP_SERVICES_LEASE, parse::lease)?,
         own_leases: values.optional(&KUBE_VIP_SERVICE_ELECTION, parse::choice(&choices))?,
         names_host: values.switch(&KUBE_VIP_HOST_ANNOTATION)?,
