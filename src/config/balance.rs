@@ -13,14 +13,14 @@ pub struct Balance {
 }
 
 impl Balance {
-    /// Whether a connection that is not diverted reaches the local API server.
+    /// Whether a connection that is not redirected reaches the local API server.
     pub fn shares_the_servers_port(&self) -> bool {
         self.port == self.access.port
     }
 }
 
 pub fn build(values: &Values) -> Result<Option<Balance>, ConfigError> {
-    if !values.is_given(&BALANCE) || !values.switch(&BALANCE)? {
+    if !values.is_set(&BALANCE) || !values.switch(&BALANCE)? {
         return Ok(None);
     }
     let access = store::kube_access(values)?;

@@ -24,7 +24,7 @@ impl File {
         Self::of(path, &yaml::load(path)?)
     }
 
-    /// For text that is in no file. Messages call it `name`.
+    /// Parses text that is not in a file. Errors call it `name`.
     pub fn parse(name: &Path, text: &str) -> Result<Self, ConfigError> {
         Self::of(name, &yaml::parse(name, text)?)
     }
@@ -35,7 +35,7 @@ impl File {
             [] => Ok(Self::default()),
             [document] => reader.file(document),
             [_, second, ..] => Err(reader
-                .mistake(second, "a second YAML document")
+                .error(second, "a second YAML document")
                 .note("Remove the `---`. Several groups go in a list under `groups:`.")),
         }
     }
@@ -46,7 +46,7 @@ struct Reader {
 }
 
 impl Reader {
-    fn mistake(&self, node: &Node, what: &str) -> ConfigError {
+    fn error(&self, node: &Node, what: &str) -> ConfigError {
         ConfigError::new(format!("{what} ({}, line {})", self.path.display(), node.line))
     }
 
@@ -56,14 +56,14 @@ impl Reader {
             match (name.as_str(), &node.value) {
                 (GROUPS, Value::Null) => {}
                 (GROUPS, Value::List(groups)) if groups.len() > MAX_GROUPS => {
-                    return Err(self.mistake(node, "too many groups").note(format!("The most is {MAX_GROUPS}.")));
+                    return Err(self.error(node, "too many groups").note(format!("The most is {MAX_GROUPS}.")));
                 }
                 (GROUPS, Value::List(groups)) => {
                     file.groups = groups.iter().map(|group| self.group(group)).collect::<Result<_, _>>()?;
                 }
                 (GROUPS, _) => {
                     let fix = "Start each group with a dash: `- vip: 192.0.2.10`";
-                    return Err(self.mistake(node, "groups is not a list").note(fix));
+                    return Err(self.error(node, "groups is not a list").note(fix));
                 }
                 _ => file.top.entries.push(self.entry(self.key(name, node)?, node)?),
             }
@@ -75,7 +75,7 @@ impl Reader {
         let entries = self.pairs(group)?.iter().map(|(name, node)| {
             if name == GROUPS || keys::scope(self.key(name, node)?) == Scope::Process {
                 let fix = "It is for the whole daemon. Move it to the top of the file.";
-                return Err(self.mistake(node, &format!("{name} cannot be set in a group")).note(fix));
+                return Err(self.error(node, &format!("{name} cannot be set in a group")).note(fix));
             }
             self.entry(self.key(name, node)?, node)
         });
@@ -86,7 +86,7 @@ impl Reader {
         match &node.value {
             Value::Map(pairs) => Ok(pairs),
             _ => Err(self
-                .mistake(node, "expected settings")
+                .error(node, "expected settings")
                 .note("Write each as a key, a colon, a space and a value: `vip: 192.0.2.10`")),
         }
     }
@@ -94,7 +94,7 @@ impl Reader {
     fn key(&self, name: &str, node: &Node) -> Result<&'static Key, ConfigError> {
         match keys::all().find(|key| key.name == name) {
             Some(key) if *key == keys::CONFIG => {
-                Err(self.mistake(node, "one file cannot name another").note("Remove the key `config`."))
+                Err(self.error(node, "one file cannot name another").note("Remove the key `config`."))
             }
             Some(key) => Ok(key),
             None => {
@@ -102,7 +102,7 @@ impl Reader {
                     Some(guess) => format!("Did you mean `{guess}`?"),
                     None => "The keys are the flags of `vipd run --help`, without the dashes in front.".to_owned(),
                 };
-                Err(self.mistake(node, &format!("unknown key {}", quoted(name))).note(fix))
+                Err(self.error(node, &format!("unknown key {}", quoted(name))).note(fix))
             }
         }
     }
@@ -125,7 +125,7 @@ impl Reader {
             Value::List(_) | Value::Map(_) => {
                 let expected = if takes_several { "a value or a list of values" } else { "one value" };
                 let fix = format!("Write `{}: {}`, in quotes if it has brackets or `: `.", key.name, key.placeholder);
-                Err(self.mistake(item, &format!("{} takes {expected}", key.name)).note(fix))
+                Err(self.error(item, &format!("{} takes {expected}", key.name)).note(fix))
             }
         });
         let mut entry = Entry::new(key, texts.collect::<Result<Vec<_>, _>>()?, origin);
@@ -138,7 +138,7 @@ impl Reader {
         Ok(entry)
     }
 
-    /// Adds the node's pools. It spells `team-a: [192.0.2.16/28]` as the flag would: `team-a=192.0.2.16/28`.
+    /// Adds the pools under this YAML node, and writes `team-a: [192.0.2.16/28]` as the flag would: `team-a=192.0.2.16/28`.
     fn add_pools(&self, node: &Node, prefix: &str, pools: &mut Vec<String>) -> Result<(), ConfigError> {
         match &node.value {
             Value::Null => Ok(()),
@@ -146,9 +146,7 @@ impl Reader {
                 let text = Vec::from_iter(text.split('-').map(str::trim)).join("-");
                 let items = Entry::new(&keys::POOL, [text.as_str()], Origin::Default).items;
                 if pools.len() + items.len() > MAX_POOL_ITEMS {
-                    return Err(self
-                        .mistake(node, "too many pools")
-                        .note("Write neighbouring addresses as one range."));
+                    return Err(self.error(node, "too many pools").note("Write neighbouring addresses as one range."));
                 }
                 pools.extend(items.iter().map(|item| format!("{prefix}{item}")));
                 Ok(())
@@ -156,13 +154,13 @@ impl Reader {
             Value::List(nodes) => nodes.iter().try_for_each(|node| self.add_pools(node, prefix, pools)),
             // Each pool gets a copy of its namespace's name.
             Value::Map(pairs) if pairs.iter().any(|(namespace, _)| namespace.len() > 63) => Err(self
-                .mistake(node, "a pool's namespace is too long")
+                .error(node, "a pool's namespace is too long")
                 .note("A namespace has up to 63 lower-case letters, digits and inner dashes.")),
             Value::Map(pairs) if prefix.is_empty() => {
                 pairs.iter().try_for_each(|(namespace, node)| self.add_pools(node, &format!("{namespace}="), pools))
             }
             Value::Map(_) => Err(self
-                .mistake(node, "a namespace's pool takes a value or a list of values")
+                .error(node, "a namespace's pool takes a value or a list of values")
                 .note("Write `team-a: [192.0.2.16/28, 192.0.2.40-192.0.2.49]`")),
         }
     }

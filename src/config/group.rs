@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::keys::*;
-use super::names::{Family, Name};
+use super::names::{DnsFamily, Name};
 use super::parse::{self, DAY};
 use super::values::Values;
 use super::{Check, CheckTarget, ConfigError, Group, Hook, KubeAccess, Store, balance, openstack, routed, store};
@@ -62,7 +62,7 @@ fn sorted(mut addresses: Vec<IpAddr>) -> Vec<IpAddr> {
 
 fn vips(values: &Values, names: &mut Vec<Name>) -> Result<Vec<IpAddr>, ConfigError> {
     let has_name = values.list(&VIP, |text| Ok(Name::is_one(text)))?.contains(&true);
-    let family = if has_name { values.get(&DNS_FAMILY, parse::choice(&Family::CHOICES))? } else { Family::Any };
+    let family = if has_name { values.get(&DNS_FAMILY, parse::choice(&DnsFamily::CHOICES))? } else { DnsFamily::Any };
     let items = values.list(&VIP, |text| match Name::is_one(text) {
         true => Name::look_up(text, family).map(|name| (name.addresses.clone(), Some(name))),
         false => parse::vip(text).map(|vip| (vec![vip], None)),
@@ -162,7 +162,7 @@ fn check_target(text: &str, values: &Values) -> Result<Option<CheckTarget>, Stri
     let (kind, rest) = text.split_once(':').unwrap_or((text, ""));
     Ok(Some(match kind.to_ascii_lowercase().as_str() {
         "none" if rest.is_empty() => return Ok(None),
-        "api-server" if rest.is_empty() => match store::kube_access(values).map_err(|mistake| mistake.to_string())? {
+        "api-server" if rest.is_empty() => match store::kube_access(values).map_err(|error| error.to_string())? {
             access if access.control_plane && access.server.is_some() => CheckTarget::ApiServer(access),
             _ => return Err("Add --control-plane, and name the server with --api-server.".into()),
         },

@@ -18,7 +18,7 @@ pub enum Shape {
     /// True or false. The flag alone means true.
     Switch,
     One,
-    /// Items apart by commas or spaces. The flag may be repeated.
+    /// Items separated by commas or spaces. The flag may be repeated.
     List,
     /// Paths, which may hold spaces. The flag may be repeated, and the variable takes commas.
     Files,
@@ -100,7 +100,7 @@ sections! {
         NAME = one("name", "NAME"),
             "The group's name in logs, status and metrics. Without it, the lowest VIP";
         IGNORE_MAC = list("ignore-mac", "MAC"),
-            "A host whose answers for the VIP mean nothing, such as a router with proxy ARP";
+            "A host whose answers for the VIP are ignored, such as a router with proxy ARP";
     }
     "Election", Group {
         PRIORITY = one("priority", "N").default("100"),
@@ -244,17 +244,17 @@ sections! {
         OPENSTACK_CA_FILE = one("openstack-ca-file", "FILE"),
             "Certificates that verify the cloud besides the system's, in place of those that the credentials name";
         OPENSTACK_FLOATING_IP = one("openstack-floating-ip", "ADDR|NETWORK"),
-            "Lead this floating IP to the VIP, or allocate one from this external network";
+            "Attach this floating IP to the VIP, or allocate one from this external network";
         OPENSTACK_SECURITY_GROUP = one("openstack-security-group", "NAME|ID"),
             "Let the members of this security group reach each other's peer port";
         OPENSTACK_INTERVAL = one("openstack-interval", "DURATION").default("30s"),
-            "How often the daemon looks for what has gone missing";
+            "How often the daemon checks the cloud and repairs what is missing";
     }
     "Beside kube-vip", Group {
         OLDER_LEASE = one("older-lease", "NAMESPACE/NAME"),
             "Where kube-vip before v1.1.0 keeps the Lease, if that is elsewhere. Whichever is live is used";
         OLDER_ETCD_ELECTION = one("older-etcd-election", "PREFIX"),
-            "The same for an election in etcd";
+            "The name of the etcd election in kube-vip before v1.1.0, if that differs";
         LABEL_NODE = switch("label-node"),
             "Label the holder's Node with kube-vip.io/has-ip";
         KUBE_VIP_METRICS = switch("kube-vip-metrics"),
@@ -279,7 +279,7 @@ sections! {
             "The link for the Services' addresses, or auto to choose by subnet and fall back on --interface. \
              Without it, as --interface";
         SERVICES_RESERVED = list("services-reserved", "ADDR"),
-            "An address that something else keeps, such as the control-plane VIP on a node without --vip. \
+            "An address that something else manages, such as the control-plane VIP on a node without --vip. \
              It is never given out or announced";
         SERVICES_NEED_ENDPOINTS = switch("services-need-endpoints"),
             "Announce a Service only while it has a serving endpoint, even with externalTrafficPolicy Cluster";

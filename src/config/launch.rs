@@ -1,4 +1,4 @@
-//! Settings on their way to the nodes, in a manifest that may be written on another machine.
+//! Validates the settings that go into a manifest, which may be written on a machine that is not a node.
 
 use std::path::{Path, PathBuf};
 
@@ -14,9 +14,9 @@ use super::{
     Sources, Store, parse,
 };
 
-/// For a file that only the nodes have. Its 36 characters will do as a key or a password.
-const STAND_IN_FILE: &str = "/proc/sys/kernel/random/boot_id";
-const STAND_IN_VIP: &str = "192.0.2.100";
+/// Replaces a file that only the nodes have. Its 36 characters are a valid key or password.
+const PLACEHOLDER_FILE: &str = "/proc/sys/kernel/random/boot_id";
+const PLACEHOLDER_VIP: &str = "192.0.2.100";
 
 /// A checked command line for `vipd run`, and what it needs of a node.
 pub struct Launch {
@@ -33,18 +33,18 @@ pub struct Launch {
 impl Launch {
     /// Of the files that the settings name, only that of `--config` and those named in it must be on this machine.
     pub fn new(sources: &Sources) -> Result<Self, ConfigError> {
-        let given: Vec<&Entry> = keys::all().filter_map(|key| sources.given(key)).collect();
+        let given: Vec<&Entry> = keys::all().filter_map(|key| sources.entry(key)).collect();
         for entry in &given {
             if let Some(path) = paths(entry).find(|path| path.is_relative()) {
                 return Err(ConfigError::new(format!("{entry} cannot be {}", quoted(&path.to_string_lossy())))
                     .note("A manifest has no working directory. Give the file's whole path on the nodes."));
             }
         }
-        let Loaded { settings, warnings, .. } = with_stand_in_files(sources).load()?;
+        let Loaded { settings, warnings, .. } = with_placeholder_files(sources).load()?;
 
-        let file = sources.given(&CONFIG).and_then(|entry| paths(entry).next()).map(File::load).transpose()?;
+        let file = sources.entry(&CONFIG).and_then(|entry| paths(entry).next()).map(File::load).transpose()?;
         let layers = file.iter().flat_map(|file| file.groups.iter().chain([&file.top]));
-        let in_file = layers.flat_map(|layer| &layer.entries).filter(|entry| sources.given(entry.key).is_none());
+        let in_file = layers.flat_map(|layer| &layer.entries).filter(|entry| sources.entry(entry.key).is_none());
         let entries: Vec<&Entry> = given.iter().copied().chain(in_file).collect();
         let values = |key: &'static Key| entries.iter().filter(move |it| it.key == key).flat_map(|it| &it.items);
         Ok(Self {
@@ -57,11 +57,11 @@ impl Launch {
         })
     }
 
-    /// For what does not depend on the VIP, which may then be left out.
+    /// Like [`Self::new`], for output that does not depend on the VIP, so the user may leave the VIP out.
     pub fn with_any_vip(sources: &Sources) -> Result<Self, ConfigError> {
         let mut sources = sources.clone();
-        if [&VIP, &CONFIG, &LOCAL_PROXY, &SERVICES].iter().all(|key| sources.given(key).is_none()) {
-            sources.flags.entries.push(Entry::new(&VIP, [STAND_IN_VIP], Origin::Default));
+        if [&VIP, &CONFIG, &LOCAL_PROXY, &SERVICES].iter().all(|key| sources.entry(key).is_none()) {
+            sources.flags.entries.push(Entry::new(&VIP, [PLACEHOLDER_VIP], Origin::Default));
         }
         Self::new(&sources)
     }
@@ -91,12 +91,12 @@ impl Launch {
         !self.settings.groups.is_empty()
     }
 
-    /// It holds no address, so it needs no capability and may run on any node.
+    /// A proxy alone holds no address, so it needs no capability and may run on any node.
     pub fn is_only_a_proxy(&self) -> bool {
         !self.has_vip() && self.services().is_none() && self.local_proxy().is_some()
     }
 
-    /// Those that are given, or else the default, and the certificate that a kubelet's is known to name.
+    /// The kubeconfigs in use, and the certificate file that a kubelet's kubeconfig refers to.
     pub fn kubeconfigs(&self) -> Vec<PathBuf> {
         let mut accesses: Vec<&KubeAccess> = Vec::from_iter(self.local_proxy().map(|proxy| &proxy.access));
         accesses.extend(self.services().map(|services| &services.access));
@@ -127,7 +127,7 @@ impl Launch {
 }
 
 impl Sources {
-    pub(super) fn given(&self, key: &Key) -> Option<&Entry> {
+    pub(super) fn entry(&self, key: &Key) -> Option<&Entry> {
         self.flags.get(key).or_else(|| self.variables.get(key))
     }
 }
@@ -145,17 +145,17 @@ fn paths(entry: &Entry) -> impl Iterator<Item = &Path> {
     entry.items.iter().flat_map(|item| files_in(entry.key, item)).map(Path::new)
 }
 
-fn with_stand_in_files(sources: &Sources) -> Sources {
+fn with_placeholder_files(sources: &Sources) -> Sources {
     let mut sources = sources.clone();
     let entries = [&mut sources.flags, &mut sources.variables].into_iter().flat_map(|layer| &mut layer.entries);
-    entries.filter(|entry| ![&CONFIG, &KUBECONFIG].contains(&entry.key)).for_each(stand_in_for_files);
+    entries.filter(|entry| ![&CONFIG, &KUBECONFIG].contains(&entry.key)).for_each(use_placeholder_files);
     sources
 }
 
-pub(super) fn stand_in_for_files(Entry { key, items, .. }: &mut Entry) {
+pub(super) fn use_placeholder_files(Entry { key, items, .. }: &mut Entry) {
     for item in items {
         let files = files_in(key, item).into_iter();
-        *item = files.fold(item.clone(), |item, file| item.replacen(file, STAND_IN_FILE, 1));
+        *item = files.fold(item.clone(), |item, file| item.replacen(file, PLACEHOLDER_FILE, 1));
     }
 }
 

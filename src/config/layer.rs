@@ -18,7 +18,7 @@ const MAX_GROUP_BYTES: usize = 16 << 10;
 #[derive(Clone, Debug, Default)]
 pub struct Layer {
     pub(super) entries: Vec<Entry>,
-    /// kube-vip has passwords among its settings, where vipd names files. These stand in for the files of these names.
+    /// kube-vip has passwords among its settings, where vipd names files. Each of these replaces the file of its name.
     pub(super) passwords: Vec<(String, Secret)>,
 }
 
@@ -38,7 +38,7 @@ pub(super) enum Origin {
         path: Arc<Path>,
         line: usize,
     },
-    /// Translated from the setting of kube-vip that is spelt so.
+    /// Translated from the setting of kube-vip that has this name.
     KubeVip(String),
     Default,
 }
@@ -102,7 +102,7 @@ impl Layer {
         self.passwords.iter().map(|(path, _)| path.as_str())
     }
 
-    /// Reads the `VIPD_*` variables. An empty one is unset, and an unknown one draws a warning.
+    /// Reads the `VIPD_*` variables. An empty one is unset, and an unknown one causes a warning.
     pub(super) fn from_variables(
         variables: impl IntoIterator<Item = (OsString, OsString)>,
         warnings: &mut Vec<String>,
@@ -170,11 +170,11 @@ impl clap::Args for Layer {
 
 impl clap::FromArgMatches for Layer {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = keys::all().filter_map(|key| {
+        let entries = keys::all().filter_map(|key| {
             let texts = matches.get_many::<String>(key.name)?;
             Some(Entry::new(key, texts.map(String::as_str), Origin::Flag))
         });
-        Ok(Self { entries: given.collect(), ..Self::default() })
+        Ok(Self { entries: entries.collect(), ..Self::default() })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -28,7 +28,7 @@ pub struct Sources {
 #[derive(Debug)]
 pub struct Loaded {
     pub settings: Settings,
-    /// What is legal but probably not meant.
+    /// Settings that are valid, but probably not what the user meant.
     pub warnings: Vec<String>,
     /// The settings in effect, as a file that gives the same ones. It names secrets' files, never their contents.
     pub description: String,
@@ -68,7 +68,7 @@ impl Sources {
         translate(invocation).map(drop)
     }
 
-    /// Puts the `VIPD_*` variables over a layer, which they win against.
+    /// Adds the `VIPD_*` variables to a layer, so that they override its entries.
     pub fn variables_over(&self, mut layer: Layer) -> Layer {
         layer.entries.splice(..0, self.variables.entries.iter().cloned());
         layer
@@ -99,20 +99,20 @@ impl Sources {
         let top = with(&[&file.top]);
         let scopes: Vec<Values> = file.groups.iter().map(|group| with(&[group, &file.top])).collect();
         let groups = match scopes.as_slice() {
-            [] if !top.is_given(&VIP) && runs_without_a_group(&top)? => Vec::new(),
+            [] if !top.is_set(&VIP) && runs_without_a_group(&top)? => Vec::new(),
             [] => vec![group::build(&top, &mut warnings, &mut names)?],
             scopes => groups(&top, scopes, &mut warnings, &mut names)?,
         };
         let settings = process(&top, groups, &mut warnings)?;
 
         let shared = above_file.iter().copied().chain([&file.top]).flat_map(|layer| &layer.entries);
-        let idle = shared.filter(|entry| !scopes.iter().chain([&top]).any(|values| values.was_asked_for(entry.key)));
-        let idle_in_groups = file
+        let unused = shared.filter(|entry| !scopes.iter().chain([&top]).any(|values| values.was_read(entry.key)));
+        let unused_in_groups = file
             .groups
             .iter()
             .zip(&scopes)
-            .flat_map(|(group, values)| group.entries.iter().filter(|entry| !values.was_asked_for(entry.key)));
-        for entry in idle.chain(idle_in_groups).filter(|entry| !entry.items.is_empty() && *entry.key != CONFIG) {
+            .flat_map(|(group, values)| group.entries.iter().filter(|entry| !values.was_read(entry.key)));
+        for entry in unused.chain(unused_in_groups).filter(|entry| !entry.items.is_empty() && *entry.key != CONFIG) {
             warnings.push(format!("{entry} has no effect, as what it applies to is not in use."));
         }
         let mut seen = HashSet::new();
@@ -123,7 +123,7 @@ impl Sources {
 
 /// Whether a part of the process is asked for that needs no VIP.
 fn runs_without_a_group(values: &Values) -> Result<bool, ConfigError> {
-    Ok(values.is_given(&LOCAL_PROXY) || values.switch(&SERVICES)?)
+    Ok(values.is_set(&LOCAL_PROXY) || values.switch(&SERVICES)?)
 }
 
 fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> Result<Settings, ConfigError> {
@@ -159,24 +159,24 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
     })
 }
 
-/// The entries of `groups:`.
+/// Builds the entries of `groups:`.
 fn groups(
     top: &Values,
     scopes: &[Values],
     warnings: &mut Vec<String>,
     names: &mut Vec<Name>,
 ) -> Result<Vec<Group>, ConfigError> {
-    if let Some(key) = [&VIP, &NAME].into_iter().find(|key| top.is_given(key)) {
+    if let Some(key) = [&VIP, &NAME].into_iter().find(|key| top.is_set(key)) {
         return Err(ConfigError::new(format!("{} is given beside `groups:`", top.spelling(key)))
             .note("Each group has its own. Move it into an entry of `groups:`."));
     }
     let mut groups = Vec::new();
     let mut owners = HashMap::new();
     for (number, values) in (1..).zip(scopes) {
-        let group = group::build(values, warnings, names).map_err(|mistake| mistake.in_group(&number.to_string()))?;
-        for (claim, fix) in claims(&group) {
-            if let Some(first) = owners.insert(claim.clone(), number) {
-                return Err(ConfigError::new(format!("groups {first} and {number} both have {claim}")).note(fix));
+        let group = group::build(values, warnings, names).map_err(|error| error.in_group(&number.to_string()))?;
+        for (resource, fix) in exclusive_resources(&group) {
+            if let Some(first) = owners.insert(resource.clone(), number) {
+                return Err(ConfigError::new(format!("groups {first} and {number} both have {resource}")).note(fix));
             }
         }
         groups.push(group);
@@ -186,7 +186,7 @@ fn groups(
 }
 
 /// What no other group may have too, each with the fix if one does.
-fn claims(group: &Group) -> impl Iterator<Item = (String, &'static str)> {
+fn exclusive_resources(group: &Group) -> impl Iterator<Item = (String, &'static str)> {
     let vips = group.election.vips.iter().map(|vip| (format!("the VIP {vip}"), "Keep it in one of them."));
     let store: Vec<_> = match &group.store {
         _ if group.routed.as_ref().is_some_and(|routed| !routed.elect) => Vec::new(),

@@ -92,7 +92,7 @@ fn address(text: &str) -> Result<SocketAddr, String> {
     }
 }
 
-/// Also takes a server as a kubeconfig spells it.
+/// Also accepts a server's URL, as in a kubeconfig.
 fn seed(text: &str, default_port: u16) -> Result<Seed, String> {
     let invalid = || "Write an address or a DNS name, with or without a port: 192.0.2.10 or [2001:db8::10]:6443.";
     let text = text.strip_prefix("https://").unwrap_or(text).trim_end_matches('/');

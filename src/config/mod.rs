@@ -1,7 +1,7 @@
 //! Typed, validated settings.
 //!
 //! [`keys`] defines each setting once. Flags, variables and the file each become a [`Layer`] of text, and
-//! [`Sources::load`] looks through the layers to build [`Settings`], or to name a [`ConfigError`].
+//! [`Sources::load`] looks through the layers to build [`Settings`], or returns a [`ConfigError`].
 
 mod balance;
 #[cfg(test)]
@@ -9,7 +9,6 @@ mod docs;
 mod error;
 mod file;
 mod group;
-mod in_effect;
 mod keys;
 pub mod kube_vip;
 mod launch;
@@ -17,6 +16,7 @@ mod layer;
 mod load;
 mod local_proxy;
 mod names;
+mod of_daemon;
 mod openstack;
 pub mod parse;
 pub mod read;

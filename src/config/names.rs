@@ -5,7 +5,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use super::parse;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum DnsFamily {
     /// IPv4 if the name has it.
     Any,
     Ipv4,
@@ -13,7 +13,7 @@ pub enum Family {
     Dual,
 }
 
-impl Family {
+impl DnsFamily {
     pub(super) const CHOICES: [(&str, Self); 4] =
         [("any", Self::Any), ("ipv4", Self::Ipv4), ("ipv6", Self::Ipv6), ("dual", Self::Dual)];
 
@@ -30,16 +30,16 @@ impl Family {
     }
 }
 
-/// A name, and what it stood for when it was looked up.
+/// A DNS name, and its addresses at the last lookup.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name {
     pub text: String,
-    family: Family,
+    family: DnsFamily,
     pub addresses: Vec<IpAddr>,
 }
 
 impl Name {
-    /// A mistyped address is no name: the resolver would read `192.0.2` as 192.0.0.2.
+    /// Whether the text is a DNS name. A mistyped address is not, as the resolver would read `192.0.2` as 192.0.0.2.
     pub fn is_one(text: &str) -> bool {
         let text = text.strip_suffix('.').unwrap_or(text);
         let is_label = |label: &str| !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
@@ -48,7 +48,7 @@ impl Name {
     }
 
     /// Blocks for as long as the resolver takes.
-    pub(super) fn look_up(text: &str, family: Family) -> Result<Self, String> {
+    pub(super) fn look_up(text: &str, family: DnsFamily) -> Result<Self, String> {
         let answers = (text, 0).to_socket_addrs().map_err(|error| {
             format!("It is not an IP address, and as a name it does not resolve ({error}). Give the address itself.")
         })?;
@@ -74,11 +74,11 @@ mod tests {
     #[test]
     fn every_node_chooses_the_same_addresses_from_a_shuffled_answer() {
         let [high, six, low] = ["192.0.2.9", "2001:db8::1", "192.0.2.1"].map(|text| text.parse::<IpAddr>().unwrap());
-        assert_eq!(Family::Any.choose(&[six, high, low]), Ok(vec![low]));
-        assert_eq!(Family::Any.choose(&[six]), Ok(vec![six]));
-        assert_eq!(Family::Ipv6.choose(&[high, six]), Ok(vec![six]));
-        assert_eq!(Family::Dual.choose(&[high, six, low]), Ok(vec![low, six]));
-        assert_eq!(Family::Dual.choose(&[high]), Err("IPv6 address"));
+        assert_eq!(DnsFamily::Any.choose(&[six, high, low]), Ok(vec![low]));
+        assert_eq!(DnsFamily::Any.choose(&[six]), Ok(vec![six]));
+        assert_eq!(DnsFamily::Ipv6.choose(&[high, six]), Ok(vec![six]));
+        assert_eq!(DnsFamily::Dual.choose(&[high, six, low]), Ok(vec![low, six]));
+        assert_eq!(DnsFamily::Dual.choose(&[high]), Err("IPv6 address"));
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub struct CloudAccess {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FloatingSource {
-    /// One that the project has.
+    /// A floating IP that the project already has.
     Address(IpAddr),
     /// The name or ID of an external network to allocate one from.
     Network(String),

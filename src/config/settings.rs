@@ -23,7 +23,7 @@ pub struct Settings {
     /// Where `/healthz` alone is served.
     pub health_address: Option<SocketAddr>,
     pub log: Log,
-    /// There may be none, if something else is to run.
+    /// Empty if only the local proxy or the Services run.
     pub groups: Vec<Group>,
     pub local_proxy: Option<LocalProxy>,
     pub services: Option<Services>,

@@ -15,11 +15,11 @@ pub const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 
 pub fn build(values: &Values, lead: IpAddr, warnings: &mut Vec<String>) -> Result<Option<Store>, ConfigError> {
     let control_plane = values.switch(&CONTROL_PLANE)?;
-    if values.is_given(&ETCD) {
+    if values.is_set(&ETCD) {
         return etcd(values, lead, control_plane).map(|etcd| Some(Store::Etcd(etcd)));
     }
-    if !control_plane && !values.is_given(&LEASE) {
-        if !values.is_given(&KUBECONFIG) {
+    if !control_plane && !values.is_set(&LEASE) {
+        if !values.is_set(&KUBECONFIG) {
             return Ok(None);
         }
         warnings.push(
@@ -37,7 +37,7 @@ pub fn build(values: &Values, lead: IpAddr, warnings: &mut Vec<String>) -> Resul
     }))
 }
 
-/// A kubeconfig that is not there yet is no mistake: kubeadm writes it later.
+/// A kubeconfig that is not there yet is not an error: kubeadm writes it later.
 pub fn kube_access(values: &Values) -> Result<KubeAccess, ConfigError> {
     let control_plane = values.switch(&CONTROL_PLANE)?;
     Ok(KubeAccess {
@@ -74,7 +74,7 @@ fn etcd(values: &Values, lead: IpAddr, control_plane: bool) -> Result<Etcd, Conf
             .note("Install protoc (on Debian: apt install protobuf-compiler libprotobuf-dev).")
             .note("Then, in vipd's source: cargo install --locked --path . --features etcd"));
     }
-    if values.is_given(&LEASE) {
+    if values.is_set(&LEASE) {
         return Err(ConfigError::new(format!(
             "{} and {} name two stores",
             values.spelling(&ETCD),

@@ -1,4 +1,4 @@
-//! From flags, variables and files to settings or mistakes.
+//! From flags, variables and files to settings or errors.
 
 use std::fs;
 use std::net::IpAddr;
@@ -23,7 +23,7 @@ pub(super) fn load_with(line: &str, files: &[(&str, &[u8])]) -> Result<Loaded, S
     let matches = Layer::augment_args(clap::Command::new("run").no_binary_name(true)).try_get_matches_from(flags);
     let flags = Layer::from_arg_matches(&matches.map_err(|error| error.to_string())?).unwrap();
     let loaded = Sources::new(flags, variables).and_then(|sources| sources.load());
-    loaded.map_err(|mistake| mistake.to_string().replace(path, "DIR"))
+    loaded.map_err(|error| error.to_string().replace(path, "DIR"))
 }
 
 fn load(line: &str) -> Result<Loaded, String> {
@@ -44,9 +44,9 @@ fn ip(text: &str) -> IpAddr {
 
 #[track_caller]
 pub(super) fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, String>, words: &str) {
-    let mistake = outcome.expect_err(words);
-    assert!(mistake.contains(words), "{words:?} is not in: {mistake}");
-    assert!(mistake.lines().count() > 1, "there is no cause or fix in: {mistake}");
+    let error = outcome.expect_err(words);
+    assert!(error.contains(words), "{words:?} is not in: {error}");
+    assert!(error.lines().count() > 1, "there is no cause or fix in: {error}");
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn checks_and_commands_are_read_as_typed() {
 }
 
 #[test]
-fn each_mistake_names_its_cause_and_its_fix() {
+fn each_error_names_its_cause_and_its_fix() {
     assert_refused(load(""), "no VIP is given");
     for (line, words) in [
         ("--vip 192.0.2", "--vip cannot be \"192.0.2\""),
@@ -165,7 +165,7 @@ fn each_mistake_names_its_cause_and_its_fix() {
 }
 
 #[test]
-fn each_mistake_in_the_file_says_where_it_is() {
+fn each_error_in_the_file_says_where_it_is() {
     let two = |first: &str, second: &str| format!("groups:\n- {{{first}}}\n- {{{second}}}");
     for (file, words) in [
         (

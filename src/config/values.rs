@@ -1,6 +1,6 @@
-//! Looks settings up through the layers, and remembers which were asked for.
+//! Looks settings up through the layers, and remembers which were read.
 //!
-//! What was asked for is what is in effect: `--dry-run` prints it, and anything else draws a warning.
+//! The settings that were read are the ones in effect. `--dry-run` prints them, and any other causes a warning.
 
 use std::cell::RefCell;
 use std::fmt::Write;
@@ -11,27 +11,27 @@ use super::layer::{Entry, Layer, Origin};
 use super::{Secret, parse, read};
 
 pub struct Values<'a> {
-    /// The first that has a key wins.
+    /// The first layer that has a key wins.
     layers: Vec<&'a Layer>,
-    asked: RefCell<Vec<Entry>>,
+    read: RefCell<Vec<Entry>>,
 }
 
 impl<'a> Values<'a> {
     pub fn new(layers: impl IntoIterator<Item = &'a Layer>) -> Self {
-        Self { layers: layers.into_iter().collect(), asked: RefCell::default() }
+        Self { layers: layers.into_iter().collect(), read: RefCell::default() }
     }
 
-    fn given(&self, key: &Key) -> Option<&Entry> {
+    fn entry(&self, key: &Key) -> Option<&Entry> {
         self.layers.iter().find_map(|layer| layer.get(key)).filter(|entry| !entry.items.is_empty())
     }
 
-    pub fn is_given(&self, key: &Key) -> bool {
-        self.given(key).is_some()
+    pub fn is_set(&self, key: &Key) -> bool {
+        self.entry(key).is_some()
     }
 
     /// The setting as the user wrote it, for a message.
     pub fn spelling(&self, key: &Key) -> String {
-        self.given(key).map_or_else(|| format!("--{}", key.name), Entry::to_string)
+        self.entry(key).map_or_else(|| format!("--{}", key.name), Entry::to_string)
     }
 
     /// Every item of a setting, with a default that depends on other settings.
@@ -41,7 +41,7 @@ impl<'a> Values<'a> {
         default: Option<&str>,
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Result<Vec<T>, ConfigError> {
-        let entry = self.given(key).cloned().unwrap_or_else(|| Entry::new(key, default, Origin::Default));
+        let entry = self.entry(key).cloned().unwrap_or_else(|| Entry::new(key, default, Origin::Default));
         entry.check_size()?;
         let parse_item = |(index, item): (usize, &String)| {
             parse(item).map_err(|why| {
@@ -55,7 +55,7 @@ impl<'a> Values<'a> {
             })
         };
         let parsed = entry.items.iter().enumerate().map(parse_item).collect();
-        self.asked.borrow_mut().push(entry);
+        self.read.borrow_mut().push(entry);
         parsed
     }
 
@@ -83,7 +83,7 @@ impl<'a> Values<'a> {
         })
     }
 
-    /// A setting that has a default, or must be given.
+    /// Reads a setting that has a default, or is required.
     pub fn get<T>(&self, key: &'static Key, parse: impl Fn(&str) -> Result<T, String>) -> Result<T, ConfigError> {
         self.get_or(key, key.default, parse)
     }
@@ -98,21 +98,21 @@ impl<'a> Values<'a> {
         held.map_or_else(|| read::password(path.as_ref()), |(_, password)| Ok(password.clone()))
     }
 
-    pub fn was_asked_for(&self, key: &Key) -> bool {
-        self.asked.borrow().iter().any(|entry| entry.key == key)
+    pub fn was_read(&self, key: &Key) -> bool {
+        self.read.borrow().iter().any(|entry| entry.key == key)
     }
 
     /// The settings in effect as lines of YAML, each with where it came from.
     pub fn describe(&self) -> Vec<String> {
-        let asked = self.asked.borrow();
-        let in_order = keys::all().filter_map(|key| asked.iter().find(|entry| entry.key == key));
+        let read = self.read.borrow();
+        let in_order = keys::all().filter_map(|key| read.iter().find(|entry| entry.key == key));
         in_order.filter(|entry| !entry.items.is_empty() && *entry.key != keys::CONFIG).map(describe).collect()
     }
 
     /// A line of YAML with no value for each setting of `top` that these layers cancel.
     pub fn cancellations(&self, top: &Self) -> Vec<String> {
-        let is_cancelled = |key: &&Key| top.is_given(key) && top.was_asked_for(key) && !self.is_given(key);
-        let has_default = |key: &Key| self.asked.borrow().iter().any(|it| it.key == key && !it.items.is_empty());
+        let is_cancelled = |key: &&Key| top.is_set(key) && top.was_read(key) && !self.is_set(key);
+        let has_default = |key: &Key| self.read.borrow().iter().any(|it| it.key == key && !it.items.is_empty());
         keys::all().filter(is_cancelled).filter(|key| !has_default(key)).map(|key| format!("{}:", key.name)).collect()
     }
 }

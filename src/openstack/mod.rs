@@ -20,7 +20,7 @@ use std::net::IpAddr;
 use tokio::task::spawn_blocking;
 
 pub use self::cloud::Cloud;
-use self::credentials::{Credentials, Surroundings};
+use self::credentials::{Credentials, Environment};
 pub use self::credentials::{SYSTEM_DIRECTORY, none_found};
 pub use self::error::Error;
 pub use self::pieces::{Mode, Pass};
@@ -66,6 +66,6 @@ pub async fn connect(access: &CloudAccess) -> Result<Option<Cloud>, Error> {
 
 async fn find_credentials(access: &CloudAccess) -> Result<Option<Credentials>, Error> {
     let access = access.clone();
-    let found = spawn_blocking(move || Surroundings::of_this_process().credentials(&access)).await;
+    let found = spawn_blocking(move || Environment::of_this_process().credentials(&access)).await;
     Ok(found.map_err(|error| Error::Unavailable(error.to_string()))??)
 }

@@ -92,7 +92,7 @@ fn outcome(invocation: &Invocation) -> Outcome {
             native: format!("{:?} {}", Vec::from_iter(found.layer.flags()), found.awaits_annotations),
             messages: found.warnings.join("\n"),
         },
-        Err(mistake) => Outcome { native: String::new(), messages: mistake.to_string() },
+        Err(error) => Outcome { native: String::new(), messages: error.to_string() },
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::given::{Given, switch};
+use super::input::{Input, switch};
 use super::table::{self, Row};
 use super::{Invocation, translate};
 use crate::config::keys::{BGP_AS, BGP_PEER};
@@ -60,9 +60,9 @@ impl Generation {
         refuse_passwords(&flags, &variables)?;
 
         let invocation = Invocation { arguments: flags, variables, ..Invocation::default() };
-        let (given, mut translation) = (Given::read(&invocation)?, translate(&invocation)?);
+        let (input, mut translation) = (Input::read(&invocation)?, translate(&invocation)?);
         if translation.awaits_annotations {
-            // Any session will do for checking the rest.
+            // A placeholder session lets the other settings be validated.
             let session = [(&BGP_AS, "64512"), (&BGP_PEER, "192.0.2.1:64513")];
             translation.layer.entries.extend(session.map(|(key, text)| Entry::new(key, [text], Origin::Default)));
         }
@@ -72,7 +72,7 @@ impl Generation {
         let kubeconfigs = launch.kubeconfigs();
         not_mounted.extend(kubeconfigs.clone());
         let mut files: Vec<_> = launch.files.into_iter().filter(|file| !not_mounted.contains(file)).collect();
-        files.extend(given.text("--config-file").map(PathBuf::from));
+        files.extend(input.text("--config-file").map(PathBuf::from));
         if !is_on("--inCluster") {
             files.extend(kubeconfigs.into_iter().take(1));
         }
@@ -80,7 +80,7 @@ impl Generation {
             image,
             in_cluster: is_on("--inCluster"),
             only_control_plane: is_on("--taint"),
-            namespace: given.text("svc_namespace").map(str::to_owned),
+            namespace: input.text("svc_namespace").map(str::to_owned),
             node_name_variable: (!launch.names_node).then_some("vip_nodename"),
             files,
             warnings: [translation.warnings, launch.warnings].concat(),
@@ -96,7 +96,7 @@ fn is_true(flag: &str, text: Option<&str>) -> Result<bool, ConfigError> {
     })
 }
 
-/// Whoever may list pods can read a manifest.
+/// Refuses passwords, because anyone who may list pods can read a manifest.
 fn refuse_passwords(flags: &[String], variables: &[(String, String)]) -> Result<(), ConfigError> {
     let flags = flags.iter().filter_map(|flag| flag.split_once('='));
     let mut settings = flags.chain(variables.iter().map(|(name, text)| (name.as_str(), text.as_str())));

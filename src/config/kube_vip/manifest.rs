@@ -51,7 +51,7 @@ impl Invocation {
     }
 }
 
-/// As the kubelet does: `$(NAME)` is an earlier variable if there is one, and `$$` is a dollar sign.
+/// Expands variables as the kubelet does: `$(NAME)` is an earlier variable if there is one, and `$$` is a dollar sign.
 fn expand(mut text: &str, variables: &[(String, String)]) -> Result<String, ConfigError> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once('$') {
@@ -78,7 +78,7 @@ fn words(container: &Node) -> impl Iterator<Item = &str> {
     container.list("command").iter().skip(1).chain(container.list("args")).filter_map(Node::as_text)
 }
 
-/// Other programs have a `manager` too, and an image may have been renamed, so either name will do.
+/// Other programs have a `manager` too, and an image may have been renamed, so the container's name or the image's may match.
 fn is_kube_vip(container: &Node) -> bool {
     let names = [container.text("name"), container.text("image")];
     names.iter().flatten().any(|name| name.contains("vip")) && words(container).any(|word| word == "manager")

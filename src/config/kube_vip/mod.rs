@@ -1,12 +1,12 @@
 //! kube-vip's settings, translated into vipd's. Its names appear here and nowhere else.
 //!
-//! `given` reads an [`Invocation`] as kube-vip would, `table` says what becomes of each setting, and
+//! `input` reads an [`Invocation`] as kube-vip would, `table` says what becomes of each setting, and
 //! [`translate`] makes a [`Layer`](super::Layer) of native ones, which is then validated like any other.
 
 #[cfg(test)]
 mod coverage;
 mod generator;
-mod given;
+mod input;
 mod manifest;
 mod routed;
 mod services;
@@ -26,11 +26,11 @@ pub use translate::translate;
 pub struct Invocation {
     /// What follows `manager`.
     pub arguments: Vec<String>,
-    /// Of two with one name, the later counts.
+    /// If a name is repeated, the last value counts.
     pub variables: Vec<(String, String)>,
-    /// That of the pod's service account. A static pod has none.
+    /// The namespace of the pod's service account. A static pod has none.
     pub namespace: Option<String>,
-    /// This Node's, once they have been read for the setting `annotation`.
+    /// This Node's annotations, once they have been read for the setting `annotation`.
     pub annotations: Option<BTreeMap<String, String>>,
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::ByteString;
 
-use super::given::switch;
+use super::input::switch;
 use super::translate::{Translator, seconds};
 use crate::config::keys::*;
 use crate::config::{ConfigError, Secret};
@@ -16,7 +16,7 @@ const DEFAULT_AS: &str = "65000";
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Peer {
     /// As `--bgp-peer` spells it, up to the AS.
-    place: String,
+    host: String,
     asn: String,
     password: Vec<u8>,
     multihop: bool,
@@ -27,13 +27,13 @@ struct Peer {
 
 impl Translator<'_> {
     pub(super) fn table(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
+        let input = self.input;
         // Zero stands for the main table, and for the lowest protocol.
-        let id = given.text("vip_routingtableid").map_or("198", |id| if id == "0" { "254" } else { id });
+        let id = input.text("vip_routingtableid").map_or("198", |id| if id == "0" { "254" } else { id });
         self.set(&ROUTE_TABLE, "vip_routingtableid", [id]);
-        let protocol = given.text("vip_routingprotocol").map(|protocol| if protocol == "0" { "1" } else { protocol });
+        let protocol = input.text("vip_routingprotocol").map(|protocol| if protocol == "0" { "1" } else { protocol });
         self.set(&ROUTE_PROTOCOL, "vip_routingprotocol", protocol);
-        if let Some(setting) = given.get("vip_routingtabletype") {
+        if let Some(setting) = input.get("vip_routingtabletype") {
             let kind = match setting.integer()? {
                 0 | 1 => "unicast",
                 2 => "local",
@@ -43,8 +43,8 @@ impl Translator<'_> {
             self.set(&ROUTE_TYPE, "vip_routingtabletype", [kind]);
         }
         // kube-vip checks the server that it is given, unless it is given a check too or cannot read a host.
-        let names_a_server = given.text("kubernetes_addr").is_some_and(|address| address.contains("://"));
-        if given.is_on("cp_enable")? && names_a_server && given.text("control_plane_health_check_address").is_none() {
+        let names_a_server = input.text("kubernetes_addr").is_some_and(|address| address.contains("://"));
+        if input.is_on("cp_enable")? && names_a_server && input.text("control_plane_health_check_address").is_none() {
             self.set(&CHECK, "kubernetes_addr", ["api-server"]);
         }
         self.routed_addresses("vip_routingtable")?;
@@ -52,11 +52,11 @@ impl Translator<'_> {
     }
 
     pub(super) fn bgp(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
-        let hold_time = given.get("bgp_hold_time").map_or(Ok(30), seconds)?;
+        let input = self.input;
+        let hold_time = input.get("bgp_hold_time").map_or(Ok(30), seconds)?;
         self.set(&BGP_HOLD_TIME, "bgp_hold_time", [format!("{hold_time}s")]);
         self.copy(&BGP_INTERFACE, "bgp_sourceif");
-        match (given.text("annotation"), &self.invocation.annotations) {
+        match (input.text("annotation"), &self.invocation.annotations) {
             (None, _) => self.sessions_of_settings()?,
             (Some(prefix), Some(annotations)) => self.sessions_of_annotations(prefix, annotations)?,
             (Some(_), None) => self.awaits_annotations = true,
@@ -72,48 +72,48 @@ impl Translator<'_> {
     }
 
     fn health_check(&mut self) -> Result<(), ConfigError> {
-        if !self.given.is_on("cp_enable")? {
+        if !self.input.is_on("cp_enable")? {
             return Ok(());
         }
-        let Some(url) = self.given.text("control_plane_health_check_address") else { return Ok(()) };
+        let Some(url) = self.input.text("control_plane_health_check_address") else { return Ok(()) };
         self.set(&CHECK, "control_plane_health_check_address", [url]);
         self.copy(&CHECK_CA_FILE, "control_plane_health_check_ca_path");
         for (key, name, default) in [
             (&CHECK_INTERVAL, "control_plane_health_check_period_seconds", 5),
             (&CHECK_TIMEOUT, "control_plane_health_check_timeout_seconds", 3),
         ] {
-            self.set(key, name, [format!("{}s", self.given.get(name).map_or(Ok(default), seconds)?)]);
+            self.set(key, name, [format!("{}s", self.input.get(name).map_or(Ok(default), seconds)?)]);
         }
         Ok(())
     }
 
     fn sessions_of_settings(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
-        self.set(&BGP_AS, "bgp_as", [given.text("bgp_as").unwrap_or(DEFAULT_AS)]);
+        let input = self.input;
+        self.set(&BGP_AS, "bgp_as", [input.text("bgp_as").unwrap_or(DEFAULT_AS)]);
         self.copy(&BGP_ROUTER_ID, "bgp_routerid");
         self.copy(&BGP_SOURCE, "bgp_sourceip");
         let mut peers = Vec::new();
-        for list in given.all("bgp_peers") {
+        for list in input.all("bgp_peers") {
             for (number, text) in (1_usize..).zip(list.text.split(',').map(str::trim).filter(|text| !text.is_empty())) {
                 // The text may hold a password, in any field if one is missing.
-                let mistake = |why| ConfigError::new(format!("peer {number} of {} {why}", list.spelling));
+                let error = |why| ConfigError::new(format!("peer {number} of {} {why}", list.spelling));
                 let layout = "Write ADDRESS:AS:PASSWORD:MULTIHOP, with an IPv6 address in brackets.";
-                let mut peer = Peer::parse(text).map_err(|why| mistake(why).note(layout))?;
+                let mut peer = Peer::parse(text).map_err(|why| error(why).note(layout))?;
                 if let Some(Some(password)) = list.passwords.get(number - 1) {
                     peer.password = password.as_str().into();
                 }
                 peers.push(peer);
             }
         }
-        if let Some(address) = given.get("bgp_peeraddress").filter(|address| !address.text.is_empty()) {
+        if let Some(address) = input.get("bgp_peeraddress").filter(|address| !address.text.is_empty()) {
             peers.push(Peer {
-                place: place(&address.text).ok_or_else(|| {
+                host: host(&address.text).ok_or_else(|| {
                     ConfigError::new(format!("{} is not an IP address", address.spelling))
                         .note("Write the address alone. The AS and password go in bgp_peeras and bgp_peerpass.")
                 })?,
-                asn: given.text("bgp_peeras").unwrap_or(DEFAULT_AS).into(),
-                password: given.text("bgp_peerpass").unwrap_or_default().into(),
-                multihop: given.is_on("bgp_multihop")?,
+                asn: input.text("bgp_peeras").unwrap_or(DEFAULT_AS).into(),
+                password: input.text("bgp_peerpass").unwrap_or_default().into(),
+                multihop: input.is_on("bgp_multihop")?,
                 ..Peer::default()
             });
         }
@@ -123,7 +123,7 @@ impl Translator<'_> {
         // The same peer may be given in several ways.
         let mut seen = BTreeSet::new();
         peers.retain(|peer| seen.insert(peer.clone()));
-        self.peers(if given.text("bgp_peers").is_some() { "bgp_peers" } else { "bgp_peeraddress" }, peers)
+        self.peers(if input.text("bgp_peers").is_some() { "bgp_peers" } else { "bgp_peeraddress" }, peers)
     }
 
     fn sessions_of_annotations(
@@ -157,9 +157,9 @@ impl Translator<'_> {
         let addresses = own().filter(|(key, _)| is_peer(key)).flat_map(|(_, list)| list.split(',')).map(str::trim);
         let mut peers = Vec::new();
         for address in addresses.filter(|address| !address.is_empty()) {
-            let place = place(address).ok_or_else(|| wrong("peer-ip", "is not a list of IP addresses"))?;
+            let host = host(address).ok_or_else(|| wrong("peer-ip", "is not a list of IP addresses"))?;
             peers.push(Peer {
-                place,
+                host,
                 asn: required("peer-asn")?.into(),
                 password: password.clone(),
                 multihop,
@@ -180,19 +180,19 @@ impl Translator<'_> {
                 options.push(format!("password-file={path}"));
                 self.layer.passwords.push((path, Secret::new(peer.password)));
             }
-            texts.push([vec![format!("{}:{}", peer.place, peer.asn)], options].concat().join("+"));
+            texts.push([vec![format!("{}:{}", peer.host, peer.asn)], options].concat().join("+"));
         }
         self.set(&BGP_PEER, from, texts);
         Ok(())
     }
 
-    /// For the family that is not the session's. vipd always finds one as the two `auto_` choices would.
+    /// The next hop for the family that is not the session's. By default vipd finds one as the two `auto_` choices would.
     fn fixed_next_hop(&self, peer: &Peer) -> Result<Option<IpAddr>, ConfigError> {
         let setting = |name: &str| {
             let own = peer.next_hops.get(name).map(String::as_str).filter(|text| !text.is_empty());
-            own.or(self.given.text(name))
+            own.or(self.input.text(name))
         };
-        let name = if peer.place.contains(':') { "mpbgp_ipv4" } else { "mpbgp_ipv6" };
+        let name = if peer.host.contains(':') { "mpbgp_ipv4" } else { "mpbgp_ipv6" };
         match setting("mpbgp_nexthop") {
             None | Some("auto_sourceip" | "auto_sourceif") => Ok(None),
             Some("fixed") => setting(name)
@@ -210,15 +210,15 @@ impl Peer {
     /// The error completes a sentence about the peer.
     fn parse(text: &str) -> Result<Self, &'static str> {
         let (text, older_mpbgp) = text.find("/mpbgp_").map_or((text, ""), |at| (&text[..at], &text[at + 1..]));
-        let (place, rest) = if let Some(rest) = text.strip_prefix("unnumbered:") {
+        let (host, rest) = if let Some(rest) = text.strip_prefix("unnumbered:") {
             let (link, rest) = rest.split_once(':').unwrap_or((rest, "0"));
             (Some(format!("unnumbered:{link}")), rest)
         } else {
             let bracketed = text.strip_prefix('[').and_then(|text| text.split_once("]:"));
             let (address, rest) = bracketed.or(text.split_once(':')).ok_or("has no AS")?;
-            (place(address), rest)
+            (host(address), rest)
         };
-        let place = place.ok_or("does not start with an IP address")?;
+        let host = host.ok_or("does not start with an IP address")?;
         let mut fields = rest.split(':');
         // kube-vip reads the port and always dials 179.
         let [asn, password, multihop, _port, mpbgp, bfd] = [(); 6].map(|()| fields.next().unwrap_or_default());
@@ -228,7 +228,7 @@ impl Peer {
             _ => Err("has an unknown MP-BGP option"),
         };
         Ok(Self {
-            place,
+            host,
             asn: match asn.parse::<u32>().map_err(|_| "has no AS number after its address")? {
                 0 => "any".into(),
                 asn => asn.to_string(),
@@ -242,7 +242,7 @@ impl Peer {
 }
 
 /// An IP address as `--bgp-peer` spells it.
-fn place(text: &str) -> Option<String> {
+fn host(text: &str) -> Option<String> {
     let address: IpAddr = text.split_once('%').map_or(text, |(address, _)| address).parse().ok()?;
     Some(if address.is_ipv6() { format!("[{text}]") } else { text.to_owned() })
 }

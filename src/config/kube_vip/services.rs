@@ -9,8 +9,8 @@ const DEFAULT_CLASS: &str = "kube-vip.io/kube-vip-class";
 
 impl Translator<'_> {
     pub(super) fn services(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
-        // kube-vip heeds no label on the Node, and waits for an endpoint, ready or not.
+        let input = self.input;
+        // kube-vip ignores the Node's labels, and waits for an endpoint, ready or not.
         for key in [&SERVICES, &SERVICES_ON_EXCLUDED_NODES, &SERVICES_NEED_ENDPOINTS, &KUBE_VIP_UNREADY_ENDPOINTS] {
             self.set(key, "svc_enable", ["true"]);
         }
@@ -19,41 +19,41 @@ impl Translator<'_> {
         self.copy(&SERVICES_NAMESPACE, "svc_namespace");
         self.copy(&SERVICES_INTERFACE, "vip_servicesinterface");
         // Unlike kube-vip, vipd filters unless it is told not to.
-        let filters = given.get("enable_service_security").map_or(Ok(true), |setting| setting.is_on())?;
+        let filters = input.get("enable_service_security").map_or(Ok(true), |setting| setting.is_on())?;
         self.set(&SERVICES_PORT_FILTER, "enable_service_security", (!filters).then_some("false"));
-        let writes = !given.is_on("disable_service_updates")?;
+        let writes = !input.is_on("disable_service_updates")?;
         self.set(&SERVICES_STATUS, "disable_service_updates", (!writes).then_some("false"));
 
         let (older_namespace, own_namespace) = self.lease_namespaces();
         self.set(&SERVICES_LEASE, "cp_namespace", [format!("{own_namespace}/vipd-services")]);
-        if !given.is_on("vip_arp")? {
+        if !input.is_on("vip_arp")? {
             return Ok(());
         }
         self.set(&KUBE_VIP_HOST_ANNOTATION, "svc_enable", writes.then_some("true"));
-        if given.is_on("svc_election")? {
+        if input.is_on("svc_election")? {
             self.set(&KUBE_VIP_SERVICE_ELECTION, "svc_election", ["all"]);
             return Ok(());
         }
-        let on_demand = given.is_on("per_service_election_on_demand")?;
+        let on_demand = input.is_on("per_service_election_on_demand")?;
         self.set(&KUBE_VIP_SERVICE_ELECTION, "per_service_election_on_demand", on_demand.then_some("annotated"));
-        let typed = given.text("svc_leasename").unwrap_or("plndr-svcs-lock");
+        let typed = input.text("svc_leasename").unwrap_or("plndr-svcs-lock");
         let (namespace, name) = typed.split_once('/').unwrap_or((own_namespace, typed));
-        // Through v1.0.3, it lay beside the control plane's Lease if there was one.
-        let has_moved = name == typed && namespace != older_namespace && given.is_on("cp_enable")?;
+        // Through v1.0.3, this Lease was in the namespace of the control plane's, if there was one.
+        let has_moved = name == typed && namespace != older_namespace && input.is_on("cp_enable")?;
         let namespaces = [namespace].into_iter().chain(has_moved.then_some(older_namespace));
         self.set(&KUBE_VIP_SERVICES_LEASE, "svc_leasename", namespaces.map(|it| format!("{it}/{name}")));
         Ok(())
     }
 
     fn classes(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
+        let input = self.input;
         // This is the one variable for which empty differs from unset.
         let variable = self.invocation.variables.iter().rfind(|(name, _)| name == "lb_class_name");
         let is_emptied = variable.is_some_and(|(_, value)| value.is_empty());
-        let typed = given.get("lb_class_name").map_or(DEFAULT_CLASS, |setting| &setting.text);
+        let typed = input.get("lb_class_name").map_or(DEFAULT_CLASS, |setting| &setting.text);
         let class = Some(typed).filter(|class| !class.is_empty() && !is_emptied);
-        let is_legacy = given.get("lb_class_legacy_handling").map_or(Ok(true), |setting| setting.is_on())?;
-        let serves_classless = if is_legacy { !given.is_on("lb_class_only")? } else { class.is_none() };
+        let is_legacy = input.get("lb_class_legacy_handling").map_or(Ok(true), |setting| setting.is_on())?;
+        let serves_classless = if is_legacy { !input.is_on("lb_class_only")? } else { class.is_none() };
         if class.is_none() && !serves_classless {
             return Err(ConfigError::new(
                 "lb_class_only is true and lb_class_name is empty, so no Service would be served",

@@ -18,7 +18,7 @@ pub struct Row {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKey {
     Read(&'static str),
-    /// kube-vip accepts the key and does not act on it. Nor may vipd, or the two would differ in one cluster.
+    /// kube-vip accepts the key and does not act on it. vipd must not either, or the two would differ in one cluster.
     Unread(&'static str),
     NoKey,
 }
@@ -47,7 +47,7 @@ pub fn rows() -> impl Iterator<Item = &'static Row> {
     TABLE.iter().flat_map(|(_, rows)| *rows)
 }
 
-/// By a variable's name, or a flag's with its dashes.
+/// Looks a row up by a variable's name, or by a flag's with its dashes.
 pub fn row(name: &str) -> Option<&'static Row> {
     rows().find(|row| row.names().any(|known| known == name))
 }

@@ -27,7 +27,7 @@ fn load(invocation: Invocation) -> Result<Loaded, String> {
 
 /// The native flags, and the warnings.
 fn native(invocation: &Invocation) -> Result<(String, Vec<String>), String> {
-    let translation = translate(invocation).map_err(|mistake| mistake.to_string())?;
+    let translation = translate(invocation).map_err(|error| error.to_string())?;
     let words = translation.layer.flags().map(|(flag, value)| value.map_or(flag.clone(), |v| format!("{flag} {v}")));
     Ok((words.collect::<Vec<_>>().join(" "), translation.warnings))
 }
@@ -168,7 +168,7 @@ fn the_native_flags_give_the_same_settings_and_native_variables_add_to_them() {
 }
 
 #[test]
-fn a_mistake_is_named_as_kube_vip_spells_it() {
+fn an_error_is_named_as_kube_vip_spells_it() {
     for (settings, words) in [
         ("address=192.0.2", "address cannot be"),
         ("port=https", "port cannot be"),
@@ -213,7 +213,7 @@ fn a_manifest_gives_its_containers_arguments_variables_and_namespace() {
     assert!(matches!(&warnings[..], [one] if one.contains("vip_nodename")));
 
     let outcome = Invocation::of_manifest(file("kind: Pod").path(), &mut warnings);
-    assert_refused(outcome.map_err(|mistake| mistake.to_string()), "has 0 containers");
+    assert_refused(outcome.map_err(|error| error.to_string()), "has 0 containers");
 }
 
 #[test]

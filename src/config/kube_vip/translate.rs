@@ -1,9 +1,9 @@
-//! Makes native settings of the rows that the table honours, and deals with the rest as it says.
+//! Translates the settings that the table honours into native ones, and warns of or refuses the others.
 
 use std::net::IpAddr;
 
 use super::Invocation;
-use super::given::{Given, Setting};
+use super::input::{Input, Setting};
 use super::table::{self, Treatment};
 use crate::config::error::ConfigError;
 use crate::config::keys::*;
@@ -21,17 +21,17 @@ pub struct Translation {
 }
 
 pub fn translate(invocation: &Invocation) -> Result<Translation, ConfigError> {
-    let given = Given::read(invocation)?;
-    refuse(&given)?;
+    let input = Input::read(invocation)?;
+    refuse(&input)?;
     let mut translator = Translator {
-        given: &given,
+        input: &input,
         invocation,
         layer: Layer::default(),
         warnings: Vec::new(),
         awaits_annotations: false,
     };
     let elects = translator.mode()?;
-    let (control_plane, services) = (given.is_on("cp_enable")?, given.is_on("svc_enable")?);
+    let (control_plane, services) = (input.is_on("cp_enable")?, input.is_on("svc_enable")?);
     if control_plane {
         translator.addresses()?;
     }
@@ -50,24 +50,24 @@ pub fn translate(invocation: &Invocation) -> Result<Translation, ConfigError> {
     translator.daemon()?;
     refuse_logins(&translator.layer)?;
 
-    let ignored = given.unread().map(|Setting { row, spelling, .. }| match row.treatment {
+    let ignored = input.unread().map(|Setting { row, spelling, .. }| match row.treatment {
         Treatment::Ignored(why) => format!("{spelling} is ignored: {why}."),
         Treatment::Honoured(_) | Treatment::Refused(..) => {
             format!("{spelling} is ignored: it does nothing in this mode.")
         }
     });
     let Translator { layer, warnings, awaits_annotations, .. } = translator;
-    let warnings = given.warnings.iter().cloned().chain(warnings).chain(ignored).collect();
+    let warnings = input.warnings.iter().cloned().chain(warnings).chain(ignored).collect();
     Ok(Translation { layer, warnings, awaits_annotations })
 }
 
 /// Names every unsupported feature at once, so that one restart is enough to learn them all.
-fn refuse(given: &Given) -> Result<(), ConfigError> {
+fn refuse(input: &Input) -> Result<(), ConfigError> {
     let mut refused = Vec::new();
     for row in table::rows() {
         if let Treatment::Refused(feature, only_with) = row.treatment
-            && only_with.map_or(Ok(true), |switch| given.is_on(switch))?
-            && let Some(setting) = row.names().find_map(|name| given.get(name))
+            && only_with.map_or(Ok(true), |switch| input.is_on(switch))?
+            && let Some(setting) = row.names().find_map(|name| input.get(name))
             && setting.is_on()?
         {
             refused.push((feature, setting));
@@ -76,7 +76,7 @@ fn refuse(given: &Given) -> Result<(), ConfigError> {
     if refused.is_empty() { Ok(()) } else { Err(unsupported(&refused)) }
 }
 
-/// `vipd translate` prints what it is given, so these may not wait until the layer is validated.
+/// `vipd translate` prints what it is given, so a login in a URL is refused before the layer is validated.
 fn refuse_logins(layer: &Layer) -> Result<(), ConfigError> {
     let has_login = |url: &String| url.split('/').take(3).any(|part| part.contains('@'));
     let mut urls = [&API_SERVER, &CHECK, &ETCD].into_iter().filter_map(|key| layer.get(key));
@@ -88,13 +88,13 @@ fn refuse_logins(layer: &Layer) -> Result<(), ConfigError> {
 
 fn unsupported(refused: &[(&str, &Setting)]) -> ConfigError {
     let features: Vec<&str> = refused.iter().map(|(feature, _)| *feature).collect();
-    let mistake = ConfigError::new(format!("vipd does not support {}", features.join(", nor ")));
+    let error = ConfigError::new(format!("vipd does not support {}", features.join(", nor ")));
     let causes = refused.iter().map(|(feature, setting)| format!("{} asks for {feature}.", setting.spelling));
-    causes.fold(mistake, ConfigError::note).note("Remove that if it is not needed, or keep kube-vip for it.")
+    causes.fold(error, ConfigError::note).note("Remove that if it is not needed, or keep kube-vip for it.")
 }
 
 pub(super) struct Translator<'a> {
-    pub given: &'a Given,
+    pub input: &'a Input,
     pub invocation: &'a Invocation,
     pub layer: Layer,
     pub warnings: Vec<String>,
@@ -104,7 +104,7 @@ pub(super) struct Translator<'a> {
 impl<'a> Translator<'a> {
     /// An error in the value will name kube-vip's setting `from`, if the user gave it.
     pub(super) fn set<T: AsRef<str>>(&mut self, key: &'static Key, from: &str, items: impl IntoIterator<Item = T>) {
-        let origin = Origin::KubeVip(self.given.get(from).map_or(from, |setting| &setting.spelling).to_owned());
+        let origin = Origin::KubeVip(self.input.get(from).map_or(from, |setting| &setting.spelling).to_owned());
         let items: Vec<T> = items.into_iter().collect();
         let entry = Entry::new(key, items.iter().map(T::as_ref), origin);
         if !entry.items.is_empty() {
@@ -113,35 +113,35 @@ impl<'a> Translator<'a> {
     }
 
     pub(super) fn copy(&mut self, key: &'static Key, from: &str) {
-        self.set(key, from, self.given.text(from));
+        self.set(key, from, self.input.text(from));
     }
 
     /// Turns a native switch on if kube-vip's switch `from` is on.
     pub(super) fn copy_switch(&mut self, key: &'static Key, from: &str) -> Result<(), ConfigError> {
-        self.set(key, from, self.given.is_on(from)?.then_some("true"));
+        self.set(key, from, self.input.is_on(from)?.then_some("true"));
         Ok(())
     }
 
     /// Returns the namespace in which older kube-vips keep their Leases, and then the one that newer ones use.
     pub(super) fn lease_namespaces(&self) -> (&'a str, &'a str) {
-        let older = self.given.text("cp_namespace").unwrap_or("kube-system");
+        let older = self.input.text("cp_namespace").unwrap_or("kube-system");
         (older, self.invocation.namespace.as_deref().unwrap_or(older))
     }
 
     /// Translates how the VIP is announced. Returns whether the nodes elect one among them.
     fn mode(&mut self) -> Result<bool, ConfigError> {
-        let given = self.given;
-        let control_plane = given.is_on("cp_enable")?;
-        if !control_plane && !given.is_on("svc_enable")? {
+        let input = self.input;
+        let control_plane = input.is_on("cp_enable")?;
+        if !control_plane && !input.is_on("svc_enable")? {
             return Err(ConfigError::new("there is nothing to do, as neither cp_enable nor svc_enable is true")
                 .note("Set cp_enable=true for a control-plane VIP, or svc_enable=true for Services.")
                 .note("For any other VIP, use `vipd run`."));
         }
         self.copy_switch(&CONTROL_PLANE, "cp_enable")?;
-        match (given.is_on("vip_arp")?, given.is_on("bgp_enable")?, given.is_on("vip_routingtable")?) {
-            (true, false, false) => given.is_on("vip_leaderelection").map(|_| true),
+        match (input.is_on("vip_arp")?, input.is_on("bgp_enable")?, input.is_on("vip_routingtable")?) {
+            (true, false, false) => input.is_on("vip_leaderelection").map(|_| true),
             (false, true, false) => {
-                let elects = control_plane && given.is_on("vip_leaderelection")?;
+                let elects = control_plane && input.is_on("vip_leaderelection")?;
                 if elects {
                     self.set(&ELECT, "vip_leaderelection", ["true"]);
                 }
@@ -156,15 +156,15 @@ impl<'a> Translator<'a> {
         }
     }
 
-    /// With these, kube-vip has one node announce each routed Service.
+    /// With these settings, kube-vip has one node announce each routed Service.
     fn warn_of_routed_elections(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
-        let names: &[&str] = match (given.is_on("bgp_enable")?, given.is_on("vip_routingtable")?) {
+        let input = self.input;
+        let names: &[&str] = match (input.is_on("bgp_enable")?, input.is_on("vip_routingtable")?) {
             (true, _) => &["svc_election"],
             (_, true) => &["svc_election", "vip_leaderelection"],
             _ => &[],
         };
-        for setting in names.iter().filter_map(|name| given.get(name)) {
+        for setting in names.iter().filter_map(|name| input.get(name)) {
             if setting.is_on()? {
                 let why = "with BGP or a routing table, every node that can serve a Service announces it";
                 self.warnings.push(format!("{} is ignored: {why}.", setting.spelling));
@@ -174,10 +174,10 @@ impl<'a> Translator<'a> {
     }
 
     fn addresses(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
+        let input = self.input;
         let names: Vec<&str> =
-            ["address", "vip_address"].into_iter().filter(|name| given.text(name).is_some()).collect();
-        let Some((name, setting)) = names.first().and_then(|name| Some((name, given.get(name)?))) else {
+            ["address", "vip_address"].into_iter().filter(|name| input.text(name).is_some()).collect();
+        let Some((name, setting)) = names.first().and_then(|name| Some((name, input.get(name)?))) else {
             return Err(ConfigError::new("no VIP is given").note("Set the variable `address`, or the flag --address."));
         };
         let typed =
@@ -186,28 +186,28 @@ impl<'a> Translator<'a> {
             return Err(unsupported(&[("DHCP", setting)]));
         }
         let has_name = typed().any(|address| address.is_err());
-        if let Some(ddns) = given.get("vip_ddns")
+        if let Some(ddns) = input.get("vip_ddns")
             && ddns.is_on()?
             && has_name
         {
             return Err(unsupported(&[("DDNS", ddns)]));
         }
         self.copy(&VIP, name);
-        let family = given.text("dns_mode").map(str::to_ascii_lowercase);
+        let family = input.text("dns_mode").map(str::to_ascii_lowercase);
         let family = family.filter(|family| has_name && ["ipv4", "ipv6", "dual"].contains(&family.as_str()));
         self.set(&DNS_FAMILY, "dns_mode", family);
         Ok(())
     }
 
     fn api(&mut self) -> Result<(), ConfigError> {
-        let chosen = self.given.text("k8s_config_file").filter(|path| *path != ADMIN_CONF).map(str::to_owned);
+        let chosen = self.input.text("k8s_config_file").filter(|path| *path != ADMIN_CONF).map(str::to_owned);
         let in_home =
             self.invocation.variable("HOME").map(|home| format!("{}/.kube/config", home.trim_end_matches('/')));
-        if chosen.is_some() || in_home.is_some() || !self.given.is_on("cp_enable")? {
+        if chosen.is_some() || in_home.is_some() || !self.input.is_on("cp_enable")? {
             self.set(&KUBECONFIG, "k8s_config_file", [chosen, Some(ADMIN_CONF.into()), in_home].into_iter().flatten());
         }
         // kube-vip looks for the local server on the usual port alone, which is vipd's default.
-        if !self.given.is_on("cp_detect")? {
+        if !self.input.is_on("cp_detect")? {
             self.copy(&API_PORT, "port");
         }
         self.copy(&API_SERVER, "kubernetes_addr");
@@ -216,13 +216,13 @@ impl<'a> Translator<'a> {
 
     /// kube-vip v1.1.0 moved the Lease and renamed the etcd election, and nothing shows which side the other nodes are on.
     fn election(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
-        let typed = given.text("vip_leasename").unwrap_or("plndr-cp-lock");
+        let input = self.input;
+        let typed = input.text("vip_leasename").unwrap_or("plndr-cp-lock");
         let (older_namespace, own_namespace) = self.lease_namespaces();
         let (namespace, name) = typed.split_once('/').unwrap_or((own_namespace, typed));
         let older_can_run = name == typed;
 
-        match given.get("--leaderElectionType") {
+        match input.get("--leaderElectionType") {
             Some(store) if store.text == "etcd" => {
                 self.set(&ETCD_ELECTION, "vip_leasename", [format!("{namespace}-{name}")]);
                 self.set(&OLDER_ETCD_ELECTION, "vip_leasename", older_can_run.then_some(name));
@@ -244,7 +244,7 @@ impl<'a> Translator<'a> {
     /// Timers that are left out take today's defaults, or those before v1.1.0 if only they fit the rest.
     fn timers(&mut self) -> Result<(), ConfigError> {
         let names = ["vip_leaseduration", "vip_renewdeadline", "vip_retryperiod"];
-        let [duration, deadline, retry] = names.map(|name| self.given.get(name).map(seconds).transpose());
+        let [duration, deadline, retry] = names.map(|name| self.input.get(name).map(seconds).transpose());
         let typed = [duration?, deadline?, retry?];
         let [newer, older] =
             [[15, 10, 2], [5, 3, 1]].map(|defaults| [0, 1, 2].map(|index| typed[index].unwrap_or(defaults[index])));
@@ -266,7 +266,7 @@ impl<'a> Translator<'a> {
     }
 
     fn etcd(&mut self) -> Result<(), ConfigError> {
-        let endpoints = self.given.text("--etcdEndpoints").ok_or_else(|| {
+        let endpoints = self.input.text("--etcdEndpoints").ok_or_else(|| {
             ConfigError::new("the election is in etcd, but no member is named").note("Add --etcdEndpoints=HOST:2379")
         })?;
         // kube-vip uses TLS unless an endpoint says http.
@@ -277,8 +277,8 @@ impl<'a> Translator<'a> {
             self.copy(&ETCD_CERT_FILE, "--etcdCert");
             self.copy(&ETCD_KEY_FILE, "--etcdKey");
         }
-        // It has only the TTL, and etcd's client renews three times in each.
-        let ttl = self.given.get("vip_leaseduration").map_or(Ok(15), seconds)?;
+        // kube-vip sets only the TTL, and etcd's client renews three times in each.
+        let ttl = self.input.get("vip_leaseduration").map_or(Ok(15), seconds)?;
         self.set(&LEASE_DURATION, "vip_leaseduration", [format!("{ttl}s")]);
         self.set(&LEASE_RENEW_DEADLINE, "vip_leaseduration", [format!("{}ms", ttl * 2000 / 3)]);
         self.set(&LEASE_RENEW_INTERVAL, "vip_leaseduration", [format!("{}ms", (ttl * 1000 / 3).min(2000))]);
@@ -287,24 +287,24 @@ impl<'a> Translator<'a> {
 
     /// The balancer's port is 6443 unless it is given, whatever port the servers have.
     fn balancing(&mut self) -> Result<(), ConfigError> {
-        if self.given.is_on("cp_enable")? && self.given.is_on("lb_enable")? {
+        if self.input.is_on("cp_enable")? && self.input.is_on("lb_enable")? {
             self.set(&BALANCE, "lb_enable", ["true"]);
-            self.set(&BALANCE_PORT, "lb_port", [self.given.text("lb_port").unwrap_or("6443")]);
+            self.set(&BALANCE_PORT, "lb_port", [self.input.text("lb_port").unwrap_or("6443")]);
         }
         Ok(())
     }
 
     fn daemon(&mut self) -> Result<(), ConfigError> {
-        let given = self.given;
-        self.set(&NODE_NAME, "vip_nodename", given.text("vip_nodename").map(str::to_lowercase));
+        let input = self.input;
+        self.set(&NODE_NAME, "vip_nodename", input.text("vip_nodename").map(str::to_lowercase));
         // An empty flag turns the metrics off. An empty variable is unset.
-        let metrics = given.get("prometheus_server").map_or(":2112", |setting| &setting.text);
+        let metrics = input.get("prometheus_server").map_or(":2112", |setting| &setting.text);
         self.set(&METRICS_ADDRESS, "prometheus_server", [metrics]);
-        let of_group = !metrics.is_empty() && given.is_on("cp_enable")?;
+        let of_group = !metrics.is_empty() && input.is_on("cp_enable")?;
         self.set(&KUBE_VIP_METRICS, "prometheus_server", of_group.then_some("true"));
-        self.set(&HEALTH_ADDRESS, "health_check_port", given.text("health_check_port").filter(|port| *port != "0"));
+        self.set(&HEALTH_ADDRESS, "health_check_port", input.text("health_check_port").filter(|port| *port != "0"));
         // The scale was 0 to 6 upwards through v0.8.9, and -4 to 8 downwards since. Only the old one has 5 and 6.
-        let level = given.get("vip_loglevel").map(Setting::integer).transpose()?.map(|level| match level {
+        let level = input.get("vip_loglevel").map(Setting::integer).transpose()?.map(|level| match level {
             ..0 | 5 | 6 => "debug",
             0 => "info",
             1..=4 | 7 => "warn",

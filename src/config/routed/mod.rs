@@ -21,7 +21,7 @@ pub fn build(
     warnings: &mut Vec<String>,
 ) -> Result<Option<Routed>, ConfigError> {
     let Some(announcer) = announcer(values, vips, warnings)? else { return Ok(None) };
-    if values.is_given(&REQUIRE) {
+    if values.is_set(&REQUIRE) {
         return Err(ConfigError::new(format!(
             "{} is not supported with BGP or a routing table",
             values.spelling(&REQUIRE)
@@ -29,8 +29,7 @@ pub fn build(
         .note("A router may keep a route after its node has let go, so vipd cannot promise a single holder.")
         .note("Remove it. With --elect, one node announces for as long as the store answers."));
     }
-    for key in
-        [&PEERS, &PRIORITY, &PREEMPT_AFTER, &HEARTBEAT, &IGNORE_MAC].into_iter().filter(|key| values.is_given(key))
+    for key in [&PEERS, &PRIORITY, &PREEMPT_AFTER, &HEARTBEAT, &IGNORE_MAC].into_iter().filter(|key| values.is_set(key))
     {
         warnings.push(format!("{} has no effect with BGP or a routing table.", values.spelling(key)));
     }
@@ -40,7 +39,7 @@ pub fn build(
             return Err(ConfigError::new(format!("{} needs a store to elect in", values.spelling(&ELECT)))
                 .note("Add --control-plane, --lease or --etcd. Routed nodes cannot elect among --peers alone."));
         }
-        // Reading it shows whether another node's API server is doing better than this one's.
+        // Reading the Lease shows whether another node's API server is doing better than this one's.
         Some(Store::Kubernetes { access, .. }) if access.control_plane => {}
         Some(_) if !elect => {
             warnings.push("every ready node announces, and the store is not used. Add --elect to elect one.".into());
@@ -62,15 +61,15 @@ pub fn address_rules(values: &Values) -> Result<AddressRules, ConfigError> {
     })
 }
 
-/// `None` stands for ARP and NDP.
+/// Returns `None` for ARP and NDP.
 pub fn announcer(
     values: &Values,
     vips: &[IpAddr],
     warnings: &mut Vec<String>,
 ) -> Result<Option<Announcer>, ConfigError> {
     // A node with only half of its BGP settings must not fall back on ARP.
-    let bgp_key = [&BGP_PEER, &BGP_AS].into_iter().find(|key| values.is_given(key));
-    let announcer = match (bgp_key, values.is_given(&ROUTE_TABLE)) {
+    let bgp_key = [&BGP_PEER, &BGP_AS].into_iter().find(|key| values.is_set(key));
+    let announcer = match (bgp_key, values.is_set(&ROUTE_TABLE)) {
         (None, false) => return Ok(None),
         (None, true) => Announcer::Table(table(values)?),
         (Some(_), false) => {

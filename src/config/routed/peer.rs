@@ -1,4 +1,4 @@
-//! Reads `--bgp-peer`: `ADDR:AS`, then any `+OPTION` that sets this peer apart from the others.
+//! Reads `--bgp-peer`: `ADDR:AS`, then any `+OPTION` for this peer alone.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -34,25 +34,25 @@ pub fn all(values: &Values, vips: &[IpAddr]) -> Result<Vec<BgpPeer>, ConfigError
             multiplier: values.get(&BFD_MULTIPLIER, multiplier)?,
         });
     }
-    let mut usual = BgpPeer {
+    let mut defaults = BgpPeer {
         password: values.optional(&BGP_PASSWORD_FILE, |path| password_file(values, path))?,
         multihop: values.switch(&BGP_MULTIHOP)?,
         bfd: times.filter(|_| wants_bfd),
         ..BgpPeer::at(None, values.optional(&BGP_INTERFACE, parse::word(15))?)
     };
-    one_per_family(values, &BGP_NEXT_HOP, own)?.into_iter().for_each(|address| set_next_hop(&mut usual, address));
+    one_per_family(values, &BGP_NEXT_HOP, own)?.into_iter().for_each(|address| set_next_hop(&mut defaults, address));
 
     let mut peers: Vec<BgpPeer> = Vec::new();
     for text in &texts {
-        let mistake =
-            |why: String| ConfigError::new(format!("{spelling} cannot be {}", quoted(&shown(text)))).note(why);
+        let error =
+            |why: String| ConfigError::new(format!("{spelling} cannot be {}", quoted(&redacted(text)))).note(why);
         let mut parts = text.split('+');
-        let mut peer = usual.clone();
-        router(parts.next().unwrap_or_default(), &mut peer, vips).map_err(mistake)?;
+        let mut peer = defaults.clone();
+        router(parts.next().unwrap_or_default(), &mut peer, vips).map_err(error)?;
         peer.source = sources.iter().copied().find(|source| is_of_session(*source, &peer));
-        parts.try_for_each(|text| option(values, text, &mut peer, times, vips)).map_err(mistake)?;
+        parts.try_for_each(|text| option(values, text, &mut peer, times, vips)).map_err(error)?;
         if peers.iter().any(|other| other.to_string() == peer.to_string()) {
-            return Err(mistake("That router is named twice.".into()));
+            return Err(error("That router is named twice.".into()));
         }
         peers.push(peer);
     }
@@ -60,7 +60,7 @@ pub fn all(values: &Values, vips: &[IpAddr]) -> Result<Vec<BgpPeer>, ConfigError
 }
 
 /// The peer as an error may repeat it. kube-vip's form has a password after the AS, and a typo may put one anywhere.
-fn shown(text: &str) -> String {
+fn redacted(text: &str) -> String {
     let head = text.split('+').next().unwrap_or_default();
     let address_end = match head.strip_prefix("unnumbered:") {
         Some(rest) => head.len() - rest.len(),
@@ -73,12 +73,12 @@ fn shown(text: &str) -> String {
 }
 
 fn router(text: &str, peer: &mut BgpPeer, vips: &[IpAddr]) -> Result<(), String> {
-    let (place, asn) = text.rsplit_once(':').ok_or(FORMS)?;
-    let bracketed = place.strip_prefix('[').and_then(|place| place.strip_suffix(']'));
-    let (address, link) = match (place.strip_prefix("unnumbered:"), bracketed) {
+    let (host, asn) = text.rsplit_once(':').ok_or(FORMS)?;
+    let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+    let (address, link) = match (host.strip_prefix("unnumbered:"), bracketed) {
         (Some(link), _) => (None, Some(link)),
         (_, Some(inside)) => inside.split_once('%').map_or((Some(inside), None), |(ip, link)| (Some(ip), Some(link))),
-        _ => (Some(place), None),
+        _ => (Some(host), None),
     };
     if link.or(address.filter(|_| bracketed.is_none())).is_some_and(|name| name.is_empty() || name.contains(':')) {
         return Err(format!("{FORMS} A password goes in --bgp-password-file."));
@@ -142,7 +142,7 @@ fn set_next_hop(peer: &mut BgpPeer, address: IpAddr) {
     }
 }
 
-/// A router may be a daemon on this node, so a loopback address will do.
+/// A router may be a daemon on this node, so a loopback address is allowed.
 fn not_a_vip(text: &str, vips: &[IpAddr]) -> Result<IpAddr, String> {
     match text.parse().ok().filter(IpAddr::is_loopback).map_or_else(|| parse::unicast(text), Ok)? {
         address if vips.contains(&address) => Err("That is the VIP, which a session cannot depend on.".into()),

@@ -11,7 +11,7 @@ pub struct Routed {
     pub announcer: Announcer,
     /// Only the store's holder announces. Otherwise every ready node does, and the store is only read.
     pub elect: bool,
-    /// The check is of a Kubernetes API server, so a stalled etcd makes it struggle on every node at once.
+    /// The check is of a Kubernetes API server, so a stalled etcd makes it fail on every node at once.
     pub depends_on_etcd: bool,
     pub addresses: AddressRules,
 }
@@ -97,7 +97,7 @@ impl fmt::Display for BgpPeer {
 pub struct BfdTimes {
     pub transmit: Duration,
     pub receive: Duration,
-    /// The router gives the node up after missing this many packets. Never zero.
+    /// The router declares the node down after missing this many packets. Never zero.
     pub multiplier: u8,
 }
 

@@ -65,7 +65,7 @@ fn a_check_of_an_api_server_is_known_to_depend_on_etcd() {
 }
 
 #[test]
-fn mistakes_are_refused_with_their_cause_and_never_show_a_password() {
+fn bad_settings_are_refused_with_their_cause_and_never_show_a_password() {
     let cases = [
         ("--bgp-peer=192.0.2.1:1", "--bgp-as is missing"),
         ("--bgp-as=1", "names 0 routers"),
@@ -91,8 +91,8 @@ fn mistakes_are_refused_with_their_cause_and_never_show_a_password() {
         ("--route-table=198 --elect --control-plane --require=lease", "is not supported"),
     ];
     for (flags, cause) in cases {
-        let mistake = load(flags).unwrap_err();
-        assert!(mistake.contains(cause) && !mistake.contains("sesame"), "{flags}: {mistake}");
+        let error = load(flags).unwrap_err();
+        assert!(error.contains(cause) && !error.contains("sesame"), "{flags}: {error}");
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Services {
     pub classes: Vec<Option<String>>,
     /// With none, vipd serves the addresses that others assign.
     pub pools: Vec<Pool>,
-    /// The groups' VIPs and `--services-reserved`. A Service may name one, and it is never announced for its sake.
+    /// The groups' VIPs and `--services-reserved`. A Service may share one, but does not cause it to be announced.
     pub reserved: Vec<IpAddr>,
     /// Elects the node that writes to Services, where there is no link to elect on.
     pub lease: LeaseName,

@@ -11,14 +11,14 @@ use crate::config::{ConfigError, parse};
 
 const MAX_POOLS: usize = 4096;
 
-/// A run of addresses of one family. No two overlap, unless they are the same run for different namespaces.
+/// A range of addresses of one family. No two overlap, unless they are the same range for different namespaces.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pool {
     /// `None` serves every namespace that has no pool of its own.
     pub namespace: Option<String>,
     pub first: IpAddr,
     pub last: IpAddr,
-    /// It was given as a CIDR, so it may cover addresses that a subnet keeps for itself.
+    /// It was given as a CIDR, so it may cover a subnet's network and broadcast addresses.
     avoids_ends: bool,
 }
 
@@ -59,7 +59,7 @@ impl Pool {
         (self.first..=self.last).contains(&address)
     }
 
-    /// Those that are given out unasked: first the ones above `after`, and then the rest.
+    /// The addresses that are allocated automatically: first the ones above `after`, and then the rest.
     pub fn addresses(&self, after: Option<IpAddr>) -> impl Iterator<Item = IpAddr> + use<> {
         let (first, last, is_ipv4) = (number(self.first), number(self.last), self.first.is_ipv4());
         let start = after.filter(|after| self.contains(*after)).map_or(first, |after| number(after) + 1);

@@ -56,7 +56,7 @@ fn the_file_gives_pools_by_namespace_as_the_flag_does() {
 }
 
 #[test]
-fn a_mistake_names_its_cause() {
+fn an_error_names_its_cause() {
     for (line, words) in [
         ("--pool 192.0.2.17/28", "inside 192.0.2.16/28"),
         ("--pool 192.0.2.9-192.0.2.1", "192.0.2.1-192.0.2.9"),

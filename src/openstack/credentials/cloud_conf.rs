@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::options::Options;
-use super::{Surroundings, clouds_yaml};
+use super::{Environment, clouds_yaml};
 use crate::config::ConfigError;
 
-pub fn is_one(text: &str) -> bool {
+pub fn has_global_section(text: &str) -> bool {
     text.lines().filter_map(section).any(is_global)
 }
 
@@ -19,7 +19,7 @@ fn is_global(section: &str) -> bool {
 }
 
 /// An error never repeats the line, which may hold a password.
-pub fn read(file: &Path, text: &str, surroundings: &Surroundings) -> Result<Options, ConfigError> {
+pub fn read(file: &Path, text: &str, environment: &Environment) -> Result<Options, ConfigError> {
     let mut options = Options::new(file.display().to_string(), Some(file));
     let mut in_global = false;
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
@@ -33,18 +33,18 @@ pub fn read(file: &Path, text: &str, surroundings: &Surroundings) -> Result<Opti
         }
     }
     if options.switch("use_clouds")? == Some(true) {
-        let clouds = options.path("clouds_file").or_else(|| surroundings.find("OS_CLIENT_CONFIG_FILE", "clouds", None));
+        let clouds = options.path("clouds_file").or_else(|| environment.find("OS_CLIENT_CONFIG_FILE", "clouds", None));
         let clouds = clouds.ok_or_else(|| {
             ConfigError::new(format!("{} has use-clouds, but there is no clouds.yaml", file.display()))
                 .note("Name it there with clouds-file.")
         })?;
-        let cloud = options.get("cloud").or(surroundings.variable("OS_CLOUD"));
-        options.fill_from(clouds_yaml::read(&clouds, cloud, surroundings)?);
+        let cloud = options.get("cloud").or(environment.variable("OS_CLOUD"));
+        options.fill_from(clouds_yaml::read(&clouds, cloud, environment)?);
     }
     Ok(options)
 }
 
-/// A name alone is a switch that is on.
+/// Splits a line into a name and a value. A name alone is a switch that is on.
 fn setting(line: &str) -> Result<(&str, String), &'static str> {
     let (name, typed) = line.split_once('=').unwrap_or((line, "true"));
     let name = name.trim();

@@ -2,32 +2,32 @@
 
 use std::path::Path;
 
-use super::Surroundings;
+use super::Environment;
 use super::options::Options;
 use crate::config::yaml::{self, Node, Value};
 use crate::config::{ConfigError, quoted};
 
-pub fn read(file: &Path, cloud: Option<&str>, surroundings: &Surroundings) -> Result<Options, ConfigError> {
+pub fn read(file: &Path, cloud: Option<&str>, environment: &Environment) -> Result<Options, ConfigError> {
     let mut clouds = entries(file, "clouds")?;
     let name = choose(file, cloud, &clouds)?;
-    if let Some(secure) = surroundings.find("OS_CLIENT_SECURE_FILE", "secure", Some(file)) {
+    if let Some(secure) = environment.find("OS_CLIENT_SECURE_FILE", "secure", Some(file)) {
         clouds.extend(entries(&secure, "clouds")?);
     }
     let mut layers: Vec<Node> = named(clouds, &name).collect();
     if let Some(profile) = layers.iter().find_map(|layer| layer.text("profile")).map(str::to_owned)
-        && let Some(vendors) = surroundings.find("OS_CLIENT_VENDOR_FILE", "clouds-public", Some(file))
+        && let Some(vendors) = environment.find("OS_CLIENT_VENDOR_FILE", "clouds-public", Some(file))
     {
         layers.splice(..0, named(entries(&vendors, "public-clouds")?, &profile));
     }
 
     let mut options = Options::new(format!("the cloud {} of {}", quoted(&name), file.display()), Some(file));
     layers.iter().for_each(|layer| apply(layer, &mut options));
-    if let Some(region) = surroundings.variable("OS_REGION_NAME") {
+    if let Some(region) = environment.variable("OS_REGION_NAME") {
         options.set("region_name", region);
     }
     apply_region(&layers, &mut options);
     // The file that Horizon gives out has no password.
-    if let (None, Some(password)) = (options.get("password"), surroundings.variable("OS_PASSWORD")) {
+    if let (None, Some(password)) = (options.get("password"), environment.variable("OS_PASSWORD")) {
         options.set("password", password);
     }
     Ok(options)

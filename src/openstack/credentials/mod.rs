@@ -46,14 +46,14 @@ pub struct Tls {
 }
 
 /// What the search for credentials depends on, besides the settings.
-pub struct Surroundings {
+pub struct Environment {
     /// The `OS_*` variables that are not empty.
     variables: BTreeMap<String, String>,
     directories: Vec<PathBuf>,
     cloud_conf: PathBuf,
 }
 
-impl Surroundings {
+impl Environment {
     pub fn of_this_process() -> Self {
         let text = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let homes = [env::var_os("XDG_CONFIG_HOME").map(PathBuf::from), env::home_dir().map(|at| at.join(".config"))];
@@ -93,11 +93,11 @@ impl Surroundings {
         }
     }
 
-    /// A file of either kind, whatever its name.
+    /// Reads a `cloud.conf` or a `clouds.yaml`, whatever the file's name.
     fn read(&self, file: &Path, cloud: Option<&str>) -> Result<Options, ConfigError> {
         let text =
             read::text(file).map_err(|why| ConfigError::new("cannot read the OpenStack credentials").note(why))?;
-        match cloud_conf::is_one(&text) {
+        match cloud_conf::has_global_section(&text) {
             true => cloud_conf::read(file, &text, self),
             false => clouds_yaml::read(file, cloud, self),
         }
@@ -115,7 +115,7 @@ impl Surroundings {
     }
 }
 
-/// For when credentials are needed, and [`Surroundings::credentials`] found none.
+/// The error for a command that needs credentials, when [`Environment::credentials`] found none.
 pub fn none_found() -> ConfigError {
     ConfigError::new("found no OpenStack credentials")
         .note(format!("Set the OS_* variables, put a clouds.yaml in ~/.config/openstack or {SYSTEM_DIRECTORY},"))

@@ -28,7 +28,7 @@ const SYNONYMS: &[(&str, &str)] = &[
 /// It holds secrets, and so is not `Debug`.
 pub struct Options {
     origin: String,
-    /// That of the file which they came from.
+    /// The directory of the file that the options came from.
     directory: Option<PathBuf>,
     values: BTreeMap<String, String>,
 }
@@ -125,7 +125,7 @@ impl Options {
         };
         let identity = |method: &str, proof: Value| json!({ "methods": [method], method: proof });
         match method {
-            // It has a project of its own, and Keystone refuses a scope beside it.
+            // An application credential has a project of its own, and Keystone refuses a scope beside it.
             "applicationcredential" | "application_credential" => {
                 Ok(json!({ "identity": identity("application_credential", self.application_credential()?) }))
             }

@@ -1,4 +1,4 @@
-//! From files and variables to credentials or mistakes.
+//! From files and variables to credentials or errors.
 
 use std::fs;
 
@@ -35,9 +35,9 @@ fn find(files: &[(&str, &str)], variables: &[(&str, &str)]) -> Result<Option<Cre
     let (at, shown) = (directory.path(), directory.path().to_str().unwrap());
     files.iter().for_each(|(name, text)| fs::write(at.join(name), text).unwrap());
     let variables = variables.iter().map(|(name, value)| (name.to_string(), value.replace("DIR", shown))).collect();
-    let surroundings = Surroundings { variables, directories: vec![at.into()], cloud_conf: at.join("cloud.conf") };
+    let environment = Environment { variables, directories: vec![at.into()], cloud_conf: at.join("cloud.conf") };
     let access = CloudAccess { credentials: Some(at.join("given")).filter(|it| it.exists()), ..Default::default() };
-    surroundings.credentials(&access).map_err(|mistake| mistake.to_string().replace(shown, "DIR"))
+    environment.credentials(&access).map_err(|error| error.to_string().replace(shown, "DIR"))
 }
 
 #[track_caller]
@@ -132,7 +132,7 @@ fn regions_and_tls_are_read() {
 }
 
 #[test]
-fn a_mistake_names_its_cause_and_never_the_password() {
+fn an_error_names_its_cause_and_never_the_password() {
     for (text, cause) in [
         (String::new(), "DIR/given holds no OpenStack credentials"),
         (format!("{YAML}  two: {{}}"), "several clouds: \"one\", \"two\""),
@@ -146,8 +146,8 @@ fn a_mistake_names_its_cause_and_never_the_password() {
         (CONF.replace("0123", "\"0123"), "line 4 of DIR/given\n  A quote is not closed"),
         (CONF.replace("=0123", ": 0123"), "line 4 of DIR/given\n  Write a name"),
     ] {
-        let mistake = find(&[("given", &text)], &[]).unwrap_err();
-        assert!(mistake.contains(cause) && !mistake.contains("0123"), "{mistake}");
+        let error = find(&[("given", &text)], &[]).unwrap_err();
+        assert!(error.contains(cause) && !error.contains("0123"), "{error}");
     }
     assert!(find(&[("clouds.yaml", YAML)], &[("OS_CLOUD", "won")]).unwrap_err().contains("It has \"one\""));
     assert!(find(&[], &[("OS_CLOUD", "one")]).unwrap_err().contains("there is no clouds.yaml"));

@@ -11,7 +11,7 @@ use crate::config::yaml::{self, Node, Value};
 const NEED_SVC_ENABLE: [&str; 6] =
     ["svc_election", "svc_leasename", "svc_namespace", "lb_class_only", "lb_class_name", "lb_class_legacy_handling"];
 
-/// Each use of these adds to a list. Of any other flag, the last counts.
+/// Each use of these flags adds to a list. For any other flag, the last use counts.
 const LIST_FLAGS: [&str; 2] = ["--bgppeers", "--etcdEndpoints"];
 
 pub struct Setting {
@@ -19,7 +19,7 @@ pub struct Setting {
     /// As the user wrote it.
     pub spelling: String,
     pub text: String,
-    /// Of the file's BGP peers, in order. They may hold the commas and colons that `text` is split at.
+    /// The passwords of the file's BGP peers, in order. They may hold the commas and colons that `text` is split at.
     pub passwords: Vec<Option<String>>,
     was_read: Cell<bool>,
 }
@@ -67,7 +67,7 @@ impl Setting {
     }
 }
 
-/// As Go spells one.
+/// Parses a boolean as Go does.
 pub fn switch(text: &str) -> Option<bool> {
     match text {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
@@ -78,24 +78,24 @@ pub fn switch(text: &str) -> Option<bool> {
 
 /// The settings that were given: one for each row, or two for the BGP peers.
 #[derive(Default)]
-pub struct Given {
+pub struct Input {
     settings: Vec<Setting>,
-    /// About what was given and is no setting, or not one that kube-vip would read.
+    /// One for each name that is not a setting, or that kube-vip would not read.
     pub warnings: Vec<String>,
 }
 
-impl Given {
+impl Input {
     pub fn read(invocation: &Invocation) -> Result<Self, ConfigError> {
-        let mut given = Self::default();
-        given.read_flags(&invocation.arguments)?;
-        if let Some(path) = given.text("--config-file").map(str::to_owned) {
-            given.read_file(Path::new(&path))?;
+        let mut input = Self::default();
+        input.read_flags(&invocation.arguments)?;
+        if let Some(path) = input.text("--config-file").map(str::to_owned) {
+            input.read_file(Path::new(&path))?;
         }
-        given.read_variables(invocation);
-        Ok(given)
+        input.read_variables(invocation);
+        Ok(input)
     }
 
-    /// By any of its names in the table.
+    /// Looks a setting up by any of its names in the table.
     pub fn get(&self, name: &str) -> Option<&Setting> {
         self.all(name).next()
     }
@@ -114,7 +114,7 @@ impl Given {
         self.get(name).map_or(Ok(false), Setting::is_on)
     }
 
-    /// Those that nobody has asked for.
+    /// The settings that the translation has not read.
     pub fn unread(&self) -> impl Iterator<Item = &Setting> {
         self.settings.iter().filter(|setting| !setting.was_read.get())
     }
@@ -226,7 +226,7 @@ fn flatten(row: &Row, value: &Value) -> String {
 fn flatten_peer(pairs: &[(String, Node)]) -> String {
     // Go cannot tell a zero from a field that was left out.
     let text = |name| field(pairs, name).map(str::trim).filter(|text| *text != "0").unwrap_or_default();
-    let place = match (text("interface"), text("address")) {
+    let host = match (text("interface"), text("address")) {
         ("", address) if address.contains(':') => format!("[{address}]"),
         ("", address) => address.to_owned(),
         (link, _) => format!("unnumbered:{link}"),
@@ -242,7 +242,7 @@ fn flatten_peer(pairs: &[(String, Node)]) -> String {
     // These go last, after a slash, where they may hold the colons of an IPv6 address.
     let [choice, ipv4, ipv6] = ["mpbgpNexthop", "mpbgpIPv4", "mpbgpIPv6"].map(text);
     let next_hops = format!("mpbgp_nexthop={choice};mpbgp_ipv4={ipv4};mpbgp_ipv6={ipv6}");
-    format!("{place}:{asn}::{}:::{bfd}/{next_hops}", yaml_switch(text("multiHop")))
+    format!("{host}:{asn}::{}:::{bfd}/{next_hops}", yaml_switch(text("multiHop")))
 }
 
 /// YAML has `yes` and `on` too.

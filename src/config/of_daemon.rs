@@ -4,10 +4,10 @@ use std::path::Path;
 
 use super::file::File;
 use super::keys::*;
-use super::launch::stand_in_for_files;
+use super::launch::use_placeholder_files;
 use super::{ConfigError, Sources};
 
-/// Their files may be in the daemon's container alone, and matter only to the daemon.
+/// The files of these settings may be in the daemon's container alone, and matter only to the daemon.
 static PRIVATE: [&Key; 8] = [
     &KEY_FILE,
     &CHECK_CA_FILE,
@@ -22,15 +22,15 @@ static PRIVATE: [&Key; 8] = [
 impl Sources {
     /// Whether the flags or variables say what to run, or name a file that does.
     pub fn say_what_to_run(&self) -> bool {
-        [&VIP, &LOCAL_PROXY, &SERVICES, &CONFIG].into_iter().any(|key| self.given(key).is_some())
+        [&VIP, &LOCAL_PROXY, &SERVICES, &CONFIG].into_iter().any(|key| self.entry(key).is_some())
     }
 
     /// Puts a daemon's [`description`](super::Loaded::description) in the place of the file.
     pub fn over_daemon(&self, description: &str) -> Result<Self, ConfigError> {
         let mut file = File::parse(Path::new("the daemon's settings"), description)
-            .map_err(|mistake| mistake.note("Run the `vipd doctor` of the daemon's version."))?;
+            .map_err(|error| error.note("Run the `vipd doctor` of the daemon's version."))?;
         let entries = file.groups.iter_mut().chain([&mut file.top]).flat_map(|layer| &mut layer.entries);
-        entries.filter(|entry| PRIVATE.contains(&entry.key)).for_each(stand_in_for_files);
+        entries.filter(|entry| PRIVATE.contains(&entry.key)).for_each(use_placeholder_files);
         let mut sources = self.clone();
         sources.default_file = file;
         Ok(sources)
