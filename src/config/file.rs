@@ -138,7 +138,7 @@ impl Reader {
         Ok(entry)
     }
 
-    /// Adds the pools under this YAML node, and writes `team-a: [192.0.2.16/28]` as the flag would: `team-a=192.0.2.16/28`.
+    /// Adds the pools under this node, in the flag's form: `team-a: [192.0.2.16/28]` becomes `team-a=192.0.2.16/28`.
     fn add_pools(&self, node: &Node, prefix: &str, pools: &mut Vec<String>) -> Result<(), ConfigError> {
         match &node.value {
             Value::Null => Ok(()),

@@ -1,6 +1,6 @@
 //! Finds a service in Keystone's catalog, as keystoneauth and gophercloud do.
 //!
-//! Clouds differ in the fields that they fill in, so an entry that lacks one is skipped and spoils no other.
+//! Clouds differ in the fields that they fill in, so an entry that lacks one is skipped, and the others still count.
 
 use std::collections::BTreeSet;
 

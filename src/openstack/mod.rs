@@ -1,7 +1,7 @@
 //! Prepares an OpenStack cloud for a VIP. The election never waits for anything here.
 //!
-//! A command calls [`connect`], and then makes one [`Pass`] for what is [`Wanted`]. The daemon's [`Reconciler`] makes one
-//! every so often.
+//! A command calls [`connect`], and then makes one [`Pass`] for what is [`Wanted`]. The daemon's [`Reconciler`] makes
+//! one every so often.
 
 mod catalog;
 mod cloud;
@@ -9,11 +9,11 @@ mod credentials;
 mod error;
 mod http;
 mod keystone;
-mod pieces;
+mod placement;
 mod reconciler;
 mod report;
+mod requirements;
 mod resources;
-mod survey;
 
 use std::net::IpAddr;
 
@@ -23,10 +23,10 @@ pub use self::cloud::Cloud;
 use self::credentials::{Credentials, Environment};
 pub use self::credentials::{SYSTEM_DIRECTORY, none_found};
 pub use self::error::Error;
-pub use self::pieces::{Mode, Pass};
+pub use self::placement::Members;
 pub use self::reconciler::{Knowledge, Reconciler, Trouble};
 pub use self::report::{Entry, Pairing, Piece, Report, State};
-pub use self::survey::Members;
+pub use self::requirements::{Mode, Pass};
 use crate::config::{CloudAccess, FloatingSource, Group};
 
 /// What a group needs of the cloud.
@@ -35,11 +35,11 @@ pub struct Wanted {
     /// The first is the lead VIP.
     pub vips: Vec<IpAddr>,
     pub members: Members,
-    /// It leads to the first IPv4 VIP.
+    /// It is attached to the first IPv4 VIP.
     pub floating_ip: Option<FloatingSource>,
-    /// The one that gets the rule for `peer_port`. With none, the members' groups are only looked at.
+    /// The group that gets the rule for `peer_port`. With none, the members' groups are only checked.
     pub security_group: Option<String>,
-    /// With none, no security group is looked at.
+    /// With none, no security group is checked.
     pub peer_port: Option<u16>,
 }
 

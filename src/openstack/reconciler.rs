@@ -1,4 +1,4 @@
-//! Keeps the cloud as one group needs it, in the background, and tells what it knows.
+//! Checks and repairs what one group needs in the cloud, in the background, and publishes the result.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// Keystone may lock an account after a few failed logins, so refused credentials wait this long unless they change.
 const AFTER_REFUSED_LOGIN: Duration = Duration::from_secs(300);
 
-/// What the cloud last said. It is kept while the cloud does not answer.
+/// The result of the last check. It is kept while the cloud does not answer.
 #[derive(Clone, Debug, Default)]
 pub struct Knowledge {
     pub pairing: Option<Pairing>,
@@ -30,13 +30,13 @@ pub struct Knowledge {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Trouble {
-    /// That is no fault where somebody else keeps the pairs.
+    /// This is not an error if something else manages the pairs.
     NoCredentials,
     Failed(String),
 }
 
 impl Knowledge {
-    /// Why this node is known to be a poor holder, if it is.
+    /// Why the cloud may drop the VIP's traffic on this node, if that is known.
     pub fn handicap(&self) -> Option<(Pairing, String)> {
         let pairing = self.pairing.filter(|pairing| *pairing != Pairing::Present)?;
         let how = if pairing == Pairing::Cidr { "has only a CIDR for" } else { "lacks the pair for" };
@@ -59,18 +59,18 @@ pub struct Reconciler {
 
 impl Reconciler {
     pub fn new(settings: OpenStack, mut wanted: Wanted) -> (Self, watch::Receiver<Knowledge>) {
-        // The daemon sees for itself whether peer UDP passes.
+        // Without a group to repair, the daemon need not read any: it detects blocked peer UDP itself.
         wanted.peer_port.take_if(|_| wanted.security_group.is_none());
         let (knowledge, watched) = watch::channel(Knowledge::default());
         let warned = Default::default();
         (Self { settings, wanted, knowledge, cloud: None, refused: None, wiring: None, warned }, watched)
     }
 
-    /// Runs until dropped. It calls `rewired` when the cloud may have dropped or forgotten this node's announcements.
-    pub async fn run(mut self, rewired: impl Fn() + Send + Sync) {
+    /// Runs until dropped. Calls `announce_again` when the cloud may have lost this node's announcements.
+    pub async fn run(mut self, announce_again: impl Fn() + Send + Sync) {
         let (interval, mut retry) = (self.settings.interval, FIRST_RETRY);
         loop {
-            let pause = match self.round(&rewired).await {
+            let pause = match self.round(&announce_again).await {
                 Ok(()) => {
                     retry = FIRST_RETRY;
                     interval
@@ -83,22 +83,22 @@ impl Reconciler {
                     retry
                 }
             };
-            // Nodes that started together drift apart.
+            // The jitter keeps nodes that started together from calling the cloud together.
             sleep(pause.mul_f64(0.9 + (crate::net::udp::random() % 100) as f64 / 1000.0)).await;
         }
     }
 
-    async fn round(&mut self, rewired: &(impl Fn() + Sync)) -> Result<(), Error> {
+    async fn round(&mut self, announce_again: &(impl Fn() + Sync)) -> Result<(), Error> {
         let Some(credentials) = find_credentials(&self.settings.access).await? else {
-            // Nothing will ever correct what was known.
+            // The last result could never be updated, so it is dropped.
             self.knowledge.send_modify(|known| (known.pairing, known.wrong) = (None, Vec::new()));
             self.set_trouble(Some(Trouble::NoCredentials));
             return Ok(());
         };
         let Some(mut cloud) = self.log_in(credentials).await? else { return Ok(()) };
         // A repair may take long, and the election should know meanwhile.
-        if self.pass(&mut cloud, Mode::Check, rewired).await? {
-            self.pass(&mut cloud, Mode::Apply, rewired).await?;
+        if self.pass(&mut cloud, Mode::Check, announce_again).await? {
+            self.pass(&mut cloud, Mode::Apply, announce_again).await?;
         }
         self.warned = [std::mem::take(&mut self.warned[1]), Vec::new()];
         self.cloud = Some(cloud);
@@ -119,7 +119,12 @@ impl Reconciler {
     }
 
     /// Returns whether something is missing that can be made.
-    async fn pass(&mut self, cloud: &mut Cloud, mode: Mode, rewired: &(impl Fn() + Sync)) -> Result<bool, Error> {
+    async fn pass(
+        &mut self,
+        cloud: &mut Cloud,
+        mode: Mode,
+        announce_again: &(impl Fn() + Sync),
+    ) -> Result<bool, Error> {
         let mut report = Report::default();
         let outcome = Pass::new(cloud, mode, &mut report).ensure(&self.wanted).await;
         let Report { entries, pairing, reservations } = report;
@@ -139,13 +144,13 @@ impl Reconciler {
                 known.checked = Some(Instant::now());
             }
         });
-        // Another node, or a person, may have done the repair. At the start, what was before is not known.
+        // Another node, or a person, may have done the repair. The first result always counts as a change.
         let wiring = Some((reservations, pairing));
         let has_changed = outcome.is_ok() && std::mem::replace(&mut self.wiring, wiring.clone()) != wiring;
         if has_changed || changes().any(|entry| matches!(entry.piece, Piece::Pair | Piece::Reservation)) {
-            rewired();
+            announce_again();
         }
-        // A mistaken name of some later piece must not keep a pair from being restored. The repair reports it.
+        // A wrong name in a later requirement must not keep a pair from being restored. The repair reports it.
         if mode == Mode::Check && is_missing { Ok(true) } else { outcome.map(|()| is_missing) }
     }
 

@@ -1,4 +1,4 @@
-//! What one pass over the cloud found and did.
+//! What one reconciliation found and did.
 
 use std::net::IpAddr;
 
@@ -24,7 +24,7 @@ pub enum State {
     Changed,
     /// `remove` left it, as it is in use or is not vipd's.
     Kept,
-    /// It is wrong, and vipd could not put it right.
+    /// It is wrong, and vipd could not fix it.
     Failed,
 }
 

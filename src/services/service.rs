@@ -1,4 +1,4 @@
-//! A Service, cut down to what decides its addresses.
+//! The fields of a Service that decide its addresses.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -23,12 +23,12 @@ const MAX_ADDRESSES: usize = 16;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
     pub version: u64,
-    /// Seconds since 1970. The older Service wins a dispute. One that has joined a newer Service's address is only as
+    /// Seconds since 1970. The older Service wins a conflict. One that has joined a newer Service's address is only as
     /// old as its [`JOINED`] condition.
-    pub born: i64,
+    pub created: i64,
     pub role: Role,
     /// What is wrong with it, whatever the other Services are.
-    pub flaw: Option<Problem>,
+    pub spec_problem: Option<Problem>,
     pub requested: Vec<IpAddr>,
     /// The request is `spec.loadBalancerIP`, which says nothing of the other family.
     pub requests_one_family: bool,
@@ -46,12 +46,12 @@ pub struct Service {
 
     /// The addresses in its status.
     pub assigned: Vec<IpAddr>,
-    /// Each of them is listed with today's ports.
+    /// The status lists each of them with the Service's current ports.
     pub lists_ports: bool,
     /// It has addresses, and each is listed with ports. vipd and kube-vip write them so, and other controllers do not.
     pub status_has_ports: bool,
     /// The problem in its status.
-    pub shown: Option<Problem>,
+    pub status_problem: Option<Problem>,
     pub host: Option<NodeName>,
     pub ignored: Vec<IgnoredAnnotation>,
 }
@@ -62,7 +62,7 @@ pub enum Role {
     Served,
     /// It needs a feature that vipd lacks, so only its problem is written.
     Unsupported,
-    /// Another controller's. Its addresses are taken.
+    /// It belongs to another controller. Its addresses count as in use.
     Foreign,
     /// It is no longer a LoadBalancer, and still shows a problem.
     Former,
@@ -180,28 +180,33 @@ struct Condition {
 }
 
 impl Service {
-    /// `None` for one that has no bearing on any address.
+    /// Returns `None` for a Service that affects no address.
     pub fn read(
         Object { metadata, body: Body { mut spec, status } }: Object<Body>,
         settings: &Services,
     ) -> Option<Self> {
-        let shown = status.conditions.iter().find(|condition| condition.r#type == CONDITION);
-        let shown = shown.map(|condition| Problem::new(&condition.reason, &condition.message));
+        let status_problem = status.conditions.iter().find(|condition| condition.r#type == CONDITION);
+        let status_problem = status_problem.map(|condition| Problem::new(&condition.reason, &condition.message));
         let version = metadata.version();
         if spec.r#type != "LoadBalancer" {
-            return shown.is_some().then(|| Self { version, role: Role::Former, shown, ..Self::default() });
+            return status_problem.is_some().then(|| Self {
+                version,
+                role: Role::Former,
+                status_problem,
+                ..Self::default()
+            });
         }
         let is_set = |name| annotation(&metadata, name) == Some("true");
         let annotated = REQUESTS.into_iter().find_map(|name| Some((name, annotation(&metadata, name)?)));
         let (source, request) = annotated.unwrap_or(("spec.loadBalancerIP", &spec.load_balancer_ip));
-        let (requested, flaw) = match addresses(source, request) {
+        let (requested, spec_problem) = match addresses(source, request) {
             Ok(requested) => (requested, None),
             Err(problem) => (Vec::new(), Some(problem)),
         };
-        let flaw = unsupported_annotation(&metadata).or(flaw);
-        let role = match &flaw {
+        let spec_problem = unsupported_annotation(&metadata).or(spec_problem);
+        let role = match &spec_problem {
             _ if !settings.classes.contains(&spec.load_balancer_class) || is_set("kube-vip.io/ignore") => Role::Foreign,
-            Some(flaw) if &*flaw.reason == UNSUPPORTED => Role::Unsupported,
+            Some(spec_problem) if &*spec_problem.reason == UNSUPPORTED => Role::Unsupported,
             _ => Role::Served,
         };
         let has_own_lease = settings.kube_vip.own_leases.is_some_and(|which| {
@@ -209,7 +214,7 @@ impl Service {
         });
         let second = |time: &Option<String>| time.as_ref()?.parse().ok().map(Timestamp::as_second);
         let joined = status.conditions.iter().find(|condition| condition.r#type == JOINED);
-        let waives_endpoints = annotation(&metadata, "kube-vip.io/allow-reconcile-without-endpoints")
+        let skips_endpoints = annotation(&metadata, "kube-vip.io/allow-reconcile-without-endpoints")
             .is_some_and(|text| text.eq_ignore_ascii_case("true"));
         spec.ports.sort();
         let ingress = &status.load_balancer.ingress;
@@ -217,21 +222,21 @@ impl Service {
         let assigned = ingress.iter().filter_map(|ingress| config::parse::unicast(&ingress.ip).ok());
         Some(Self {
             version,
-            born: second(&metadata.creation_timestamp).max(joined.and_then(|it| second(&it.since))).unwrap_or(0),
+            created: second(&metadata.creation_timestamp).max(joined.and_then(|it| second(&it.since))).unwrap_or(0),
             role,
-            flaw,
+            spec_problem,
             requested,
             requests_one_family: annotated.is_none(),
             needs_both_families: spec.ip_family_policy == "RequireDualStack",
             local: spec.external_traffic_policy == "Local",
-            needs_endpoints: settings.need_endpoints && !waives_endpoints,
+            needs_endpoints: settings.need_endpoints && !skips_endpoints,
             filtered: settings.filter_ports && !is_set("kube-vip.io/ignore-service-security"),
             interface: annotation(&metadata, "kube-vip.io/serviceInterface").map(|link| excerpt(link).into()),
             lease: has_own_lease.then(|| lease(&metadata)),
             assigned: assigned.take(MAX_ADDRESSES).collect(),
             lists_ports: ingress.iter().all(|it| it.ports.iter().map(|port| (port.port, port.protocol)).eq(ports())),
             status_has_ports: !ingress.is_empty() && ingress.iter().all(|it| !it.ports.is_empty()),
-            shown,
+            status_problem,
             ignored: if role == Role::Served {
                 IgnoredAnnotation::all_in(&metadata, has_own_lease)
             } else {
@@ -243,8 +248,8 @@ impl Service {
         })
     }
 
-    pub fn shows(&self, reason: &str) -> bool {
-        self.shown.as_ref().is_some_and(|problem| &*problem.reason == reason)
+    pub fn has_problem(&self, reason: &str) -> bool {
+        self.status_problem.as_ref().is_some_and(|problem| &*problem.reason == reason)
     }
 
     /// A port that both Services have.
@@ -254,7 +259,7 @@ impl Service {
 
     /// A Service whose request cannot be read is taken to ask for what it has, so that a typo costs it nothing.
     pub fn asks_for(&self, address: IpAddr) -> bool {
-        self.requested.contains(&address) || self.flaw.is_some() && self.assigned.contains(&address)
+        self.requested.contains(&address) || self.spec_problem.is_some() && self.assigned.contains(&address)
     }
 
     /// Its addresses where vipd has no pools: those that it asks for, else those that it has.

@@ -1,4 +1,4 @@
-//! An EndpointSlice, or the older Endpoints, cut down to the nodes that can serve.
+//! An EndpointSlice, or the older Endpoints, reduced to the nodes that can serve.
 
 use serde::Deserialize;
 
@@ -9,11 +9,11 @@ use crate::kubernetes::{Key, Object};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub service: Key,
-    /// Those that serve, sorted, with no two alike.
+    /// Sorted, without duplicates.
     pub endpoints: Vec<Endpoint>,
 }
 
-/// One that serves.
+/// An endpoint that is serving.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
     pub node: Option<NodeName>,
@@ -67,10 +67,10 @@ impl Slice {
         let serving = listed.into_iter().filter_map(|Listed { node_name, hostname, conditions }| {
             // As kube-proxy reads them: one that is not ready is used only while it terminates and still serves.
             let ready = conditions.ready.unwrap_or(true);
-            let lingers = conditions.serving.unwrap_or(true) && conditions.terminating == Some(true);
+            let is_draining = conditions.serving.unwrap_or(true) && conditions.terminating == Some(true);
             // kube-vip takes the host name for the node's, in endpoints that were written by hand.
             let node = node_name.or(hostname).map(NodeName::from);
-            (ready || lingers).then_some(Endpoint { node, family, terminating: !ready })
+            (ready || is_draining).then_some(Endpoint { node, family, terminating: !ready })
         });
         let mut endpoints: Vec<Endpoint> = serving.collect();
         endpoints.sort();

@@ -78,7 +78,7 @@ fn words(container: &Node) -> impl Iterator<Item = &str> {
     container.list("command").iter().skip(1).chain(container.list("args")).filter_map(Node::as_text)
 }
 
-/// Other programs have a `manager` too, and an image may have been renamed, so the container's name or the image's may match.
+/// Other programs have a `manager` too, so the container's name or its image must contain `vip` as well.
 fn is_kube_vip(container: &Node) -> bool {
     let names = [container.text("name"), container.text("image")];
     names.iter().flatten().any(|name| name.contains("vip")) && words(container).any(|word| word == "manager")

@@ -186,7 +186,7 @@ impl Translator<'_> {
         Ok(())
     }
 
-    /// The next hop for the family that is not the session's. By default vipd finds one as the two `auto_` choices would.
+    /// The next hop for the family that is not the session's. The two `auto_` choices are vipd's default.
     fn fixed_next_hop(&self, peer: &Peer) -> Result<Option<IpAddr>, ConfigError> {
         let setting = |name: &str| {
             let own = peer.next_hops.get(name).map(String::as_str).filter(|text| !text.is_empty());

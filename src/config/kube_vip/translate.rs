@@ -214,7 +214,8 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// kube-vip v1.1.0 moved the Lease and renamed the etcd election, and nothing shows which side the other nodes are on.
+    /// kube-vip v1.1.0 moved the Lease and renamed the etcd election, and nothing shows which side the other nodes are
+    /// on.
     fn election(&mut self) -> Result<(), ConfigError> {
         let input = self.input;
         let typed = input.text("vip_leasename").unwrap_or("plndr-cp-lock");

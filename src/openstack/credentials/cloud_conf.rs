@@ -1,4 +1,5 @@
-//! The `[Global]` section of the `cloud.conf` that Kubernetes' OpenStack provider reads, in the syntax of Git's settings.
+//! The `[Global]` section of the `cloud.conf` that Kubernetes' OpenStack provider reads, in the syntax of Git's
+//! settings.
 
 use std::path::Path;
 

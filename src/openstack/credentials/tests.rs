@@ -29,7 +29,8 @@ domain-name=Labs
 region=North
 ";
 
-/// The files are in a directory that is searched, and that `DIR` stands for. One named `given` is named by the settings.
+/// The files are in a directory that is searched, and that `DIR` stands for. One named `given` is named by the
+/// settings.
 fn find(files: &[(&str, &str)], variables: &[(&str, &str)]) -> Result<Option<Credentials>, String> {
     let directory = TempDir::new().unwrap();
     let (at, shown) = (directory.path(), directory.path().to_str().unwrap());

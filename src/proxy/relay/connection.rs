@@ -1,7 +1,7 @@
-//! One client's connection, and the one to a server that carries it on.
+//! A client's connection, and the connection to the server that it is relayed to.
 //!
-//! Until a server has said something, the client cannot tell which it has, and has sent only a TLS greeting, which
-//! does nothing. So until then the connection can be taken on to another server, and the greeting sent again.
+//! Until a server has sent a byte, the client has sent only a TLS ClientHello, which has no effect. So until then the
+//! relay can switch to another server and send the ClientHello again, without the client noticing.
 
 use std::io;
 use std::net::SocketAddr;
@@ -12,14 +12,14 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use socket2::Socket;
 
 use super::Counters;
-use super::choice::Choice;
-use super::flow::{Broken, End, Flow};
-use super::passage::Passage;
+use super::buffer::SharedBuffer;
+use super::flow::{Broken, Flow, Side};
+use super::picker::ServerPicker;
 use super::port::{KEEPALIVE, reset_on_close, tcp_socket};
 
-/// For each server in the first round. If none takes the connection, the second round is patient.
+/// The timeout for each server in the first round. If none accepts the connection, a second round waits longer.
 const DIAL_DEADLINE: Duration = Duration::from_millis(500);
-const PATIENT_DIAL_DEADLINE: Duration = Duration::from_secs(4);
+const SECOND_DIAL_DEADLINE: Duration = Duration::from_secs(4);
 /// Kubernetes' clients have given up on the handshake by then.
 const RETRY_FOR: Duration = Duration::from_secs(10);
 /// How long a connection that one side has ended may carry nothing.
@@ -28,12 +28,12 @@ const HALF_CLOSED_FOR: Duration = Duration::from_secs(30);
 /// What the connections share.
 pub struct Context {
     pub epoll: OwnedFd,
-    pub choice: Choice,
+    pub picker: ServerPicker,
     pub counters: Counters,
     pub now: Instant,
 }
 
-/// Names a socket to epoll.
+/// Identifies a socket in epoll's events.
 #[derive(Clone, Copy)]
 pub struct Token {
     pub slot: usize,
@@ -52,21 +52,21 @@ impl Token {
     }
 }
 
-/// What is to become of a connection.
+/// What the engine must do next with a connection.
 #[derive(PartialEq, Eq)]
 pub enum Next {
     Wait,
     /// It must be looked at again soon, whether or not anything arrives.
     Tick,
-    /// It has more to move.
+    /// It has more bytes to copy.
     Pump,
     Close,
 }
 
 pub struct Connection {
     slot: usize,
-    client: End,
-    server: End,
+    client: Side,
+    server: Side,
     pub address: SocketAddr,
     up: Flow,
     down: Flow,
@@ -82,26 +82,26 @@ struct Attempts {
     deadline: Option<Instant>,
     tried: Vec<SocketAddr>,
     any_timed_out: bool,
-    is_patient: bool,
+    is_second_round: bool,
 }
 
 impl Attempts {
     /// Begins to connect to the best server that is left.
-    fn dial(&mut self, slot: usize, context: &mut Context) -> Option<(End, SocketAddr)> {
+    fn dial(&mut self, slot: usize, context: &mut Context) -> Option<(Side, SocketAddr)> {
         while context.now < self.began + RETRY_FOR {
-            let Some(address) = context.choice.pick(&self.tried, context.now) else {
-                if self.is_patient || !self.any_timed_out {
+            let Some(address) = context.picker.pick(&self.tried, context.now) else {
+                if self.is_second_round || !self.any_timed_out {
                     break;
                 }
-                self.is_patient = true;
+                self.is_second_round = true;
                 self.tried.clear();
                 continue;
             };
             match connect(address, Token { slot, is_server: true }, &context.epoll) {
                 Ok(socket) => {
-                    let patience = if self.is_patient { PATIENT_DIAL_DEADLINE } else { DIAL_DEADLINE };
-                    self.deadline = Some(context.now + patience);
-                    return Some((End::new(socket), address));
+                    let timeout = if self.is_second_round { SECOND_DIAL_DEADLINE } else { DIAL_DEADLINE };
+                    self.deadline = Some(context.now + timeout);
+                    return Some((Side::new(socket), address));
                 }
                 Err(_) => self.tried.push(address),
             }
@@ -122,8 +122,13 @@ fn connect(address: SocketAddr, token: Token, epoll: &OwnedFd) -> io::Result<Soc
 impl Connection {
     /// Resets the client if there is no server to dial.
     pub fn open(client: Socket, slot: usize, context: &mut Context) -> Option<Self> {
-        let mut attempts =
-            Attempts { began: context.now, deadline: None, tried: Vec::new(), any_timed_out: false, is_patient: false };
+        let mut attempts = Attempts {
+            began: context.now,
+            deadline: None,
+            tried: Vec::new(),
+            any_timed_out: false,
+            is_second_round: false,
+        };
         let watched = Token { slot, is_server: false }.watch(&context.epoll, &client);
         let Some((server, address)) = watched.ok().and_then(|()| attempts.dial(slot, context)) else {
             reset_on_close(&client);
@@ -131,7 +136,7 @@ impl Connection {
         };
         Some(Self {
             slot,
-            client: End::new(client),
+            client: Side::new(client),
             server,
             address,
             up: Flow::recording(),
@@ -146,58 +151,66 @@ impl Connection {
         self.up.memory() + self.down.memory()
     }
 
-    pub fn can_move(&self) -> bool {
+    pub fn can_retry(&self) -> bool {
         self.attempts.is_some()
     }
 
-    pub fn handle(&mut self, token: Token, events: EventFlags, passage: &mut Passage, context: &mut Context) -> Next {
-        if token.is_server { &mut self.server } else { &mut self.client }.note(events);
-        match self.pump(passage, context) {
+    pub fn handle(
+        &mut self,
+        token: Token,
+        events: EventFlags,
+        buffer: &mut SharedBuffer,
+        context: &mut Context,
+    ) -> Next {
+        if token.is_server { &mut self.server } else { &mut self.client }.set_ready(events);
+        match self.pump(buffer, context) {
             // A flow that waits for the server would never come across the client's error.
             Next::Wait if !token.is_server && events.contains(EventFlags::ERR) => self.reset(),
             next => next,
         }
     }
 
-    pub fn pump(&mut self, passage: &mut Passage, context: &mut Context) -> Next {
+    pub fn pump(&mut self, buffer: &mut SharedBuffer, context: &mut Context) -> Next {
         self.last_event = context.now;
         let Counters { bytes_to_clients, bytes_to_servers, .. } = &mut context.counters;
-        let down = self.down.pump(&mut self.server, &mut self.client, passage, bytes_to_clients);
+        let down = self.down.pump(&mut self.server, &mut self.client, buffer, bytes_to_clients);
         if self.attempts.is_some() && self.down.has_begun() {
             self.attempts = None;
             self.up.stop_recording();
         }
         let more_down = match down {
-            Ok(_) if self.down.is_over() && self.can_move() && !self.up.is_over() => return self.move_on(context),
+            Ok(_) if self.down.is_over() && self.can_retry() && !self.up.is_over() => {
+                return self.try_next_server(context);
+            }
             Ok(more) => more,
-            Err(Broken::Sender) => return self.move_on(context),
+            Err(Broken::Sender) => return self.try_next_server(context),
             Err(Broken::Receiver) => return self.reset(),
         };
-        let more_up = match self.up.pump(&mut self.client, &mut self.server, passage, bytes_to_servers) {
+        let more_up = match self.up.pump(&mut self.client, &mut self.server, buffer, bytes_to_servers) {
             Ok(more) => more,
             Err(Broken::Sender) => return self.reset(),
-            Err(Broken::Receiver) => return self.move_on(context),
+            Err(Broken::Receiver) => return self.try_next_server(context),
         };
         if !self.up.can_rewind() {
             self.attempts = None;
         }
-        // A client that leaves without a word only wanted to see the port open.
+        // A client that closes without sending anything only wanted to see the port open.
         if self.up.is_over() && (self.down.is_over() || !(self.up.has_begun() || self.down.has_begun())) {
             return Next::Close;
         }
-        self.up.pass_on_the_end(&self.server);
-        self.down.pass_on_the_end(&self.client);
+        self.up.forward_eof(&self.server);
+        self.down.forward_eof(&self.client);
         if more_down || more_up { Next::Pump } else { Next::Wait }
     }
 
     /// Gives up on the server. The client notices only if no other can take its place.
-    pub fn move_on(&mut self, context: &mut Context) -> Next {
+    pub fn try_next_server(&mut self, context: &mut Context) -> Next {
         let Some(attempts) = &mut self.attempts else { return self.reset() };
-        // A server does well to hang up on a client that says nothing for so long.
+        // The server is right to close a connection that has been silent for so long, so it is not blamed.
         if context.now >= attempts.began + RETRY_FOR && !self.up.has_begun() {
             return self.reset();
         }
-        context.choice.suspect(self.address, context.now);
+        context.picker.suspect(self.address, context.now);
         attempts.tried.push(self.address);
         let Some(next) = attempts.dial(self.slot, context) else { return self.reset() };
         context.counters.retries += 1;
@@ -214,7 +227,7 @@ impl Connection {
         Next::Close
     }
 
-    /// Does what depends on the time.
+    /// Handles the dial's timeout and the half-close timeout.
     pub fn tick(&mut self, context: &mut Context) -> Next {
         if let Some(attempts) = &mut self.attempts
             && let Some(deadline) = attempts.deadline
@@ -224,11 +237,11 @@ impl Connection {
             }
             if self.server.socket.peer_addr().is_err() {
                 attempts.any_timed_out = true;
-                return self.move_on(context);
+                return self.try_next_server(context);
             }
             attempts.deadline = None;
         }
-        // It takes four system calls, which a short connection is spared.
+        // Keepalive takes four system calls to set, so it is put off until now. A short connection never needs it.
         if !std::mem::replace(&mut self.has_keepalive, true) {
             let _ = self.server.socket.set_tcp_keepalive(&KEEPALIVE);
         }

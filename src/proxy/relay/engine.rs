@@ -16,16 +16,16 @@ use socket2::Socket;
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use super::choice::Choice;
+use super::budget::DescriptorBudget;
+use super::buffer::{BUFFER_BYTES, SharedBuffer};
 use super::connection::{Connection, Context, Next, Token};
 use super::flow::OWN_BYTES;
-use super::passage::{PASSAGE_BYTES, Passage};
-use super::port::Callers;
-use super::room::Room;
-use super::{Counters, Mail, Mode, Report, port};
+use super::picker::ServerPicker;
+use super::port::Steering;
+use super::{Command, Counters, Mode, Report, port};
 use crate::proxy::{Health, View};
 
-const BELL: u64 = u64::MAX;
+const WAKER: u64 = u64::MAX;
 const LISTENER: u64 = u64::MAX - 1;
 
 /// While the flows together keep more than this for slow receivers, each reads only [`OWN_BYTES`] at a time.
@@ -41,23 +41,23 @@ const HANDSHAKES: Duration = Duration::from_millis(50);
 
 pub struct Engine {
     mode: Mode,
-    /// Or why there is none.
+    /// The error says why the relay is not listening.
     listeners: Result<Vec<Socket>, String>,
-    inbox: mpsc::Receiver<Mail>,
-    bell: Arc<OwnedFd>,
+    commands: mpsc::Receiver<Command>,
+    waker: Arc<OwnedFd>,
     context: Context,
     slots: Vec<Option<Connection>>,
     free_slots: Vec<usize>,
-    /// The slots that have more to move.
+    /// The slots whose connections have more bytes to copy.
     unfinished: BTreeSet<usize>,
-    room: Room,
-    passage: Passage,
+    budget: DescriptorBudget,
+    buffer: SharedBuffer,
     /// The sum of the connections' memory.
     kept_bytes: usize,
     next_tick: Option<Instant>,
     last_event: Instant,
     last_warning: Option<Instant>,
-    /// Since when, and who waits for the end.
+    /// When the stop began, and a sender whose receiver waits for this thread to end.
     stopping: Option<(Instant, oneshot::Sender<()>)>,
 }
 
@@ -66,26 +66,26 @@ impl Engine {
         mode: Mode,
         max_connections: usize,
         view: View,
-        inbox: mpsc::Receiver<Mail>,
-        bell: Arc<OwnedFd>,
+        commands: mpsc::Receiver<Command>,
+        waker: Arc<OwnedFd>,
     ) -> io::Result<Self> {
         let (epoll, now) = (epoll::create(CreateFlags::CLOEXEC)?, Instant::now());
-        epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        epoll::add(&epoll, &waker, EventData::new_u64(WAKER), EventFlags::IN)?;
         Ok(Self {
             listeners: Err("it has not started yet".into()),
-            inbox,
-            bell,
+            commands,
+            waker,
             context: Context {
                 epoll,
-                choice: Choice::new(view, mode.prefers_local()),
+                picker: ServerPicker::new(view, mode.prefers_local()),
                 counters: Counters::default(),
                 now,
             },
             slots: Vec::new(),
             free_slots: Vec::new(),
             unfinished: BTreeSet::new(),
-            room: Room::make(max_connections, &mode),
-            passage: Passage::new()?,
+            budget: DescriptorBudget::reserve(max_connections, &mode),
+            buffer: SharedBuffer::new()?,
             kept_bytes: 0,
             next_tick: Some(now + TICK),
             last_event: now,
@@ -110,27 +110,29 @@ impl Engine {
         let mut events = Vec::with_capacity(EVENTS_PER_TURN);
         while !self.has_stopped() {
             self.wait(&mut events);
-            let (mut has_mail, mut has_callers) = (false, false);
+            let (mut has_commands, mut has_clients) = (false, false);
             for &Event { flags, data, .. } in &events {
                 match data.u64() {
-                    BELL => has_mail = true,
-                    LISTENER => has_callers = true,
+                    WAKER => has_commands = true,
+                    LISTENER => has_clients = true,
                     number => {
                         let token = Token::from_number(number);
                         self.last_event = self.context.now;
-                        self.visit(token.slot, |it, passage, context| it.handle(token, flags, passage, context));
+                        self.with_connection(token.slot, |it, buffer, context| {
+                            it.handle(token, flags, buffer, context)
+                        });
                     }
                 }
             }
             for slot in std::mem::take(&mut self.unfinished) {
-                self.visit(slot, Connection::pump);
+                self.with_connection(slot, Connection::pump);
             }
-            if has_mail {
-                self.read_mail();
+            if has_commands {
+                self.read_commands();
             }
-            // Only now may a slot be used again, as no event for its last connection is left. An attempt in vain
-            // costs as much as one that succeeds, so a quiet relay makes just one.
-            if has_callers {
+            // Only now may a slot be used again, as no event for its last connection is left. An accept that
+            // finds nothing costs as much as one that succeeds, so a quiet relay makes just one.
+            if has_clients {
                 self.accept(events.len());
             }
             match self.next_tick {
@@ -156,12 +158,16 @@ impl Engine {
         }
     }
 
-    /// Lets a connection act, and does what it asks for. Returns whether it is to be ticked.
-    fn visit(&mut self, slot: usize, act: impl FnOnce(&mut Connection, &mut Passage, &mut Context) -> Next) -> bool {
+    /// Runs `act` on a connection, and applies the result. Returns whether the connection needs another tick.
+    fn with_connection(
+        &mut self,
+        slot: usize,
+        act: impl FnOnce(&mut Connection, &mut SharedBuffer, &mut Context) -> Next,
+    ) -> bool {
         let Some(connection) = &mut self.slots[slot] else { return false };
-        self.passage.room = if self.kept_bytes < SHARED_BYTES { PASSAGE_BYTES } else { OWN_BYTES };
+        self.buffer.limit = if self.kept_bytes < SHARED_BYTES { BUFFER_BYTES } else { OWN_BYTES };
         self.kept_bytes -= connection.memory();
-        let next = act(connection, &mut self.passage, &mut self.context);
+        let next = act(connection, &mut self.buffer, &mut self.context);
         if next == Next::Close {
             self.slots[slot] = None;
             self.free_slots.push(slot);
@@ -191,7 +197,7 @@ impl Engine {
                 Ok(client) => self.admit(client.into()),
                 Err(Errno::AGAIN) => return,
                 Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => {
-                    // The caller still waits, so the listener would wake this thread without end.
+                    // The client still waits, so the listener would wake this thread without end.
                     self.watch_listener(EventFlags::empty());
                     return self.warn(format_args!("cannot accept connections: {error}"));
                 }
@@ -201,7 +207,7 @@ impl Engine {
     }
 
     fn admit(&mut self, client: Socket) {
-        let (limit, flag) = (self.room.connections(), self.mode.limit_flag());
+        let (limit, flag) = (self.budget.connections(), self.mode.limit_flag());
         if self.open_connections() >= limit {
             port::reset_on_close(&client);
             self.context.counters.rejected += 1;
@@ -226,7 +232,7 @@ impl Engine {
         }
     }
 
-    /// It comes soon after anything has happened, and again for as long as something waits for a time.
+    /// Handles timeouts. It runs soon after any event, and repeats for as long as a timeout is pending.
     fn tick(&mut self) {
         if self.stopping.as_ref().is_some_and(|(since, _)| self.context.now >= *since + HANDSHAKES) {
             self.close_port();
@@ -235,7 +241,7 @@ impl Engine {
         self.listen();
         self.watch_listener(EventFlags::IN);
         for slot in 0..self.slots.len() {
-            again |= self.visit(slot, |connection, _, context| connection.tick(context));
+            again |= self.with_connection(slot, |connection, _, context| connection.tick(context));
         }
         self.next_tick = again.then_some(self.context.now + TICK);
     }
@@ -262,31 +268,31 @@ impl Engine {
         }
     }
 
-    fn read_mail(&mut self) {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        while let Ok(mail) = self.inbox.try_recv() {
-            match mail {
-                Mail::Servers(servers) => {
-                    self.context.choice.set(&self.mode.usable(&servers));
+    fn read_commands(&mut self) {
+        let _ = rustix::io::read(&self.waker, &mut [0; 8]);
+        while let Ok(command) = self.commands.try_recv() {
+            match command {
+                Command::Servers(servers) => {
+                    self.context.picker.set(&self.mode.usable(&servers));
                     self.leave_lost_servers();
                     // A client that came before there was a list would be turned away.
                     if !servers.is_empty() {
                         self.listen();
                     }
                 }
-                Mail::Limit(limit) => self.room.resize(limit, &self.mode),
-                Mail::Report(reply) => drop(reply.send(self.report())),
-                Mail::Stop(alive) => self.begin_to_stop(alive),
+                Command::Limit(limit) => self.budget.resize(limit, &self.mode),
+                Command::Report(reply) => drop(reply.send(self.report())),
+                Command::Stop(alive) => self.begin_to_stop(alive),
             }
         }
     }
 
-    /// Closing a listener resets the callers that are on their way to it. So the local proxy first sends new ones to
+    /// Closing a listener resets the clients that are on their way to it. So the local proxy first sends new ones to
     /// the instance that replaces it, if there is one, and closes at a later tick.
     fn begin_to_stop(&mut self, alive: oneshot::Sender<()>) {
         self.stopping.get_or_insert((self.context.now, alive));
         match (&self.mode, self.listeners.as_deref()) {
-            (Mode::LocalProxy(_), Ok([listener])) if port::steer(listener, Callers::ToTheNewer).is_ok() => {}
+            (Mode::LocalProxy(_), Ok([listener])) if port::steer(listener, Steering::ToNewer).is_ok() => {}
             _ => self.close_port(),
         }
     }
@@ -297,11 +303,11 @@ impl Engine {
     }
 
     fn leave_lost_servers(&mut self) {
-        for server in self.context.choice.to_leave() {
+        for server in self.context.picker.to_leave() {
             let cut_before = self.context.counters.cut;
             for slot in 0..self.slots.len() {
-                self.visit(slot, |connection, _, context| match server.is_at(connection.address) {
-                    true if connection.can_move() => connection.move_on(context),
+                self.with_connection(slot, |connection, _, context| match server.is_at(connection.address) {
+                    true if connection.can_retry() => connection.try_next_server(context),
                     true if server.health == Health::Dead => {
                         context.counters.cut += 1;
                         connection.reset()
@@ -321,7 +327,7 @@ impl Engine {
             *connections.entry(connection.address).or_default() += 1;
         }
         let error = self.listeners.as_ref().err().cloned();
-        Report { error, max_connections: self.room.connections(), connections, counters: self.context.counters }
+        Report { error, max_connections: self.budget.connections(), connections, counters: self.context.counters }
     }
 
     fn has_stopped(&self) -> bool {

@@ -1,4 +1,4 @@
-//! One direction of a connection. Bytes go through a passage that all connections share, and a flow keeps only what
+//! One direction of a connection. Bytes go through a buffer that all connections share, and a flow keeps only what
 //! its receiver would not take. So an idle connection has no buffer at all.
 
 use std::io::ErrorKind;
@@ -10,29 +10,29 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::Socket;
 
-use super::passage::Passage;
+use super::buffer::SharedBuffer;
 
-/// What a flow may keep however much the others do. A TLS ClientHello is about half of it.
+/// How much a flow may always buffer, whatever the others use. A TLS ClientHello is about half of it.
 pub const OWN_BYTES: usize = 4 << 10;
 /// After a read of this size, the next is likely to be large enough to gain from not being copied.
 const BULK_BYTES: usize = 32 << 10;
-/// Then the other connections have their turn.
+/// After this many reads, the other connections have their turn.
 const READS_PER_TURN: usize = 4;
 
-/// A socket, and what epoll has said of it. Epoll tells only of changes.
-pub struct End {
+/// A socket and its readiness. That must be remembered, because epoll is edge-triggered here.
+pub struct Side {
     pub socket: Socket,
     readable: bool,
     writable: bool,
     hung_up: bool,
 }
 
-impl End {
+impl Side {
     pub fn new(socket: Socket) -> Self {
         Self { socket, readable: false, writable: true, hung_up: false }
     }
 
-    pub fn note(&mut self, events: EventFlags) {
+    pub fn set_ready(&mut self, events: EventFlags) {
         self.hung_up |= events.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
         self.readable |= self.hung_up || events.contains(EventFlags::IN);
         self.writable |= events.intersects(EventFlags::OUT | EventFlags::HUP | EventFlags::ERR);
@@ -74,7 +74,7 @@ pub struct Flow {
     is_bulk: bool,
     has_begun: bool,
     has_ended: bool,
-    /// The receiver has been told of the end.
+    /// The receiver's socket has been shut down for writing.
     is_shut: bool,
 }
 
@@ -112,12 +112,12 @@ impl Flow {
         self.kept.capacity()
     }
 
-    /// Moves what can be moved, and adds that to `total`. Returns whether there is more that epoll will not tell of.
+    /// Copies what it can, and adds the count to `total`. Returns whether bytes are left that epoll will not report.
     pub fn pump(
         &mut self,
-        from: &mut End,
-        to: &mut End,
-        passage: &mut Passage,
+        from: &mut Side,
+        to: &mut Side,
+        shared: &mut SharedBuffer,
         total: &mut u64,
     ) -> Result<bool, Broken> {
         for _ in 0..READS_PER_TURN {
@@ -134,9 +134,9 @@ impl Flow {
             if self.has_ended || !from.readable || (self.is_bulk && !to.has_room()) {
                 return Ok(false);
             }
-            let read = if self.is_bulk { Self::splice(from, to, passage) } else { self.copy(from, to, passage) };
+            let read = if self.is_bulk { Self::splice(from, to, shared) } else { self.copy(from, to, shared) };
             let (count, rest) = read?;
-            // A sender that has run dry may be in the middle of a large transfer.
+            // A sender with nothing to read just now may be in the middle of a large transfer.
             if count > 0 || from.readable {
                 self.is_bulk = count >= BULK_BYTES;
             }
@@ -151,11 +151,11 @@ impl Flow {
     /// Returns how much was read, and what the receiver has not taken of it.
     fn copy<'a>(
         &mut self,
-        from: &mut End,
-        to: &mut End,
-        passage: &'a mut Passage,
+        from: &mut Side,
+        to: &mut Side,
+        shared: &'a mut SharedBuffer,
     ) -> Result<(usize, &'a [u8]), Broken> {
-        let buffer = passage.buffer();
+        let buffer = shared.bytes();
         let room = if self.is_recording { OWN_BYTES - self.kept.len() } else { buffer.len() };
         let count = match recv(&from.socket, &mut buffer[..room], RecvFlags::empty()) {
             Err(Errno::AGAIN) => {
@@ -171,9 +171,9 @@ impl Flow {
         Ok((count, &buffer[taken..count]))
     }
 
-    /// Like [`Self::copy`], which is left to find the sender's end. The next write finds the receiver's state.
-    fn splice<'a>(from: &mut End, to: &End, passage: &'a mut Passage) -> Result<(usize, &'a [u8]), Broken> {
-        match passage.splice(&from.socket, &to.socket) {
+    /// Like [`Self::copy`], but it leaves the sender's EOF to that function, and a receiver's error to the next write.
+    fn splice<'a>(from: &mut Side, to: &Side, shared: &'a mut SharedBuffer) -> Result<(usize, &'a [u8]), Broken> {
+        match shared.splice(&from.socket, &to.socket) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 from.readable = false;
                 Ok((0, &[]))
@@ -182,8 +182,8 @@ impl Flow {
         }
     }
 
-    /// Tells the receiver once the flow is over.
-    pub fn pass_on_the_end(&mut self, to: &End) {
+    /// Sends EOF to the receiver once the flow is over.
+    pub fn forward_eof(&mut self, to: &Side) {
         if self.is_over() && !std::mem::replace(&mut self.is_shut, true) {
             let _ = to.socket.shutdown(Shutdown::Write);
         }

@@ -2,14 +2,14 @@
 //!
 //! One thread does all of it, so a flood can take one core and no more, and shares no lock or queue with an election.
 
-mod choice;
+mod budget;
+mod buffer;
 mod connection;
 mod engine;
 mod flow;
 mod mode;
-mod passage;
+mod picker;
 mod port;
-mod room;
 #[cfg(test)]
 mod tests;
 
@@ -28,7 +28,7 @@ use self::engine::Engine;
 pub use self::mode::Mode;
 use super::{Server, View};
 
-/// Since the start.
+/// Totals since the relay started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
@@ -37,7 +37,7 @@ pub struct Counters {
     pub rejected: u64,
     /// Connections that reached no server.
     pub failed: u64,
-    /// Times that a connection was taken on to another server.
+    /// Times that a connection was retried on another server.
     pub retries: u64,
     /// Connections that were reset because their server was dead.
     pub cut: u64,
@@ -55,7 +55,7 @@ pub struct Report {
     pub counters: Counters,
 }
 
-enum Mail {
+enum Command {
     Servers(Vec<Server>),
     Limit(usize),
     Report(oneshot::Sender<Report>),
@@ -66,43 +66,43 @@ enum Mail {
 /// Dropping it stops it as [`Relay::stop`] does, without the wait.
 pub struct Relay {
     handle: RelayHandle,
-    courier: JoinHandle<()>,
+    forwarder: JoinHandle<()>,
 }
 
 impl Relay {
-    /// An address that cannot be listened on is no error: it is tried until it can.
+    /// Starts the local proxy. If it cannot listen on the address, it keeps trying and returns no error.
     pub fn start(address: SocketAddr, max_connections: usize, view: View) -> io::Result<Self> {
         Self::start_on(Vec::new(), Mode::LocalProxy(address), max_connections, view)
     }
 
-    /// Takes its connections from these listeners.
+    /// Starts a relay that accepts its connections from these listeners.
     pub fn start_on(
         listeners: Vec<TcpListener>,
         mode: Mode,
         max_connections: usize,
         mut view: View,
     ) -> io::Result<Self> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        let (mailbox, inbox) = mpsc::channel();
-        let mut engine = Engine::new(mode, max_connections, view.clone(), inbox, bell.clone())?;
+        let waker = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let (commands, receiver) = mpsc::channel();
+        let mut engine = Engine::new(mode, max_connections, view.clone(), receiver, waker.clone())?;
         if !listeners.is_empty() {
             engine.adopt(listeners)?;
         }
         thread::Builder::new().name("proxy".into()).spawn(move || engine.run())?;
 
-        let handle = RelayHandle { mailbox, bell };
+        let handle = RelayHandle { commands, waker };
         let relay = handle.clone();
-        let courier = tokio::spawn(async move {
+        let forwarder = tokio::spawn(async move {
             loop {
-                relay.post(Mail::Servers(view.found.borrow_and_update().servers.clone()));
+                relay.send(Command::Servers(view.found.borrow_and_update().servers.clone()));
                 let Ok(()) = view.found.changed().await else { return };
             }
         });
-        Ok(Self { handle, courier })
+        Ok(Self { handle, forwarder })
     }
 
     pub fn set_max_connections(&self, limit: usize) {
-        self.handle.post(Mail::Limit(limit));
+        self.handle.send(Command::Limit(limit));
     }
 
     pub fn handle(&self) -> RelayHandle {
@@ -112,35 +112,35 @@ impl Relay {
     /// Stops listening, gives the requests that are under way a moment to end, and closes every connection.
     pub async fn stop(&self) {
         let (alive, ended) = oneshot::channel();
-        self.handle.post(Mail::Stop(alive));
+        self.handle.send(Command::Stop(alive));
         let _ = ended.await;
     }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.courier.abort();
-        self.handle.post(Mail::Stop(oneshot::channel().0));
+        self.forwarder.abort();
+        self.handle.send(Command::Stop(oneshot::channel().0));
     }
 }
 
 #[derive(Clone)]
 pub struct RelayHandle {
-    mailbox: mpsc::Sender<Mail>,
-    bell: Arc<OwnedFd>,
+    commands: mpsc::Sender<Command>,
+    waker: Arc<OwnedFd>,
 }
 
 impl RelayHandle {
-    /// `None` once it has stopped.
+    /// Returns `None` once the relay has stopped.
     pub async fn report(&self) -> Option<Report> {
         let (reply, answer) = oneshot::channel();
-        self.post(Mail::Report(reply));
+        self.send(Command::Report(reply));
         answer.await.ok()
     }
 
-    fn post(&self, mail: Mail) {
-        if self.mailbox.send(mail).is_ok() {
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    fn send(&self, command: Command) {
+        if self.commands.send(command).is_ok() {
+            let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
         }
     }
 }

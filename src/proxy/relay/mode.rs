@@ -7,9 +7,9 @@ use crate::proxy::{Server, Source};
 
 #[derive(Clone, Debug)]
 pub enum Mode {
-    /// To listen on this address, and prefer the local server.
+    /// Listen on this address, and prefer the local server.
     LocalProxy(SocketAddr),
-    /// To spread the connections that were made to these addresses, with no preference.
+    /// Spread the connections that were made to these addresses, with no preference.
     Balance { fronts: Vec<SocketAddr> },
 }
 

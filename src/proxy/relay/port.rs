@@ -29,21 +29,21 @@ pub fn listen(address: SocketAddr) -> io::Result<Socket> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     // The port's other listener may have had it to itself since an earlier rollout.
-    let _ = steer(&socket, Callers::Shared);
+    let _ = steer(&socket, Steering::Shared);
     Ok(socket)
 }
 
 /// Who gets the new connections while two instances listen on one port. The kernel numbers the listeners from the
 /// oldest, and shares the connections if none has the number.
 #[derive(Clone, Copy)]
-pub enum Callers {
+pub enum Steering {
     Shared = -1,
-    ToTheNewer = 1,
+    ToNewer = 1,
 }
 
-/// The choice belongs to the port, and so outlasts the listener that made it.
-pub fn steer(listener: &Socket, callers: Callers) -> io::Result<()> {
-    let mut answer = libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: callers as u32 };
+/// The setting belongs to the port, and so outlasts the listener that made it.
+pub fn steer(listener: &Socket, steering: Steering) -> io::Result<()> {
+    let mut answer = libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: steering as u32 };
     Ok(setsockopt(listener, sockopt::AttachReusePortCbpf, &libc::sock_fprog { len: 1, filter: &raw mut answer })?)
 }
 
@@ -56,7 +56,7 @@ pub fn adopt(listener: TcpListener) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Makes closing the socket reset its connection, so that the peer does not take a fault for an orderly end.
+/// Makes closing the socket reset its connection, so that the peer does not mistake a failure for an orderly close.
 pub fn reset_on_close(socket: &Socket) {
     let _ = socket.set_linger(Some(Duration::ZERO));
 }

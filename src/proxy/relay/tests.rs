@@ -27,21 +27,21 @@ mod in_a_namespace {
     }
 
     /// Server 0 is the local one.
-    struct Rig {
+    struct Harness {
         relay: Relay,
         found: watch::Sender<Found>,
     }
 
-    impl Rig {
+    impl Harness {
         async fn start(healths: &[Health], limit: usize) -> Self {
             sandbox::enter();
             let found = watch::Sender::default();
-            let rig = Self { relay: Relay::start(PROXY.parse().unwrap(), limit, View::of(&found)).unwrap(), found };
-            rig.judge(healths).await;
-            rig
+            let harness = Self { relay: Relay::start(PROXY.parse().unwrap(), limit, View::of(&found)).unwrap(), found };
+            harness.set_health(healths).await;
+            harness
         }
 
-        async fn judge(&self, healths: &[Health]) {
+        async fn set_health(&self, healths: &[Health]) {
             let server = |(number, &health)| Server {
                 address: address(number),
                 local: number == 0,
@@ -114,7 +114,7 @@ mod in_a_namespace {
 
     #[tokio::test]
     async fn every_byte_and_each_end_arrives_whatever_the_sizes() {
-        let rig = Rig::start(&[Health::Ready], 9).await;
+        let harness = Harness::start(&[Health::Ready], 9).await;
         let listener = listen(0).await;
         for length in [1, 4095, 4096, 4097, 262_144, 9_000_001] {
             let bytes: Vec<u8> = (0..length).map(|index| (index % 251) as u8).collect();
@@ -128,14 +128,14 @@ mod in_a_namespace {
                 assert!(read == bytes, "{length} bytes were sent and {} came", read.len());
                 std::mem::swap(&mut client, &mut server);
             }
-            rig.until(|report| report.connections.is_empty()).await;
+            harness.until(|report| report.connections.is_empty()).await;
         }
     }
 
     #[tokio::test]
     async fn large_transfers_do_not_mix_though_some_clients_break_off() {
         const LENGTH: usize = 12 << 20;
-        let _rig = Rig::start(&[Health::Ready], 9).await;
+        let _harness = Harness::start(&[Health::Ready], 9).await;
         let (listener, mut transfers) = (listen(0).await, tokio::task::JoinSet::new());
         for letter in 1..=6 {
             let (mut client, mut server) = established(&listener).await;
@@ -148,24 +148,24 @@ mod in_a_namespace {
 
     #[tokio::test]
     async fn the_local_server_comes_first_and_the_other_ready_ones_take_turns() {
-        let rig = Rig::start(&[Health::Ready, Health::Ready, Health::Ready, Health::Unready], 99).await;
+        let harness = Harness::start(&[Health::Ready, Health::Ready, Health::Ready, Health::Unready], 99).await;
         let _listeners = [listen(0).await, listen(1).await, listen(2).await, listen(3).await];
         let _first = [greet().await, greet().await, greet().await];
-        rig.until(|report| report.counters.accepted == 3).await;
-        rig.judge(&[Health::ShuttingDown, Health::Ready, Health::Ready, Health::Unready]).await;
+        harness.until(|report| report.counters.accepted == 3).await;
+        harness.set_health(&[Health::ShuttingDown, Health::Ready, Health::Ready, Health::Unready]).await;
         let _then = [greet().await, greet().await, greet().await, greet().await];
-        let report = rig.until(|report| report.counters.accepted == 7).await;
+        let report = harness.until(|report| report.counters.accepted == 7).await;
         assert_eq!(Vec::from_iter(report.connections), [(address(0), 3), (address(1), 2), (address(2), 2)]);
     }
 
     #[tokio::test]
     async fn a_client_notices_no_server_that_fails_before_it_has_answered() {
         let healths = [Health::Ready, Health::Unsure, Health::Unready, Health::Unchecked, Health::Dead];
-        let rig = Rig::start(&healths, 9).await;
+        let harness = Harness::start(&healths, 9).await;
         // The first refuses. The second has a full queue, and so ignores the dial.
-        let deaf = TcpSocket::new_v4().unwrap();
-        deaf.bind(address(1)).unwrap();
-        let _deaf = (deaf.listen(0).unwrap(), TcpStream::connect(address(1)).await.unwrap());
+        let full = TcpSocket::new_v4().unwrap();
+        full.bind(address(1)).unwrap();
+        let _full = (full.listen(0).unwrap(), TcpStream::connect(address(1)).await.unwrap());
         let [closing, resetting, working] = [listen(2).await, listen(3).await, listen(4).await];
 
         let mut client = greet().await;
@@ -174,69 +174,69 @@ mod in_a_namespace {
         let mut server = greeted(&working).await;
         pass(&mut server, &mut client).await;
         pass(&mut client, &mut server).await;
-        assert_eq!(rig.until(|_| true).await.counters.retries, 4);
+        assert_eq!(harness.until(|_| true).await.counters.retries, 4);
     }
 
     #[tokio::test]
     async fn a_client_is_reset_when_no_server_is_left_or_its_own_breaks_off() {
-        let rig = Rig::start(&[Health::Ready, Health::Ready], 9).await;
+        let harness = Harness::start(&[Health::Ready, Health::Ready], 9).await;
         expect_rejection().await;
         let (mut client, server) = established(&listen(0).await).await;
         let _other = listen(1).await;
         socket2::SockRef::from(&server).set_linger(Some(Duration::ZERO)).unwrap();
         drop(server);
         expect_reset(&mut client).await;
-        assert_eq!(rig.until(|report| report.connections.is_empty()).await.counters.failed, 1);
+        assert_eq!(harness.until(|report| report.connections.is_empty()).await.counters.failed, 1);
     }
 
     #[tokio::test]
     async fn a_dead_server_loses_its_connections_only_if_another_answers() {
-        let rig = Rig::start(&[Health::Ready, Health::Ready], 9).await;
+        let harness = Harness::start(&[Health::Ready, Health::Ready], 9).await;
         let [local, other] = [listen(0).await, listen(1).await];
         let (mut watcher, mut server) = established(&local).await;
-        let (mut newcomer, _unanswered) = (greet().await, greeted(&local).await);
+        let (mut new_client, _unanswered) = (greet().await, greeted(&local).await);
 
-        rig.judge(&[Health::Dead, Health::Dead]).await;
+        harness.set_health(&[Health::Dead, Health::Dead]).await;
         pass(&mut server, &mut watcher).await;
-        rig.judge(&[Health::Unreachable, Health::Ready]).await;
-        let mut refuge = greeted(&other).await;
-        pass(&mut refuge, &mut newcomer).await;
+        harness.set_health(&[Health::Unreachable, Health::Ready]).await;
+        let mut other_server = greeted(&other).await;
+        pass(&mut other_server, &mut new_client).await;
         pass(&mut server, &mut watcher).await;
-        rig.judge(&[Health::Dead, Health::Ready]).await;
+        harness.set_health(&[Health::Dead, Health::Ready]).await;
         expect_reset(&mut watcher).await;
-        pass(&mut refuge, &mut newcomer).await;
+        pass(&mut other_server, &mut new_client).await;
     }
 
     #[tokio::test]
     async fn connections_beyond_the_limit_are_reset_and_the_rest_go_on() {
-        let rig = Rig::start(&[Health::Ready], 2).await;
+        let harness = Harness::start(&[Health::Ready], 2).await;
         let listener = listen(0).await;
         let (first, (mut client, mut server)) = (established(&listener).await, established(&listener).await);
         expect_rejection().await;
         pass(&mut client, &mut server).await;
         drop(first);
-        let report = rig.until(|report| report.connections[&address(0)] == 1).await;
+        let report = harness.until(|report| report.connections[&address(0)] == 1).await;
         assert_eq!(report.counters.rejected, 1);
         established(&listener).await;
     }
 
     #[tokio::test]
     async fn a_stop_ends_though_a_watch_never_does() {
-        let rig = Rig::start(&[Health::Ready], 9).await;
+        let harness = Harness::start(&[Health::Ready], 9).await;
         let (mut client, _server) = established(&listen(0).await).await;
-        soon(rig.relay.stop()).await;
+        soon(harness.relay.stop()).await;
         assert_eq!(soon(client.read(&mut [0])).await.unwrap(), 0);
         sandbox::wait_until("the port is closed", || std::net::TcpStream::connect(PROXY).is_err());
     }
 
-    /// The callers have threads of their own, so that some of them are always arriving.
+    /// The clients have threads of their own, so that some of them are always arriving.
     #[tokio::test]
-    async fn no_caller_is_reset_when_the_older_of_two_relays_stops() {
-        let mut rig = Rig::start(&[Health::Ready], 99).await;
+    async fn no_client_is_reset_when_the_older_of_two_relays_stops() {
+        let mut harness = Harness::start(&[Health::Ready], 99).await;
         let server = std::net::TcpListener::bind(address(0)).unwrap();
         thread::spawn(move || server.incoming().for_each(|client| drop(client.unwrap().write_all(b"hello"))));
         let (calling, ended) = watch::channel(());
-        let callers = [(); 4].map(|()| {
+        let clients = [(); 4].map(|()| {
             let ended = ended.clone();
             thread::spawn(move || {
                 while ended.has_changed().is_ok() {
@@ -245,12 +245,12 @@ mod in_a_namespace {
             })
         });
         for _ in 0..20 {
-            let newer = Relay::start(PROXY.parse().unwrap(), 99, View::of(&rig.found)).unwrap();
-            let older = std::mem::replace(&mut rig.relay, newer);
-            rig.until(|report| report.counters.accepted > 0).await;
+            let newer = Relay::start(PROXY.parse().unwrap(), 99, View::of(&harness.found)).unwrap();
+            let older = std::mem::replace(&mut harness.relay, newer);
+            harness.until(|report| report.counters.accepted > 0).await;
             soon(older.stop()).await;
         }
         drop(calling);
-        assert!(callers.into_iter().all(|caller| caller.join().is_ok()));
+        assert!(clients.into_iter().all(|client| client.join().is_ok()));
     }
 }

@@ -13,44 +13,45 @@ use crate::services::service::{Family, Problem, Role, Service};
 const NO_POOL: &str = "NoPool";
 const EXHAUSTED: &str = "PoolExhausted";
 
-pub struct Verdict {
+pub struct Decision {
     pub addresses: Vec<IpAddr>,
     pub problem: Option<Problem>,
 }
 
 impl Cache {
-    pub(super) fn verdict(&mut self, key: &Key, service: &Service) -> Verdict {
-        if service.flaw.is_some() || service.role != Role::Served {
+    pub(super) fn decide(&mut self, key: &Key, service: &Service) -> Decision {
+        if service.spec_problem.is_some() || service.role != Role::Served {
             let mut addresses = service.assigned.clone();
             addresses
-                .retain(|address| service.role != Role::Served || self.is_harmless(key, service, *address).is_ok());
-            return Verdict { addresses, problem: service.flaw.clone() };
+                .retain(|address| service.role != Role::Served || self.check_conflicts(key, service, *address).is_ok());
+            return Decision { addresses, problem: service.spec_problem.clone() };
         }
-        let Verdict { addresses, problem } = match self.settings.pools.is_empty() {
-            true => self.verdict_without_pools(key, service),
-            false => self.verdict_from_pools(key, service),
+        let Decision { addresses, problem } = match self.settings.pools.is_empty() {
+            true => self.decide_without_pools(key, service),
+            false => self.decide_from_pools(key, service),
         };
         let problem =
             problem.or_else(|| addresses.iter().find_map(|address| self.ignored_link(key, service, *address)));
-        Verdict { addresses, problem }
+        Decision { addresses, problem }
     }
 
-    fn verdict_without_pools(&self, key: &Key, service: &Service) -> Verdict {
-        let mut verdict = Verdict { addresses: Vec::new(), problem: None };
+    fn decide_without_pools(&self, key: &Key, service: &Service) -> Decision {
+        let mut decision = Decision { addresses: Vec::new(), problem: None };
         for address in service.chosen() {
-            let outcome = self.is_harmless(key, service, address).and_then(|()| self.may_join(key, service, address));
+            let outcome =
+                self.check_conflicts(key, service, address).and_then(|()| self.check_sharing(key, service, address));
             match outcome {
-                Ok(()) => verdict.addresses.push(address),
-                Err(problem) => _ = verdict.problem.get_or_insert(problem),
+                Ok(()) => decision.addresses.push(address),
+                Err(problem) => _ = decision.problem.get_or_insert(problem),
             }
         }
-        verdict
+        decision
     }
 
-    fn verdict_from_pools(&mut self, key: &Key, service: &Service) -> Verdict {
+    fn decide_from_pools(&mut self, key: &Key, service: &Service) -> Decision {
         let (mut addresses, mut problems) = (Vec::new(), Vec::new());
-        if let Some(stray) = service.requested.iter().find(|it| !service.families.contains(&Family::of(**it))) {
-            let why = format!("{stray} is of a family that is not in spec.ipFamilies");
+        if let Some(other) = service.requested.iter().find(|it| !service.families.contains(&Family::of(**it))) {
+            let why = format!("{other} is of a family that is not in spec.ipFamilies");
             problems.push(Problem::new("BadRequest", why));
         }
         let may_choose = problems.is_empty();
@@ -58,7 +59,7 @@ impl Cache {
             let in_family = |address: &IpAddr| Family::of(*address) == family;
             let asked: Vec<IpAddr> = service.requested.iter().copied().filter(in_family).collect();
             for &address in &asked {
-                match self.admit(key, service, address) {
+                match self.check_request(key, service, address) {
                     Ok(()) => addresses.push(address),
                     Err(problem) => problems.push(problem),
                 }
@@ -67,7 +68,7 @@ impl Cache {
                 continue;
             }
             let held = service.assigned.iter().chain(self.granted(key)).copied();
-            match held.filter(in_family).find(|address| self.keep(key, service, *address).is_ok()) {
+            match held.filter(in_family).find(|address| self.check_keep(key, service, *address).is_ok()) {
                 Some(kept) => addresses.push(kept),
                 None if asked.is_empty() && may_choose => match self.choose(key, family) {
                     Ok(address) => addresses.push(address),
@@ -77,7 +78,7 @@ impl Cache {
             }
         }
         if problems.iter().any(|problem| &*problem.reason == EXHAUSTED) {
-            self.starved.insert(key.clone());
+            self.waiting.insert(key.clone());
         }
         let has = |family: &Family| addresses.iter().any(|address| Family::of(*address) == *family);
         if service.needs_both_families && !service.families.iter().all(has) {
@@ -85,7 +86,7 @@ impl Cache {
         } else if !addresses.is_empty() {
             problems.retain(|problem| &*problem.reason != NO_POOL);
         }
-        Verdict { addresses, problem: problems.into_iter().next() }
+        Decision { addresses, problem: problems.into_iter().next() }
     }
 
     fn holds(&self, key: &Key, service: &Service, address: IpAddr) -> bool {
@@ -100,19 +101,19 @@ impl Cache {
     }
 
     /// Whether a Service may have an address that it asks for.
-    fn admit(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+    fn check_request(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
         if self.holds(key, service, address) {
-            return self.keep(key, service, address);
+            return self.check_keep(key, service, address);
         }
-        self.is_harmless(key, service, address)?;
+        self.check_conflicts(key, service, address)?;
         if self.owners.get(address) != Some(Owner::Group) && !self.is_in_pools(key, address) {
             return Err(Problem::new("BadRequest", format!("{address} is in no pool of this namespace")));
         }
-        self.may_join(key, service, address)
+        self.check_sharing(key, service, address)
     }
 
-    /// Whether the Services that have an address leave room for this one, if it does not have it yet.
-    fn may_join(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+    /// Whether the Services that have an address can share it with this one, if it does not have it yet.
+    fn check_sharing(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
         let is_closed =
             |other: &Service| other.role != Role::Served || !self.settings.pools.is_empty() && !other.asks_for(address);
         match self.other_holders(key, address).find(|(_, other)| is_closed(other)) {
@@ -122,14 +123,14 @@ impl Cache {
     }
 
     /// kube-proxy captures the ports of each address in a Service's status, so those must not be anybody else's.
-    fn is_harmless(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+    fn check_conflicts(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
         self.check_owner(key, service, address)?;
         let has_it = self.holds(key, service, address);
         for (name, other) in self.other_holders(key, address) {
-            let is_senior = other.assigned.contains(&address) && (other.born, name) < (service.born, key);
+            let is_older = other.assigned.contains(&address) && (other.created, name) < (service.created, key);
             // With pools, a Service that does not ask for the address does not share it, which is the better reason.
             let shares = self.settings.pools.is_empty() || other.asks_for(address);
-            if let Some(port) = service.common_port(other).filter(|_| shares && (!has_it || is_senior)) {
+            if let Some(port) = service.common_port(other).filter(|_| shares && (!has_it || is_older)) {
                 let why = format!("{name} has {} port {} of {address}", port.protocol.name(), port.number);
                 return Err(Problem::new("PortInUse", why));
             }
@@ -147,12 +148,12 @@ impl Cache {
         (chosen != Some(link)).then(|| Problem::new("LinkIgnored", why))
     }
 
-    /// Whether a Service may go on with an address that it has. It may not if one of two sharers has stopped asking, or
+    /// Whether a Service may keep an address that it has. It may not if one of two sharers has stopped asking, or
     /// if something other than vipd wrote the status. The one that asks for it stays, else the older.
-    fn keep(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
-        self.is_harmless(key, service, address)?;
+    fn check_keep(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+        self.check_conflicts(key, service, address)?;
         let asks = service.asks_for(address);
-        let rank = |key, it: &Service| (it.asks_for(address), Reverse((it.born, key)));
+        let rank = |key, it: &Service| (it.asks_for(address), Reverse((it.created, key)));
         let mut rivals = self.other_holders(key, address).filter(|(_, other)| !(asks && other.asks_for(address)));
         let outranks =
             |name, other: &Service| other.assigned.contains(&address) && rank(name, other) > rank(key, service);
@@ -172,7 +173,7 @@ impl Cache {
     }
 
     /// A request that could never be granted does not count, or any namespace could drain another's pool.
-    fn is_spoken_for(&self, address: IpAddr) -> bool {
+    fn is_in_use(&self, address: IpAddr) -> bool {
         self.users_of(address)
             .iter()
             .any(|key| self.holds(key, &self.services[key], address) || self.is_in_pools(key, address))
@@ -185,7 +186,7 @@ impl Cache {
             if self.full.contains(&index) {
                 continue;
             }
-            let is_free = |address: &IpAddr| !self.is_spoken_for(*address) && self.owners.get(*address).is_none();
+            let is_free = |address: &IpAddr| !self.is_in_use(*address) && self.owners.get(*address).is_none();
             if let Some(address) = self.settings.pools[index].addresses(self.cursors.get(&index).copied()).find(is_free)
             {
                 return Ok(address);

@@ -1,8 +1,8 @@
-//! What the leader must write, so that each Service shows its verdict.
+//! The writes that bring each Service's status into line with its allocation.
 
 use std::net::IpAddr;
 
-use super::allocation::Verdict;
+use super::allocation::Decision;
 use super::{Cache, Grant, Grants};
 use crate::election::assign::NodeName;
 use crate::kubernetes::Key;
@@ -28,7 +28,7 @@ pub struct Job {
     pub is_grant: bool,
     /// `None` leaves the annotation as it is.
     pub host: Option<NodeName>,
-    /// It gives the Service the address of a newer one, born at this second, which must still come first there.
+    /// It gives the Service the address of a newer one, created at this second, which must still come first there.
     pub joins_after: Option<i64>,
 }
 
@@ -49,21 +49,21 @@ impl Cache {
 
     fn set_grant(&mut self, key: &Key, grant: Option<Grant>) {
         if self.grants.get(&**key) != grant.as_ref() {
-            let before = self.mentions(key);
+            let before = self.addresses_of(key);
             self.grants.remove(&**key);
             self.grants.extend(grant.map(|grant| (key.to_string(), grant)));
             self.reindex(key, &before);
         }
     }
 
-    /// At most `most` of those that are due. A job that fails must be given back to [`Cache::reconsider`].
+    /// Returns at most `most` writes for the queued Services. Pass the key of one that fails to [`Cache::reconsider`].
     pub fn jobs(&mut self, most: usize) -> Vec<Job> {
         let mut jobs = Vec::new();
         while jobs.len() < most {
             let has_room = self.grants.len() < MAX_GRANTS;
-            let due = self.due_services.iter().find(|(.., key)| has_room || self.grants.contains_key(&**key));
+            let due = self.queue.iter().find(|(.., key)| has_room || self.grants.contains_key(&**key));
             let Some(turn) = due.cloned() else { break };
-            self.due_services.remove(&turn);
+            self.queue.remove(&turn);
             let service = Service::clone(&self.services[&turn.2]);
             jobs.extend(self.job(turn.2, service));
         }
@@ -73,7 +73,9 @@ impl Cache {
     pub(super) fn count_overwrite(&mut self, key: &Key, old: Option<&Service>, new: Option<&Service>) {
         match (old, new) {
             // When vipd itself takes the addresses away, it shows a new problem in the same write.
-            (Some(old), Some(new)) if old.status_has_ports && !new.status_has_ports && old.shown == new.shown => {
+            (Some(old), Some(new))
+                if old.status_has_ports && !new.status_has_ports && old.status_problem == new.status_problem =>
+            {
                 *self.overwrites.entry(key.clone()).or_default() += 1;
             }
             (_, None) => _ = self.overwrites.remove(key),
@@ -88,16 +90,17 @@ impl Cache {
 
     fn job(&mut self, key: Key, service: Service) -> Option<Job> {
         let is_left = self.is_left_to_another(&key, &service);
-        let Verdict { addresses, problem } = match is_left {
-            true => Verdict { addresses: service.assigned.clone(), problem: Some(other_controller()) },
-            false => self.verdict(&key, &service),
+        let Decision { addresses, problem } = match is_left {
+            true => Decision { addresses: service.assigned.clone(), problem: Some(other_controller()) },
+            false => self.decide(&key, &service),
         };
         let has_pools = !self.settings.pools.is_empty();
         let gained: Vec<IpAddr> = addresses.iter().copied().filter(|it| !service.assigned.contains(it)).collect();
         let is_grant = has_pools && !gained.is_empty();
         let sharers = gained.iter().flat_map(|address| self.sharers(*address));
-        let newer = sharers.filter(|(name, it)| !it.assigned.is_empty() && (it.born, *name) > (service.born, &key));
-        let joins_after = newer.map(|(_, newer)| newer.born).max();
+        let newer =
+            sharers.filter(|(name, it)| !it.assigned.is_empty() && (it.created, *name) > (service.created, &key));
+        let joins_after = newer.map(|(_, newer)| newer.created).max();
         if is_grant {
             // An earlier grant for this version may yet be written, so it stays.
             let mut granted = self.granted(&key).to_vec();
@@ -109,9 +112,9 @@ impl Cache {
             }
             self.set_grant(&key, Some(Grant { version: service.version, addresses: granted }));
         }
-        let is_own = service.role == Role::Served && service.flaw.is_none();
-        let is_kube_vips = self.contest.bars(&service);
-        let must_give_up = service.flaw.is_some() && addresses != service.assigned;
+        let is_own = service.role == Role::Served && service.spec_problem.is_none();
+        let is_kube_vips = self.kube_vip_leases.blocks(&service);
+        let must_give_up = service.spec_problem.is_some() && addresses != service.assigned;
         let writes_ingress = is_own && (has_pools || !service.requested.is_empty() && !is_kube_vips) || must_give_up;
         let is_outdated = addresses != service.assigned || !service.lists_ports;
         let host = addresses.first().and_then(|address| self.hosts.get(address)).filter(|_| is_own && !is_kube_vips);
@@ -120,7 +123,7 @@ impl Cache {
             version: service.version,
             host: host.filter(|host| service.host.as_ref() != Some(host)).cloned(),
             ingress: (writes_ingress && is_outdated && !is_left).then_some((addresses, service.ports)),
-            problem_is_news: problem != service.shown,
+            problem_is_news: problem != service.status_problem,
             problem,
             is_grant,
             joins_after: joins_after.filter(|_| writes_ingress),

@@ -1,15 +1,16 @@
-//! All that is known of the Services, and what follows from it. It owns no socket and reads no clock.
+//! The cached Services, endpoints and Leases, and the desired state that follows from them. It owns no socket and reads
+//! no clock.
 //!
-//! A change costs in proportion to the Services that it touches: it marks addresses and Services as due, and
+//! A change costs in proportion to the Services that it touches: it marks addresses as dirty and queues Services, and
 //! [`Cache::updates`] and [`Cache::jobs`] look at those alone.
 
 mod allocation;
-mod contest;
+mod desired;
 mod jobs;
+mod kube_vip_leases;
 mod owners;
 #[cfg(test)]
 mod tests;
-mod wants;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -24,9 +25,9 @@ use super::slice::Slice;
 use crate::config::Services;
 use crate::election::assign::NodeName;
 use crate::kubernetes::Key;
-pub use contest::Chore;
-use contest::Contest;
 pub use jobs::Job;
+pub use kube_vip_leases::Chore;
+use kube_vip_leases::KubeVipLeases;
 use owners::Owners;
 pub use owners::{Owned, Owner, Source};
 
@@ -50,7 +51,7 @@ pub struct Cache {
     slices_of: HashMap<Key, Vec<Key>>,
     /// The role allows no endpoints to be read, so they cannot decide where an address goes.
     endpoints_forbidden: bool,
-    contest: Contest,
+    kube_vip_leases: KubeVipLeases,
     owners: Owners,
     ipvs_mode: bool,
     /// The role allows no Lease to elect a leader with.
@@ -58,17 +59,17 @@ pub struct Cache {
     /// How often something else has replaced the addresses that vipd wrote to each Service.
     overwrites: HashMap<Key, u32>,
 
-    /// What was last told. `None` is an address that was wanted before this cache was made.
+    /// The last update for each address. `None` is an address that was desired before this cache was made.
     wanted: HashMap<IpAddr, Option<Want>>,
-    due_addresses: BTreeSet<IpAddr>,
+    dirty_addresses: BTreeSet<IpAddr>,
 
-    /// Those that ask for an address come first, and then the oldest.
-    due_services: BTreeSet<(bool, i64, Key)>,
-    /// They wait for any address to become free.
-    starved: HashSet<Key>,
+    /// The Services that the leader must look at again.
+    queue: BTreeSet<(bool, i64, Key)>,
+    /// The Services that wait for any address to become free.
+    waiting: HashSet<Key>,
     /// The pools, by index, in which the last search found nothing.
     full: HashSet<usize>,
-    /// The last address given from each pool. The search goes on from it, so a freed address rests for a while.
+    /// The last address given from each pool. The search goes on from it, so a freed address is not reused at once.
     cursors: HashMap<usize, IpAddr>,
     hosts: HashMap<IpAddr, NodeName>,
 }
@@ -83,15 +84,15 @@ impl Cache {
             slices: HashMap::new(),
             slices_of: HashMap::new(),
             endpoints_forbidden: false,
-            contest: Contest::new(settings),
+            kube_vip_leases: KubeVipLeases::new(settings),
             owners: Owners::new(settings),
             ipvs_mode: false,
             every_node_leads: false,
             overwrites: HashMap::new(),
             wanted: already_wanted.iter().map(|address| (*address, None)).collect(),
-            due_addresses: already_wanted.into_iter().collect(),
-            due_services: BTreeSet::new(),
-            starved: HashSet::new(),
+            dirty_addresses: already_wanted.into_iter().collect(),
+            queue: BTreeSet::new(),
+            waiting: HashSet::new(),
             full: HashSet::new(),
             cursors: HashMap::new(),
             hosts: HashMap::new(),
@@ -102,18 +103,18 @@ impl Cache {
         if self.services.get(key).map(Box::as_ref) == service.as_ref() {
             return;
         }
-        let before = self.mentions(key);
+        let before = self.addresses_of(key);
         self.grants.remove(&**key);
-        self.starved.remove(key);
+        self.waiting.remove(key);
         let old = self.services.remove(key);
         if let Some(old) = &old {
-            self.due_services.remove(&turn(key, old));
+            self.queue.remove(&turn(key, old));
         }
         let is_new = |annotation: &_| old.as_ref().is_none_or(|old| !old.ignored.contains(annotation));
         service.iter().flat_map(|new| &new.ignored).copied().filter(is_new).for_each(|annotation| annotation.warn(key));
         self.count_overwrite(key, old.as_deref(), service.as_ref());
         let leases = [old.and_then(|old| old.lease), service.as_ref().and_then(|new| new.lease.clone())];
-        self.contest.reassign(key, leases);
+        self.kube_vip_leases.reassign(key, leases);
         if let Some(service) = service {
             self.services.insert(key.clone(), Box::new(service));
             self.reconsider(key);
@@ -126,12 +127,12 @@ impl Cache {
             return;
         }
         if let Some(Slice { service, .. }) = self.slices.remove(key) {
-            unlist(&mut self.slices_of, &service, key);
-            self.due_addresses.extend(self.mentions(&service));
+            remove_from(&mut self.slices_of, &service, key);
+            self.dirty_addresses.extend(self.addresses_of(&service));
         }
         if let Some(slice) = slice {
             self.slices_of.entry(slice.service.clone()).or_default().push(key.clone());
-            self.due_addresses.extend(self.mentions(&slice.service));
+            self.dirty_addresses.extend(self.addresses_of(&slice.service));
             self.slices.insert(key.clone(), slice);
         }
     }
@@ -142,7 +143,7 @@ impl Cache {
 
     pub fn set_endpoints_forbidden(&mut self, forbidden: bool) {
         if std::mem::replace(&mut self.endpoints_forbidden, forbidden) != forbidden {
-            self.due_addresses.extend(self.users.keys());
+            self.dirty_addresses.extend(self.users.keys());
         }
     }
 
@@ -150,7 +151,7 @@ impl Cache {
         self.every_node_leads = every_node_leads;
     }
 
-    /// Forgets what only a leader is told.
+    /// Forgets the addresses' nodes, which only a leader learns.
     pub fn step_down(&mut self) {
         self.hosts.clear();
     }
@@ -163,43 +164,46 @@ impl Cache {
         self.users_of(address).to_vec().iter().for_each(|key| self.reconsider(key));
     }
 
-    /// Returns whether the keeper has any interest in it.
+    /// Returns whether vipd may have to write this Lease.
     pub fn set_lease(&mut self, now: Instant, key: &Key, lease: Option<Lease>) -> bool {
-        self.contest.observe(now, key, lease);
-        self.apply_bars();
-        self.contest.concerns(key)
+        self.kube_vip_leases.observe(now, key, lease);
+        self.apply_blocks();
+        self.kube_vip_leases.concerns(key)
     }
 
-    /// This node may not read it, and so must do without.
+    /// Stops waiting for a Lease that this node may not read.
     pub fn waive_lease(&mut self, key: &str) {
-        self.contest.waive(key);
-        self.apply_bars();
+        self.kube_vip_leases.waive(key);
+        self.apply_blocks();
     }
 
     /// Time in which no renewal could have been seen does not count towards any expiry.
     pub fn resume_leases(&mut self, now: Instant) {
-        self.contest.resume(now);
+        self.kube_vip_leases.resume(now);
     }
 
     pub fn is_contested(&self) -> bool {
-        self.contest.is_on()
+        self.kube_vip_leases.is_contended()
     }
 
-    /// What a leader must do about kube-vip's Leases. Every node asks, so that it is ready to lead.
+    /// The writes that a leader must make to kube-vip's Leases. Every node calls this, so that it is ready to lead.
     pub fn chores(&mut self, now: Instant) -> Vec<Chore> {
-        let chores = self.contest.chores(now);
-        self.apply_bars();
+        let chores = self.kube_vip_leases.chores(now);
+        self.apply_blocks();
         chores
     }
 
     pub fn releases(&self) -> Vec<Chore> {
-        self.contest.held_here().map(|(key, over)| Chore { key, over: Some(over), step: Step::Release }).collect()
+        self.kube_vip_leases
+            .held_here()
+            .map(|(key, over)| Chore { key, over: Some(over), step: Step::Release })
+            .collect()
     }
 
-    fn apply_bars(&mut self) {
-        let changed = self.contest.take_changed(|| self.services.keys().cloned().collect());
+    fn apply_blocks(&mut self) {
+        let changed = self.kube_vip_leases.take_changed(|| self.services.keys().cloned().collect());
         for key in changed {
-            self.due_addresses.extend(self.mentions(&key));
+            self.dirty_addresses.extend(self.addresses_of(&key));
             self.reconsider(&key);
         }
     }
@@ -212,14 +216,15 @@ impl Cache {
         self.grants.get(key).map_or(&[], |grant| &grant.addresses)
     }
 
-    fn mentions(&self, key: &str) -> BTreeSet<IpAddr> {
+    /// The addresses that a Service has, asks for or has been allocated.
+    fn addresses_of(&self, key: &str) -> BTreeSet<IpAddr> {
         let own = self.services.get(key).into_iter().flat_map(|it| it.requested.iter().chain(&it.assigned));
         own.chain(self.granted(key)).copied().collect()
     }
 
-    /// Brings `users` up to date with a Service that mentioned `before`, and marks all that may follow.
+    /// Updates `users` for a Service whose addresses were `before`, and marks whatever that affects.
     fn reindex(&mut self, key: &Key, before: &BTreeSet<IpAddr>) {
-        let after = self.mentions(key);
+        let after = self.addresses_of(key);
         for &address in before.union(&after) {
             let users = self.users.entry(address).or_insert_with(|| Vec::with_capacity(1));
             users.retain(|user| user != key);
@@ -229,43 +234,43 @@ impl Cache {
                 self.hosts.remove(&address);
             }
             if !after.contains(&address) {
-                self.freed(address);
+                self.on_freed(address);
             }
-            self.due_addresses.insert(address);
-            let is_content = |service: &Service| {
+            self.dirty_addresses.insert(address);
+            let is_unaffected = |service: &Service| {
                 let clashes = self.services.get(key).is_some_and(|changed| service.common_port(changed).is_some());
                 let may_conflict = clashes || service.interface.is_some();
                 let has_it = service.asks_for(address) && service.assigned.contains(&address);
-                has_it && service.shown.is_none() && !may_conflict
+                has_it && service.status_problem.is_none() && !may_conflict
             };
-            let all_in_doubt = self.services.get(key).is_some_and(|service| !service.asks_for(address));
-            let in_doubt = |user: &&Key| *user != key && (all_in_doubt || !is_content(&self.services[*user]));
-            let others: Vec<Key> = self.users_of(address).iter().filter(in_doubt).cloned().collect();
+            let affects_all = self.services.get(key).is_some_and(|service| !service.asks_for(address));
+            let is_affected = |user: &&Key| *user != key && (affects_all || !is_unaffected(&self.services[*user]));
+            let others: Vec<Key> = self.users_of(address).iter().filter(is_affected).cloned().collect();
             others.iter().for_each(|other| self.reconsider(other));
         }
     }
 
-    fn freed(&mut self, address: IpAddr) {
+    fn on_freed(&mut self, address: IpAddr) {
         self.full.retain(|index| !self.settings.pools[*index].contains(address));
-        let refused = self.users_of(address).iter().filter(|key| self.services[*key].shown.is_some());
+        let refused = self.users_of(address).iter().filter(|key| self.services[*key].status_problem.is_some());
         let refused: Vec<Key> = refused.cloned().collect();
-        let waiting: Vec<Key> = self.starved.drain().chain(refused).collect();
+        let waiting: Vec<Key> = self.waiting.drain().chain(refused).collect();
         waiting.iter().for_each(|key| self.reconsider(key));
     }
 
     /// Has the leader look at this Service again.
     pub fn reconsider(&mut self, key: &Key) {
         if let Some(service) = self.services.get(key).filter(|service| service.role != Role::Foreign) {
-            self.due_services.insert(turn(key, service));
+            self.queue.insert(turn(key, service));
         }
     }
 }
 
 fn turn(key: &Key, service: &Service) -> (bool, i64, Key) {
-    (service.requested.is_empty(), service.born, key.clone())
+    (service.requested.is_empty(), service.created, key.clone())
 }
 
-fn unlist(lists: &mut HashMap<Key, Vec<Key>>, list: &Key, item: &Key) {
+fn remove_from(lists: &mut HashMap<Key, Vec<Key>>, list: &Key, item: &Key) {
     if let Some(items) = lists.get_mut(list) {
         items.retain(|other| other != item);
         if items.is_empty() {

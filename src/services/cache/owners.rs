@@ -12,7 +12,7 @@ use crate::services::service::{Port, Problem, Protocol, Service};
 
 const IPVS_MODE: &str = "IpvsMode";
 
-/// What an address belongs to. If it has several owners, the first in this order counts.
+/// What a reserved address belongs to. If it has several owners, the first in this order counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Owner {
     /// A group in the settings or in this cluster, or `--services-reserved`. A Service may ask to share its VIP.
@@ -118,11 +118,11 @@ impl Cache {
     pub fn set_owned(&mut self, source: Source, owned: Vec<Owned>) {
         for address in self.owners.set(source, owned) {
             for key in self.users_of(address).to_vec() {
-                self.due_addresses.extend(self.mentions(&key));
+                self.dirty_addresses.extend(self.addresses_of(&key));
                 self.reconsider(&key);
             }
             if self.owners.get(address).is_none() {
-                self.freed(address);
+                self.on_freed(address);
             }
         }
     }
@@ -138,7 +138,7 @@ impl Cache {
     pub(super) fn check_owner(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
         // Nodes have different gateways, so if each of them writes, none may undo another's refusal.
         let is_refused = |problem: &&Problem| problem.message.starts_with(&format!("{address} is "));
-        if let Some(refusal) = service.shown.as_ref().filter(|_| self.every_node_leads).filter(is_refused) {
+        if let Some(refusal) = service.status_problem.as_ref().filter(|_| self.every_node_leads).filter(is_refused) {
             return Err(refusal.clone());
         }
         let Some(owner) = self.owner_against(key, service, address) else {
@@ -171,7 +171,7 @@ impl Cache {
         }
         // A leader whose own kube-proxy has not started yet must not undo the refusal: a node that has lost the API
         // could never learn that the address was withdrawn again.
-        if self.ipvs_mode || service.shows(IPVS_MODE) {
+        if self.ipvs_mode || service.has_problem(IPVS_MODE) {
             let why = format!(
                 "{vip} is a VIP. In IPVS mode kube-proxy would put it on every node, and they could no longer reach \
                  its holder. Ask for another address"

@@ -63,9 +63,9 @@ impl Cluster {
     fn write(&mut self, key: &str, patch: Value) {
         self.version += 1;
         let (namespace, name) = key.split_once('/').unwrap();
-        let born = k8s_openapi::jiff::Timestamp::from_second(self.version as i64).unwrap().to_string();
+        let created = k8s_openapi::jiff::Timestamp::from_second(self.version as i64).unwrap().to_string();
         let object = self.objects.entry(key.into()).or_insert(json!({
-            "metadata": { "namespace": namespace, "name": name, "creationTimestamp": born },
+            "metadata": { "namespace": namespace, "name": name, "creationTimestamp": created },
             "spec": { "type": "LoadBalancer", "ports": [{ "port": self.version }] },
         }));
         merge(object, &patch);
@@ -89,7 +89,7 @@ impl Cluster {
     fn settle(&mut self) {
         for round in 0.. {
             let Some(job) = self.cache.jobs(1).pop() else { break };
-            assert!(round < 100, "the leader never rests: {job:?}");
+            assert!(round < 100, "the leader never stops writing: {job:?}");
             let mut status = self.objects[&*job.key]["status"].clone();
             crate::services::writer::set_status(&mut status, &job);
             self.write(&job.key, json!({ "status": status }));
@@ -105,8 +105,8 @@ impl Cluster {
 
     /// Its addresses, and then the reason of its problem.
     fn shows(&self, key: &str) -> String {
-        let Service { assigned, shown, .. } = &*self.cache.services[key];
-        let reason = shown.iter().map(|problem| problem.reason.to_string());
+        let Service { assigned, status_problem, .. } = &*self.cache.services[key];
+        let reason = status_problem.iter().map(|problem| problem.reason.to_string());
         Vec::from_iter(assigned.iter().map(IpAddr::to_string).chain(reason)).join(" ")
     }
 
@@ -160,7 +160,7 @@ fn a_pool_gives_out_each_free_address_once_and_the_oldest_waiter_gets_a_freed_on
 }
 
 #[test]
-fn a_freed_address_rests_while_the_pool_has_others() {
+fn a_freed_address_is_not_reused_while_the_pool_has_others() {
     let mut cluster = Cluster::new("POOL=192.0.2.0/24");
     cluster.apply("x/a", json!({}));
     cluster.delete("x/a");
@@ -367,12 +367,12 @@ fn what_was_wanted_before_a_reload_and_is_gone_is_unwanted() {
 }
 
 /// kube-vip's Leases, at its default timers.
-struct Arena {
+struct LeaseHarness {
     cluster: Cluster,
     start: Instant,
 }
 
-impl Arena {
+impl LeaseHarness {
     fn new(words: &str) -> Self {
         let mut cluster = Cluster::new(words);
         cluster.apply("x/a", asking("192.0.2.1"));
@@ -404,45 +404,45 @@ impl Arena {
 
 #[test]
 fn the_one_lease_is_waited_for_and_then_always_held() {
-    let mut arena = Arena::new("KUBE_VIP_SERVICES_LEASE=k/lock");
-    arena.written(1, "k/lock", Author::Other, Holder::AnotherNode);
-    assert_eq!([arena.lead(15), arena.cluster.wanted()], ["", ""]);
-    assert_eq!([arena.lead(16), arena.cluster.wanted()], ["Hold k/lock", "192.0.2.1 192.0.2.2"]);
-    assert_eq!([arena.lead(17), arena.lead(1000)], ["", "Hold k/lock"]);
+    let mut harness = LeaseHarness::new("KUBE_VIP_SERVICES_LEASE=k/lock");
+    harness.written(1, "k/lock", Author::Other, Holder::AnotherNode);
+    assert_eq!([harness.lead(15), harness.cluster.wanted()], ["", ""]);
+    assert_eq!([harness.lead(16), harness.cluster.wanted()], ["Hold k/lock", "192.0.2.1 192.0.2.2"]);
+    assert_eq!([harness.lead(17), harness.lead(1000)], ["", "Hold k/lock"]);
 
-    arena.written(1001, "k/lock", Author::Other, Holder::Nobody);
-    assert_eq!([arena.cluster.wanted(), arena.lead(1002)], ["192.0.2.1 192.0.2.2", "Hold k/lock"]);
-    arena.written(1003, "k/lock", Author::Other, Holder::AnotherNode);
-    assert_eq!(arena.cluster.wanted(), "");
+    harness.written(1001, "k/lock", Author::Other, Holder::Nobody);
+    assert_eq!([harness.cluster.wanted(), harness.lead(1002)], ["192.0.2.1 192.0.2.2", "Hold k/lock"]);
+    harness.written(1003, "k/lock", Author::Other, Holder::AnotherNode);
+    assert_eq!(harness.cluster.wanted(), "");
 }
 
 #[test]
 fn a_lease_for_each_service_is_held_only_while_a_kube_vip_contends() {
-    let mut arena = Arena::new("KUBE_VIP_SERVICE_ELECTION=all");
-    assert_eq!([arena.lead(0), arena.cluster.wanted()], ["", "192.0.2.1 192.0.2.2"]);
+    let mut harness = LeaseHarness::new("KUBE_VIP_SERVICE_ELECTION=all");
+    assert_eq!([harness.lead(0), harness.cluster.wanted()], ["", "192.0.2.1 192.0.2.2"]);
 
-    arena.written(1, "x/kubevip-b", Author::Other, Holder::AnotherNode);
-    assert_eq!([arena.lead(2), arena.cluster.wanted()], ["Hold x/kubevip-a", "192.0.2.1"]);
-    arena.cluster.apply("x/c", asking("192.0.2.3"));
-    assert_eq!([arena.cluster.wanted(), arena.lead(3)], ["192.0.2.1", "Hold x/kubevip-c"]);
-    arena.cluster.delete("x/c");
-    arena.written(4, "x/kubevip-b", Author::Other, Holder::Nobody);
-    assert_eq!(arena.lead(5), "Hold x/kubevip-a, Hold x/kubevip-b, Release x/kubevip-c");
+    harness.written(1, "x/kubevip-b", Author::Other, Holder::AnotherNode);
+    assert_eq!([harness.lead(2), harness.cluster.wanted()], ["Hold x/kubevip-a", "192.0.2.1"]);
+    harness.cluster.apply("x/c", asking("192.0.2.3"));
+    assert_eq!([harness.cluster.wanted(), harness.lead(3)], ["192.0.2.1", "Hold x/kubevip-c"]);
+    harness.cluster.delete("x/c");
+    harness.written(4, "x/kubevip-b", Author::Other, Holder::Nobody);
+    assert_eq!(harness.lead(5), "Hold x/kubevip-a, Hold x/kubevip-b, Release x/kubevip-c");
 
-    assert_eq!(arena.lead(20), "Release x/kubevip-a, Hold x/kubevip-b");
-    arena.written(21, "x/kubevip-a", Author::Other, Holder::AnotherNode);
-    assert_eq!([arena.lead(35), arena.cluster.wanted()], ["Hold x/kubevip-b", "192.0.2.2"]);
+    assert_eq!(harness.lead(20), "Release x/kubevip-a, Hold x/kubevip-b");
+    harness.written(21, "x/kubevip-a", Author::Other, Holder::AnotherNode);
+    assert_eq!([harness.lead(35), harness.cluster.wanted()], ["Hold x/kubevip-b", "192.0.2.2"]);
 
-    assert_eq!([arena.lead(36), arena.cluster.wanted()], ["Release x/kubevip-a", "192.0.2.1 192.0.2.2"]);
-    assert_eq!([arena.lead(51), arena.lead(1000)], ["Release x/kubevip-b", ""]);
-    assert_eq!(arena.cluster.wanted(), "192.0.2.1 192.0.2.2");
+    assert_eq!([harness.lead(36), harness.cluster.wanted()], ["Release x/kubevip-a", "192.0.2.1 192.0.2.2"]);
+    assert_eq!([harness.lead(51), harness.lead(1000)], ["Release x/kubevip-b", ""]);
+    assert_eq!(harness.cluster.wanted(), "192.0.2.1 192.0.2.2");
 }
 
 #[test]
 fn a_groups_lease_is_never_written() {
-    let mut arena = Arena::new("VIP=192.0.2.100 LEASE=k/lock KUBE_VIP_SERVICES_LEASE=k/lock");
-    arena.written(1, "k/lock", Author::Other, Holder::AnotherNode);
-    assert_eq!([arena.lead(99), arena.cluster.wanted()], ["", ""]);
-    arena.written(100, "k/lock", Author::Group, Holder::AnotherNode);
-    assert_eq!([arena.lead(200), arena.cluster.wanted()], ["", "192.0.2.1 192.0.2.2"]);
+    let mut harness = LeaseHarness::new("VIP=192.0.2.100 LEASE=k/lock KUBE_VIP_SERVICES_LEASE=k/lock");
+    harness.written(1, "k/lock", Author::Other, Holder::AnotherNode);
+    assert_eq!([harness.lead(99), harness.cluster.wanted()], ["", ""]);
+    harness.written(100, "k/lock", Author::Group, Holder::AnotherNode);
+    assert_eq!([harness.lead(200), harness.cluster.wanted()], ["", "192.0.2.1 192.0.2.2"]);
 }

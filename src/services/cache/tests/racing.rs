@@ -26,7 +26,7 @@ impl Store {
     fn land(&mut self, job: Job) {
         if let Some(mut service) = self.services.get(&job.key).filter(|it| it.version == job.version).cloned() {
             service.assigned = job.ingress.map_or(service.assigned, |(addresses, _)| addresses);
-            self.set(job.key, Some(Service { shown: job.problem, ..service }));
+            self.set(job.key, Some(Service { status_problem: job.problem, ..service }));
         }
     }
 
@@ -41,12 +41,12 @@ struct Leader {
     cache: Cache,
     watched: usize,
     /// The journal as it was read, and whether the Services have been listed since.
-    footing: Option<((u64, Grants), bool)>,
+    journal: Option<((u64, Grants), bool)>,
 }
 
 impl Leader {
     fn new(settings: &Services) -> Self {
-        Self { cache: Cache::new(settings, Vec::new()), watched: 0, footing: None }
+        Self { cache: Cache::new(settings, Vec::new()), watched: 0, journal: None }
     }
 
     fn watch(&mut self, store: &Store, most: usize) {
@@ -57,12 +57,12 @@ impl Leader {
     }
 
     fn step(&mut self, store: &mut Store, honours_journal: bool) {
-        match self.footing.take() {
-            None => self.footing = Some((store.journal.clone(), false)),
+        match self.journal.take() {
+            None => self.journal = Some((store.journal.clone(), false)),
             Some((journal, false)) => {
                 self.watch(store, usize::MAX);
                 self.cache.take_over(if honours_journal { journal.1.clone() } else { Grants::new() });
-                self.footing = Some((journal, true));
+                self.journal = Some((journal, true));
             }
             Some((mut journal, true)) => {
                 let jobs = self.cache.jobs(2);
@@ -74,7 +74,7 @@ impl Leader {
                     store.journal = journal.clone();
                 }
                 store.in_flight.extend(jobs);
-                self.footing = Some((journal, true));
+                self.journal = Some((journal, true));
             }
         }
     }
@@ -129,7 +129,10 @@ fn racing_leaders_never_give_out_an_address_twice_and_leave_none_unused() {
         let store = race(&settings, &moves, true).unwrap_or_else(|| panic!("an address is given twice: {moves:?}"));
         let used = BTreeSet::from_iter(store.services.values().flat_map(|service| &service.assigned));
         for waiting in store.services.values().filter(|service| service.assigned.is_empty()) {
-            assert!(waiting.shown.is_some() && (used.len() == 4 || !waiting.requested.is_empty()), "{moves:?}");
+            assert!(
+                waiting.status_problem.is_some() && (used.len() == 4 || !waiting.requested.is_empty()),
+                "{moves:?}"
+            );
         }
     }
 }

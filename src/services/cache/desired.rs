@@ -1,4 +1,4 @@
-//! Which addresses are wanted, on which nodes, and why the others are not.
+//! The desired state: which addresses are to be announced, on which nodes, and why the others are not.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ impl Cache {
     /// What has changed since the last call.
     pub fn updates(&mut self) -> Vec<Update> {
         let mut updates = Vec::new();
-        for address in std::mem::take(&mut self.due_addresses) {
+        for address in std::mem::take(&mut self.dirty_addresses) {
             match self.want(address) {
                 Some(want) if self.wanted.get(&address).is_some_and(|told| told.as_ref() == Some(&want)) => {}
                 Some(want) => {
@@ -30,10 +30,11 @@ impl Cache {
 
     /// A request counts only once the leader has granted it, if there are pools or no link to ask who has the address.
     fn candidates(&self, service: &Service) -> Vec<IpAddr> {
-        let is_vetted = self.settings.announcer.is_some() && self.settings.writes_status;
-        let is_refused = service.shown.is_some() && !service.shows(OTHER_CONTROLLER) && self.settings.writes_status;
+        let needs_approval = self.settings.announcer.is_some() && self.settings.writes_status;
+        let is_refused =
+            service.status_problem.is_some() && !service.has_problem(OTHER_CONTROLLER) && self.settings.writes_status;
         match service.role {
-            Role::Served if self.settings.pools.is_empty() && !is_vetted && !is_refused => service.chosen(),
+            Role::Served if self.settings.pools.is_empty() && !needs_approval && !is_refused => service.chosen(),
             Role::Served => service.assigned.clone(),
             Role::Unsupported | Role::Foreign | Role::Former => Vec::new(),
         }
@@ -50,7 +51,7 @@ impl Cache {
     pub fn sharers(&self, address: IpAddr) -> Vec<(&Key, &Service)> {
         let users = self.users_of(address).iter().map(|key| (key, &*self.services[key]));
         let mut sharers: Vec<_> = users.filter(|(key, it)| self.addresses(key, it).contains(&address)).collect();
-        sharers.sort_by_key(|(key, service)| (!service.assigned.contains(&address), service.born, *key));
+        sharers.sort_by_key(|(key, service)| (!service.assigned.contains(&address), service.created, *key));
         sharers
     }
 
@@ -62,7 +63,7 @@ impl Cache {
     fn want(&self, address: IpAddr) -> Option<Want> {
         let sharers = self.sharers(address);
         let (_, first) = sharers.first()?;
-        if self.is_vip(address) || self.contest.bars(first) {
+        if self.is_vip(address) || self.kube_vip_leases.blocks(first) {
             return None;
         }
         let ports = || BTreeSet::from_iter(sharers.iter().flat_map(|(_, service)| service.ports.iter().copied()));
@@ -95,8 +96,8 @@ impl Cache {
         self.slices_of.get(key).into_iter().flatten().flat_map(|slice| &self.slices[slice].endpoints)
     }
 
-    /// A node whose endpoints are all terminating will do only while no other has one, so a rollout moves the address
-    /// before the old pod is gone.
+    /// A node whose endpoints are all terminating is eligible only while no node has a ready one, so a rollout
+    /// moves the address before the old pod is gone.
     fn eligible(&self, key: &Key, service: &Service, address: IpAddr) -> Eligible {
         let family = Some(Family::of(address)).filter(|family| service.families.contains(family));
         let endpoints = || self.endpoints(key).filter(|it| family.zip(it.family).is_none_or(|(a, b)| a == b));
@@ -123,7 +124,7 @@ impl Cache {
             let wanted = self.wanted.get(address).and_then(Option::as_ref).map(|want| &want.eligible);
             match (self.eligible(key, service, *address), wanted) {
                 _ if self.is_vip(*address) => Some("its address is a VIP, and goes where that does"),
-                _ if self.contest.bars(service) => Some("its Lease is kube-vip's"),
+                _ if self.kube_vip_leases.blocks(service) => Some("its Lease is kube-vip's"),
                 (Eligible::Only(own), _) if own.is_empty() => Some("it has no serving endpoint"),
                 (Eligible::Only(own), Some(Eligible::Only(nodes))) if !nodes.iter().any(|it| own.contains(it)) => {
                     Some("its endpoints are on other nodes than those of an older Service with its address")
@@ -134,7 +135,7 @@ impl Cache {
                 _ => None,
             }
         };
-        if self.candidates(service) != addresses && service.shown.is_none() {
+        if self.candidates(service) != addresses && service.status_problem.is_none() {
             return Some("its address belongs to something else");
         }
         let unassigned = service.chosen().is_empty() && service.role == Role::Served && self.settings.pools.is_empty();
@@ -146,7 +147,11 @@ impl Cache {
         let listed = own().filter(|_| lists_services).map(|(key, service)| ServiceReport {
             name: key.to_string(),
             addresses: self.addresses(key, service),
-            problem: service.flaw.as_ref().or(service.shown.as_ref()).map(|problem| problem.message.to_string()),
+            problem: service
+                .spec_problem
+                .as_ref()
+                .or(service.status_problem.as_ref())
+                .map(|problem| problem.message.to_string()),
             note: self.note(key, service).map(str::to_owned),
         });
         let mut services: Vec<ServiceReport> = listed.collect();
@@ -159,7 +164,9 @@ impl Cache {
         });
         Report {
             count: own().count(),
-            problems: own().filter(|(_, service)| service.flaw.is_some() || service.shown.is_some()).count(),
+            problems: own()
+                .filter(|(_, service)| service.spec_problem.is_some() || service.status_problem.is_some())
+                .count(),
             pools: pools.collect(),
             services,
             ..Report::default()
@@ -171,7 +178,7 @@ fn namespace(key: &str) -> &str {
     key.split_once('/').unwrap_or_default().0
 }
 
-/// The nodes that suit both Services. If there are none, the older decides.
+/// The nodes that are eligible for both Services. If there are none, the older decides.
 fn narrow(older: Eligible, newer: Eligible) -> Eligible {
     match (older, newer) {
         (Eligible::AnyNode, other) | (other, Eligible::AnyNode) => other,

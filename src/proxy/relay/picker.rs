@@ -1,4 +1,4 @@
-//! Which server a connection goes to.
+//! Chooses the server for each connection.
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 
 use crate::proxy::{Health, Server, View};
 
-/// Long enough for a check to have judged the server.
+/// Long enough for the next health check of the server to finish.
 const SUSPECT_FOR: Duration = Duration::from_secs(3);
 
-pub struct Choice {
+pub struct ServerPicker {
     view: View,
-    /// Each with the time until which it comes after its equals in health, as it has just failed a connection.
+    /// A server that has just failed a connection ranks below others of the same health until the given time.
     servers: Vec<(Server, Option<Instant>)>,
     turn: usize,
     prefers_local: bool,
 }
 
-impl Choice {
+impl ServerPicker {
     pub fn new(view: View, prefers_local: bool) -> Self {
         // A kubelet makes one connection. If every node began with the same turn, one server would get them all.
         let turn = RandomState::new().hash_one(()) as usize;
@@ -25,14 +25,14 @@ impl Choice {
     }
 
     pub fn set(&mut self, servers: &[Server]) {
-        let suspicion = |new: &Server| {
+        let suspect_until = |new: &Server| {
             let same = self.servers.iter().find(|(old, _)| (old.address, old.health) == (new.address, new.health));
             same.and_then(|(_, until)| *until)
         };
-        self.servers = servers.iter().map(|server| (server.clone(), suspicion(server))).collect();
+        self.servers = servers.iter().map(|server| (server.clone(), suspect_until(server))).collect();
     }
 
-    /// The best that has not been `tried`. Equals take turns. Even a dead one is better than none, as it may be back.
+    /// Picks the best server that has not been `tried`, with round robin among equals. A dead one is the last resort.
     pub fn pick(&mut self, tried: &[SocketAddr], now: Instant) -> Option<SocketAddr> {
         let ranked =
             self.servers.iter().filter(|(server, _)| !tried.contains(&server.address)).map(|(server, until)| {
@@ -58,10 +58,10 @@ impl Choice {
     }
 
     /// The servers that do not answer, provided that another does. Otherwise leaving them would gain nothing, and the
-    /// fault may well be this node's.
+    /// problem may well be on this node.
     pub fn to_leave(&self) -> Vec<Server> {
         let servers = self.servers.iter().map(|(server, _)| server);
-        let has_refuge = servers.clone().any(|server| server.health <= Health::Unsure);
-        servers.filter(|server| has_refuge && server.health >= Health::Unreachable).cloned().collect()
+        let has_alternative = servers.clone().any(|server| server.health <= Health::Unsure);
+        servers.filter(|server| has_alternative && server.health >= Health::Unreachable).cloned().collect()
     }
 }

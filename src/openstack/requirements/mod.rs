@@ -1,7 +1,7 @@
-//! The pieces that a VIP needs, with a file for each, and the order in which they are made and removed.
+//! What a VIP requires in the cloud, with a file for each requirement, and the order of creation and removal.
 //!
-//! A piece only looks at the cloud and gives a [`Verdict`]. [`Pass::settle`] makes the change that it asks for and has
-//! it look again, until it is content. So a race with another node ends as if that node had gone first.
+//! Each requirement only reads the cloud and returns a [`Decision`]. [`Pass::converge`] makes the change and asks
+//! again, until no change is left. So a race with another node ends as if that node had gone first.
 
 mod floating_ip;
 mod pair;
@@ -18,14 +18,14 @@ use tokio::time::sleep;
 use super::Wanted;
 use super::cloud::{Call, Cloud};
 use super::error::{Error, Refusal};
+use super::placement::Placement;
 use super::report::{Entry, Pairing, Piece, Report, State};
 use super::resources::Port;
-use super::survey::Place;
 use crate::config::FloatingSource;
 
 /// Each lost race means that another writer has won, so this is about how many may write at once.
 const MAX_RACES: u32 = 30;
-/// For a refusal that a race may explain, but that may also be for good.
+/// The retries after an HTTP error that may come from a race, but may also be permanent.
 const MAX_RETRIES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,13 +37,13 @@ pub enum Mode {
     Apply,
 }
 
-enum Verdict {
+enum Decision {
     /// Nothing is to be done: a state, its text and any advice.
     Final(State, String, Option<String>),
     Change(Box<Change>),
 }
 
-impl Verdict {
+impl Decision {
     fn fine(text: String) -> Self {
         Self::Final(State::Fine, text, None)
     }
@@ -63,18 +63,18 @@ impl Verdict {
 
 struct Change {
     /// What is wrong until it is made.
-    lack: String,
-    /// The verb, as in "would add" and "added".
+    problem: String,
+    /// The verb for messages, as in "would add" and "added".
     verb: (&'static str, &'static str),
     object: String,
     call: Call,
-    /// Notes afterwards that the change is vipd's, or no longer is.
+    /// A second call, which tags the resource as changed by vipd, or removes that tag.
     mark: Option<Call>,
     /// What to do if Neutron refuses, by its name for the exception. `PolicyNotAuthorized` is a 403.
     advice: Vec<(&'static str, String)>,
 }
 
-impl From<Change> for Verdict {
+impl From<Change> for Decision {
     fn from(change: Change) -> Self {
         Self::Change(Box::new(change))
     }
@@ -90,7 +90,7 @@ impl Change {
 const FORBIDDEN: &str = "PolicyNotAuthorized";
 const OVER_QUOTA: &str = "OverQuota";
 
-/// A piece, and whether it is to be there or to be gone.
+/// A requirement, and whether it is to be created or removed.
 #[derive(Clone, Copy)]
 enum Goal<'a> {
     Paired(&'a Port),
@@ -103,12 +103,12 @@ enum Goal<'a> {
     NoPeerRule,
 }
 
-/// One pass over the cloud.
+/// One comparison of the cloud with what a group needs, and the changes that follow from it.
 pub struct Pass<'a> {
     cloud: &'a mut Cloud,
     mode: Mode,
     report: &'a mut Report,
-    /// The pairs, each a port's ID and a VIP, that are gone or would be but for a dry run.
+    /// The pairs, each a port's ID and a VIP, that were removed, or that a dry run would have removed.
     unpaired: BTreeSet<(String, IpAddr)>,
 }
 
@@ -119,30 +119,30 @@ impl<'a> Pass<'a> {
     }
 
     pub async fn ensure(mut self, wanted: &Wanted) -> Result<(), Error> {
-        let mut places = wanted.members.places(self.cloud, &wanted.vips).await?;
+        let mut places = wanted.members.placements(self.cloud, &wanted.vips).await?;
         self.report.pairing = pairing(&places);
         let floating = wanted.floating_ip.as_ref().zip(wanted.vips.iter().find(|vip| vip.is_ipv4()));
         let mut reserved = Vec::new();
         for place in &mut places {
             self.pair(place).await?;
-            reserved.push(self.settle(place, Goal::Reserved).await?);
+            reserved.push(self.converge(place, Goal::Reserved).await?);
         }
         self.report.pairing = pairing(&places);
         for (place, reserved) in places.iter().zip(reserved) {
             if let Some((source, _)) = floating.filter(|(_, vip)| **vip == place.vip && reserved != State::Failed) {
-                self.settle(place, Goal::Floating(source)).await?;
+                self.converge(place, Goal::Floating(source)).await?;
             }
         }
         if let Some((lead, port)) = places.first().zip(wanted.peer_port)
             && (wanted.security_group.is_some() || lead.members.iter().any(Port::has_port_security))
         {
-            self.settle(lead, Goal::PeersAdmitted(wanted.security_group.as_deref(), port)).await?;
+            self.converge(lead, Goal::PeersAdmitted(wanted.security_group.as_deref(), port)).await?;
         }
         Ok(())
     }
 
-    /// Leaves the members as they now are.
-    async fn pair(&mut self, place: &mut Place) -> Result<(), Error> {
+    /// Adds the VIP's pair to each member, and reads again the members that may have changed.
+    async fn pair(&mut self, place: &mut Placement) -> Result<(), Error> {
         // A pair for another server's address would let the nodes take its traffic.
         if !place.members.iter().all(|member| member.allows(place.vip))
             && reservation::find(self.cloud, place).await?.is_some_and(|port| port.is_attached())
@@ -151,7 +151,7 @@ impl<'a> Pass<'a> {
         }
         for index in 0..place.members.len() {
             let member = &place.members[index];
-            self.settle(place, Goal::Paired(member)).await?;
+            self.converge(place, Goal::Paired(member)).await?;
             if !member.allows(place.vip) && self.mode == Mode::Apply {
                 place.members[index] = self.cloud.find(&member.id).await?;
             }
@@ -160,24 +160,24 @@ impl<'a> Pass<'a> {
     }
 
     pub async fn remove(mut self, wanted: &Wanted) -> Result<(), Error> {
-        let places = wanted.members.places(self.cloud, &wanted.vips).await?;
+        let places = wanted.members.placements(self.cloud, &wanted.vips).await?;
         for place in &places {
             for member in &place.members {
-                if let State::Planned | State::Changed = self.settle(place, Goal::Unpaired(member)).await? {
+                if let State::Planned | State::Changed = self.converge(place, Goal::Unpaired(member)).await? {
                     self.unpaired.insert((member.id.clone(), place.vip));
                 }
             }
-            self.settle(place, Goal::NoFloatingIp).await?;
-            self.settle(place, Goal::Unreserved).await?;
+            self.converge(place, Goal::NoFloatingIp).await?;
+            self.converge(place, Goal::Unreserved).await?;
         }
         for place in &places {
-            self.settle(place, Goal::NoPeerRule).await?;
+            self.converge(place, Goal::NoPeerRule).await?;
         }
         Ok(())
     }
 
-    /// `None` if there is nothing to say. Otherwise the verdict says why, or what to change.
-    async fn look(&mut self, place: &Place, goal: Goal<'_>) -> Result<Option<Verdict>, Error> {
+    /// Reads the cloud and decides what the goal needs. `None` if there is nothing to change or to report.
+    async fn decide(&mut self, place: &Placement, goal: Goal<'_>) -> Result<Option<Decision>, Error> {
         Ok(match goal {
             Goal::Paired(member) if member.allows(place.vip) => Some(pair::ensure(member, place)),
             Goal::Paired(member) => Some(pair::ensure(&self.cloud.find(&member.id).await?, place)),
@@ -191,34 +191,34 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// Reports how it ended, and returns that.
-    async fn settle(&mut self, place: &Place, goal: Goal<'_>) -> Result<State, Error> {
+    /// Makes changes until the goal is met or cannot be. Adds the outcome to the report, and returns it.
+    async fn converge(&mut self, place: &Placement, goal: Goal<'_>) -> Result<State, Error> {
         let (mut state, mut races, mut retries) = (State::Fine, 0, 0);
         loop {
-            let change = match self.look(place, goal).await? {
-                Some(Verdict::Change(change)) => change,
-                // The second look at a new floating IP tells its address.
-                Some(Verdict::Final(State::Fine, ..))
+            let change = match self.decide(place, goal).await? {
+                Some(Decision::Change(change)) => change,
+                // A change is reported once, except for a new floating IP, whose address only the second read shows.
+                Some(Decision::Final(State::Fine, ..))
                     if state == State::Changed && !matches!(goal, Goal::Floating(_)) =>
                 {
                     return Ok(state);
                 }
-                Some(Verdict::Final(state, text, advice)) => return Ok(self.note(place, goal, state, text, advice)),
+                Some(Decision::Final(state, text, advice)) => return Ok(self.record(place, goal, state, text, advice)),
                 None => return Ok(state),
             };
-            let Change { lack, verb: (verb, past), object, .. } = &*change;
+            let Change { problem, verb: (verb, past), object, .. } = &*change;
             match self.mode {
-                Mode::Check => return Ok(self.note(place, goal, State::Missing, lack.clone(), None)),
-                Mode::DryRun => return Ok(self.note(place, goal, State::Planned, format!("{verb} {object}"), None)),
+                Mode::Check => return Ok(self.record(place, goal, State::Missing, problem.clone(), None)),
+                Mode::DryRun => return Ok(self.record(place, goal, State::Planned, format!("{verb} {object}"), None)),
                 Mode::Apply if races >= MAX_RACES => {
                     let text = format!("cannot {verb} {object}: something else keeps changing it");
-                    return Ok(self.note(place, goal, State::Failed, text, None));
+                    return Ok(self.record(place, goal, State::Failed, text, None));
                 }
                 Mode::Apply => races += 1,
             }
             let refusal = match self.cloud.call(&change.call).await {
                 Ok(_) => {
-                    state = self.note(place, goal, State::Changed, format!("{past} {object}"), None);
+                    state = self.record(place, goal, State::Changed, format!("{past} {object}"), None);
                     self.mark(place, goal, &change).await?;
                     continue;
                 }
@@ -231,20 +231,20 @@ impl<'a> Pass<'a> {
                 _ => {
                     let Refusal { status, message, .. } = &refusal;
                     let text = format!("cannot {verb} {object}: Neutron answered {status}: {message}");
-                    return Ok(self.note(place, goal, State::Failed, text, change.advice_on(&refusal)));
+                    return Ok(self.record(place, goal, State::Failed, text, change.advice_on(&refusal)));
                 }
             }
             sleep(Duration::from_millis(50 + crate::net::udp::random() % (100 * u64::from(races.min(10))))).await;
         }
     }
 
-    async fn mark(&mut self, place: &Place, goal: Goal<'_>, change: &Change) -> Result<(), Error> {
+    async fn mark(&mut self, place: &Placement, goal: Goal<'_>, change: &Change) -> Result<(), Error> {
         let Some(mark) = &change.mark else { return Ok(()) };
         match self.cloud.call(mark).await {
             Err(Error::Refused(Refusal { status, message, .. })) if status != StatusCode::NOT_FOUND => {
                 let text = format!("cannot keep the tag that says whose change that is: {status}: {message}");
                 let advice = "`vipd openstack remove` undoes only what is tagged.".to_owned();
-                self.note(place, goal, State::Doubtful, text, Some(advice));
+                self.record(place, goal, State::Doubtful, text, Some(advice));
                 Ok(())
             }
             Ok(_) | Err(Error::Refused(_)) => Ok(()),
@@ -252,7 +252,14 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn note(&mut self, place: &Place, goal: Goal<'_>, state: State, text: String, advice: Option<String>) -> State {
+    fn record(
+        &mut self,
+        place: &Placement,
+        goal: Goal<'_>,
+        state: State,
+        text: String,
+        advice: Option<String>,
+    ) -> State {
         let piece = match goal {
             Goal::Paired(_) | Goal::Unpaired(_) => Piece::Pair,
             Goal::Reserved | Goal::Unreserved => Piece::Reservation,
@@ -271,7 +278,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Why the VIP must stay reserved and reachable, if it must.
-    async fn still_used(&mut self, place: &Place) -> Result<Option<String>, Error> {
+    async fn still_used(&mut self, place: &Placement) -> Result<Option<String>, Error> {
         if place.held_here {
             return Ok(Some("this node holds the VIP".into()));
         }
@@ -280,15 +287,15 @@ impl<'a> Pass<'a> {
         }
         let mut ports: Vec<Port> = self.cloud.list(&[("network_id", &place.subnet.network_id)]).await?;
         ports.retain(|port| self.hosts_paired_on(port).any(|address| address == place.vip));
-        Ok((!ports.is_empty()).then(|| format!("there is still a pair for {} on {}", place.vip, several(&ports))))
+        Ok((!ports.is_empty()).then(|| format!("there is still a pair for {} on {}", place.vip, list_ports(&ports))))
     }
 }
 
-fn pairing(places: &[Place]) -> Option<Pairing> {
+fn pairing(places: &[Placement]) -> Option<Pairing> {
     places.iter().flat_map(|place| place.members.iter().map(|member| member.pairing(place.vip))).min()
 }
 
-fn several(ports: &[Port]) -> String {
+fn list_ports(ports: &[Port]) -> String {
     const SHOWN: usize = 5;
     let shown = ports.iter().take(SHOWN).map(Port::to_string).collect::<Vec<_>>().join(", ");
     if ports.len() > SHOWN { format!("{shown} and {} more", ports.len() - SHOWN) } else { shown }

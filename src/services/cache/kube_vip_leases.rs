@@ -1,13 +1,13 @@
-//! Shares kube-vip's Service Leases with it (P7). A Lease that kube-vip has bars its Services until vipd has won it.
+//! Shares kube-vip's Service Leases with it (P7). While kube-vip holds a Lease, vipd does not announce its Services.
 //!
-//! The one Lease for all Services is always held. A Lease for each costs a write for each, so those are held only while a
-//! kube-vip contends. One that merely waits writes nothing, and cannot be seen. So when none has written for a while,
-//! vipd releases a single Lease as bait. If that is not taken either, it releases the rest.
+//! The one Lease for all Services is always held. A Lease for each costs a write for each, so those are held only while
+//! a kube-vip contends. One that merely waits writes nothing, and cannot be seen. So when none has written for a while,
+//! vipd releases a single Lease as a trial. If no kube-vip takes it, vipd releases the rest.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::unlist;
+use super::remove_from;
 use crate::config::Services;
 use crate::kubernetes::Key;
 use crate::services::lease::{Author, Holder, Lease, Step};
@@ -21,12 +21,12 @@ pub struct Chore {
     pub step: Step,
 }
 
-struct Seen {
+struct Observed {
     lease: Lease,
     /// When its spec last changed.
     since: Instant,
     /// When it last showed that a kube-vip may be running.
-    evidence: Option<Instant>,
+    kube_vip_seen_at: Option<Instant>,
     /// Another program has been seen to write it.
     renewed_by_other: bool,
 }
@@ -34,48 +34,49 @@ struct Seen {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Contended,
-    Baiting,
+    TrialRelease,
     Quiet,
 }
 
-pub struct Contest {
-    /// Those for all Services.
+pub struct KubeVipLeases {
+    /// The Leases that cover all Services.
     common: Vec<Key>,
     /// A group elects on these, so they are only read.
     of_groups: Vec<Key>,
     renew_every: Duration,
     /// Longer than a waiting kube-vip takes to find a Lease free.
-    patience: Duration,
-    seen: HashMap<Key, Seen>,
+    pickup_time: Duration,
+    seen: HashMap<Key, Observed>,
     /// The Services that have each Lease to themselves.
     users: HashMap<Key, Vec<Key>>,
-    barring: HashSet<Key>,
-    /// Leases that began or ceased to bar.
+    /// The Leases whose Services vipd must not announce.
+    blocking: HashSet<Key>,
+    /// The Leases that began or ceased to block.
     changed: Vec<Key>,
-    evidence: Option<Instant>,
+    kube_vip_seen_at: Option<Instant>,
     phase: Phase,
 }
 
-impl Contest {
+impl KubeVipLeases {
     pub fn new(settings: &Services) -> Self {
         let keys = |leases: &[_]| Vec::from_iter(leases.iter().map(ToString::to_string).map(Key::from));
         let (common, times) = (keys(&settings.kube_vip.leases), settings.lease_times);
         let of_groups = keys(&settings.kube_vip.group_leases);
         Self {
-            barring: common.iter().filter(|key| !of_groups.contains(key)).cloned().collect(),
+            blocking: common.iter().filter(|key| !of_groups.contains(key)).cloned().collect(),
             common,
             of_groups,
             renew_every: times.renew_every,
-            patience: times.duration.max(3 * times.renew_every),
+            pickup_time: times.duration.max(3 * times.renew_every),
             seen: HashMap::new(),
             users: HashMap::new(),
             changed: Vec::new(),
-            evidence: None,
+            kube_vip_seen_at: None,
             phase: Phase::Quiet,
         }
     }
 
-    pub fn is_on(&self) -> bool {
+    pub fn is_contended(&self) -> bool {
         self.phase != Phase::Quiet
     }
 
@@ -83,10 +84,10 @@ impl Contest {
         self.common.contains(key) || self.users.contains_key(key)
     }
 
-    pub fn bars(&self, service: &Service) -> bool {
+    pub fn blocks(&self, service: &Service) -> bool {
         match &service.lease {
-            Some(own) => self.barring.contains(own),
-            None => self.common.iter().any(|key| self.barring.contains(key)),
+            Some(own) => self.blocking.contains(own),
+            None => self.common.iter().any(|key| self.blocking.contains(key)),
         }
     }
 
@@ -96,14 +97,14 @@ impl Contest {
             return;
         }
         if let Some(old) = old {
-            unlist(&mut self.users, &old, service);
+            remove_from(&mut self.users, &old, service);
             if !self.concerns(&old) && !self.seen.contains_key(&old) {
-                self.barring.remove(&old);
+                self.blocking.remove(&old);
             }
         }
         if let Some(new) = new {
-            if self.is_on() && !self.concerns(&new) && !self.seen.contains_key(&new) {
-                self.barring.insert(new.clone());
+            if self.is_contended() && !self.concerns(&new) && !self.seen.contains_key(&new) {
+                self.blocking.insert(new.clone());
             }
             self.users.entry(new).or_default().push(service.clone());
         }
@@ -113,27 +114,27 @@ impl Contest {
         let old = self.seen.remove(key);
         let Some(lease) = lease else {
             if !self.concerns(key) {
-                self.barring.remove(key);
+                self.blocking.remove(key);
             }
             return;
         };
         match (lease.author, lease.holder) {
-            (Author::Realm | Author::Group, _) => self.set_barring(key, false),
-            (Author::Other, Holder::Nobody) if self.of_groups.contains(key) => self.set_barring(key, false),
-            // A deposed kube-vip may blank its successor's Lease, which is no reason to let go.
+            (Author::Realm | Author::Group, _) => self.set_blocking(key, false),
+            (Author::Other, Holder::Nobody) if self.of_groups.contains(key) => self.set_blocking(key, false),
+            // A kube-vip that lost the Lease may still clear its holder. That is no reason to release the addresses.
             (Author::Other, Holder::Nobody) if old.is_some() => {}
-            (Author::Other, _) => self.set_barring(key, true),
+            (Author::Other, _) => self.set_blocking(key, true),
         }
         let by_other = lease.author == Author::Other;
         let seen = match old {
-            Some(old) if old.lease.renewal == lease.renewal => Seen { lease, ..old },
+            Some(old) if old.lease.renewal == lease.renewal => Observed { lease, ..old },
             Some(old) => {
-                let evidence = if by_other { Some(now) } else { old.evidence };
-                Seen { lease, since: now, evidence, renewed_by_other: by_other }
+                let kube_vip_seen_at = if by_other { Some(now) } else { old.kube_vip_seen_at };
+                Observed { lease, since: now, kube_vip_seen_at, renewed_by_other: by_other }
             }
             None => {
-                let is_news = lease.holder != Holder::Nobody && (by_other || !self.is_on());
-                Seen { evidence: is_news.then_some(now), lease, since: now, renewed_by_other: false }
+                let is_recent = lease.holder != Holder::Nobody && (by_other || !self.is_contended());
+                Observed { kube_vip_seen_at: is_recent.then_some(now), lease, since: now, renewed_by_other: false }
             }
         };
         self.seen.insert(key.clone(), seen);
@@ -141,21 +142,21 @@ impl Contest {
 
     pub fn waive(&mut self, key: &str) {
         if !self.seen.contains_key(key) {
-            self.set_barring(&key.into(), false);
+            self.set_blocking(&key.into(), false);
         }
     }
 
     pub fn resume(&mut self, now: Instant) {
         self.seen.values_mut().filter(|seen| seen.lease.author == Author::Other).for_each(|seen| seen.since = now);
-        self.evidence = self.evidence.map(|then| if self.is_on() { now } else { then });
+        self.kube_vip_seen_at = self.kube_vip_seen_at.map(|then| if self.is_contended() { now } else { then });
     }
 
-    fn set_barring(&mut self, key: &Key, bars: bool) {
-        let changed = if bars { self.barring.insert(key.clone()) } else { self.barring.remove(key) };
+    fn set_blocking(&mut self, key: &Key, blocks: bool) {
+        let changed = if blocks { self.blocking.insert(key.clone()) } else { self.blocking.remove(key) };
         self.changed.extend(changed.then(|| key.clone()));
     }
 
-    /// The Services that may have been barred or let in since the last call.
+    /// The Services that may have been blocked or unblocked since the last call.
     pub fn take_changed(&mut self, all: impl FnOnce() -> Vec<Key>) -> Vec<Key> {
         let changed = std::mem::take(&mut self.changed);
         match changed.iter().any(|key| self.common.contains(key)) {
@@ -171,32 +172,32 @@ impl Contest {
 
     pub fn chores(&mut self, now: Instant) -> Vec<Chore> {
         let own = || self.seen.iter().filter(|(key, _)| self.users.contains_key(*key));
-        self.evidence = own().filter_map(|(_, seen)| seen.evidence).chain(self.evidence).max();
-        self.phase = match self.evidence.map(|then| now.saturating_duration_since(then)) {
-            Some(silence) if silence < self.patience => Phase::Contended,
-            Some(silence) if silence < 2 * self.patience => Phase::Baiting,
+        self.kube_vip_seen_at = own().filter_map(|(_, seen)| seen.kube_vip_seen_at).chain(self.kube_vip_seen_at).max();
+        self.phase = match self.kube_vip_seen_at.map(|then| now.saturating_duration_since(then)) {
+            Some(silence) if silence < self.pickup_time => Phase::Contended,
+            Some(silence) if silence < 2 * self.pickup_time => Phase::TrialRelease,
             _ => Phase::Quiet,
         };
-        let bait = self.users.keys().filter(|key| !self.of_groups.contains(key));
-        let bait = if self.phase == Phase::Baiting { bait.min() } else { None };
-        let unmade = self.users.keys().take_while(|_| self.is_on()).chain(&self.barring);
-        let unmade: HashSet<&Key> = unmade.chain(&self.common).filter(|key| !self.seen.contains_key(*key)).collect();
+        let on_trial = self.users.keys().filter(|key| !self.of_groups.contains(key));
+        let on_trial = if self.phase == Phase::TrialRelease { on_trial.min() } else { None };
+        let missing = self.users.keys().take_while(|_| self.is_contended()).chain(&self.blocking);
+        let missing: HashSet<&Key> = missing.chain(&self.common).filter(|key| !self.seen.contains_key(*key)).collect();
 
         let chore = |key: &Key| {
-            let contended = self.users.contains_key(key) && self.is_on() && bait != Some(key);
+            let contended = self.users.contains_key(key) && self.is_contended() && on_trial != Some(key);
             let step = self.step(now, key, contended || self.common.contains(key))?;
             Some(Chore { key: key.clone(), over: self.seen.get(key).map(|seen| seen.lease.version), step })
         };
-        self.seen.keys().chain(unmade).filter(|key| !self.of_groups.contains(key)).filter_map(chore).collect()
+        self.seen.keys().chain(missing).filter(|key| !self.of_groups.contains(key)).filter_map(chore).collect()
     }
 
     fn step(&self, now: Instant, key: &Key, to_hold: bool) -> Option<Step> {
-        // Where it is not to be held, a release still puts vipd's mark on it, and so lifts the bar on every node.
+        // A release also records vipd as the Lease's last writer, which unblocks its Services on every node.
         let take = match to_hold {
             true => Some(Step::Hold),
-            false => (self.concerns(key) && self.barring.contains(key)).then_some(Step::Release),
+            false => (self.concerns(key) && self.blocking.contains(key)).then_some(Step::Release),
         };
-        let Some(Seen { lease, since, renewed_by_other, .. }) = self.seen.get(key) else { return take };
+        let Some(Observed { lease, since, renewed_by_other, .. }) = self.seen.get(key) else { return take };
         let age = now.saturating_duration_since(*since);
         match (lease.author, lease.holder) {
             (Author::Group, _) => None,

@@ -1,17 +1,17 @@
 //! The allowed-address-pair, without which port security drops all that a node sends from the VIP.
 //!
-//! A pair has no room for a note, so a tag on its port says that vipd added it.
+//! A pair has no description, so a tag on its port says that vipd added it.
 
 use std::net::IpAddr;
 
 use serde_json::json;
 
-use super::{Change, FORBIDDEN, Verdict};
+use super::{Change, Decision, FORBIDDEN};
 use crate::http::dial::excerpt;
 use crate::openstack::cloud::Call;
+use crate::openstack::placement::Placement;
 use crate::openstack::report::Pairing;
 use crate::openstack::resources::{Pair, Port};
-use crate::openstack::survey::Place;
 
 impl Port {
     pub(super) fn pairing(&self, vip: IpAddr) -> Pairing {
@@ -56,15 +56,15 @@ fn tag(vip: IpAddr) -> String {
     format!("vipd:{vip}")
 }
 
-pub fn ensure(port: &Port, &Place { vip, .. }: &Place) -> Verdict {
+pub fn ensure(port: &Port, &Placement { vip, .. }: &Placement) -> Decision {
     if !port.has_port_security() {
-        return Verdict::fine(format!("{port} needs no pair for {vip}, as its port security is off"));
+        return Decision::fine(format!("{port} needs no pair for {vip}, as its port security is off"));
     }
     if port.has_pair(vip) {
-        return Verdict::fine(format!("{port} has the pair for {vip}"));
+        return Decision::fine(format!("{port} has the pair for {vip}"));
     }
     let with_other_mac = port.allowed_address_pairs.iter().find(|pair| pair.address() == Some(vip));
-    let lack = match (port.cidr_over(vip), with_other_mac) {
+    let problem = match (port.cidr_over(vip), with_other_mac) {
         (Some(Pair { ip_address: cidr, .. }), _) => {
             format!("{port} allows {vip} only by the CIDR {cidr}, and OVN routes a VIP only to a pair with no prefix")
         }
@@ -90,8 +90,8 @@ pub fn ensure(port: &Port, &Place { vip, .. }: &Place) -> Verdict {
             ),
         ),
     ];
-    Verdict::from(Change {
-        lack,
+    Decision::from(Change {
+        problem,
         verb: ("add", "added"),
         object: format!("the pair for {vip} to {port}"),
         call: port.with_pairs(&Vec::from_iter(port.allowed_address_pairs.iter().chain([&new]))),
@@ -100,16 +100,16 @@ pub fn ensure(port: &Port, &Place { vip, .. }: &Place) -> Verdict {
     })
 }
 
-pub fn remove(port: &Port, &Place { vip, held_here, .. }: &Place) -> Verdict {
+pub fn remove(port: &Port, &Placement { vip, held_here, .. }: &Placement) -> Decision {
     if !port.has_pair(vip) {
-        return Verdict::fine(format!("{port} has no pair for {vip}"));
+        return Decision::fine(format!("{port} has no pair for {vip}"));
     }
     if !port.tags.contains(&tag(vip)) {
-        return Verdict::kept(format!("the pair for {vip} on {port}, which vipd did not add"));
+        return Decision::kept(format!("the pair for {vip} on {port}, which vipd did not add"));
     }
     if held_here {
         let text = format!("cannot remove the pair for {vip} from {port}: this node holds the VIP");
-        return Verdict::failed(text, "Stop vipd here first.");
+        return Decision::failed(text, "Stop vipd here first.");
     }
     let others: Vec<&Pair> = port.allowed_address_pairs.iter().filter(|pair| !port.is_pair(pair, vip)).collect();
     let ask = format!(
@@ -117,8 +117,8 @@ pub fn remove(port: &Port, &Place { vip, held_here, .. }: &Place) -> Verdict {
         excerpt(&port.mac_address),
         excerpt(&port.id)
     );
-    Verdict::from(Change {
-        lack: format!("{port} still has the pair for {vip}"),
+    Decision::from(Change {
+        problem: format!("{port} still has the pair for {vip}"),
         verb: ("remove", "removed"),
         object: format!("the pair for {vip} from {port}"),
         call: port.with_pairs(&others),

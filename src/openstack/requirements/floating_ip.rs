@@ -1,32 +1,32 @@
-//! The floating IP. It leads to the VIP's own port, so a move needs no call to Neutron.
+//! The floating IP. It is attached to the VIP's own port, so a move needs no call to Neutron.
 
 use std::net::IpAddr;
 
 use serde_json::json;
 
-use super::{Change, FORBIDDEN, OVER_QUOTA, Pass, Verdict, reservation};
+use super::{Change, Decision, FORBIDDEN, OVER_QUOTA, Pass, reservation};
 use crate::config::FloatingSource;
 use crate::http::dial::excerpt;
 use crate::openstack::cloud::{Call, Cloud};
 use crate::openstack::error::Error;
+use crate::openstack::placement::Placement;
 use crate::openstack::resources::{FloatingIp, Named, Network, Port};
-use crate::openstack::survey::Place;
 
-/// That of one which vipd allocated.
-fn description(place: &Place) -> String {
+/// The description of a floating IP that vipd allocated.
+fn description(place: &Placement) -> String {
     format!("Allocated by vipd for {} on network {}", place.vip, place.subnet.network_id)
 }
 
-/// That of one which was the user's, and which vipd attached.
-fn tag(place: &Place) -> String {
+/// The tag of a floating IP that the user allocated and vipd attached.
+fn tag(place: &Placement) -> String {
     format!("vipd:{}", place.vip)
 }
 
-fn was_allocated(ip: &FloatingIp, place: &Place) -> bool {
+fn was_allocated(ip: &FloatingIp, place: &Placement) -> bool {
     ip.description == Some(description(place))
 }
 
-pub fn is_vipds(ip: &FloatingIp, place: &Place) -> bool {
+pub fn is_vipds(ip: &FloatingIp, place: &Placement) -> bool {
     was_allocated(ip, place) || ip.tags.contains(&tag(place))
 }
 
@@ -42,33 +42,33 @@ async fn list(cloud: &mut Cloud, filter: (&str, &str)) -> Result<Vec<FloatingIp>
     }
 }
 
-/// One that vipd allocated, and that has since come loose.
-async fn stray(cloud: &mut Cloud, place: &Place) -> Result<Option<FloatingIp>, Error> {
+/// Finds a floating IP that vipd allocated, and that has since been detached.
+async fn detached(cloud: &mut Cloud, place: &Placement) -> Result<Option<FloatingIp>, Error> {
     let allocated = list(cloud, ("description", &description(place))).await?;
     Ok(allocated.into_iter().find(|ip| was_allocated(ip, place) && ip.port_id.is_none()))
 }
 
-pub async fn ensure(cloud: &mut Cloud, place: &Place, source: &FloatingSource) -> Result<Verdict, Error> {
+pub async fn ensure(cloud: &mut Cloud, place: &Placement, source: &FloatingSource) -> Result<Decision, Error> {
     let (vip, port) = (place.vip, reservation::find(cloud, place).await?);
     let port_id = port.as_ref().map(|port| &port.id);
-    let leads_here = |ip: &FloatingIp| ip.port_id.as_ref() == port_id && ip.fixed_ip_address == Some(vip);
-    let fine = |ip: &FloatingIp| Verdict::fine(format!("the floating IP {} leads to {vip}", ip.floating_ip_address));
+    let is_attached_here = |ip: &FloatingIp| ip.port_id.as_ref() == port_id && ip.fixed_ip_address == Some(vip);
+    let fine = |ip: &FloatingIp| Decision::fine(format!("the floating IP {} leads to {vip}", ip.floating_ip_address));
     if port.is_none() && !place.members.is_empty() && !place.members.iter().any(Port::has_port_security) {
         let text = format!("no floating IP can lead to {vip}, as no port reserves it");
-        return Ok(Verdict::failed(text, "Turn port security on for the nodes' ports."));
+        return Ok(Decision::failed(text, "Turn port security on for the nodes' ports."));
     }
     let network: Network = match source {
         FloatingSource::Network(network) => cloud.find(network).await?,
         FloatingSource::Address(address) => {
             let found = list(cloud, ("floating_ip_address", &address.to_string())).await?;
             return Ok(match found.iter().find(|ip| ip.floating_ip_address == *address) {
-                Some(ip) if leads_here(ip) => fine(ip),
-                Some(FloatingIp { port_id: Some(other), .. }) => Verdict::failed(
+                Some(ip) if is_attached_here(ip) => fine(ip),
+                Some(FloatingIp { port_id: Some(other), .. }) => Decision::failed(
                     format!("the floating IP {address} leads to another port, {}", excerpt(other)),
                     format!("vipd takes none that is in use. To free it: openstack floating ip unset --port {address}"),
                 ),
                 Some(ip) => attach(ip, port_id, place),
-                None => Verdict::failed(
+                None => Decision::failed(
                     format!("this project has no floating IP {address}"),
                     "Name one that it has, or an external network for vipd to allocate one from.",
                 ),
@@ -76,15 +76,15 @@ pub async fn ensure(cloud: &mut Cloud, place: &Place, source: &FloatingSource) -
         }
     };
     let attached = if let Some(port) = &port { on(cloud, port).await? } else { Vec::new() };
-    if let Some(ip) = attached.iter().find(|ip| leads_here(ip) && ip.floating_network_id == network.id) {
+    if let Some(ip) = attached.iter().find(|ip| is_attached_here(ip) && ip.floating_network_id == network.id) {
         return Ok(fine(ip));
     }
     // Clients know its address, so it is better than a new one.
-    if let Some(ip) = stray(cloud, place).await?.filter(|ip| ip.floating_network_id == network.id) {
+    if let Some(ip) = detached(cloud, place).await?.filter(|ip| ip.floating_network_id == network.id) {
         return Ok(attach(&ip, port_id, place));
     }
-    Ok(Verdict::from(Change {
-        lack: format!("no floating IP from network {} leads to {vip}", network.label()),
+    Ok(Decision::from(Change {
+        problem: format!("no floating IP from network {} leads to {vip}", network.label()),
         verb: ("allocate", "allocated"),
         object: format!("a floating IP for {vip} from network {}", network.label()),
         call: Call::create::<FloatingIp>(json!({
@@ -98,11 +98,11 @@ pub async fn ensure(cloud: &mut Cloud, place: &Place, source: &FloatingSource) -
     }))
 }
 
-fn attach(ip: &FloatingIp, port_id: Option<&String>, place: &Place) -> Verdict {
+fn attach(ip: &FloatingIp, port_id: Option<&String>, place: &Placement) -> Decision {
     let (address, vip) = (ip.floating_ip_address, place.vip);
     let fields = json!({ "port_id": port_id, "fixed_ip_address": vip });
-    Verdict::from(Change {
-        lack: format!("the floating IP {address} does not lead to {vip}"),
+    Decision::from(Change {
+        problem: format!("the floating IP {address} does not lead to {vip}"),
         verb: ("attach", "attached"),
         object: format!("the floating IP {address} to {vip}"),
         call: Call::update::<FloatingIp>(&ip.id, ip.revision_number, fields),
@@ -122,18 +122,18 @@ fn advice(vip: IpAddr) -> Vec<(&'static str, String)> {
     ]
 }
 
-pub async fn remove(pass: &mut Pass<'_>, place: &Place) -> Result<Option<Verdict>, Error> {
+pub async fn remove(pass: &mut Pass<'_>, place: &Placement) -> Result<Option<Decision>, Error> {
     let attached = match reservation::find(pass.cloud, place).await? {
         Some(port) => on(pass.cloud, &port).await?,
         None => Vec::new(),
     };
     let attached = attached.into_iter().find(|ip| is_vipds(ip, place));
-    let Some(ip) = (if attached.is_some() { attached } else { stray(pass.cloud, place).await? }) else {
+    let Some(ip) = (if attached.is_some() { attached } else { detached(pass.cloud, place).await? }) else {
         return Ok(None);
     };
     let object = format!("the floating IP {}", ip.floating_ip_address);
     if let Some(why) = pass.still_used(place).await? {
-        return Ok(Some(Verdict::kept(format!("{object}, as {why}"))));
+        return Ok(Some(Decision::kept(format!("{object}, as {why}"))));
     }
     let (verb, call, mark) = if was_allocated(&ip, place) {
         (("release", "released"), Call::delete::<FloatingIp>(&ip.id, ip.revision_number), None)
@@ -141,5 +141,7 @@ pub async fn remove(pass: &mut Pass<'_>, place: &Place) -> Result<Option<Verdict
         let detach = Call::update::<FloatingIp>(&ip.id, ip.revision_number, json!({ "port_id": null }));
         (("detach", "detached"), detach, Some(Call::untag::<FloatingIp>(&ip.id, &tag(place))))
     };
-    Ok(Some(Change { lack: format!("{object} is still there"), verb, object, call, mark, advice: Vec::new() }.into()))
+    Ok(Some(
+        Change { problem: format!("{object} is still there"), verb, object, call, mark, advice: Vec::new() }.into(),
+    ))
 }

@@ -14,12 +14,12 @@ use crate::net::{self, Location};
 pub enum Members {
     /// This node, whose ports have the MACs of the VIPs' links.
     ThisNode(net::Settings),
-    /// Each is a name or an ID. A network alone has the VIPs reserved, and no more.
+    /// Each is a name or an ID. With only a network, the VIPs are reserved and nothing else is done.
     Named { ports: Vec<String>, servers: Vec<String>, network: Option<String> },
 }
 
-/// A VIP's place in the cloud.
-pub struct Place {
+/// A VIP's subnet, and the ports that may hold it.
+pub struct Placement {
     pub vip: IpAddr,
     pub subnet: Subnet,
     pub members: Vec<Port>,
@@ -28,7 +28,7 @@ pub struct Place {
 }
 
 impl Members {
-    pub async fn places(&self, cloud: &mut Cloud, vips: &[IpAddr]) -> Result<Vec<Place>, Error> {
+    pub async fn placements(&self, cloud: &mut Cloud, vips: &[IpAddr]) -> Result<Vec<Placement>, Error> {
         match self {
             Self::ThisNode(settings) => of_this_node(cloud, settings).await,
             Self::Named { ports, servers, network } => of_named(cloud, vips, ports, servers, network.as_deref()).await,
@@ -36,13 +36,13 @@ impl Members {
     }
 }
 
-async fn of_this_node(cloud: &mut Cloud, settings: &net::Settings) -> Result<Vec<Place>, Error> {
+async fn of_this_node(cloud: &mut Cloud, settings: &net::Settings) -> Result<Vec<Placement>, Error> {
     let mut places = Vec::new();
     for location in net::locate(settings).map_err(|why| ConfigError::new(why).note(ELSEWHERE))? {
         let port = own_port(cloud, &location).await?;
         let subnets = cloud.list(&[("network_id", &port.network_id)]).await?;
         let subnet = subnet_of(location.vip, &subnets)?;
-        places.push(Place { vip: location.vip, subnet, members: vec![port], held_here: location.held });
+        places.push(Placement { vip: location.vip, subnet, members: vec![port], held_here: location.held });
     }
     Ok(places)
 }
@@ -72,7 +72,7 @@ async fn of_named(
     ports: &[String],
     servers: &[String],
     network: Option<&str>,
-) -> Result<Vec<Place>, Error> {
+) -> Result<Vec<Placement>, Error> {
     // What was named, and its ports.
     let mut named: Vec<(String, Vec<Port>)> = Vec::new();
     for port in ports {
@@ -103,14 +103,14 @@ async fn of_named(
     let place = |&vip: &IpAddr| {
         let subnet = subnet_of(vip, &subnets)?;
         let members = members.iter().copied().filter(|port| port.network_id == subnet.network_id).cloned().collect();
-        Ok(Place { vip, subnet, members, held_here: false })
+        Ok(Placement { vip, subnet, members, held_here: false })
     };
     vips.iter().map(place).collect()
 }
 
 async fn server_id(cloud: &mut Cloud, name: &str) -> Result<String, Error> {
     match cloud.find::<Server>(name).await {
-        Err(Error::ConfigError(mistake)) => Err(mistake.note("Given a server's ID, vipd has no need of Nova."))?,
+        Err(Error::ConfigError(error)) => Err(error.note("If you give the server's ID, vipd does not need Nova."))?,
         found => Ok(found?.id),
     }
 }
