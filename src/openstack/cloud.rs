@@ -98,7 +98,7 @@ impl Cloud {
     }
 
     fn root(&self, service: Service) -> Result<String, ConfigError> {
-        let listed = |kind| self.session.endpoint(kind, &self.credentials).map(str::to_owned);
+        let listed = |kind| self.session.catalog.url(kind, &self.credentials).map(str::to_owned);
         let neutron = match (service, &self.credentials.network_endpoint) {
             (Service::Nova, _) => return Ok(listed("compute")?.trim_end_matches('/').to_owned()),
             (Service::Neutron, Some(url)) => url.to_string(),

@@ -9,11 +9,10 @@ use super::catalog::Catalog;
 use super::credentials::Credentials;
 use super::error::Error;
 use super::http::Http;
-use crate::config::ConfigError;
 
 pub struct Session {
     pub token: HeaderValue,
-    catalog: Catalog,
+    pub catalog: Catalog,
 }
 
 impl Session {
@@ -29,11 +28,6 @@ impl Session {
         let mut token = token.cloned().ok_or_else(|| answer.senseless("it has no token"))?;
         token.set_sensitive(true);
         Ok(Self { token, catalog: Catalog::read(&answer.json::<Value>()?["token"]["catalog"]) })
-    }
-
-    /// The address of the service of this type, such as `network`.
-    pub fn endpoint(&self, kind: &str, credentials: &Credentials) -> Result<&str, ConfigError> {
-        self.catalog.url(kind, credentials)
     }
 }
 

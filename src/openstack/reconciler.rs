@@ -52,18 +52,22 @@ pub struct Reconciler {
     /// The credentials that Keystone last refused, and when.
     refused: Option<(Credentials, Instant)>,
     /// The reservations and the pairing, as last seen.
-    wiring: Option<(Vec<String>, Option<Pairing>)>,
-    /// The warnings of the last round and of this one, so that each is logged once.
-    warned: [Vec<String>; 2],
+    last_seen: Option<(Vec<String>, Option<Pairing>)>,
+    /// The warnings of this round and of the last one, so that each is logged once.
+    warnings: Vec<String>,
+    last_warnings: Vec<String>,
 }
 
 impl Reconciler {
     pub fn new(settings: OpenStack, mut wanted: Wanted) -> (Self, watch::Receiver<Knowledge>) {
         // Without a group to repair, the daemon need not read any: it detects blocked peer UDP itself.
         wanted.peer_port.take_if(|_| wanted.security_group.is_none());
+        let (warnings, last_warnings) = Default::default();
         let (knowledge, watched) = watch::channel(Knowledge::default());
-        let warned = Default::default();
-        (Self { settings, wanted, knowledge, cloud: None, refused: None, wiring: None, warned }, watched)
+        (
+            Self { settings, wanted, knowledge, cloud: None, refused: None, last_seen: None, warnings, last_warnings },
+            watched,
+        )
     }
 
     /// Runs until dropped. Calls `announce_again` when the cloud may have lost this node's announcements.
@@ -84,7 +88,7 @@ impl Reconciler {
                 }
             };
             // The jitter keeps nodes that started together from calling the cloud together.
-            sleep(pause.mul_f64(0.9 + (crate::net::udp::random() % 100) as f64 / 1000.0)).await;
+            sleep(pause.mul_f64(0.9 + fastrand::f64() / 10.0)).await;
         }
     }
 
@@ -100,7 +104,7 @@ impl Reconciler {
         if self.pass(&mut cloud, Mode::Check, announce_again).await? {
             self.pass(&mut cloud, Mode::Apply, announce_again).await?;
         }
-        self.warned = [std::mem::take(&mut self.warned[1]), Vec::new()];
+        self.last_warnings = std::mem::take(&mut self.warnings);
         self.cloud = Some(cloud);
         Ok(())
     }
@@ -145,8 +149,8 @@ impl Reconciler {
             }
         });
         // Another node, or a person, may have done the repair. The first result always counts as a change.
-        let wiring = Some((reservations, pairing));
-        let has_changed = outcome.is_ok() && std::mem::replace(&mut self.wiring, wiring.clone()) != wiring;
+        let seen = Some((reservations, pairing));
+        let has_changed = outcome.is_ok() && std::mem::replace(&mut self.last_seen, seen.clone()) != seen;
         if has_changed || changes().any(|entry| matches!(entry.piece, Piece::Pair | Piece::Reservation)) {
             announce_again();
         }
@@ -159,17 +163,15 @@ impl Reconciler {
         match entry.state {
             State::Changed => {
                 info!("OpenStack: {line}");
-                self.warned[1].clear();
+                self.warnings.clear();
             }
-            State::Missing | State::Failed | State::Doubtful => {
-                if !self.warned.iter().any(|round| round.contains(&line)) {
+            State::Missing | State::Failed | State::Doubtful if !self.warnings.contains(&line) => {
+                if !self.last_warnings.contains(&line) {
                     warn!("OpenStack: {line}");
                 }
-                if !self.warned[1].contains(&line) {
-                    self.warned[1].push(line);
-                }
+                self.warnings.push(line);
             }
-            State::Fine | State::Planned | State::Kept => {}
+            _ => {}
         }
     }
 

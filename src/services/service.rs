@@ -7,6 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
 use super::ignored::IgnoredAnnotation;
+use crate::base::Family;
 use crate::config::{self, OwnLeases, Services};
 use crate::election::assign::NodeName;
 use crate::http::dial::excerpt;
@@ -81,16 +82,9 @@ impl Problem {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-pub enum Family {
-    IPv4,
-    IPv6,
-}
-
-impl Family {
-    pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::IPv4 } else { Self::IPv6 }
-    }
+/// Reads a family as the API names it.
+pub fn family(name: &str) -> Family {
+    if name == "IPv6" { Family::V6 } else { Family::V4 }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
@@ -135,7 +129,7 @@ struct Spec {
     load_balancer_class: Option<String>,
     #[serde(rename = "loadBalancerIP")]
     load_balancer_ip: String,
-    ip_families: Vec<Family>,
+    ip_families: Vec<String>,
     ip_family_policy: String,
     external_traffic_policy: String,
     ports: Vec<Port>,
@@ -216,6 +210,7 @@ impl Service {
         let joined = status.conditions.iter().find(|condition| condition.r#type == JOINED);
         let skips_endpoints = annotation(&metadata, "kube-vip.io/allow-reconcile-without-endpoints")
             .is_some_and(|text| text.eq_ignore_ascii_case("true"));
+        let families = Vec::from_iter(spec.ip_families.iter().map(|name| family(name)));
         spec.ports.sort();
         let ingress = &status.load_balancer.ingress;
         let ports = || spec.ports.iter().map(|port| (i64::from(port.number), port.protocol));
@@ -243,7 +238,7 @@ impl Service {
                 Vec::new()
             },
             host: annotation(&metadata, HOST).filter(|_| settings.kube_vip.names_host).map(NodeName::from),
-            families: if spec.ip_families.is_empty() { vec![Family::IPv4] } else { spec.ip_families },
+            families: if families.is_empty() { vec![Family::V4] } else { families },
             ports: spec.ports,
         })
     }

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-use super::service::Family;
+use super::service::family;
+use crate::base::Family;
 use crate::election::assign::NodeName;
 use crate::kubernetes::{Key, Object};
 
@@ -60,7 +61,7 @@ impl Slice {
             Some(subsets) => (&metadata.name, None, subsets.into_iter().flat_map(|it| it.addresses).collect()),
             None => (
                 metadata.labels.get("kubernetes.io/service-name")?,
-                Some(if body.address_type == "IPv6" { Family::IPv6 } else { Family::IPv4 }),
+                Some(family(&body.address_type)),
                 body.endpoints.filter(|listed| !listed.is_empty())?,
             ),
         };

@@ -85,7 +85,7 @@ pub async fn ensure(cloud: &mut Cloud, place: &Placement, source: &FloatingSourc
     }
     Ok(Decision::from(Change {
         problem: format!("no floating IP from network {} leads to {vip}", network.label()),
-        verb: ("allocate", "allocated"),
+        verb: "allocate",
         object: format!("a floating IP for {vip} from network {}", network.label()),
         call: Call::create::<FloatingIp>(json!({
             "floating_network_id": network.id,
@@ -103,7 +103,7 @@ fn attach(ip: &FloatingIp, port_id: Option<&String>, place: &Placement) -> Decis
     let fields = json!({ "port_id": port_id, "fixed_ip_address": vip });
     Decision::from(Change {
         problem: format!("the floating IP {address} does not lead to {vip}"),
-        verb: ("attach", "attached"),
+        verb: "attach",
         object: format!("the floating IP {address} to {vip}"),
         call: Call::update::<FloatingIp>(&ip.id, ip.revision_number, fields),
         mark: (!was_allocated(ip, place)).then(|| Call::tag::<FloatingIp>(&ip.id, &tag(place))),
@@ -136,10 +136,10 @@ pub async fn remove(pass: &mut Pass<'_>, place: &Placement) -> Result<Option<Dec
         return Ok(Some(Decision::kept(format!("{object}, as {why}"))));
     }
     let (verb, call, mark) = if was_allocated(&ip, place) {
-        (("release", "released"), Call::delete::<FloatingIp>(&ip.id, ip.revision_number), None)
+        ("release", Call::delete::<FloatingIp>(&ip.id, ip.revision_number), None)
     } else {
         let detach = Call::update::<FloatingIp>(&ip.id, ip.revision_number, json!({ "port_id": null }));
-        (("detach", "detached"), detach, Some(Call::untag::<FloatingIp>(&ip.id, &tag(place))))
+        ("detach", detach, Some(Call::untag::<FloatingIp>(&ip.id, &tag(place))))
     };
     Ok(Some(
         Change { problem: format!("{object} is still there"), verb, object, call, mark, advice: Vec::new() }.into(),

@@ -38,34 +38,38 @@ pub enum Mode {
 }
 
 enum Decision {
-    /// Nothing is to be done: a state, its text and any advice.
-    Final(State, String, Option<String>),
+    /// Nothing is to be changed.
+    Final {
+        state: State,
+        text: String,
+        advice: Option<String>,
+    },
     Change(Box<Change>),
 }
 
 impl Decision {
     fn fine(text: String) -> Self {
-        Self::Final(State::Fine, text, None)
+        Self::Final { state: State::Fine, text, advice: None }
     }
 
     fn kept(text: String) -> Self {
-        Self::Final(State::Kept, text, None)
+        Self::Final { state: State::Kept, text, advice: None }
     }
 
     fn doubtful(text: String, advice: impl Into<String>) -> Self {
-        Self::Final(State::Doubtful, text, Some(advice.into()))
+        Self::Final { state: State::Doubtful, text, advice: Some(advice.into()) }
     }
 
     fn failed(text: String, advice: impl Into<String>) -> Self {
-        Self::Final(State::Failed, text, Some(advice.into()))
+        Self::Final { state: State::Failed, text, advice: Some(advice.into()) }
     }
 }
 
 struct Change {
     /// What is wrong until it is made.
     problem: String,
-    /// The verb for messages, as in "would add" and "added".
-    verb: (&'static str, &'static str),
+    /// A regular verb for messages, as in "would add" and "added".
+    verb: &'static str,
     object: String,
     call: Call,
     /// A second call, which tags the resource as changed by vipd, or removes that tag.
@@ -198,15 +202,17 @@ impl<'a> Pass<'a> {
             let change = match self.decide(place, goal).await? {
                 Some(Decision::Change(change)) => change,
                 // A change is reported once, except for a new floating IP, whose address only the second read shows.
-                Some(Decision::Final(State::Fine, ..))
+                Some(Decision::Final { state: State::Fine, .. })
                     if state == State::Changed && !matches!(goal, Goal::Floating(_)) =>
                 {
                     return Ok(state);
                 }
-                Some(Decision::Final(state, text, advice)) => return Ok(self.record(place, goal, state, text, advice)),
+                Some(Decision::Final { state, text, advice }) => {
+                    return Ok(self.record(place, goal, state, text, advice));
+                }
                 None => return Ok(state),
             };
-            let Change { problem, verb: (verb, past), object, .. } = &*change;
+            let Change { problem, verb, object, .. } = &*change;
             match self.mode {
                 Mode::Check => return Ok(self.record(place, goal, State::Missing, problem.clone(), None)),
                 Mode::DryRun => return Ok(self.record(place, goal, State::Planned, format!("{verb} {object}"), None)),
@@ -218,7 +224,8 @@ impl<'a> Pass<'a> {
             }
             let refusal = match self.cloud.call(&change.call).await {
                 Ok(_) => {
-                    state = self.record(place, goal, State::Changed, format!("{past} {object}"), None);
+                    let text = format!("{}ed {object}", verb.trim_end_matches('e'));
+                    state = self.record(place, goal, State::Changed, text, None);
                     self.mark(place, goal, &change).await?;
                     continue;
                 }
@@ -234,7 +241,7 @@ impl<'a> Pass<'a> {
                     return Ok(self.record(place, goal, State::Failed, text, change.advice_on(&refusal)));
                 }
             }
-            sleep(Duration::from_millis(50 + crate::net::udp::random() % (100 * u64::from(races.min(10))))).await;
+            sleep(Duration::from_millis(50 + fastrand::u64(..100 * u64::from(races.min(10))))).await;
         }
     }
 

@@ -92,7 +92,7 @@ pub fn ensure(port: &Port, &Placement { vip, .. }: &Placement) -> Decision {
     ];
     Decision::from(Change {
         problem,
-        verb: ("add", "added"),
+        verb: "add",
         object: format!("the pair for {vip} to {port}"),
         call: port.with_pairs(&Vec::from_iter(port.allowed_address_pairs.iter().chain([&new]))),
         mark: Some(Call::tag::<Port>(&port.id, &tag(vip))),
@@ -119,7 +119,7 @@ pub fn remove(port: &Port, &Placement { vip, held_here, .. }: &Placement) -> Dec
     );
     Decision::from(Change {
         problem: format!("{port} still has the pair for {vip}"),
-        verb: ("remove", "removed"),
+        verb: "remove",
         object: format!("the pair for {vip} from {port}"),
         call: port.with_pairs(&others),
         mark: Some(Call::untag::<Port>(&port.id, &tag(vip))),

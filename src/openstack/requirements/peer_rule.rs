@@ -57,7 +57,7 @@ pub async fn ensure(
     let ask = format!("Ask the group's owner or the cloud's admin to admit UDP {udp_port} from the group itself.");
     Ok(Decision::from(Change {
         problem: format!("{name} does not admit UDP {udp_port} among its members"),
-        verb: ("add", "added"),
+        verb: "add",
         object: format!("a rule for UDP {udp_port} to {name}"),
         call: Call::create::<Rule>(json!({
             "security_group_id": group.id,
@@ -121,7 +121,7 @@ pub async fn remove(pass: &mut Pass<'_>, place: &Placement) -> Result<Option<Dec
         }
         return Ok(Some(Decision::from(Change {
             problem: format!("{object} is still there"),
-            verb: ("delete", "deleted"),
+            verb: "delete",
             object,
             call: Call::delete::<Rule>(&rule.id, None),
             mark: None,

@@ -47,7 +47,7 @@ pub async fn ensure(pass: &mut Pass<'_>, place: &Placement) -> Result<Decision, 
                  If that port is there to reserve this VIP, ask the cloud's admin to make it in this project.";
     Ok(Decision::from(Change {
         problem: format!("no port reserves {vip}"),
-        verb: ("reserve", "reserved"),
+        verb: "reserve",
         object: format!("{vip} as port {name}"),
         call: Call::create::<Port>(json!({
             "name": name,
@@ -103,7 +103,7 @@ pub async fn remove(pass: &mut Pass<'_>, place: &Placement) -> Result<Decision, 
     }
     Ok(Decision::from(Change {
         problem: format!("{port} still reserves {}", place.vip),
-        verb: ("delete", "deleted"),
+        verb: "delete",
         object: port.to_string(),
         call: Call::delete::<Port>(&port.id, port.revision_number),
         mark: None,

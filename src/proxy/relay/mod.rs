@@ -22,11 +22,11 @@ use std::{io, thread};
 use rustix::event::{EventfdFlags, eventfd};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 
 use self::engine::Engine;
 pub use self::mode::Mode;
 use super::{Server, View};
+use crate::base::Task;
 
 /// Totals since the relay started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,7 +66,8 @@ enum Command {
 /// Dropping it stops it as [`Relay::stop`] does, without the wait.
 pub struct Relay {
     handle: RelayHandle,
-    forwarder: JoinHandle<()>,
+    /// Passes each new list of servers to the relay's thread.
+    _forwarder: Task,
 }
 
 impl Relay {
@@ -92,13 +93,13 @@ impl Relay {
 
         let handle = RelayHandle { commands, waker };
         let relay = handle.clone();
-        let forwarder = tokio::spawn(async move {
+        let _forwarder = Task::spawn(async move {
             loop {
                 relay.send(Command::Servers(view.found.borrow_and_update().servers.clone()));
                 let Ok(()) = view.found.changed().await else { return };
             }
         });
-        Ok(Self { handle, forwarder })
+        Ok(Self { handle, _forwarder })
     }
 
     pub fn set_max_connections(&self, limit: usize) {
@@ -119,7 +120,6 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.forwarder.abort();
         self.handle.send(Command::Stop(oneshot::channel().0));
     }
 }

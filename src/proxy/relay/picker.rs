@@ -1,6 +1,5 @@
 //! Chooses the server for each connection.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -20,8 +19,7 @@ pub struct ServerPicker {
 impl ServerPicker {
     pub fn new(view: View, prefers_local: bool) -> Self {
         // A kubelet makes one connection. If every node began with the same turn, one server would get them all.
-        let turn = RandomState::new().hash_one(()) as usize;
-        Self { view, servers: Vec::new(), turn, prefers_local }
+        Self { view, servers: Vec::new(), turn: fastrand::usize(..), prefers_local }
     }
 
     pub fn set(&mut self, servers: &[Server]) {

@@ -6,9 +6,10 @@ use std::cmp::Reverse;
 use std::net::IpAddr;
 
 use super::{Cache, Owner};
+use crate::base::Family;
 use crate::config::Pool;
 use crate::kubernetes::Key;
-use crate::services::service::{Family, Problem, Role, Service};
+use crate::services::service::{Problem, Role, Service};
 
 const NO_POOL: &str = "NoPool";
 const EXHAUSTED: &str = "PoolExhausted";
@@ -194,9 +195,9 @@ impl Cache {
             self.full.insert(index);
         }
         Err(match indices.first().map(|index| &self.settings.pools[*index]) {
-            None => Problem::new(NO_POOL, format!("this namespace has no {family:?} pool")),
+            None => Problem::new(NO_POOL, format!("this namespace has no {family} pool")),
             Some(only) if indices.len() == 1 => Problem::new(EXHAUSTED, format!("the pool {only} is exhausted")),
-            Some(_) => Problem::new(EXHAUSTED, format!("every {family:?} pool of this namespace is exhausted")),
+            Some(_) => Problem::new(EXHAUSTED, format!("every {family} pool of this namespace is exhausted")),
         })
     }
 

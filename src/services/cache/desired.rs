@@ -5,9 +5,10 @@ use std::net::IpAddr;
 
 use super::jobs::OTHER_CONTROLLER;
 use super::{Cache, Owner};
+use crate::base::Family;
 use crate::election::assign::{Eligible, NodeName};
 use crate::kubernetes::Key;
-use crate::services::service::{Family, Role, Service};
+use crate::services::service::{Role, Service};
 use crate::services::slice::Endpoint;
 use crate::services::{PoolReport, Report, ServiceReport, Update, Want};
 

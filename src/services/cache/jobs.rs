@@ -61,11 +61,11 @@ impl Cache {
         let mut jobs = Vec::new();
         while jobs.len() < most {
             let has_room = self.grants.len() < MAX_GRANTS;
-            let due = self.queue.iter().find(|(.., key)| has_room || self.grants.contains_key(&**key));
-            let Some(turn) = due.cloned() else { break };
-            self.queue.remove(&turn);
-            let service = Service::clone(&self.services[&turn.2]);
-            jobs.extend(self.job(turn.2, service));
+            let next = self.queue.iter().find(|next| has_room || self.grants.contains_key(&*next.key));
+            let Some(next) = next.cloned() else { break };
+            self.queue.remove(&next);
+            let service = Service::clone(&self.services[&next.key]);
+            jobs.extend(self.job(next.key, service));
         }
         jobs
     }

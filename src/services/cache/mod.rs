@@ -64,7 +64,7 @@ pub struct Cache {
     dirty_addresses: BTreeSet<IpAddr>,
 
     /// The Services that the leader must look at again.
-    queue: BTreeSet<(bool, i64, Key)>,
+    queue: BTreeSet<Queued>,
     /// The Services that wait for any address to become free.
     waiting: HashSet<Key>,
     /// The pools, by index, in which the last search found nothing.
@@ -108,7 +108,7 @@ impl Cache {
         self.waiting.remove(key);
         let old = self.services.remove(key);
         if let Some(old) = &old {
-            self.queue.remove(&turn(key, old));
+            self.queue.remove(&Queued::new(key, old));
         }
         let is_new = |annotation: &_| old.as_ref().is_none_or(|old| !old.ignored.contains(annotation));
         service.iter().flat_map(|new| &new.ignored).copied().filter(is_new).for_each(|annotation| annotation.warn(key));
@@ -261,13 +261,23 @@ impl Cache {
     /// Has the leader look at this Service again.
     pub fn reconsider(&mut self, key: &Key) {
         if let Some(service) = self.services.get(key).filter(|service| service.role != Role::Foreign) {
-            self.queue.insert(turn(key, service));
+            self.queue.insert(Queued::new(key, service));
         }
     }
 }
 
-fn turn(key: &Key, service: &Service) -> (bool, i64, Key) {
-    (service.requested.is_empty(), service.created, key.clone())
+/// A place in the queue. Services that ask for an address come first, and then the oldest.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Queued {
+    asks_for_nothing: bool,
+    created: i64,
+    key: Key,
+}
+
+impl Queued {
+    fn new(key: &Key, service: &Service) -> Self {
+        Self { asks_for_nothing: service.requested.is_empty(), created: service.created, key: key.clone() }
+    }
 }
 
 fn remove_from(lists: &mut HashMap<Key, Vec<Key>>, list: &Key, item: &Key) {

@@ -5,7 +5,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
 use super::*;
-use crate::services::service::Family;
+use crate::base::Family;
 
 #[derive(Default)]
 struct Store {
@@ -92,7 +92,7 @@ fn race(settings: &Services, moves: &[(u8, u8)], honours_journal: bool) -> Optio
         match kind {
             0..3 => {
                 let requested = Vec::from_iter((choice % 5 == 0).then(|| ip("192.0.2.2")));
-                let new = Service { requested, families: vec![Family::IPv4], lists_ports: true, ..Service::default() };
+                let new = Service { requested, families: vec![Family::V4], lists_ports: true, ..Service::default() };
                 let service = store.services.get(&key).cloned().unwrap_or(new);
                 store.set(key, Some(service));
             }
