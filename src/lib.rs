@@ -15,6 +15,7 @@ mod net;
 mod openstack;
 mod proxy;
 mod services;
+mod status;
 mod store;
 mod wire;
 

@@ -7,8 +7,7 @@ use futures_util::future::join_all;
 
 use crate::config::ConfigError;
 use crate::daemon::control::{self, Door, Reply, Request};
-use crate::daemon::parts::ProcessStatus;
-use crate::daemon::status::GroupStatus;
+use crate::status::{GroupStatus, ProcessStatus};
 
 #[derive(clap::Args, Default)]
 pub struct Choice {

@@ -22,11 +22,10 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::parts::ProcessStatus;
-use super::running::{self, Roster};
-use super::status::GroupStatus;
-use super::{Task, metrics};
+use super::running::{Roster, Statuses};
+use crate::base::Task;
 use crate::config::Settings;
+use crate::status::metrics;
 
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
@@ -175,7 +174,7 @@ struct Polls {
 struct Poll {
     finished: Instant,
     /// The error names what is stuck.
-    outcome: Result<(Vec<GroupStatus>, ProcessStatus), String>,
+    outcome: Result<Statuses, String>,
     metrics: OnceLock<Bytes>,
 }
 
@@ -187,7 +186,8 @@ impl Polls {
         if let Some(poll) = latest.as_ref().filter(|poll| asked < poll.finished + lasts(poll)) {
             return poll.clone();
         }
-        let outcome = running::poll(&self.roster).await;
+        let roster = self.roster.borrow().clone();
+        let outcome = roster.poll().await;
         latest.insert(Arc::new(Poll { finished: Instant::now(), outcome, metrics: OnceLock::new() })).clone()
     }
 }
@@ -203,8 +203,8 @@ async fn respond(method: &Method, path: &str, site: Site, polls: &Polls) -> Resp
     } else {
         let poll = polls.recent().await;
         match &poll.outcome {
-            Ok((groups, process)) if wants_metrics => {
-                let render = || metrics::render(groups, process, &polls.roster.borrow()).into();
+            Ok(statuses) if wants_metrics => {
+                let render = || statuses.metrics().into();
                 (StatusCode::OK, metrics::CONTENT_TYPE, poll.metrics.get_or_init(render).clone())
             }
             Ok(_) => (StatusCode::OK, TEXT, "OK".into()),

@@ -5,24 +5,20 @@
 //! group is one of the `parts`.
 
 mod added_vips;
-pub mod balancer;
 pub mod control;
 mod hooks;
 mod http;
-pub mod local_proxy;
-pub mod metrics;
-pub mod openstack;
 mod overlap;
-pub mod parts;
-pub mod routing;
+mod parts;
 mod running;
 mod seat;
-mod spare;
-pub mod status;
+mod server;
+mod services;
 mod supervisor;
 mod systemd;
+mod takeover;
 
-pub use crate::driver::group::SetupError;
 pub use supervisor::{run, verify};
 
-use crate::base::Task;
+pub use crate::proxy::balancer;
+pub(crate) use crate::status;

@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use tokio::net::UnixListener;
 use tokio::time::sleep;
 
-use super::Task;
 use super::control::{self, SocketName};
+use crate::base::Task;
 use crate::config::{ConfigError, Group};
 
 /// Shows other processes a group's VIPs besides its lead.

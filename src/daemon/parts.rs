@@ -2,15 +2,11 @@
 //!
 //! The supervisor owns the [`Parts`]. The control socket, the metrics and the watchdog see them through [`Handles`].
 
-use serde::{Deserialize, Serialize};
-
-use super::SetupError;
-use super::local_proxy::{self, LocalProxy, LocalProxyStatus};
-use super::status::Instance;
+use super::services::{self, Services};
 use crate::config::Settings;
-use crate::driver::group::Shared;
-use crate::driver::services::status::ServicesStatus;
-use crate::driver::services::{self, Services};
+use crate::driver::group::{SetupError, Shared};
+use crate::proxy::local::{self, LocalProxy};
+use crate::status::{Instance, LocalProxyStatus, ProcessStatus};
 
 #[derive(Default)]
 pub struct Parts {
@@ -63,7 +59,7 @@ impl Parts {
 #[derive(Clone, Default)]
 pub struct Handles {
     node_name: String,
-    local_proxy: Option<local_proxy::Handle>,
+    local_proxy: Option<local::Handle>,
     services: Option<services::Handle>,
 }
 
@@ -76,7 +72,7 @@ impl Handles {
     pub async fn status(&self, listed: bool) -> Result<ProcessStatus, String> {
         let mut status = ProcessStatus { node: self.node_name.clone(), daemon: Instance::this(), ..Default::default() };
         if let Some(proxy) = &self.local_proxy {
-            status.local_proxy = Some(proxy.status().await.ok_or("the local proxy")?);
+            status.local_proxy = Some(LocalProxyStatus::of(proxy).await.ok_or("the local proxy")?);
         }
         if let Some(services) = &self.services {
             status.services = Some(services.status(listed).await.ok_or("the Services' thread")?);
@@ -84,23 +80,9 @@ impl Handles {
         Ok(status)
     }
 
-    /// What to tell the operator, or `None` if no part holds addresses.
-    pub async fn drain(&self, drained: bool) -> Option<Result<String, String>> {
-        self.services.as_ref()?.drain(drained).await
+    /// The Services, unless this instance has none or is only their spare.
+    pub async fn active_services(&self) -> Option<&services::Handle> {
+        let services = self.services.as_ref()?;
+        services.status(false).await.is_none_or(|status| !status.spare).then_some(services)
     }
-
-    /// What to tell the operator, or `None` if no part holds addresses.
-    pub async fn rebalance(&self) -> Option<Result<String, String>> {
-        self.services.as_ref()?.rebalance().await
-    }
-}
-
-/// The account of the parts that feeds `vipd status`, its JSON and the metrics. Fields are only ever added.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ProcessStatus {
-    pub node: String,
-    pub daemon: Instance,
-    pub local_proxy: Option<LocalProxyStatus>,
-    pub services: Option<ServicesStatus>,
 }

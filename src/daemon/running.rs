@@ -1,20 +1,15 @@
 //! The groups and parts that are running, as the control socket, the metrics and the watchdog see them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::balancer;
-use super::parts::{Handles, ProcessStatus};
-use super::status::{GroupStatus, Problem};
+use super::parts::Handles;
 use crate::config::Group;
 use crate::driver::group::GroupHandle;
-
-/// How long an election's thread may take to answer before it counts as stuck.
-const PATIENCE: Duration = Duration::from_secs(3);
+use crate::proxy::balancer;
+use crate::status::{BalancerStatus, GroupStatus, Problem, ProcessStatus, STUCK_AFTER, metrics};
 
 #[derive(Clone)]
 pub struct Running {
@@ -27,14 +22,14 @@ pub struct Running {
 impl Running {
     /// `None` if the election's thread is stuck.
     pub async fn status(&self) -> Option<GroupStatus> {
-        let snapshot = timeout(PATIENCE, self.handle.snapshot()).await.ok()?;
+        let snapshot = timeout(STUCK_AFTER, self.handle.snapshot()).await.ok()?;
         let mut status = GroupStatus::new(&self.settings, &self.node_name, &snapshot);
         if let Some(known) = self.handle.cloud() {
-            super::openstack::add_to(&mut status, &known);
+            status.add_openstack(&known);
         }
         if let Some(balancer) = &self.balancer {
-            let error = status.balancer.insert(balancer.status().await).error.clone();
-            status.problems.extend(error.map(|message| Problem { kind: "balancer".into(), message }));
+            let error = status.balancer.insert(BalancerStatus::of(balancer).await).error.clone();
+            status.problems.extend(error.map(|message| Problem::new("balancer", message)));
         }
         Some(status)
     }
@@ -52,15 +47,28 @@ impl Roster {
     pub fn is_only_a_spare(&self) -> bool {
         self.running.is_empty() && !self.spare_for.is_empty()
     }
+
+    /// Asks every election and every part. The error names one whose thread is stuck.
+    pub async fn poll(self) -> Result<Statuses, String> {
+        let stuck = |group: &Running| format!("the election of {}", group.settings.name);
+        let asked = self.running.iter().map(async |group| group.status().await.ok_or_else(|| stuck(group)));
+        let (groups, process) = tokio::join!(join_all(asked), self.parts.status(false));
+        Ok(Statuses { groups: groups.into_iter().collect::<Result<_, _>>()?, process: process?, roster: self })
+    }
 }
 
-/// Asks every election and every part. The error names one whose thread is stuck.
-pub async fn poll(roster: &watch::Receiver<Roster>) -> Result<(Vec<GroupStatus>, ProcessStatus), String> {
-    let Roster { running, parts, .. } = roster.borrow().clone();
-    let stuck = |group: &Running| format!("the election of {}", group.settings.name);
-    let asked = running.iter().map(async |group| group.status().await.ok_or_else(|| stuck(group)));
-    let (groups, process) = tokio::join!(join_all(asked), parts.status(false));
-    Ok((groups.into_iter().collect::<Result<_, _>>()?, process?))
+/// The status of everything in a roster.
+pub struct Statuses {
+    roster: Roster,
+    groups: Vec<GroupStatus>,
+    process: ProcessStatus,
+}
+
+impl Statuses {
+    pub fn metrics(&self) -> String {
+        let settings = Vec::from_iter(self.roster.running.iter().map(|group| &*group.settings));
+        metrics::render(&self.groups, &settings, &self.process, &self.roster.spare_for)
+    }
 }
 
 /// What was drained before a reload, so that a group which the reload starts does not draw a VIP to this node.
@@ -73,7 +81,7 @@ pub struct Drains {
 impl Drains {
     pub async fn of(running: impl Iterator<Item = Running>) -> Self {
         let asked = join_all(running.map(async |group| {
-            let snapshot = timeout(PATIENCE, group.handle.snapshot()).await.ok()?;
+            let snapshot = timeout(STUCK_AFTER, group.handle.snapshot()).await.ok()?;
             snapshot.view.drained.then_some(group.settings)
         }))
         .await;

@@ -10,16 +10,17 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::Task;
-use super::balancer::Balancer;
-use super::control::{self, Desk};
+use super::control;
 use super::hooks::Hooks;
 use super::overlap::{self, Marks};
 use super::running::Running;
-use super::spare::Spare;
+use super::server::Desk;
+use super::takeover::group::Spare;
+use crate::base::Task;
 use crate::base::logging::{about, one_line};
 use crate::config::Group;
 use crate::driver::group::{self, Handover, SetupError, Shared, StopReason};
+use crate::proxy::balancer::Balancer;
 
 /// How long a group that was taken back from a spare runs, to meet a successor, before it stops.
 const TIME_TO_MEET_PEERS: Duration = Duration::from_millis(700);

@@ -16,8 +16,9 @@ use super::http::Listeners;
 use super::parts::Parts;
 use super::running::{Drains, Roster};
 use super::seat::{Host, Seat};
-use super::spare::{self, Claim, Turn};
-use super::{Task, added_vips, control, overlap, systemd};
+use super::takeover::group::{self as spare, Claim, Turn};
+use super::{added_vips, overlap, server, systemd};
+use crate::base::Task;
 use crate::base::logging::{self, about, one_line};
 use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
 use crate::driver::group::{self, Handover, ReservedThreads, SetupError, Shared, StopReason};
@@ -48,7 +49,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let _reader = Task::spawn(read_again(hangup, sources, supervisor.names.subscribe(), events));
     let _reaper = Task::spawn(health::reap_orphans());
     let _watchdog = Task::spawn(systemd::feed_watchdog(supervisor.roster.subscribe()));
-    let _desk = Task::spawn(control::serve_process(supervisor.roster.subscribe(), supervisor.description.subscribe()));
+    let _desk = Task::spawn(server::serve_process(supervisor.roster.subscribe(), supervisor.description.subscribe()));
 
     let work = async {
         supervisor.host.shared.sessions.expect(&loaded.settings);

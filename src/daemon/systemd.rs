@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{error, warn};
 
-use super::running::{self, Roster};
+use super::running::Roster;
 
 /// The groups have started, or wait as spares. It does not mean that this node holds a VIP.
 pub fn ready() {
@@ -35,7 +35,8 @@ pub async fn feed_watchdog(roster: watch::Receiver<Roster>) {
     let is_for_this_process = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(process::id()));
     let Some(micros) = number("WATCHDOG_USEC").filter(|micros| *micros > 0 && is_for_this_process) else { return };
     loop {
-        match running::poll(&roster).await {
+        let current = roster.borrow().clone();
+        match current.poll().await {
             Ok(_) => notify("WATCHDOG=1"),
             Err(what) => error!("{what} is stuck, so systemd's watchdog is not fed"),
         }

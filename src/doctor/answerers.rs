@@ -8,9 +8,9 @@ use super::cluster::Cluster;
 use super::{Case, Finding, Report};
 use crate::base::Mac;
 use crate::config::Group;
-use crate::daemon::status::{self, GroupStatus};
 use crate::election::Role;
 use crate::net::{Home, Inquiry, Inspection};
+use crate::status::{self, GroupStatus};
 
 const CHECK: &str = "who answers on the link";
 /// Linux delays a proxy's answer by up to 0.8 s, and a holder says what it is twice a second.

@@ -1,8 +1,7 @@
 //! What a running daemon knows to be wrong: with its peers, its store, its check and its routers.
 
 use super::{Finding, Report};
-use crate::daemon::routing::{RoutingStatus, SessionStatus};
-use crate::daemon::status::{GroupStatus, Problem, Ready};
+use crate::status::{GroupStatus, Problem, Ready, RoutingStatus, SessionStatus};
 
 pub const CHECK: &str = "the daemon's peers, store, check and routers";
 

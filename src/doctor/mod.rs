@@ -20,7 +20,7 @@ use self::cluster::Clusters;
 pub use self::ranges::{Range, Use};
 pub use self::report::{Finding, Report};
 use crate::config::{Group, Loaded};
-use crate::daemon::status::GroupStatus;
+use crate::status::GroupStatus;
 
 /// The settings of one daemon, which runs here or is about to.
 pub struct Case<'a> {

@@ -2,9 +2,7 @@
 
 use super::daemon::of_problems;
 use super::{Finding, Report};
-use crate::daemon::local_proxy::LocalProxyStatus;
-use crate::daemon::parts::ProcessStatus;
-use crate::driver::services::status::ServicesStatus;
+use crate::status::{LocalProxyStatus, ProcessStatus, ServicesStatus};
 
 pub const PROXY: &str = "the local proxy";
 pub const SERVICES: &str = "the Services";
@@ -56,14 +54,18 @@ fn local_proxy(proxy: &LocalProxyStatus) -> Vec<Finding> {
                 .fix("See what has the port with `ss -tlpn`, and stop it. vipd then takes the port by itself."),
         );
     }
-    if proxy.ready_servers() == 0 {
+    if proxy.relay.ready_servers() == 0 {
         let finding = Finding::new("proxy_no_server", "the local proxy has no ready API server")
-            .seen(format!("it knows of {}", proxy.servers.len()))
+            .seen(format!("it knows of {}", proxy.relay.servers.len()))
             .fix("Start the API servers, or name one that answers with --local-proxy-seed, such as the VIP.");
         found.push(
-            proxy.servers.iter().fold(finding, |it, server| it.seen(format!("{}: {}", server.address, server.reason))),
+            proxy
+                .relay
+                .servers
+                .iter()
+                .fold(finding, |it, server| it.seen(format!("{}: {}", server.address, server.reason))),
         );
-    } else if let Some(why) = &proxy.discovery_error {
+    } else if let Some(why) = &proxy.relay.discovery_error {
         found.push(
             Finding::new("proxy_discovery", "the local proxy cannot learn of other API servers")
                 .seen(why)

@@ -1,11 +1,11 @@
 //! The local proxy's status for people.
 
 use super::screen::{BAD, BOLD, Cell, DIM, GOOD, PLAIN, WORRYING, printable, table};
-use crate::daemon::local_proxy::{LocalProxyStatus, ServerStatus};
 use crate::proxy::{Counters, Health, Source};
+use crate::status::{LocalProxyStatus, ServerStatus};
 
 pub fn render(status: &LocalProxyStatus) -> String {
-    [headline(status), table(reasons(status), 2), servers(&status.servers)].join("\n")
+    [headline(status), table(reasons(status), 2), servers(&status.relay.servers)].join("\n")
 }
 
 pub fn servers(servers: &[ServerStatus]) -> String {
@@ -14,7 +14,7 @@ pub fn servers(servers: &[ServerStatus]) -> String {
 }
 
 fn headline(status: &LocalProxyStatus) -> String {
-    let (text, style) = match (&status.error, status.ready_servers()) {
+    let (text, style) = match (&status.error, status.relay.ready_servers()) {
         (Some(why), _) => (format!("is not listening: {why}"), BAD.bold()),
         (None, 0) => ("has no ready API server".into(), BAD.bold()),
         (None, 1) => ("has 1 ready API server".into(), BOLD),
@@ -24,15 +24,15 @@ fn headline(status: &LocalProxyStatus) -> String {
 }
 
 fn reasons(status: &LocalProxyStatus) -> Vec<Vec<Cell>> {
-    let Counters { accepted, rejected, failed, .. } = status.counters;
+    let Counters { accepted, rejected, failed, .. } = status.relay.counters;
     let mut connections =
-        format!("{} open of at most {}, {accepted} in all", status.connections, status.max_connections);
+        format!("{} open of at most {}, {accepted} in all", status.relay.connections, status.relay.max_connections);
     for (count, what) in [(failed, "reached no server"), (rejected, "rejected at the limit")] {
         if count > 0 {
             connections += &format!(", {count} {what}");
         }
     }
-    let troubles = [("discovery", &status.discovery_error), ("cache", &status.cache_error)];
+    let troubles = [("discovery", &status.relay.discovery_error), ("cache", &status.cache_error)];
     let troubles = troubles.into_iter().filter_map(|(title, why)| Some((title, (why.clone()?, WORRYING))));
     let rows = [("connections", (connections, PLAIN))].into_iter().chain(troubles);
     rows.map(|(title, cell)| vec![(title.to_owned(), DIM), cell]).collect()

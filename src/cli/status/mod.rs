@@ -10,8 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::groups::{Choice, Found};
-use crate::daemon::parts::ProcessStatus;
-use crate::daemon::status::GroupStatus;
+use crate::status::{GroupStatus, ProcessStatus};
 
 /// Show who holds the VIP, why, and how each node is
 #[derive(clap::Args)]

@@ -2,10 +2,10 @@
 
 use anstyle::{AnsiColor, Style};
 
-use crate::daemon::balancer::BalancerStatus;
-use crate::daemon::openstack::{OpenStackStatus, Pair};
-use crate::daemon::routing::{RoutingStatus, SessionStatus};
-use crate::daemon::status::{GroupStatus, NodeStatus, Ready, Role, StoreStatus};
+use crate::status::{
+    BalancerStatus, GroupStatus, NodeStatus, OpenStackStatus, Pair, Ready, Role, RoutingStatus, SessionStatus,
+    StoreStatus,
+};
 
 pub(super) const PLAIN: Style = Style::new();
 pub(super) const BOLD: Style = Style::new().bold();
@@ -18,7 +18,7 @@ pub(super) type Cell = (String, Style);
 
 pub fn render(groups: &[GroupStatus]) -> String {
     let one = |group: &GroupStatus| {
-        let servers = group.balancer.as_ref().map(|balancer| super::local_proxy::servers(&balancer.servers));
+        let servers = group.balancer.as_ref().map(|balancer| super::local_proxy::servers(&balancer.relay.servers));
         let parts = [headline(group), table(reasons(group), 2), table(nodes(group), 3)];
         parts.into_iter().chain(servers).collect::<Vec<_>>().join("\n")
     };
@@ -131,10 +131,10 @@ fn openstack(cloud: &OpenStackStatus) -> Cell {
 }
 
 fn balancing(balancer: &BalancerStatus, role: Role) -> Cell {
-    let BalancerStatus { port, connections, .. } = balancer;
-    let ready = balancer.ready_servers();
+    let (port, connections) = (balancer.port, balancer.relay.connections);
+    let ready = balancer.relay.ready_servers();
     let servers = format!("{ready} ready API server{}", if ready == 1 { "" } else { "s" });
-    match (&balancer.error, &balancer.discovery_error) {
+    match (&balancer.error, &balancer.relay.discovery_error) {
         _ if balancer.active && role == Role::Holder => {
             (format!("spreads port {port} over {servers}, {connections} open"), PLAIN)
         }

@@ -2,7 +2,7 @@
 
 use super::screen::{BAD, BOLD, Cell, DIM, GOOD, PLAIN, WORRYING, printable, table};
 use crate::driver::services::addresses;
-use crate::driver::services::status::{MemberStatus, ServiceStatus, ServicesStatus};
+use crate::status::{MemberStatus, ServiceStatus, ServicesStatus};
 
 pub fn render(status: &ServicesStatus) -> String {
     if status.spare {

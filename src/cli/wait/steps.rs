@@ -15,10 +15,10 @@ use super::progress::{Missing, Progress};
 use crate::base::logging::one_line;
 use crate::cli::groups;
 use crate::config::{ADMIN_CONF, KUBELET_CONF, KubeAccess, parse};
-use crate::daemon::status::{GroupStatus, Role};
 use crate::health;
 use crate::kubernetes::{Api, Credential, Credentials, Target};
 use crate::net::ping::{Echo, ping};
+use crate::status::{GroupStatus, Role};
 
 const API_PORT: u16 = 6443;
 const USUAL_KUBECONFIGS: [&str; 4] =

@@ -4,12 +4,8 @@
 //! vanishes with its process, so it is also the lock that lets only one instance act. Messages are lines of JSON.
 //! What belongs to no group is reached at `vipd/process/` and a number.
 
-mod callers;
 mod client;
-mod process;
-mod server;
 mod trust;
-mod turns;
 
 use std::net::IpAddr;
 use std::{fmt, io};
@@ -21,15 +17,12 @@ use tokio::net::{UnixListener, UnixStream};
 
 pub use self::client::{Error, ask, discover};
 pub(super) use self::client::{connect, socket_names};
-pub(super) use self::process::serve_process;
-pub(super) use self::server::Desk;
-pub use self::turns::ServicesTurn;
-use super::parts::ProcessStatus;
-use super::status::GroupStatus;
+pub(super) use self::trust::Peer;
+use crate::status::{GroupStatus, ProcessStatus};
 
 /// Raised only by a change that an older daemon would misread. Added fields and commands need none.
 const VERSION: u32 = 1;
-const PREFIX: &str = "vipd/";
+pub(super) const PREFIX: &str = "vipd/";
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Versioned<T> {
@@ -104,7 +97,7 @@ impl Door {
         }
     }
 
-    fn path(self) -> String {
+    pub fn path(self) -> String {
         format!("\0{PREFIX}{self}")
     }
 }
@@ -142,7 +135,7 @@ pub(super) fn bind(name: impl Into<SocketName>) -> io::Result<UnixListener> {
 pub(super) struct Connection(BufReader<UnixStream>);
 
 impl Connection {
-    fn new(stream: UnixStream) -> Self {
+    pub fn new(stream: UnixStream) -> Self {
         Self(BufReader::with_capacity(1024, stream))
     }
 
@@ -156,6 +149,13 @@ impl Connection {
         self.send(&Versioned { version: VERSION, request }).await?;
         // Room for the status of as many Services as there can be.
         self.receive_up_to(64 << 20).await
+    }
+
+    pub async fn receive_request(&mut self) -> Request {
+        match self.receive().await {
+            Ok(Versioned { version: VERSION, request }) => request,
+            _ => Request::Unknown,
+        }
     }
 
     /// Receives anything but a reply.

@@ -1,82 +1,6 @@
-//! The account of the Services that feeds `vipd status`, its JSON and the metrics. Fields are only ever added.
-
-use std::net::IpAddr;
+//! What the drivers count and report.
 
 use serde::{Deserialize, Serialize};
-
-use super::Plan;
-use super::thread::Snapshot;
-use crate::daemon::routing::{self, RoutingStatus};
-use crate::daemon::status::Problem;
-use crate::election::assign::Place;
-use crate::net::sys::boot_time;
-use crate::services::{PoolReport, Report, ServiceReport};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ServicesStatus {
-    /// Another instance on this node serves the Services, and this one waits.
-    pub spare: bool,
-    /// Why this node can announce nothing.
-    pub waiting: Option<String>,
-    /// The link where the nodes meet, or that of routed addresses.
-    pub link: Option<String>,
-    pub drained: bool,
-    /// The Node is excluded from load balancers.
-    pub excluded: bool,
-    /// How many addresses this node announces.
-    pub held: usize,
-    /// No address is on its way anywhere.
-    pub settled: bool,
-    /// The nodes that share the addresses on the link.
-    pub nodes: Vec<MemberStatus>,
-    pub routing: Option<RoutingStatus>,
-    /// The API server in use.
-    pub server: Option<String>,
-    /// Why the Services cannot be read or written.
-    pub trouble: Option<String>,
-    /// This node gives out addresses and writes to Services.
-    pub leading: bool,
-    /// How many Services are vipd's to serve, and how many of those have a problem.
-    pub count: usize,
-    pub with_problems: usize,
-    pub pools: Vec<PoolReport>,
-    pub problems: Vec<Problem>,
-    pub counters: Counters,
-    pub services: Vec<ServiceStatus>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct MemberStatus {
-    pub name: String,
-    pub address: Option<IpAddr>,
-    pub this_node: bool,
-    #[serde(rename = "dealer")]
-    pub leader: bool,
-    pub held: usize,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ServiceStatus {
-    /// `NAMESPACE/NAME`.
-    pub name: String,
-    pub addresses: Vec<AddressStatus>,
-    /// What its owner must put right.
-    pub problem: Option<String>,
-    /// Why vipd does not announce it, although nothing is wrong with it.
-    pub note: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct AddressStatus {
-    pub address: IpAddr,
-    /// With BGP or a routing table, it is only ever this node.
-    pub node: Option<String>,
-    /// Why there is no node.
-    pub reason: Option<String>,
-}
 
 /// Totals since the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -91,66 +15,17 @@ pub struct Counters {
     pub datagrams_refused: u64,
 }
 
-impl ServicesStatus {
-    /// A spare has no report.
-    pub(super) fn new(plan: &Plan, mut snapshot: Snapshot, report: Option<Report>) -> Self {
-        let Some(report) = report else { return Self { spare: true, ..Self::default() } };
-        let members = snapshot.view.iter().flat_map(|view| {
-            view.members.iter().map(|member| MemberStatus {
-                name: member.name.to_string(),
-                address: Some(member.address),
-                this_node: *member.name == plan.host.node_name,
-                leader: view.leader == Some(member.address),
-                held: member.share,
-            })
-        });
-        let routed = plan.settings.announcer.as_ref().zip(snapshot.routing.as_ref());
-        // The first and the last stand for both families.
-        let announced =
-            Vec::from_iter(routed.and_then(|(_, routing)| routing.sessions.first()).into_iter().flat_map(|peer| {
-                let routes = &peer.session.routes;
-                routes.keys().next().into_iter().chain(routes.keys().next_back()).copied()
-            }));
-        snapshot.problems.extend(routed.into_iter().flat_map(|(_, routing)| routing::troubles(routing, &announced)));
-        Self {
-            spare: false,
-            nodes: members.collect(),
-            routing: routed.map(|(announcer, routing)| RoutingStatus::of(announcer, routing, &[], boot_time())),
-            settled: snapshot.view.as_ref().map_or(snapshot.waiting.is_none(), |view| view.settled),
-            services: report.services.into_iter().map(|service| ServiceStatus::new(service, &snapshot)).collect(),
-            waiting: snapshot.waiting,
-            link: snapshot.link,
-            drained: snapshot.drained,
-            excluded: snapshot.excluded,
-            held: snapshot.held,
-            server: report.server,
-            trouble: report.trouble,
-            leading: report.leading,
-            count: report.count,
-            with_problems: report.problems,
-            pools: report.pools,
-            problems: snapshot.problems,
-            counters: snapshot.counters,
-        }
-    }
+/// A fault that `vipd status` lists and `vipd doctor` explains.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Problem {
+    /// A stable name in snake case, which `docs/troubleshooting.md` lists.
+    pub kind: String,
+    pub message: String,
 }
 
-impl ServiceStatus {
-    fn new(ServiceReport { name, addresses, problem, note }: ServiceReport, snapshot: &Snapshot) -> Self {
-        let status = |address| {
-            let reason = match snapshot.places.get(&address) {
-                Some((Place::On(node), _)) => {
-                    return AddressStatus { address, node: Some(node.to_string()), reason: None };
-                }
-                Some((Place::Stranger(mac), _)) => Some(format!("{mac} answers for it")),
-                Some((_, Some(refusal))) => Some(refusal.to_string()),
-                Some((Place::Pending, _)) => Some("not dealt yet".into()),
-                Some((Place::Nowhere, _)) if snapshot.routing.is_some() => Some("not announced by this node".into()),
-                Some((Place::Nowhere, _)) => Some("no node has a serving endpoint, or can hold it".into()),
-                None => None,
-            };
-            AddressStatus { address, node: None, reason }
-        };
-        Self { name, addresses: addresses.into_iter().map(status).collect(), problem, note }
+impl Problem {
+    pub fn new(kind: &str, message: impl Into<String>) -> Self {
+        Self { kind: kind.into(), message: message.into() }
     }
 }

@@ -20,13 +20,13 @@ use tokio::net::UnixListener;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::control::{self, Connection, Reply, Request};
-use super::status::Instance;
 use crate::base::BootTime;
 use crate::base::logging::{about, one_line};
+use crate::daemon::control::{self, Connection, Reply, Request};
 use crate::driver::group::Handover;
 use crate::election::HolderState;
 use crate::net::sys::boot_time;
+use crate::status::Instance;
 
 const ANSWER_DEADLINE: Duration = Duration::from_millis(750);
 /// After this long a spare must not use a handover, because the first instance may have taken it back.

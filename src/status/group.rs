@@ -1,16 +1,10 @@
-//! The one account of a group that feeds `vipd status`, its JSON and the metrics.
-//!
-//! Fields are only ever added. Missing ones take their defaults, so that a command and a daemon of
-//! different versions understand each other.
+//! The status of one group.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::balancer::BalancerStatus;
-use super::openstack::OpenStackStatus;
-use super::routing::{self, RoutingStatus};
+use super::{BalancerStatus, Instance, OpenStackStatus, Problem, RoutingStatus, routing, seconds};
 use crate::config::{Group, Store};
 use crate::driver::agreement;
 use crate::driver::group::{Snapshot, Transition};
@@ -125,22 +119,6 @@ pub struct NodeStatus {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Problem {
-    pub kind: String,
-    pub message: String,
-}
-
-/// One vipd process.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Instance {
-    /// As the acting daemon sees it, which it cannot for a spare in another container.
-    pub pid: Option<u32>,
-    pub version: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Counters {
     pub gains: u64,
     pub losses: u64,
@@ -151,12 +129,6 @@ pub struct Counters {
     pub datagrams_sent: u64,
     pub datagrams_received: u64,
     pub datagrams_refused: u64,
-}
-
-impl Instance {
-    pub fn this() -> Self {
-        Self { pid: Some(std::process::id()), version: env!("CARGO_PKG_VERSION").into() }
-    }
 }
 
 impl From<election::Role> for Role {
@@ -179,18 +151,6 @@ impl From<election::Readiness> for Ready {
     }
 }
 
-/// The event's name and its reason, as hooks and `status` give them.
-pub fn describe(transition: Transition) -> (&'static str, String) {
-    match transition {
-        Transition::Gained(gain) => ("gained", gain.to_string()),
-        Transition::Lost(loss) => ("lost", loss.to_string()),
-    }
-}
-
-pub fn seconds(duration: Duration) -> f64 {
-    duration.as_millis() as f64 / 1000.0
-}
-
 impl GroupStatus {
     pub fn new(group: &Group, node_name: &str, snapshot: &Snapshot) -> Self {
         let (view, counters) = (&snapshot.view, snapshot.counters);
@@ -204,7 +164,10 @@ impl GroupStatus {
             }
         });
         let last_move = snapshot.last_move.map(|(transition, at)| {
-            let (event, reason) = describe(transition);
+            let (event, reason) = match transition {
+                Transition::Gained(gain) => ("gained", gain.to_string()),
+                Transition::Lost(loss) => ("lost", loss.to_string()),
+            };
             LastMove { event: event.into(), reason, seconds_ago: seconds(snapshot.now - at) }
         });
         let require = group.election.require.map(|require| match require {
@@ -229,7 +192,7 @@ impl GroupStatus {
             problems: [
                 problems(group, node_name, snapshot),
                 disagreements(group, node_name, snapshot),
-                routing::problems(group, snapshot),
+                snapshot.routing.as_ref().map(|it| routing::problems(it, &group.election.vips)).unwrap_or_default(),
             ]
             .concat(),
             daemon: Instance::this(),
@@ -319,7 +282,7 @@ fn peer(peer: &PeerView, snapshot: &Snapshot) -> NodeStatus {
 
 fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem> {
     let mut problems = Vec::new();
-    let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
+    let mut add = |kind, message: String| problems.push(Problem::new(kind, message));
     for conflict in &snapshot.view.conflicts {
         add("conflict", format!("{}: {conflict}", group.election.vips[usize::from(conflict.vip.0)]));
     }
@@ -353,7 +316,7 @@ fn disagreements(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Pro
     let LinkState::Up { me, .. } = snapshot.view.link else { return Vec::new() };
     let is_heard = |address| snapshot.view.peers.iter().any(|it| it.node.address == address && it.live && it.udp);
     let mut problems = Vec::new();
-    let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
+    let mut add = |kind, message: String| problems.push(Problem::new(kind, message));
     for &(peer, digests) in snapshot.peer_digests.iter().filter(|(peer, _)| is_heard(*peer)) {
         let name = name_of(peer, snapshot);
         for (setting, here) in agreement::differences(group, me.address, peer, digests) {

@@ -7,9 +7,8 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::server::{self, may_not_move, not_understood};
-use super::trust::Peer;
-use super::{Connection, Door, Reply, Request, callers};
+use super::{accept, callers, may_not_move, not_understood, read_request, services, settings};
+use crate::daemon::control::{Connection, Door, Peer, Reply, Request};
 use crate::daemon::parts::Handles;
 use crate::daemon::running::Roster;
 
@@ -20,7 +19,7 @@ pub async fn serve_process(mut roster: watch::Receiver<Roster>, description: wat
         let answer =
             move |connection, peer| answer(current.borrow().parts.clone(), description.clone(), connection, peer);
         tokio::select! {
-            () = async { server::accept(bind().await, answer).await } => {}
+            () = async { accept(bind().await, answer).await } => {}
             _ = roster.wait_for(|roster| roster.parts.is_empty()) => {}
         }
     }
@@ -38,8 +37,7 @@ async fn bind() -> UnixListener {
 }
 
 async fn answer(parts: Handles, description: watch::Receiver<String>, mut connection: Connection, peer: Peer) {
-    let Some(request) = server::read_request(&mut connection).await else { return };
-    let done = |outcome: Option<Result<String, String>>| outcome.map_or(Ok(Reply::Idle), |it| it.map(Reply::Done));
+    let Some(request) = read_request(&mut connection).await else { return };
     let reply = match request {
         Request::Status => {
             callers::PROCESS_STATUS.wait(peer).await;
@@ -48,12 +46,16 @@ async fn answer(parts: Handles, description: watch::Receiver<String>, mut connec
                 Err(part) => Err(format!("{part} is stuck\n  Restart the daemon.")),
             }
         }
-        Request::Settings => server::settings(peer, &description),
+        Request::Settings => settings(peer, &description),
         Request::Unknown | Request::Move { .. } | Request::WaitAsSpare { .. } => Err(not_understood()),
         _ if !peer.is_root_or_this_user() => Err(may_not_move(peer)),
-        Request::Drain => done(parts.drain(true).await),
-        Request::Undrain => done(parts.drain(false).await),
-        Request::Rebalance => done(parts.rebalance().await),
+        Request::Drain | Request::Undrain | Request::Rebalance => match (parts.active_services().await, request) {
+            (None, _) => Ok(Reply::Idle),
+            (Some(handle), Request::Rebalance) => services::rebalance(handle).await.map(Reply::Done),
+            (Some(handle), request) => {
+                services::drain(handle, matches!(request, Request::Drain)).await.map(Reply::Done)
+            }
+        },
     };
     let _ = connection.send(&reply.unwrap_or_else(Reply::Failed)).await;
 }

@@ -2,8 +2,6 @@
 //!
 //! It runs on standbys too, so that a new holder balances from its first connection.
 
-mod status;
-
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -14,13 +12,11 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tracing::{Instrument, Span, error, info};
 
-pub use self::status::BalancerStatus;
-pub(super) use self::status::add_metrics;
-use super::Task;
+use super::{Health, Mode, Relay, RelayHandle, Search, Server, Servers, View};
+use crate::base::Task;
 use crate::base::logging::about;
 use crate::config::{Balance, Group};
 use crate::net::{Keepalive, Redirect};
-use crate::proxy::{Health, Mode, Relay, RelayHandle, Search, Server, Servers, View};
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 const MOVE_TO_FRONT_EVERY: Duration = Duration::from_secs(60);
@@ -41,8 +37,8 @@ pub struct Handle {
     vips: Vec<IpAddr>,
     settings: Balance,
     mode: Mode,
-    view: View,
-    relay: RelayHandle,
+    pub view: View,
+    pub relay: RelayHandle,
     state: Arc<Mutex<State>>,
 }
 
@@ -104,14 +100,29 @@ impl Balancer {
 impl Handle {
     /// Whether the VIP's clients are served even if the local API server is not ready.
     pub fn stands_in(&self) -> bool {
-        self.settings.shares_the_servers_port() && self.state().pace == Pace::Diverting && self.has_other(Health::Ready)
+        self.settings.shares_the_servers_port() && self.is_active() && self.has_other(Health::Ready)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.settings.port
+    }
+
+    /// Whether new connections are spread whenever this node holds the VIP.
+    pub fn is_active(&self) -> bool {
+        self.state().pace == Pace::Diverting
+    }
+
+    /// Why the balancer cannot work.
+    pub fn error(&self) -> Option<String> {
+        let state = self.state();
+        state.trouble.clone().or((state.pace == Pace::Blocked).then(|| BLOCKED.into()))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn servers(&self) -> Vec<Server> {
+    pub fn servers(&self) -> Vec<Server> {
         self.mode.usable(&self.view.found.borrow().servers)
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::trust::Peer;
+use crate::daemon::control::Peer;
 
 const MAX_PER_USER: usize = 16;
 const MAX_IN_ALL: usize = 64;

@@ -1,10 +1,10 @@
-//! The part of a group's status that only routed groups have.
+//! The status of BGP sessions or a routing table, for a routed group or the Services.
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::status::{Problem, seconds};
+use super::{Problem, seconds};
 use crate::base::BootTime;
 use crate::bgp::{PeerView, State};
 use crate::config::{Announcer, Group};
@@ -72,13 +72,9 @@ impl RoutingStatus {
     }
 }
 
-pub fn problems(group: &Group, snapshot: &Snapshot) -> Vec<Problem> {
-    snapshot.routing.iter().flat_map(|routing| troubles(routing, &group.election.vips)).collect()
-}
-
-pub fn troubles(routing: &Routing, vips: &[IpAddr]) -> Vec<Problem> {
+pub(super) fn problems(routing: &Routing, vips: &[IpAddr]) -> Vec<Problem> {
     let mut problems = Vec::new();
-    let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
+    let mut add = |kind, message: String| problems.push(Problem::new(kind, message));
     if let Some(trouble) = &routing.trouble {
         add("kernel_refused", trouble.clone());
     }

@@ -11,9 +11,8 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::trust::Peer;
-use super::{Connection, PREFIX};
-use crate::daemon::Task;
+use crate::base::Task;
+use crate::daemon::control::{Connection, PREFIX, Peer};
 
 const MAX_SPARES: usize = 16;
 const RETRY_AFTER: Duration = Duration::from_millis(50);

@@ -1,0 +1,70 @@
+//! Carries out `vipd drain` and `vipd move --rebalance` for the Services. Each returns what to tell the operator.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::daemon::services::Handle;
+use crate::driver::services::addresses;
+use crate::election::assign::View;
+
+/// How long a command waits for addresses to move. Its caller waits for longer.
+const MOVES_WITHIN: Duration = Duration::from_secs(15);
+
+/// Returns once the addresses that can leave have left.
+pub async fn drain(services: &Handle, drained: bool) -> Result<String, String> {
+    services.drain(drained);
+    let before = services.snapshot(false).await.ok_or_else(stuck)?;
+    match (drained, before.view) {
+        (false, None) => Ok("Services: no longer drained".into()),
+        (false, Some(_)) => Ok("Services: no longer drained. `vipd move --rebalance` gives this node its share".into()),
+        (true, None) => Ok("Services: drained, so this node announces none".into()),
+        (true, Some(view)) if view.held > 0 && (view.leader.is_none() || view.mute) => Err(no_leader()),
+        (true, Some(_)) => match settle(services, |view| view.held == 0).await?.held {
+            0 => Ok("Services: drained, and this node holds no address".into()),
+            held => Ok(format!("Services: drained, but this node keeps {}, which no other can take", addresses(held))),
+        },
+    }
+}
+
+/// Returns once the addresses are spread evenly.
+pub async fn rebalance(services: &Handle) -> Result<String, String> {
+    let before = services.snapshot(false).await.ok_or_else(stuck)?;
+    match before.view {
+        None if before.routing.is_some() => {
+            return Err("there is nothing to rebalance\n  Every eligible node announces each routed Service.".into());
+        }
+        Some(View { leader: Some(_), mute: false, .. }) => services.rebalance(),
+        _ => return Err(no_leader()),
+    }
+    let members = settle(services, |_| true).await?.members;
+    let shares = || members.iter().map(|member| member.share);
+    let (least, most) = (shares().min().unwrap_or(0), shares().max().unwrap_or(0));
+    let each = if least == most { most.to_string() } else { format!("{least} to {most}") };
+    Ok(format!("rebalanced {}: each node has {each}", addresses(shares().sum())))
+}
+
+/// Waits until nothing is on its way, and either that is as `hoped` or it has been so for a while.
+async fn settle(services: &Handle, hoped: impl Fn(&View) -> bool) -> Result<View, String> {
+    const AT_REST_FOR: Duration = Duration::from_secs(2);
+    let (began, mut changed, mut held) = (Instant::now(), Instant::now(), None);
+    while began.elapsed() < MOVES_WITHIN {
+        let view = services.snapshot(false).await.ok_or_else(stuck)?.view.ok_or_else(no_leader)?;
+        if held.replace(view.held) != Some(view.held) || !view.settled {
+            changed = Instant::now();
+        }
+        if view.settled && (hoped(&view) || changed.elapsed() > AT_REST_FOR) {
+            return Ok(view);
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+    Err("the Services' addresses are still moving\n  Follow them with: vipd status --watch".into())
+}
+
+fn stuck() -> String {
+    "the Services' thread is stuck\n  Restart the daemon.".into()
+}
+
+fn no_leader() -> String {
+    "this node is not in touch with one that deals out the Services' addresses\n  See why with: vipd status".into()
+}

@@ -1,0 +1,250 @@
+//! Runs `--services`. A task waits until no other instance serves them, and then connects the cache of the API's
+//! objects to the thread that announces the addresses.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+use tokio::time::{MissedTickBehavior, interval, timeout};
+use tracing::{Instrument, error_span};
+
+use super::takeover::ServicesTurn;
+use crate::config;
+use crate::driver::group::{Mailbox, SetupError, Shared};
+use crate::driver::services::{self as driver, Handover, LocalNetworkWatcher, Mail, Notice, Plan, Snapshot};
+use crate::election::assign::Place;
+use crate::services::{self, Report, ServicesHandle, Update};
+use crate::status::{STUCK_AFTER, ServicesStatus};
+
+const REVIEW_LABELS_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Services {
+    handle: Handle,
+    controller: JoinHandle<()>,
+}
+
+impl Services {
+    /// Starts, changes or stops the part.
+    pub async fn apply(
+        running: &mut Option<Self>,
+        wanted: Option<&config::Services>,
+        host: &Shared,
+    ) -> Result<(), SetupError> {
+        let Some(settings) = wanted else {
+            if let Some(services) = running.take() {
+                services.stop().await;
+                services.finish().await;
+            }
+            return Ok(());
+        };
+        driver::verify(settings)?;
+        let plan = Plan { settings: settings.clone(), host: host.clone() };
+        match running {
+            Some(services) => _ = services.handle.commands.send(Command::Apply(Box::new(plan))),
+            None => *running = Some(Self::start(plan)?),
+        }
+        Ok(())
+    }
+
+    fn start(plan: Plan) -> Result<Self, SetupError> {
+        let span = error_span!("services");
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let network = LocalNetworkWatcher::start()?;
+        let (notify, notices) = mpsc::unbounded_channel();
+        let mailbox = driver::start(notify, span.clone())?;
+        let controller = tokio::spawn(run(plan, network, mailbox.clone(), inbox, notices).instrument(span));
+        Ok(Self { handle: Handle { commands, mailbox }, controller })
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// If a spare waits, stops at once and leaves the addresses to it.
+    pub async fn make_way(&self) {
+        self.handle.command(Command::MakeWay).await;
+    }
+
+    /// Hands the addresses to other nodes, unless they were left to a spare.
+    pub async fn stop(&self) {
+        self.handle.command(Command::Stop).await;
+    }
+
+    /// Lets a spare begin. It must find the peer port free, so the groups stop first.
+    pub async fn finish(self) {
+        let _ = self.handle.commands.send(Command::Finish);
+        let _ = self.controller.await;
+    }
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    commands: mpsc::UnboundedSender<Command>,
+    mailbox: Mailbox<Mail>,
+}
+
+impl Handle {
+    /// Lists the Services only if `listed`. `None` if the thread is stuck.
+    pub async fn status(&self, listed: bool) -> Option<ServicesStatus> {
+        let snapshot = self.snapshot(listed).await?;
+        let Some((plan, report)) =
+            timeout(STUCK_AFTER, self.command(|reply| Command::Report { listed, reply })).await.ok()?
+        else {
+            return Some(ServicesStatus::default());
+        };
+        Some(ServicesStatus::new(&plan, snapshot, report))
+    }
+
+    pub fn drain(&self, drained: bool) {
+        self.mailbox.post(Mail::Drain(drained));
+    }
+
+    pub fn rebalance(&self) {
+        self.mailbox.post(Mail::Rebalance);
+    }
+
+    /// Returns `None` if the thread is stuck.
+    pub async fn snapshot(&self, listed: bool) -> Option<Snapshot> {
+        timeout(STUCK_AFTER, ask(&self.mailbox, |reply| Mail::Snapshot { listed, reply })).await.ok()
+    }
+
+    async fn command<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.commands.send(order(reply)).ok()?;
+        answer.await.ok()
+    }
+}
+
+enum Command {
+    Apply(Box<Plan>),
+    /// A spare has no report.
+    Report {
+        listed: bool,
+        reply: oneshot::Sender<(Plan, Option<Report>)>,
+    },
+    MakeWay(oneshot::Sender<()>),
+    Stop(oneshot::Sender<()>),
+    Finish,
+}
+
+async fn run(
+    mut plan: Plan,
+    network: LocalNetworkWatcher,
+    mailbox: Mailbox<Mail>,
+    mut inbox: mpsc::UnboundedReceiver<Command>,
+    mut notices: mpsc::UnboundedReceiver<Notice>,
+) {
+    let mut waiting = std::pin::pin!(ServicesTurn::wait::<Handover>());
+    let (turn, legacy) = loop {
+        tokio::select! {
+            turn = &mut waiting => break turn,
+            order = inbox.recv() => match order {
+                Some(Command::Apply(new)) => plan = *new,
+                Some(Command::Report { reply, .. }) => _ = reply.send((plan.clone(), None)),
+                Some(Command::MakeWay(_)) => {}
+                _ => return mailbox.post(Mail::StopInPlace(oneshot::channel().0)),
+            },
+        }
+    };
+    if let Some(Handover { realm, drained }) = legacy {
+        mailbox.post(Mail::Drain(drained));
+        realm.into_iter().for_each(|realm| mailbox.post(Mail::Update(Update::Realm(realm))));
+    }
+    mailbox.post(Mail::Plan(Box::new(plan.clone())));
+    let cache = Some(follow(&plan, Vec::new(), &network, &mailbox));
+    let mut controller = Steward { plan, network, mailbox, turn, cache, legacy: Handover::default() };
+    let mut label_review = interval(REVIEW_LABELS_EVERY);
+    label_review.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            order = inbox.recv() => match order {
+                None | Some(Command::Finish) => break,
+                Some(order) => controller.obey(order).await,
+            },
+            Some(notice) = notices.recv() => controller.tell_cache(notice),
+            _ = label_review.tick(), if controller.plan.settings.labels_node => controller.report_held().await,
+        }
+    }
+    controller.turn.pass_on(&controller.legacy).await;
+}
+
+struct Steward {
+    plan: Plan,
+    network: LocalNetworkWatcher,
+    mailbox: Mailbox<Mail>,
+    turn: ServicesTurn,
+    /// `None` once stopped.
+    cache: Option<ServicesHandle>,
+    legacy: Handover,
+}
+
+impl Steward {
+    async fn obey(&mut self, order: Command) {
+        let Some(cache) = &self.cache else { return };
+        match order {
+            Command::Apply(plan) => self.apply(*plan).await,
+            Command::Report { listed, reply } => {
+                let report = if listed { cache.report() } else { cache.summary() };
+                let _ = reply.send((self.plan.clone(), Some(report)));
+            }
+            Command::MakeWay(_done) if self.turn.has_spare() => {
+                self.cache = None;
+                self.legacy = ask(&self.mailbox, Mail::StopInPlace).await;
+            }
+            Command::Stop(_done) => {
+                self.legacy = ask(&self.mailbox, Mail::Stop).await;
+                if let Some(cache) = self.cache.take() {
+                    cache.stop().await;
+                }
+            }
+            Command::MakeWay(_) | Command::Finish => {}
+        }
+    }
+
+    fn tell_cache(&self, notice: Notice) {
+        let Some(cache) = &self.cache else { return };
+        match notice {
+            Notice::Leading(leading) => cache.set_leading(leading),
+            Notice::Placed(places) => places.into_iter().for_each(|(address, node)| cache.placed(address, node)),
+            Notice::Company { own, peers } => cache.set_addresses(&[own], &peers),
+        }
+    }
+
+    async fn report_held(&self) {
+        let Some(cache) = &self.cache else { return };
+        let here = Place::On(self.plan.host.node_name.as_str().into());
+        let places = ask(&self.mailbox, |reply| Mail::Snapshot { listed: true, reply }).await.places;
+        cache.set_held(places.into_iter().filter(|(_, it)| it.0 == here).map(|(address, _)| address).collect());
+    }
+
+    async fn apply(&mut self, plan: Plan) {
+        let old = std::mem::replace(&mut self.plan, plan.clone());
+        let has_changed = (&old.settings, &old.host.node_name) != (&plan.settings, &plan.host.node_name);
+        self.mailbox.post(Mail::Plan(Box::new(plan)));
+        if has_changed {
+            self.cache = None;
+            let wanted = ask(&self.mailbox, Mail::Resync).await;
+            self.cache = Some(follow(&self.plan, wanted, &self.network, &self.mailbox));
+        }
+    }
+}
+
+fn follow(
+    plan: &Plan,
+    already_wanted: Vec<IpAddr>,
+    network: &LocalNetworkWatcher,
+    mailbox: &Mailbox<Mail>,
+) -> ServicesHandle {
+    let mailbox = mailbox.clone();
+    let tell = move |update| mailbox.post(Mail::Update(update));
+    let network = network.subscribe(plan.settings.interface.clone().or(plan.settings.fallback_interface.clone()));
+    services::start(&plan.settings, &plan.host.node_name, already_wanted, network, tell)
+}
+
+/// A thread that has stopped is not stuck, so its answer is the default.
+async fn ask<T: Default>(mailbox: &Mailbox<Mail>, mail: impl FnOnce(oneshot::Sender<T>) -> Mail) -> T {
+    let (reply, answer) = oneshot::channel();
+    mailbox.post(mail(reply));
+    answer.await.unwrap_or_default()
+}
