@@ -5,11 +5,9 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressFlags;
-use rtnetlink::packet_route::route::{RouteHeader, RouteType};
 
-use super::netlink::{Message, Netlink, attribute};
 use super::placement::{self, Placement};
-use super::topology::{Link, ROUTE_HEADER_LEN, Topology, ip_address, number};
+use super::topology::{Link, Route, Topology, routes};
 use super::{Error, Settings};
 use crate::base::Mac;
 use crate::election::Node;
@@ -18,14 +16,6 @@ pub struct Inspection {
     settings: Settings,
     topology: Topology,
     routes: Vec<Route>,
-}
-
-/// One of the main table's.
-struct Route {
-    to: IpNet,
-    link: u32,
-    metric: u32,
-    is_direct: bool,
 }
 
 /// The link that vipd would choose for a VIP.
@@ -49,12 +39,14 @@ pub struct Stray {
 }
 
 impl Inspection {
+    /// Reads all of the main table's routes, which may take a second.
     pub fn read(settings: Settings) -> io::Result<Self> {
-        let mut routes = Vec::new();
-        Netlink::route()?.dump(libc::RTM_GETROUTE, &[0; ROUTE_HEADER_LEN], |message| {
-            routes.extend(route(message).filter(|route| settings.vips.iter().any(|vip| route.to.contains(vip))));
-        })?;
-        Ok(Self { settings, topology: Topology::read()?, routes })
+        Ok(Self { routes: routes::leading_to(&settings.vips)?, ..Self::without_routes(settings)? })
+    }
+
+    /// Returns quickly, but finds no subnet or link that only a route shows.
+    pub fn without_routes(settings: Settings) -> io::Result<Self> {
+        Ok(Self { settings, topology: Topology::read()?, routes: Vec::new() })
     }
 
     /// Why the daemon would refuse to start, its privileges aside.
@@ -108,20 +100,4 @@ impl Inspection {
     fn place(&self, vip: IpAddr) -> Placement {
         Placement::new(vip, &self.settings, &self.topology, None)
     }
-}
-
-fn route(message: Message<'_>) -> Option<Route> {
-    let header = RouteHeader::parse(message.payload).ok()?;
-    if (header.table, header.kind) != (libc::RT_TABLE_MAIN, RouteType::Unicast) {
-        return None;
-    }
-    let attributes = message.payload.get(ROUTE_HEADER_LEN..)?;
-    let get = |kind| attribute(attributes, kind);
-    let anywhere: &[u8] = if i32::from(u8::from(header.address_family)) == libc::AF_INET { &[0; 4] } else { &[0; 16] };
-    Some(Route {
-        to: IpNet::new(ip_address(get(libc::RTA_DST).unwrap_or(anywhere))?, header.destination_prefix_length).ok()?,
-        link: number(get(libc::RTA_OIF)?)?,
-        metric: get(libc::RTA_PRIORITY).and_then(number).unwrap_or(0),
-        is_direct: get(libc::RTA_GATEWAY).or(get(libc::RTA_VIA)).is_none(),
-    })
 }

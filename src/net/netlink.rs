@@ -2,6 +2,7 @@
 //! [`Batch`] takes effect with one system call, no allocation and no other thread.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rtnetlink::packet_core::{Emitable, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
@@ -100,6 +101,14 @@ pub fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
     found.into_inner().get(4..len)
 }
 
+pub fn number(bytes: &[u8]) -> Option<u32> {
+    bytes.try_into().ok().map(u32::from_ne_bytes)
+}
+
+pub fn ip_address(bytes: &[u8]) -> Option<IpAddr> {
+    <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+}
+
 pub struct Netlink(OwnedFd);
 
 impl Netlink {
@@ -182,6 +191,14 @@ impl Netlink {
 
     /// Lists objects of one kind. Returns false if they changed meanwhile, so that the list may have gaps.
     pub fn dump(&self, kind: u16, request: &[u8], mut each: impl FnMut(Message<'_>)) -> io::Result<bool> {
+        self.dump_while(kind, request, |message| {
+            each(message);
+            true
+        })
+    }
+
+    /// Like [`Self::dump`], but stops when `each` returns false. The socket is of no further use then.
+    pub fn dump_while(&self, kind: u16, request: &[u8], mut each: impl FnMut(Message<'_>) -> bool) -> io::Result<bool> {
         let mut batch = Batch::default();
         batch.push_bytes(kind, NLM_F_DUMP, request);
         net::send(&self.0, &batch.bytes, SendFlags::empty())?;
@@ -192,7 +209,8 @@ impl Netlink {
                 whole &= message.flags & NLM_F_DUMP_INTR == 0;
                 match message.kind {
                     NLMSG_DONE | NLMSG_ERROR => return message.error().map_or(Ok(whole), |error| Err(error.into())),
-                    _ => each(message),
+                    _ if each(message) => {}
+                    _ => return Ok(false),
                 }
             }
         }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::{AddressFlags, AddressScope};
-use rtnetlink::packet_route::link::LinkFlags;
 
 use super::netlink::{Batch, Netlink};
 use super::topology::{Address, Link, Topology};
@@ -130,7 +129,7 @@ impl RoutedAddresses {
     fn home(&self) -> Option<&Link> {
         self.watch.topology.links.values().find(|link| match &self.settings.interface {
             Some(name) => link.name == *name,
-            None => link.flags.contains(LinkFlags::Loopback),
+            None => link.is_loopback(),
         })
     }
 
@@ -143,8 +142,8 @@ impl RoutedAddresses {
     }
 
     fn copies(&self, matches: impl Fn(&Link, &Address) -> bool) -> Vec<Located> {
-        let all = self.watch.topology.links.values().flat_map(|link| link.addresses.iter().map(move |it| (link, it)));
-        let copies = all.filter(|(link, it)| self.settings.vips.contains(&it.net.addr()) && matches(link, it));
+        let copies = self.settings.vips.iter().flat_map(|vip| self.watch.topology.copies(*vip));
+        let copies = copies.filter(|(link, copy)| matches(link, copy));
         copies.map(|(link, copy)| Located { link: link.index, net: copy.net }).collect()
     }
 }
@@ -158,7 +157,7 @@ pub(super) fn safe_link<'a>(address: IpAddr, named: &'a Link, topology: &'a Topo
     if address.is_ipv6() || !named.has_neighbours() || named.is_port || named.addresses.iter().any(stays) {
         return named;
     }
-    topology.links.values().find(|link| link.flags.contains(LinkFlags::Loopback)).unwrap_or(named)
+    topology.links.values().find(|link| link.is_loopback()).unwrap_or(named)
 }
 
 /// The scope that keeps a routed address from becoming the source of the node's own traffic.
@@ -168,7 +167,7 @@ pub(super) fn safe_link<'a>(address: IpAddr, named: &'a Link, topology: &'a Topo
 /// it for the node's. So beside an address of the node's own, which is chosen first anyway, the scope is global.
 pub(super) fn scope(address: IpAddr, link: &Link, rules: AddressRules) -> AddressScope {
     let is_own = |it: &Address| it.net.addr().is_ipv4() && it.global && !it.flags.contains(AddressFlags::Deprecated);
-    let follows_own = !link.flags.contains(LinkFlags::Loopback) && link.addresses.iter().any(is_own);
+    let follows_own = !link.is_loopback() && link.addresses.iter().any(is_own);
     if address.is_ipv6() || rules.global_scope || follows_own { AddressScope::Universe } else { AddressScope::Host }
 }
 
@@ -180,9 +179,7 @@ pub fn lasting_addresses_beside(address: IpAddr, name: Option<&str>) -> io::Resu
         Some(name) => link.name == name,
         None => link.addresses.iter().any(|own| own.net.addr() == address),
     });
-    // For IPv6, the flag `Secondary` means a temporary address.
-    let passing = AddressFlags::Deprecated | AddressFlags::Secondary;
     let addresses = link.into_iter().flat_map(|link| &link.addresses);
-    let lasting = addresses.filter(|own| own.global && own.is_usable() && !own.flags.intersects(passing));
+    let lasting = addresses.filter(|own| own.global && own.is_usable() && !own.is_transient());
     Ok(lasting.map(|own| own.net.addr()).collect())
 }

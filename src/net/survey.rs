@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use super::frames::MAX_FRAME_LEN;
 use super::listener::{self, Receiver};
-use super::placement;
+use super::placement::View;
 use super::watch::Watch;
 use crate::election::Role;
 use crate::net::bpf::{Field, Filter};
@@ -39,7 +39,7 @@ struct SegmentId {
 struct Segment {
     link_name: String,
     own: IpAddr,
-    subnets: Vec<IpNet>,
+    subnets: BTreeSet<IpNet>,
     /// `None` if it could not be opened, or there are too many.
     marked_frames: Option<Receiver>,
 }
@@ -60,11 +60,10 @@ impl Survey {
     fn review_links(&mut self) {
         let (topology, mut old) = (&self.watch.topology, std::mem::take(&mut self.segments));
         for link in topology.links.values().filter(|link| link.has_neighbours()) {
-            let has_family =
-                |ipv6: &bool| link.addresses.iter().any(|it| it.global && it.net.addr().is_ipv6() == *ipv6);
-            for ipv6 in [false, true].into_iter().filter(has_family) {
-                let Some((site, subnets)) = placement::survey(link, ipv6, topology, None) else { continue };
-                let Some(own) = site.own else { continue };
+            for ipv6 in [false, true] {
+                let view = View::of_family(ipv6, topology);
+                let Some(own) = view.site(link, None).and_then(|site| site.own) else { continue };
+                let subnets = view.subnets(link).collect();
                 let id = SegmentId { link: link.index, ipv6 };
                 let has_room = self.segments.len() < MAX_SOCKETS;
                 let open = || has_room.then(|| Receiver::open(id.link, ipv6, filter(id), RECEIVE_BUFFER).ok())?;

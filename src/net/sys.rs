@@ -56,6 +56,11 @@ pub fn bind_to_link(socket: impl AsFd, link: u32, ether_type: u16) -> io::Result
     checked(result as isize).map(drop)
 }
 
+/// Makes the kernel apply the filters in a netlink socket's requests for lists, which it otherwise ignores.
+pub fn filter_netlink_dumps(socket: impl AsFd) -> io::Result<()> {
+    set_option::<c_int>(socket, libc::SOL_NETLINK, libc::NETLINK_GET_STRICT_CHK, &1)
+}
+
 /// The most frames in one [`send_frames`].
 pub const MAX_FRAMES: usize = 64;
 

@@ -1,24 +1,21 @@
 use rtnetlink::packet_route::link::LinkFlags;
 
 use super::*;
-use crate::net::topology::DefaultRoute;
+use crate::net::topology::Route;
 
 const VIP: &str = "192.0.2.100";
 
 /// Each link is its name and its addresses, such as `eth0 192.0.2.11/24 192.0.2.100/32:deprecated,expires`.
 fn node(links: &[&str], default_route: Option<&str>) -> Topology {
     let mut topology = Topology::default();
-    for (index, text) in (1..).zip(links) {
+    for text in links {
         let mut words = text.split(' ');
-        let name = words.next().unwrap().to_owned();
-        let (mac, flags) =
-            (Some(Mac([2, 0, 0, 0, 0, index as u8])), LinkFlags::Up | LinkFlags::Running | LinkFlags::LowerUp);
-        if default_route == Some(&name) {
-            let gateway = "198.51.100.1".parse().ok();
-            topology.default_routes.push(DefaultRoute { ipv6: false, metric: 0, link: index, gateway });
+        let name = words.next().unwrap();
+        let link = topology.add_test_link(name, words.map(address));
+        if default_route == Some(name) {
+            let (to, gateway) = ("0.0.0.0/0".parse().unwrap(), "198.51.100.1".parse().ok());
+            topology.default_routes.push(Route { to, metric: 0, link, gateway, is_direct: false });
         }
-        let addresses = words.map(address).collect();
-        topology.links.insert(index, Link { index, name, mac, flags, addresses, ..Link::default() });
     }
     topology
 }
@@ -66,6 +63,22 @@ fn the_node_goes_by_its_address_in_the_subnet_and_never_by_another_vip() {
     let own = |link| place(&node(&[link], Some("eth0")), None).site.unwrap().own.map(|own| own.to_string());
     assert_eq!(own("eth0 198.51.100.7/24 192.0.2.50/32 192.0.2.11/24").as_deref(), Some("192.0.2.11"));
     assert_eq!(own("eth0 192.0.2.50/32:marked 192.0.2.51/32:deprecated"), None);
+}
+
+#[test]
+fn a_listed_or_previous_address_is_found_among_hundreds_that_are_alike() {
+    let addresses = Vec::from_iter((1..=250).map(|host| format!("192.0.2.{host}/24:secondary")));
+    let topology = node(&[&format!("eth0 {}", addresses.join(" "))], None);
+    let host = |host| IpAddr::from([192, 0, 2, host]);
+    let own = |placement: &Placement| placement.site.as_ref().unwrap().own;
+
+    let listed = Settings { peers: vec![host(240)], ..settings() };
+    let placement = Placement::new(host(100), &listed, &topology, None);
+    assert_eq!(own(&placement), Some(host(240)));
+    assert_eq!(own(&place(&topology, Some(&placement))), Some(host(240)));
+
+    let full_group = Settings { vips: (1..=32).map(host).collect(), ..settings() };
+    assert_eq!(own(&Placement::new(host(1), &full_group, &topology, None)), Some(host(33)));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Puts Services' addresses on the node and takes them off, many to a system call.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -48,9 +48,6 @@ pub struct Hand {
     most_ipv6: usize,
     /// The only addresses whose copies may be taken for kube-vip's leftovers. Anybody's Service can name any other.
     estate: HashSet<IpAddr>,
-    /// The node's other addresses, each with whether it calls for a closer look. Those on `kube-ipvs0` do not, and
-    /// may be thousands. `None` after a change, until it is needed.
-    others: Option<HashMap<IpAddr, bool>>,
     port_filter: Option<HeldAddresses>,
     /// `None` for addresses that are announced on their link.
     routed: Option<AddressRules>,
@@ -68,7 +65,6 @@ impl Hand {
             held: BTreeMap::new(),
             most_ipv6,
             estate: HashSet::new(),
-            others: None,
             port_filter: None,
             routed: None,
         })
@@ -81,7 +77,8 @@ impl Hand {
 
     /// For a vipd that replaces kube-vip, which may have left any of the addresses that are on the node now.
     pub fn succeed_kube_vip(&mut self) {
-        self.estate = self.others().iter().filter(|(_, matters)| **matters).map(|(address, _)| *address).collect();
+        let on_ethernet = self.topology().all_addresses().filter(|(link, _)| link.has_neighbours());
+        self.estate = on_ethernet.map(|(_, copy)| copy.net.addr()).collect();
     }
 
     /// For addresses that are announced by BGP or through a routing table.
@@ -96,27 +93,20 @@ impl Hand {
         if !self.routed.is_some_and(|rules| rules.kube_vip_leftovers) {
             return Vec::new();
         }
-        let is_kube_vips = |copy: &mut Address| {
+        let is_kube_vips = |copy: &Address| {
             copy.is_host_prefix()
                 && copy.flags.contains(AddressFlags::Deprecated | AddressFlags::Permanent)
                 && is_a_services(copy.net.addr())
         };
-        let (Topology { links, services, .. }, mut adopted) = (&mut self.watch.topology, Vec::new());
-        for link in links.values_mut() {
-            for copy in link.addresses.extract_if(.., is_kube_vips) {
-                services.insert((copy.net.addr(), link.index));
-                adopted.push(copy.net.addr());
-            }
-        }
-        self.others = None;
-        adopted
+        let copies = self.topology().all_addresses().filter(|(_, copy)| is_kube_vips(copy));
+        let adopted = Vec::from_iter(copies.map(|(link, copy)| (copy.net.addr(), link.index)));
+        adopted.iter().for_each(|&(address, link)| _ = self.watch.topology.add_service(address, link));
+        adopted.into_iter().map(|(address, _)| address).collect()
     }
 
     /// Returns whether the node's links or addresses have changed.
     pub fn catch_up(&mut self) -> bool {
-        let changed = (0..BUDGET).take_while(|_| self.watch.advance()).count() > 0;
-        self.others.take_if(|_| changed);
-        changed
+        (0..BUDGET).take_while(|_| self.watch.advance()).count() > 0
     }
 
     pub(super) fn topology(&self) -> &Topology {
@@ -168,7 +158,7 @@ impl Hand {
     /// Whether somebody keeps this address on a link such as `kube-ipvs0`. It fails for one that the node uses itself.
     pub fn has_parked(&mut self, address: IpAddr) -> Result<bool, Refusal> {
         Ok(match self.copies(address)? {
-            None => self.others().contains_key(&address),
+            None => self.topology().copies(address).next().is_some(),
             Some(copies) => !copies.foreign.is_empty(),
         })
     }
@@ -237,17 +227,13 @@ impl Hand {
 
     /// Whether the node also has the address for a purpose of its own, such as an anycast address on `lo`. A Service
     /// must not close the ports of that.
-    fn has_other_use(&mut self, address: IpAddr) -> bool {
-        let has_it = |link: &Link| {
-            !IPVS_LINKS.contains(&&*link.name) && link.addresses.iter().any(|copy| copy.net.addr() == address)
-        };
-        self.others().contains_key(&address) && self.topology().links.values().any(has_it)
+    fn has_other_use(&self, address: IpAddr) -> bool {
+        self.topology().copies(address).any(|(link, _)| !IPVS_LINKS.contains(&&*link.name))
     }
 
     /// An addition would replace such a copy, and so make it expire.
-    fn is_parked_on(&mut self, address: IpAddr, link: u32) -> bool {
-        let has_it = |link: &Link| link.addresses.iter().any(|copy| copy.net.addr() == address);
-        self.others().contains_key(&address) && self.topology().links.get(&link).is_some_and(has_it)
+    fn is_parked_on(&self, address: IpAddr, link: u32) -> bool {
+        self.topology().copies(address).any(|(on, _)| on.index == link)
     }
 
     fn add(&self, batch: &mut Batch, address: IpAddr, link: u32, copies: Option<Placement>, lifetime: Duration) {
@@ -273,7 +259,7 @@ impl Hand {
     }
 
     fn links_with(&self, address: IpAddr) -> impl Iterator<Item = u32> {
-        self.topology().services.range((address, 0)..=(address, u32::MAX)).map(|(_, link)| *link)
+        self.topology().service_links(address)
     }
 
     /// Notes where vipd now has the address. The kernel's notices of additions are filtered out.
@@ -283,12 +269,7 @@ impl Hand {
         }
         let Some(link) = link else { return };
         self.held.insert(address, link);
-        if self.watch.topology.services.insert((address, link))
-            && self.others().contains_key(&address)
-            && let Some(link) = self.watch.topology.links.get_mut(&link)
-        {
-            link.addresses.retain(|replaced| replaced.net != address.into());
-        }
+        self.watch.topology.add_service(address, link);
     }
 
     /// A request's label is the position of its address.
@@ -306,30 +287,17 @@ impl Hand {
     }
 
     /// The copies of an address that were not added for a Service, unless it plainly has none.
-    fn copies(&mut self, address: IpAddr) -> Result<Option<Placement>, Refusal> {
-        if self.others().get(&address) != Some(&true) {
-            return Ok(None);
-        }
-        let mut all = self.topology().links.values().flat_map(|link| &link.addresses);
-        if all.any(|copy| copy.net.addr() == address && copy.is_vipds()) {
+    fn copies(&self, address: IpAddr) -> Result<Option<Placement>, Refusal> {
+        if self.topology().copies(address).any(|(_, copy)| copy.is_vipds()) {
             return Err(Refusal::Vip);
+        }
+        if !self.topology().copies(address).any(|(link, _)| link.has_neighbours()) {
+            return Ok(None);
         }
         let settings = Settings { vips: vec![address], interface: None, peers: Vec::new(), ignore_macs: Vec::new() };
         placement::verify_routed(&settings, self.topology()).map_err(|_| Refusal::OwnAddress)?;
         let copies = Placement::new(address, &settings, self.topology(), None);
         if copies.is_present() && !self.estate.contains(&address) { Err(Refusal::Present) } else { Ok(Some(copies)) }
-    }
-
-    fn others(&mut self) -> &HashMap<IpAddr, bool> {
-        self.others.get_or_insert_with(|| {
-            let mut others = HashMap::new();
-            for link in self.watch.topology.links.values() {
-                for copy in &link.addresses {
-                    *others.entry(copy.net.addr()).or_default() |= link.has_neighbours() || copy.is_vipds();
-                }
-            }
-            others
-        })
     }
 }
 

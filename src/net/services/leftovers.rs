@@ -64,7 +64,8 @@ impl Leftovers {
         }
         let mut hand = Hand::open(MOST_IPV6)?;
         hand.use_port_filter(filter);
-        let sites = Sites::new(settings.interface.clone(), settings.fallback_interface.clone()).review(hand.topology());
+        let mut sites = Sites::new(settings.interface.clone(), settings.fallback_interface.clone());
+        sites.update(hand.topology());
         // An address with a longer lifetime was announced by a route.
         let on_link = lifetimes.iter().filter(|found| found.left <= ADDRESS_LIFETIME);
         let kept = BTreeMap::from_iter(on_link.map(|found| {
@@ -154,7 +155,7 @@ impl Leftovers {
         if !self.hand.catch_up() && self.has_refreshed {
             return Vec::new();
         }
-        self.sites = self.sites.review(self.hand.topology());
+        self.sites.update(self.hand.topology());
         self.kept.retain(|address, it| !self.hand.has_lost(*address, it.link));
         let after = carriers(&self.hand);
         let is_offline = |link| !after.contains_key(link) || after.get(link) != before.get(link);

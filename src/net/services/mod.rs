@@ -106,8 +106,7 @@ impl ServiceLinks {
         if !self.hand.catch_up() && !first && self.deaf.is_none() {
             return;
         }
-        let sites = self.sites.review(self.hand.topology());
-        let moved = std::mem::replace(&mut self.sites, sites) != self.sites;
+        let moved = self.sites.update(self.hand.topology());
         self.ears.retain(|ear| self.hand.topology().links.contains_key(&ear.link));
         self.meet(events);
         if first {
