@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vipd_fuzz::bgp::decode;
-use vipd_fuzz::bgp::session::{Action, Event, Local, Session};
+use vipd_fuzz::bgp::session::{Action, Event, LocalAddresses, Session};
 use vipd_fuzz::config::{Bgp, BgpPeer};
 use vipd_fuzz::base::BootTime;
 
@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&piece, stream)) = bytes.split_first() else { return };
     let hold_time = Duration::from_secs(9);
     let settings = Bgp { local_as: 4_200_000_000, router_id: None, hold_time, graceful_restart: None, peers: vec![] };
-    let local = Local { address: "2001:db8::11".parse().unwrap(), link_v4: None, link_v6: None };
+    let local = LocalAddresses { address: "2001:db8::11".parse().unwrap(), link_v4: None, link_v6: None };
     let routes = ["203.0.113.1", "2001:db8:1::1"].map(|vip| (vip.parse().unwrap(), Arc::default()));
 
     let (now, mut actions) = (BootTime::default(), Vec::new());
@@ -31,5 +31,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         while decode::message(&mut rest).unwrap().is_some() {}
         assert!(rest.is_empty());
     }
-    assert!(session.view().last_fault.is_none_or(|fault| !fault.to_string().contains(char::is_control)));
+    assert!(session.view().last_fault.is_none_or(|error| !error.to_string().contains(char::is_control)));
 });

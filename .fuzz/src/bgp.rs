@@ -4,8 +4,8 @@ pub mod bfd;
 pub mod decode;
 #[path = "../../src/bgp/encode.rs"]
 pub mod encode;
-#[path = "../../src/bgp/fault.rs"]
-pub mod fault;
+#[path = "../../src/bgp/error.rs"]
+pub mod error;
 #[path = "../../src/bgp/jitter.rs"]
 pub mod jitter;
 #[path = "../../src/bgp/session/mod.rs"]

@@ -5,7 +5,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use super::fault::Notification;
+use super::error::Notification;
 
 pub const HEADER: usize = 19;
 pub const MAX_MESSAGE: usize = 4096;
@@ -82,7 +82,7 @@ pub fn message(input: &mut &[u8]) -> Result<Option<Message>, Notification> {
     }))
 }
 
-/// The two lengths must fit the message (RFC 7606 section 4). Worse faults could only spoil routes that nobody keeps.
+/// The two lengths must fit the message (RFC 7606 section 4). Other errors affect only the routes, which vipd drops.
 fn update(mut body: &[u8]) -> Option<Message> {
     counted(&mut body, 2)?;
     counted(&mut body, 2)?;

@@ -20,7 +20,7 @@ use netgauze_iana::address_family::{AddressFamily, AddressType};
 use netgauze_parse_utils::WritablePdu;
 
 use super::decode::{Family, HEADER, MAX_MESSAGE};
-use super::fault::Notification;
+use super::error::Notification;
 use crate::config::{Attributes, Bgp};
 
 /// Stands in for an AS number that does not fit two bytes (RFC 6793).

@@ -13,7 +13,7 @@ pub mod bench;
 mod bfd;
 mod decode;
 mod encode;
-mod fault;
+mod error;
 mod jitter;
 mod peer;
 mod session;

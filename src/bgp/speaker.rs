@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-use super::peer::{Desk, Peer, PeerView};
+use super::peer::{Mailbox, Peer, PeerView};
 use super::session::{Ending, Routes};
 use crate::config::{Attributes, Bgp, BgpPeer};
 
-/// Any number of groups may share one. Dropping it shuts its sessions down.
+/// Any number of groups may share a speaker. Dropping it shuts its sessions down.
 pub struct Speaker(Mutex<Inner>);
 
 struct Inner {
@@ -42,7 +42,7 @@ impl Speaker {
             if stays { Ending::Restart } else { Ending::Shutdown }
         });
         (inner.settings, inner.peers) = (settings, peers);
-        inner.tell_peers();
+        inner.update_peers();
         Ok(())
     }
 
@@ -63,14 +63,14 @@ impl Speaker {
     pub fn complete(&self) {
         let mut inner = self.inner();
         inner.complete = true;
-        inner.tell_peers();
+        inner.update_peers();
     }
 
     pub fn view(&self) -> Vec<PeerView> {
-        self.inner().peers.0.iter().filter_map(|peer| peer.desk.view()).collect()
+        self.inner().peers.0.iter().filter_map(|peer| peer.mailbox.view()).collect()
     }
 
-    /// Returns when the last words are with the kernel.
+    /// Ends every session. Returns once the final messages have been handed to the kernel.
     pub fn stop(&self, ending: Ending) {
         self.inner().peers.stop(|_| ending);
     }
@@ -78,7 +78,7 @@ impl Speaker {
     fn change(&self, change: impl FnOnce(&mut Routes)) {
         let mut inner = self.inner();
         change(Arc::make_mut(inner.routes.get_or_insert_default()));
-        inner.tell_peers();
+        inner.update_peers();
     }
 
     fn inner(&self) -> MutexGuard<'_, Inner> {
@@ -87,15 +87,15 @@ impl Speaker {
 }
 
 impl Inner {
-    fn tell_peers(&self) {
+    fn update_peers(&self) {
         let Some(routes) = &self.routes else { return };
-        self.peers.0.iter().for_each(|peer| peer.desk.set_routes(routes.clone(), self.complete));
+        self.peers.0.iter().for_each(|peer| peer.mailbox.set_routes(routes.clone(), self.complete));
     }
 }
 
 struct PeerThread {
     settings: BgpPeer,
-    desk: Arc<Desk>,
+    mailbox: Arc<Mailbox>,
     thread: JoinHandle<()>,
 }
 
@@ -105,16 +105,16 @@ impl PeerThreads {
     fn start(speaker: &Arc<Bgp>) -> io::Result<Self> {
         let mut started = Self(Vec::new());
         for settings in &speaker.peers {
-            let desk = Arc::new(Desk::new()?);
-            let peer = Peer::new(speaker.clone(), settings.clone(), desk.clone());
+            let mailbox = Arc::new(Mailbox::new()?);
+            let peer = Peer::new(speaker.clone(), settings.clone(), mailbox.clone());
             let thread = thread::Builder::new().name("bgp".into()).spawn(|| peer.run())?;
-            started.0.push(PeerThread { settings: settings.clone(), desk, thread });
+            started.0.push(PeerThread { settings: settings.clone(), mailbox, thread });
         }
         Ok(started)
     }
 
     fn stop(&mut self, ending: impl Fn(&BgpPeer) -> Ending) {
-        self.0.iter().for_each(|peer| peer.desk.stop(ending(&peer.settings)));
+        self.0.iter().for_each(|peer| peer.mailbox.stop(ending(&peer.settings)));
         for peer in self.0.drain(..) {
             peer.thread.join().ok();
         }

@@ -46,7 +46,7 @@ pub struct Packet {
 }
 
 impl Packet {
-    /// `None` for all that section 6.8.6 discards without looking at a session.
+    /// Returns `None` for every packet that section 6.8.6 discards without looking at a session.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (words, _) = bytes.first_chunk::<LENGTH>()?.as_chunks::<4>();
         let [first, flags, multiplier, length] = words[0];

@@ -37,7 +37,7 @@ impl Pair {
         self.ends.each_ref().map(Bfd::state)
     }
 
-    fn tell(&mut self, end: usize, event: Event) {
+    fn handle(&mut self, end: usize, event: Event) {
         let mut waiting = std::collections::VecDeque::from([(end, event)]);
         while let Some((end, event)) = waiting.pop_front() {
             let mut actions = Vec::new();
@@ -62,7 +62,7 @@ impl Pair {
             (0..2).filter_map(|end| Some((self.ends[end].deadline()?, end))).min().filter(|(due, _)| *due <= until)
         {
             self.now = self.now.max(due);
-            self.tell(end, Event::Timeout);
+            self.handle(end, Event::Timeout);
         }
         self.now = until;
     }
@@ -125,7 +125,7 @@ fn silence_fails_the_path_at_both_ends_after_the_detection_time() {
 #[test]
 fn a_stop_is_no_failure() {
     let mut pair = Pair::up();
-    pair.tell(0, Event::Stop);
+    pair.handle(0, Event::Stop);
     pair.run(millis(5000));
     assert_eq!(pair.states(), [State::AdminDown, State::Down]);
     assert!(pair.failures.iter().all(Vec::is_empty));
@@ -135,7 +135,7 @@ fn a_stop_is_no_failure() {
 fn a_packet_for_another_session_changes_nothing() {
     let mut pair = Pair::up();
     let packet = Packet { state: State::Down, your_discriminator: 12345, ..pair.last_sent(1).1 };
-    pair.tell(0, Event::Received(packet));
+    pair.handle(0, Event::Received(packet));
     assert_eq!(pair.states(), [State::Up; 2]);
 }
 
@@ -147,7 +147,7 @@ fn a_router_that_wants_no_packets_gets_only_answers() {
         let mut pair = Pair::up();
         pair.heard = [false; 2];
         pair.sent[0].clear();
-        pair.tell(0, Event::Received(Packet { poll: true, ..wish(pair.last_sent(1).1) }));
+        pair.handle(0, Event::Received(Packet { poll: true, ..wish(pair.last_sent(1).1) }));
         pair.run(millis(290));
         assert!(matches!(pair.sent[0][..], [(_, Packet { answer: true, .. })]));
     }

@@ -13,14 +13,14 @@ pub type Routes = BTreeMap<IpAddr, Arc<Attributes>>;
 
 /// This node's end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Local {
+pub struct LocalAddresses {
     pub address: IpAddr,
     /// The node's own addresses on the same link, as next hops for the other family.
     pub link_v4: Option<Ipv4Addr>,
     pub link_v6: Option<Ipv6Addr>,
 }
 
-impl Local {
+impl LocalAddresses {
     /// An IPv4 address of the node's, or else its IPv6 address folded into 10.0.0.0/8, since some routers insist that
     /// an ID looks like a unicast address.
     pub(super) fn router_id(&self) -> Ipv4Addr {
@@ -57,7 +57,7 @@ impl Withheld {
 pub(super) struct Export([Result<Path, Withheld>; 2]);
 
 impl Export {
-    pub fn new(local_as: u32, peer: &BgpPeer, local: &Local, open: &Open) -> Self {
+    pub fn new(local_as: u32, peer: &BgpPeer, local: &LocalAddresses, open: &Open) -> Self {
         Self(Family::BOTH.map(|family| {
             if !open.families.contains(&family) {
                 return Err(Withheld::NotEnabled(family));
@@ -66,8 +66,8 @@ impl Export {
                 Family::V4 => (peer.next_hop_v4.map(IpAddr::V4), local.link_v4.map(IpAddr::V4)),
                 Family::V6 => (peer.next_hop_v6.map(IpAddr::V6), local.link_v6.map(IpAddr::V6)),
             };
-            let own_will_do = Family::of(local.address) == family || (family == Family::V4 && open.extended_next_hop);
-            let next_hop = chosen.or(own_will_do.then_some(local.address)).or(on_link);
+            let can_use_own = Family::of(local.address) == family || (family == Family::V4 && open.extended_next_hop);
+            let next_hop = chosen.or(can_use_own.then_some(local.address)).or(on_link);
             Ok(Path {
                 family,
                 next_hop: next_hop.ok_or(Withheld::NoNextHop(family))?,
@@ -82,7 +82,7 @@ impl Export {
         self.0.iter().filter_map(|path| path.err()).collect()
     }
 
-    /// Everything, for a new session.
+    /// Announces every route, for a new session.
     pub fn first(&self, routes: &Routes, out: &mut Vec<u8>) {
         Family::BOTH.into_iter().for_each(|family| self.refresh(family, routes, out));
     }

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::export::Export;
-pub use self::export::{Local, Routes, Withheld};
+pub use self::export::{LocalAddresses, Routes, Withheld};
 use super::decode::{self, Family, Message, Open};
 use super::encode;
-use super::fault::{Fault, Notification};
+use super::error::{Notification, SessionError};
 use super::jitter::Jitter;
 use crate::base::BootTime;
 use crate::config::{Bgp, BgpPeer};
@@ -25,7 +25,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(125);
 const SLOWEST_RETRY: Duration = Duration::from_secs(4);
-const SLOWEST_RETRY_IN_DISAGREEMENT: Duration = Duration::from_secs(30);
+const SLOWEST_RETRY_ON_MISMATCH: Duration = Duration::from_secs(30);
 /// A session that lasted this long starts the back-off afresh.
 const STABLE: Duration = Duration::from_secs(10);
 
@@ -34,11 +34,11 @@ pub enum Event<'a> {
     /// [`Session::deadline`] has come. Deliver waiting input first, or a stall would look like silence.
     Timeout,
     /// The answer to [`Action::Connect`].
-    Connected(Local),
+    Connected(LocalAddresses),
     /// The node's addresses on the session's link, read again for a family that had no next hop.
-    Readdressed(Local),
+    Readdressed(LocalAddresses),
     /// The connection could not be made, or must end.
-    Failed(Fault),
+    Failed(SessionError),
     /// Bytes from the router, cut anywhere.
     Received(&'a [u8]),
     /// Everything that should be announced from now on.
@@ -53,7 +53,7 @@ pub enum Event<'a> {
 pub enum Ending {
     /// Have the router drop the routes now.
     Shutdown,
-    /// Close without a word, so that with graceful restart the router keeps the routes for the next instance.
+    /// Close without a NOTIFICATION, so that with graceful restart the router keeps the routes for the next instance.
     Restart,
 }
 
@@ -94,7 +94,7 @@ pub struct View {
     pub since: BootTime,
     pub times_established: u64,
     pub remote_as: Option<u32>,
-    pub last_fault: Option<Fault>,
+    pub last_fault: Option<SessionError>,
     /// What the router has been sent, apart from the families in `withheld`.
     pub routes: Arc<Routes>,
     pub withheld: Vec<Withheld>,
@@ -109,18 +109,18 @@ impl View {
 enum Phase {
     Idle,
     Connect,
-    OpenSent(Local),
-    OpenConfirm(Agreement),
-    Established(Agreement),
+    OpenSent(LocalAddresses),
+    OpenConfirm(Negotiated),
+    Established(Negotiated),
     Stopped,
 }
 
-/// What the two OPEN messages settled.
-struct Agreement {
+/// The result of the two OPEN messages.
+struct Negotiated {
     /// Zero turns both timers off.
     hold_time: Duration,
     export: Export,
-    /// The router's.
+    /// The router's OPEN.
     open: Open,
 }
 
@@ -143,7 +143,7 @@ pub struct Session {
     since: BootTime,
     times_established: u64,
     remote_as: Option<u32>,
-    last_fault: Option<Fault>,
+    last_fault: Option<SessionError>,
 }
 
 impl Session {
@@ -173,8 +173,8 @@ impl Session {
         let mut out = Vec::new();
         let outcome = match (event, &self.phase) {
             (Event::Routes(routes), phase) => {
-                if let Phase::Established(agreement) = phase {
-                    agreement.export.changes(&self.routes, &routes, &mut out);
+                if let Phase::Established(negotiated) = phase {
+                    negotiated.export.changes(&self.routes, &routes, &mut out);
                 }
                 self.routes = routes;
                 Ok(())
@@ -198,21 +198,23 @@ impl Session {
             }
             (Event::Connected(_), _) | (Event::Received(_), Phase::Connect) => Ok(()),
             (Event::Received(bytes), _) => self.on_bytes(now, bytes, &mut out),
-            (Event::Failed(Fault::Closed), Phase::OpenSent(_)) => Err(Fault::Rejected),
-            (Event::Failed(fault), _) => Err(fault),
+            (Event::Failed(SessionError::Closed), Phase::OpenSent(_)) => Err(SessionError::Rejected),
+            (Event::Failed(error), _) => Err(error),
         };
         if outcome.is_ok() {
             self.end_rib_if_due(now, &mut out);
         }
-        if let Some(notification) = outcome.as_ref().err().and_then(Fault::notification).filter(|_| self.connected()) {
+        if let Some(notification) =
+            outcome.as_ref().err().and_then(SessionError::notification).filter(|_| self.connected())
+        {
             encode::notification(&notification, &mut out);
         }
         if !out.is_empty() {
             actions.push(Action::Send(out));
         }
-        if let Err(fault) = outcome {
+        if let Err(error) = outcome {
             actions.push(Action::Close);
-            self.back_off(now, fault);
+            self.back_off(now, error);
         }
     }
 
@@ -233,7 +235,7 @@ impl Session {
 
     pub fn view(&self) -> View {
         let (routes, withheld) = match &self.phase {
-            Phase::Established(agreement) => (self.routes.clone(), agreement.export.withheld()),
+            Phase::Established(negotiated) => (self.routes.clone(), negotiated.export.withheld()),
             _ => Default::default(),
         };
         View {
@@ -251,11 +253,11 @@ impl Session {
         !matches!(self.state(), State::Idle | State::Connect)
     }
 
-    fn router_id(&self, local: &Local) -> Ipv4Addr {
+    fn router_id(&self, local: &LocalAddresses) -> Ipv4Addr {
         self.settings.router_id.unwrap_or_else(|| local.router_id())
     }
 
-    fn on_timeout(&mut self, now: BootTime, out: &mut Vec<u8>, actions: &mut Vec<Action>) -> Result<(), Fault> {
+    fn on_timeout(&mut self, now: BootTime, out: &mut Vec<u8>, actions: &mut Vec<Action>) -> Result<(), SessionError> {
         let expired = self.expires.is_some_and(|expires| expires <= now);
         match &self.phase {
             Phase::Idle if expired => {
@@ -263,11 +265,11 @@ impl Session {
                 self.phase = Phase::Connect;
                 self.expires = Some(now + CONNECT_TIMEOUT);
             }
-            Phase::Connect if expired => return Err(Fault::NoAnswer),
-            Phase::OpenSent(_) if expired => return Err(Fault::HoldTimer(OPEN_TIMEOUT)),
-            &Phase::OpenConfirm(Agreement { hold_time, .. }) | &Phase::Established(Agreement { hold_time, .. }) => {
+            Phase::Connect if expired => return Err(SessionError::NoAnswer),
+            Phase::OpenSent(_) if expired => return Err(SessionError::HoldTimer(OPEN_TIMEOUT)),
+            &Phase::OpenConfirm(Negotiated { hold_time, .. }) | &Phase::Established(Negotiated { hold_time, .. }) => {
                 if expired {
-                    return Err(Fault::HoldTimer(hold_time));
+                    return Err(SessionError::HoldTimer(hold_time));
                 }
                 if self.keepalive_due.is_some_and(|due| due <= now) {
                     self.keep_alive(now, hold_time, out);
@@ -279,8 +281,8 @@ impl Session {
     }
 
     /// Sends the routes of each family that now has a next hop.
-    fn on_readdressed(&mut self, local: &Local, out: &mut Vec<u8>) {
-        let Phase::Established(Agreement { export, open, .. }) = &mut self.phase else { return };
+    fn on_readdressed(&mut self, local: &LocalAddresses, out: &mut Vec<u8>) {
+        let Phase::Established(Negotiated { export, open, .. }) = &mut self.phase else { return };
         let old = mem::replace(export, Export::new(self.settings.local_as, &self.peer, local, open));
         for withheld in old.withheld() {
             if let Withheld::NoNextHop(family) = withheld {
@@ -296,20 +298,20 @@ impl Session {
         self.keepalive_due = (!hold_time.is_zero()).then_some(now + interval);
     }
 
-    fn on_bytes(&mut self, now: BootTime, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), Fault> {
+    fn on_bytes(&mut self, now: BootTime, bytes: &[u8], out: &mut Vec<u8>) -> Result<(), SessionError> {
         let mut buffer = mem::take(&mut self.partial);
         buffer.extend_from_slice(bytes);
         let mut rest = buffer.as_slice();
         let mut to_refresh = Vec::new();
-        while let Some(message) = decode::message(&mut rest).map_err(Fault::Malformed)? {
+        while let Some(message) = decode::message(&mut rest).map_err(SessionError::Malformed)? {
             self.on_message(now, message, &mut to_refresh, out)?;
         }
         buffer.drain(..buffer.len() - rest.len());
         self.partial = buffer;
         // Requests that arrive together get one answer.
-        if let Phase::Established(agreement) = &self.phase {
+        if let Phase::Established(negotiated) = &self.phase {
             for family in Family::BOTH.into_iter().filter(|family| to_refresh.contains(family)) {
-                agreement.export.refresh(family, &self.routes, out);
+                negotiated.export.refresh(family, &self.routes, out);
             }
         }
         Ok(())
@@ -321,15 +323,15 @@ impl Session {
         message: Message,
         to_refresh: &mut Vec<Family>,
         out: &mut Vec<u8>,
-    ) -> Result<(), Fault> {
-        let out_of_order = |subcode| Err(Fault::Malformed(Notification::new(5, subcode, &[])));
+    ) -> Result<(), SessionError> {
+        let out_of_order = |subcode| Err(SessionError::Malformed(Notification::new(5, subcode, &[])));
         match (message, &self.phase) {
-            (Message::Notification(notification), _) => return Err(Fault::Notified(notification)),
+            (Message::Notification(notification), _) => return Err(SessionError::Notified(notification)),
             (Message::Open(open), Phase::OpenSent(local)) => {
-                let agreement = self.agree(local, &open)?;
+                let negotiated = self.negotiate(local, &open)?;
                 self.remote_as = Some(open.asn);
-                self.keep_alive(now, agreement.hold_time, out);
-                self.phase = Phase::OpenConfirm(agreement);
+                self.keep_alive(now, negotiated.hold_time, out);
+                self.phase = Phase::OpenConfirm(negotiated);
             }
             (Message::Keepalive, Phase::OpenConfirm(_)) => self.establish(now, out),
             (Message::Keepalive | Message::Update, Phase::Established(_)) => {}
@@ -340,7 +342,7 @@ impl Session {
             _ => return out_of_order(3),
         }
         match &self.phase {
-            Phase::OpenConfirm(Agreement { hold_time, .. }) | Phase::Established(Agreement { hold_time, .. })
+            Phase::OpenConfirm(Negotiated { hold_time, .. }) | Phase::Established(Negotiated { hold_time, .. })
                 if !hold_time.is_zero() =>
             {
                 self.expires = Some(now + *hold_time);
@@ -351,15 +353,15 @@ impl Session {
         Ok(())
     }
 
-    fn agree(&self, local: &Local, open: &Open) -> Result<Agreement, Fault> {
+    fn negotiate(&self, local: &LocalAddresses, open: &Open) -> Result<Negotiated, SessionError> {
         if let Some(expected) = self.peer.remote_as.filter(|&expected| expected != open.asn) {
-            return Err(Fault::WrongAs { expected, found: open.asn });
+            return Err(SessionError::WrongAs { expected, found: open.asn });
         }
         // Only within one AS must the IDs differ (RFC 6286).
         if open.asn == self.settings.local_as && open.router_id == self.router_id(local) {
-            return Err(Fault::SameRouterId);
+            return Err(SessionError::SameRouterId);
         }
-        Ok(Agreement {
+        Ok(Negotiated {
             hold_time: self.settings.hold_time.min(Duration::from_secs(open.hold_seconds.into())),
             export: Export::new(self.settings.local_as, &self.peer, local, open),
             open: open.clone(),
@@ -367,10 +369,10 @@ impl Session {
     }
 
     fn establish(&mut self, now: BootTime, out: &mut Vec<u8>) {
-        if let Phase::OpenConfirm(agreement) = mem::replace(&mut self.phase, Phase::Idle) {
-            agreement.export.first(&self.routes, out);
+        if let Phase::OpenConfirm(negotiated) = mem::replace(&mut self.phase, Phase::Idle) {
+            negotiated.export.first(&self.routes, out);
             self.end_of_rib_due = Some(now + self.settings.graceful_restart.unwrap_or_default());
-            self.phase = Phase::Established(agreement);
+            self.phase = Phase::Established(negotiated);
             self.since = now;
             self.times_established += 1;
             self.end_rib_if_due(now, out);
@@ -378,28 +380,28 @@ impl Session {
     }
 
     fn end_rib_if_due(&mut self, now: BootTime, out: &mut Vec<u8>) {
-        if let Phase::Established(agreement) = &self.phase
+        if let Phase::Established(negotiated) = &self.phase
             && self.end_of_rib_due.take_if(|due| self.complete || *due <= now).is_some()
         {
-            agreement.export.end_of_rib(out);
+            negotiated.export.end_of_rib(out);
         }
     }
 
-    fn back_off(&mut self, now: BootTime, fault: Fault) {
+    fn back_off(&mut self, now: BootTime, error: SessionError) {
         if self.state() == State::Established {
             if now - self.since >= STABLE {
                 self.retry_after = FIRST_RETRY;
             }
             self.since = now;
         }
-        let slowest = if fault.is_disagreement() { SLOWEST_RETRY_IN_DISAGREEMENT } else { SLOWEST_RETRY };
+        let slowest = if error.is_mismatch() { SLOWEST_RETRY_ON_MISMATCH } else { SLOWEST_RETRY };
         let wait = self.retry_after.min(slowest);
         self.retry_after = wait * 2;
         self.phase = Phase::Idle;
         self.expires = Some(now + self.jitter.scale(wait, 75..=100));
         (self.keepalive_due, self.end_of_rib_due) = (None, None);
         self.partial = Vec::new();
-        self.last_fault = Some(fault);
+        self.last_fault = Some(error);
     }
 
     fn stop(&mut self, ending: Ending, actions: &mut Vec<Action>) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use netgauze_bgp_pkt::BgpMessage;
 use netgauze_bgp_pkt::path_attribute::{MpReach, MpUnreach, PathAttributeValue as Value};
-use netgauze_bgp_pkt::wire::deserializer::BgpParsingContext;
+use netgauze_bgp_pkt::transport::deserializer::BgpParsingContext;
 use netgauze_parse_utils::reader::SliceReader;
 use netgauze_parse_utils::traits::ParseFromWithOneInput;
 use proptest::prelude::*;
@@ -51,15 +51,15 @@ fn keepalive() -> Vec<u8> {
     frame(4, &[])
 }
 
-struct Rig {
+struct Harness {
     session: Session,
     now: BootTime,
-    local: Local,
+    local: LocalAddresses,
     sent: Vec<u8>,
     attempts: Vec<BootTime>,
 }
 
-impl Rig {
+impl Harness {
     fn new() -> Self {
         Self::with(|_| {})
     }
@@ -70,11 +70,11 @@ impl Rig {
             Bgp { local_as: 65000, router_id: None, hold_time: secs(9), graceful_restart: None, peers: vec![peer] };
         change(&mut settings);
         let (peer, now) = (settings.peers[0].clone(), BootTime::default());
-        let local = Local { address: ip("192.0.2.11"), link_v4: None, link_v6: "2001:db8::11".parse().ok() };
+        let local = LocalAddresses { address: ip("192.0.2.11"), link_v4: None, link_v6: "2001:db8::11".parse().ok() };
         Self { session: Session::new(settings.into(), peer, 1, now), now, local, sent: vec![], attempts: vec![] }
     }
 
-    fn tell(&mut self, event: Event<'_>) {
+    fn handle(&mut self, event: Event<'_>) {
         let mut actions = Vec::new();
         self.session.handle(self.now, event, &mut actions);
         for action in actions {
@@ -88,23 +88,23 @@ impl Rig {
 
     fn wait(&mut self) {
         self.now = self.session.deadline().unwrap();
-        self.tell(Event::Timeout);
+        self.handle(Event::Timeout);
     }
 
     fn connect(&mut self) {
         self.wait();
-        self.tell(Event::Connected(self.local));
+        self.handle(Event::Connected(self.local));
     }
 
     fn establish(&mut self, open: &[u8]) {
         self.connect();
-        self.tell(Event::Received(&[open, &keepalive()].concat()));
+        self.handle(Event::Received(&[open, &keepalive()].concat()));
         assert_eq!(self.session.state(), State::Established, "{:?}", self.session.last_fault);
     }
 
     fn announce(&mut self, vips: impl IntoIterator<Item = IpAddr>, attributes: Attributes) {
         let attributes = Arc::new(attributes);
-        self.tell(Event::Routes(Arc::new(vips.into_iter().map(|vip| (vip, attributes.clone())).collect())));
+        self.handle(Event::Routes(Arc::new(vips.into_iter().map(|vip| (vip, attributes.clone())).collect())));
     }
 
     fn messages(&self) -> Vec<BgpMessage> {
@@ -169,10 +169,10 @@ fn each_malformed_message_gets_its_own_notification() {
         ([usual_open(), frame(2, &[0; 4])].concat(), &[5, 2]),
     ];
     for (message, notification) in before_open {
-        let mut rig = Rig::new();
-        rig.connect();
-        rig.tell(Event::Received(&message));
-        rig.assert_ended_with(notification);
+        let mut harness = Harness::new();
+        harness.connect();
+        harness.handle(Event::Received(&message));
+        harness.assert_ended_with(notification);
     }
     let established: [(Vec<u8>, &[u8]); 4] = [
         (frame(4, &[0]), &[1, 2, 0, 20]),
@@ -181,10 +181,10 @@ fn each_malformed_message_gets_its_own_notification() {
         (usual_open(), &[5, 3]),
     ];
     for (message, notification) in established {
-        let mut rig = Rig::new();
-        rig.establish(&usual_open());
-        rig.tell(Event::Received(&message));
-        rig.assert_ended_with(notification);
+        let mut harness = Harness::new();
+        harness.establish(&usual_open());
+        harness.handle(Event::Received(&message));
+        harness.assert_ended_with(notification);
     }
 }
 
@@ -192,146 +192,148 @@ fn each_malformed_message_gets_its_own_notification() {
 fn unknown_capabilities_and_wide_parameters_are_accepted() {
     let wide = open_with(&[&[255, 255, 0, 15, 2, 0, 12], &BOTH_FAMILIES[..]].concat());
     for open in [wide, open(&[&[8, 4, 0, 1, 4, 9], &[200, 1, 0], &[1, 4, 0, 99, 0, 99], &BOTH_FAMILIES])] {
-        let mut rig = Rig::new();
-        rig.establish(&open);
-        assert_eq!(rig.session.view().withheld, []);
+        let mut harness = Harness::new();
+        harness.establish(&open);
+        assert_eq!(harness.session.view().withheld, []);
     }
 }
 
 #[test]
 fn only_an_internal_peer_may_not_share_the_router_id() {
     let router_id = "192.0.2.1".parse().ok();
-    Rig::with(|bgp| bgp.router_id = router_id).establish(&usual_open());
-    let mut rig = Rig::with(|bgp| (bgp.router_id, bgp.local_as) = (router_id, 65001));
-    rig.connect();
-    rig.tell(Event::Received(&usual_open()));
-    rig.assert_ended_with(&[2, 3]);
+    Harness::with(|bgp| bgp.router_id = router_id).establish(&usual_open());
+    let mut harness = Harness::with(|bgp| (bgp.router_id, bgp.local_as) = (router_id, 65001));
+    harness.connect();
+    harness.handle(Event::Received(&usual_open()));
+    harness.assert_ended_with(&[2, 3]);
 }
 
 #[test]
 fn a_router_without_capabilities_gets_ipv4_and_a_wide_as_in_the_old_way() {
-    let mut rig = Rig::with(|bgp| bgp.local_as = 0x0102_0304);
-    rig.announce([ip("203.0.113.1"), ip("2001:db8:1::1")], Attributes::default());
-    rig.establish(&open_with(&[0]));
+    let mut harness = Harness::with(|bgp| bgp.local_as = 0x0102_0304);
+    harness.announce([ip("203.0.113.1"), ip("2001:db8:1::1")], Attributes::default());
+    harness.establish(&open_with(&[0]));
     let (origin, as_path, next_hop) = ([0x40, 1, 1, 0], [0x40, 2, 4, 2, 1, 0x5b, 0xa0], [0x40, 3, 4, 192, 0, 2, 11]);
     let as4_path = [0xd0, 17, 0, 6, 2, 1, 1, 2, 3, 4];
     let update = [&[0, 0, 0, 28][..], &origin, &as_path, &next_hop, &as4_path, &[32, 203, 0, 113, 1]].concat();
-    assert!(rig.sent.ends_with(&[frame(2, &update), frame(2, &[0; 4])].concat()));
-    assert_eq!(rig.sent[20..22], [0x5b, 0xa0]);
-    assert_eq!(rig.session.view().withheld, [Withheld::NotEnabled(Family::V6)]);
+    assert!(harness.sent.ends_with(&[frame(2, &update), frame(2, &[0; 4])].concat()));
+    assert_eq!(harness.sent[20..22], [0x5b, 0xa0]);
+    assert_eq!(harness.session.view().withheld, [Withheld::NotEnabled(Family::V6)]);
 }
 
 #[test]
 fn a_family_without_a_next_hop_is_withheld() {
-    let mut rig = Rig::new();
-    rig.local.link_v6 = None;
-    rig.announce([ip("203.0.113.1"), ip("2001:db8:1::1")], Attributes::default());
-    rig.establish(&usual_open());
-    assert_eq!(rig.table(), [ip("203.0.113.1")].into());
-    assert!(rig.session.view().announces(ip("203.0.113.1")) && !rig.session.view().announces(ip("2001:db8:1::1")));
+    let mut harness = Harness::new();
+    harness.local.link_v6 = None;
+    harness.announce([ip("203.0.113.1"), ip("2001:db8:1::1")], Attributes::default());
+    harness.establish(&usual_open());
+    assert_eq!(harness.table(), [ip("203.0.113.1")].into());
+    assert!(
+        harness.session.view().announces(ip("203.0.113.1")) && !harness.session.view().announces(ip("2001:db8:1::1"))
+    );
 }
 
 #[test]
 fn the_lower_hold_time_is_kept_and_enforced() {
     for (offered, agreed) in [(90, 9), (6, 6)] {
-        let mut rig = Rig::new();
-        rig.establish(&patched(usual_open(), 22, &[0, offered]));
-        rig.sent.clear();
-        while rig.session.state() == State::Established {
-            let before = rig.now;
-            rig.wait();
-            assert!(rig.now - before <= secs(agreed) / 3);
+        let mut harness = Harness::new();
+        harness.establish(&patched(usual_open(), 22, &[0, offered]));
+        harness.sent.clear();
+        while harness.session.state() == State::Established {
+            let before = harness.now;
+            harness.wait();
+            assert!(harness.now - before <= secs(agreed) / 3);
         }
-        assert_eq!(rig.now, BootTime::default() + secs(agreed));
-        assert!(rig.sent.starts_with(&keepalive().repeat(2)));
-        rig.assert_ended_with(&[4, 0]);
+        assert_eq!(harness.now, BootTime::default() + secs(agreed));
+        assert!(harness.sent.starts_with(&keepalive().repeat(2)));
+        harness.assert_ended_with(&[4, 0]);
     }
 }
 
 #[test]
 fn a_hold_time_of_zero_stops_the_timers() {
-    let mut rig = Rig::new();
-    rig.establish(&patched(usual_open(), 22, &[0, 0]));
-    assert_eq!(rig.session.deadline(), None);
+    let mut harness = Harness::new();
+    harness.establish(&patched(usual_open(), 22, &[0, 0]));
+    assert_eq!(harness.session.deadline(), None);
 }
 
 #[test]
 fn retries_slow_down_and_a_stable_session_resets_them() {
-    let refusal = Fault::Transport("refused".into());
-    for (fault, slowest) in [(refusal, SLOWEST_RETRY), (Fault::SameRouterId, SLOWEST_RETRY_IN_DISAGREEMENT)] {
-        let mut rig = Rig::new();
+    let refusal = SessionError::Transport("refused".into());
+    for (error, slowest) in [(refusal, SLOWEST_RETRY), (SessionError::SameRouterId, SLOWEST_RETRY_ON_MISMATCH)] {
+        let mut harness = Harness::new();
         for _ in 0..12 {
-            rig.connect();
-            rig.tell(Event::Failed(fault.clone()));
+            harness.connect();
+            harness.handle(Event::Failed(error.clone()));
         }
-        assert!(rig.attempts[1] - rig.attempts[0] <= FIRST_RETRY);
-        assert!((slowest * 3 / 4..=slowest).contains(&(rig.attempts[11] - rig.attempts[10])));
-        rig.establish(&usual_open());
-        rig.now = rig.now + STABLE;
-        rig.tell(Event::Failed(Fault::Closed));
-        assert!(rig.session.deadline().unwrap() - rig.now <= FIRST_RETRY);
+        assert!(harness.attempts[1] - harness.attempts[0] <= FIRST_RETRY);
+        assert!((slowest * 3 / 4..=slowest).contains(&(harness.attempts[11] - harness.attempts[10])));
+        harness.establish(&usual_open());
+        harness.now = harness.now + STABLE;
+        harness.handle(Event::Failed(SessionError::Closed));
+        assert!(harness.session.deadline().unwrap() - harness.now <= FIRST_RETRY);
     }
 }
 
 #[test]
-fn a_notification_is_put_in_words_and_not_answered() {
-    let mut rig = Rig::new();
-    rig.establish(&usual_open());
-    rig.sent.clear();
-    rig.tell(Event::Received(&frame(3, b"\x06\x02\x05back\n")));
+fn a_notification_is_described_and_not_answered() {
+    let mut harness = Harness::new();
+    harness.establish(&usual_open());
+    harness.sent.clear();
+    harness.handle(Event::Received(&frame(3, b"\x06\x02\x05back\n")));
     let words = r#"the router ended the session: shut down by its operator, saying "back\n" (error 6/2)"#;
-    assert_eq!(rig.session.view().last_fault.unwrap().to_string(), words);
-    assert!(rig.sent.is_empty());
+    assert_eq!(harness.session.view().last_fault.unwrap().to_string(), words);
+    assert!(harness.sent.is_empty());
 }
 
 #[test]
 fn refresh_requests_that_arrive_together_get_one_answer() {
-    let mut rig = Rig::new();
-    rig.announce([ip("203.0.113.1"), ip("2001:db8:1::1")], Attributes::default());
-    rig.establish(&usual_open());
-    rig.sent.clear();
-    rig.tell(Event::Received(&[frame(5, &[0, 2, 0, 1]), frame(5, &[0, 25, 0, 70])].concat().repeat(50)));
-    assert_eq!((rig.table(), rig.messages().len()), ([ip("2001:db8:1::1")].into(), 1));
+    let mut harness = Harness::new();
+    harness.announce([ip("203.0.113.1"), ip("2001:db8:1::1")], Attributes::default());
+    harness.establish(&usual_open());
+    harness.sent.clear();
+    harness.handle(Event::Received(&[frame(5, &[0, 2, 0, 1]), frame(5, &[0, 25, 0, 70])].concat().repeat(50)));
+    assert_eq!((harness.table(), harness.messages().len()), ([ip("2001:db8:1::1")].into(), 1));
 }
 
 #[test]
 fn a_graceful_restart_ends_when_the_routes_are_complete_or_its_time_is_up() {
-    let ends_of_rib = |rig: &Rig| {
+    let ends_of_rib = |harness: &Harness| {
         let is_one = |message: &BgpMessage| matches!(message, BgpMessage::Update(it) if it.end_of_rib().is_some());
-        rig.messages().into_iter().filter(is_one).count()
+        harness.messages().into_iter().filter(is_one).count()
     };
     let established = |graceful_restart| {
-        let mut rig = Rig::with(|bgp| (bgp.graceful_restart, bgp.hold_time) = (graceful_restart, secs(90)));
-        rig.announce([ip("203.0.113.1")], Attributes::default());
-        rig.establish(&usual_open());
-        assert_eq!(rig.table().len(), 1);
-        rig
+        let mut harness = Harness::with(|bgp| (bgp.graceful_restart, bgp.hold_time) = (graceful_restart, secs(90)));
+        harness.announce([ip("203.0.113.1")], Attributes::default());
+        harness.establish(&usual_open());
+        assert_eq!(harness.table().len(), 1);
+        harness
     };
     assert_eq!(ends_of_rib(&established(None)), 2);
 
-    let mut rig = established(Some(secs(10)));
-    assert_eq!(ends_of_rib(&rig), 0);
-    rig.tell(Event::Complete);
-    rig.tell(Event::Complete);
-    assert_eq!(ends_of_rib(&rig), 2);
+    let mut harness = established(Some(secs(10)));
+    assert_eq!(ends_of_rib(&harness), 0);
+    harness.handle(Event::Complete);
+    harness.handle(Event::Complete);
+    assert_eq!(ends_of_rib(&harness), 2);
 
-    let mut rig = established(Some(secs(10)));
-    let opened = rig.now;
-    rig.wait();
-    assert_eq!((rig.now - opened, ends_of_rib(&rig)), (secs(10), 2));
+    let mut harness = established(Some(secs(10)));
+    let opened = harness.now;
+    harness.wait();
+    assert_eq!((harness.now - opened, ends_of_rib(&harness)), (secs(10), 2));
 }
 
 #[test]
-fn only_a_graceful_restart_closes_without_a_word() {
+fn only_a_graceful_restart_closes_without_a_notification() {
     for (graceful, ending, silent) in
         [(true, Ending::Restart, true), (true, Ending::Shutdown, false), (false, Ending::Restart, false)]
     {
-        let mut rig = Rig::with(|bgp| bgp.graceful_restart = graceful.then_some(secs(30)));
-        rig.establish(&usual_open());
-        rig.sent.clear();
-        rig.tell(Event::Stop(ending));
-        assert_eq!(rig.sent, if silent { vec![] } else { frame(3, &[6, 2]) });
-        assert_eq!(rig.session.deadline(), None);
+        let mut harness = Harness::with(|bgp| bgp.graceful_restart = graceful.then_some(secs(30)));
+        harness.establish(&usual_open());
+        harness.sent.clear();
+        harness.handle(Event::Stop(ending));
+        assert_eq!(harness.sent, if silent { vec![] } else { frame(3, &[6, 2]) });
+        assert_eq!(harness.session.deadline(), None);
     }
 }
 
@@ -347,13 +349,13 @@ fn many_routes_with_the_largest_attributes_fit_their_messages() {
         med: Some(1),
         local_preference: None,
     };
-    let mut rig = Rig::new();
-    rig.establish(&usual_open());
-    rig.announce(vips.clone(), attributes);
-    assert_eq!(rig.table(), vips);
-    assert!(rig.messages().len() < 25);
-    rig.announce([], Attributes::default());
-    assert_eq!(rig.table(), [].into());
+    let mut harness = Harness::new();
+    harness.establish(&usual_open());
+    harness.announce(vips.clone(), attributes);
+    assert_eq!(harness.table(), vips);
+    assert!(harness.messages().len() < 25);
+    harness.announce([], Attributes::default());
+    assert_eq!(harness.table(), [].into());
 }
 
 fn any_vips() -> impl Strategy<Value = BTreeSet<IpAddr>> {
@@ -367,18 +369,18 @@ proptest! {
 
     #[test]
     fn the_router_always_ends_with_what_is_announced(steps in prop::collection::vec((any_vips(), any::<bool>()), 1..12)) {
-        let mut rig = Rig::new();
-        rig.establish(&usual_open());
+        let mut harness = Harness::new();
+        harness.establish(&usual_open());
         for (vips, session_lost) in steps {
             if session_lost {
-                rig.tell(Event::Failed(Fault::Closed));
-                rig.sent.clear();
+                harness.handle(Event::Failed(SessionError::Closed));
+                harness.sent.clear();
             }
-            rig.announce(vips.clone(), Attributes::default());
+            harness.announce(vips.clone(), Attributes::default());
             if session_lost {
-                rig.establish(&usual_open());
+                harness.establish(&usual_open());
             }
-            prop_assert_eq!(rig.table(), vips);
+            prop_assert_eq!(harness.table(), vips);
         }
     }
 
@@ -392,10 +394,10 @@ proptest! {
             stream[at] = byte;
         }
         let [whole, cut] = [stream.len(), piece].map(|piece| {
-            let mut rig = Rig::new();
-            rig.connect();
-            stream.chunks(piece).for_each(|bytes| rig.tell(Event::Received(bytes)));
-            (rig.session.view(), rig.sent)
+            let mut harness = Harness::new();
+            harness.connect();
+            stream.chunks(piece).for_each(|bytes| harness.handle(Event::Received(bytes)));
+            (harness.session.view(), harness.sent)
         });
         prop_assert_eq!(whole, cut);
     }

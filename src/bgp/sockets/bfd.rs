@@ -16,7 +16,7 @@ const FIRST_SOURCE_PORT: u16 = 49152;
 /// A flood gets this many reads, and then the timers have their turn.
 const READS_AT_ONCE: usize = 64;
 
-pub struct Channel {
+pub struct BfdSockets {
     /// This node's address and the router's.
     pub ends: (IpAddr, IpAddr),
     receiver: Socket,
@@ -24,12 +24,13 @@ pub struct Channel {
     port: u16,
 }
 
-impl Channel {
+impl BfdSockets {
     pub fn open(peer: &BgpPeer, ends @ (local, router): (IpAddr, IpAddr)) -> io::Result<Self> {
         let port = if peer.multihop { MULTIHOP_PORT } else { SINGLE_HOP_PORT };
         let open = || super::open((router, port).into(), Type::DGRAM, Protocol::UDP, peer.link.as_deref());
 
-        // Sessions share the port. Each socket is connected to any port of its own router, so the kernel sorts the packets.
+        // Sessions share the port. Each socket is connected to any port of its own router, so the kernel sorts the
+        // packets.
         let receiver = open()?;
         receiver.set_reuse_address(true)?;
         if !peer.multihop {
@@ -47,7 +48,7 @@ impl Channel {
         Ok(Self { ends, receiver, sender, port })
     }
 
-    /// A packet that cannot be sent is lost like any other, and the protocol sees to that.
+    /// A packet that cannot be sent counts as lost, which BFD tolerates.
     pub fn send(&self, packet: &Packet) {
         self.sender.send_to(&packet.encode(), &SocketAddr::new(self.ends.1, self.port).into()).ok();
     }
@@ -60,7 +61,7 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for BfdSockets {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.receiver.as_fd()
     }

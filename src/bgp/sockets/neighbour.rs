@@ -16,10 +16,10 @@ const ROUTER_SOLICITATION: [u8; 8] = [133, 0, 0, 0, 0, 0, 0, 0];
 /// FRR accepts an unnumbered peer only after hearing one. Its lifetime is zero, so nobody routes through this node.
 const ROUTER_ADVERTISEMENT: [u8; 16] = [134, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
-/// A raw ICMPv6 socket, held as the standard type whose calls it shares.
-pub struct Search(UdpSocket);
+/// A raw ICMPv6 socket, held as a `UdpSocket` because that has `recv_from`.
+pub struct RouterDiscovery(UdpSocket);
 
-impl Search {
+impl RouterDiscovery {
     /// A router answers the solicitation if it advertises itself, and the echo request even if it does not.
     pub fn start(link: &str) -> io::Result<Self> {
         let socket = super::open((ALL_ROUTERS, 0).into(), Type::RAW, Protocol::ICMPV6, Some(link))?;
@@ -43,7 +43,7 @@ impl Search {
     }
 }
 
-impl AsFd for Search {
+impl AsFd for RouterDiscovery {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use socket2::{Protocol, Socket, TcpKeepalive, Type};
 
 use super::explain;
-use crate::bgp::fault::Fault;
-use crate::bgp::session::Local;
+use crate::bgp::error::SessionError;
+use crate::bgp::session::LocalAddresses;
 use crate::config::BgpPeer;
 use crate::net;
 use crate::net::sys;
@@ -61,28 +61,28 @@ impl Connection {
     }
 
     /// Returns no bytes if none are waiting.
-    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Result<&'a [u8], Fault> {
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Result<&'a [u8], SessionError> {
         match (&self.socket).read(buffer) {
-            Ok(0) => Err(Fault::Closed),
+            Ok(0) => Err(SessionError::Closed),
             Ok(length) => Ok(&buffer[..length]),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(&[]),
-            Err(error) => Err(fault(&error)),
+            Err(error) => Err(session_error(&error)),
         }
     }
 
     /// Sends what the kernel will take of anything left over and then `bytes`, and keeps the rest.
-    pub fn send(&mut self, bytes: &[u8]) -> Result<(), Fault> {
+    pub fn send(&mut self, bytes: &[u8]) -> Result<(), SessionError> {
         self.unsent.extend_from_slice(bytes);
         if self.has_unsent() {
             match self.socket.send_with_flags(&self.unsent, libc::MSG_NOSIGNAL) {
                 Ok(length) => self.unsent = self.unsent.split_off(length),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(error) => return Err(fault(&error)),
+                Err(error) => return Err(session_error(&error)),
             }
         }
         match self.unsent.len() {
             ..=MAX_UNSENT => Ok(()),
-            _ => Err(Fault::Transport("the router does not read what it is sent".into())),
+            _ => Err(SessionError::Transport("the router does not read what it is sent".into())),
         }
     }
 
@@ -112,19 +112,19 @@ impl AsFd for Connection {
     }
 }
 
-pub fn fault(error: &io::Error) -> Fault {
+pub fn session_error(error: &io::Error) -> SessionError {
     match error.kind() {
-        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Fault::Closed,
-        ErrorKind::ConnectionRefused => Fault::Transport("the router refused the connection".into()),
-        ErrorKind::HostUnreachable => Fault::Transport("the router cannot be reached".into()),
-        ErrorKind::NetworkUnreachable => Fault::Transport("this node has no route to the router".into()),
-        _ => Fault::Transport(error.to_string()),
+        ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => SessionError::Closed,
+        ErrorKind::ConnectionRefused => SessionError::Transport("the router refused the connection".into()),
+        ErrorKind::HostUnreachable => SessionError::Transport("the router cannot be reached".into()),
+        ErrorKind::NetworkUnreachable => SessionError::Transport("this node has no route to the router".into()),
+        _ => SessionError::Transport(error.to_string()),
     }
 }
 
 /// Finds the node's other addresses on the session's link.
-pub fn local(address: IpAddr, link: Option<&str>) -> Local {
-    let mut local = Local { address, link_v4: None, link_v6: None };
+pub fn local(address: IpAddr, link: Option<&str>) -> LocalAddresses {
+    let mut local = LocalAddresses { address, link_v4: None, link_v6: None };
     for other in net::lasting_addresses_beside(address, link).unwrap_or_default() {
         match other {
             IpAddr::V4(v4) => local.link_v4 = local.link_v4.or(Some(v4)),

@@ -1,4 +1,4 @@
-//! Why a session ended or never began: in words for the operator, and as a NOTIFICATION for the router.
+//! Why a session ended or never began: as a message for the operator, and as a NOTIFICATION for the router.
 
 use std::fmt;
 use std::time::Duration;
@@ -54,7 +54,7 @@ impl Notification {
     }
 
     /// The operator's message that may come with a shutdown or reset (RFC 9003).
-    fn farewell(&self) -> Option<&str> {
+    fn shutdown_message(&self) -> Option<&str> {
         let (&length, text) = self.data.split_first().filter(|_| matches!((self.code, self.subcode), (6, 2 | 4)))?;
         str::from_utf8(text.get(..length.into())?).ok().filter(|text| !text.is_empty())
     }
@@ -63,7 +63,7 @@ impl Notification {
 impl fmt::Display for Notification {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.meaning())?;
-        if let Some(text) = self.farewell() {
+        if let Some(text) = self.shutdown_message() {
             // Debug quoting keeps a router's control characters out of logs and terminals.
             write!(out, ", saying {text:?}")?;
         }
@@ -72,7 +72,7 @@ impl fmt::Display for Notification {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum SessionError {
     /// The connection could not be made, or broke.
     #[error("{0}")]
     Transport(String),
@@ -96,8 +96,8 @@ pub enum Fault {
     BfdDown,
 }
 
-impl Fault {
-    /// What the router is told, if it can be told and does not know.
+impl SessionError {
+    /// The NOTIFICATION to send. `None` if the connection is gone, or if the router ended the session itself.
     pub fn notification(&self) -> Option<Notification> {
         match self {
             Self::Transport(_) | Self::NoAnswer | Self::Rejected | Self::Closed | Self::Notified(_) => None,
@@ -109,8 +109,8 @@ impl Fault {
         }
     }
 
-    /// The two ends disagree, so trying again soon would only fill the router's log.
-    pub fn is_disagreement(&self) -> bool {
+    /// The two ends' settings or protocols do not match, so trying again soon would only fill the router's log.
+    pub fn is_mismatch(&self) -> bool {
         match self {
             Self::Malformed(_) | Self::WrongAs { .. } | Self::SameRouterId => true,
             Self::Notified(notification) => !matches!(notification.code, 4 | 6),
