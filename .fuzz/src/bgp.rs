@@ -6,7 +6,5 @@ pub mod decode;
 pub mod encode;
 #[path = "../../src/bgp/error.rs"]
 pub mod error;
-#[path = "../../src/bgp/jitter.rs"]
-pub mod jitter;
 #[path = "../../src/bgp/session/mod.rs"]
 pub mod session;

@@ -1,6 +1,5 @@
 //! vipd's parsers, without the rest of vipd, so that the fuzzers build in seconds.
 
-#[path = "../../tests/simulator/base.rs"]
 pub mod base;
 pub mod bgp;
 pub mod config;

@@ -3,33 +3,20 @@
 //! The codec crate is not used here. It would build every route of a full table only for vipd to drop it, and a
 //! capability that it misreads takes the following ones with it.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use super::error::Notification;
+use crate::base::Family;
 
 pub const HEADER: usize = 19;
 pub const MAX_MESSAGE: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    V4,
-    V6,
-}
-
-impl Family {
-    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
-
-    pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-
-    /// From an AFI, a reserved byte and a SAFI. Only unicast counts.
-    fn read(bytes: &[u8]) -> Option<Self> {
-        match bytes {
-            [0, 1, _, 1] => Some(Self::V4),
-            [0, 2, _, 1] => Some(Self::V6),
-            _ => None,
-        }
+/// Reads an AFI, a reserved byte and a SAFI. Only unicast counts.
+fn read_family(bytes: &[u8]) -> Option<Family> {
+    match bytes {
+        [0, 1, _, 1] => Some(Family::V4),
+        [0, 2, _, 1] => Some(Family::V6),
+        _ => None,
     }
 }
 
@@ -77,7 +64,7 @@ pub fn message(input: &mut &[u8]) -> Result<Option<Message>, Notification> {
         (1, body) => Message::Open(open(body)?),
         (2, body) => update(body).ok_or(Notification::new(3, 1, &[]))?,
         (3, [code, subcode, data @ ..]) => Message::Notification(Notification::new(*code, *subcode, data)),
-        (5, body) => Message::Refresh(Family::read(&body[..4]).filter(|_| body[2] == 0)),
+        (5, body) => Message::Refresh(read_family(&body[..4]).filter(|_| body[2] == 0)),
         _ => Message::Keepalive,
     }))
 }
@@ -120,7 +107,7 @@ fn open(body: &[u8]) -> Result<Open, Notification> {
             match (code, counted(&mut capabilities, 1).ok_or(error(0))?) {
                 (1, family) => {
                     multiprotocol = true;
-                    open.families.extend(Family::read(family));
+                    open.families.extend(read_family(family));
                 }
                 (5, triples) => open.extended_next_hop |= triples.chunks(6).any(|triple| triple == [0, 1, 0, 1, 0, 2]),
                 (65, asn) => {

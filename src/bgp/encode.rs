@@ -19,8 +19,9 @@ use netgauze_bgp_pkt::update::BgpUpdateMessage;
 use netgauze_iana::address_family::{AddressFamily, AddressType};
 use netgauze_parse_utils::WritablePdu;
 
-use super::decode::{Family, HEADER, MAX_MESSAGE};
+use super::decode::{HEADER, MAX_MESSAGE};
 use super::error::Notification;
+use crate::base::Family;
 use crate::config::{Attributes, Bgp};
 
 /// Stands in for an AS number that does not fit two bytes (RFC 6793).

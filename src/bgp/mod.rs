@@ -14,7 +14,6 @@ mod bfd;
 mod decode;
 mod encode;
 mod error;
-mod jitter;
 mod peer;
 mod session;
 mod sockets;

@@ -1,9 +1,8 @@
 //! The thread of one peer: it feeds the session and BFD from their sockets, and carries out their actions.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, mem};
 
@@ -16,7 +15,7 @@ use super::session::{self, Action, Ending, Event, Routes, Session, State, Withhe
 use super::sockets::bfd::BfdSockets;
 use super::sockets::neighbour::RouterDiscovery;
 use super::sockets::tcp::{self, Connection};
-use crate::base::BootTime;
+use crate::base::{BootTime, lock};
 use crate::config::{Bgp, BgpPeer};
 use crate::net::sys::boot_time as now;
 
@@ -41,13 +40,8 @@ pub struct PeerView {
 /// What the speaker and a peer's thread share: commands for the thread, and the thread's latest view.
 pub struct Mailbox {
     eventfd: OwnedFd,
-    papers: Mutex<Papers>,
-}
-
-#[derive(Default)]
-struct Papers {
-    commands: Commands,
-    view: Option<PeerView>,
+    commands: Mutex<Commands>,
+    view: Mutex<Option<PeerView>>,
 }
 
 #[derive(Default)]
@@ -60,22 +54,23 @@ struct Commands {
 
 impl Mailbox {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { eventfd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, papers: Mutex::default() })
+        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { eventfd, commands: Mutex::default(), view: Mutex::default() })
     }
 
     pub fn set_routes(&self, routes: Arc<Routes>, complete: bool) {
-        let commands = &mut self.papers().commands;
+        let commands = &mut *lock(&self.commands);
         (commands.routes, commands.complete) = (Some(routes), complete);
         self.wake();
     }
 
     pub fn stop(&self, ending: Ending) {
-        self.papers().commands.stop.get_or_insert(ending);
+        lock(&self.commands).stop.get_or_insert(ending);
         self.wake();
     }
 
     pub fn view(&self) -> Option<PeerView> {
-        self.papers().view.clone()
+        lock(&self.view).clone()
     }
 
     fn wake(&self) {
@@ -84,11 +79,7 @@ impl Mailbox {
 
     fn take_commands(&self) -> Commands {
         rustix::io::read(&self.eventfd, &mut [0; 8]).ok();
-        mem::take(&mut self.papers().commands)
-    }
-
-    fn papers(&self) -> MutexGuard<'_, Papers> {
-        self.papers.lock().unwrap_or_else(PoisonError::into_inner)
+        mem::take(&mut *lock(&self.commands))
     }
 }
 
@@ -119,7 +110,7 @@ pub struct Peer {
 
 impl Peer {
     pub fn new(speaker: Arc<Bgp>, settings: BgpPeer, mailbox: Arc<Mailbox>) -> Self {
-        let session = Session::new(speaker.clone(), settings.clone(), seed(), now());
+        let session = Session::new(speaker.clone(), settings.clone(), fastrand::u64(..), now());
         let published = PeerView {
             name: settings.to_string(),
             port: settings.port,
@@ -127,7 +118,7 @@ impl Peer {
             bfd: settings.bfd.map(|_| bfd::State::Down),
             bfd_trouble: None,
         };
-        mailbox.papers().view = Some(published.clone());
+        *lock(&mailbox.view) = Some(published.clone());
         Self {
             speaker,
             settings,
@@ -259,7 +250,7 @@ impl Peer {
         if self.bfd.is_none() {
             let sockets = BfdSockets::open(&self.settings, ends);
             self.bfd_trouble = sockets.as_ref().err().map(io::Error::to_string);
-            self.bfd = sockets.ok().map(|sockets| (Bfd::new(times, seed(), now()), sockets));
+            self.bfd = sockets.ok().map(|sockets| (Bfd::new(times, fastrand::u64(..), now()), sockets));
         }
     }
 
@@ -362,10 +353,6 @@ impl Peer {
             (_, true, false) => warn!(peer, "BFD is down"),
             _ => {}
         }
-        self.mailbox.papers().view = Some(view);
+        *lock(&self.mailbox.view) = Some(view);
     }
-}
-
-fn seed() -> u64 {
-    RandomState::new().hash_one(())
 }

@@ -2,11 +2,12 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use super::peer::{Mailbox, Peer, PeerView};
 use super::session::{Ending, Routes};
+use crate::base::lock;
 use crate::config::{Attributes, Bgp, BgpPeer};
 
 /// Any number of groups may share a speaker. Dropping it shuts its sessions down.
@@ -30,7 +31,7 @@ impl Speaker {
 
     /// If the settings differ, opens new sessions that carry the same routes. After an error the old ones go on.
     pub fn configure(&self, settings: &Bgp) -> io::Result<()> {
-        let mut inner = self.inner();
+        let mut inner = lock(&self.0);
         if *inner.settings == *settings {
             return Ok(());
         }
@@ -47,7 +48,7 @@ impl Speaker {
     }
 
     pub fn settings(&self) -> Arc<Bgp> {
-        self.inner().settings.clone()
+        lock(&self.0).settings.clone()
     }
 
     pub fn announce(&self, vips: &[IpAddr], attributes: &Attributes) {
@@ -61,28 +62,24 @@ impl Speaker {
 
     /// Says that no route of the last run is still to come. That ends a graceful restart.
     pub fn complete(&self) {
-        let mut inner = self.inner();
+        let mut inner = lock(&self.0);
         inner.complete = true;
         inner.update_peers();
     }
 
     pub fn view(&self) -> Vec<PeerView> {
-        self.inner().peers.0.iter().filter_map(|peer| peer.mailbox.view()).collect()
+        lock(&self.0).peers.0.iter().filter_map(|peer| peer.mailbox.view()).collect()
     }
 
     /// Ends every session. Returns once the final messages have been handed to the kernel.
     pub fn stop(&self, ending: Ending) {
-        self.inner().peers.stop(|_| ending);
+        lock(&self.0).peers.stop(|_| ending);
     }
 
     fn change(&self, change: impl FnOnce(&mut Routes)) {
-        let mut inner = self.inner();
+        let mut inner = lock(&self.0);
         change(Arc::make_mut(inner.routes.get_or_insert_default()));
         inner.update_peers();
-    }
-
-    fn inner(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

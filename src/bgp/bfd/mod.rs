@@ -8,7 +8,6 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 pub use self::packet::{Packet, State};
-use super::jitter::Jitter;
 use crate::base::BootTime;
 use crate::config::BfdTimes;
 
@@ -49,7 +48,8 @@ pub struct Bfd {
     /// When the last periodic packet left. `None` until the first.
     sent_at: Option<BootTime>,
     send_at: Option<BootTime>,
-    jitter: Jitter,
+    /// Seeded, so that the state machine is repeatable.
+    jitter: fastrand::Rng,
 }
 
 impl Bfd {
@@ -65,7 +65,7 @@ impl Bfd {
             polling: false,
             sent_at: None,
             send_at: Some(now),
-            jitter: Jitter(seed),
+            jitter: fastrand::Rng::with_seed(seed),
         }
     }
 
@@ -154,7 +154,7 @@ impl Bfd {
 
     fn schedule(&mut self) {
         let percent = if self.times.multiplier == 1 { 75..=90 } else { 75..=100 };
-        let wait = self.interval().map(|interval| self.jitter.scale(interval, percent));
+        let wait = self.interval().map(|interval| interval * self.jitter.u32(percent) / 100);
         self.send_at = wait.map(|wait| self.sent_at.map_or(BootTime::default(), |sent_at| sent_at + wait));
     }
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use crate::bgp::decode::{Family, Open};
+use crate::base::Family;
+use crate::bgp::decode::Open;
 use crate::bgp::encode::{self, Path};
 use crate::config::{Attributes, BgpPeer};
 
@@ -37,14 +38,10 @@ impl LocalAddresses {
 /// Why a session carries no routes of one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Withheld {
-    #[error("the router has not enabled {} on this session", name(*.0))]
+    #[error("the router has not enabled {0} on this session")]
     NotEnabled(Family),
-    #[error("this node has no {} address on the session's link to give as the next hop: set --bgp-next-hop", name(*.0))]
+    #[error("this node has no {0} address on the session's link to give as the next hop: set --bgp-next-hop")]
     NoNextHop(Family),
-}
-
-fn name(family: Family) -> &'static str {
-    if family == Family::V4 { "IPv4" } else { "IPv6" }
 }
 
 impl Withheld {

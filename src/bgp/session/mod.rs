@@ -12,11 +12,10 @@ use std::time::Duration;
 
 use self::export::Export;
 pub use self::export::{LocalAddresses, Routes, Withheld};
-use super::decode::{self, Family, Message, Open};
+use super::decode::{self, Message, Open};
 use super::encode;
 use super::error::{Notification, SessionError};
-use super::jitter::Jitter;
-use crate::base::BootTime;
+use crate::base::{BootTime, Family};
 use crate::config::{Bgp, BgpPeer};
 
 /// Long enough for the kernel to send its SYN three times.
@@ -139,7 +138,8 @@ pub struct Session {
     /// When End-of-RIB is sent at the latest. `None` unless the session is established and has yet to send it.
     end_of_rib_due: Option<BootTime>,
     retry_after: Duration,
-    jitter: Jitter,
+    /// Keeps the timers of nodes that started together apart. It is seeded, so that the state machine is repeatable.
+    jitter: fastrand::Rng,
     since: BootTime,
     times_established: u64,
     remote_as: Option<u32>,
@@ -161,7 +161,7 @@ impl Session {
             complete: false,
             end_of_rib_due: None,
             retry_after: FIRST_RETRY,
-            jitter: Jitter(seed),
+            jitter: fastrand::Rng::with_seed(seed),
             since: now,
             times_established: 0,
             last_fault: None,
@@ -294,7 +294,7 @@ impl Session {
     fn keep_alive(&mut self, now: BootTime, hold_time: Duration, out: &mut Vec<u8>) {
         encode::keepalive(out);
         // RFC 4271 section 4.4 allows at most one a second.
-        let interval = self.jitter.scale(hold_time / 3, 75..=100).max(Duration::from_secs(1));
+        let interval = (hold_time / 3 * self.jitter.u32(75..=100) / 100).max(Duration::from_secs(1));
         self.keepalive_due = (!hold_time.is_zero()).then_some(now + interval);
     }
 
@@ -398,7 +398,7 @@ impl Session {
         let wait = self.retry_after.min(slowest);
         self.retry_after = wait * 2;
         self.phase = Phase::Idle;
-        self.expires = Some(now + self.jitter.scale(wait, 75..=100));
+        self.expires = Some(now + wait * self.jitter.u32(75..=100) / 100);
         (self.keepalive_due, self.end_of_rib_due) = (None, None);
         self.partial = Vec::new();
         self.last_fault = Some(error);
