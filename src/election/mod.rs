@@ -3,10 +3,13 @@
 //! - [`Election`]: a group of VIPs on a link.
 //! - [`routed`]: a group that is announced to routers.
 //! - [`assign`]: the Services' addresses, spread over many nodes.
+//!
+//! Drivers pass the actions of the first and the last through the [`guards`].
 
 pub mod assign;
 mod common;
 mod group;
+pub mod guards;
 pub mod routed;
 
 pub use common::message::*;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use crate::election::assign::{Eligible, Event, SyncState};
+use crate::election::assign::{Action, Eligible, Event, SyncState};
 use crate::host::Host;
 use crate::world::{World, service};
 
@@ -14,6 +14,12 @@ pub enum Fault {
     Kill(usize),
     PowerOff(usize),
     Stall(usize, u64),
+    /// Stalls the daemon for this long between its next decision on such an action and the action itself.
+    StallBefore(usize, ActionKind, u64),
+    /// Whether the kernel refuses to add or refresh addresses.
+    RefuseAddresses(usize, bool),
+    /// Whether the kernel refuses to remove addresses.
+    FailRelease(usize, bool),
     Carrier(usize, bool),
     /// Somebody else removes the host's addresses.
     Flush(usize),
@@ -33,6 +39,24 @@ pub enum Fault {
     Drain(usize, bool),
     Rebalance(usize),
     Service(usize, Option<Eligible>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ActionKind {
+    Take,
+    Refresh,
+    Packet,
+}
+
+impl ActionKind {
+    pub fn of(action: &Action) -> Option<Self> {
+        match action {
+            Action::Take { .. } => Some(Self::Take),
+            Action::Refresh { .. } => Some(Self::Refresh),
+            Action::Announce(_) | Action::Beacon(_) | Action::Send { .. } => Some(Self::Packet),
+            _ => None,
+        }
+    }
 }
 
 impl World {
@@ -55,6 +79,9 @@ impl World {
             Fault::Stall(host, span) => {
                 self.hosts[host].stalled_until = self.hosts[host].stalled_until.max(self.now + span)
             }
+            Fault::StallBefore(host, kind, span) => self.hosts[host].stall_before = Some((kind, span)),
+            Fault::RefuseAddresses(host, refuses) => self.hosts[host].refuses_addresses = refuses,
+            Fault::FailRelease(host, fails) => self.hosts[host].fails_release = fails,
             Fault::Carrier(host, carrier) => {
                 // A daemon that is not running cannot drop its addresses, so they return with the carrier.
                 let this = &mut self.hosts[host];

@@ -7,16 +7,24 @@ use std::time::Duration;
 
 use crate::base::BootTime;
 use crate::election::assign::{Action, Datagram, Election, Event, NodeName, PAGE_SIZE, Row, Settings, SyncState};
+use crate::election::guards::ServicesGuard;
 use crate::election::{ADDRESS_LIFETIME, LinkState};
+use crate::fault::{ActionKind, Fault};
 use crate::random::Random;
 use crate::world::{Happening, MS, World, host_at, node};
 
 /// More waiting input than this is lost, as from a full socket.
 const SOCKET: usize = 20_000;
+/// A failed release is tried again on the first turn after this long.
+const RETRY_EVERY: u64 = 250 * MS;
 
 pub struct Daemon {
     pub shares: Election,
     pub stopping: bool,
+    guard: ServicesGuard,
+    /// The actions that it had decided on, and not carried out, when it was stalled.
+    postponed: Vec<Action>,
+    next_retry: u64,
     waiting: Vec<Event>,
     wakes_at: Option<u64>,
     /// The addresses that its watch has shown.
@@ -33,6 +41,9 @@ pub struct Host {
     pub powered: bool,
     pub carrier: bool,
     pub stalled_until: u64,
+    pub stall_before: Option<(ActionKind, u64)>,
+    pub refuses_addresses: bool,
+    pub fails_release: bool,
     /// Hosts on different sides are partitioned.
     pub side: u8,
     pub deaf: bool,
@@ -56,6 +67,9 @@ impl Host {
             powered: true,
             carrier: true,
             stalled_until: 0,
+            stall_before: None,
+            refuses_addresses: false,
+            fails_release: false,
             side: 0,
             deaf: false,
             unheard: false,
@@ -93,8 +107,16 @@ impl World {
         let (seed, this) = (self.random.next() as u32, &mut self.hosts[host]);
         let settings = Settings { name: this.name.clone(), heartbeat: Duration::from_millis(100), rate: self.rate };
         let shares = Election::new(settings, seed, this.clock(self.now));
-        this.daemon =
-            Some(Daemon { shares, stopping: false, waiting: Vec::new(), wakes_at: None, shown: BTreeSet::new() });
+        this.daemon = Some(Daemon {
+            shares,
+            stopping: false,
+            guard: ServicesGuard::default(),
+            postponed: Vec::new(),
+            next_retry: 0,
+            waiting: Vec::new(),
+            wakes_at: None,
+            shown: BTreeSet::new(),
+        });
         (this.powered, this.stalled_until) = (true, 0);
         this.addresses.retain(|_, end| self.now < *end);
         let leftovers: Vec<_> = this.addresses.keys().copied().collect();
@@ -149,7 +171,9 @@ impl World {
         if now < this.stalled_until {
             return self.wake_by(host, now);
         }
-        let mut events = mem::take(&mut daemon.waiting);
+        let (postponed, mut events) = (mem::take(&mut daemon.postponed), mem::take(&mut daemon.waiting));
+        self.carry_out_guarded(host, postponed);
+        let this = &mut self.hosts[host];
         if this.first_end <= now {
             events.extend(this.addresses.extract_if(.., |_, end| *end <= now).map(|(address, _)| Event::Gone(address)));
             this.first_end = this.addresses.values().min().copied().unwrap_or(u64::MAX);
@@ -157,6 +181,7 @@ impl World {
         for event in events.into_iter().chain([Event::Timeout]) {
             self.handle(host, event);
         }
+        self.retry_release(host);
         let this = &self.hosts[host];
         if let Some(deadline) = this.daemon.as_ref().and_then(|daemon| daemon.shares.deadline()) {
             let late = self.random.span(10..300);
@@ -166,9 +191,68 @@ impl World {
 
     fn handle(&mut self, host: usize, event: Event) {
         let (clock, mut actions) = (self.hosts[host].clock(self.now), Vec::new());
+        let is_stalled = self.now < self.hosts[host].stalled_until;
         let Some(daemon) = &mut self.hosts[host].daemon else { return };
+        if is_stalled {
+            return daemon.waiting.extend((event != Event::Timeout).then_some(event));
+        }
         daemon.shares.handle(clock, event, &mut actions);
-        actions.into_iter().for_each(|action| self.carry_out(host, action));
+        daemon.guard.begin(clock);
+        self.carry_out_guarded(host, actions);
+    }
+
+    fn carry_out_guarded(&mut self, host: usize, actions: Vec<Action>) {
+        let mut actions = actions.into_iter();
+        while let Some(action) = actions.next() {
+            let (clock, this) = (self.hosts[host].clock(self.now), &mut self.hosts[host]);
+            let Some(daemon) = &mut this.daemon else { return };
+            if let Some((_, span)) = this.stall_before.take_if(|(kind, _)| ActionKind::of(&action) == Some(*kind)) {
+                daemon.postponed = [action].into_iter().chain(actions).collect();
+                self.inflict(Fault::Stall(host, span));
+                return self.wake_by(host, self.now);
+            }
+            if daemon.guard.allows(&action, clock) {
+                self.carry_out(host, action);
+            } else if matches!(action, Action::Beacon(_)) {
+                // To the other nodes, this is a lost frame.
+                self.referee.impaired_at = Some(self.now);
+            }
+        }
+        for failure in self.guard(host).map(ServicesGuard::take_failures).unwrap_or_default() {
+            self.log(|| format!("n{host}: the guard reports {failure:?}"));
+            self.handle(host, failure);
+        }
+    }
+
+    fn guard(&mut self, host: usize) -> Option<&mut ServicesGuard> {
+        self.hosts[host].daemon.as_mut().map(|daemon| &mut daemon.guard)
+    }
+
+    fn retry_release(&mut self, host: usize) {
+        let (now, this) = (self.now, &mut self.hosts[host]);
+        if let Some(daemon) = this.daemon.as_mut().filter(|daemon| this.stalled_until.max(daemon.next_retry) <= now) {
+            daemon.next_retry = now + RETRY_EVERY;
+            daemon.guard.take_unreleased().into_iter().for_each(|address| self.release(host, address));
+        }
+    }
+
+    fn add(&mut self, host: usize, addresses: &[IpAddr]) {
+        let end = self.now + ADDRESS_LIFETIME.as_micros() as u64;
+        for &address in addresses {
+            self.judge_adding(host, address);
+            self.hosts[host].addresses.insert(address, end + self.random.within(0..400 * MS));
+            self.given.entry(address).or_default().insert(host);
+        }
+        self.hosts[host].first_end = self.hosts[host].first_end.min(end);
+    }
+
+    fn release(&mut self, host: usize, address: IpAddr) {
+        if self.hosts[host].fails_release && self.hosts[host].addresses.contains_key(&address) {
+            self.guard(host).map(|guard| guard.release_failed(address));
+        } else {
+            self.judge_removal(host, address);
+            self.hosts[host].addresses.remove(&address);
+        }
     }
 
     fn carry_out(&mut self, host: usize, action: Action) {
@@ -177,21 +261,18 @@ impl World {
             self.log(|| format!("n{host}: {action:?}"));
         }
         match action {
-            Action::Take { addresses, .. } | Action::Refresh { addresses, .. } => {
-                let end = self.now + ADDRESS_LIFETIME.as_micros() as u64;
-                for address in addresses {
-                    self.judge_adding(host, address);
-                    self.hosts[host].addresses.insert(address, end + self.random.within(0..400 * MS));
-                    self.given.entry(address).or_default().insert(host);
-                }
-                self.hosts[host].first_end = self.hosts[host].first_end.min(end);
+            Action::Take { addresses, .. } | Action::Refresh { addresses, .. }
+                if self.hosts[host].refuses_addresses =>
+            {
+                let Some(guard) = self.guard(host) else { return };
+                addresses.into_iter().for_each(|address| guard.refused(address));
             }
-            Action::Release(addresses) => {
-                for address in addresses {
-                    self.judge_removal(host, address);
-                    self.hosts[host].addresses.remove(&address);
-                }
+            Action::Take { addresses, .. } => {
+                self.add(host, &addresses);
+                self.guard(host).into_iter().for_each(|guard| guard.taken(&addresses));
             }
+            Action::Refresh { addresses, .. } => self.add(host, &addresses),
+            Action::Release(addresses) => addresses.into_iter().for_each(|address| self.release(host, address)),
             Action::Announce(addresses) => addresses.into_iter().for_each(|address| self.announce(host, address)),
             Action::Probe(probes) => probes.into_iter().for_each(|probe| self.send_probe(host, probe)),
             Action::Beacon(beacon) => {

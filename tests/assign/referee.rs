@@ -59,7 +59,7 @@ impl World {
     }
 
     pub fn judge_stop(&mut self, host: usize) {
-        if let Some(address) = self.hosts[host].addresses.keys().next() {
+        if let Some(address) = self.hosts[host].addresses.keys().next().filter(|_| !self.hosts[host].fails_release) {
             self.fail(format!("P8: n{host} stopped and left {address}"));
         }
     }

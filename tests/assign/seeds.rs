@@ -4,7 +4,7 @@ use std::env;
 use std::ops::Range;
 
 use crate::election::assign::Eligible;
-use crate::fault::Fault;
+use crate::fault::{ActionKind, Fault};
 use crate::one_way::{lasting_loss, one_way_fault, one_way_fault_among_others};
 use crate::random::Random;
 use crate::referee::HEALS_WITHIN;
@@ -47,11 +47,33 @@ fn draw(kind: usize, random: &mut Random, hosts: usize, services: usize) -> (Fau
     }
 }
 
-/// A few of the first `kinds` kinds of fault, which overlap at random.
-fn passing_faults(world: &mut World, mut random: Random, kinds: usize) {
+/// Faults that make an action late, or have the kernel refuse it for a while, with the times at which they come.
+fn failing_actions(mut random: Random, hosts: usize) -> Vec<(u64, Fault)> {
+    let mut steps = Vec::new();
+    for _ in 0..random.within(1..4) {
+        let (host, at) = (random.below(hosts), random.within(0..10 * SECOND));
+        let span = if random.percent(50) { random.span(10 * MS..2 * SECOND) } else { random.within(MS..9 * SECOND) };
+        let temporarily = |fault: fn(usize, bool) -> Fault| [(at, fault(host, true)), (at + span, fault(host, false))];
+        match random.below(5) {
+            0 => steps.extend(temporarily(Fault::RefuseAddresses)),
+            1 => steps.extend(temporarily(Fault::FailRelease)),
+            kind => {
+                let kind = [ActionKind::Take, ActionKind::Refresh, ActionKind::Packet][kind - 2];
+                steps.push((at, Fault::StallBefore(host, kind, span)));
+            }
+        }
+        // A drain gives the nodes addresses to release and to take.
+        let drained = if random.percent(50) { host } else { random.below(hosts) };
+        steps.extend([(at, Fault::Drain(drained, true)), (at + span, Fault::Drain(drained, false))]);
+    }
+    steps
+}
+
+/// Adds a few of the first `kinds` kinds of fault to `steps`, so that they overlap at random, and plays them all.
+fn passing_faults(world: &mut World, mut random: Random, kinds: usize, mut steps: Vec<(u64, Fault)>) {
     let (hosts, services) = (world.hosts.len(), world.services.len());
     let kinds: Vec<_> = (0..random.within(1..6)).map(|_| random.below(kinds)).collect();
-    let (mut steps, mut at) = (Vec::new(), random.within(0..4 * SECOND));
+    let mut at = random.within(0..4 * SECOND);
     for _ in 0..random.within(1..14) {
         at += random.span(200..6 * SECOND);
         let (fault, mend) = draw(random.pick(&kinds), &mut random, hosts, services);
@@ -145,8 +167,14 @@ fn play(seed: u64, explained: bool) -> World {
         2 | 3 => partition(&mut world, random),
         4 | 5 => one_way_fault(&mut world, random),
         6 => lasting_loss(&mut world, random),
-        7 => one_way_fault_among_others(&mut world, random, |world, random| passing_faults(world, random, KINDS)),
-        _ => passing_faults(&mut world, random, KINDS),
+        7 => one_way_fault_among_others(&mut world, random, |world, random| {
+            passing_faults(world, random, KINDS, Vec::new())
+        }),
+        8..12 => {
+            let steps = failing_actions(Random::new(seed.rotate_left(16) ^ 1), world.hosts.len());
+            passing_faults(&mut world, random, KINDS, steps);
+        }
+        _ => passing_faults(&mut world, random, KINDS, Vec::new()),
     }
     world.settle();
     world
@@ -157,7 +185,7 @@ fn play(seed: u64, explained: bool) -> World {
 fn assert_kept(stories: &[(u64, u64)]) {
     for &(seed, faults) in stories {
         let mut world = start(seed, false, |_| {});
-        passing_faults(&mut world, Random::new(faults), KINDS_IN_PINNED_STORIES);
+        passing_faults(&mut world, Random::new(faults), KINDS_IN_PINNED_STORIES, Vec::new());
         world.settle();
         assert_eq!(world.referee.broken, None, "seed {seed}");
     }

@@ -1,6 +1,6 @@
 //! Everything that can be done to the simulated cluster.
 
-use crate::election::{Event, Outcome, Stop};
+use crate::election::{Action, Event, Outcome, Stop};
 use crate::host::Program;
 use crate::store::Access;
 use crate::wire::{Block, Noise};
@@ -24,6 +24,12 @@ pub enum Fault {
     Unstall(usize),
     /// Stalls the daemon for this long, right after it next claims or takes a step in a planned move.
     Ambush(usize, Nanos),
+    /// Stalls the daemon for this long between its next decision on such an action and the action itself.
+    StallBefore(usize, ActionKind, Nanos),
+    /// Whether the kernel refuses to add or refresh the VIP.
+    RefuseVip(usize, bool),
+    /// Whether the kernel refuses to remove the VIP.
+    FailRelease(usize, bool),
     /// The whole machine stands still.
     Pause(usize),
     Resume {
@@ -58,6 +64,24 @@ pub enum Fault {
     DeleteLease,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ActionKind {
+    Take,
+    Refresh,
+    Packet,
+}
+
+impl ActionKind {
+    pub fn of(action: &Action) -> Option<Self> {
+        match action {
+            Action::Take => Some(Self::Take),
+            Action::Refresh { .. } => Some(Self::Refresh),
+            Action::Announce(_) | Action::Frame { .. } | Action::Send { .. } => Some(Self::Packet),
+            _ => None,
+        }
+    }
+}
+
 pub const EVERYONE: u16 = u16::MAX;
 
 impl Fault {
@@ -88,10 +112,15 @@ impl World {
             Fault::Stall(host) => self.set_stalled(host, true),
             Fault::Unstall(host) => self.set_stalled(host, false),
             Fault::Ambush(host, time) => self.hosts[host].ambush = Some(time),
+            Fault::StallBefore(host, kind, time) => self.hosts[host].stall_before = Some((kind, time)),
+            Fault::RefuseVip(host, refuses) => self.hosts[host].refuses_vip = refuses,
+            Fault::FailRelease(host, fails) => self.hosts[host].fails_release = fails,
             Fault::Pause(host) => self.pause(host),
             Fault::Resume { host, clock_stood_still } => self.resume(host, clock_stood_still),
             Fault::Carrier(host, carrier) => self.change_link(host, |host| host.carrier = carrier),
             Fault::OwnAddress(host, present) => self.change_link(host, |host| host.has_address = present),
+            // A postponed refresh would put the VIP back until the daemon has read of its removal.
+            Fault::DeleteVip(host) if self.hosts[host].has_postponed_actions() => {}
             Fault::DeleteVip(host) => self.lose_vip(host),
             Fault::ProxyArp(host) => self.hosts[host].proxy_arp = true,
             Fault::FilterVip(host, filtered) => self.hosts[host].vip_filtered = filtered,

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use crate::base::{BootTime, Mac};
+use crate::election::guards::GroupGuard;
 use crate::election::{Action, Change, Datagram, Election, Event, LinkState, Node, Outcome, Role, Start, Stop, View};
-use crate::fault::Fault;
+use crate::fault::{ActionKind, Fault};
 use crate::kube_vip::KubeVip;
 use crate::random::Random;
 use crate::store::Access;
@@ -14,6 +15,8 @@ use crate::world::{MS, NEVER, Nanos, Pending, SECOND, Setup, World};
 const SPINS: u32 = 50;
 /// A full socket drops what comes next.
 const SOCKET_HOLDS: usize = 200;
+/// A failed release is tried again on the first turn after this long.
+const RETRY_EVERY: Nanos = 250 * MS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Program {
@@ -26,11 +29,17 @@ pub struct Vip {
     pub ends: Nanos,
     /// vipd added it, and has not left it behind on purpose.
     pub is_vipds: bool,
+    /// The kernel has refused to remove it.
+    pub is_stuck: bool,
 }
 
 #[derive(Clone)]
 pub struct Daemon {
     election: Election,
+    guard: GroupGuard,
+    /// The actions that it had decided on, and not carried out, when it was stalled.
+    postponed: Vec<Action>,
+    next_retry: Nanos,
     run: u64,
     inbox: VecDeque<Event>,
     wake: Nanos,
@@ -50,6 +59,9 @@ pub struct Host {
     pub paused_at: Option<Nanos>,
     pub stalled: bool,
     pub ambush: Option<Nanos>,
+    pub stall_before: Option<(ActionKind, Nanos)>,
+    pub refuses_vip: bool,
+    pub fails_release: bool,
     pub carrier: bool,
     pub has_address: bool,
     pub proxy_arp: bool,
@@ -77,6 +89,9 @@ impl Host {
             paused_at: None,
             stalled: false,
             ambush: None,
+            stall_before: None,
+            refuses_vip: false,
+            fails_release: false,
             carrier: true,
             has_address: true,
             proxy_arp: false,
@@ -107,6 +122,10 @@ impl Host {
 
     pub fn is_running(&self) -> bool {
         self.daemon.is_some() && !self.stalled && self.paused_at.is_none()
+    }
+
+    pub fn has_postponed_actions(&self) -> bool {
+        self.daemon.as_ref().is_some_and(|daemon| !daemon.postponed.is_empty())
     }
 
     pub fn view(&self, now: Nanos) -> Option<View> {
@@ -178,6 +197,9 @@ impl World {
         host.daemon = Some(Box::new(Daemon {
             election: Election::new(self.setup.settings(index), start, run, host.clock(now)),
             run,
+            guard: GroupGuard::default(),
+            postponed: Vec::new(),
+            next_retry: now,
             inbox: VecDeque::new(),
             wake: now,
             spins: 0,
@@ -213,6 +235,10 @@ impl World {
     }
 
     pub fn pause(&mut self, index: usize) {
+        // No guard can notice a pause in which the clock stands still, so none falls between a decision and its actions.
+        if self.hosts[index].has_postponed_actions() {
+            self.set_stalled(index, false);
+        }
         if self.hosts[index].powered {
             self.hosts[index].paused_at.get_or_insert(self.now);
         }
@@ -279,6 +305,17 @@ impl World {
             self.check_store(index);
         } else {
             self.handle(index, Event::Timeout);
+            self.retry_release(index);
+        }
+    }
+
+    fn retry_release(&mut self, index: usize) {
+        let (now, host) = (self.now, &mut self.hosts[index]);
+        if let Some(daemon) = host.daemon.as_mut().filter(|daemon| !host.stalled && daemon.next_retry <= now) {
+            daemon.next_retry = now + RETRY_EVERY;
+            if daemon.guard.is_unreleased() {
+                self.carry_out(index, Action::Release);
+            }
         }
     }
 
@@ -295,6 +332,15 @@ impl World {
     }
 
     fn drain_inbox(&mut self, index: usize) {
+        if self.hosts[index].is_running()
+            && let Some(postponed) = self.hosts[index].daemon.as_mut().map(|it| std::mem::take(&mut it.postponed))
+        {
+            self.carry_out_guarded(index, &postponed);
+            // The frame budget counts a frame when it is decided on, so a late one can share a second with too many.
+            if !postponed.is_empty() {
+                self.referee.forget_frames(index);
+            }
+        }
         while self.hosts[index].is_running()
             && let Some(event) = self.hosts[index].daemon.as_mut().and_then(|daemon| daemon.inbox.pop_front())
         {
@@ -308,6 +354,7 @@ impl World {
         let Some(daemon) = &mut host.daemon else { return };
         let mut actions = std::mem::take(&mut self.spare_actions);
         daemon.election.handle(clock, event, &mut actions);
+        daemon.guard.begin(clock);
         let wait = daemon.election.deadline().as_nanos().saturating_sub(clock.as_nanos());
         // A timer never fires early, and seldom on time.
         let late = if wait == 0 { 0 } else { self.random.within(1000..self.setup.heartbeat / 100) };
@@ -317,26 +364,62 @@ impl World {
             self.fail(format!("n{index} asks for timeouts in a busy loop"));
         }
         let ambush = self.hosts[index].ambush.take_if(|_| actions.iter().any(is_delicate));
-        for action in actions.drain(..) {
-            self.carry_out(index, action);
-        }
+        self.carry_out_guarded(index, &actions);
+        actions.clear();
         self.spare_actions = actions;
         if let Some(time) = ambush {
-            self.inflict(Fault::Stall(index));
-            self.after(time, Pending::Unstall { host: index });
+            self.stall_for(index, time);
+        }
+    }
+
+    fn stall_for(&mut self, index: usize, time: Nanos) {
+        self.inflict(Fault::Stall(index));
+        self.after(time, Pending::Unstall { host: index });
+    }
+
+    fn carry_out_guarded(&mut self, index: usize, actions: &[Action]) {
+        for (position, action) in actions.iter().enumerate() {
+            let (clock, host) = (self.hosts[index].clock(self.now), &mut self.hosts[index]);
+            let Some(daemon) = &mut host.daemon else { return };
+            if let Some((_, time)) = host.stall_before.take_if(|(kind, _)| ActionKind::of(action) == Some(*kind)) {
+                daemon.postponed = actions[position..].to_vec();
+                return self.stall_for(index, time);
+            }
+            if daemon.guard.allows(action, clock) {
+                self.carry_out(index, *action);
+            }
+        }
+        if let Some(failure) = self.hosts[index].daemon.as_mut().and_then(|daemon| daemon.guard.next_failure()) {
+            self.log(Some(index), || format!("the guard reports {failure:?}"));
+            self.handle(index, failure);
         }
     }
 
     fn carry_out(&mut self, index: usize, action: Action) {
+        self.check_truth(index, action);
+        let (clock, host) = (self.hosts[index].clock(self.now), &mut self.hosts[index]);
+        let is_refused = match action {
+            Action::Take | Action::Refresh { .. } => host.refuses_vip,
+            Action::Release => host.fails_release && host.vip.is_some(),
+            _ => false,
+        };
+        host.daemon.iter_mut().for_each(|daemon| daemon.guard.record(&action, !is_refused, clock));
         match action {
+            _ if is_refused => {
+                host.vip.iter_mut().for_each(|vip| vip.is_stuck |= action == Action::Release);
+                self.log(Some(index), || format!("the kernel refuses {action:?}"));
+            }
             Action::Take | Action::Refresh { .. } => {
                 self.check_take(index, action);
                 let ends = self.now + self.random.within(4980 * MS..5400 * MS);
-                self.set_vip(index, Some(Vip { ends, is_vipds: true }));
+                self.set_vip(index, Some(Vip { ends, is_vipds: true, is_stuck: false }));
             }
             Action::Release => self.set_vip(index, None),
             Action::Linger(time) => {
-                self.set_vip(index, Some(Vip { ends: self.now + time.as_nanos() as Nanos, is_vipds: false }));
+                self.set_vip(
+                    index,
+                    Some(Vip { ends: self.now + time.as_nanos() as Nanos, is_vipds: false, is_stuck: false }),
+                );
             }
             Action::Announce(vips) => vips.iter().for_each(|vip| self.announce(index, vip, 2)),
             Action::Frame { to, ask, message } => self.send_frame(index, to, ask, message),

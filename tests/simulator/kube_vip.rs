@@ -65,7 +65,7 @@ impl World {
         let Some(mut it) = self.hosts[host].kube_vip else { return };
         if it.next_announcement <= now {
             it.next_announcement = now + ANNOUNCE_EVERY;
-            self.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false }));
+            self.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false, is_stuck: false }));
             self.announce(host, VipIndex::LEAD, 1);
         } else {
             match it.phase {
@@ -99,7 +99,7 @@ impl World {
         let term = lease.map_or(0, |lease| lease.term + u64::from(!it.believes_it_leads));
         self.set_lease(Some(Lease { holder: Some(host), by_vipd: false, term, duration: DURATION, written: now }));
         if it.phase == Phase::Follower {
-            self.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false }));
+            self.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false, is_stuck: false }));
             it.next_announcement = now + self.random.within(0..ANNOUNCE_EVERY);
         }
         (it.phase, it.believes_it_leads, it.next_try) = (Phase::Leader { renewed: now }, true, now + RETRY);

@@ -1,7 +1,7 @@
 //! Turns a seed into a cluster and the faults that it suffers.
 
 use crate::election::{Outcome, Require};
-use crate::fault::{EVERYONE, Fault, Step};
+use crate::fault::{ActionKind, EVERYONE, Fault, Step};
 use crate::host::Program;
 use crate::random::Random;
 use crate::store::Access;
@@ -91,6 +91,11 @@ impl Plan {
         let programs = vec![Program::Vipd; machines + spares];
         let mut plan = Self { story, setup, steps: Vec::new(), random, machines, programs, end, victim: 0 };
         plan.write();
+        // These have random numbers of their own, so that the other faults of a seed do not depend on them.
+        let mut random = Random::new(seed.rotate_left(32) ^ 1);
+        if matches!(story, Story::Passing | Story::Frozen) && random.percent(25) {
+            (0..random.within(1..4)).for_each(|_| plan.failing_action(&mut random));
+        }
         plan.steps.sort_by_key(|step| step.at);
         plan
     }
@@ -241,6 +246,27 @@ impl Plan {
             }
         };
         steps.into_iter().for_each(|(at, fault)| self.mend(at, fault));
+    }
+
+    /// Makes an action late, or has the kernel refuse it for a while. A planned move gives the nodes something to do.
+    fn failing_action(&mut self, random: &mut Random) {
+        let (host, at) = (random.below(self.machines), random.within(SECOND..self.end));
+        let time = if random.percent(50) { random.span(10 * MS..2 * SECOND) } else { random.within(MS..8 * SECOND) };
+        let mut temporarily = |fault: fn(usize, bool) -> Fault| {
+            self.add(at, fault(host, true));
+            self.add(at + time, fault(host, false));
+        };
+        match random.below(5) {
+            0 => temporarily(Fault::RefuseVip),
+            1 => temporarily(Fault::FailRelease),
+            kind => {
+                let kind = [ActionKind::Take, ActionKind::Refresh, ActionKind::Packet][kind - 2];
+                self.add(at, Fault::StallBefore(host, kind, time));
+            }
+        }
+        if random.percent(70) {
+            self.add(at, Fault::Move { asked_on: host, to: random.percent(50).then_some(host) });
+        }
     }
 
     fn bad_access(&mut self) -> Access {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::election::{Action, Cause, Change, Gain, Loss, Outcome, Require};
+use crate::election::{Action, Cause, Change, Datagram, Gain, Loss, Outcome, Require, Role, Write};
 use crate::world::{MAX_HOSTS, MS, Nanos, SECOND, Setup, World};
 
 const FRAMES_A_SECOND: usize = 12;
@@ -81,6 +81,27 @@ impl World {
         }
     }
 
+    /// What the guards are for: a node says neither that it has a VIP that it lacks, nor that it has released one that it has.
+    pub fn check_truth(&mut self, host: usize, action: Action) {
+        let says_it_holds = match action {
+            Action::Frame { message, .. } | Action::Send { datagram: Datagram { message, .. }, .. } => {
+                message.report.role == Role::Holder
+            }
+            Action::Announce(_) | Action::Tell(Change::Gained(_) | Change::Restored) => true,
+            _ => false,
+        };
+        // Somebody may remove the VIP during a stall that is too short to make a packet stale.
+        let lacks_vip = self.hosts[host].vip.is_none() && self.now > self.referee.held_since[host] + 1100 * MS;
+        if says_it_holds && lacks_vip {
+            self.fail(format!("n{host} acts as the holder without the VIP"));
+        }
+        if matches!(action, Action::Write(Write::Release { .. }))
+            && self.hosts[host].vip.is_some_and(|vip| vip.is_stuck)
+        {
+            self.fail(format!("n{host} releases the Lease while it has the VIP"));
+        }
+    }
+
     /// P2 and P3: how long two nodes may have the VIP together.
     pub fn check_overlap(&mut self) {
         if self.referee.holders < 2 {
@@ -108,6 +129,8 @@ impl World {
             || self.referee.resumed.iter().flatten().any(|&resumed| resumed + 20 * SECOND > self.now - lasted);
         let allowed = match self.setup.require? {
             _ if paused => true,
+            // An address that cannot be removed stays until it expires.
+            _ if [one, other].iter().any(|&host| self.hosts[host].vip.is_some_and(|vip| vip.is_stuck)) => true,
             Require::Lease => self.referee.lease_deleted.is_some_and(|deleted| deleted + 20 * SECOND > self.now),
             Require::Quorum => {
                 lasted <= 6 * SECOND && !both(&|host| self.running_for(host, self.setup.heartbeat * 26 / 10))

@@ -64,7 +64,7 @@ impl Story {
 
     /// A host with no daemon has the address.
     fn plant_address(&mut self, host: usize) {
-        self.0.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false }));
+        self.0.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false, is_stuck: false }));
     }
 }
 
