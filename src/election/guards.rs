@@ -41,7 +41,7 @@ impl GroupGuard {
             Action::Take => self.is_in_time(self.decided + TAKE_WITHIN, now),
             Action::Refresh { by } => self.is_in_time(by, now),
             Action::Announce(_) => is_fresh && is_on_link,
-            Action::Frame { .. } | Action::Send { .. } => is_fresh && !self.unreleased,
+            Action::Frame { .. } | Action::Send { .. } => is_fresh && is_on_link && !self.unreleased,
             Action::Write(_) if self.unreleased => {
                 self.write_dropped = true;
                 false
