@@ -26,6 +26,8 @@ pub struct GroupGuard {
     write_dropped: bool,
     /// A release failed, so the VIPs may still be on their links. Peers and the store must not be told otherwise.
     unreleased: bool,
+    /// Probes and claims were dropped for that reason, so until this time silence does not show that the VIPs are free.
+    no_take_until: BootTime,
 }
 
 impl GroupGuard {
@@ -38,10 +40,17 @@ impl GroupGuard {
     pub fn allows(&mut self, action: &Action, now: BootTime) -> bool {
         let (is_fresh, is_on_link) = (now - self.decided <= STALE_AFTER, self.address_failure.is_none());
         match *action {
+            Action::Take if now < self.no_take_until => {
+                self.address_failure = Some(Event::RefreshLate);
+                false
+            }
             Action::Take => self.is_in_time(self.decided + TAKE_WITHIN, now),
             Action::Refresh { by } => self.is_in_time(by, now),
-            Action::Announce(_) => is_fresh && is_on_link,
-            Action::Frame { .. } | Action::Send { .. } => is_fresh && is_on_link && !self.unreleased,
+            Action::Frame { .. } | Action::Send { .. } if self.unreleased => {
+                self.no_take_until = now + STALE_AFTER;
+                false
+            }
+            Action::Frame { .. } | Action::Send { .. } | Action::Announce(_) => is_fresh && is_on_link,
             Action::Write(_) if self.unreleased => {
                 self.write_dropped = true;
                 false
