@@ -106,12 +106,15 @@ impl ServicesGuard {
         self.decided = decided;
     }
 
-    /// Whether `action` may be carried out now.
-    pub fn allows(&mut self, action: &assign::Action, now: BootTime) -> bool {
+    /// Whether `action` may be carried out now. A `Refresh` loses the addresses that it must not add.
+    pub fn allows(&mut self, action: &mut assign::Action, now: BootTime) -> bool {
         use assign::Action::{Announce, Beacon, Refresh, Send, Take};
         match action {
             Take { addresses, by } => self.may_take(addresses, *by, now),
-            Refresh { by, .. } => self.check_refresh(*by, now),
+            Refresh { addresses, by } => {
+                addresses.retain(|address| !self.failures.contains(&assign::Event::NotTaken(*address)));
+                self.check_refresh(*by, now)
+            }
             Send { .. } | Beacon(_) | Announce(_) => now - self.decided <= STALE_AFTER && self.unreleased.is_empty(),
             _ => true,
         }

@@ -203,7 +203,7 @@ impl World {
 
     fn carry_out_guarded(&mut self, host: usize, actions: Vec<Action>) {
         let mut actions = actions.into_iter();
-        while let Some(action) = actions.next() {
+        while let Some(mut action) = actions.next() {
             let (clock, this) = (self.hosts[host].clock(self.now), &mut self.hosts[host]);
             let Some(daemon) = &mut this.daemon else { return };
             if let Some((_, span)) = this.stall_before.take_if(|(kind, _)| ActionKind::of(&action) == Some(*kind)) {
@@ -211,7 +211,7 @@ impl World {
                 self.inflict(Fault::Stall(host, span));
                 return self.wake_by(host, self.now);
             }
-            if daemon.guard.allows(&action, clock) {
+            if daemon.guard.allows(&mut action, clock) {
                 self.carry_out(host, action);
             } else if matches!(action, Action::Beacon(_)) {
                 // To the other nodes, this is a lost frame.

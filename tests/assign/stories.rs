@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 
-use crate::election::assign::{Change, Eligible, Event, Place};
+use crate::base::BootTime;
+use crate::election::assign::{Action, Change, Eligible, Event, Place};
+use crate::election::guards::ServicesGuard;
 use crate::fault::Fault;
 use crate::world::{MS, SECOND, Traffic, World, node, service};
 
@@ -195,6 +197,17 @@ fn an_address_that_one_kernel_refuses_goes_to_another() {
     world.tell(1, Event::Refused(address));
     world.settle();
     assert_eq!((world.shares(), world.referee.broken), (vec![2, 0], None));
+}
+
+/// Random faults seldom put both actions in one turn.
+#[test]
+fn a_refresh_does_not_add_an_address_whose_take_was_late() {
+    let (mut guard, at) = (ServicesGuard::default(), BootTime::from_nanos);
+    let mut refresh = Action::Refresh { addresses: vec![service(0), service(1)], by: at(3) };
+    assert!(!guard.allows(&mut Action::Take { addresses: vec![service(1)], by: at(1) }, at(2)));
+    assert!(guard.allows(&mut refresh, at(2)));
+    assert_eq!(refresh, Action::Refresh { addresses: vec![service(0)], by: at(3) });
+    assert_eq!(guard.take_failures(), [Event::NotTaken(service(1))]);
 }
 
 #[test]
