@@ -36,3 +36,18 @@ fn releasing_addresses_when_the_api_is_gone() {
         "P4",
     );
 }
+
+#[test]
+fn taking_an_address_late() {
+    assert_caught("guards.rs", "self.may_take(addresses, *by, now)", "true", "P2");
+}
+
+#[test]
+fn refreshing_an_address_late() {
+    assert_caught("guards.rs", "self.check_refresh(*by, now)", "true", "P2");
+}
+
+#[test]
+fn reporting_a_release_that_failed() {
+    assert_caught("guards.rs", "&& self.unreleased.is_empty()", "", "P2");
+}

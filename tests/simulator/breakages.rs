@@ -61,3 +61,38 @@ fn never_reporting_deafness() {
 fn never_checking_that_the_holder_answers() {
     assert_caught("group/standby/mod.rs", "check.advance(cx, *node);", "", "the client gets nothing");
 }
+
+#[test]
+fn taking_the_vip_late() {
+    assert_caught("guards.rs", "self.decided + TAKE_WITHIN", "now", "P2");
+}
+
+#[test]
+fn refreshing_the_vip_late() {
+    assert_caught("guards.rs", "Action::Refresh { by } => self.is_in_time(by, now),", "", "P2");
+}
+
+#[test]
+fn sending_a_stale_heartbeat() {
+    assert_caught("guards.rs", "=> is_fresh && is_on_link", "=> is_on_link", "without the VIP");
+}
+
+#[test]
+fn acting_as_the_holder_of_a_vip_that_was_refused() {
+    assert_caught("guards.rs", "self.address_failure.is_none()", "true", "without the VIP");
+}
+
+#[test]
+fn saying_go_after_a_release_that_failed() {
+    assert_caught("guards.rs", "Action::Send { .. } if self.unreleased", "Action::Send { .. } if false", "P2");
+}
+
+#[test]
+fn releasing_the_lease_after_a_release_that_failed() {
+    assert_caught(
+        "guards.rs",
+        "Action::Write(_) if self.unreleased",
+        "Action::Write(_) if false",
+        "releases the Lease",
+    );
+}
