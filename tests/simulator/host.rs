@@ -407,6 +407,9 @@ impl World {
         match action {
             _ if is_refused => {
                 host.vip.iter_mut().for_each(|vip| vip.is_stuck |= action == Action::Release);
+                if action != Action::Release {
+                    self.referee.refused[index] = Some(self.now);
+                }
                 self.log(Some(index), || format!("the kernel refuses {action:?}"));
             }
             Action::Take | Action::Refresh { .. } => {

@@ -14,6 +14,8 @@ pub struct Referee {
     pub steady: bool,
     pub last_change: Nanos,
     pub lease_deleted: Option<Nanos>,
+    /// When each kernel last refused the VIP. Its node then leaves the VIP to others for 5 s.
+    pub refused: [Option<Nanos>; MAX_HOSTS],
     pub resumed: [Option<Nanos>; MAX_HOSTS],
     /// How many machines have the VIP, and since when each has.
     holders: usize,
@@ -156,7 +158,8 @@ impl World {
                 let unhindered = !self.setup.store && self.setup.require.is_none() && self.referee.holders == 1;
                 let is_free = |other: usize| {
                     let host = &self.hosts[other];
-                    host.daemon.as_ref().is_some_and(|daemon| daemon.stopping.is_none())
+                    self.referee.refused[other].is_none_or(|at| at + 6 * SECOND < self.now)
+                        && host.daemon.as_ref().is_some_and(|daemon| daemon.stopping.is_none())
                         && host.view(self.now).is_some_and(|view| !view.drained && view.link_faults.is_empty())
                 };
                 let settled = |other| self.running_for(other, 4 * SECOND) && self.in_touch_for(host, other, 4 * SECOND);
