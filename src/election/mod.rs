@@ -20,3 +20,5 @@ pub use group::action::*;
 pub use group::event::*;
 pub use group::link_fault::*;
 pub use group::machine::Election;
+pub use group::port::PortShare;
+pub use group::warning::Warning;

@@ -23,6 +23,7 @@ const HAS_LEASE_TERM: u16 = 1 << 9;
 const HAS_SUCCESSOR: u16 = 1 << 10;
 const DEAF: u16 = 1 << 11;
 const UNREACHABLE: u16 = 1 << 12;
+const SLOWDOWN_SHIFT: u16 = 13;
 
 /// Tells the groups on one link apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,6 +116,7 @@ impl Marker {
             serving_for,
             lease_term: has(HAS_LEASE_TERM).then_some(lease_term),
             successor: has(HAS_SUCCESSOR).then_some(Tag(successor)),
+            slowdown: (flags >> SLOWDOWN_SHIFT) as u8,
         };
         Some(Self { group, message: Message { report, note } })
     }
@@ -143,5 +145,5 @@ fn flags(report: &Report) -> u16 {
         (UNREACHABLE, report.unreachable),
     ];
     let bits: u16 = bits.into_iter().filter_map(|(bit, set)| set.then_some(bit)).sum();
-    role | (readiness << READINESS_SHIFT) | bits
+    role | (readiness << READINESS_SHIFT) | bits | (u16::from(report.slowdown) << SLOWDOWN_SHIFT)
 }

@@ -33,6 +33,7 @@ const MESSAGE: Message = Message {
         serving_for: 0x0304,
         lease_term: Some(0x0506_0708),
         successor: Some(Tag(0xc20c)),
+        slowdown: 0,
     },
     note: Some(Note::Go(Ticket(0x090a))),
 };
@@ -156,11 +157,19 @@ fn groups_in_one_slash_16_never_share_an_id() {
 }
 
 #[test]
+fn the_slowdown_takes_only_the_flags_that_the_first_release_ignores() {
+    let mut marker = marker_for(ip("192.0.2.100"));
+    let mut expected = marker.encode();
+    expected[5] |= 0xa0;
+    marker.message.report.slowdown = 5;
+    assert_eq!(marker.encode(), expected);
+}
+
+#[test]
 fn a_later_versions_marker_is_read_without_its_additions() {
     let mut marker = marker_for(ip("192.0.2.100"));
     let mut bytes = marker.encode().to_vec();
     (bytes[2], bytes[18]) = (2, 200); // The version, and the kind of note.
-    bytes[5] |= 0xe0; // Flags that are not in use.
     bytes.extend([0xee; 8]);
     marker.message.note = None;
     assert_eq!(Marker::decode(&bytes), Some(marker));
@@ -217,10 +226,11 @@ fn any_message() -> impl Strategy<Value = Message> {
         let notes = [Note::Offer(ticket), Note::Accept(ticket), Note::Go(ticket), Note::Move(None), Note::Move(tag)];
         notes.into_iter().chain([Note::AnnounceAgain, Note::Unanswered, Note::Answered]).nth(kind)
     });
-    let numbers = any::<([u8; 4], [u16; 2], Option<u32>, Option<u16>)>();
+    let numbers = any::<([u8; 4], [u16; 2], Option<u32>, Option<u16>, u8)>();
     (role, readiness, any::<[bool; 7]>(), numbers, note).prop_map(|(role, readiness, flags, numbers, note)| {
         let [drained, able, wants, hears_holder, has_quorum, deaf, unreachable] = flags;
-        let ([epoch, priority, steady_for, passed_ago], [instance, serving_for], lease_term, successor) = numbers;
+        let ([epoch, priority, steady_for, passed_ago], [instance, serving_for], lease_term, successor, slowdown) =
+            numbers;
         let report = Report {
             instance,
             epoch,
@@ -239,6 +249,7 @@ fn any_message() -> impl Strategy<Value = Message> {
             serving_for,
             lease_term,
             successor: successor.map(Tag),
+            slowdown: slowdown % 8,
         };
         Message { report, note }
     })

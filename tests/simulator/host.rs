@@ -431,7 +431,7 @@ impl World {
             Action::Write(write) => self.send_write(index, write),
             Action::Tell(change) => self.told(index, change),
             Action::Moved(outcome) => self.log(Some(index), || format!("move: {outcome:?}")),
-            Action::ResetConnections => {}
+            Action::ResetConnections | Action::WarnOtherGroups(_) => {}
             Action::Stopped(holder_state) => {
                 self.log(Some(index), || "stopped".to_owned());
                 if self.hosts[index].daemon.take().is_some_and(|daemon| daemon.stopping == Some(Stop::InPlace)) {

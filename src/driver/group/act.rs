@@ -109,7 +109,7 @@ impl Runner {
             Action::Write(write) => self.store.iter().for_each(|store| store.write(write)),
             Action::Moved(outcome) => _ = self.mover.take().map(|reply| reply.send(outcome)),
             Action::Stopped(holder_state) => self.stopped = Some(holder_state),
-            Action::Tell(_) | Action::ResetConnections => {}
+            Action::Tell(_) | Action::ResetConnections | Action::WarnOtherGroups(_) => {}
         }
     }
 

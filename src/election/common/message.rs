@@ -77,6 +77,8 @@ pub struct Report {
     pub lease_term: Option<u32>,
     /// The standby that the holder ranks first. Only that one probes fast when the holder falls silent.
     pub successor: Option<Tag>,
+    /// Its presence frames may be this many doublings further apart than usual, as many groups share its port. 0 to 7.
+    pub slowdown: u8,
 }
 
 /// Greater is better.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::{BootTime, Mac};
-use crate::election::{Change, Datagram, HolderState, Message, Node, Stamp, VipIndex};
+use crate::election::{Change, Datagram, HolderState, Message, Node, Stamp, VipIndex, Warning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
@@ -30,7 +30,10 @@ pub enum Action {
     Echo { to: IpAddr, stamp: Stamp },
     /// At most one write is under way at a time.
     Write(Write),
-    /// Something that an operator would want to know.
+    /// Give every other group on the port [`Event::Warned`](crate::election::Event::Warned). Do so before their next
+    /// timeouts, or each of them may send the same warning to all the others.
+    WarnOtherGroups(Warning),
+    /// Log and count a change.
     Tell(Change),
     /// The outcome of [`Event::Move`](crate::election::Event::Move): the new holder, or why there is none.
     Moved(Result<Node, MoveError>),

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use super::budget::{Budget, Urgency};
 use super::peers::{Answerer, Peers};
+use super::port::{PortShare, Slot};
 use super::quorum::Quorum;
 use super::reception::Reception;
 use super::transmit::Voice;
 use super::unverified::Vetting;
+use super::warning::Warnings;
 use crate::base::{BootTime, Mac};
 use crate::election::common::health::Health;
 use crate::election::common::lease::{Lease, Standing};
@@ -37,6 +39,8 @@ pub struct Context {
     pub lease: Lease,
     pub quorum: Option<Quorum>,
     pub budget: Budget,
+    pub port: PortShare,
+    pub warnings: Warnings,
     pub voice: Voice,
     pub drained: bool,
     /// See [`Report::unreachable`](crate::election::Report::unreachable).
@@ -65,6 +69,8 @@ impl Context {
             lease: Lease::new(now, settings.lease, settings.require == Some(Require::Lease)),
             quorum: (settings.require == Some(Require::Quorum)).then(|| Quorum::new(now, intervals, &settings.peers)),
             budget: Budget::default(),
+            port: PortShare::ALONE,
+            warnings: Warnings::default(),
             voice: Voice::new(now, seed),
             drained: false,
             unreachable: false,
@@ -170,7 +176,8 @@ impl Context {
     }
 
     fn conflict_lasts(&self) -> Duration {
-        CONFLICT_LASTS + CONFLICT_LASTS_PER_VIP * (self.settings.vips.len() as u32 - 1)
+        let per_vip = CONFLICT_LASTS_PER_VIP + self.port.period(Slot::Probe) * 2;
+        CONFLICT_LASTS + self.port.period(Slot::Presence) * 2 + per_vip * (self.settings.vips.len() as u32 - 1)
     }
 
     pub fn current_conflicts(&self, now: BootTime) -> Vec<Conflict> {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::Mac;
-use crate::election::{Datagram, Message, Node, Stamp};
+use crate::election::{Datagram, Message, Node, PortShare, Stamp, Warning};
 
 /// A position in [`Settings::vips`](crate::election::Settings::vips).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +22,10 @@ pub enum Event {
     Timeout,
     /// Sent first, and then on every change, even one that is undone at once.
     Link(LinkState),
+    /// The groups that share this one's switch port have changed. Until this is sent, it has the port to itself.
+    PortShared(PortShare),
+    /// Another group on the port gave [`Action::WarnOtherGroups`](crate::election::Action::WarnOtherGroups).
+    Warned(Warning),
     /// Some other host was heard, so the switch port forwards. Once after each gain of carrier is enough.
     HostHeard,
     /// The answer to [`Ask::Gateway`](crate::election::Ask::Gateway).

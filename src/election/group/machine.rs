@@ -14,10 +14,10 @@ use super::search::Target;
 use super::standby::{Promotion, Standby};
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
-use crate::election::timing::{GATEWAY_HEARD_FOR, LINGER, REPORT_EVERY};
+use crate::election::timing::{LINGER, REPORT_EVERY};
 use crate::election::{
     Action, Ask, Change, Event, HolderState, LinkState, Loss, MoveError, Node, Note, PeerView, Settings, Start, Stop,
-    View,
+    View, Warning,
 };
 
 /// How long a node leaves the VIP to others after its kernel refused the address.
@@ -93,11 +93,13 @@ impl Election {
         match event {
             Event::Timeout => self.advance(),
             Event::Link(link) => self.link_changed(link),
+            Event::PortShared(port) => cx.port = port,
+            Event::Warned(warning) => self.warned(warning),
             Event::HostHeard => cx.link.heard_host(now),
             Event::GatewayAnswered(mac) => {
                 cx.link.heard_host(now);
                 cx.link.gateway = Some(mac);
-                cx.reception.heard(now + GATEWAY_HEARD_FOR);
+                cx.heard_gateway();
             }
             Event::Marked { from, message, asks } => {
                 if asks.is_some() {
@@ -193,6 +195,18 @@ impl Election {
                 standby.stalled(&mut self.cx);
             }
             State::Standby(_) | State::Starting(_) | State::Stopped => {}
+        }
+    }
+
+    fn warned(&mut self, warning: Warning) {
+        let (now, cx) = (self.cx.now(), &mut self.cx);
+        let is_new = cx.warnings.recent(now).all(|known| known != warning);
+        cx.warnings.record(now, warning);
+        match (warning, &mut self.state) {
+            // A presence probe finds this group's rival, if it has one too.
+            (Warning::Rival, State::Holder(_)) if is_new => cx.hasten_report_on_link(),
+            (Warning::HolderSilent(holder), State::Standby(standby)) if is_new => standby.suspect(cx, holder),
+            _ => {}
         }
     }
 

@@ -20,6 +20,8 @@ pub struct Peer {
     pub passed_over_until: BootTime,
     /// Since when every report from it has been that of a deaf holder.
     pub deaf_since: Option<BootTime>,
+    /// How much longer than usual it may stay silent, because UDP does not work and its frames are slowed (rule 13).
+    pub extra_gap: Duration,
     mirage: Mirage,
 }
 
@@ -46,7 +48,7 @@ pub enum Answerer {
 
 impl Peer {
     pub fn is_live(&self, now: BootTime) -> bool {
-        now - self.heard < PEER_LIVES_FOR
+        now - self.heard < PEER_LIVES_FOR + self.extra_gap * 2
     }
 
     pub fn udp_works(&self, now: BootTime) -> bool {
@@ -71,7 +73,7 @@ impl Peer {
     /// How long its address can outlast its last word. A holder that was stopping may have left it on purpose.
     fn address_may_last(&self) -> Duration {
         let was_stopping = self.report.role == Role::Holder && !self.report.able;
-        KERNEL_OUTLIVES_DAEMON + if was_stopping { LINGER } else { Duration::ZERO }
+        KERNEL_OUTLIVES_DAEMON + self.extra_gap + if was_stopping { LINGER } else { Duration::ZERO }
     }
 
     pub fn rank(&self) -> Rank {
@@ -120,6 +122,7 @@ impl Peers {
                 confirmed,
                 passed_over_until: now,
                 deaf_since,
+                extra_gap: Duration::ZERO,
                 mirage,
             });
             self.0.len() - 1

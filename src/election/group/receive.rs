@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::context::Context;
+use super::port::extra_gap;
 use super::transmit::Via;
 use crate::election::timing::{BEACON_HEARD_FOR, UDP_WORKS_FOR};
 use crate::election::{Ballot, Datagram, Message, Node, Note, Report, Role, Stamp};
@@ -28,6 +29,10 @@ impl Context {
         let heard = self.hear(from, Via::Link, message)?;
         if !was_live {
             self.send(from.address, None, None);
+        }
+        let misses_me = self.voice.role == Role::Holder && !heard.report.hears_holder && !heard.report.deaf;
+        if self.port.is_shared() && (!was_live || heard.is_new_role || misses_me) {
+            self.report_before_slot();
         }
         Some(heard)
     }
@@ -59,13 +64,15 @@ impl Context {
     fn hear(&mut self, from: Node, via: Via, Message { report, note }: Message) -> Option<Heard> {
         let now = self.now();
         let answers_heartbeats = self.way_to(from.address) == Via::Udp;
-        self.reception.heard(now + if answers_heartbeats { self.intervals.reply_window() } else { BEACON_HEARD_FOR });
+        let extra_gap = if answers_heartbeats { Duration::ZERO } else { extra_gap(report.slowdown) };
+        let next_within = if answers_heartbeats { self.intervals.reply_window() } else { BEACON_HEARD_FOR + extra_gap };
+        self.reception.heard(now + next_within);
         if self.link.me().is_none() || !self.admits(from.address) {
             return None;
         }
         self.link.heard_host(now);
         let known = self.peers.get(from.address).map(|peer| (peer.report.instance, peer.report.epoch));
-        self.peers.hear(now, from, report)?;
+        self.peers.hear(now, from, report)?.extra_gap = extra_gap;
         if let Some(quorum) = self.quorum.as_mut().filter(|_| report.role == Role::Holder) {
             quorum.pledge(now, from.address);
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::budget::Urgency;
 use super::context::Context;
+use super::port::Slot;
 use crate::base::BootTime;
 use crate::election::timing::GATEWAY_HEARD_FOR;
 use crate::election::{Ask, Role};
@@ -14,6 +15,8 @@ use crate::election::{Ask, Role};
 /// The gateway is asked this many times in quick succession, and then once in [`GATEWAY_HEARD_FOR`].
 const QUICK_LOOKUPS: u8 = 3;
 const LOOKUPS_APART: Duration = Duration::from_millis(50);
+/// The first lookup is sent this long before the node would count as deaf.
+const LOOKUPS_LEAD: Duration = LOOKUPS_APART.saturating_mul(QUICK_LOOKUPS as u32 - 1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Reception {
@@ -55,6 +58,17 @@ impl Context {
         self.voice.role != Role::Standby && self.settings.require.is_none() && self.now() >= self.reception.deaf_from
     }
 
+    /// The gateway's answer counts until the next lookup. On a shared port that is in the group's slot, unless a live
+    /// standby is due to be heard sooner.
+    pub fn heard_gateway(&mut self) {
+        let now = self.now();
+        let next_lookup = match self.peers.live(now).map(|peer| peer.extra_gap).max() {
+            Some(extra_gap) => now + GATEWAY_HEARD_FOR - LOOKUPS_LEAD + extra_gap,
+            None => self.port.next_frame(Slot::GatewayLookup, now, GATEWAY_HEARD_FOR - LOOKUPS_LEAD),
+        };
+        self.reception.heard(next_lookup + LOOKUPS_LEAD);
+    }
+
     /// A holder that hears no standby asks the gateway, so that it need not report deafness that it does not have.
     pub fn check_reception(&mut self) {
         if self.settings.require.is_some() {
@@ -63,9 +77,9 @@ impl Context {
         let Reception { deaf_from, unanswered_lookups, last_lookup } = self.reception;
         self.due(deaf_from);
         let next = match unanswered_lookups {
-            0 => deaf_from - LOOKUPS_APART * (QUICK_LOOKUPS - 1).into(),
+            0 => deaf_from - LOOKUPS_LEAD,
             1..QUICK_LOOKUPS => last_lookup + LOOKUPS_APART,
-            _ => last_lookup + GATEWAY_HEARD_FOR,
+            _ => self.port.next_frame(Slot::GatewayLookup, last_lookup, GATEWAY_HEARD_FOR),
         };
         if self.link.knows_gateway() && self.due(next) && self.has_room(1, Urgency::Routine) {
             self.frame(None, Ask::Gateway, None);

@@ -1,12 +1,18 @@
 //! Rule 2: how a node reports itself, by datagram where UDP works and by marked frame where it does not.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::budget::Urgency;
 use super::context::Context;
+use super::peers::Peer;
+use super::port::{PortShare, Slot};
 use crate::base::{BootTime, Mac};
 use crate::election::timing::{BEACON_EVERY, PRESENCE_EVERY, REPORT_EVERY};
 use crate::election::{Action, Ask, Ballot, Datagram, Message, Node, Note, Rank, Report, Role, Stamp, Tag, VipIndex};
+
+/// Two nodes that have just met have exchanged datagrams after this long, if UDP works.
+const UDP_CONFIRMED_WITHIN: Duration = Duration::from_millis(200);
 
 /// The way by which a message came, and by which its answer goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,6 +37,8 @@ pub struct Voice {
     pub hears_holder_until: BootTime,
     last_by_udp: Option<Report>,
     last_on_link: Option<(Report, BootTime)>,
+    /// From then, a peer that UDP does not reach is sent a frame without waiting for the group's slot.
+    early_on_link: Option<BootTime>,
     next_by_udp: BootTime,
     next_to_unheard: BootTime,
 }
@@ -48,6 +56,7 @@ impl Voice {
             hears_holder_until: now,
             last_by_udp: None,
             last_on_link: None,
+            early_on_link: None,
             next_by_udp: now,
             // Peers that are there answer the first beacon. Looking for them too would add to a claim's frames.
             next_to_unheard: now + BEACON_EVERY / 2,
@@ -106,6 +115,7 @@ impl Context {
             serving_for: if holding { u16::try_from(serving.as_secs()).unwrap_or(u16::MAX) } else { 0 },
             lease_term: self.lease.tenure().filter(|_| self.lease.is_mine()).map(|(_, term)| term as u32),
             successor: voice.successor,
+            slowdown: self.port.slowdown(),
         }
     }
 
@@ -119,6 +129,7 @@ impl Context {
         self.budget.spend(now, 1);
         if to.is_none() && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD)) {
             self.voice.last_on_link = Some((report, now));
+            self.voice.early_on_link = None;
         }
         self.act(Action::Frame { to, ask, message: Message { report, note } });
     }
@@ -161,14 +172,20 @@ impl Context {
         actions.extend(addresses.map(|to| self.datagram(to, message, ballot)));
         self.actions = actions;
         self.voice.last_by_udp = Some(report);
-        self.voice.next_by_udp =
-            now + if report.role == Role::Holder { self.intervals.heartbeat } else { REPORT_EVERY };
-        self.due(self.voice.next_by_udp);
+        let interval = if report.role == Role::Holder { self.intervals.heartbeat } else { REPORT_EVERY };
+        self.voice.next_by_udp = self.port.next_tick(now, interval);
+        self.next_datagram_is_due();
+    }
+
+    /// With many groups in a process, waking for heartbeats that go to nobody would be most of its work.
+    fn next_datagram_is_due(&mut self) -> bool {
+        let is_alone = self.settings.peers.is_empty() && self.peers.live(self.now()).next().is_none();
+        !(self.port.is_shared() && is_alone) && self.due(self.voice.next_by_udp)
     }
 
     /// Whether a heartbeat, a standby's report, or news is due by UDP.
     pub fn udp_report_is_due(&mut self) -> bool {
-        self.due(self.voice.next_by_udp) || self.voice.last_by_udp.is_none_or(|last| is_news(&last, &self.report()))
+        self.next_datagram_is_due() || self.voice.last_by_udp.is_none_or(|last| is_news(&last, &self.report()))
     }
 
     /// Sends the holder's presence probe or a standby's beacon, if one is due.
@@ -184,14 +201,29 @@ impl Context {
             _ if needed => (REPORT_EVERY, Ask::Nothing, Urgency::Routine),
             _ => (BEACON_EVERY, Ask::Nothing, Urgency::Routine),
         };
+        // A peer that reports no slowdown may run a release that ignores this node's.
+        let needs_usual_rate = |peer: &Peer| !peer.udp_works(now) && peer.report.slowdown == 0;
+        let has_rival = self.voice.serving_frozen_at.is_some();
+        let port = if has_rival || self.peers.live(now).any(needs_usual_rate) { PortShare::ALONE } else { self.port };
+        let early = self.voice.early_on_link.is_some_and(|from| self.timer.due(from));
+        if early && !needed {
+            self.voice.early_on_link = None;
+        }
         let due = self.voice.last_on_link.is_none_or(|(last, sent)| {
+            let next =
+                if early && needed { sent + PRESENCE_EVERY } else { port.next_frame(Slot::Presence, sent, period) };
             let took_over = report.role == Role::Holder && last.role != Role::Holder;
-            self.timer.due(sent + period) || took_over || (needed && is_news(&last, &report))
+            self.timer.due(next) || took_over || (needed && is_news(&last, &report))
         });
         if due && self.has_room(1, urgency) {
             self.frame(None, ask, None);
-            self.due(now + period);
+            self.due(port.next_frame(Slot::Presence, now, period));
         }
+    }
+
+    /// A peer is new or misses this node, and the next slot may be far off. No frame is sent if UDP turns out to work.
+    pub fn report_before_slot(&mut self) {
+        self.voice.early_on_link.get_or_insert(self.timer.now + UDP_CONFIRMED_WITHIN);
     }
 
     pub fn hasten_report_by_udp(&mut self) {

@@ -19,7 +19,9 @@ use super::standby::Promotion;
 use super::transmit::Via;
 use crate::base::{BootTime, Mac};
 use crate::election::timing::{BEACON_HEARD_FOR, LAPSES_AFTER, REFRESH_EVERY};
-use crate::election::{Action, Ask, Ballot, Change, Gain, HolderState, Loss, Note, Owner, Role, Tag, VipIndex};
+use crate::election::{
+    Action, Ask, Ballot, Change, Gain, HolderState, Loss, Note, Owner, Role, Tag, VipIndex, Warning,
+};
 
 /// The frames that a new holder sends at once: both forms of announcement, and a presence probe.
 pub const FIRST_FRAMES: usize = 3;
@@ -81,6 +83,9 @@ impl Holder {
         holder.announcements.advance(cx);
         holder.speak(cx);
         cx.tell(Change::Gained(gain));
+        if gain != Gain::Adopted {
+            cx.warn_other_groups(Warning::Takeover);
+        }
         holder
     }
 
@@ -216,9 +221,10 @@ impl Holder {
             return Some(loss);
         }
         let confirmed = self.asking_until.is_none();
-        if confirmed && cx.due(self.refreshed + REFRESH_EVERY) {
+        if confirmed && cx.due(cx.port.next_tick(self.refreshed, REFRESH_EVERY)) {
             cx.act(Action::Refresh { by: self.refreshed + LAPSES_AFTER });
             self.refreshed = now;
+            cx.due(cx.port.next_tick(now, REFRESH_EVERY));
         }
         self.speak(cx);
         self.watch_rivals(cx);

@@ -10,10 +10,11 @@ use crate::election::common::lease::Standing;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::peers::{Answerer, Peer};
+use crate::election::group::port::Slot;
 use crate::election::group::receive::Heard;
 use crate::election::group::search::Target;
 use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
-use crate::election::{Ask, Change, Loss, Owner, Report, VipIndex};
+use crate::election::{Ask, Change, Loss, Owner, Report, VipIndex, Warning};
 
 const RIVALRY_LASTS: Duration = Duration::from_millis(1500);
 
@@ -43,6 +44,9 @@ impl Holder {
         // Rule 11: clients cannot reach a deaf node. If this one only seemed deaf, it says so once it has heard us.
         if cx.peers.get(heard.from.address).is_some_and(Peer::is_deaf_holder) {
             return None;
+        }
+        if self.rival_heard.is_none() {
+            cx.warn_other_groups(Warning::Rival);
         }
         if !heard.report.deaf && !prevails((&cx.report(), me.address), (&heard.report, heard.from.address)) {
             return Some(Loss::Rival(heard.from));
@@ -112,9 +116,11 @@ impl Holder {
     /// The presence probe finds other hosts that answer for the lead VIP. This asks for the rest, one at a time.
     pub(super) fn probe_other_vips(&mut self, cx: &mut Context) {
         let (others, (last, sent)) = (cx.settings.vips.len() as u8 - 1, self.last_probe);
-        if others > 0 && cx.due(sent + REPORT_EVERY) && cx.has_room(1, Urgency::Routine) {
+        if others > 0 && cx.due(cx.port.next_frame(Slot::Probe, sent, REPORT_EVERY)) && cx.has_room(1, Urgency::Routine)
+        {
             self.last_probe = (VipIndex(last.0 % others + 1), cx.now());
             cx.frame(None, Ask::Vip(self.last_probe.0), None);
+            cx.due(cx.port.next_frame(Slot::Probe, cx.now(), REPORT_EVERY));
         }
     }
 

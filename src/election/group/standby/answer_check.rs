@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::base::BootTime;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
+use crate::election::group::port::Slot;
 use crate::election::group::search::PROBES;
 use crate::election::{Ask, Node, Note, VipIndex, VipSet};
 
@@ -99,7 +100,8 @@ impl AnswerCheck {
             self.rotation = (self.rotation + 1) % vips;
         }
         self.vip = unproven.unwrap_or(VipIndex(self.rotation));
-        self.next_probe = cx.now() + if unproven.is_some() { UNPROVEN_EVERY } else { PROVEN_EVERY };
+        let interval = if unproven.is_some() { UNPROVEN_EVERY } else { PROVEN_EVERY };
+        self.next_probe = cx.port.next_frame(Slot::Probe, cx.now(), interval);
         self.unanswered = 0;
     }
 }

@@ -11,7 +11,7 @@ use crate::election::group::holder::FIRST_FRAMES;
 use crate::election::group::peers::Peer;
 use crate::election::group::receive::Heard;
 use crate::election::group::search::PROBES;
-use crate::election::timing::{OWNER_MAY_EXPLAIN, PRESENCE_OVERDUE, UNREADY_WAIT, WITNESS_WAIT};
+use crate::election::timing::{OWNER_MAY_EXPLAIN, UNREADY_WAIT, WITNESS_WAIT};
 use crate::election::{Ask, Ballot, Gain, Role, Wait};
 
 /// A better-ranked node that has not taken a vacant VIP after this many rounds is not going to.
@@ -57,7 +57,7 @@ fn back_off(cx: &Context, failures: u8) -> Duration {
 
 impl Standby {
     pub(super) fn found_silence(&mut self, cx: &mut Context) {
-        self.followed = None;
+        self.lose_holder(cx);
         cx.reception.doubt(cx.now());
         if cx.quorum.is_some() && cx.reaches_majority() && !self.curious {
             // Too early for votes, but in time for the voters to check on the holder's kernel.
@@ -121,7 +121,7 @@ impl Standby {
         }
         // A report can be this much older than the holder's last word. A later one that still hears it is an
         // objection that stands, so that one slow answer to one claim cannot make a second holder.
-        let objects = |peer: &&Peer| peer.report.hears_holder && peer.heard > self.last_life + PRESENCE_OVERDUE;
+        let objects = |peer: &&Peer| peer.report.hears_holder && peer.heard > self.last_life + self.presence_overdue;
         let objector = cx.peers.live(cx.now()).find(objects).map(|peer| peer.node);
         if let Some(objector) = objector {
             self.wait(cx, Wait::Peer(objector));

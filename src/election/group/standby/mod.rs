@@ -60,6 +60,8 @@ pub struct Standby {
     curious: bool,
     /// The last sign of life from whatever had the VIP.
     last_life: BootTime,
+    /// How long after one presence probe of the last holder the next is overdue.
+    presence_overdue: Duration,
     /// When the last probe for a doubtful VIP has had its time.
     vetted_at: BootTime,
     /// When the claim under way ends.
@@ -93,6 +95,7 @@ impl Standby {
             haste: Haste::InTurn,
             curious: false,
             last_life: now,
+            presence_overdue: PRESENCE_OVERDUE,
             vetted_at: now,
             claim: None,
             claims_failed: 0,

@@ -11,7 +11,7 @@ use crate::election::group::receive::Heard;
 use crate::election::group::search::{Finding, Target};
 use crate::election::group::transmit::Via;
 use crate::election::timing::{Intervals, PRESENCE_OVERDUE};
-use crate::election::{Ballot, Change, Gain, Node, Note, Role, Ticket, VipIndex, VipSet};
+use crate::election::{Ballot, Change, Gain, Node, Note, Role, Ticket, VipIndex, VipSet, Warning};
 
 impl Standby {
     pub fn hear(&mut self, cx: &mut Context, heard: &Heard) -> Option<Promotion> {
@@ -71,7 +71,10 @@ impl Standby {
     /// `heartbeat` is the holder's, when it was heard by UDP.
     fn follow(&mut self, cx: &mut Context, holder: Node, heartbeat: Option<Duration>) {
         let now = cx.now();
-        let mut followed = self.followed.filter(|followed| followed.node == holder).unwrap_or_else(|| {
+        if self.followed.is_some_and(|followed| followed.node != holder) {
+            self.lose_holder(cx);
+        }
+        let mut followed = self.followed.unwrap_or_else(|| {
             cx.tell(Change::Following(holder));
             let announced = self.announced.take().filter(|(mac, _)| *mac == holder.mac);
             let check = AnswerCheck::new(cx, announced.map(|(_, vips)| vips).unwrap_or_default());
@@ -81,11 +84,30 @@ impl Standby {
         if let Some(heartbeat) = heartbeat.filter(|_| cx.way_to(holder.address) == Via::Udp) {
             followed.udp_until = now + Intervals { heartbeat }.overdue();
         }
-        let overdue = if now < followed.udp_until { followed.udp_until } else { now + PRESENCE_OVERDUE };
+        let extra_gap = cx.peers.get(holder.address).map_or(Duration::ZERO, |peer| peer.extra_gap);
+        self.presence_overdue = PRESENCE_OVERDUE + extra_gap;
+        let overdue = if now < followed.udp_until { followed.udp_until } else { now + self.presence_overdue };
         cx.voice.hears_holder_until = overdue;
         self.search.expect(Some(Target { mac: holder.mac, vip: VipIndex::LEAD }), overdue);
         (self.followed, self.cause) = (Some(followed), Gain::Silence(holder));
         (self.waiting, self.outwaiting) = (None, None);
+    }
+
+    /// The holder has gone silent. If its frames came in slots, other groups may not miss theirs for a long time.
+    pub(super) fn lose_holder(&mut self, cx: &mut Context) {
+        if let Some(followed) = self.followed.take().filter(|_| self.presence_overdue > PRESENCE_OVERDUE) {
+            cx.warn_other_groups(Warning::HolderSilent(followed.node));
+        }
+    }
+
+    /// Another group has found `holder` silent. If this one is waiting for that node's next slot, it probes instead.
+    pub fn suspect(&mut self, cx: &mut Context, holder: Node) {
+        let now = cx.now();
+        let awaits_slot = self.followed.is_some_and(|followed| followed.node == holder && followed.udp_until <= now);
+        if awaits_slot && now < cx.voice.hears_holder_until {
+            cx.voice.hears_holder_until = now;
+            self.search.expect(Some(Target { mac: holder.mac, vip: VipIndex::LEAD }), now);
+        }
     }
 
     fn holder_resigned(&mut self, cx: &mut Context) {
@@ -103,7 +125,7 @@ impl Standby {
 
     fn accept(&mut self, cx: &mut Context, heard: &Heard, ticket: Ticket) {
         // The node that offers may not know that there is a second holder, but this one does (P2).
-        let holds = |peer: &Peer| peer.is_hearing_holder() && cx.now() - peer.heard < PRESENCE_OVERDUE;
+        let holds = |peer: &Peer| peer.is_hearing_holder() && cx.now() - peer.heard < PRESENCE_OVERDUE + peer.extra_gap;
         if cx.peers.iter().any(|peer| peer.node != heard.from && holds(peer)) {
             return;
         }
