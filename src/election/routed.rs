@@ -1,7 +1,7 @@
 //! Decides whether this node announces a routed group. It owns no socket and reads no clock.
 //!
-//! There is no link to ask and no peer to hear. Every ready node announces, or with `--elect` the one that the
-//! store names. When in doubt it announces, since two routes only share the traffic and none loses it.
+//! The nodes share no link and exchange no messages. Every ready node announces, or with `--elect` the one that the
+//! store names. When in doubt a node announces: two routes only share the traffic, while no route loses it.
 
 use std::mem;
 use std::net::IpAddr;
@@ -81,7 +81,7 @@ pub struct Routed {
     rules: Rules,
     start: Start,
     health: Health,
-    /// The verdict of the checks so far. `None` until the first has ended.
+    /// Whether the checks so far allow announcing. `None` until the first has ended.
     healthy: Option<bool>,
     /// Since when the check has struggled while another node's API server answered.
     outdone_since: Option<BootTime>,
@@ -95,7 +95,7 @@ pub struct Routed {
     announcing_since: Option<BootTime>,
     /// This node began to announce before the store had elected anybody, so others may have done so too.
     unelected: bool,
-    /// The routers have been given this run's first word, either way.
+    /// This run has announced or withdrawn the route at least once.
     spoken: bool,
     refresh_at: BootTime,
     /// The addresses are on the node, and once they are not wanted may go at this time.
@@ -191,7 +191,8 @@ impl Routed {
         self.announcing_since
     }
 
-    /// Where a stalled etcd fails every node's check at once, a node that struggles stays until another does better.
+    /// Records a check. Where a stalled etcd fails every node's check at once, a node that times out keeps announcing
+    /// until another node's server answers.
     fn on_check(&mut self, now: BootTime, outcome: Outcome) {
         self.health.observe(now, outcome);
         if self.health.readiness != Readiness::Failed {
@@ -201,7 +202,8 @@ impl Routed {
         let lasting = now - self.health.since >= STRUGGLE_TOLERATED;
         self.healthy = Some(match outcome {
             Outcome::Passed => true,
-            // A starting server says so for a few seconds. For longer, it is vipd's credential that is wrong.
+            // A starting server answers 401 or 403 for a few seconds. If that lasts, vipd's credential is wrong, not
+            // the server.
             Outcome::Unauthorised if lasting => true,
             Outcome::Struggling if lasting && !self.rules.struggles_together => false,
             _ if self.health.is_down() || outdone => false,
@@ -250,7 +252,7 @@ impl Routed {
         self.withdraw(loss, timer, actions);
     }
 
-    /// Whether a node that is fit to announce is to do so. `None` while the store has yet to say anything.
+    /// Whether a node that could announce should do so. `None` until the store has first answered or failed.
     fn stand(&mut self, timer: &mut Timer, actions: &mut Vec<Action>) -> Option<bool> {
         if !self.rules.elect {
             return Some(true);
@@ -272,7 +274,7 @@ impl Routed {
         })
     }
 
-    /// Gives up the Lease. Returns true while this node should go on announcing for a successor's sake.
+    /// Gives up the Lease. Returns true while this node should go on announcing, so that a successor has time to start.
     fn step_down(&mut self, loss: Loss, timer: &mut Timer, actions: &mut Vec<Action>) -> bool {
         if !self.rules.elect {
             return false;

@@ -1,4 +1,4 @@
-//! The election's reasons in plain words, for logs and `status`.
+//! The text of the election's reasons, for logs and `status`.
 
 use std::fmt::{Display, Formatter, Result};
 

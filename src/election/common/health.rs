@@ -1,4 +1,4 @@
-//! Rule 9: health ranks; it does not veto the last node.
+//! Rule 9: a failing node gives up the VIP only if a healthier node can take it.
 
 use std::time::Duration;
 

@@ -11,13 +11,13 @@ use crate::election::{LeaseTimes, Owner, Record, StoreEvent, Write};
 const FROZEN_HOLDER: Duration = Duration::from_secs(6);
 /// How long a starting node gives the store to say whether it answers.
 const FIRST_WORD: Duration = Duration::from_millis(1500);
-/// A store that answers shows it at least this long after a renewal was due.
+/// The store counts as unreadable if it has been silent for this long after a renewal was due.
 const SILENCE_TOLERATED: Duration = Duration::from_secs(5);
 const RENEWAL_SLACK: Duration = Duration::from_secs(1);
 const RETRY_AFTER_CONFLICT: Duration = Duration::from_millis(50);
 const PREDECESSORS: usize = 4;
 
-/// Where the Lease stands, as this node sees it.
+/// The state of the Lease, as this node sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Standing {
     /// The store has only just been asked.
@@ -38,7 +38,7 @@ pub struct Lease {
     times: Option<LeaseTimes>,
     /// `--require lease`.
     required: bool,
-    /// The address in this node's marks.
+    /// The address that this node writes into the Lease to mark it as vipd's.
     pub me: Option<IpAddr>,
     unknown_until: BootTime,
     record: Option<Record>,
@@ -50,7 +50,7 @@ pub struct Lease {
     pub owner_since: BootTime,
     /// This node saw the owner write, so the record is not left over from an outage.
     pub owner_is_active: bool,
-    /// Deleting a live Lease does not tell its holder to let go, so with `--require lease` it is waited out.
+    /// The holder of a Lease that was deleted may not know, so with `--require lease` nobody takes it before this time.
     barred_until: BootTime,
     highest_term: Option<u64>,
     writing: Option<(Write, BootTime)>,
@@ -145,8 +145,8 @@ impl Lease {
         now - answered <= times.renew_every + SILENCE_TOLERATED
     }
 
-    /// A store that reads but does not write is no answer either. A standby cannot find out that it writes again,
-    /// so it assumes so after a while, and after longer each time that it was wrong.
+    /// Whether a recent write failed, so that the store counts as not answering. A standby cannot find out that writes
+    /// work again, so it assumes so after a wait, which doubles with each failure.
     pub fn refuses_writes(&self, now: BootTime) -> bool {
         self.write_failed.is_some_and(|(failed, failures)| now - failed < SILENCE_TOLERATED * (1 << failures))
     }
@@ -226,7 +226,7 @@ impl Lease {
         self.writing.is_none() && self.is_readable(timer.now) && timer.due(self.next_write)
     }
 
-    /// The write that acquires or renews the Lease, if one is due. The caller has judged that it may.
+    /// The write that acquires or renews the Lease, if one is due. The caller must have checked that it is allowed.
     pub fn hold(&mut self, timer: &mut Timer) -> Option<Write> {
         let (record, times, address) = (self.record?, self.times?, self.me?);
         if !self.can_write(timer) {

@@ -1,4 +1,4 @@
-//! This node's attachment to the link, and whether silence on it means anything yet (rule 3).
+//! The state of this node's link, and whether it has been up long enough for silence on it to mean anything (rule 3).
 
 use std::time::Duration;
 
@@ -63,7 +63,7 @@ impl Link {
         self.host_heard.get_or_insert(now);
     }
 
-    /// From when the switch port can be taken to forward.
+    /// The time from which the switch port is assumed to forward.
     pub fn forwards_from(&self) -> BootTime {
         let at_the_latest = self.carrier_since + FRESH_LINK;
         if self.has_gateway() {
@@ -73,12 +73,12 @@ impl Link {
         }
     }
 
-    /// By when a holder would have been heard.
+    /// The time by which a holder would have been heard, if there is one.
     pub fn listened_by(&self) -> BootTime {
         self.forwards_from().max(self.up_since) + LISTEN
     }
 
-    /// A stranger answers for the VIP, and may be the gateway with a new MAC.
+    /// A foreign host answers for the VIP. It may be the gateway with a new MAC, so the gateway is looked up again.
     pub fn doubt_gateway(&mut self) {
         self.gateway_in_doubt = true;
     }

@@ -13,7 +13,7 @@ pub struct Node {
     pub mac: Mac,
 }
 
-/// An address folded to fit a marker. Two nodes may share a tag, so nothing that P2 rests on uses one.
+/// An address hashed to fit a marker. Two nodes may share a tag, so nothing that P2 depends on uses one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tag(pub u16);
 
@@ -44,22 +44,22 @@ pub enum Readiness {
     Ready,
 }
 
-/// A node's account of itself.
+/// The state that a node sends in every message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Report {
     /// Random for each run of the election.
     pub instance: u16,
-    /// Counts changes of role, so that a report that was overtaken can be told from news.
+    /// Counts changes of role, so that a receiver can discard a report that arrives after a newer one.
     pub epoch: u8,
     pub role: Role,
     pub readiness: Readiness,
     pub priority: u8,
     pub drained: bool,
-    /// Nothing of its own, such as a stop or a missing `--require`ment, keeps it from holding the VIP.
+    /// It could hold the VIP: its link is up, it is not stopping, and it meets `--require`.
     pub able: bool,
     /// It asks for the VIP if it outranks the holder (pre-emption).
     pub wants: bool,
-    /// The holder's daemon is not overdue.
+    /// It has had the holder's latest heartbeat or presence probe in time.
     pub hears_holder: bool,
     /// As holder, a majority supports it.
     pub has_quorum: bool,
@@ -105,7 +105,7 @@ impl Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub u16);
 
-/// A word for one node. Only [`Note::Unanswered`] may be broadcast.
+/// A request or reply for one node. Only [`Note::Unanswered`] may be broadcast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Note {
     /// Holder to successor: will you take the VIP?

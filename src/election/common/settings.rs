@@ -43,7 +43,7 @@ pub enum Require {
     Quorum,
 }
 
-/// How the election finds the node.
+/// What is on the link when the election starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Start {
     /// No VIP is on its link.

@@ -1,4 +1,4 @@
-//! Works out the next deadline as a side effect of asking what is due, so that the two cannot disagree.
+//! Tracks the next deadline. Each check of whether a time has come also records it, so no deadline can be missed.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ pub struct Timer {
 }
 
 impl Timer {
-    /// A timer that nobody has asked anything yet, which rings after `at_most`.
+    /// A timer with no deadline recorded yet. It fires after `at_most`.
     pub fn new(now: BootTime, at_most: Duration) -> Self {
         Self { now, next: now + at_most }
     }
@@ -35,7 +35,7 @@ impl Timer {
         due
     }
 
-    /// Asks for another turn as soon as all waiting input has been delivered.
+    /// Fires again as soon as all waiting input has been delivered.
     pub fn again(&mut self) {
         self.next = self.now;
     }

@@ -1,5 +1,5 @@
-//! Every wait in the election. Those that detect a failure scale with the heartbeat. Those that pace
-//! frames do not, because the frame budget does not (P9).
+//! The waits of the elections. Those that detect a failure scale with the heartbeat. Those that space frames out do
+//! not, because the frame budget is fixed (P9).
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ const fn millis(count: u64) -> Duration {
 pub const REFRESH_EVERY: Duration = millis(1000);
 /// The kernel may end a lifetime a few ticks early, so the holder gives up before it can.
 pub const LAPSES_AFTER: Duration = ADDRESS_LIFETIME.saturating_sub(millis(100));
-/// A dead daemon's address ends within 5.4 s. After this, whatever answers from its MAC is a stranger.
+/// A dead daemon's address ends within 5.4 s. After this long, an answer from its MAC counts as a foreign host's.
 pub const KERNEL_OUTLIVES_DAEMON: Duration = millis(7000);
 /// A lone control-plane node's address outlasts its daemon by this much, so that its kubelet can replace the pod.
 pub const LINGER: Duration = millis(120_000);
@@ -26,7 +26,7 @@ pub const FRESH_LINK: Duration = millis(40_000);
 
 /// How often a standby reports to the others.
 pub const REPORT_EVERY: Duration = millis(1000);
-/// How often it also does so on the link when UDP reaches every known peer, to find the unknown ones.
+/// How often a standby also sends a beacon when UDP reaches every known peer, so that unknown peers find it.
 pub const BEACON_EVERY: Duration = millis(5000);
 pub const UDP_WORKS_FOR: Duration = millis(2300);
 pub const PEER_LIVES_FOR: Duration = millis(3000);
@@ -39,7 +39,7 @@ pub const GATEWAY_HEARD_FOR: Duration = millis(2000);
 
 /// How often the successor probes a kernel that keeps answering.
 pub const KERNEL_PROBE_EVERY: Duration = millis(300);
-/// Each further standby in rank leaves this much more time to those before it.
+/// Each standby waits this much longer than the one ranked above it.
 pub const RANK_DELAY: Duration = millis(500);
 /// How much longer a claim lasts when no other standby answers it.
 pub const WITNESS_WAIT: Duration = millis(500);
@@ -47,10 +47,10 @@ pub const WITNESS_WAIT: Duration = millis(500);
 /// A peer that the Lease names has this long to say whether it holds the VIP.
 pub const OWNER_MAY_EXPLAIN: Duration = millis(1200);
 pub const UNREADY_WAIT: Duration = millis(3000);
-/// A deposed kube-vip can keep its address for 32 s.
+/// A kube-vip that has lost the Lease can keep its address for 32 s.
 pub const STRANGER_WAIT: Duration = millis(35_000);
 
-/// The waits that scale, in tenths of a heartbeat.
+/// The waits that scale with the heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Intervals {
     pub heartbeat: Duration,
@@ -61,7 +61,7 @@ impl Intervals {
         self.heartbeat * count / 10
     }
 
-    /// After this, a heartbeat has been missed. A busy scheduler is a tick late whatever the heartbeat.
+    /// A heartbeat is missed after this long. The margin is at least one scheduler tick, however short the heartbeat.
     pub fn overdue(self) -> Duration {
         self.heartbeat + self.tenths(2).max(millis(4))
     }
@@ -76,7 +76,7 @@ impl Intervals {
         self.tenths(3)
     }
 
-    /// The pause after a claim that failed. It outlasts the votes that the claim bound, and each claim costs a frame.
+    /// The pause after a failed claim. It lets the votes for that claim expire, and limits the frames that claims cost.
     pub fn claim_again(self) -> Duration {
         self.tenths(50).max(RANK_DELAY)
     }

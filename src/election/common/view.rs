@@ -1,4 +1,4 @@
-//! What the election shows of itself, for logs, `status` and metrics.
+//! The election's state and changes, for logs, `status` and metrics.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::base::{BootTime, Mac};
 use crate::election::{LinkFault, LinkState, Node, Readiness, Report, Role, VipIndex};
 
-/// One change, told once.
+/// A change that is reported once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Change {
     Gained(Gain),
@@ -32,11 +32,11 @@ pub enum Change {
 pub enum Gain {
     /// Nobody answered for the VIP.
     Vacant,
-    /// This holder fell silent.
+    /// That holder stopped answering.
     Silence(Node),
-    /// This holder handed it over.
+    /// That holder handed it over.
     HandedOver(Node),
-    /// This node won the Lease, and a stranger went on answering for too long.
+    /// This node won the Lease, and has waited long enough for a foreign host to stop answering.
     OutwaitedStranger(Mac),
     /// It was on the link at start, and nobody else answered.
     Adopted,
@@ -64,9 +64,9 @@ pub enum Loss {
     /// The daemon was stalled until the address was gone.
     Lapsed,
     AddressRefused,
-    /// There were two holders, and this one had the better case.
+    /// There were two holders, and this other node won by rule 7.
     Rival(Node),
-    /// A host that is no vipd announced the VIP and answers for it.
+    /// A host that is not a vipd node announced the VIP and answers for it.
     Stranger(Mac),
     /// A later term of the Lease names another node.
     LeaseTaken,
@@ -99,7 +99,7 @@ pub enum Wait {
     FreshLink,
     /// The holder's daemon is silent, but its kernel still answers and serves clients.
     HolderKernel(Mac),
-    /// A host that is no vipd answers for the VIP.
+    /// A host that is not a vipd node answers for the VIP.
     Stranger(Mac),
     /// This node is not ready, or is drained, and gives the others time.
     NotReady,
@@ -109,7 +109,7 @@ pub enum Wait {
     Store,
     /// `--require quorum`, and no majority votes for this node.
     Quorum,
-    /// This node has a better rank, or still hears the holder.
+    /// That node has a better rank, or still hears the holder.
     Peer(Node),
 }
 

@@ -20,7 +20,7 @@ pub enum Action {
     Release,
     /// Give the VIPs this lifetime, to outlast the daemon.
     Linger(Duration),
-    /// Destroy local TCP sockets that use a VIP, at leisure.
+    /// Destroy local TCP sockets that use a VIP. This need not finish before the next action.
     ResetConnections,
     /// Send a marked frame from the node's own address, to one MAC or to all.
     Frame { to: Option<Mac>, ask: Ask, message: Message },
@@ -37,7 +37,7 @@ pub enum Action {
     Tell(Change),
     /// The outcome of [`Event::Move`](crate::election::Event::Move): the new holder, or why there is none.
     Moved(Result<Node, MoveError>),
-    /// The election is over. After [`Stop::InPlace`](crate::election::Stop::InPlace), a holder leaves its state.
+    /// The election is over. After [`Stop::InPlace`](crate::election::Stop::InPlace), a holder passes on its state.
     Stopped(Option<HolderState>),
 }
 
@@ -81,9 +81,9 @@ impl VipSet {
 /// A compare-and-swap on the record whose revision is `over`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Write {
-    /// Name this node, and mark the record as written by the vipd at `address`.
+    /// Make this node the holder, and mark the record as written by the vipd at `address`.
     Hold { over: u64, address: IpAddr, term: u64, duration: Duration },
-    /// Name nobody.
+    /// Clear the holder of the record.
     Release { over: u64 },
 }
 
@@ -97,7 +97,7 @@ pub enum MoveError {
     NotHeard,
     /// The named node is drained, stopping, or less ready than the holder.
     NotFit,
-    /// No node was named, and no standby is fit.
+    /// No node was named, and no standby is eligible.
     NoSuccessor,
     /// Another move, or a stop, is under way.
     Busy,

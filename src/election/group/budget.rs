@@ -8,8 +8,8 @@ const PER_SECOND: usize = 12;
 /// A little over a second, because frames reach the wire a little after they are decided.
 pub const WINDOW: Duration = Duration::from_millis(1020);
 
-/// How much of the budget a frame may reach into. The rest is for the kernel's replies to other nodes' probes,
-/// which nothing here can hold back.
+/// How many frames may have been sent in the last second, this one included. The rest of the budget is kept for the
+/// kernel's replies to other nodes' probes, which vipd cannot delay.
 #[derive(Clone, Copy, Debug)]
 pub enum Urgency {
     /// Beacons and repeated announcements.

@@ -1,4 +1,4 @@
-//! What a node knows in any role.
+//! The state that a node keeps in both roles.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -103,8 +103,8 @@ impl Context {
         self.timer.due(self.budget.room_at(frames, urgency))
     }
 
-    /// Charges the budget for the kernel's reply to a probe. Probes that waited out a stall were answered long
-    /// before they are read, if the VIP was on the link then, so only a few of those count.
+    /// Charges the budget for the kernel's reply to a probe. Probes that queued up during a stall were answered long
+    /// before they are read, so only a few of those are charged.
     pub fn count_reply(&mut self, has_address: bool) {
         let now = self.now();
         let is_old = self.stalled.is_some_and(|ended| now - ended <= self.intervals.tenths(1));
@@ -160,7 +160,7 @@ impl Context {
         self.peers.identify(self.now(), mac, self.link.gateway)
     }
 
-    /// Tells of a conflict once, for as long as it keeps being heard.
+    /// Records a conflict, and reports it unless it is already known.
     pub fn conflict(&mut self, mac: Mac, vip: VipIndex, standby: Option<IpAddr>) {
         let (now, conflict) = (self.now(), Conflict { mac, vip, standby });
         let lasts = self.conflict_lasts();

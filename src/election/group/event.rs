@@ -1,4 +1,4 @@
-//! Everything that the election can be told.
+//! The inputs of a group's election.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -46,7 +46,7 @@ pub enum Event {
         mac: Mac,
         vip: VipIndex,
     },
-    /// An unmarked NS for a VIP, which under OVN takes the port binding from the holder.
+    /// An unmarked NS for a VIP. Under OVN, that moves the VIP's port binding away from the holder.
     Solicited {
         mac: Mac,
     },

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::context::Context;
 use crate::base::BootTime;
 
-/// A holder that was alone is deaf until the first word from a new standby reaches it.
+/// A holder that was alone counts as deaf until a new standby reaches it, so short deafness is not reported.
 const DEAFNESS_REPORTED_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,13 +22,13 @@ use crate::election::{
 
 /// How long a node leaves the VIP to others after its kernel refused the address.
 const ABSTENTION: Duration = Duration::from_secs(5);
-/// Whatever arrives during a stall this short is still in the sockets. On a busy node with a short heartbeat every
-/// turn is that late, and a standby that started afresh each time would never take over.
+/// A standby ignores a stall this short, as everything that arrived is still in the sockets. On a busy node with a
+/// short heartbeat every wake-up is that late, and a standby that restarted its search each time would never take over.
 const HICCUP: Duration = Duration::from_millis(50);
 /// A stop waits this long at most, for a successor and then for the store.
 const STOP_AT_MOST: Duration = Duration::from_millis(2500);
 
-/// One node's part in the election for one group.
+/// One node's state machine for one group.
 ///
 /// Call [`handle`](Self::handle) with [`Event::Link`] first, and then with whatever happens. Carry out the actions
 /// in order after each call. When [`deadline`](Self::deadline) has come, deliver all waiting input, and then
@@ -82,7 +82,7 @@ impl Election {
         self.as_holder(Holder::check_mandate);
         self.dispatch(event);
         if event != Event::Timeout {
-            // Silence is judged only on a timeout, when everything that has arrived has been heard.
+            // Silence is evaluated only on a timeout, after everything that has arrived has been delivered.
             self.cx.timer.again();
         }
         mem::swap(&mut self.cx.actions, actions);
@@ -255,7 +255,7 @@ impl Election {
     fn hear(&mut self, heard: Option<Heard>) {
         let Some(heard) = heard else { return };
         self.as_holder(|holder, cx| holder.hear(cx, &heard));
-        // A holder that has just yielded hears the same message again, as the winner's standby.
+        // A holder that has just released the VIP handles the same message again, as a standby.
         self.as_standby(|standby, cx| standby.hear(cx, &heard));
     }
 
@@ -386,7 +386,7 @@ impl Election {
     }
 }
 
-/// Rule 10. With `--require`, a VIP found on the link has no support behind it, so it is never adopted.
+/// Rule 10. With `--require`, no Lease or majority vouches for a VIP found on the link, so it is never adopted.
 fn begin(cx: &mut Context, start: Start) -> State {
     // The instance before this one has used some of the frame budget, and may have used all of it.
     let spent = match start {

@@ -1,4 +1,4 @@
-//! The other nodes that this process has heard. Nothing here outlives it, so machines may come and go.
+//! The other nodes that this process has heard. The list is not stored, so machines may come and go.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub struct Peer {
     pub confirmed: Option<BootTime>,
     /// It let an offer go unanswered, so others are tried first until then.
     pub passed_over_until: BootTime,
-    /// Since when every report from it has been that of a deaf holder.
+    /// Since when all its reports have said that it is the holder and is deaf.
     pub deaf_since: Option<BootTime>,
     /// How much longer than usual it may stay silent, because UDP does not work and its frames are slowed (rule 13).
     pub extra_gap: Duration,
@@ -35,7 +35,7 @@ enum Mirage {
     Yes,
 }
 
-/// Rule 4: an answer is not always a holder.
+/// Who answered a probe. It is not always a holder (rule 4).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answerer {
     /// A vipd node's kernel.
@@ -55,7 +55,7 @@ impl Peer {
         self.confirmed.is_some_and(|sent| now - sent < UDP_WORKS_FOR)
     }
 
-    /// It has said more than once that it holds the VIP and hears nobody, so this node does not count on it.
+    /// It has reported more than once that it holds the VIP and hears nobody, so this node treats it as failed.
     pub fn is_deaf_holder(&self) -> bool {
         self.deaf_since.is_some_and(|since| since < self.heard)
     }
@@ -70,7 +70,7 @@ impl Peer {
         self.is_live(now) && self.report.able && self.report.role != Role::Holder
     }
 
-    /// How long its address can outlast its last word. A holder that was stopping may have left it on purpose.
+    /// How long its address can outlast its last message. A holder that was stopping may have left it on purpose.
     fn address_may_last(&self) -> Duration {
         let was_stopping = self.report.role == Role::Holder && !self.report.able;
         KERNEL_OUTLIVES_DAEMON + self.extra_gap + if was_stopping { LINGER } else { Duration::ZERO }
@@ -167,7 +167,7 @@ impl Peers {
         }
     }
 
-    /// Only a holder announces.
+    /// Notes that `mac` announced a VIP. Only a holder does that, so its answers are not a proxy's.
     pub fn announced(&mut self, mac: Mac) {
         self.0.iter_mut().filter(|peer| peer.node.mac == mac).for_each(|peer| peer.mirage = Mirage::No);
     }

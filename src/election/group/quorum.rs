@@ -29,11 +29,11 @@ pub struct Quorum {
     intervals: Intervals,
     members: Vec<Member>,
     me: Option<IpAddr>,
-    /// A restarted node has forgotten its pledges, so it waits them out.
+    /// A restarted node has forgotten its votes, so it does not vote before they have expired.
     amnesia_until: BootTime,
-    /// A stalled node may have lost signs of the holder from a full socket.
+    /// A stalled node may have lost the holder's heartbeats from a full socket, so it does not vote before then.
     deaf_until: BootTime,
-    /// A successor may be living on this node's support until then.
+    /// A successor may be relying on this node's majority until then.
     bequeathed_until: BootTime,
     asked: Option<BootTime>,
     /// Only answers to what was sent from then on support this node.
@@ -139,8 +139,8 @@ impl Quorum {
         (self.asked, self.supported_until, self.bequeathed_until) = (None, now, now + silence(self.intervals));
     }
 
-    /// Notes that `from` answered what this node sent at `sent`. Support that has run out is never revived this
-    /// way, because somebody else may have been elected in the gap.
+    /// Notes that `from` answered what this node sent at `sent`. This never renews support that has expired, because
+    /// another node may have been elected in between.
     pub fn answered(&mut self, now: BootTime, from: IpAddr, sent: BootTime, by_daemon: bool) {
         if sent < self.holding_from || now >= self.supported_until {
             return;

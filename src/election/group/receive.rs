@@ -1,4 +1,4 @@
-//! The bookkeeping that every message gets, whatever this node's role.
+//! Checks and records every received message, in either role.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -19,7 +19,7 @@ pub struct Heard {
     pub ballot: Option<Ballot>,
     /// Only a datagram gives the sender's heartbeat.
     pub heartbeat: Option<Duration>,
-    /// This is the first that this node hears of the sender in this role.
+    /// This is the first message from the sender in its current role.
     pub is_new_role: bool,
 }
 
@@ -48,7 +48,7 @@ impl Context {
         let worked = peer.udp_works(now);
         let was_heard = peer.stamp.replace((datagram.stamp, now)).is_some_and(|(_, at)| now - at < UDP_WORKS_FOR);
         peer.confirmed = sent.map(|sent| peer.confirmed.map_or(sent, |known| known.max(sent)));
-        // Each step of getting to know each other is answered at once, so that it takes two round trips.
+        // Reply at once until UDP is confirmed in both directions, so that it takes only two round trips.
         if !was_heard || peer.udp_works(now) != worked {
             self.send(from.address, None, None);
         }

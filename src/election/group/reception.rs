@@ -36,7 +36,7 @@ impl Reception {
         (self.deaf_from, self.unanswered_lookups) = (next, 0);
     }
 
-    /// The holder fell silent, and the cause may be at this end.
+    /// The holder stopped answering, and the cause may be this node's own port.
     pub fn doubt(&mut self, now: BootTime) {
         self.deaf_from = now;
     }
@@ -69,7 +69,7 @@ impl Context {
         self.reception.heard(next_lookup + LOOKUPS_LEAD);
     }
 
-    /// A holder that hears no standby asks the gateway, so that it need not report deafness that it does not have.
+    /// A holder that hears no standby looks up the gateway. An answer shows that the holder is alone, and not deaf.
     pub fn check_reception(&mut self) {
         if self.settings.require.is_some() {
             return;

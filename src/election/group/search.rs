@@ -12,7 +12,7 @@ use crate::election::{Ask, VipIndex};
 
 pub const PROBES: u8 = 3;
 const ANSWERS_A_SECOND: usize = 4;
-/// How long a MAC that failed its unicast probes is not believed when a broadcast finds it again.
+/// A MAC that failed its unicast probes is ignored for this long when it answers a broadcast.
 const DISBELIEVED_FOR: Duration = Duration::from_secs(2);
 const DISBELIEVED: usize = 8;
 
@@ -30,7 +30,7 @@ pub struct Target {
     pub vip: VipIndex,
 }
 
-/// How much a node holds back, so that all the standbys together stay within the holder's budget for answers.
+/// How long a node waits between probes, so that the answers to all standbys together fit the holder's budget.
 #[derive(Clone, Copy, Debug)]
 pub struct Turn {
     /// Before its first probe.
@@ -51,7 +51,7 @@ pub struct Search {
     probed: Option<BootTime>,
     /// The latest answers, newest first. Each spends a frame of the answerer's budget.
     answers: [Option<BootTime>; ANSWERS_A_SECOND],
-    /// A holder that has just begun or announced has little budget left, so it is spared a second answer until then.
+    /// A holder that has just taken or announced the VIP has little budget left, so it is not probed again until then.
     spared_until: BootTime,
     disbelieved: [Option<(Mac, BootTime)>; DISBELIEVED],
 }
@@ -71,7 +71,7 @@ impl Search {
         }
     }
 
-    /// Starts afresh at `not_before`, if nothing new is heard by then.
+    /// Restarts the search at `not_before`, unless something new is heard by then.
     pub fn expect(&mut self, target: Option<Target>, not_before: BootTime) {
         (self.finding, self.target, self.not_before) = (Finding::Nothing, target, not_before);
         (self.unanswered, self.probed) = (0, None);
@@ -92,7 +92,7 @@ impl Search {
         }
     }
 
-    /// Leaves some budget to a node that is found to be both answering and claiming, as it does while it adopts.
+    /// Delays the next probe of a node that both answers and claims, as it does while it adopts the VIP.
     pub fn spare(&mut self, now: BootTime, mac: Mac) {
         if self.target.is_some_and(|target| target.mac == mac) {
             self.spared_until = now + WINDOW;
@@ -103,7 +103,7 @@ impl Search {
         now < self.spared_until
     }
 
-    /// Time spent stalled is not silence.
+    /// Restarts the count of unanswered probes, as their answers may have been missed during a stall.
     pub fn forget_silence(&mut self, now: BootTime) {
         if self.unanswered > 0 || self.finding == Finding::Silence {
             self.expect(self.target, now);
@@ -126,7 +126,7 @@ impl Search {
         self.finding == Finding::Silence || self.unanswered > 1 || (self.unanswered == 1 && waited)
     }
 
-    /// Takes an answer, and returns whether it may be a sign of life.
+    /// Records an answer, and returns whether it may be a sign of life.
     pub fn answer(&mut self, now: BootTime, from: Target) -> bool {
         match self.target {
             Some(target) if target.mac != from.mac => return false,
@@ -142,13 +142,13 @@ impl Search {
         true
     }
 
-    /// When the answerer can afford another answer.
+    /// When the answering node's budget has room for another answer.
     fn rested_at(&self, now: BootTime, period: Duration) -> BootTime {
         let [Some(newest), .., oldest] = self.answers else { return now };
         if now - newest >= period.max(WINDOW) {
             return now;
         }
-        // A heartbeat that was only late must not blind the successor to a real failure just after it.
+        // After a heartbeat that was only late, the successor must still be able to probe at once for a real failure.
         let daemon_came_back =
             self.finding == Finding::Nothing && self.not_before > newest && period <= KERNEL_PROBE_EVERY;
         let paced = if daemon_came_back { now } else { newest + period };

@@ -14,17 +14,17 @@ use crate::election::{Action, Ask, Ballot, Datagram, Message, Node, Note, Rank, 
 /// Two nodes that have just met have exchanged datagrams after this long, if UDP works.
 const UDP_CONFIRMED_WITHIN: Duration = Duration::from_millis(200);
 
-/// The way by which a message came, and by which its answer goes.
+/// The path by which a message came, and by which its reply goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Via {
     Udp,
     Link,
 }
 
-/// The parts of a report that depend on the role, and what the others have been told so far.
+/// The parts of a report that depend on the role, and when the last reports were sent.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Voice {
-    /// Offsets this run's stamps, so that those of an earlier run or boot mean nothing.
+    /// Offsets this run's stamps, so that stamps of an earlier run or boot are rejected.
     seed: u64,
     started: BootTime,
     pub role: Role,
@@ -58,7 +58,8 @@ impl Voice {
             last_on_link: None,
             early_on_link: None,
             next_by_udp: now,
-            // Peers that are there answer the first beacon. Looking for them too would add to a claim's frames.
+            // Peers that are present answer the first beacon. Looking for absent ones now would cost ARP frames that a
+            // claim needs.
             next_to_unheard: now + BEACON_EVERY / 2,
         }
     }
@@ -84,7 +85,7 @@ impl Voice {
     }
 }
 
-/// Whether the others should hear of the difference at once. The counters can wait for the next report.
+/// Whether the difference must be sent at once. The counters can wait for the next report.
 fn is_news(old: &Report, new: &Report) -> bool {
     let gist =
         |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.successor, it.deaf, it.unreachable);
@@ -123,7 +124,7 @@ impl Context {
         self.link.me().map(|me| self.report().rank(me.address))
     }
 
-    /// Sends a frame. The caller has made sure of the budget.
+    /// Sends a frame. The caller must have checked the budget.
     pub fn frame(&mut self, to: Option<Mac>, ask: Ask, note: Option<Note>) {
         let (now, report) = (self.now(), self.report());
         self.budget.spend(now, 1);
@@ -145,12 +146,12 @@ impl Context {
         self.act(self.datagram(to, Message { report: self.report(), note }, ballot));
     }
 
-    /// The way that is known to reach a peer.
+    /// The path that is known to reach a peer.
     pub fn way_to(&self, address: IpAddr) -> Via {
         if self.peers.get(address).is_some_and(|peer| peer.udp_works(self.now())) { Via::Udp } else { Via::Link }
     }
 
-    /// Says something to one node. Returns false if that needs a frame, and the budget has no room for it.
+    /// Sends a message to one node. Returns false if that needs a frame, and the budget has no room for it.
     pub fn say(&mut self, to: Node, via: Via, note: Option<Note>) -> bool {
         match via {
             Via::Udp => self.send(to.address, note, None),
@@ -160,7 +161,8 @@ impl Context {
         true
     }
 
-    /// Sends a datagram to every live peer. Silent `--peers` get one seldom, as each costs the kernel ARP requests.
+    /// Sends a datagram to every live peer. Silent `--peers` get one only now and then, as each makes the kernel send
+    /// ARP requests.
     pub fn send_to_all(&mut self, ballot: Option<Ballot>) {
         let (now, report) = (self.now(), self.report());
         let message = Message { report, note: None };
@@ -183,7 +185,7 @@ impl Context {
         !(self.port.is_shared() && is_alone) && self.due(self.voice.next_by_udp)
     }
 
-    /// Whether a heartbeat, a standby's report, or news is due by UDP.
+    /// Whether a heartbeat, a standby's report, or a changed report is due by UDP.
     pub fn udp_report_is_due(&mut self) -> bool {
         self.next_datagram_is_due() || self.voice.last_by_udp.is_none_or(|last| is_news(&last, &self.report()))
     }

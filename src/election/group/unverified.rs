@@ -1,7 +1,7 @@
 //! Rule 4 for the VIPs after the first: which of them must be probed before this node takes them.
 //!
-//! A successor normally takes the VIPs without probing for each, as the last holder had them. That is wrong if the
-//! two have different settings, because this node's list may name another host's address.
+//! A successor normally takes the VIPs without probing for each, as the last holder had them. That is unsafe if the two
+//! have different settings, because this node's list may name another host's address.
 
 use crate::election::{VipIndex, VipSet};
 

@@ -66,7 +66,7 @@ impl Announcements {
         }
     }
 
-    /// Routine probes would keep a long round from ever finding room in the budget.
+    /// Whether a round is waiting for the budget. Routine probes must then pause, or a long round would never finish.
     pub fn is_waiting_for_budget(&self) -> bool {
         !self.pending.is_empty() && self.slot.is_none()
     }
@@ -76,7 +76,7 @@ impl Announcements {
         let all = || (0..cx.settings.vips.len() as u8).map(VipIndex);
         // Only ARP counts against the budget, and each IPv4 VIP takes both forms.
         let ipv4 = all().filter(|vip| cx.settings.vips[usize::from(vip.0)].is_ipv4()).count();
-        // A holder that hears not even its gateway would only draw clients away from one that does.
+        // A holder that does not even hear its gateway would only draw clients away from a node that works.
         let holds_back = self.gap != FIRST_GAP && cx.is_deaf() && cx.link.knows_gateway();
         if self.pending.is_empty() && !holds_back && cx.timer.every(&mut self.next_round, self.gap) {
             all().for_each(|vip| self.pending.insert(vip));

@@ -1,4 +1,5 @@
-//! Rule 8: a planned move. The holder offers, the successor acknowledges, the holder lets go and says "go".
+//! Rule 8: a planned move. The holder offers the VIP, the successor acknowledges, and the holder releases it and sends
+//! "go".
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::election::timing::{PRESENCE_EVERY, REPORT_EVERY};
 use crate::election::{Cause, Node, Note, Readiness, Report, Stop, Tag, Ticket};
 
 const SHORTEST_OFFER: Duration = Duration::from_millis(100);
-/// Copies of one frame come closer together than this.
+/// Two `Unanswered` notes that arrive closer together than this are copies of one frame.
 const COMPLAINTS_APART: Duration = Duration::from_millis(50);
 /// How long a holder that cannot serve waits before it tries a node that was unreachable.
 const RETRY_UNREACHABLE_AFTER: Duration = Duration::from_secs(30);
@@ -59,7 +60,7 @@ impl Handover {
         (self.found_unreachable, cx.unreachable) = (false, false);
     }
 
-    /// An acknowledgement that waited out a stall is too old for its "go" to be valid.
+    /// Cancels the offer after a stall. An acknowledgement that queued up meanwhile is too old for a valid "go".
     pub fn withdraw(&mut self) {
         self.offer = None;
     }
@@ -92,7 +93,7 @@ impl Handover {
         }
     }
 
-    /// Makes an offer if there is a reason to. Returns whether any node is worth one.
+    /// Makes an offer if there is a reason to. Returns whether any node qualifies for one.
     pub fn advance(&mut self, cx: &mut Context) -> bool {
         let now = cx.now();
         if let Some(offer) = self.offer {

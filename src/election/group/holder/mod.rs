@@ -1,4 +1,4 @@
-//! The node with the VIP: it keeps the address alive, shows that it is there, and lets go when it should.
+//! The holder: refreshes the address, sends heartbeats and presence probes, and releases the VIP when a rule says so.
 
 mod announcements;
 mod handover;
@@ -33,11 +33,11 @@ pub struct Holder {
     refreshed: BootTime,
     announcements: Announcements,
     handover: Handover,
-    /// The offer that was acknowledged, between the decision to let go and the "go".
+    /// The offer that was acknowledged, from the decision to release the VIP until "go" is sent.
     acknowledged: Option<Offer>,
     /// With `--require quorum`: the support ran out during a stall, and new votes are being asked for until then.
     asking_until: Option<BootTime>,
-    /// The Lease's owner and term as this holder found or left them. Any other is a later one.
+    /// The Lease's owner and term when this holder last had no reason to yield. Any other pair is newer.
     lease_found: Option<(Owner, u64)>,
     rival_heard: Option<BootTime>,
     /// When another node last said that it holds the VIP, or that it had until now.
@@ -96,7 +96,7 @@ impl Holder {
         let holder = Self::new(cx, Announcements::routine(cx.now() + REFRESH_EVERY), by_majority);
         cx.voice.tenure_changed = holder_state.since;
         cx.lease.supported_until = holder_state.supported_until;
-        // Nothing spoke for this node between the two instances.
+        // This node sent nothing between the two instances, which to its peers is the same as a stall.
         cx.stalled = Some(cx.now());
         cx.reception.heard(cx.now() + BEACON_HEARD_FOR);
         cx.hasten_report_by_udp();
@@ -140,7 +140,8 @@ impl Holder {
         }
     }
 
-    /// Rule 1 and P3. This comes before every event, since nothing that arrives late can undo a lapse.
+    /// Checks that the address, the Lease and the majority have not expired (rule 1 and P3). This runs before every
+    /// event, because no late event can undo an expiry.
     pub fn check_mandate(&mut self, cx: &mut Context) -> Option<Loss> {
         let now = cx.now();
         if cx.due(self.refreshed + LAPSES_AFTER) {
@@ -256,7 +257,8 @@ impl Holder {
                 Ballot::Ask
             });
             cx.send_to_all(ballot);
-            // A peer's kernel counts for the sitting holder, so a stalled peer drops nothing.
+            // An echo reply from a peer's kernel counts towards the current holder's majority, so a stalled peer costs
+            // it nothing.
             let stamp = cx.voice.stamp(now);
             let missing = cx.quorum.iter().flat_map(|quorum| quorum.missing(now));
             cx.actions.extend(missing.map(|to| Action::Echo { to, stamp }));

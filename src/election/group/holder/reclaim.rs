@@ -1,5 +1,5 @@
-//! Undoing an ordinary solicitation for an IPv6 VIP. OVN binds the VIP to whichever member sent one, and only an
-//! advertisement that it handles later binds it back. The kernel's answer is too quick for that.
+//! Takes an IPv6 VIP's port binding back after an ordinary solicitation. OVN binds the VIP to whichever member sent
+//! one, and only a later advertisement binds it back. The kernel's own answer comes too early for that.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use crate::election::common::timer::Timer;
 /// When the holder advertises, counted from the solicitation. The asker's hypervisor may be slow to record its claim,
 /// and OVN since 25.09 refuses the next claim for up to 10 s.
 const AFTER_MILLIS: [u64; 6] = [5, 50, 500, 2000, 7000, 11_000];
-/// A stranger may be a member that runs no vipd yet, but is mostly one of any number of clients.
+/// A foreign host may be a member that runs no vipd yet. Usually it is one of many clients, so the series restarts for
+/// foreign hosts at most this often.
 const STRANGERS_APART: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,4 +1,4 @@
-//! Rule 7: two holders.
+//! Rule 7: resolves conflicts with a second holder, with a foreign host, and over the Lease.
 
 use std::cmp::{Ordering, Reverse};
 use std::net::IpAddr;
@@ -41,7 +41,8 @@ fn prevails(mine: (&Report, IpAddr), theirs: (&Report, IpAddr)) -> bool {
 impl Holder {
     pub(super) fn hear_rival(&mut self, cx: &mut Context, heard: &Heard) -> Option<Loss> {
         let (now, me) = (cx.now(), cx.link.me()?);
-        // Rule 11: clients cannot reach a deaf node. If this one only seemed deaf, it says so once it has heard us.
+        // Rule 11: clients cannot reach a deaf node, so it is ignored. One that was only alone stops reporting deafness
+        // once it hears this node.
         if cx.peers.get(heard.from.address).is_some_and(Peer::is_deaf_holder) {
             return None;
         }
@@ -159,7 +160,7 @@ impl Holder {
     }
 }
 
-/// Only a Lease that is this node's, or about to be, is a reason to stand up to a host that claims the VIP.
+/// Whether to give the VIP up to a foreign host. The holder keeps it only if the Lease is, or is about to be, its own.
 fn yields_to_strangers(cx: &mut Context) -> bool {
     !(matches!(cx.lease_standing(), Standing::Mine | Standing::Free) && cx.lease.answers(cx.now()))
 }

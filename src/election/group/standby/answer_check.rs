@@ -17,7 +17,7 @@ struct Patience {
     gap: Duration,
 }
 
-/// For a VIP that this holder has been heard neither to announce nor to answer for.
+/// For a VIP that this holder has not yet been heard to announce or answer for.
 const UNPROVEN: Patience = Patience { probes: 3, gap: Duration::from_millis(150) };
 /// For one that has worked. Random loss must not move it, however long it is checked, and the probes must leave
 /// room in the frame budget for a failover.
@@ -67,7 +67,7 @@ impl AnswerCheck {
         }
     }
 
-    /// Lost probes show nothing while heartbeats are lost too.
+    /// Restarts the count, because lost probes prove nothing while heartbeats are lost too.
     pub fn pause(&mut self) {
         self.unanswered = 0;
     }

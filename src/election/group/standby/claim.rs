@@ -1,4 +1,4 @@
-//! Rule 5: claim first. This is the only way to a vacant VIP, and where the Lease and the quorum have their say.
+//! Rule 5: a node announces a claim before it takes a vacant VIP. The Lease and the quorum are checked here.
 
 use std::time::Duration;
 
@@ -44,8 +44,8 @@ fn permission(cx: &mut Context) -> Permission {
     }
 }
 
-/// How long to wait after a claim that won no majority. Every vote binds its giver for a while, so claimants that
-/// kept in step would split the votes for ever.
+/// How long to wait after a claim that won no majority. The wait is random, because a voter cannot vote again for a
+/// while, and claimants that retried together would split the votes for ever.
 fn back_off(cx: &Context, failures: u8) -> Duration {
     if failures == 1 {
         return cx.intervals.heartbeat;
@@ -60,7 +60,7 @@ impl Standby {
         self.lose_holder(cx);
         cx.reception.doubt(cx.now());
         if cx.quorum.is_some() && cx.reaches_majority() && !self.curious {
-            // Too early for votes, but in time for the voters to check on the holder's kernel.
+            // It is too early for votes, but asking now makes the voters probe the holder's kernel in time.
             cx.send_to_all(Some(Ballot::Ask));
         }
     }
@@ -119,15 +119,15 @@ impl Standby {
             wait.into_iter().for_each(|wait| self.wait(cx, wait));
             return false;
         }
-        // A report can be this much older than the holder's last word. A later one that still hears it is an
-        // objection that stands, so that one slow answer to one claim cannot make a second holder.
+        // A report that hears the holder may be this much later than the holder's last message. Any later one blocks
+        // claims until its sender reports otherwise, so that one slow reply to one claim cannot make a second holder.
         let objects = |peer: &&Peer| peer.report.hears_holder && peer.heard > self.last_life + self.presence_overdue;
         let objector = cx.peers.live(cx.now()).find(objects).map(|peer| peer.node);
         if let Some(objector) = objector {
             self.wait(cx, Wait::Peer(objector));
             return false;
         }
-        // A hopeless claim would only bind votes that another node could use.
+        // A claim that cannot win would only lock votes that another node could use.
         if !cx.reaches_majority() {
             self.wait(cx, Wait::Quorum);
             return false;
@@ -163,8 +163,9 @@ impl Standby {
         }
     }
 
-    /// A holder that fell silent may be silent to this node alone, and then a slow objection would leave two holders for
-    /// good. So the claim goes on until some standby has answered it, if any can. Votes do the same for a quorum.
+    /// Whether the claim must wait for a reply. Only this node may have lost the holder, and a slow objection would
+    /// then leave two holders for good. So the claim lasts until some standby has replied, if any can. With a quorum,
+    /// votes do the same.
     fn awaits_witness(&self, cx: &mut Context, ends: BootTime) -> bool {
         if cx.quorum.is_some() || self.haste == Haste::Invited || !matches!(self.cause, Gain::Silence(_)) {
             return false;
@@ -186,7 +187,7 @@ impl Standby {
         }
     }
 
-    /// Nobody objected.
+    /// Ends a claim that nobody objected to.
     fn conclude(&mut self, cx: &mut Context) -> Option<Promotion> {
         let now = cx.now();
         let supported_until = cx.quorum.as_ref().and_then(|quorum| quorum.elected()).filter(|until| now < *until);
@@ -215,7 +216,7 @@ impl Standby {
         None
     }
 
-    /// Takes the report of a node that is not the holder.
+    /// Handles the report of a node that is not the holder.
     pub(super) fn hear_standby(&mut self, cx: &mut Context, heard: &Heard) {
         let now = cx.now();
         let is_better = Some(heard.report.rank(heard.from.address)) > cx.rank();

@@ -1,4 +1,4 @@
-//! A node without the VIP: it follows the holder, and searches the link when the holder falls silent.
+//! The standby: follows the holder, and probes the link when the holder is no longer heard.
 
 mod answer_check;
 mod claim;
@@ -24,7 +24,7 @@ pub struct Promotion {
     pub supported_until: Option<BootTime>,
 }
 
-/// The holder, as a standby knows it.
+/// What a standby knows of the holder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Followed {
     pub node: Node,
@@ -34,15 +34,15 @@ pub struct Followed {
     check: AnswerCheck,
 }
 
-/// How much of a hurry this node is in to fill the vacancy.
+/// How long this node waits for others before it claims a vacant VIP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Haste {
-    /// It waits for its turn in rank.
+    /// It waits for every node of better rank.
     InTurn,
 
-    /// A worse node tried to take the VIP.
+    /// A node of worse rank tried to take the VIP, or this node has just handed it over.
     Preferred,
-    /// The VIP was meant for it, or was its own a moment ago. It defers to no rank.
+    /// The VIP was offered to it, or was its own a moment ago. It waits for no other node.
     Invited,
 }
 
@@ -52,17 +52,17 @@ pub struct Standby {
     pub followed: Option<Followed>,
     /// What a host other than the holder announced last. A new holder announces before it says that it is one.
     announced: Option<(Mac, VipSet)>,
-    /// The last holder, if it fell silent or handed over to this node.
+    /// The reason that this node will give if it takes the VIP.
     cause: Gain,
     successor: Option<Tag>,
     haste: Haste,
-    /// Another node asked for votes, so this one checks on the holder's kernel out of turn.
+    /// Another node asked for votes, so this one probes the holder's kernel without waiting for its rank.
     curious: bool,
     /// The last sign of life from whatever had the VIP.
     last_life: BootTime,
     /// How long after one presence probe of the last holder the next is overdue.
     presence_overdue: Duration,
-    /// When the last probe for a doubtful VIP has had its time.
+    /// When the last probe for an unverified VIP times out.
     vetted_at: BootTime,
     /// When the claim under way ends.
     claim: Option<BootTime>,
@@ -75,11 +75,11 @@ pub struct Standby {
     accepted: Option<(Node, Ticket, BootTime)>,
     /// A VIP was on the link at start, and is neither adopted nor cleared yet.
     pub adopting: bool,
-    /// Since when this node has had the Lease while a stranger answers.
+    /// Since when this node has had the Lease while a foreign host answers.
     outwaiting: Option<(Mac, BootTime)>,
     /// This node had the VIP without the next holder knowing, so clients may have the wrong MAC.
     owes_warning: bool,
-    /// When the VIP went only because the node's own address did.
+    /// When the VIP was released because the node lost its own address.
     lost_address: Option<BootTime>,
     pub waiting: Option<Wait>,
 }
@@ -170,7 +170,7 @@ impl Standby {
         }
     }
 
-    /// Something has the VIP, so whatever was under way to fill the vacancy is off.
+    /// Some host has the VIP, so any claim is cancelled.
     fn saw_life(&mut self, cx: &mut Context) {
         self.withdraw_claim(cx);
         self.curious = false;
@@ -186,7 +186,7 @@ impl Standby {
         }
     }
 
-    /// Only the first in rank probes fast.
+    /// When this node may probe. Only the first in rank probes fast.
     fn turn(&self, cx: &Context, me: Node) -> Turn {
         let mine = (cx.is_able(), !cx.unreachable, cx.rank());
         let others = || cx.peers.live(cx.now()).filter(|peer| peer.report.role != Role::Holder);
@@ -200,7 +200,7 @@ impl Standby {
             _ => ahead,
         };
         match place {
-            // A stranger may answer for years, to nodes that know nothing of each other.
+            // A foreign host may answer indefinitely, and to many nodes that do not know of each other.
             0 if self.outwaiting.is_none() && matches!(self.waiting, Some(Wait::Stranger(_))) => {
                 Turn { delay: Duration::ZERO, period: REPORT_EVERY }
             }
@@ -221,7 +221,7 @@ impl Standby {
         };
         self.bear_witness(cx);
         if !self.adopting && !cx.due(cx.link.forwards_from()) {
-            // On a working link the gateway answers before there is anything to tell.
+            // On a working link the gateway answers before this wait is worth reporting.
             if cx.due(self.last_life + RANK_DELAY) {
                 self.wait(cx, Wait::FreshLink);
             }
@@ -265,10 +265,10 @@ impl Standby {
         }
     }
 
-    /// Something answers unicast probes, and no vipd daemon speaks for it.
+    /// Handles a host that answers unicast probes but sends no vipd messages.
     fn watch(&mut self, cx: &mut Context, target: Target, turn: Turn) {
         if cx.identify(target.mac) != Answerer::Stranger {
-            // One late heartbeat is not worth telling.
+            // One late heartbeat is not worth reporting.
             if self.followed.is_some() && cx.due(cx.voice.hears_holder_until + PRESENCE_OVERDUE) {
                 self.wait(cx, Wait::HolderKernel(target.mac));
             }
@@ -284,11 +284,11 @@ impl Standby {
             Standing::Peer(owner) => turn.delay.is_zero() && cx.lease.may_succeed(owner),
             Standing::Unknown | Standing::Unreadable | Standing::Foreign => false,
         };
-        // A node that is not ready has nothing to offer in place of a host that answers.
+        // A node that is not ready must not displace a host that answers.
         if may_write && cx.is_fit() && !cx.lease.releasing {
             cx.hold_lease();
         }
-        // Under another's live Lease the stranger is kube-vip, doing its job.
+        // If another program holds a live Lease, the foreign host is kube-vip, and that is no conflict.
         if !matches!(standing, Standing::Foreign | Standing::Unknown) {
             cx.conflict(target.mac, target.vip, None);
         }
@@ -296,7 +296,7 @@ impl Standby {
         self.outwaiting = (standing == Standing::Mine && cx.is_fit()).then_some((target.mac, since));
     }
 
-    /// The stranger that this node has waited for long enough, with the Lease in hand.
+    /// The foreign host that this node has waited for long enough while holding the Lease.
     fn outwaited(&self, cx: &Context) -> Option<Mac> {
         let (mac, since) = self.outwaiting?;
         (cx.now() - since >= STRANGER_WAIT && cx.lease.is_mine() && cx.lease.answers(cx.now())).then_some(mac)

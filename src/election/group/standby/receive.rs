@@ -1,4 +1,4 @@
-//! What a standby makes of what it hears.
+//! How a standby handles messages, answers and announcements.
 
 use std::time::Duration;
 
@@ -172,7 +172,7 @@ impl Standby {
             return;
         }
         note_owner(cx, from);
-        // An answer to a broadcast stops a claim, but it may come from a cache, so the vacancy grows no younger.
+        // An answer to a broadcast stops a claim. It may come from a cache, so it does not count as a sign of life.
         self.withdraw_claim(cx);
         if matches!(self.search.finding, Finding::Alive(_)) {
             self.saw_life(cx);
@@ -180,7 +180,8 @@ impl Standby {
         }
     }
 
-    /// An announcement without a marker: a new holder whose presence probe is about to follow, or a stranger.
+    /// Handles an unmarked announcement. It is from a new holder whose presence probe is about to follow, or from a
+    /// foreign host.
     pub fn hear_announcement(&mut self, cx: &mut Context, from: Target) {
         cx.peers.announced(from.mac);
         self.search.began_to_hold(cx.now(), from.mac);
