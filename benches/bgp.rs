@@ -125,7 +125,7 @@ fn summary(mut times: Vec<Duration>) -> String {
 }
 
 /// A lab whose router has the node as its neighbour. `adjust` gets the router's configuration.
-fn arena(bfd: bool, adjust: impl FnOnce(String) -> String) -> Lab {
+fn testbed(bfd: bool, adjust: impl FnOnce(String) -> String) -> Lab {
     let lab = Lab::with_nodes(["a"]).vips([ROUTED.into()]).ask_every(secs(600)).build();
     let neighbour = Neighbour { bfd, tuned: true, ..Neighbour::at(lab.node("a").address()) };
     Bird::run(&lab, lab.router(), &adjust(Bird::config(&[neighbour])));
@@ -140,7 +140,7 @@ impl Routes {
     fn of(router: &Host) -> Self {
         let socket = router.enter(|| socket(AddressFamily::NETLINK, SocketType::RAW, None)).unwrap();
         bind(&socket, &SocketAddrNetlink::new(0, libc::RTMGRP_IPV4_ROUTE as u32)).unwrap();
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE * 2)).unwrap();
+        set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT * 2)).unwrap();
         Self(socket)
     }
 
@@ -159,7 +159,7 @@ impl Routes {
 }
 
 fn starts_and_stops(speaker: &Speaker) -> (Vec<Duration>, Vec<Duration>) {
-    let lab = arena(false, |config| config);
+    let lab = testbed(false, |config| config);
     let routes = Routes::of(lab.router());
     let trial = |_| {
         let (start, process) = routes.time(libc::RTM_NEWROUTE, || speaker.start(&lab, false));
@@ -174,7 +174,7 @@ fn starts_and_stops(speaker: &Speaker) -> (Vec<Duration>, Vec<Duration>) {
 
 /// Empty if the speaker's BFD does not come up with the router's.
 fn power_losses(speaker: &Speaker) -> Vec<Duration> {
-    let lab = arena(true, |config| config);
+    let lab = testbed(true, |config| config);
     let (routes, node) = (Routes::of(lab.router()), lab.node("a"));
     let trial = |number: usize| {
         let (_, process) = routes.time(libc::RTM_NEWROUTE, || speaker.start(&lab, true));
@@ -208,14 +208,14 @@ fn many_routes(count: u32) -> String {
 fn wait_for_router(lab: &Lab, words: &str) {
     let start = Instant::now();
     while !Bird::ask(lab.router(), "show protocols all node0").contains(words) {
-        assert!(start.elapsed() < PATIENCE, "the router never said {words:?}");
+        assert!(start.elapsed() < TIMEOUT, "the router never said {words:?}");
     }
 }
 
 /// kube-vip has no way to announce so many but through as many Services.
 fn many_prefixes(speaker: &Speaker) -> Vec<Duration> {
     let trial = |_| {
-        let lab = arena(false, |config| config.replace("export where source = RTS_BGP", "export none"));
+        let lab = testbed(false, |config| config.replace("export where source = RTS_BGP", "export none"));
         let node = lab.node("a");
         let time = |announce: &dyn Fn()| {
             wait_for_router(&lab, "Established");
@@ -242,7 +242,7 @@ fn many_prefixes(speaker: &Speaker) -> Vec<Duration> {
 
 /// Resident memory in MiB.
 fn memory(speaker: &Speaker) -> [f64; 2] {
-    let lab = arena(false, |config| config + &many_routes(FULL_TABLE));
+    let lab = testbed(false, |config| config + &many_routes(FULL_TABLE));
     let process = speaker.start(&lab, false);
     let settled = |words: &str| {
         wait_until(words, || Bird::ask(lab.router(), "show protocols all node0").contains(words));

@@ -27,24 +27,24 @@ enum Program {
 }
 
 #[derive(Clone, Copy)]
-struct Contender {
+struct Setup {
     label: &'static str,
     program: Program,
     vip: IpAddr,
     peers_may_talk: bool,
 }
 
-const VIPD: Contender = Contender { label: "vipd", program: Program::Vipd, vip: VIP, peers_may_talk: true };
+const VIPD: Setup = Setup { label: "vipd", program: Program::Vipd, vip: VIP, peers_may_talk: true };
 
 /// A backup waits (256 - priority) / 256 of an advert longer, so tuning raises its priority.
 const TUNED: &str = "version 3\n advert_int 0.1\n priority 254";
 
-const CONTENDERS: [Contender; 5] = [
+const CONTENDERS: [Setup; 5] = [
     VIPD,
-    Contender { label: "vipd, IPv6", vip: VIP6, ..VIPD },
-    Contender { label: "vipd, no peer UDP", vip: ipv4(101), peers_may_talk: false, ..VIPD },
-    Contender { label: "keepalived", program: Program::Keepalived(""), vip: ipv4(102), ..VIPD },
-    Contender { label: "keepalived, 100 ms", program: Program::Keepalived(TUNED), vip: ipv4(103), ..VIPD },
+    Setup { label: "vipd, IPv6", vip: VIP6, ..VIPD },
+    Setup { label: "vipd, no peer UDP", vip: ipv4(101), peers_may_talk: false, ..VIPD },
+    Setup { label: "keepalived", program: Program::Keepalived(""), vip: ipv4(102), ..VIPD },
+    Setup { label: "keepalived, 100 ms", program: Program::Keepalived(TUNED), vip: ipv4(103), ..VIPD },
 ];
 
 #[derive(Clone, Copy)]
@@ -64,36 +64,36 @@ fn main() -> ExitCode {
     // OVN's delay grows with the cloud, so all share one network.
     let project = Project::new(Lab::with_nodes([""; 0]).vips([VIP, VIP6]));
     project.client();
-    let pairs = CONTENDERS.map(|contender| contender.boot(&project));
+    let pairs = CONTENDERS.map(|setup| setup.boot(&project));
     project.cloud.ovn.sync();
     let results: Vec<_> = thread::scope(|scope| {
-        let measure = |(contender, servers): (Contender, _)| {
+        let measure = |(setup, servers): (Setup, _)| {
             let project = &project;
-            scope.spawn(move || contender.measure(project, servers))
+            scope.spawn(move || setup.measure(project, servers))
         };
         let running = Vec::from_iter(CONTENDERS.into_iter().zip(pairs).map(measure));
         running.into_iter().map(|thread| thread.join().unwrap()).collect()
     });
 
     println!("| Median / worst of {TRIALS} | SIGTERM | Power loss |\n|---|---|---|");
-    let mut verdict = ExitCode::SUCCESS;
-    for (contender, outages) in CONTENDERS.iter().zip(&results) {
+    let mut targets = ExitCode::SUCCESS;
+    for (setup, outages) in CONTENDERS.iter().zip(&results) {
         let [planned, lost] = outages
             .each_ref()
             .map(|sorted| format!("{} ms / {} ms", sorted[TRIALS / 2].as_millis(), sorted[TRIALS - 1].as_millis()));
-        println!("| {} | {planned} | {lost} |", contender.label);
+        println!("| {} | {planned} | {lost} |", setup.label);
         let missed = outages.iter().zip(TARGETS).any(|(sorted, (_, target))| sorted[TRIALS - 1] > target);
-        if missed && matches!(contender.program, Program::Vipd) && contender.peers_may_talk {
-            verdict = ExitCode::FAILURE;
+        if missed && matches!(setup.program, Program::Vipd) && setup.peers_may_talk {
+            targets = ExitCode::FAILURE;
         }
     }
     let [planned, lost] = TARGETS.map(|(_, target)| target);
-    let word = if verdict == ExitCode::SUCCESS { "met" } else { "MISSED" };
+    let word = if targets == ExitCode::SUCCESS { "met" } else { "MISSED" };
     println!("\nWith peer UDP, vipd {word} its targets of {planned:?} and {lost:?} in the worst trial.");
-    verdict
+    targets
 }
 
-impl Contender {
+impl Setup {
     /// Two servers, so that every move is to the other hypervisor.
     fn boot(self, project: &Project) -> [Server; 2] {
         let addresses = json!([{ "ip_address": self.vip }]);
@@ -137,13 +137,13 @@ impl Contender {
     fn measure(&self, project: &Project, [mut holder, mut standby]: [Server; 2]) -> [Vec<Duration>; 2] {
         self.start(project, &holder);
         wait_until(&format!("{} holds the VIP", self.label), || holder.has_address(self.vip));
-        let mut dice = Dice::unseeded();
+        let mut random = Random::unseeded();
         TARGETS.map(|(fault, _)| {
             let mut outages = Vec::new();
             while outages.len() < TRIALS {
                 self.start(project, &standby);
                 thread::sleep(secs(2));
-                outages.push(self.trial(project, fault, [&holder, &standby], &mut dice));
+                outages.push(self.trial(project, fault, [&holder, &standby], &mut random));
                 std::mem::swap(&mut holder, &mut standby);
             }
             outages.sort();
@@ -151,9 +151,9 @@ impl Contender {
         })
     }
 
-    fn trial(&self, project: &Project, fault: Fault, [holder, standby]: [&Server; 2], dice: &mut Dice) -> Duration {
+    fn trial(&self, project: &Project, fault: Fault, [holder, standby]: [&Server; 2], random: &mut Random) -> Duration {
         // The fault falls anywhere between two heartbeats, probes or adverts.
-        thread::sleep(dice.time_below(secs(1)));
+        thread::sleep(random.time_below(secs(1)));
         // OVN makes one move at a time. A wait of seconds is not disturbed by the others, and would hold them up.
         static TURN: Mutex<()> = Mutex::new(());
         let is_slow = matches!(self.program, Program::Keepalived(""));
@@ -161,7 +161,7 @@ impl Contender {
 
         let client = project.client().watching_every(self.vip, SEND_EVERY);
         client.wait_until_served_by(holder);
-        thread::sleep(dice.time_below(millis(100)));
+        thread::sleep(random.time_below(millis(100)));
         let since = Instant::now();
         match fault {
             Fault::Sigterm => holder.daemon().signal(Signal::TERM),

@@ -4,14 +4,14 @@
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;
 
-mod arena;
-mod contender;
 mod idle;
 mod plot;
 mod report;
 mod results;
+mod setup;
+mod targets;
+mod testbed;
 mod trial;
-mod verdict;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -20,9 +20,9 @@ use std::{env, thread};
 
 use clap::{Parser, ValueEnum};
 
-use arena::{Api, Arena};
-use contender::Contender;
 use results::Results;
+use setup::Setup;
+use testbed::{Api, Testbed};
 use trial::Fault;
 
 const FULL_TRIALS: usize = 20;
@@ -38,7 +38,7 @@ struct Options {
     trials: usize,
     /// Only these programs
     #[arg(long, value_delimiter = ',')]
-    only: Vec<Contender>,
+    only: Vec<Setup>,
     /// Only these faults
     #[arg(long, value_delimiter = ',')]
     faults: Vec<Fault>,
@@ -58,23 +58,23 @@ fn main() {
         return;
     }
     let options = Options::parse();
-    let mut contenders = chosen(&options.only);
-    contenders.retain(|contender| contender.binary().is_some());
-    assert!(!contenders.is_empty(), "none of those programs is installed");
+    let mut setups = chosen(&options.only);
+    setups.retain(|setup| setup.binary().is_some());
+    assert!(!setups.is_empty(), "none of those programs is installed");
 
     let start = Instant::now();
     lab::allow_labs(BUSY_LABS + 1);
-    let api = contenders.iter().any(|contender| contender.uses_api()).then(Api::start);
+    let api = setups.iter().any(|setup| setup.uses_api()).then(Api::start);
     let results = Mutex::new(Results::default());
     if !options.no_idle {
         eprintln!("Watching idle daemons for a minute");
-        results.lock().unwrap().idle = idle::measure(&contenders, api.as_ref());
+        results.lock().unwrap().idle = idle::measure(&setups, api.as_ref());
     }
 
     let faults = chosen(&options.faults);
-    let cells = contenders.iter().flat_map(|&contender| faults.iter().map(move |&fault| (contender, fault)));
-    let cells = cells.filter(|&(contender, fault)| fault.concerns(contender));
-    let (quick, slow): (Vec<_>, Vec<_>) = cells.partition(|&(contender, fault)| fault.needs_quiet(contender));
+    let cells = setups.iter().flat_map(|&setup| faults.iter().map(move |&fault| (setup, fault)));
+    let cells = cells.filter(|&(setup, fault)| fault.concerns(setup));
+    let (quick, slow): (Vec<_>, Vec<_>) = cells.partition(|&(setup, fault)| fault.needs_quiet(setup));
     for (cells, labs) in [(quick, QUIET_LABS), (slow, BUSY_LABS)] {
         // Round by round, so that whatever else the machine does falls on all the programs alike.
         let trials = cells.repeat(options.trials);
@@ -97,17 +97,17 @@ fn chosen<T: ValueEnum>(choice: &[T]) -> Vec<T> {
     if choice.is_empty() { T::value_variants() } else { choice }.to_vec()
 }
 
-fn run_side_by_side(trials: &[(Contender, Fault)], labs: usize, api: Option<&Api>, results: &Mutex<Results>) {
+fn run_side_by_side(trials: &[(Setup, Fault)], labs: usize, api: Option<&Api>, results: &Mutex<Results>) {
     let queue = Mutex::new(trials.iter());
     let next = || queue.lock().unwrap().next().copied();
     thread::scope(|scope| {
         // Building a lab takes CPU, so all are built before the first trial.
-        let arenas: Vec<_> = (0..labs.min(trials.len())).map(|_| Arena::build(api)).collect();
-        for arena in arenas {
+        let testbeds: Vec<_> = (0..labs.min(trials.len())).map(|_| Testbed::build(api)).collect();
+        for testbed in testbeds {
             scope.spawn(move || {
-                while let Some((contender, fault)) = next() {
-                    let trial = trial::run(&arena, contender, fault);
-                    results.lock().unwrap().record(contender, fault, trial);
+                while let Some((setup, fault)) = next() {
+                    let trial = trial::run(&testbed, setup, fault);
+                    results.lock().unwrap().record(setup, fault, trial);
                 }
             });
         }

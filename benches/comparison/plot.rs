@@ -1,9 +1,9 @@
-//! The plot: a panel for each fault, and in it a bar for each contender's outage on a logarithmic scale.
+//! The plot: a panel for each fault, and in it a bar for each setup's outage on a logarithmic scale.
 
 use clap::ValueEnum;
 
-use crate::contender::{Contender, Program};
 use crate::results::{Results, Span};
+use crate::setup::{Program, Setup};
 use crate::trial::Fault;
 
 const COLUMNS: usize = 3;
@@ -44,35 +44,35 @@ pub fn draw(results: &Results) -> String {
 }
 
 fn panel(results: &Results, fault: Fault, with_labels: bool) -> String {
-    let contenders = Contender::value_variants();
-    let (top, bottom) = (22.0, 22.0 + ROW * contenders.len() as f64);
+    let setups = Setup::value_variants();
+    let (top, bottom) = (22.0, 22.0 + ROW * setups.len() as f64);
     let mut shapes = vec![text(0.0, 14.0, "font-size='13' font-weight='bold'", fault.label())];
     for (decade, label) in ["1 ms", "10", "100", "1 s", "10 s"].into_iter().enumerate() {
         let x = STUB + DECADE * decade as f64;
         shapes.push(format!("<path d='M{x} {top}V{bottom}' stroke='#e4e7ec'/>"));
         shapes.push(text(x, bottom + 13.0, &format!("fill='{GREY}' font-size='10' text-anchor='middle'"), label));
     }
-    for (row, &contender) in contenders.iter().enumerate() {
+    for (row, &setup) in setups.iter().enumerate() {
         let y = top + ROW * (row as f64 + 0.5);
         if with_labels {
-            shapes.push(text(-10.0, y + 4.0, "text-anchor='end'", contender.label()));
+            shapes.push(text(-10.0, y + 4.0, "text-anchor='end'", setup.label()));
         }
-        shapes.push(bar(results, contender, fault, y));
+        shapes.push(bar(results, setup, fault, y));
     }
     shapes.join("\n")
 }
 
-fn bar(results: &Results, contender: Contender, fault: Fault, y: f64) -> String {
-    let Some(outage) = results.outage(contender, fault) else {
-        let why = if fault.concerns(contender) { "not measured" } else { "no store" };
+fn bar(results: &Results, setup: Setup, fault: Fault, y: f64) -> String {
+    let Some(outage) = results.outage(setup, fault) else {
+        let why = if fault.concerns(setup) { "not measured" } else { "no store" };
         return text(STUB + 4.0, y + 4.0, "fill='#98a2b3' font-style='italic'", why);
     };
-    let colour = match contender.program() {
+    let colour = match setup.program() {
         Program::Vipd => "#1570ef",
         Program::Keepalived => "#f79009",
         Program::KubeVip => "#98a2b3",
     };
-    let two_for_ever = results.two_answerers(contender, fault).is_some_and(|two| two.median == Span::Endless);
+    let two_for_ever = results.two_answerers(setup, fault).is_some_and(|two| two.median == Span::Endless);
     let mark = if two_for_ever { format!(" <tspan fill='{RED}'>✕</tspan>") } else { String::new() };
     let (median, worst) = (length(outage.median), length(outage.worst));
     [

@@ -6,10 +6,10 @@ use std::{fs, thread};
 
 use clap::ValueEnum;
 
-use crate::contender::Contender;
 use crate::results::{Idle, Results, Summary};
+use crate::setup::Setup;
 use crate::trial::Fault;
-use crate::{plot, verdict};
+use crate::{plot, targets};
 
 const BEGIN: &str = "<!-- The benchmark rewrites everything from here... -->\n";
 const END: &str = "<!-- ...to here. -->\n";
@@ -21,9 +21,9 @@ pub fn publish(results: &Results, trials: usize, directory: &Path) {
         setting(results, trials),
         "![The outage that the client saw, for each fault and program](benchmarks.svg)\n".to_owned(),
         "## Outage\n\nMedian / worst. 0 means that no datagram was lost or late.\n".to_owned(),
-        fault_table(|contender, fault| results.outage(contender, fault)),
+        fault_table(|setup, fault| results.outage(setup, fault)),
         "## Time with two answerers\n\nMedian / worst.\n".to_owned(),
-        fault_table(|contender, fault| results.two_answerers(contender, fault)),
+        fault_table(|setup, fault| results.two_answerers(setup, fault)),
         "## Start and idle cost\n".to_owned(),
         cost_table(results),
         "## Targets\n\nRatios are of medians, at each program's defaults.\n".to_owned(),
@@ -50,70 +50,66 @@ fn setting(results: &Results, trials: usize) -> String {
     let machine = if is_virtual { "a virtual machine" } else { "a machine" };
     let cores = thread::available_parallelism().unwrap();
     let kernel = rustix::system::uname().release().to_string_lossy().split('-').next().unwrap_or_default().to_owned();
-    let versions = [Contender::Vipd, Contender::Keepalived, Contender::KubeVip].map(version).join(", ");
+    let versions = [Setup::Vipd, Setup::Keepalived, Setup::KubeVip].map(version).join(", ");
 
     let mut text = format!(
         "Trials in each cell: {trials}. Measured on {machine} with {cores} cores ({cpu}) and Linux {kernel},\n"
     );
     text += &format!("with {versions}.\n");
-    for (contender, fault) in &results.unsettled {
-        text += &format!("A trial ({}: {}) is left out, as no holder settled.\n", contender.label(), fault.label());
+    for (setup, fault) in &results.unsettled {
+        text += &format!("A trial ({}: {}) is left out, as no holder settled.\n", setup.label(), fault.label());
     }
     text
 }
 
-fn version(contender: Contender) -> String {
-    let Some(binary) = contender.binary() else { return format!("{} {NOT_MEASURED}", contender.label()) };
-    let flag = if contender == Contender::KubeVip { "version" } else { "--version" };
+fn version(setup: Setup) -> String {
+    let Some(binary) = setup.binary() else { return format!("{} {NOT_MEASURED}", setup.label()) };
+    let flag = if setup == Setup::KubeVip { "version" } else { "--version" };
     let output = Command::new(binary).arg(flag).output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
     let number = words.find(|word| word.starts_with(|first: char| first.is_ascii_digit()) && word.contains('.'));
-    format!("{} {}", contender.label(), number.unwrap_or("(a build with no version)"))
+    format!("{} {}", setup.label(), number.unwrap_or("(a build with no version)"))
 }
 
-fn fault_table(summary: impl Fn(Contender, Fault) -> Option<Summary>) -> String {
+fn fault_table(summary: impl Fn(Setup, Fault) -> Option<Summary>) -> String {
     let faults = Fault::value_variants();
-    let cell = |contender, fault: Fault| match fault.concerns(contender) {
-        true => median_and_worst(summary(contender, fault)),
+    let cell = |setup, fault: Fault| match fault.concerns(setup) {
+        true => median_and_worst(summary(setup, fault)),
         false => "no store".to_owned(),
     };
-    contender_table(faults.iter().map(|fault| fault.label()), |contender| {
-        faults.iter().map(|&fault| cell(contender, fault)).collect()
+    setup_table(faults.iter().map(|fault| fault.label()), |setup| {
+        faults.iter().map(|&fault| cell(setup, fault)).collect()
     })
 }
 
 fn cost_table(results: &Results) -> String {
     let headings = ["Start to VIP, median / worst", "Memory (PSS)", "Idle CPU, of a core", "API requests a minute"];
-    contender_table(headings, |contender| {
-        let idle = |show: fn(&Idle) -> String| results.idle.get(&contender).map_or(NOT_MEASURED.to_owned(), show);
+    setup_table(headings, |setup| {
+        let idle = |show: fn(&Idle) -> String| results.idle.get(&setup).map_or(NOT_MEASURED.to_owned(), show);
         vec![
-            median_and_worst(results.start_to_vip(contender)),
+            median_and_worst(results.start_to_vip(setup)),
             idle(|idle| format!("{:.1} MiB", idle.pss_mib)),
             idle(|idle| format!("{:.2}%", idle.cpu_percent)),
-            if contender.uses_api() {
-                idle(|idle| format!("{:.0}", idle.requests_a_minute))
-            } else {
-                "no store".into()
-            },
+            if setup.uses_api() { idle(|idle| format!("{:.0}", idle.requests_a_minute)) } else { "no store".into() },
         ]
     })
 }
 
 fn target_table(results: &Results) -> String {
-    let rows = verdict::targets(results).into_iter().map(|target| match target.outcome {
-        Some((measured, met)) => vec![target.wording, measured, if met { "yes" } else { "**no**" }.to_owned()],
-        None => vec![target.wording, NOT_MEASURED.to_owned(), String::new()],
+    let rows = targets::targets(results).into_iter().map(|target| match target.outcome {
+        Some((measured, met)) => vec![target.description, measured, if met { "yes" } else { "**no**" }.to_owned()],
+        None => vec![target.description, NOT_MEASURED.to_owned(), String::new()],
     });
     table(["Target", "Measured", "Met"], rows)
 }
 
 fn loss_table(results: &Results) -> String {
-    let losses = verdict::losses(results);
+    let losses = targets::losses(results);
     if losses.is_empty() {
         return "In none of the cells that were measured.\n".to_owned();
     }
-    let row = |(ours, peer, measures): (Contender, Contender, Vec<String>)| {
+    let row = |(ours, peer, measures): (Setup, Setup, Vec<String>)| {
         vec![ours.label().to_owned(), peer.label().to_owned(), measures.join("<br>")]
     };
     table(["This", "loses to", "in these medians"], losses.into_iter().map(row))
@@ -127,12 +123,9 @@ fn median_and_worst(summary: Option<Summary>) -> String {
     }
 }
 
-fn contender_table<'a>(
-    headings: impl IntoIterator<Item = &'a str>,
-    cells: impl Fn(Contender) -> Vec<String>,
-) -> String {
-    let row = |&contender: &Contender| [vec![contender.label().to_owned()], cells(contender)].concat();
-    table([""].into_iter().chain(headings), Contender::value_variants().iter().map(row))
+fn setup_table<'a>(headings: impl IntoIterator<Item = &'a str>, cells: impl Fn(Setup) -> Vec<String>) -> String {
+    let row = |&setup: &Setup| [vec![setup.label().to_owned()], cells(setup)].concat();
+    table([""].into_iter().chain(headings), Setup::value_variants().iter().map(row))
 }
 
 fn table<'a>(headings: impl IntoIterator<Item = &'a str>, rows: impl Iterator<Item = Vec<String>>) -> String {

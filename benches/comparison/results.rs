@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-use crate::contender::Contender;
+use crate::setup::Setup;
 use crate::trial::Fault;
 
 /// How long something lasted.
@@ -63,35 +63,35 @@ pub struct Summary {
 
 #[derive(Default)]
 pub struct Results {
-    trials: BTreeMap<(Contender, Fault), Vec<Trial>>,
+    trials: BTreeMap<(Setup, Fault), Vec<Trial>>,
     /// Trials in which the daemons did not settle before the fault.
-    pub unsettled: Vec<(Contender, Fault)>,
-    pub idle: BTreeMap<Contender, Idle>,
+    pub unsettled: Vec<(Setup, Fault)>,
+    pub idle: BTreeMap<Setup, Idle>,
 }
 
 impl Results {
-    pub fn record(&mut self, contender: Contender, fault: Fault, trial: Option<Trial>) {
+    pub fn record(&mut self, setup: Setup, fault: Fault, trial: Option<Trial>) {
         match trial {
-            Some(trial) => self.trials.entry((contender, fault)).or_default().push(trial),
-            None => self.unsettled.push((contender, fault)),
+            Some(trial) => self.trials.entry((setup, fault)).or_default().push(trial),
+            None => self.unsettled.push((setup, fault)),
         }
     }
 
-    pub fn outage(&self, contender: Contender, fault: Fault) -> Option<Summary> {
-        self.summarise(contender, fault, |trial| trial.outage)
+    pub fn outage(&self, setup: Setup, fault: Fault) -> Option<Summary> {
+        self.summarise(setup, fault, |trial| trial.outage)
     }
 
-    pub fn two_answerers(&self, contender: Contender, fault: Fault) -> Option<Summary> {
-        self.summarise(contender, fault, |trial| trial.two_answerers)
+    pub fn two_answerers(&self, setup: Setup, fault: Fault) -> Option<Summary> {
+        self.summarise(setup, fault, |trial| trial.two_answerers)
     }
 
-    /// From the trials of a planned stop, which are quiet for every contender.
-    pub fn start_to_vip(&self, contender: Contender) -> Option<Summary> {
-        self.summarise(contender, Fault::PlannedStop, |trial| Span::Ended(trial.start_to_vip))
+    /// From the trials of a planned stop, which are quiet for every setup.
+    pub fn start_to_vip(&self, setup: Setup) -> Option<Summary> {
+        self.summarise(setup, Fault::PlannedStop, |trial| Span::Ended(trial.start_to_vip))
     }
 
-    fn summarise(&self, contender: Contender, fault: Fault, span: fn(&Trial) -> Span) -> Option<Summary> {
-        let mut spans: Vec<_> = self.trials.get(&(contender, fault))?.iter().map(span).collect();
+    fn summarise(&self, setup: Setup, fault: Fault, span: fn(&Trial) -> Span) -> Option<Summary> {
+        let mut spans: Vec<_> = self.trials.get(&(setup, fault))?.iter().map(span).collect();
         spans.sort();
         Some(Summary { median: spans[spans.len() / 2], worst: *spans.last()? })
     }

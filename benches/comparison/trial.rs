@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 
-use crate::arena::Arena;
-use crate::contender::{Contender, Deployment, Program};
-use crate::lab::{API_PORT, Client, Dice, Host, Lab, Round, Signal, VIP, millis, secs, wait_for, wait_until};
+use crate::lab::{API_PORT, Client, Host, Lab, Random, Round, Signal, VIP, millis, secs, wait_for, wait_until};
 use crate::results::{Span, Trial};
+use crate::setup::{Deployment, Program, Setup};
+use crate::testbed::Testbed;
 
 /// Longer than either program holds on to its default Lease, or waits to release it.
 const STORE_OUTAGE: Duration = secs(40);
@@ -41,53 +41,53 @@ impl Fault {
         }
     }
 
-    pub fn concerns(self, contender: Contender) -> bool {
-        self != Self::StoreOutage || contender.uses_api()
+    pub fn concerns(self, setup: Setup) -> bool {
+        self != Self::StoreOutage || setup.uses_api()
     }
 
     /// Whether a few milliseconds of waiting for a CPU would show in the result.
-    pub fn needs_quiet(self, contender: Contender) -> bool {
-        use Contender::{Keepalived10ms, KeepalivedTuned, Vipd10ms};
-        matches!(contender, Vipd10ms | Keepalived10ms | KeepalivedTuned)
+    pub fn needs_quiet(self, setup: Setup) -> bool {
+        use Setup::{Keepalived10ms, KeepalivedTuned, Vipd10ms};
+        matches!(setup, Vipd10ms | Keepalived10ms | KeepalivedTuned)
             || self == Self::PlannedStop
-            || (self == Self::PowerLoss && contender.program() != Program::KubeVip)
+            || (self == Self::PowerLoss && setup.program() != Program::KubeVip)
     }
 }
 
 /// `None` if the daemons never settled, so that there was no holder to fail.
-pub fn run(arena: &Arena, contender: Contender, fault: Fault) -> Option<Trial> {
-    let quiet = fault.needs_quiet(contender);
-    let stage = Stage { lab: &arena.lab, deployment: contender.deploy(arena), contender, fault, quiet };
-    arena.lab.note(format!("* a trial of {}: {}", contender.label(), fault.label()));
-    let trial = catch_unwind(AssertUnwindSafe(|| stage.play())).ok();
-    stage.alone(|| arena.reset());
+pub fn run(testbed: &Testbed, setup: Setup, fault: Fault) -> Option<Trial> {
+    let quiet = fault.needs_quiet(setup);
+    let current = TrialRun { lab: &testbed.lab, deployment: setup.deploy(testbed), setup, fault, quiet };
+    testbed.lab.note(format!("* a trial of {}: {}", setup.label(), fault.label()));
+    let trial = catch_unwind(AssertUnwindSafe(|| current.measure())).ok();
+    current.alone(|| testbed.reset());
     trial
 }
 
-struct Stage<'a> {
+struct TrialRun<'a> {
     lab: &'a Lab,
     deployment: Deployment<'a>,
-    contender: Contender,
+    setup: Setup,
     fault: Fault,
     quiet: bool,
 }
 
-impl Stage<'_> {
-    fn play(&self) -> Trial {
+impl TrialRun<'_> {
+    fn measure(&self) -> Trial {
         let start_to_vip = self.start();
-        sleep(Dice::unseeded().time_below(self.contender.cycle()));
+        sleep(Random::unseeded().time_below(self.setup.cycle()));
         let client = self.lab.client().watching_every(VIP, millis(1));
-        let (holder, struck) = self.alone(|| {
+        let (holder, fault_at) = self.alone(|| {
             let holder = self.lab.wait_for_holder();
             client.wait_until_served_by(&holder);
-            let struck = Instant::now();
-            self.strike(&holder);
-            (holder, struck)
+            let fault_at = Instant::now();
+            self.inject_fault(&holder);
+            (holder, fault_at)
         });
 
         let recovered = self.await_end(&holder, &client);
-        let outage = client.outage_since(struck);
-        let rounds = self.lab.observer().rounds_since(struck);
+        let outage = client.outage_since(fault_at);
+        let rounds = self.lab.observer().rounds_since(fault_at);
         let overlaps = rounds.windows(2).filter(|pair| pair[0].answerers.len() > 1);
         let still_two = !recovered && rounds.last().is_some_and(|round| round.answerers.len() > 1);
         Trial {
@@ -109,14 +109,14 @@ impl Stage<'_> {
         // Time for the standbys to meet the holder, and for the client to be told of it.
         sleep(secs(1));
         let holder = self.lab.wait_for_holder();
-        if self.contender.program() == Program::Vipd {
+        if self.setup.program() == Program::Vipd {
             let follows = |node: &Host| node == &holder || node.daemon().log().contains("standing by");
             wait_until("the standbys follow the holder", || self.lab.nodes().iter().all(follows));
         }
         first.asked - start
     }
 
-    fn strike(&self, holder: &Host) {
+    fn inject_fault(&self, holder: &Host) {
         match self.fault {
             Fault::PlannedStop => holder.daemon().signal(Signal::TERM),
             Fault::PowerLoss => holder.power_off(),
@@ -141,7 +141,7 @@ impl Stage<'_> {
             self.watch(TAKEOVER_LIMIT, || self.lab.answerers(VIP).iter().any(|mac| *mac != old.mac()));
         }
         if self.fault == Fault::Partition {
-            self.watch(secs(1) + Dice::unseeded().time_below(secs(1)), || false);
+            self.watch(secs(1) + Random::unseeded().time_below(secs(1)), || false);
             self.lab.heal();
         }
         self.watch(limit, || self.is_steady(client))

@@ -18,16 +18,16 @@ const IDLE_CONNECTIONS: u64 = 10_000;
 const DEFAULT_ROUNDS: usize = 7;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Contender {
+enum Setup {
     Direct,
     Vipd,
     Haproxy,
     TunedHaproxy,
 }
 
-const CONTENDERS: [Contender; 4] = [Contender::Direct, Contender::Vipd, Contender::Haproxy, Contender::TunedHaproxy];
+const CONTENDERS: [Setup; 4] = [Setup::Direct, Setup::Vipd, Setup::Haproxy, Setup::TunedHaproxy];
 
-impl Contender {
+impl Setup {
     fn name(self) -> &'static str {
         ["No proxy", "vipd", "HAProxy", "HAProxy, tuned"][self as usize]
     }
@@ -68,8 +68,8 @@ impl Contender {
 
 /// Gbit/s, connections a second, the median and 99th percentile of a round trip in µs, and the proxy's processor time
 /// in ms for each GB and in µs for each connection.
-fn measure(lab: &Lab, contender: Contender, cores: &[usize], connections: u64) -> [f64; 6] {
-    let proxy = contender.start(lab, cores, connections);
+fn measure(lab: &Lab, setup: Setup, cores: &[usize], connections: u64) -> [f64; 6] {
+    let proxy = setup.start(lab, cores, connections);
     let (node, address) = (lab.node("a"), if proxy.is_some() { PROXY } else { BACKEND });
     let cpu = || proxy.as_ref().map_or(0.0, |proxy| proxy.cpu_time().as_secs_f64());
     let with_cost = |load: fn(SocketAddr) -> load::Done| {
@@ -94,9 +94,9 @@ fn speed_table(lab: &Lab, load_cores: &[usize], proxy_cores: &[usize], connectio
     // They take turns, so that a change in the machine's speed falls on all.
     let rounds = env::var("ROUNDS").map_or(DEFAULT_ROUNDS, |rounds| rounds.parse().expect("ROUNDS is a number"));
     let rounds = Vec::from_iter((0..rounds).map(|_| CONTENDERS.map(|it| measure(lab, it, proxy_cores, connections))));
-    let medians = |contender: Contender| -> [f64; 6] {
+    let medians = |setup: Setup| -> [f64; 6] {
         std::array::from_fn(|figure| {
-            let mut all = Vec::from_iter(rounds.iter().map(|round| round[contender as usize][figure]));
+            let mut all = Vec::from_iter(rounds.iter().map(|round| round[setup as usize][figure]));
             all.sort_by(f64::total_cmp);
             all[all.len() / 2]
         })
@@ -105,11 +105,11 @@ fn speed_table(lab: &Lab, load_cores: &[usize], proxy_cores: &[usize], connectio
         "| | Gbit/s | Connections a second | Added round trip, median / p99 | CPU for a GB | CPU for a connection |"
     );
     println!("|---|---|---|---|---|---|");
-    let [bits, rate, base, base_tail, ..] = medians(Contender::Direct);
+    let [bits, rate, base, base_tail, ..] = medians(Setup::Direct);
     println!("| No proxy | {bits:.1} | {rate:.0} | (of {base:.0} / {base_tail:.0} µs) | | |");
-    for contender in &CONTENDERS[1..] {
-        let [bits, rate, trip, tail, per_gb, per_connection] = medians(*contender);
-        let (name, trip, tail) = (contender.name(), trip - base, tail - base_tail);
+    for setup in &CONTENDERS[1..] {
+        let [bits, rate, trip, tail, per_gb, per_connection] = medians(*setup);
+        let (name, trip, tail) = (setup.name(), trip - base, tail - base_tail);
         println!(
             "| {name} | {bits:.1} | {rate:.0} | {trip:.1} / {tail:.0} µs | {per_gb:.0} ms | {per_connection:.0} µs |"
         );
@@ -118,14 +118,14 @@ fn speed_table(lab: &Lab, load_cores: &[usize], proxy_cores: &[usize], connectio
 
 fn memory_table(lab: &Lab, cores: &[usize], connections: u64) {
     println!("| | Resident memory with no connection | With {connections} idle ones |\n|---|---|---|");
-    for contender in &CONTENDERS[1..] {
+    for setup in &CONTENDERS[1..] {
         let _backend = backend::start(lab, BACKEND);
-        let proxy = contender.start(lab, cores, connections).unwrap();
+        let proxy = setup.start(lab, cores, connections).unwrap();
         let mib = || proxy.memory_kib("Rss") as f64 / 1024.0;
         let before = mib();
         let _idle = lab.node("a").enter(|| Vec::from_iter((0..connections).map(|_| load::used_once(PROXY))));
         thread::sleep(secs(2));
-        println!("| {} | {before:.1} MiB | {:.1} MiB |", contender.name(), mib());
+        println!("| {} | {before:.1} MiB | {:.1} MiB |", setup.name(), mib());
         proxy.kill();
     }
 }

@@ -4,8 +4,8 @@
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;
 
-mod asker;
-mod stock;
+mod scanner;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::env;
@@ -16,9 +16,9 @@ use std::time::{Duration, Instant};
 use clap::{Parser, ValueEnum};
 use serde_json::Value;
 
-use asker::Asker;
 use lab::*;
-use stock::Stock;
+use scanner::Scanner;
+use workload::Workload;
 
 const AT_REST_FOR: Duration = secs(4);
 const NEW_SERVICES: usize = 5;
@@ -31,17 +31,17 @@ struct Options {
     sizes: Vec<usize>,
     /// The programs
     #[arg(long, value_delimiter = ',', default_value = "vipd,kube-vip-spread")]
-    only: Vec<Contender>,
+    only: Vec<Setup>,
     /// Seconds that a program has for each step. One that needs longer is left out of the larger sizes
     #[arg(long, default_value_t = 20)]
-    patience: u64,
+    timeout: u64,
     /// Cargo passes this to benchmarks, and leaves it out when it only tests them.
     #[arg(long, hide = true)]
     bench: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Contender {
+enum Setup {
     Vipd,
     /// One Lease, and so one node, for all Services
     KubeVip,
@@ -49,7 +49,7 @@ enum Contender {
     KubeVipSpread,
 }
 
-impl Contender {
+impl Setup {
     fn name(self) -> &'static str {
         match self {
             Self::Vipd => "vipd",
@@ -80,31 +80,31 @@ fn main() {
     if !env::args().any(|argument| argument == "--bench") {
         return;
     }
-    let Options { sizes, only: mut contenders, patience, .. } = Options::parse();
+    let Options { sizes, only: mut setups, timeout, .. } = Options::parse();
     if env::var_os("KUBE_VIP_BIN").is_none() {
         eprintln!("KUBE_VIP_BIN is not set, so vipd runs alone");
-        contenders.retain(|contender| *contender == Contender::Vipd);
+        setups.retain(|setup| *setup == Setup::Vipd);
     }
     let cluster = Lab::with_nodes(["a", "b", "c"]).cluster_for_services();
     cluster.lab.observer().pause();
     cluster.lab.nodes().iter().for_each(|node| cluster.add_node_object(node));
-    let mut stock = Stock::new(&cluster);
+    let mut workload = Workload::new(&cluster);
 
     println!(
         "| Services | Program | All answer after a start | A new Service answers | Power loss | Addresses that moved | API writes a second | CPU | Memory |"
     );
     println!("|--:|---|--:|--:|--:|--:|--:|--:|--:|");
     for size in sizes {
-        stock.grow_to(size);
-        contenders.retain(|&contender| {
-            let mut cells = vec![size.to_string(), contender.name().to_owned()];
-            let kept_up = measure(&cluster, &stock, contender, secs(patience), &mut cells).is_some();
-            cells.extend((!kept_up).then(|| format!("over {patience} s")));
+        workload.grow_to(size);
+        setups.retain(|&setup| {
+            let mut cells = vec![size.to_string(), setup.name().to_owned()];
+            let kept_up = measure(&cluster, &workload, setup, secs(timeout), &mut cells).is_some();
+            cells.extend((!kept_up).then(|| format!("over {timeout} s")));
             cells.resize(9, String::new());
             println!("| {} |", cells.join(" | "));
             cluster.lab.nodes().iter().for_each(Host::power_off);
             cluster.lab.nodes().iter().for_each(Host::power_on);
-            stock.forget_leases();
+            workload.delete_leases();
             kept_up
         });
     }
@@ -113,25 +113,25 @@ fn main() {
 /// Fills in the row, as far as the program keeps up.
 fn measure(
     cluster: &Cluster,
-    stock: &Stock,
-    contender: Contender,
-    patience: Duration,
+    workload: &Workload,
+    setup: Setup,
+    timeout: Duration,
     cells: &mut Vec<String>,
 ) -> Option<()> {
-    let (nodes, asker, addresses) = (cluster.lab.nodes(), Asker::new(&cluster.lab, patience), stock.addresses());
+    let (nodes, scanner, addresses) = (cluster.lab.nodes(), Scanner::new(&cluster.lab, timeout), workload.addresses());
     let started = Instant::now();
-    let daemons = Vec::from_iter(nodes.iter().map(|node| contender.start(node)));
-    asker.until_answered(&addresses)?;
+    let daemons = Vec::from_iter(nodes.iter().map(|node| setup.start(node)));
+    scanner.until_answered(&addresses)?;
     cells.push(time(started.elapsed()));
-    stock.wait_for_status(patience);
+    workload.wait_for_status(timeout);
     // Both programs repeat their announcements at first.
     sleep(secs(2));
     let cost = cost_at_rest(cluster, &daemons);
 
     let new_service = |number| {
-        let (address, asked) = stock.add_one(number);
-        let taken = asker.until_answered(&[address]).map(|_| asked.elapsed());
-        stock.remove_one(number);
+        let (address, asked) = workload.add_one(number);
+        let taken = scanner.until_answered(&[address]).map(|_| asked.elapsed());
+        workload.remove_one(number);
         taken
     };
     let mut times = (0..NEW_SERVICES).map(new_service).collect::<Option<Vec<_>>>()?;
@@ -139,19 +139,19 @@ fn measure(
     cells.push(time(times[NEW_SERVICES / 2]));
 
     // The node that writes to the Services is vipd's leader, whose loss takes longest. Otherwise, the busiest goes.
-    let before = asker.until_answered(&addresses)?;
+    let before = scanner.until_answered(&addresses)?;
     let share =
         |node: &Host| Vec::from_iter(before.iter().filter(|(_, mac)| **mac == node.mac()).map(|(address, _)| *address));
-    let leads = |node: &Host| contender == Contender::Vipd && node.services_status()["leading"] == true;
+    let leads = |node: &Host| setup == Setup::Vipd && node.services_status()["leading"] == true;
     let lost = nodes.iter().max_by_key(|node| (leads(node), share(node).len())).unwrap();
-    let orphans: Vec<IpAddr> = share(lost);
+    let lost_addresses: Vec<IpAddr> = share(lost);
     let cut = Instant::now();
     lost.power_off();
-    let outage = asker.until_answered(&orphans).map(|_| cut.elapsed());
+    let outage = scanner.until_answered(&lost_addresses).map(|_| cut.elapsed());
     let moved = outage
-        .and_then(|_| asker.until_answered(&addresses))
+        .and_then(|_| scanner.until_answered(&addresses))
         .map(|after| after.iter().filter(|(address, mac)| before[address] != **mac).count());
-    cells.push(outage.map_or(format!("over {}", time(patience)), time));
+    cells.push(outage.map_or(format!("over {}", time(timeout)), time));
     cells.push(moved.map_or(String::new(), |moved| moved.to_string()));
     cells.extend(cost);
     Some(())

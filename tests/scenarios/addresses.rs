@@ -221,7 +221,7 @@ fn a_planned_move_ends_the_old_holders_own_connections_to_the_vip() {
         a.vipd(["move"]).expect_success();
         lab.wait_until_held_by(&b);
         for end in [&mut kubelet.client_end, &mut remote.server_end] {
-            end.set_read_timeout(Some(PATIENCE)).unwrap();
+            end.set_read_timeout(Some(TIMEOUT)).unwrap();
             assert_ne!(end.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
         }
         unrelated.server_end.set_nonblocking(true).unwrap();

@@ -82,7 +82,7 @@ fn dropping_udp_spares_the_client() {
 fn a_thirteenth_frame_breaks_the_budget() {
     let lab = Lab::with_nodes(["a"]).build();
     let a = lab.node("a");
-    let (wire, frame) = (Wire::on_link(&a, "eth0"), Frame::question(a.mac(), a.address(), VIP));
+    let (wire, frame) = (PacketSocket::on_link(&a, "eth0"), Frame::question(a.mac(), a.address(), VIP));
     (0..12).for_each(|_| wire.send(&frame));
     wait_until("the switch has seen them", || lab.busiest_second(&a).len() == 12);
     lab.assert_frame_budget_kept();
@@ -115,7 +115,7 @@ fn a_lab_ends_with_a_test_process_that_is_killed() {
         let sleeper = a.spawn(a.command("sleep").arg("600"));
         sleeper.freeze();
         println!("\nsleeper {}", sleeper.id());
-        return thread::sleep(PATIENCE);
+        return thread::sleep(TIMEOUT);
     }
 
     let directory = tempfile::tempdir().unwrap();

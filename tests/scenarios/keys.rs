@@ -65,14 +65,14 @@ fn replayed_heartbeats_do_not_keep_a_dead_holder_in_office() {
     let [a, b] = lab.each_node();
     lab.start_with_holder(&a);
     let heartbeats = record_datagrams(&a, &b, 10);
-    let wire = Wire::on_link(lab.router(), "eth0");
+    let wire = PacketSocket::on_link(lab.router(), "eth0");
 
     a.power_off();
     let start = Instant::now();
     let mut replays = heartbeats.iter().cycle();
     while lab.holder().as_ref() != Some(&b) {
         wire.send(replays.next().unwrap());
-        assert!(start.elapsed() < PATIENCE, "b still believes in a");
+        assert!(start.elapsed() < TIMEOUT, "b still believes in a");
     }
     assert!(b.status()["groups"][0]["counters"]["datagrams_refused"].as_u64() > Some(0));
 
@@ -81,7 +81,7 @@ fn replayed_heartbeats_do_not_keep_a_dead_holder_in_office() {
     b.start();
     while lab.holder().as_ref() != Some(&b) {
         wire.send(replays.next().unwrap());
-        assert!(start.elapsed() < PATIENCE, "b believes in a again");
+        assert!(start.elapsed() < TIMEOUT, "b believes in a again");
     }
     heartbeats.iter().for_each(|heartbeat| wire.send(heartbeat));
     lab.assert_holder_stays(&b);
@@ -110,7 +110,7 @@ fn a_node_that_is_not_listed_gets_no_handover() {
 fn record_datagrams(from: &Host, to: &Host, count: usize) -> Vec<Vec<u8>> {
     const UDP_CHECKSUM: std::ops::Range<usize> = 26..28;
     let mut socket = to.enter(|| Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::UDP))).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut record = || {
         let mut packet = [0; 1500];
         let length = socket.read(&mut packet).unwrap();

@@ -71,7 +71,7 @@ struct Run {
     lab: Lab,
     number: u64,
     quorum: bool,
-    dice: Dice,
+    random: Random,
 }
 
 impl Run {
@@ -86,8 +86,8 @@ impl Run {
             _ => plan,
         }
         .start();
-        let mut dice = Dice::seeded(seed << 8 | number);
-        Self { _flood: flood(&lab, Dice::seeded(dice.below(u64::MAX))), lab, number, quorum, dice }
+        let mut random = Random::seeded(seed << 8 | number);
+        Self { _flood: flood(&lab, Random::seeded(random.below(u64::MAX))), lab, number, quorum, random }
     }
 
     fn endure(mut self, faults: u32) {
@@ -105,7 +105,7 @@ impl Run {
             (holder, calm_since) = (successor, Instant::now());
             assert_eq!(self.lab.settle(), holder);
             self.lab.assert_clients_reach(&holder);
-            self.lab.assert_holder_stays_for(&holder, secs(1) + self.dice.time_below(secs(1)));
+            self.lab.assert_holder_stays_for(&holder, secs(1) + self.random.time_below(secs(1)));
         }
         self.lab.assert_frame_budget_kept();
 
@@ -122,7 +122,7 @@ impl Run {
     fn inflict_one(&mut self, holder: &Host) -> Host {
         let (fault, victim) = self.choose(holder);
         let (lab, start, hits_holder) = (&self.lab, Instant::now(), &victim == holder);
-        let a_while = self.dice.time_below(millis(2500));
+        let a_while = self.random.time_below(millis(2500));
         lab.note(format!("* next: {fault:?} for {victim}"));
 
         // While the fault lasts: the holder is replaced, or a standby's trouble changes nothing.
@@ -211,8 +211,8 @@ impl Run {
         loop {
             let faults =
                 [Restart, Kill, PowerLoss, Freeze, Stall, CarrierLoss, Partition, Move, VipDeleted, UdpDropped];
-            let (fault, standby) = (self.dice.pick(&faults), self.dice.pick(&self.lab.nodes_other_than(holder)));
-            let victim = self.dice.pick(&[holder.clone(), standby]);
+            let (fault, standby) = (self.random.pick(&faults), self.random.pick(&self.lab.nodes_other_than(holder)));
+            let victim = self.random.pick(&[holder.clone(), standby]);
             let ends_the_veteran = victim.name() == "a" && matches!(fault, Restart | Kill | PowerLoss);
             // Votes travel by UDP.
             if !(ends_the_veteran || (self.quorum && fault == UdpDropped)) {
@@ -223,10 +223,10 @@ impl Run {
 }
 
 /// The client sends 500 ARP frames and 500 junk datagrams a second, until the ticker is dropped or has sent 600,000.
-fn flood(lab: &Lab, mut dice: Dice) -> Ticker {
+fn flood(lab: &Lab, mut random: Random) -> Ticker {
     const PEER_PORT: u16 = 7446;
     let (mac, address) = (lab.client().mac(), lab.client().address());
-    let wire = Wire::on_link(lab.client(), "eth0");
+    let wire = PacketSocket::on_link(lab.client(), "eth0");
     let socket = lab.client().enter(|| UdpSocket::bind("[::]:0")).unwrap();
     socket.set_nonblocking(true).unwrap();
     // Datagrams from further away would be refused unread.
@@ -237,10 +237,10 @@ fn flood(lab: &Lab, mut dice: Dice) -> Ticker {
     let mut pairs = 0..300_000;
     Ticker::start(millis(20), move || {
         for _ in pairs.by_ref().take(10) {
-            let stranger = ipv4(101 + dice.below(100) as u8);
-            let question = Frame::question(mac, address, dice.pick(&[VIP, stranger]));
-            wire.send(&[question, dice.junk(40)].concat());
-            socket.send_to(&dice.junk(300), (dice.pick(&nodes), PEER_PORT)).ok();
+            let stranger = ipv4(101 + random.below(100) as u8);
+            let question = Frame::question(mac, address, random.pick(&[VIP, stranger]));
+            wire.send(&[question, random.junk(40)].concat());
+            socket.send_to(&random.junk(300), (random.pick(&nodes), PEER_PORT)).ok();
         }
     })
 }

@@ -8,7 +8,7 @@ use super::{Project, Server};
 use crate::lab::{Client, millis, secs, wait_for, wait_for_within, wait_until};
 
 /// Binding needs no Neutron, and a longer wait would let a periodic announcement make up for a missing one.
-const BINDING_PATIENCE: Duration = secs(30);
+const BINDING_TIMEOUT: Duration = secs(30);
 
 /// Needs no API once it is made.
 pub struct Judge<'a> {
@@ -50,7 +50,7 @@ impl Judge<'_> {
     /// OVN binds each VIP's port to this server, and the client's datagrams and new connections reach it.
     #[track_caller]
     pub fn assert_served_by(&self, server: &Server) {
-        self.assert_bound_within(BINDING_PATIENCE, server);
+        self.assert_bound_within(BINDING_TIMEOUT, server);
         for Vip { address, client, .. } in &self.vips {
             client.wait_until_served_by(server);
             let reached = self.project.client().connect(*address).map(|connection| connection.server);
@@ -59,9 +59,9 @@ impl Judge<'_> {
     }
 
     #[track_caller]
-    pub fn assert_bound_within(&self, patience: Duration, server: &Server) {
+    pub fn assert_bound_within(&self, timeout: Duration, server: &Server) {
         for Vip { address, port, .. } in &self.vips {
-            wait_for_within(patience, &format!("OVN binds {address} to {server}"), || {
+            wait_for_within(timeout, &format!("OVN binds {address} to {server}"), || {
                 (self.project.cloud.ovn.binding(port, "virtual_parent") == server.port).then_some(())
             });
         }

@@ -39,7 +39,7 @@ pub struct Cloud {
     /// Each project holds this, so that one can have the cloud to itself.
     tenancy: RwLock<()>,
     _lab: Lab,
-    _janitor: Child,
+    _cleanup: Child,
 }
 
 impl Cloud {
@@ -56,9 +56,9 @@ impl Cloud {
         let ovn = Ovn::start(&lab);
         let services = Services::start(&lab);
         // A static is never dropped, so the directory is removed when this process's end closes the pipe.
-        let mut janitor = Command::new("sh");
-        janitor.args(["-c", r#"cat; sleep 1; rm -rf "$0""#]).arg(lab.path("")).process_group(0);
-        let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        Self { ovn, services, tenancy: RwLock::default(), _lab: lab, _janitor: janitor }
+        let mut cleanup = Command::new("sh");
+        cleanup.args(["-c", r#"cat; sleep 1; rm -rf "$0""#]).arg(lab.path("")).process_group(0);
+        let cleanup = cleanup.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        Self { ovn, services, tenancy: RwLock::default(), _lab: lab, _cleanup: cleanup }
     }
 }

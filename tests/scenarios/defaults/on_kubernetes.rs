@@ -27,7 +27,7 @@ fn a_control_plane_with_services_loses_nothing_to_bad_input_and_one_way_faults()
     start(&cluster);
     let (before, since) = (holders(lab), Instant::now());
     let clients = Vec::from_iter(lab.vips().iter().map(|address| lab.client().watching(*address)));
-    let api_calls = Caller::new(lab.client(), (VIP, API_PORT).into(), &lab.path("ca.crt")).keep_calling();
+    let api_calls = ApiClient::new(lab.client(), (VIP, API_PORT).into(), &lab.path("ca.crt")).keep_calling();
 
     services_ask_for_what_is_not_theirs(&cluster);
     reloads_are_mistaken(lab);
@@ -152,10 +152,9 @@ fn local_users_and_firewalls_interfere(lab: &Lab) {
 fn only_the_services_ports_are_open(lab: &Lab) {
     let nodes = lab.nodes();
     let _sshd = Vec::from_iter(nodes.iter().map(|node| node.enter(|| TcpListener::bind("0.0.0.0:22").unwrap())));
-    let connects =
-        |address, patience| lab.client().enter(|| TcpStream::connect_timeout(&(address, 22).into(), patience));
+    let connects = |address, timeout| lab.client().enter(|| TcpStream::connect_timeout(&(address, 22).into(), timeout));
     for address in nodes.iter().map(Host::address).chain([VIP]) {
-        connects(address, PATIENCE).unwrap();
+        connects(address, TIMEOUT).unwrap();
     }
     for address in WEB {
         assert!(connects(address, millis(500)).is_err(), "port 22 is open at {address}");

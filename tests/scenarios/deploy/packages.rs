@@ -78,14 +78,14 @@ fn the_static_binary_looks_up_names_with_only_the_images_files() {
 fn answer_queries(socket: &UdpSocket, name: &[u8], address: IpAddr) {
     let IpAddr::V4(address) = address else { unreachable!() };
     let mut query = [0; 512];
-    while let Ok((length, asker)) = socket.recv_from(&mut query) {
+    while let Ok((length, requester)) = socket.recv_from(&mut query) {
         let mut reply = query[..length].to_vec();
         reply[2..4].copy_from_slice(&[0x81, 0x80]);
         if reply[12..] == [name, &[0, 1, 0, 1]].concat() {
             reply[7] = 1;
             reply.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4].into_iter().chain(address.octets()));
         }
-        socket.send_to(&reply, asker).unwrap();
+        socket.send_to(&reply, requester).unwrap();
     }
 }
 

@@ -24,13 +24,13 @@ pub struct Cluster {
     pub lab: Lab,
     pub etcd: Etcd,
     servers: Mutex<HashMap<String, (Host, Process)>>,
-    _seat: Seat,
+    _permit: Permit,
 }
 
 impl Plan {
     /// Builds the network, and starts etcd and nothing else.
     pub fn cluster(self) -> Cluster {
-        let seat = Seat::take();
+        let permit = Permit::take();
         let lab = self.build();
         let authority = Authority::new(lab.router(), "ca");
         // Like kubeadm's, the certificate does not name the loopback address.
@@ -46,7 +46,7 @@ impl Plan {
             json!({ "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": omitted, "rules": rules });
         lab.write("audit-policy.json", policy.to_string());
         let etcd = Etcd::start(&[lab.router().clone()], &[]);
-        Cluster { lab, etcd, servers: Mutex::default(), _seat: seat }
+        Cluster { lab, etcd, servers: Mutex::default(), _permit: permit }
     }
 }
 
@@ -254,24 +254,24 @@ pub fn kubernetes_program(name: &str) -> PathBuf {
 }
 
 /// Leave for one cluster to exist. Each API server takes about 350 MiB.
-struct Seat;
+struct Permit;
 
 const DEFAULT_LIMIT: usize = 4;
-static SEATS_TAKEN: Mutex<usize> = Mutex::new(0);
-static SEAT_FREED: Condvar = Condvar::new();
+static IN_USE: Mutex<usize> = Mutex::new(0);
+static FREED: Condvar = Condvar::new();
 
-impl Seat {
+impl Permit {
     fn take() -> Self {
         let parse = |limit: String| limit.parse().expect("LAB_CLUSTERS must be a number");
-        let seats = env::var("LAB_CLUSTERS").map_or(DEFAULT_LIMIT, parse);
-        *SEAT_FREED.wait_while(SEATS_TAKEN.lock().unwrap(), |taken| *taken >= seats).unwrap() += 1;
+        let limit = env::var("LAB_CLUSTERS").map_or(DEFAULT_LIMIT, parse);
+        *FREED.wait_while(IN_USE.lock().unwrap(), |taken| *taken >= limit).unwrap() += 1;
         Self
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
-        *SEATS_TAKEN.lock().unwrap() -= 1;
-        SEAT_FREED.notify_one();
+        *IN_USE.lock().unwrap() -= 1;
+        FREED.notify_one();
     }
 }

@@ -50,7 +50,7 @@ impl Host {
         let daemon = self.spawn(command);
         // A real node does not share its cores with ten labs. Benchmarks compare programs as they come.
         if env!("CARGO_CRATE_NAME") == "scenarios" {
-            daemon.favour();
+            daemon.raise_priority();
         }
         *self.daemon_slot().lock().unwrap() = Some(daemon.clone());
         daemon

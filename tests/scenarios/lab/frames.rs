@@ -1,4 +1,4 @@
-//! ARP and NDP frames, and a socket for them. None of this is shared with vipd, so that it is a second opinion.
+//! ARP and NDP frames, and a socket for them. None of this is shared with vipd, so that it checks vipd independently.
 
 use std::io::IoSliceMut;
 use std::net::{IpAddr, Ipv6Addr};
@@ -35,7 +35,7 @@ pub struct Frame {
     /// The address asked or answered for.
     pub subject: IpAddr,
     /// The address of whoever asks, or is answered.
-    pub asker: IpAddr,
+    pub requester: IpAddr,
 }
 
 impl Frame {
@@ -45,48 +45,55 @@ impl Frame {
         }
         let v4 = |offset| field::<4>(bytes, offset).map(IpAddr::from);
         let v6 = |offset| field::<16>(bytes, offset).map(IpAddr::from);
-        let (kind, subject, asker) = match (field(bytes, 12)?, field(bytes, 20)?, bytes.get(54)) {
+        let (kind, subject, requester) = match (field(bytes, 12)?, field(bytes, 20)?, bytes.get(54)) {
             (ARP, [0, 1], _) => (Kind::Question, v4(38)?, v4(28)?),
             (ARP, [0, 2], _) => (Kind::Answer, v4(28)?, v4(38)?),
             (IPV6, [58, _], Some(135)) => (Kind::Question, v6(62)?, v6(22)?),
             (IPV6, [58, _], Some(136)) => (Kind::Answer, v6(62)?, v6(38)?),
             _ => return None,
         };
-        Some(Self { at, to: field::<6>(bytes, 0)?.into(), from: field::<6>(bytes, 6)?.into(), kind, subject, asker })
+        Some(Self {
+            at,
+            to: field::<6>(bytes, 0)?.into(),
+            from: field::<6>(bytes, 6)?.into(),
+            kind,
+            subject,
+            requester,
+        })
     }
 
     /// Gratuitous ARP of either form, or an unsolicited advertisement.
     pub fn announces(&self, vip: IpAddr) -> bool {
-        self.subject == vip && self.to.is_multicast() && (self.kind == Kind::Answer || self.asker == vip)
+        self.subject == vip && self.to.is_multicast() && (self.kind == Kind::Answer || self.requester == vip)
     }
 
     /// The bytes of a question to the whole link.
-    pub fn question(from: MacAddr, asker: IpAddr, subject: IpAddr) -> Vec<u8> {
+    pub fn question(from: MacAddr, requester: IpAddr, subject: IpAddr) -> Vec<u8> {
         let from = from.octets();
-        match (asker, subject) {
-            (IpAddr::V4(asker), IpAddr::V4(subject)) => {
+        match (requester, subject) {
+            (IpAddr::V4(requester), IpAddr::V4(subject)) => {
                 let request = [0, 1, 8, 0, 6, 4, 0, 1];
-                [&[0xff; 6][..], &from, &ARP, &request, &from, &asker.octets(), &[0; 6], &subject.octets()].concat()
+                [&[0xff; 6][..], &from, &ARP, &request, &from, &requester.octets(), &[0; 6], &subject.octets()].concat()
             }
-            (IpAddr::V6(asker), IpAddr::V6(subject)) => {
+            (IpAddr::V6(requester), IpAddr::V6(subject)) => {
                 // To all nodes: a holder announces after an ordinary solicitation, which would hide a missed one.
                 let mut icmp = [&[135, 0, 0, 0, 0, 0, 0, 0][..], &subject.octets(), &[1, 1], &from].concat();
-                let [source, destination] = [asker, ALL_NODES].map(|address| address.octets().into());
+                let [source, destination] = [requester, ALL_NODES].map(|address| address.octets().into());
                 let checksum = pnet::util::ipv6_checksum(&icmp, 1, &[], &source, &destination, Icmpv6);
                 icmp[2..4].copy_from_slice(&checksum.to_be_bytes());
                 let header = [0x60, 0, 0, 0, 0, icmp.len() as u8, 58, 255];
                 let to = [0x33, 0x33, 0, 0, 0, 1];
-                [&to[..], &from, &IPV6, &header, &asker.octets(), &ALL_NODES.octets(), &icmp].concat()
+                [&to[..], &from, &IPV6, &header, &requester.octets(), &ALL_NODES.octets(), &icmp].concat()
             }
-            _ => panic!("{asker} cannot ask for {subject}"),
+            _ => panic!("{requester} cannot ask for {subject}"),
         }
     }
 }
 
 /// A packet socket that sends any frame, and receives the ARP and NDP frames that arrive.
-pub struct Wire(Socket);
+pub struct PacketSocket(Socket);
 
-impl Wire {
+impl PacketSocket {
     pub fn on_link(host: &Host, link: &str) -> Self {
         let wire = Self::on_every_link(host);
         socket::bind(wire.0.as_raw_fd(), &link_address(host, link)).unwrap();

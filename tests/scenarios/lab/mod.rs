@@ -9,16 +9,15 @@
 //! Each host has `eth0` in 192.0.2.0/24 and 2001:db8::/64, and the switch's port bears the host's name.
 //! No route leads out, and nothing has a name outside the test process, so nothing can be left behind.
 
-mod caller;
+mod api_client;
+mod assertions;
 mod client;
 mod cluster;
 mod daemon;
-mod dice;
 mod etcd;
 mod faults;
 mod frames;
 mod host;
-mod judge;
 mod kube_vip;
 mod load_balancers;
 mod namespace;
@@ -26,6 +25,7 @@ mod observer;
 mod pki;
 mod plan;
 mod process;
+mod random;
 mod service;
 mod tap;
 mod timeline;
@@ -37,13 +37,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::{env, fs, thread};
 
-pub use caller::{ApiConnection, Caller, Calls};
+pub use api_client::{ApiCalls, ApiClient, ApiConnection};
 pub use client::{Client, Connection, Outage};
 pub use cluster::{API_PORT, Cluster, LEASE, kubernetes_program};
 pub use daemon::vipd_path;
-pub use dice::Dice;
 pub use etcd::Etcd;
-pub use frames::{Frame, Kind, Wire};
+pub use frames::{Frame, Kind, PacketSocket};
 pub use host::Host;
 pub use kube_vip::{Configuration, Manager};
 pub use load_balancers::{SERVICES, load_balancer, with_client_ports};
@@ -52,8 +51,9 @@ pub use pki::Authority;
 pub use plan::{Plan, allow_labs};
 pub use pnet::util::MacAddr;
 pub use process::{DAEMON_NICENESS, Finished, Process, Signal};
+pub use random::Random;
 pub use service::{CHECK_SERVICE, Service};
-pub use wait::{PATIENCE, Ticker, millis, secs, wait_for, wait_for_within, wait_until};
+pub use wait::{TIMEOUT, Ticker, millis, secs, wait_for, wait_for_within, wait_until};
 
 use namespace::PidNamespace;
 use tap::Tap;
@@ -85,7 +85,7 @@ pub struct Lab {
     switch: Host,
     router: Host,
     client: Host,
-    _seat: plan::Seat,
+    _permit: plan::Permit,
 }
 
 /// What a lab's hosts share.

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::wait::Ticker;
-use super::{Frame, Host, Kind, MacAddr, OBSERVER, Wire, ipv4, ipv6};
+use super::{Frame, Host, Kind, MacAddr, OBSERVER, PacketSocket, ipv4, ipv6};
 
 /// Questions come from this many addresses in turn, so that a late answer is not taken for the next one's.
-const ASKERS: usize = 16;
+const REQUESTERS: usize = 16;
 
 /// One question and its answers.
 #[derive(Clone, Debug)]
@@ -27,35 +27,35 @@ pub struct Observer {
 
 struct State {
     host: Host,
-    wire: Wire,
+    socket: PacketSocket,
     vips: Vec<IpAddr>,
     paused: bool,
     turn: usize,
     rounds: Vec<Round>,
     /// The rounds before this index have had a whole period for their answers.
     complete: usize,
-    /// The latest round for each asker and VIP.
+    /// The latest round for each requester and VIP.
     open: HashMap<(IpAddr, IpAddr), usize>,
     /// What the timeline last said of each VIP.
-    told: HashMap<IpAddr, Vec<MacAddr>>,
+    logged: HashMap<IpAddr, Vec<MacAddr>>,
 }
 
 impl Observer {
     pub(super) fn start(host: &Host, period: Duration) -> Self {
-        let addresses = (OBSERVER + 1..).take(ASKERS - 1).map(|number| {
+        let addresses = (OBSERVER + 1..).take(REQUESTERS - 1).map(|number| {
             format!("address add {}/24 dev eth0\naddress add {}/64 dev eth0 nodad\n", ipv4(number), ipv6(number))
         });
         host.ip(&addresses.collect::<String>());
         let state = Arc::new(Mutex::new(State {
             host: host.clone(),
-            wire: Wire::on_link(host, "eth0"),
+            socket: PacketSocket::on_link(host, "eth0"),
             vips: host.world().vips.clone(),
             paused: false,
             turn: 0,
             rounds: Vec::new(),
             complete: 0,
             open: HashMap::new(),
-            told: HashMap::new(),
+            logged: HashMap::new(),
         }));
         let shared = state.clone();
         Self { host: host.clone(), state, _ticker: Ticker::start(period, move || shared.lock().unwrap().tick()) }
@@ -90,7 +90,7 @@ impl Observer {
 impl State {
     fn tick(&mut self) {
         self.collect_answers();
-        self.tell_changes();
+        self.log_changes();
         self.complete = self.rounds.len();
         if !self.paused {
             self.ask();
@@ -98,19 +98,19 @@ impl State {
     }
 
     fn ask(&mut self) {
-        self.turn = (self.turn + 1) % ASKERS;
+        self.turn = (self.turn + 1) % REQUESTERS;
         for &vip in &self.vips {
-            let asker = if vip.is_ipv4() { ipv4 } else { ipv6 }(OBSERVER + self.turn as u8);
-            self.open.insert((asker, vip), self.rounds.len());
+            let requester = if vip.is_ipv4() { ipv4 } else { ipv6 }(OBSERVER + self.turn as u8);
+            self.open.insert((requester, vip), self.rounds.len());
             self.rounds.push(Round { asked: Instant::now(), vip, answerers: Vec::new() });
-            self.wire.send(&Frame::question(self.host.mac(), asker, vip));
+            self.socket.send(&Frame::question(self.host.mac(), requester, vip));
         }
     }
 
     fn collect_answers(&mut self) {
-        while let Some((frame, _)) = self.wire.receive() {
+        while let Some((frame, _)) = self.socket.receive() {
             if frame.kind == Kind::Answer
-                && let Some(&round) = self.open.get(&(frame.asker, frame.subject))
+                && let Some(&round) = self.open.get(&(frame.requester, frame.subject))
                 && !self.rounds[round].answerers.contains(&frame.from)
             {
                 self.rounds[round].answerers.push(frame.from);
@@ -119,12 +119,12 @@ impl State {
         }
     }
 
-    fn tell_changes(&mut self) {
+    fn log_changes(&mut self) {
         for round in &self.rounds[self.complete..] {
-            let told = self.told.entry(round.vip).or_default();
-            if *told != round.answerers {
+            let logged = self.logged.entry(round.vip).or_default();
+            if *logged != round.answerers {
                 let world = self.host.world();
-                told.clone_from(&round.answerers);
+                logged.clone_from(&round.answerers);
                 let hosts = world.hosts();
                 let name = |&mac: &MacAddr| {
                     hosts.iter().find(|host| host.has_mac(mac)).map_or(mac.to_string(), Host::to_string)

@@ -61,7 +61,7 @@ impl Plan {
 
     /// Builds the network and starts nothing.
     pub fn build(self) -> Lab {
-        let seat = Seat::take();
+        let permit = Permit::take();
         let world = Arc::new(World {
             vips: self.vips,
             flags: self.flags,
@@ -89,7 +89,7 @@ impl Plan {
         router.sysctl("net/ipv6/conf/all/forwarding", "1");
 
         let observer = Observer::start(&observer, self.ask_every);
-        let lab = Lab { world, switch, router, client, observer, tap, _seat: seat };
+        let lab = Lab { world, switch, router, client, observer, tap, _permit: permit };
         lab.write("key", "a key that protects nothing but this lab");
         for name in &self.nodes {
             lab.add_node(name);
@@ -99,29 +99,29 @@ impl Plan {
 }
 
 /// Leave for one lab to exist. Labs mostly wait, but too many at once would stall each other's daemons.
-pub(super) struct Seat;
+pub(super) struct Permit;
 
 static DEFAULT_LIMIT: AtomicUsize = AtomicUsize::new(16);
-static SEATS_TAKEN: Mutex<usize> = Mutex::new(0);
-static SEAT_FREED: Condvar = Condvar::new();
+static IN_USE: Mutex<usize> = Mutex::new(0);
+static FREED: Condvar = Condvar::new();
 
 /// Changes how many labs may exist at once, unless `LAB_LIMIT` says.
 pub fn allow_labs(count: usize) {
     DEFAULT_LIMIT.store(count, Ordering::Relaxed);
 }
 
-impl Seat {
+impl Permit {
     fn take() -> Self {
-        let seats = env::var("LAB_LIMIT")
+        let limit = env::var("LAB_LIMIT")
             .map_or(DEFAULT_LIMIT.load(Ordering::Relaxed), |limit| limit.parse().expect("LAB_LIMIT must be a number"));
-        *SEAT_FREED.wait_while(SEATS_TAKEN.lock().unwrap(), |taken| *taken >= seats).unwrap() += 1;
+        *FREED.wait_while(IN_USE.lock().unwrap(), |taken| *taken >= limit).unwrap() += 1;
         Self
     }
 }
 
-impl Drop for Seat {
+impl Drop for Permit {
     fn drop(&mut self) {
-        *SEATS_TAKEN.lock().unwrap() -= 1;
-        SEAT_FREED.notify_one();
+        *IN_USE.lock().unwrap() -= 1;
+        FREED.notify_one();
     }
 }

@@ -64,7 +64,7 @@ impl Process {
     }
 
     /// Gives its process group [`DAEMON_NICENESS`], if this user may.
-    pub fn favour(&self) {
+    pub fn raise_priority(&self) {
         setpriority_pgrp(Some(self.pid), DAEMON_NICENESS).ok();
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::frames::link_address;
 use super::host::mac_of;
 use super::wait::Ticker;
-use super::{Frame, Host, OBSERVER, Wire, millis};
+use super::{Frame, Host, OBSERVER, PacketSocket, millis};
 
 pub struct Tap {
     recorder: Arc<Mutex<Recorder>>,
@@ -13,7 +13,7 @@ pub struct Tap {
 }
 
 struct Recorder {
-    wire: Wire,
+    socket: PacketSocket,
     /// The bridge receives each broadcast a second time.
     bridge: usize,
     frames: Vec<Frame>,
@@ -22,7 +22,8 @@ struct Recorder {
 impl Tap {
     pub fn start(switch: &Host) -> Self {
         let bridge = link_address(switch, "br0").ifindex();
-        let recorder = Arc::new(Mutex::new(Recorder { wire: Wire::on_every_link(switch), bridge, frames: Vec::new() }));
+        let recorder =
+            Arc::new(Mutex::new(Recorder { socket: PacketSocket::on_every_link(switch), bridge, frames: Vec::new() }));
         let shared = recorder.clone();
         Self { recorder, _ticker: Ticker::start(millis(50), move || shared.lock().unwrap().catch_up()) }
     }
@@ -36,7 +37,7 @@ impl Tap {
 
 impl Recorder {
     fn catch_up(&mut self) {
-        while let Some((frame, link)) = self.wire.receive() {
+        while let Some((frame, link)) = self.socket.receive() {
             if link != self.bridge && ![frame.from, frame.to].contains(&mac_of(OBSERVER)) {
                 self.frames.push(frame);
             }

@@ -13,23 +13,23 @@ impl Process {
             let rollup = fs::read_to_string(process.join("smaps_rollup")).unwrap();
             first_number(rollup.split_once(&format!("\n{field}:")).unwrap().1)
         };
-        family(self.id()).into_iter().map(of_one).sum()
+        group_members(self.id()).into_iter().map(of_one).sum()
     }
 
     /// The time on a CPU of the threads that exist now, to the nanosecond.
     pub fn cpu_time(&self) -> Duration {
-        let threads = family(self.id()).into_iter().flat_map(|process| entries(process.join("task")));
+        let threads = group_members(self.id()).into_iter().flat_map(|process| entries(process.join("task")));
         let statistics = threads.filter_map(|thread| fs::read_to_string(thread.join("schedstat")).ok());
         Duration::from_nanos(statistics.map(|line| first_number(&line)).sum())
     }
 
     pub fn descriptors(&self) -> usize {
-        family(self.id()).into_iter().map(|process| entries(process.join("fd")).len()).sum()
+        group_members(self.id()).into_iter().map(|process| entries(process.join("fd")).len()).sum()
     }
 }
 
 /// The directories of the processes in a process group.
-fn family(group: u32) -> Vec<PathBuf> {
+fn group_members(group: u32) -> Vec<PathBuf> {
     let is_member = |process: &PathBuf| {
         let stat = fs::read_to_string(process.join("stat")).unwrap_or_default();
         // The state, the parent and the group follow the name.

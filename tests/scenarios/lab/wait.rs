@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 /// How long a wait lasts before the test fails. It is generous, as tests judge outcomes and not speed.
 /// One Neutron serves every OpenStack scenario, and on busy cores a single write can take it half a minute.
-pub const PATIENCE: Duration = match env!("CARGO_CRATE_NAME").as_bytes() {
+pub const TIMEOUT: Duration = match env!("CARGO_CRATE_NAME").as_bytes() {
     b"openstack" => secs(180),
     _ => secs(30),
 };
@@ -19,26 +19,26 @@ pub const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// `what` completes the sentence "waited in vain until ...".
+/// `what` completes the sentence "timed out waiting until ...".
 #[track_caller]
-pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
-    wait_for(what, || is_so().then_some(()));
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
 }
 
 #[track_caller]
-pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
-    wait_for_within(PATIENCE, what, look)
+pub fn wait_for<T>(what: &str, poll: impl FnMut() -> Option<T>) -> T {
+    wait_for_within(TIMEOUT, what, poll)
 }
 
 #[track_caller]
-pub fn wait_for_within<T>(patience: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for_within<T>(timeout: Duration, what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
-        if let Some(found) = look() {
+        if let Some(found) = poll() {
             return found;
         }
-        assert!(start.elapsed() < patience, "waited {patience:?} in vain until {what}");
-        // A look may start a program, so long waits look less often.
+        assert!(start.elapsed() < timeout, "timed out after {timeout:?} waiting until {what}");
+        // A poll may start a program, so long waits poll less often.
         thread::sleep((start.elapsed() / 8).clamp(millis(10), millis(200)));
     }
 }

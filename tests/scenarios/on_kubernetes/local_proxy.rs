@@ -28,8 +28,8 @@ fn every_connection_reaches_an_api_server_through_restarts_and_replacements() {
     }
 }
 
-fn caller(cluster: &Cluster, node: &Host) -> Caller {
-    Caller::new(node, PROXY, &cluster.lab.path("ca.crt"))
+fn api_client(cluster: &Cluster, node: &Host) -> ApiClient {
+    ApiClient::new(node, PROXY, &cluster.lab.path("ca.crt"))
 }
 
 /// What `node` says of the API server on another host.
@@ -57,8 +57,8 @@ fn wait_until_all_are_ready(cluster: &Cluster, node: &Host) {
 /// Returns an idle connection from the node, and the host that it leads to.
 fn hold_connection(cluster: &Cluster, node: &Host) -> (ApiConnection, Host) {
     wait_until(&format!("{node} has no connection"), || proxy_status(node)["connections"] == 0);
-    let mut connection = caller(cluster, node).reach().unwrap();
-    Caller::ask(&mut connection).unwrap();
+    let mut connection = api_client(cluster, node).connect().unwrap();
+    ApiClient::request(&mut connection).unwrap();
     (connection, cluster.lab.nodes().into_iter().find(|server| view(node, server)["connections"] == 1).unwrap())
 }
 
@@ -97,9 +97,9 @@ fn proxies_start_before_the_api_and_learn_its_servers(cluster: &Cluster) {
 fn no_connection_fails_while_the_servers_restart_in_turn(cluster: &Cluster) {
     let nodes = cluster.lab.nodes();
     let [a, b, c, worker] = cluster.lab.each_node();
-    let keep_calling = |node: &Host| caller(cluster, node).keep_calling();
+    let keep_calling = |node: &Host| api_client(cluster, node).keep_calling();
     let mut calls = Vec::from([&b, &c, &worker].map(keep_calling));
-    let restart = |server: &Host, calls: &[Calls]| {
+    let restart = |server: &Host, calls: &[ApiCalls]| {
         calls.iter().for_each(|calls| _ = calls.assert_none_failed());
         cluster.start_api_with(server, &STOP_AT_ONCE);
         nodes.iter().for_each(|node| wait_until_seen_as(node, server, "ready"));
@@ -109,9 +109,9 @@ fn no_connection_fails_while_the_servers_restart_in_turn(cluster: &Cluster) {
     let (mut old, _) = hold_connection(cluster, &a);
     cluster.api(&a).signal(Signal::TERM);
     wait_until_seen_as(&a, &a, "shutting_down");
-    let _new = caller(cluster, &a).reach().unwrap();
+    let _new = api_client(cluster, &a).connect().unwrap();
     assert_eq!(view(&a, &a)["connections"], 1);
-    Caller::ask(&mut old).unwrap();
+    ApiClient::request(&mut old).unwrap();
     calls.push(keep_calling(&a));
     cluster.api(&a).terminate();
     restart(&a, &calls);
@@ -124,7 +124,7 @@ fn no_connection_fails_while_the_servers_restart_in_turn(cluster: &Cluster) {
         cluster.api(server).kill();
         restart(server, &calls);
     }
-    let count: usize = calls.iter().map(Calls::assert_none_failed).sum();
+    let count: usize = calls.iter().map(ApiCalls::assert_none_failed).sum();
     cluster.lab.note(format!("{count} calls were made, and none failed"));
 }
 
@@ -135,7 +135,7 @@ fn idle_connections_to_a_dead_server_are_reset(cluster: &Cluster) {
     let (near, _) = hold_connection(cluster, &server);
     cluster.api(&server).freeze();
     cluster.lab.partition([&worker], [&server]);
-    let calls = [&worker, &server].map(|node| caller(cluster, node).keep_calling());
+    let calls = [&worker, &server].map(|node| api_client(cluster, node).keep_calling());
     for mut connection in [near, far] {
         assert_eq!(connection.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
     }
@@ -148,11 +148,11 @@ fn idle_connections_to_a_dead_server_are_reset(cluster: &Cluster) {
 fn a_reload_keeps_connections_and_a_rollout_keeps_the_port(cluster: &Cluster) {
     let worker = cluster.lab.node("worker");
     let (mut connection, _) = hold_connection(cluster, &worker);
-    let (old, calls) = (worker.daemon(), caller(cluster, &worker).keep_calling());
+    let (old, calls) = (worker.daemon(), api_client(cluster, &worker).keep_calling());
     cluster.lab.write("worker.yaml", "kubeconfig: kubelet.conf\nlocal-proxy-max-connections: 77");
     old.signal(Signal::HUP);
     worker.wait_for_status("of at most 77");
-    Caller::ask(&mut connection).unwrap();
+    ApiClient::request(&mut connection).unwrap();
 
     start_worker(cluster, "").wait_for_log("the local proxy listens");
     assert!(old.terminate().success());
@@ -165,7 +165,7 @@ fn the_cache_is_enough_after_a_reboot(cluster: &Cluster) {
     worker.power_on();
     cluster.lab.partition([&worker], [&a]);
     start_proxy(&cluster.lab, &worker, &["--kubeconfig=lost.conf"]).wait_for_log("the local proxy listens");
-    caller(cluster, &worker).keep_calling().assert_none_failed();
+    api_client(cluster, &worker).keep_calling().assert_none_failed();
     worker.wait_for_status("lost.conf does not exist");
     cluster.lab.heal();
 }
@@ -183,7 +183,7 @@ fn a_seed_is_enough_when_every_cached_server_has_gone(cluster: &Cluster) {
     start_worker(cluster, "local-proxy-seed: api.example");
     wait_until_all_are_ready(cluster, &worker);
     wait_until_seen_as(&worker, stranger, "untrusted");
-    caller(cluster, &worker).keep_calling().assert_none_failed();
+    api_client(cluster, &worker).keep_calling().assert_none_failed();
     let cache = || fs::read_to_string(cluster.lab.path("worker-cache/api-servers")).unwrap();
     wait_until("the cache has the new servers", || cache().contains("192.0.2.13:6443"));
 }

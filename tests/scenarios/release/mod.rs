@@ -42,7 +42,7 @@ fn assert_pinned(name: &str, mut observe: impl FnMut() -> Lines) {
             return;
         }
         let added = Vec::from_iter(observed.difference(&pinned));
-        assert!(start.elapsed() < PATIENCE, "of {name}, this build lacks {missing:#?}\nand adds {added:#?}");
+        assert!(start.elapsed() < TIMEOUT, "of {name}, this build lacks {missing:#?}\nand adds {added:#?}");
         thread::sleep(millis(500));
     }
 }

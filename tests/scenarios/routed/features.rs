@@ -112,7 +112,7 @@ fn graceful_restart_keeps_the_route_through_a_crash_but_not_a_stop(make: &'stati
     router.wait_for_announcers(&lab, []);
 }
 
-/// The hold time is longer than the lab's patience, so only BFD can do it. A busy machine gets ten packets' grace.
+/// The hold time is longer than the lab's timeout, so only BFD can do it. A busy machine gets ten packets' grace.
 const ONLY_BFD: &str = "--bgp-hold-time 90s --bfd --bfd-multiplier 10";
 
 fn bfd_withdraws_a_frozen_node_over_ipv6(make: &'static dyn Make) {

@@ -94,7 +94,7 @@ fn a_malformed_message_gets_its_notification_and_another_attempt() {
     ];
     for (message, notification) in cases {
         let (mut stream, _) = wait_for("vipd dials", || listener.accept().ok());
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         assert_eq!(read_message(&mut stream).0, 1);
         stream.write_all(&message).unwrap();
         assert_eq!(read_message(&mut stream), (3, notification.to_vec()));

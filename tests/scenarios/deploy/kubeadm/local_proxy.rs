@@ -41,7 +41,7 @@ pub fn kubelets_on_the_local_proxy_see_their_api_servers_replaced(cluster: &Kube
 
     cluster.lab().write("ca.crt", shell(cluster, &nodes[0], "cat /etc/kubernetes/pki/ca.crt"));
     let calls =
-        Vec::from_iter(nodes.iter().map(|it| Caller::new(it, PROXY, &cluster.lab().path("ca.crt")).keep_calling()));
+        Vec::from_iter(nodes.iter().map(|it| ApiClient::new(it, PROXY, &cluster.lab().path("ca.crt")).keep_calling()));
     for node in &nodes {
         node.note("* replacing the API server's manifest, and restarting the kubelet");
         shell(
@@ -71,7 +71,7 @@ pub fn kubelets_on_the_local_proxy_see_their_api_servers_replaced(cluster: &Kube
         });
         nodes.iter().for_each(wait_for_three_servers);
     }
-    let count: usize = calls.iter().map(Calls::assert_none_failed).sum();
+    let count: usize = calls.iter().map(ApiCalls::assert_none_failed).sum();
     eprintln!("  {count} calls were made through the proxies, and none failed");
 }
 

@@ -97,7 +97,7 @@ impl Drop for Machines {
         }
         let (nodes, start) = (self.lab.nodes(), Instant::now());
         nodes.iter().for_each(Host::power_off);
-        while !nodes.iter().all(tidy) && start.elapsed() < PATIENCE {
+        while !nodes.iter().all(tidy) && start.elapsed() < TIMEOUT {
             thread::sleep(millis(100));
         }
     }

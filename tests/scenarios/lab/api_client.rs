@@ -11,7 +11,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use super::{Host, PATIENCE, Ticker, wait_until};
+use super::{Host, TIMEOUT, Ticker, wait_until};
 
 const PAUSE: Duration = Duration::from_millis(40);
 const RETRIES: usize = 10;
@@ -19,13 +19,13 @@ const RETRIES: usize = 10;
 pub type ApiConnection = StreamOwned<ClientConnection, TcpStream>;
 
 #[derive(Clone)]
-pub struct Caller {
+pub struct ApiClient {
     host: Host,
     address: SocketAddr,
     config: Arc<ClientConfig>,
 }
 
-impl Caller {
+impl ApiClient {
     /// It expects the name `kubernetes` from a server that `authority` has signed for.
     pub fn new(host: &Host, address: SocketAddr, authority: &Path) -> Self {
         let mut roots = RootCertStore::empty();
@@ -36,9 +36,9 @@ impl Caller {
     }
 
     /// Succeeds once an API server has proved who it is.
-    pub fn reach(&self) -> io::Result<ApiConnection> {
-        let mut socket = self.host.enter(|| TcpStream::connect_timeout(&self.address, PATIENCE))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+    pub fn connect(&self) -> io::Result<ApiConnection> {
+        let mut socket = self.host.enter(|| TcpStream::connect_timeout(&self.address, TIMEOUT))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         socket.set_nodelay(true)?;
         let mut tls = ClientConnection::new(self.config.clone(), "kubernetes".try_into().unwrap()).unwrap();
         match tls.complete_io(&mut socket) {
@@ -48,7 +48,7 @@ impl Caller {
     }
 
     /// Makes a request, and leaves the connection open.
-    pub fn ask(connection: &mut ApiConnection) -> io::Result<()> {
+    pub fn request(connection: &mut ApiConnection) -> io::Result<()> {
         connection.write_all(b"GET /version HTTP/1.1\r\nHost: kubernetes\r\n\r\n")?;
         let mut answer = Vec::new();
         while !answer.trim_ascii_end().ends_with(b"}") {
@@ -71,7 +71,7 @@ impl Caller {
         let mut retries = 0;
         loop {
             let unreached = |error| io::Error::other(format!("no server was reached: {error}"));
-            match Self::ask(&mut self.reach().map_err(unreached)?) {
+            match Self::request(&mut self.connect().map_err(unreached)?) {
                 Err(error) if retries < allowed(&error) => {
                     self.host.note(format!("a request to {} is made again: {error}", self.address));
                     retries += 1;
@@ -82,27 +82,27 @@ impl Caller {
         }
     }
 
-    pub fn keep_calling(&self) -> Calls {
-        let (caller, outcomes) = (self.clone(), Arc::<Mutex<Vec<_>>>::default());
+    pub fn keep_calling(&self) -> ApiCalls {
+        let (api_client, outcomes) = (self.clone(), Arc::<Mutex<Vec<_>>>::default());
         let record = outcomes.clone();
         let ticker = Ticker::start(PAUSE, move || {
-            let outcome = caller.call();
+            let outcome = api_client.call();
             if let Err(error) = &outcome {
-                caller.host.note(format!("a call to {} failed: {error}", caller.address));
+                api_client.host.note(format!("a call to {} failed: {error}", api_client.address));
             }
             record.lock().unwrap().push(outcome);
         });
-        Calls { host: self.host.clone(), outcomes, _ticker: ticker }
+        ApiCalls { host: self.host.clone(), outcomes, _ticker: ticker }
     }
 }
 
-pub struct Calls {
+pub struct ApiCalls {
     host: Host,
     outcomes: Arc<Mutex<Vec<io::Result<()>>>>,
     _ticker: Ticker,
 }
 
-impl Calls {
+impl ApiCalls {
     /// Waits for a few more calls first, and returns how many there have been.
     #[track_caller]
     pub fn assert_none_failed(&self) -> usize {

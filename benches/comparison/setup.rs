@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::arena::Arena;
 use crate::lab::{Host, VIP, secs, vipd_path};
+use crate::testbed::Testbed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-pub enum Contender {
+pub enum Setup {
     Vipd,
     #[value(name = "vipd-10ms")]
     Vipd10ms,
@@ -35,14 +35,14 @@ pub enum Program {
     KubeVip,
 }
 
-/// One start of a contender on all of a lab's nodes. Its Lease and its files are its own.
+/// One start of a setup on all of a lab's nodes. Its Lease and its files are its own.
 pub struct Deployment<'a> {
-    contender: Contender,
-    arena: &'a Arena<'a>,
+    setup: Setup,
+    testbed: &'a Testbed<'a>,
     name: String,
 }
 
-impl Contender {
+impl Setup {
     pub fn label(self) -> &'static str {
         match self {
             Self::Vipd => "vipd",
@@ -95,20 +95,20 @@ impl Contender {
         }
     }
 
-    pub fn deploy<'a>(self, arena: &'a Arena) -> Deployment<'a> {
+    pub fn deploy<'a>(self, testbed: &'a Testbed) -> Deployment<'a> {
         static DEPLOYMENTS: AtomicU32 = AtomicU32::new(0);
-        Deployment { contender: self, arena, name: format!("trial-{}", DEPLOYMENTS.fetch_add(1, Ordering::Relaxed)) }
+        Deployment { setup: self, testbed, name: format!("trial-{}", DEPLOYMENTS.fetch_add(1, Ordering::Relaxed)) }
     }
 }
 
 impl Deployment<'_> {
     pub fn start(&self, node: &Host) {
-        self.start_from(node, &self.contender.binary().unwrap());
+        self.start_from(node, &self.setup.binary().unwrap());
     }
 
     pub fn start_from(&self, node: &Host, binary: &Path) {
-        let mut command = if self.contender.uses_api() { node.pod_command(binary, None) } else { node.command(binary) };
-        match self.contender.program() {
+        let mut command = if self.setup.uses_api() { node.pod_command(binary, None) } else { node.command(binary) };
+        match self.setup.program() {
             Program::Vipd => self.configure_vipd(&mut command),
             Program::Keepalived => self.configure_keepalived(node, &mut command),
             Program::KubeVip => self.configure_kube_vip(node, &mut command),
@@ -118,14 +118,14 @@ impl Deployment<'_> {
 
     fn configure_vipd(&self, command: &mut Command) {
         command.args(["run", "--vip", &VIP.to_string()]);
-        match self.contender {
-            Contender::Vipd10ms => command.args(["--heartbeat", "10ms"]),
-            Contender::VipdQuorum => {
-                let peers = self.arena.lab.nodes().into_iter().map(|node| node.address().to_string());
+        match self.setup {
+            Setup::Vipd10ms => command.args(["--heartbeat", "10ms"]),
+            Setup::VipdQuorum => {
+                let peers = self.testbed.lab.nodes().into_iter().map(|node| node.address().to_string());
                 command.args(["--require", "quorum", "--key-file", "key", "--peers"]).args(peers)
             }
-            Contender::VipdControlPlane => command
-                .args(["--control-plane", "--kubeconfig", self.arena.kubeconfig()])
+            Setup::VipdControlPlane => command
+                .args(["--control-plane", "--kubeconfig", self.testbed.kubeconfig()])
                 .args(["--lease", &format!("kube-system/{}", self.name)]),
             _ => command,
         };
@@ -134,20 +134,20 @@ impl Deployment<'_> {
     fn configure_keepalived(&self, node: &Host, command: &mut Command) {
         // A backup waits (256 - priority) / 256 of an advert longer, so tuning gives the first backup a high priority,
         // and the second one that keeps it out of the way. Untuned, the first backup has the default.
-        let (timing, priorities) = match self.contender {
-            Contender::Keepalived100ms => ("version 3\n advert_int 0.1", [254, 253, 100]),
-            Contender::Keepalived10ms => ("version 3\n advert_int 0.01", [254, 253, 100]),
-            Contender::KeepalivedTuned => ("version 3\n advert_int 0.01\n down_timer_adverts 2", [254, 253, 100]),
+        let (timing, priorities) = match self.setup {
+            Setup::Keepalived100ms => ("version 3\n advert_int 0.1", [254, 253, 100]),
+            Setup::Keepalived10ms => ("version 3\n advert_int 0.01", [254, 253, 100]),
+            Setup::KeepalivedTuned => ("version 3\n advert_int 0.01\n down_timer_adverts 2", [254, 253, 100]),
             _ => ("", [150, 100, 50]),
         };
-        let priority = priorities[self.arena.lab.nodes().iter().position(|other| other == node).unwrap()];
+        let priority = priorities[self.testbed.lab.nodes().iter().position(|other| other == node).unwrap()];
         // Without a `router_id` it looks up the host's name, and a lab has no DNS.
         let settings = format!(
             "global_defs {{\n router_id {node}\n}}\n\
              vrrp_instance vip {{\n interface eth0\n virtual_router_id 1\n priority {priority}\n {timing}\n \
              virtual_ipaddress {{\n {VIP}\n }}\n}}\n"
         );
-        let file = self.arena.lab.write(&format!("{}-{node}", self.name), settings);
+        let file = self.testbed.lab.write(&format!("{}-{node}", self.name), settings);
         command.args(["--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--use-file", &file]);
         command.args([format!("--pid={file}.pid"), format!("--vrrp_pid={file}.vrrp.pid")]);
     }
@@ -162,9 +162,9 @@ impl Deployment<'_> {
             ("vip_leaderelection", "true"),
             ("vip_leasename", &self.name),
             ("vip_nodename", node.name()),
-            ("k8s_config_file", self.arena.kubeconfig()),
+            ("k8s_config_file", self.testbed.kubeconfig()),
         ]);
-        if self.contender == Contender::KubeVipTuned {
+        if self.setup == Setup::KubeVipTuned {
             // The shortest timers that it accepts.
             command.envs([("vip_leaseduration", "3"), ("vip_renewdeadline", "2"), ("vip_retryperiod", "1")]);
             command.env("vip_arpRate", "500");

@@ -11,23 +11,23 @@ const AT_ONCE: usize = 8;
 /// The pause after questions of which none was answered.
 const PAUSE: Duration = millis(2);
 
-pub struct Asker {
+pub struct Scanner {
     host: Host,
-    wire: Wire,
-    patience: Duration,
+    wire: PacketSocket,
+    timeout: Duration,
 }
 
-impl Asker {
-    pub fn new(lab: &Lab, patience: Duration) -> Self {
+impl Scanner {
+    pub fn new(lab: &Lab, timeout: Duration) -> Self {
         let host = lab.observer().host().clone();
-        Self { wire: Wire::on_link(&host, "eth0"), host, patience }
+        Self { wire: PacketSocket::on_link(&host, "eth0"), host, timeout }
     }
 
     /// Returns once each address has answered a question of this call's, with the MAC that did.
     pub fn until_answered(&self, addresses: &[IpAddr]) -> Option<BTreeMap<IpAddr, MacAddr>> {
         let (began, mut silent, mut answers) = (Instant::now(), VecDeque::from(addresses.to_vec()), BTreeMap::new());
         while self.wire.receive().is_some() {}
-        while !silent.is_empty() && began.elapsed() < self.patience {
+        while !silent.is_empty() && began.elapsed() < self.timeout {
             let asked = Vec::from_iter(silent.drain(..silent.len().min(AT_ONCE)));
             for address in &asked {
                 self.wire.send(&Frame::question(self.host.mac(), self.host.address(), *address));

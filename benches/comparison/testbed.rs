@@ -54,12 +54,12 @@ impl Api {
     }
 }
 
-pub struct Arena<'a> {
+pub struct Testbed<'a> {
     pub lab: Lab,
     api: Option<(&'a Api, Ipv4Addr)>,
 }
 
-impl<'a> Arena<'a> {
+impl<'a> Testbed<'a> {
     pub fn build(api: Option<&'a Api>) -> Self {
         let lab = Lab::with_nodes(["a", "b", "c"]).ask_every(ASK_EVERY).build();
         // Unlike the tests' client, this one checks a doubtful MAC as Linux does by default.

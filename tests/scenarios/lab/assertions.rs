@@ -116,8 +116,12 @@ impl Lab {
         for node in self.nodes() {
             let frames = self.busiest_second(&node);
             if frames.len() > FRAME_BUDGET {
-                for Frame { at, to, kind, subject, asker, .. } in &frames {
-                    self.world.timeline.note_at(*at, node.name(), format!("ARP to {to}: {kind:?} {subject} ({asker})"));
+                for Frame { at, to, kind, subject, requester, .. } in &frames {
+                    self.world.timeline.note_at(
+                        *at,
+                        node.name(),
+                        format!("ARP to {to}: {kind:?} {subject} ({requester})"),
+                    );
                 }
                 panic!("{node} sent {} ARP frames in one second, and may send {FRAME_BUDGET}", frames.len());
             }
@@ -167,8 +171,8 @@ impl Lab {
         let until = Instant::now();
         self.answerers(self.vips()[0]);
         let rounds = self.observer.rounds_since(since);
-        let judged = |round: &&Round| round.asked <= until && self.vips().contains(&round.vip);
-        if let Some(round) = rounds.iter().filter(judged).find(|round| !is_right(round)) {
+        let is_relevant = |round: &&Round| round.asked <= until && self.vips().contains(&round.vip);
+        if let Some(round) = rounds.iter().filter(is_relevant).find(|round| !is_right(round)) {
             let time = (round.asked - self.world.timeline.start()).as_secs_f64();
             panic!("expected that {expected}, but at {time:.3} s {} was answered by {:?}", round.vip, round.answerers);
         }

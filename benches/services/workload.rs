@@ -18,9 +18,9 @@ const THROUGH_THE_API: usize = 1000;
 /// The most operations in one of etcd's transactions.
 const PER_TRANSACTION: usize = 128;
 /// The numbers of the Services that come and go.
-const PASSING: usize = 60_000;
+const TEMPORARY: usize = 60_000;
 
-pub struct Stock<'a> {
+pub struct Workload<'a> {
     cluster: &'a Cluster,
     /// It keeps its connection, as starting `curl` takes longer than what is measured.
     client: kube::Client,
@@ -50,7 +50,7 @@ fn slice(number: usize) -> Value {
     })
 }
 
-impl<'a> Stock<'a> {
+impl<'a> Workload<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
         let file =
             Kubeconfig::read_from(cluster.write_kubeconfig("admin.conf", "admin", cluster.lab.router().address()));
@@ -110,10 +110,10 @@ impl<'a> Stock<'a> {
     }
 
     /// Gives the program that runs this long to write each Service's status.
-    pub fn wait_for_status(&self, patience: Duration) {
+    pub fn wait_for_status(&self, timeout: Duration) {
         let began = Instant::now();
         let has_status = |service: &Value| service["status"]["loadBalancer"]["ingress"].is_array();
-        while began.elapsed() < patience {
+        while began.elapsed() < timeout {
             let list = self.call("GET", &format!("{SERVICES}?limit={}", THROUGH_THE_API + 1), Value::Null);
             if list["items"]
                 .as_array()
@@ -130,20 +130,20 @@ impl<'a> Stock<'a> {
 
     /// Creates one more Service, and returns its address and when the request was sent.
     pub fn add_one(&self, number: usize) -> (IpAddr, Instant) {
-        self.call("POST", SLICES, slice(PASSING + number));
+        self.call("POST", SLICES, slice(TEMPORARY + number));
         let asked = Instant::now();
-        self.call("POST", SERVICES, service(PASSING + number));
-        (address(PASSING + number), asked)
+        self.call("POST", SERVICES, service(TEMPORARY + number));
+        (address(TEMPORARY + number), asked)
     }
 
     pub fn remove_one(&self, number: usize) {
         for collection in [SERVICES, SLICES] {
-            self.call("DELETE", &format!("{collection}/{}", name(PASSING + number)), Value::Null);
+            self.call("DELETE", &format!("{collection}/{}", name(TEMPORARY + number)), Value::Null);
         }
     }
 
     /// The next program must not wait for the last one's.
-    pub fn forget_leases(&self) {
+    pub fn delete_leases(&self) {
         for keys in ["/registry/leases/default/", "/registry/leases/kube-system/plndr"] {
             self.cluster.etcd.try_ctl(self.cluster.lab.router(), &["del", "--prefix", keys]).expect_success();
         }

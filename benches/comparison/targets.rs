@@ -2,16 +2,16 @@
 
 use clap::ValueEnum;
 
-use crate::arena::ASK_EVERY;
-use crate::contender::Contender::{self, *};
 use crate::results::{Idle, Results, Span, Summary};
+use crate::setup::Setup::{self, *};
+use crate::testbed::ASK_EVERY;
 use crate::trial::Fault::{self, PlannedStop, PowerLoss};
 
 /// The client sends once a millisecond, so it cannot tell outages apart that differ by less.
 const RESOLUTION_MS: f64 = 1.0;
 
 /// Each of vipd's settings, and a peer that a user would weigh it against.
-const RIVALS: [(Contender, Contender); 6] = [
+const COMPARED: [(Setup, Setup); 6] = [
     (Vipd, Keepalived),
     (Vipd, Keepalived100ms),
     (Vipd10ms, Keepalived10ms),
@@ -21,33 +21,33 @@ const RIVALS: [(Contender, Contender); 6] = [
 ];
 
 pub struct Target {
-    pub wording: String,
+    pub description: String,
     /// What was measured, and whether it meets the target.
     pub outcome: Option<(String, bool)>,
 }
 
 pub fn targets(results: &Results) -> Vec<Target> {
     let at_most = |fault: Fault, limit: f64| Target {
-        wording: format!("{}: worst outage at most {limit} ms", fault.label()),
+        description: format!("{}: worst outage at most {limit} ms", fault.label()),
         outcome: results.outage(Vipd, fault).map(|outage| (outage.worst.to_string(), outage.worst.millis() <= limit)),
     };
     let medians = |fault, ours, peer| Some((results.outage(ours, fault)?.median, results.outage(peer, fault)?.median));
-    let faster = |fault: Fault, peer: Contender, factor: f64| Target {
-        wording: format!("{}: {factor} times faster than {}", fault.label(), peer.label()),
+    let faster = |fault: Fault, peer: Setup, factor: f64| Target {
+        description: format!("{}: {factor} times faster than {}", fault.label(), peer.label()),
         outcome: medians(fault, Vipd, peer).map(|(ours, theirs)| {
             let ratio = theirs.millis() / ours.millis().max(RESOLUTION_MS);
             let bound = if ours.millis() < RESOLUTION_MS { "over " } else { "" };
             (format!("{bound}{ratio:.1} times"), ratio >= factor)
         }),
     };
-    let ahead = |fault: Fault, ours, peer: Contender| Target {
-        wording: format!("{}: ahead of {}, at the same heartbeat", fault.label(), peer.label()),
+    let ahead = |fault: Fault, ours, peer: Setup| Target {
+        description: format!("{}: ahead of {}, at the same heartbeat", fault.label(), peer.label()),
         outcome: medians(fault, ours, peer).map(|(ours, theirs)| {
             (format!("{ours} against {theirs}"), theirs.millis() - ours.millis() > RESOLUTION_MS / 2.0)
         }),
     };
-    let idle = |ours: Contender, what: &str, unit: &str, limit: f64, cost: fn(&Idle) -> f64| Target {
-        wording: format!("Idle {what} of {}: at most {limit}{unit}", ours.label()),
+    let idle = |ours: Setup, what: &str, unit: &str, limit: f64, cost: fn(&Idle) -> f64| Target {
+        description: format!("Idle {what} of {}: at most {limit}{unit}", ours.label()),
         outcome: results.idle.get(&ours).map(cost).map(|cost| (format!("{cost:.2}{unit}"), cost <= limit)),
     };
     vec![
@@ -69,15 +69,15 @@ pub fn targets(results: &Results) -> Vec<Target> {
     ]
 }
 
-/// For each pair of rivals, the measures in which vipd's median is the worse, with both figures.
-pub fn losses(results: &Results) -> Vec<(Contender, Contender, Vec<String>)> {
-    let losses = RIVALS.map(|(ours, peer)| (ours, peer, losses_against(results, ours, peer)));
+/// For each compared pair, the measures in which vipd's median is the worse, with both figures.
+pub fn losses(results: &Results) -> Vec<(Setup, Setup, Vec<String>)> {
+    let losses = COMPARED.map(|(ours, peer)| (ours, peer, losses_against(results, ours, peer)));
     losses.into_iter().filter(|(_, _, measures)| !measures.is_empty()).collect()
 }
 
-fn losses_against(results: &Results, ours: Contender, peer: Contender) -> Vec<String> {
+fn losses_against(results: &Results, ours: Setup, peer: Setup) -> Vec<String> {
     let mut losses = Vec::new();
-    let mut compare = |measure: String, resolution: f64, summary: &dyn Fn(Contender) -> Option<Summary>| {
+    let mut compare = |measure: String, resolution: f64, summary: &dyn Fn(Setup) -> Option<Summary>| {
         if let (Some(ours), Some(theirs)) = (summary(ours), summary(peer))
             && theirs.median != Span::Endless
             && ours.median.millis() - theirs.median.millis() > resolution / 2.0
