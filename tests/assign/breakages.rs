@@ -4,14 +4,19 @@ use crate::runs::assert_caught;
 
 #[test]
 fn not_waiting_for_a_dead_daemons_addresses_to_end() {
-    assert_caught("assign/leader/seat.rs", "cx.now() >= all_end(answered)", "all_end(answered) > answered", "P2");
+    assert_caught(
+        "assign/leader/member_state.rs",
+        "cx.now() >= all_end(answered)",
+        "all_end(answered) > answered",
+        "P2",
+    );
 }
 
 #[test]
-fn leading_an_address_before_it_is_released() {
+fn assigning_an_address_before_it_is_released() {
     assert_caught(
         "assign/leader/assignment.rs",
-        "seat.has_obeyed(cx, *version)",
+        "member.has_applied(cx, *version)",
         "(*version > crate::election::assign::Version(0))",
         "P2",
     );
@@ -31,8 +36,8 @@ fn following_a_leader_that_hears_nobody() {
 fn releasing_addresses_when_the_api_is_gone() {
     assert_caught(
         "assign/machine.rs",
-        "SyncState::Stale => Fitness::Blind",
-        "SyncState::Stale => Fitness::Leaving",
+        "SyncState::Stale => Eligibility::Stale",
+        "SyncState::Stale => Eligibility::Leaving",
         "P4",
     );
 }

@@ -1,4 +1,4 @@
-//! Judges by what a client with an ordinary ARP cache gets. There is one on each side of a partition.
+//! Checks what a client with an ordinary ARP cache gets. There is one on each side of a partition.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -61,7 +61,7 @@ impl World {
         let mut longest = vec![0; addresses.len()];
         let mut answered = vec![[self.now; SIDES]; addresses.len()];
         let end = self.now + span;
-        while self.now < end && self.referee.broken.is_none() {
+        while self.now < end && self.checker.broken.is_none() {
             self.run_for(step);
             for (index, &address) in addresses.iter().enumerate() {
                 for &side in sides {
@@ -77,7 +77,7 @@ impl World {
     }
 
     /// Like [`Self::outages`], and fails if an address is unanswered for longer than `allowed` says.
-    pub fn judge_outages(&mut self, sides: &[u8], step: u64, span: u64, allowed: impl Fn(IpAddr) -> u64) {
+    pub fn check_outages(&mut self, sides: &[u8], step: u64, span: u64, allowed: impl Fn(IpAddr) -> u64) {
         let outages = self.outages(sides, step, span);
         if let Some((address, outage)) = outages.into_iter().find(|(address, outage)| *outage > allowed(*address)) {
             self.fail(format!("client: {address} was unanswered for {} ms", outage / 1000));

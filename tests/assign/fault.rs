@@ -60,7 +60,7 @@ impl ActionKind {
 }
 
 impl World {
-    pub fn inflict(&mut self, fault: Fault) {
+    pub fn inject(&mut self, fault: Fault) {
         self.log(|| format!("* {fault:?}"));
         let was_impaired = self.frames_are_lost();
         match fault {
@@ -68,7 +68,7 @@ impl World {
             Fault::Start(_) => {}
             Fault::Stop(host) => {
                 self.hosts[host].daemon.iter_mut().for_each(|daemon| daemon.stopping = true);
-                self.tell(host, Event::Stop);
+                self.deliver(host, Event::Stop);
             }
             Fault::Kill(host) => self.hosts[host].daemon = None,
             Fault::PowerOff(host) => {
@@ -86,14 +86,14 @@ impl World {
                 // A daemon that is not running cannot drop its addresses, so they return with the carrier.
                 let this = &mut self.hosts[host];
                 if carrier && !this.carrier && this.addresses.values().any(|end| self.now < *end) {
-                    self.referee.impaired_at = Some(self.now);
+                    self.checker.impaired_at = Some(self.now);
                 }
                 this.carrier = carrier;
-                self.tell_link(host);
+                self.deliver_link(host);
             }
             Fault::Flush(host) => {
                 let addresses = std::mem::take(&mut self.hosts[host].addresses);
-                addresses.into_keys().for_each(|address| self.tell(host, Event::Gone(address)));
+                addresses.into_keys().for_each(|address| self.deliver(host, Event::Gone(address)));
             }
             Fault::Api(host, true) => {
                 self.hosts[host].reaches_api = true;
@@ -101,7 +101,7 @@ impl World {
             }
             Fault::Api(host, false) => {
                 if std::mem::replace(&mut self.hosts[host].reaches_api, false) {
-                    self.tell(host, Event::SyncState(SyncState::Stale));
+                    self.deliver(host, Event::SyncState(SyncState::Stale));
                 }
             }
             Fault::BlockUdp(host, blocks) => self.hosts[host].blocks_udp = blocks,
@@ -112,12 +112,12 @@ impl World {
             Fault::Filter(host, addresses) => self.hosts[host].filtered = addresses,
             Fault::FrameLoss(percent) => self.frame_loss = percent,
             Fault::Datagrams(percent, delay) => (self.datagram_loss, self.datagram_delay) = (percent, delay),
-            Fault::Drain(host, drained) => self.tell(host, Event::Drain(drained)),
-            Fault::Rebalance(host) => self.tell(host, Event::Rebalance),
+            Fault::Drain(host, drained) => self.deliver(host, Event::Drain(drained)),
+            Fault::Rebalance(host) => self.deliver(host, Event::Rebalance),
             Fault::Service(number, eligible) => self.edit(service(number), eligible),
         }
         if was_impaired {
-            self.referee.impaired_at = Some(self.now);
+            self.checker.impaired_at = Some(self.now);
         }
     }
 

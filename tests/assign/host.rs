@@ -6,12 +6,14 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::BootTime;
-use crate::election::assign::{Action, Datagram, Election, Event, NodeName, PAGE_SIZE, Row, Settings, SyncState};
+use crate::election::assign::{
+    Action, Datagram, Election, Entry, Event, MAX_UPDATE_SIZE, NodeName, Settings, SyncState,
+};
 use crate::election::guards::ServicesGuard;
 use crate::election::{ADDRESS_LIFETIME, LinkState};
 use crate::fault::{ActionKind, Fault};
 use crate::random::Random;
-use crate::world::{Happening, MS, World, host_at, node};
+use crate::world::{MS, Step, World, host_at, node};
 
 /// More waiting input than this is lost, as from a full socket.
 const SOCKET: usize = 20_000;
@@ -19,7 +21,7 @@ const SOCKET: usize = 20_000;
 const RETRY_EVERY: u64 = 250 * MS;
 
 pub struct Daemon {
-    pub shares: Election,
+    pub election: Election,
     pub stopping: bool,
     guard: ServicesGuard,
     /// The actions that it had decided on, and not carried out, when it was stalled.
@@ -106,9 +108,9 @@ impl World {
     pub fn start(&mut self, host: usize) {
         let (seed, this) = (self.random.next() as u32, &mut self.hosts[host]);
         let settings = Settings { name: this.name.clone(), heartbeat: Duration::from_millis(100), rate: self.rate };
-        let shares = Election::new(settings, seed, this.clock(self.now));
+        let election = Election::new(settings, seed, this.clock(self.now));
         this.daemon = Some(Daemon {
-            shares,
+            election,
             stopping: false,
             guard: ServicesGuard::default(),
             postponed: Vec::new(),
@@ -120,14 +122,14 @@ impl World {
         (this.powered, this.stalled_until) = (true, 0);
         this.addresses.retain(|_, end| self.now < *end);
         let leftovers: Vec<_> = this.addresses.keys().copied().collect();
-        self.tell_link(host);
-        leftovers.into_iter().for_each(|address| self.tell(host, Event::Found(address)));
+        self.deliver_link(host);
+        leftovers.into_iter().for_each(|address| self.deliver(host, Event::Found(address)));
         self.list(host);
     }
 
-    pub fn tell_link(&mut self, host: usize) {
+    pub fn deliver_link(&mut self, host: usize) {
         let up = LinkState::Up { me: node(host), gateway: self.has_gateway };
-        self.tell(host, Event::Link(if self.hosts[host].carrier { up } else { LinkState::NoCarrier }));
+        self.deliver(host, Event::Link(if self.hosts[host].carrier { up } else { LinkState::NoCarrier }));
     }
 
     /// The watch starts, or starts again.
@@ -135,20 +137,20 @@ impl World {
         let Some(daemon) = self.hosts[host].daemon.as_ref().filter(|_| self.hosts[host].reaches_api) else { return };
         let addresses: BTreeSet<_> = self.services.keys().chain(&daemon.shown).copied().collect();
         addresses.into_iter().for_each(|address| self.show(host, address));
-        self.tell(host, Event::SyncState(SyncState::Current));
+        self.deliver(host, Event::SyncState(SyncState::Current));
     }
 
     pub fn show(&mut self, host: usize, address: IpAddr) {
         let Host { daemon: Some(daemon), reaches_api: true, .. } = &mut self.hosts[host] else { return };
         if let Some(eligible) = self.services.get(&address).cloned() {
             daemon.shown.insert(address);
-            self.tell(host, Event::Wanted(address, eligible));
+            self.deliver(host, Event::Wanted(address, eligible));
         } else if daemon.shown.remove(&address) {
-            self.tell(host, Event::Unwanted(address));
+            self.deliver(host, Event::Unwanted(address));
         }
     }
 
-    pub fn tell(&mut self, host: usize, event: Event) {
+    pub fn deliver(&mut self, host: usize, event: Event) {
         let Some(daemon) = &mut self.hosts[host].daemon else { return };
         if daemon.waiting.len() < SOCKET || !matches!(event, Event::Datagram { .. }) {
             daemon.waiting.push(event);
@@ -160,7 +162,7 @@ impl World {
         let time = time.max(self.hosts[host].stalled_until);
         if let Some(daemon) = self.hosts[host].daemon.as_mut().filter(|it| it.wakes_at.is_none_or(|at| time < at)) {
             daemon.wakes_at = Some(time);
-            self.schedule(time - self.now, Happening::Wake(host));
+            self.schedule(time - self.now, Step::Wake(host));
         }
     }
 
@@ -183,7 +185,7 @@ impl World {
         }
         self.retry_release(host);
         let this = &self.hosts[host];
-        if let Some(deadline) = this.daemon.as_ref().and_then(|daemon| daemon.shares.deadline()) {
+        if let Some(deadline) = this.daemon.as_ref().and_then(|daemon| daemon.election.deadline()) {
             let late = self.random.span(10..300);
             self.wake_by(host, this.true_time(deadline).max(now) + late);
         }
@@ -196,7 +198,7 @@ impl World {
         if is_stalled {
             return daemon.waiting.extend((event != Event::Timeout).then_some(event));
         }
-        daemon.shares.handle(clock, event, &mut actions);
+        daemon.election.handle(clock, event, &mut actions);
         daemon.guard.begin(clock);
         self.carry_out_guarded(host, actions);
     }
@@ -208,14 +210,14 @@ impl World {
             let Some(daemon) = &mut this.daemon else { return };
             if let Some((_, span)) = this.stall_before.take_if(|(kind, _)| ActionKind::of(&action) == Some(*kind)) {
                 daemon.postponed = [action].into_iter().chain(actions).collect();
-                self.inflict(Fault::Stall(host, span));
+                self.inject(Fault::Stall(host, span));
                 return self.wake_by(host, self.now);
             }
             if daemon.guard.allows(&mut action, clock) {
                 self.carry_out(host, action);
             } else if matches!(action, Action::Beacon(_)) {
                 // To the other nodes, this is a lost frame.
-                self.referee.impaired_at = Some(self.now);
+                self.checker.impaired_at = Some(self.now);
             }
         }
         for failure in self.guard(host).map(ServicesGuard::take_failures).unwrap_or_default() {
@@ -239,7 +241,7 @@ impl World {
     fn add(&mut self, host: usize, addresses: &[IpAddr]) {
         let end = self.now + ADDRESS_LIFETIME.as_micros() as u64;
         for &address in addresses {
-            self.judge_adding(host, address);
+            self.check_adding(host, address);
             self.hosts[host].addresses.insert(address, end + self.random.within(0..400 * MS));
             self.given.entry(address).or_default().insert(host);
         }
@@ -250,7 +252,7 @@ impl World {
         if self.hosts[host].fails_release && self.hosts[host].addresses.contains_key(&address) {
             self.guard(host).map(|guard| guard.release_failed(address));
         } else {
-            self.judge_removal(host, address);
+            self.check_removal(host, address);
             self.hosts[host].addresses.remove(&address);
         }
     }
@@ -281,16 +283,16 @@ impl World {
                     .for_each(|to| self.send_frame(host, to, Event::Beacon { from: node(host), beacon }));
             }
             Action::Send { to, datagram } => {
-                if let Datagram::Page(page) = &datagram {
-                    assert!(page.rows.iter().map(Row::size).sum::<usize>() <= PAGE_SIZE);
+                if let Datagram::Update(update) = &datagram {
+                    assert!(update.entries.iter().map(Entry::size).sum::<usize>() <= MAX_UPDATE_SIZE);
                 }
                 self.send_datagram(host, host_at(to), Event::Datagram { from: node(host).address, datagram });
             }
             Action::Stopped => {
-                self.judge_stop(host);
+                self.check_stop(host);
                 self.hosts[host].daemon = None;
             }
-            Action::Tell(change) => self.referee.told.push(change),
+            Action::Tell(change) => self.checker.changes.push(change),
             Action::AskGateway => self.ask_gateway(host),
             Action::Placed(..) => {}
         }

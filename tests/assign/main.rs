@@ -4,22 +4,22 @@
 #[path = "../simulator/base.rs"]
 mod base;
 #[path = "../../src/election/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "only the shares are tested here")]
+#[allow(dead_code, unused_imports, reason = "only the Services' election is tested here")]
 mod election;
 #[path = "../simulator/random.rs"]
 mod random;
 #[path = "../simulator/runs.rs"]
 mod runs;
 
-// The model, and its judge.
+// The model, and the checks of the promises.
+mod checker;
 mod client;
 mod fault;
 mod host;
-mod referee;
 mod world;
 
 // The runs.
 mod breakages;
 mod one_way;
+mod scenarios;
 mod seeds;
-mod stories;

@@ -1,4 +1,4 @@
-//! Faults that pass one way only, and lasting loss. They are judged by what a client gets.
+//! Faults that pass one way only, and lasting loss. They are checked by what a client gets.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -13,7 +13,7 @@ use crate::world::{MS, SECOND, World, service};
 const STEP: u64 = 20 * MS;
 
 impl World {
-    fn share_of(&self, host: usize) -> BTreeSet<IpAddr> {
+    fn addresses_of(&self, host: usize) -> BTreeSet<IpAddr> {
         self.hosts[host].addresses.keys().copied().collect()
     }
 
@@ -22,8 +22,8 @@ impl World {
     }
 }
 
-/// One of the three faults, and what mends it.
-fn draw(world: &World, host: usize, random: &mut Random) -> (Fault, Fault) {
+/// One of the three faults, and what repairs it.
+fn random_fault(world: &World, host: usize, random: &mut Random) -> (Fault, Fault) {
     match random.below(4) {
         0 => (Fault::Unheard(host, true), Fault::Unheard(host, false)),
         1 => (Fault::Filter(host, world.every_address()), Fault::Filter(host, BTreeSet::new())),
@@ -35,47 +35,47 @@ fn draw(world: &World, host: usize, random: &mut Random) -> (Fault, Fault) {
 pub fn one_way_fault(world: &mut World, mut random: Random) {
     world.settle();
     let hosts = world.hosts.len();
-    if hosts == 1 || world.referee.broken.is_some() {
+    if hosts == 1 || world.checker.broken.is_some() {
         return;
     }
     let host = if random.percent(40) { world.leader() } else { random.below(hosts) };
-    let (own, (fault, mend)) = (world.share_of(host), draw(world, host, &mut random));
+    let (own, (fault, repair)) = (world.addresses_of(host), random_fault(world, host, &mut random));
     // A filter is found when the node's turn comes, and one node is checked each second.
     let found_within = if matches!(fault, Fault::Filter(..)) { (hosts as u64 + 3) * SECOND } else { SECOND };
-    world.inflict(fault);
+    world.inject(fault);
     // One request may fall between a deaf node's announcement and the holder's answer to it.
     let allowed = |address| if own.contains(&address) { found_within } else { STEP };
-    world.judge_outages(&[0], STEP, found_within + random.span(SECOND..24 * SECOND), allowed);
-    world.inflict(mend);
-    world.judge_outages(&[0], STEP, 3 * SECOND, |_| SECOND);
+    world.check_outages(&[0], STEP, found_within + random.span(SECOND..24 * SECOND), allowed);
+    world.inject(repair);
+    world.check_outages(&[0], STEP, 3 * SECOND, |_| SECOND);
 }
 
 /// The fault comes on top of others, and stays. In the end the client is served all the same.
 pub fn one_way_fault_among_others(world: &mut World, mut random: Random, others: impl Fn(&mut World, Random)) {
     let hosts = world.hosts.len();
     let host = random.below(hosts);
-    let (fault, mend) = draw(world, host, &mut random);
-    world.inflict(fault.clone());
+    let (fault, repair) = random_fault(world, host, &mut random);
+    world.inject(fault.clone());
     others(world, random);
-    world.inflict(fault);
-    (0..hosts).for_each(|host| world.inflict(Fault::Start(host)));
+    world.inject(fault);
+    (0..hosts).for_each(|host| world.inject(Fault::Start(host)));
     world.outages(&[0], SECOND, CACHE_LASTS + 20 * SECOND);
     let others_may_have = |address: &IpAddr| (0..hosts).any(|other| other != host && world.may_have(other, *address));
     let servable = BTreeSet::from_iter(world.every_address().into_iter().filter(others_may_have));
-    world.judge_outages(&[0], STEP, SECOND, |address| if servable.contains(&address) { STEP } else { u64::MAX });
-    world.inflict(mend);
+    world.check_outages(&[0], STEP, SECOND, |address| if servable.contains(&address) { STEP } else { u64::MAX });
+    world.inject(repair);
 }
 
 /// Up to a fifth of all frames and datagrams are lost, for up to two minutes. No address moves.
 pub fn lasting_loss(world: &mut World, mut random: Random) {
     world.settle();
     let percent = random.pick(&[5, 10, 20, 20]);
-    world.referee.steady = true;
-    world.inflict(Fault::FrameLoss(percent));
-    world.inflict(Fault::Datagrams(percent, 0));
-    world.judge_outages(&[0], SECOND, random.span(10 * SECOND..120 * SECOND), |_| 0);
-    world.inflict(Fault::FrameLoss(0));
-    world.inflict(Fault::Datagrams(0, 0));
+    world.checker.steady = true;
+    world.inject(Fault::FrameLoss(percent));
+    world.inject(Fault::Datagrams(percent, 0));
+    world.check_outages(&[0], SECOND, random.span(10 * SECOND..120 * SECOND), |_| 0);
+    world.inject(Fault::FrameLoss(0));
+    world.inject(Fault::Datagrams(0, 0));
 }
 
 fn cluster(hosts: usize, has_gateway: bool) -> World {
@@ -85,7 +85,7 @@ fn cluster(hosts: usize, has_gateway: bool) -> World {
 }
 
 fn named_as_unreachable(world: &World) -> Vec<&str> {
-    let named = world.referee.told.iter().filter_map(|told| match told {
+    let named = world.checker.changes.iter().filter_map(|change| match change {
         Change::Unreachable(name, _) => Some(&**name),
         _ => None,
     });
@@ -96,25 +96,25 @@ fn named_as_unreachable(world: &World) -> Vec<&str> {
 fn a_deaf_node_with_a_gateway_does_not_take_the_other_nodes_clients() {
     for (hosts, deaf) in [(2, 0), (2, 1), (4, 0), (4, 1), (4, 2), (4, 3)] {
         let mut world = cluster(hosts, true);
-        let own = world.share_of(deaf);
-        world.inflict(Fault::Deaf(deaf, true));
+        let own = world.addresses_of(deaf);
+        world.inject(Fault::Deaf(deaf, true));
         let outages = world.outages(&[0], MS, SECOND);
         assert!(outages.iter().all(|(address, outage)| *outage <= if own.contains(address) { 900 * MS } else { 0 }));
         // Only the new holders repeat their announcements, three times each.
         world.traffic.announcements = 0;
         assert_eq!(world.longest_gap(18 * SECOND), 0);
         assert!(world.traffic.announcements <= 3 * 2 * own.len());
-        assert!(world.referee.told.contains(&Change::HearsNobody));
+        assert!(world.checker.changes.contains(&Change::HearsNobody));
     }
 }
 
 #[test]
 fn a_node_that_joins_a_deaf_lone_leader_serves_in_its_place() {
     let mut world = World::new(2, 12, 1);
-    world.inflict(Fault::Start(0));
+    world.inject(Fault::Start(0));
     world.run_for(20 * SECOND);
-    world.inflict(Fault::Deaf(0, true));
-    world.inflict(Fault::Start(1));
+    world.inject(Fault::Deaf(0, true));
+    world.inject(Fault::Start(1));
     world.run_for(6 * SECOND);
     assert_eq!(world.longest_gap(SECOND), 0);
 }
@@ -125,14 +125,14 @@ fn the_last_survivor_serves_also_on_a_silent_link() {
         for survivor in 0..2 {
             let mut world = cluster(2, has_gateway);
             // On side 1 the gateway is gone too.
-            (0..2).for_each(|host| world.inflict(Fault::Side(host, side)));
+            (0..2).for_each(|host| world.inject(Fault::Side(host, side)));
             world
-                .share_of(1 - survivor)
+                .addresses_of(1 - survivor)
                 .into_iter()
                 .for_each(|address| world.announce_to_client(1 - survivor, address));
-            world.inflict(Fault::PowerOff(1 - survivor));
-            world.judge_outages(&[side], STEP, 25 * SECOND, |_| bound);
-            assert_eq!(world.referee.broken, None);
+            world.inject(Fault::PowerOff(1 - survivor));
+            world.check_outages(&[side], STEP, 25 * SECOND, |_| bound);
+            assert_eq!(world.checker.broken, None);
         }
     }
 }
@@ -141,36 +141,36 @@ fn the_last_survivor_serves_also_on_a_silent_link() {
 fn addresses_that_a_stop_hands_to_a_node_behind_a_filter_move_on() {
     for (filtered, leaver) in [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)] {
         let mut world = cluster(3, true);
-        let own = world.share_of(filtered);
-        world.inflict(Fault::Filter(filtered, &world.every_address() - &own));
-        world.inflict(Fault::Stop(leaver));
+        let own = world.addresses_of(filtered);
+        world.inject(Fault::Filter(filtered, &world.every_address() - &own));
+        world.inject(Fault::Stop(leaver));
         assert!(world.longest_gap(10 * SECOND) < 2 * SECOND);
-        assert_eq!(world.share_of(filtered), own);
+        assert_eq!(world.addresses_of(filtered), own);
         assert_eq!(named_as_unreachable(&world), [format!("n{filtered}")]);
 
-        (12..16).for_each(|number| world.inflict(Fault::Service(number, Some(Eligible::AnyNode))));
+        (12..16).for_each(|number| world.inject(Fault::Service(number, Some(Eligible::AnyNode))));
         world.settle();
-        assert_eq!(world.share_of(filtered), own, "new addresses go to the other node");
-        world.inflict(Fault::Filter(filtered, BTreeSet::new()));
-        world.inflict(Fault::Rebalance(filtered));
+        assert_eq!(world.addresses_of(filtered), own, "new addresses go to the other node");
+        world.inject(Fault::Filter(filtered, BTreeSet::new()));
+        world.inject(Fault::Rebalance(filtered));
         world.settle();
-        assert_eq!((world.shares()[filtered], world.referee.broken), (8, None));
+        assert_eq!((world.counts()[filtered], world.checker.broken), (8, None));
     }
 }
 
 #[test]
-fn an_address_that_works_on_no_node_comes_to_rest_and_clears_them_when_it_is_mended() {
+fn an_address_that_works_on_no_node_stops_moving_and_its_failures_are_forgotten_when_it_works() {
     let mut world = cluster(3, true);
-    (0..3).for_each(|host| world.inflict(Fault::Filter(host, [service(12)].into())));
-    world.inflict(Fault::Service(12, Some(Eligible::AnyNode)));
+    (0..3).for_each(|host| world.inject(Fault::Filter(host, [service(12)].into())));
+    world.inject(Fault::Service(12, Some(Eligible::AnyNode)));
     world.run_for(10 * SECOND);
-    world.referee.steady = true;
+    world.checker.steady = true;
     world.run_for(30 * SECOND);
-    assert_eq!((world.flaw(), named_as_unreachable(&world).len()), (None, 3));
+    assert_eq!((world.misplaced(), named_as_unreachable(&world).len()), (None, 3));
 
-    (0..3).for_each(|host| world.inflict(Fault::Filter(host, BTreeSet::new())));
+    (0..3).for_each(|host| world.inject(Fault::Filter(host, BTreeSet::new())));
     world.run_for(20 * SECOND);
-    let leader = &world.hosts[world.leader()].daemon.as_ref().unwrap().shares;
+    let leader = &world.hosts[world.leader()].daemon.as_ref().unwrap().election;
     assert_eq!((leader.unreachable_members().count(), world.longest_gap(SECOND)), (0, 0));
 }
 
@@ -178,17 +178,17 @@ fn an_address_that_works_on_no_node_comes_to_rest_and_clears_them_when_it_is_men
 fn two_minutes_of_loss_move_nothing_and_blame_nobody() {
     for hosts in [2, 4] {
         let mut world = cluster(hosts, true);
-        world.referee.steady = true;
-        world.inflict(Fault::FrameLoss(20));
-        world.inflict(Fault::Datagrams(20, 0));
-        world.judge_outages(&[0], SECOND, 120 * SECOND, |_| 0);
-        assert_eq!((&world.referee.broken, named_as_unreachable(&world)), (&None, vec![]));
+        world.checker.steady = true;
+        world.inject(Fault::FrameLoss(20));
+        world.inject(Fault::Datagrams(20, 0));
+        world.check_outages(&[0], SECOND, 120 * SECOND, |_| 0);
+        assert_eq!((&world.checker.broken, named_as_unreachable(&world)), (&None, vec![]));
 
-        world.inflict(Fault::FrameLoss(0));
-        world.inflict(Fault::Datagrams(0, 0));
+        world.inject(Fault::FrameLoss(0));
+        world.inject(Fault::Datagrams(0, 0));
         world.run_for(SECOND);
-        world.referee.steady = false;
-        world.inflict(Fault::PowerOff((world.leader() + 1) % hosts));
+        world.checker.steady = false;
+        world.inject(Fault::PowerOff((world.leader() + 1) % hosts));
         assert!(world.longest_gap(3 * SECOND) < 700 * MS, "a real failure is still found soon afterwards");
     }
 }

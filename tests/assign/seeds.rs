@@ -1,22 +1,22 @@
-//! Turns a seed into a cluster and a story of faults.
+//! Turns a seed into a cluster and a sequence of faults.
 
 use std::env;
 use std::ops::Range;
 
+use crate::checker::HEALS_WITHIN;
 use crate::election::assign::Eligible;
 use crate::fault::{ActionKind, Fault};
 use crate::one_way::{lasting_loss, one_way_fault, one_way_fault_among_others};
 use crate::random::Random;
-use crate::referee::HEALS_WITHIN;
 use crate::runs::assert_no_seed_fails;
 use crate::world::{MS, SECOND, World, service};
 
-const EVERYDAY: Range<u64> = 0..300;
+const QUICK_SEEDS: Range<u64> = 0..300;
 const KINDS: usize = 19;
-const KINDS_IN_PINNED_STORIES: usize = 17;
+const KINDS_IN_PINNED_RUNS: usize = 17;
 
-/// One fault of this kind, and what mends it.
-fn draw(kind: usize, random: &mut Random, hosts: usize, services: usize) -> (Fault, Option<Fault>) {
+/// One fault of this kind, and what repairs it.
+fn random_fault(kind: usize, random: &mut Random, hosts: usize, services: usize) -> (Fault, Option<Fault>) {
     let (host, number) = (random.below(hosts), random.below(services + 3));
     match kind {
         0 => (Fault::Stop(host), Some(Fault::Start(host))),
@@ -36,8 +36,8 @@ fn draw(kind: usize, random: &mut Random, hosts: usize, services: usize) -> (Fau
         15 => (Fault::BlockInboundUdp(host, true), Some(Fault::BlockInboundUdp(host, false))),
         17 => (Fault::Unheard(host, true), Some(Fault::Unheard(host, false))),
         18 => {
-            let share = random.pick(&[30, 100]);
-            let addresses = (0..services).filter(|_| random.percent(share)).map(service).collect();
+            let percent = random.pick(&[30, 100]);
+            let addresses = (0..services).filter(|_| random.percent(percent)).map(service).collect();
             (Fault::Filter(host, addresses), Some(Fault::Filter(host, [].into())))
         }
         _ => {
@@ -76,15 +76,15 @@ fn passing_faults(world: &mut World, mut random: Random, kinds: usize, mut steps
     let mut at = random.within(0..4 * SECOND);
     for _ in 0..random.within(1..14) {
         at += random.span(200..6 * SECOND);
-        let (fault, mend) = draw(random.pick(&kinds), &mut random, hosts, services);
+        let (fault, repair) = random_fault(random.pick(&kinds), &mut random, hosts, services);
         steps.push((at, fault));
-        steps.extend(mend.map(|mend| (at + random.span(10 * MS..12 * SECOND), mend)));
+        steps.extend(repair.map(|repair| (at + random.span(10 * MS..12 * SECOND), repair)));
     }
     steps.sort_by_key(|(at, _)| *at);
     let start = world.now;
     for (at, fault) in steps {
         world.run_for((start + at).saturating_sub(world.now));
-        world.inflict(fault);
+        world.inject(fault);
     }
     let is_at_rest = |world: &World| {
         world
@@ -97,49 +97,49 @@ fn passing_faults(world: &mut World, mut random: Random, kinds: usize, mut steps
     let survivor = random.below(hosts);
     for host in 0..hosts {
         let is_lost = host != survivor && random.percent(15);
-        world.inflict(if is_lost { random.pick(&[Fault::Kill, Fault::PowerOff])(host) } else { Fault::Start(host) });
+        world.inject(if is_lost { random.pick(&[Fault::Kill, Fault::PowerOff])(host) } else { Fault::Start(host) });
     }
 }
 
 /// Only what P4 says must disturb nothing.
 fn harmless_faults(world: &mut World, mut random: Random) {
     world.settle();
-    world.referee.steady = true;
+    world.checker.steady = true;
     let hosts = world.hosts.len();
     for _ in 0..random.within(1..12) {
         let host = random.below(hosts);
         match random.below(5) {
-            0 => (0..hosts).for_each(|host| world.inflict(Fault::Api(host, false))),
-            1 => world.inflict(Fault::Api(host, random.percent(50))),
-            2 => world.inflict(Fault::BlockUdp(host, random.percent(50))),
+            0 => (0..hosts).for_each(|host| world.inject(Fault::Api(host, false))),
+            1 => world.inject(Fault::Api(host, random.percent(50))),
+            2 => world.inject(Fault::BlockUdp(host, random.percent(50))),
             // Two stalls in a row would make a longer one.
             _ if world.hosts[host].stalled_until + 100 * MS > world.now => {}
-            _ => world.inflict(Fault::Stall(host, random.span(20 * MS..3 * SECOND))),
+            _ => world.inject(Fault::Stall(host, random.span(20 * MS..3 * SECOND))),
         }
         world.run_for(random.span(MS..6 * SECOND));
     }
-    (0..hosts).for_each(|host| world.inflict(Fault::Api(host, true)));
-    (0..hosts).for_each(|host| world.inflict(Fault::BlockUdp(host, false)));
+    (0..hosts).for_each(|host| world.inject(Fault::Api(host, true)));
+    (0..hosts).for_each(|host| world.inject(Fault::BlockUdp(host, false)));
 }
 
 /// Each side serves every address until the link heals, with or without UDP.
 fn partition(world: &mut World, mut random: Random) {
     world.settle();
     let hosts = world.hosts.len();
-    (0..hosts).for_each(|host| world.inflict(Fault::Side(host, random.pick(&[0, 1]))));
+    (0..hosts).for_each(|host| world.inject(Fault::Side(host, random.pick(&[0, 1]))));
     let sides = Vec::from_iter([0, 1].into_iter().filter(|side| world.hosts.iter().any(|host| host.side == *side)));
     // A node that hears nothing at all, not even its gateway, waits before it announces.
     let (allowed, longest) =
         if world.has_gateway && world.is_silent { (24 * SECOND, 26 * SECOND) } else { (8 * SECOND, 12 * SECOND) };
-    world.judge_outages(&sides, 50 * MS, random.span(50 * MS..longest), |_| allowed);
+    world.check_outages(&sides, 50 * MS, random.span(50 * MS..longest), |_| allowed);
     let blocks_udp = random.percent(30);
-    (0..hosts).for_each(|host| world.inflict(Fault::BlockUdp(host, blocks_udp)));
-    (0..hosts).for_each(|host| world.inflict(Fault::Side(host, 0)));
+    (0..hosts).for_each(|host| world.inject(Fault::BlockUdp(host, blocks_udp)));
+    (0..hosts).for_each(|host| world.inject(Fault::Side(host, 0)));
     world.run_for(HEALS_WITHIN);
     if let Some(address) = world.held_twice() {
         world.fail(format!("P2: two nodes still hold {address} a second after the partition"));
     }
-    (0..hosts).for_each(|host| world.inflict(Fault::BlockUdp(host, false)));
+    (0..hosts).for_each(|host| world.inject(Fault::BlockUdp(host, false)));
 }
 
 /// Starts the cluster that `seed` picks.
@@ -151,13 +151,13 @@ fn start(seed: u64, explained: bool, choose_link: impl Fn(&mut World)) -> World 
     world.timeline = explained.then(|| vec![format!("seed {seed}: {hosts} nodes and {services} addresses")]);
     world.logs_packets = explained && env::var_os("SIM_PACKETS").is_some();
     for host in 0..hosts {
-        world.inflict(Fault::Start(host));
+        world.inject(Fault::Start(host));
         world.run_for(random.span(10..SECOND));
     }
     world
 }
 
-/// The faults have their own random numbers, so that a change to the rules leaves a seed's story as it was.
+/// The faults have their own random numbers, so that a change to the rules leaves a seed's faults as they were.
 fn play(seed: u64, explained: bool) -> World {
     let mut random = Random::new(seed.rotate_left(32));
     let (has_gateway, is_silent) = (random.percent(60), random.percent(50));
@@ -180,26 +180,26 @@ fn play(seed: u64, explained: bool) -> World {
     world
 }
 
-/// Plays stories that once broke a promise. Each is the seed of a cluster, and that of its faults.
+/// Replays runs that once broke a promise. Each is the seed of a cluster, and that of its faults.
 #[track_caller]
-fn assert_kept(stories: &[(u64, u64)]) {
-    for &(seed, faults) in stories {
+fn assert_kept(runs: &[(u64, u64)]) {
+    for &(seed, faults) in runs {
         let mut world = start(seed, false, |_| {});
-        passing_faults(&mut world, Random::new(faults), KINDS_IN_PINNED_STORIES, Vec::new());
+        passing_faults(&mut world, Random::new(faults), KINDS_IN_PINNED_RUNS, Vec::new());
         world.settle();
-        assert_eq!(world.referee.broken, None, "seed {seed}");
+        assert_eq!(world.checker.broken, None, "seed {seed}");
     }
 }
 
 #[test]
 fn no_seed_breaks_a_promise() {
     let explain = |seed| play(seed, true).timeline.unwrap_or_default();
-    assert_no_seed_fails(EVERYDAY, |seed| play(seed, false).referee.broken, explain);
+    assert_no_seed_fails(QUICK_SEEDS, |seed| play(seed, false).checker.broken, explain);
 }
 
-/// In each, a former leader has a copy that the ledger knows nothing of when that address is dealt again.
+/// In each, a former leader still holds an address, unknown to the table, when that address is assigned again.
 #[test]
-fn what_a_mute_dead_or_stalled_rival_kept_is_not_dealt() {
+fn an_address_that_a_former_leader_still_holds_is_not_assigned() {
     assert_kept(&[
         (61602, 0x632c3b95f0dd82fd),
         (89014, 0xa2dc6d6692fe694e),
@@ -213,7 +213,7 @@ fn what_a_mute_dead_or_stalled_rival_kept_is_not_dealt() {
     ]);
 }
 
-/// In each, a Service changes while its member is overdue, and the member is back before the next roll call.
+/// In each, a Service changes while its member is overdue, and the member is back before the next liveness check.
 #[test]
 fn a_change_during_a_brief_silence_is_not_forgotten() {
     assert_kept(&[(200067, 0xa516631cd691329c), (461237, 0x35f11dc384afe13d)]);

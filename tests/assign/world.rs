@@ -5,12 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU32;
 
 use crate::base::Mac;
+use crate::checker::Checker;
 use crate::client::{Client, SIDES};
 use crate::election::Node;
 use crate::election::assign::{Eligible, Event, Probe};
 use crate::host::Host;
 use crate::random::Random;
-use crate::referee::Referee;
 
 pub const MS: u64 = 1000;
 pub const SECOND: u64 = 1000 * MS;
@@ -34,7 +34,7 @@ pub fn service(number: usize) -> IpAddr {
     }
 }
 
-pub enum Happening {
+pub enum Step {
     Arrival(usize, Event),
     Wake(usize),
     /// A probe from this host reaches the kernels.
@@ -72,10 +72,10 @@ pub struct World {
     pub datagram_loss: u64,
     pub datagram_delay: u64,
     pub traffic: Traffic,
-    pub referee: Referee,
+    pub checker: Checker,
     pub timeline: Option<Vec<String>>,
     pub logs_packets: bool,
-    agenda: BTreeMap<(u64, u64), Happening>,
+    queue: BTreeMap<(u64, u64), Step>,
     scheduled: u64,
 }
 
@@ -98,10 +98,10 @@ impl World {
             datagram_loss: 0,
             datagram_delay: 0,
             traffic: Traffic::default(),
-            referee: Referee::default(),
+            checker: Checker::default(),
             timeline: None,
             logs_packets: false,
-            agenda: BTreeMap::new(),
+            queue: BTreeMap::new(),
             scheduled: 0,
         }
     }
@@ -113,22 +113,22 @@ impl World {
         }
     }
 
-    pub fn schedule(&mut self, after: u64, happening: Happening) {
+    pub fn schedule(&mut self, after: u64, step: Step) {
         self.scheduled += 1;
-        self.agenda.insert((self.now + after, self.scheduled), happening);
+        self.queue.insert((self.now + after, self.scheduled), step);
     }
 
     pub fn run_for(&mut self, span: u64) {
         let end = self.now + span;
-        while self.referee.broken.is_none()
-            && let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end)
+        while self.checker.broken.is_none()
+            && let Some(next) = self.queue.first_entry().filter(|next| next.key().0 <= end)
         {
             self.now = next.key().0;
             match next.remove() {
-                Happening::Arrival(host, event) => self.tell(host, event),
-                Happening::Wake(host) => self.wake(host),
-                Happening::Probe(from, probe) => self.answer(from, probe),
-                Happening::Watch(host, address) => self.show(host, address),
+                Step::Arrival(host, event) => self.deliver(host, event),
+                Step::Wake(host) => self.wake(host),
+                Step::Probe(from, probe) => self.answer(from, probe),
+                Step::Watch(host, address) => self.show(host, address),
             }
         }
         self.now = self.now.max(end);
@@ -138,7 +138,7 @@ impl World {
     pub fn run_until(&mut self, step: u64, limit: u64, done: impl Fn(&Self) -> bool) -> Option<u64> {
         let start = self.now;
         while !done(self) {
-            if self.now - start >= limit || self.referee.broken.is_some() {
+            if self.now - start >= limit || self.checker.broken.is_some() {
                 return None;
             }
             self.run_for(step);
@@ -165,7 +165,7 @@ impl World {
     pub fn send_frame(&mut self, from: usize, to: usize, event: Event) {
         if self.reaches(from, to) && !self.random.percent(self.frame_loss) {
             let latency = self.latency();
-            self.schedule(latency, Happening::Arrival(to, event));
+            self.schedule(latency, Step::Arrival(to, event));
         }
     }
 
@@ -179,7 +179,7 @@ impl World {
         for _ in 0..=u8::from(self.random.percent(self.datagram_loss / 4)) {
             if !self.random.percent(self.datagram_loss) {
                 let latency = self.latency() + self.random.within(0..self.datagram_delay + 1);
-                self.schedule(latency, Happening::Arrival(to, event.clone()));
+                self.schedule(latency, Step::Arrival(to, event.clone()));
             }
         }
     }
@@ -187,7 +187,7 @@ impl World {
     pub fn send_probe(&mut self, from: usize, probe: Probe) {
         self.traffic.probes += 1;
         let latency = self.latency();
-        self.schedule(latency, Happening::Probe(from, probe));
+        self.schedule(latency, Step::Probe(from, probe));
     }
 
     fn answer(&mut self, from: usize, Probe { address, to }: Probe) {
@@ -196,7 +196,7 @@ impl World {
         for host in answerers {
             let (mac, answer) = (node(host).mac, Event::Answer { mac: node(host).mac, address });
             if host == from && self.all_answer {
-                self.tell(from, answer);
+                self.deliver(from, answer);
             } else if to.is_none_or(|to| to == mac)
                 && self.reaches(from, host)
                 && self.hosts[host].can_send_from(address)
@@ -228,11 +228,11 @@ impl World {
         }
         if host.side == 0 && !host.unheard && !self.random.percent(self.frame_loss) {
             let latency = self.latency();
-            self.schedule(latency, Happening::Arrival(from, Event::GatewayAnswered(GATEWAY)));
+            self.schedule(latency, Step::Arrival(from, Event::GatewayAnswered(GATEWAY)));
         }
         if !self.is_silent && self.random.percent(50) {
             let latency = self.latency();
-            self.schedule(latency, Happening::Arrival(from, Event::HostHeard));
+            self.schedule(latency, Step::Arrival(from, Event::HostHeard));
         }
     }
 
@@ -244,7 +244,7 @@ impl World {
         };
         for host in 0..self.hosts.len() {
             let lag = self.random.span(MS..20 * MS);
-            self.schedule(lag, Happening::Watch(host, address));
+            self.schedule(lag, Step::Watch(host, address));
         }
     }
 }

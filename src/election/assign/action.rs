@@ -35,7 +35,7 @@ pub enum Action {
         to: IpAddr,
         datagram: Datagram,
     },
-    /// Only from the leader: this address is now on that node, or on none.
+    /// The leader has assigned this address to that node, or to none.
     Placed(IpAddr, Option<NodeName>),
     /// Something that an operator would want to know.
     Tell(Change),
@@ -46,6 +46,6 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Probe {
     pub address: IpAddr,
-    /// Without one it is broadcast. So it is if this is a member's MAC, and the address is on another link.
+    /// The probe is broadcast if there is none, or if this is a member's MAC and the address is on another link.
     pub to: Option<Mac>,
 }

@@ -1,4 +1,4 @@
-//! What every part of [`Election`](super::Election) knows, and how it acts.
+//! The state that all components of [`Election`](super::Election) share, and their way to emit actions.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -12,7 +12,7 @@ use crate::election::common::link::Link;
 use crate::election::common::timer::Timer;
 use crate::election::timing::Intervals;
 
-/// Frames whose turn passed no longer ago than this are still sent, as timers are coarser than a high rate.
+/// Frames that are overdue by no more than this are still sent, as timers are coarser than a high rate.
 const CATCH_UP: Duration = Duration::from_millis(5);
 
 pub struct Context {
@@ -76,7 +76,7 @@ impl Context {
         self.sync_state == SyncState::Current && !self.wanted.contains_key(&address)
     }
 
-    /// Whether the node called `name` may have `address`, for all that this node knows.
+    /// Whether the node called `name` may have `address`, as far as this node knows.
     pub fn allows(&self, address: IpAddr, name: &str) -> bool {
         match self.wanted.get(&address) {
             None | Some(Eligible::AnyNode) => true,
@@ -110,7 +110,7 @@ impl Context {
     }
 
     /// Takes `frames` from the rate setting's allowance, or else sets the timer for when it can.
-    pub fn spend(&mut self, frames: u32) -> bool {
+    pub fn take_frames(&mut self, frames: u32) -> bool {
         let Some(rate) = self.settings.rate else { return true };
         let allowed = self.timer.due(self.rate_allows_at);
         if allowed {

@@ -9,9 +9,9 @@ use super::{Beacon, Datagram};
 use crate::base::Mac;
 use crate::election::{LinkState, Node};
 
-/// The most nodes that one leader seats.
+/// The most members that one leader admits.
 pub const MAX_MEMBERS: usize = 1024;
-/// The most addresses that one ledger lists.
+/// The most addresses that one table lists.
 pub const MAX_ADDRESSES: usize = 65_536;
 
 /// A node's name in Kubernetes, of at most 253 bytes.
@@ -33,12 +33,12 @@ pub enum Eligible {
     Only(Vec<NodeName>),
 }
 
-/// How much this node knows of the addresses that are wanted.
+/// How up to date this node's list of Services is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyncState {
     /// The first list is not complete yet.
     Missing,
-    /// The watch is down, so this node goes by what it last saw.
+    /// The watch is down, so this node uses what it last saw.
     Stale,
     Current,
 }
@@ -46,8 +46,8 @@ pub enum SyncState {
 /// Frames from `--ignore-mac` never become events, nor do those of another cluster's nodes' beacons.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// [`Election::deadline`](super::Election::deadline) has come. Deliver all waiting input first, or time spent stalled
-    /// would look like silence. Other events only take note, and leave the work to this one.
+    /// [`Election::deadline`](super::Election::deadline) has come. Deliver all waiting input first, or time spent
+    /// stalled would look like silence. Other events only update the state, and leave the work to this one.
     Timeout,
     /// The state of the link on which the nodes meet. Sent first, and then on every change.
     Link(LinkState),
@@ -58,7 +58,7 @@ pub enum Event {
 
     /// A Service has this address, or its eligible nodes have changed.
     Wanted(IpAddr, Eligible),
-    /// Whenever this address needs a new node, these come first. It does not move for their sake.
+    /// Whenever this address needs a new node, these come first. The preference alone does not move it.
     Preferred(IpAddr, Vec<NodeName>),
     /// No Service has this address any more.
     Unwanted(IpAddr),

@@ -1,15 +1,15 @@
-//! Hands each event to the part that it concerns, and gives the parts their turns.
+//! Passes each event to the component that it concerns, and runs the components at each timeout.
 
 use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use super::context::Context;
-use super::leader::{HolderState, Leader};
+use super::leader::{Inherited, Leader};
+use super::leader_election::LeaderElection;
 use super::member::Member;
-use super::succession::Succession;
 use super::{
-    Action, Beacon, Change, Datagram, Event, Fitness, MAX_ADDRESSES, NodeName, Place, Settings, SyncState, View,
+    Action, Beacon, Change, Datagram, Eligibility, Event, MAX_ADDRESSES, NodeName, Place, Settings, SyncState, View,
 };
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
@@ -20,24 +20,24 @@ use crate::election::{LinkState, Loss, Node};
 const HAND_OVER_WITHIN: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Life {
+enum RunState {
     Running,
     StoppingBy(BootTime),
     Stopped,
 }
 
-/// One node's part in spreading addresses. Call [`handle`](Self::handle) with each event, carry out the actions in
-/// order, and send [`Event::Timeout`] at the [`deadline`](Self::deadline).
+/// One node's state machine. Call [`handle`](Self::handle) with each event, carry out the actions in order, and send
+/// [`Event::Timeout`] at the [`deadline`](Self::deadline).
 pub struct Election {
     cx: Context,
     member: Member,
-    succession: Succession,
+    leader_election: LeaderElection,
     leader: Option<Leader>,
     drained: bool,
     excluded: bool,
-    life: Life,
+    run_state: RunState,
     started: BootTime,
-    /// When the last turn asked for the next.
+    /// The deadline that the last turn set.
     turn_due: BootTime,
 }
 
@@ -47,11 +47,11 @@ impl Election {
         Self {
             cx: Context::new(settings, now),
             member: Member::new(seed),
-            succession: Succession::default(),
+            leader_election: LeaderElection::default(),
             leader: None,
             drained: false,
             excluded: false,
-            life: Life::Running,
+            run_state: RunState::Running,
             started: now,
             turn_due: now,
         }
@@ -59,13 +59,13 @@ impl Election {
 
     /// Takes one event and appends what must be done, in order.
     pub fn handle(&mut self, now: BootTime, event: Event, actions: &mut Vec<Action>) {
-        if self.life == Life::Stopped {
+        if self.run_state == RunState::Stopped {
             return;
         }
-        let fitness = self.fitness();
+        let eligibility = self.eligibility();
         self.cx.timer = Timer::new(now, if event == Event::Timeout { REFRESH_EVERY } else { Duration::ZERO });
-        self.note(event);
-        if self.fitness() != fitness {
+        self.dispatch(event);
+        if self.eligibility() != eligibility {
             self.member.report_now();
         }
         actions.append(&mut self.cx.actions);
@@ -73,27 +73,27 @@ impl Election {
 
     /// When [`Event::Timeout`] is next due.
     pub fn deadline(&self) -> Option<BootTime> {
-        (self.life != Life::Stopped).then_some(self.cx.timer.next)
+        (self.run_state != RunState::Stopped).then_some(self.cx.timer.next)
     }
 
     pub fn view(&self) -> View {
         View {
-            leader: self.succession.leader,
+            leader: self.leader_election.leader,
             leading: self.leader.is_some(),
-            mute: self.succession.mute,
-            fitness: self.fitness(),
-            held: self.member.hand.len(),
-            settled: self.succession.is_in_touch(&self.cx) && self.member.is_settled(),
-            members: self.member.copy.member_views(),
+            mute: self.leader_election.no_udp,
+            eligibility: self.eligibility(),
+            held: self.member.held.len(),
+            settled: self.leader_election.is_in_touch(&self.cx) && self.member.is_settled(),
+            members: self.member.replica.member_views(),
         }
     }
 
     pub fn place(&self, address: IpAddr) -> Place {
-        if self.holds(address) { Place::On(self.cx.settings.name.clone()) } else { self.member.copy.place(address) }
+        if self.holds(address) { Place::On(self.cx.settings.name.clone()) } else { self.member.replica.place(address) }
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {
-        self.member.hand.holds(address)
+        self.member.held.holds(address)
     }
 
     /// On the leader, each member that was not heard to answer for an address, with one such address.
@@ -101,17 +101,17 @@ impl Election {
         self.leader.iter().flat_map(Leader::unreachable_members)
     }
 
-    fn fitness(&self) -> Fitness {
+    fn eligibility(&self) -> Eligibility {
         match self.cx.sync_state {
-            _ if self.excluded || self.life != Life::Running => Fitness::Leaving,
-            SyncState::Missing => Fitness::Starting,
-            _ if self.drained => Fitness::Drained,
-            SyncState::Stale => Fitness::Blind,
-            SyncState::Current => Fitness::Fit,
+            _ if self.excluded || self.run_state != RunState::Running => Eligibility::Leaving,
+            SyncState::Missing => Eligibility::Starting,
+            _ if self.drained => Eligibility::Drained,
+            SyncState::Stale => Eligibility::Stale,
+            SyncState::Current => Eligibility::Ready,
         }
     }
 
-    fn note(&mut self, event: Event) {
+    fn dispatch(&mut self, event: Event) {
         let (cx, member) = (&mut self.cx, &mut self.member);
         let now = cx.now();
         match event {
@@ -137,40 +137,42 @@ impl Election {
             }
             Event::SyncState(sync_state) => {
                 cx.sync_state = sync_state;
-                member.reconsider_hand();
+                member.reconsider_held();
                 self.leader.iter_mut().for_each(Leader::reconsider_all);
             }
             Event::Excluded(excluded) => self.excluded = excluded,
-            Event::Beacon { from, beacon } => self.hear(from, beacon),
+            Event::Beacon { from, beacon } => self.handle_beacon(from, beacon),
             Event::Datagram { from, datagram } if !cx.is_me(from) => {
                 cx.reception.heard_datagram(now);
-                self.receive(from, datagram);
+                self.handle_datagram(from, datagram);
             }
             Event::Datagram { .. } => {}
             Event::Answer { mac, address } => {
-                member.reachability.heard(cx, &member.copy, mac, address);
+                member.reachability.heard(cx, &member.replica, mac, address);
                 self.leader.iter_mut().for_each(|leader| leader.answered(cx, mac, address))
             }
             Event::Occupied(address) => self.leader.iter_mut().for_each(|leader| leader.occupies(address)),
             Event::Announcement { mac, address } => {
-                member.reachability.heard(cx, &member.copy, mac, address);
-                member.contest(cx, mac, address, self.leader.is_some() || self.succession.is_in_touch(cx));
+                member.reachability.heard(cx, &member.replica, mac, address);
+                member.handle_conflict(cx, mac, address, self.leader.is_some() || self.leader_election.is_in_touch(cx));
             }
-            Event::Solicited(address) => member.hand.solicited(now, address),
+            Event::Solicited(address) => member.held.solicited(now, address),
             Event::Found(address) => {
-                member.hand.found(address);
+                member.held.found(address);
                 member.reconsider(address);
             }
             Event::Gone(address) => {
-                member.hand.gone(address);
+                member.held.gone(address);
                 member.reconsider(address);
             }
             Event::Refused(address) => member.refuse(cx, address),
-            Event::NotTaken(address) => member.let_go(cx, address),
+            Event::NotTaken(address) => member.release(cx, address),
             Event::RefreshLate => member.drop_all(cx, Loss::Lapsed),
             Event::Drain(drained) => self.drained = drained,
             Event::Rebalance => member.ask_for_rebalance(now),
-            Event::Stop if self.life == Life::Running => self.life = Life::StoppingBy(now + HAND_OVER_WITHIN),
+            Event::Stop if self.run_state == RunState::Running => {
+                self.run_state = RunState::StoppingBy(now + HAND_OVER_WITHIN)
+            }
             Event::Stop => {}
         }
     }
@@ -184,22 +186,22 @@ impl Election {
         let (before, now) = (self.cx.link.me(), self.cx.now());
         self.cx.link.change(now, state);
         if before.is_some() && before != self.cx.link.me() {
-            self.member.drop_all(&mut self.cx, loss_by(state));
+            self.member.drop_all(&mut self.cx, loss_reason(state));
             if self.leader.take().is_some() {
                 self.cx.tell(Change::Leading(false));
             }
-            self.succession = Succession::default();
+            self.leader_election = LeaderElection::default();
         }
     }
 
-    fn hear(&mut self, Node { address: from, mac }: Node, beacon: Beacon) {
+    fn handle_beacon(&mut self, Node { address: from, mac }: Node, beacon: Beacon) {
         let Some(me) = self.cx.link.me().filter(|me| me.address != from) else { return };
         self.cx.heard_host();
         match beacon {
             Beacon::Presence(_) => self.cx.reception.note_leader(self.cx.now(), mac, false),
             Beacon::Isolated => self.cx.reception.note_leader(self.cx.now(), mac, true),
-            Beacon::AnnounceAgain => self.member.hand.announce_all(),
-            Beacon::WitnessGone => self.member.forget_leader_witness(self.cx.now()),
+            Beacon::AnnounceAgain => self.member.held.announce_all(),
+            Beacon::ProbeAddressGone => self.member.forget_leader_probe_address(self.cx.now()),
             _ => {}
         }
         if let Some(leader) = &mut self.leader {
@@ -208,19 +210,19 @@ impl Election {
             }
             self.resign();
         }
-        let fitness = self.fitness();
-        self.succession.hear(&mut self.cx, me, fitness, from, beacon);
+        let eligibility = self.eligibility();
+        self.leader_election.handle_beacon(&mut self.cx, me, eligibility, from, beacon);
     }
 
-    fn receive(&mut self, from: IpAddr, datagram: Datagram) {
+    fn handle_datagram(&mut self, from: IpAddr, datagram: Datagram) {
         match (datagram, &mut self.leader) {
-            (Datagram::Report(report), Some(leader)) => leader.read(&mut self.cx, from, report),
+            (Datagram::Report(report), Some(leader)) => leader.handle_report(&mut self.cx, from, report),
             (Datagram::Report(_), None) => {}
-            _ if self.succession.leader != Some(from) => {}
-            (Datagram::Page(page), _) => {
-                let place = page.place;
-                if self.member.read(&self.cx, page) {
-                    self.succession.paged(&mut self.cx, from, place);
+            _ if self.leader_election.leader != Some(from) => {}
+            (Datagram::Update(update), _) => {
+                let rank = update.rank;
+                if self.member.handle_update(&self.cx, update) {
+                    self.leader_election.record_update(&mut self.cx, from, rank);
                 }
             }
             (Datagram::Unknown(session), _) if session == self.member.session() => self.member.begin_session(),
@@ -232,27 +234,27 @@ impl Election {
         self.leader = None;
         self.cx.beacon(Beacon::Resigned);
         self.cx.tell(Change::Leading(false));
-        self.succession.step_back(&self.cx);
+        self.leader_election.resigned(&self.cx);
         self.member.begin_session();
     }
 
     fn turn(&mut self) {
         let (now, link) = (self.cx.now(), self.cx.link.state);
-        if self.member.hand.has_lapsed(now) {
+        if self.member.held.has_lapsed(now) {
             self.member.drop_all(&mut self.cx, Loss::Lapsed);
         }
         match self.cx.link.me() {
             Some(me) => self.turn_on_the_link(me),
-            None => self.member.drop_all(&mut self.cx, loss_by(link)),
+            None => self.member.drop_all(&mut self.cx, loss_reason(link)),
         }
-        if let Life::StoppingBy(deadline) = self.life {
+        if let RunState::StoppingBy(deadline) = self.run_state {
             self.try_to_stop(deadline);
         }
         self.turn_due = self.cx.timer.next;
     }
 
     fn turn_on_the_link(&mut self, me: Node) {
-        let (now, fitness) = (self.cx.now(), self.fitness());
+        let (now, eligibility) = (self.cx.now(), self.eligibility());
         let Context { link, reception, timer, .. } = &mut self.cx;
         if link.should_ask_gateway(timer) || reception.should_ask_gateway(timer) {
             self.cx.link.asked_gateway(now);
@@ -263,25 +265,25 @@ impl Election {
             self.cx.tell(Change::HearsNobody);
         }
         if self.leader.is_none() {
-            self.look_for_leader(me, fitness);
+            self.look_for_leader(me, eligibility);
         }
 
         let (cx, member) = (&mut self.cx, &mut self.member);
-        member.obey(cx);
-        member.fend_for_itself(cx, self.succession.last_page.map_or(self.started, |(_, at)| at));
-        member.hand.announce(cx);
-        if let Some(leader) = self.succession.leader {
-            member.report(cx, me, leader, fitness);
+        member.apply_table(cx);
+        member.release_without_leader(cx, self.leader_election.last_update.map_or(self.started, |(_, at)| at));
+        member.held.announce(cx);
+        if let Some(leader) = self.leader_election.leader {
+            member.report(cx, me, leader, eligibility);
         }
         if !self.leader.as_mut().is_some_and(|leader| leader.is_paused(cx)) {
             member.take(cx);
         }
-        member.hand.refresh(cx);
+        member.held.refresh(cx);
 
         self.deliver_to_self(me);
         if let Some(leader) = &mut self.leader {
-            leader.turn(&mut self.cx, &self.member.hand);
-            if leader.is_outshone(&mut self.cx) {
+            leader.turn(&mut self.cx, &self.member.held);
+            if leader.should_resign(&mut self.cx) {
                 self.resign();
             }
         }
@@ -292,37 +294,37 @@ impl Election {
     fn check_reachability(&mut self, me: Node) {
         let is_watched = |cx: &Context, holder| match &self.leader {
             _ if holder == me.address => false,
-            Some(leader) => leader.is_prompt(cx, holder),
-            None => self.succession.is_successor_of(cx, holder),
+            Some(leader) => leader.is_responsive(cx, holder),
+            None => self.leader_election.is_successor_of(cx, holder),
         };
-        self.member.reachability.turn(&mut self.cx, &self.member.copy, is_watched);
+        self.member.reachability.turn(&mut self.cx, &self.member.replica, is_watched);
     }
 
     fn deliver_to_self(&mut self, me: Node) {
         for datagram in mem::take(&mut self.cx.loopback) {
-            self.receive(me.address, datagram);
+            self.handle_datagram(me.address, datagram);
             self.cx.timer.again();
         }
     }
 
-    fn look_for_leader(&mut self, me: Node, fitness: Fitness) {
-        let (cx, succession, member) = (&mut self.cx, &mut self.succession, &mut self.member);
+    fn look_for_leader(&mut self, me: Node, eligibility: Eligibility) {
+        let (cx, leader_election, member) = (&mut self.cx, &mut self.leader_election, &mut self.member);
         if cx.now() - self.turn_due > cx.intervals.stall() {
-            succession.was_stalled(cx);
+            leader_election.was_stalled(cx);
         }
-        if succession.turns_to_another(cx) {
+        if leader_election.switch_leader(cx) {
             member.begin_session();
         }
-        succession.cope_without_pages(cx, !member.hand.is_empty());
-        if self.life == Life::Running && succession.wins_claim(cx, fitness) {
-            let holder_state = HolderState {
-                book: &member.copy,
-                is_recent: cx.within(cx.intervals.copy_keeps_for(), member.copied_at),
-                predecessor: succession.last_page.map(|(leader, _)| leader),
-                witness: member.leader_witness,
+        leader_election.check_missing_updates(cx, !member.held.is_empty());
+        if self.run_state == RunState::Running && leader_election.wins_claim(cx, eligibility) {
+            let inherited = Inherited {
+                replica: &member.replica,
+                is_recent: cx.within(cx.intervals.replica_valid_for(), member.replicated_at),
+                predecessor: leader_election.last_update.map(|(leader, _)| leader),
+                probe_address: member.leader_probe_address,
             };
-            self.leader = Some(Leader::new(cx, me, &holder_state));
-            succession.follow(cx, me.address);
+            self.leader = Some(Leader::new(cx, me, &inherited));
+            leader_election.follow(cx, me.address);
             member.begin_session();
         }
     }
@@ -330,8 +332,8 @@ impl Election {
     fn try_to_stop(&mut self, deadline: BootTime) {
         let cx = &mut self.cx;
         let has_more_to_do = match &self.leader {
-            Some(leader) => !self.member.hand.is_empty() || !leader.can_be_spared(cx),
-            None => !self.member.hand.is_empty() && self.succession.is_in_touch(cx),
+            Some(leader) => !self.member.held.is_empty() || !leader.may_stop(cx),
+            None => !self.member.held.is_empty() && self.leader_election.is_in_touch(cx),
         };
         if has_more_to_do && !cx.timer.due(deadline) {
             return;
@@ -341,10 +343,10 @@ impl Election {
             self.resign();
         }
         self.cx.actions.push(Action::Stopped);
-        self.life = Life::Stopped;
+        self.run_state = RunState::Stopped;
     }
 }
 
-fn loss_by(state: LinkState) -> Loss {
+fn loss_reason(state: LinkState) -> Loss {
     if state == LinkState::NoCarrier { Loss::NoCarrier } else { Loss::NoAddress }
 }

@@ -1,37 +1,37 @@
-//! Spreads the Services' addresses over the nodes of one link. It owns no socket and reads no clock.
-//! Start at [`Election`].
+//! Assigns the Services' addresses to the nodes of one link. It owns no socket and reads no clock. Start at
+//! [`Election`].
 //!
-//! One node is the *leader*. It is found and replaced as a group's holder is (rules 2, 5 and 7), and it judges each
-//! *member* as a standby judges the holder (rules 3 and 4). Its *ledger* says who has each address, and every member
-//! keeps a copy, so that the successor can carry on without the API.
+//! One node is the *leader*. It is elected as a group's holder is (rules 2, 5 and 7), and it checks that each *member*
+//! is alive as a standby checks the holder (rules 3 and 4). Its *table* says who has each address. Every member keeps a
+//! *replica* of it, so that the successor can carry on without the API.
 //!
 //! ```text
 //!                    Report, each heartbeat
 //!   Member ─────────────────────────────────────────► Leader ──► presence and probes, on the link
-//!   (hand, copy) ◄─────────────────────────────────── (seats, ledger)
-//!                    Page, with the ledger's changes
+//!   (held, replica) ◄──────────────────────────────── (members, table)
+//!                    Update, with the table's changes
 //! ```
 //!
-//! The leader is a member too, and talks to itself in the same datagrams.
+//! The leader is a member too, and sends itself the same datagrams.
 
-// The vocabulary that the rest of vipd shares with it.
+// The types that the rest of vipd uses.
 mod action;
 mod event;
 mod message;
 mod view;
 
-// The machine, and a node's two parts.
+// The state machine, and a node's two roles.
 mod leader;
 mod machine;
 mod member;
 
-// What they are made of.
+// Their components.
 mod context;
-mod hand;
-mod ledger;
+mod held;
+mod leader_election;
 mod reachability;
 mod reception;
-mod succession;
+mod table;
 mod timing;
 
 pub use action::*;

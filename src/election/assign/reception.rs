@@ -30,14 +30,14 @@ pub struct Reception {
     host_heard: BootTime,
     datagram_heard: Option<BootTime>,
     lossy_until: BootTime,
-    test: Option<HearingTest>,
+    test: Option<ReceiveTest>,
     announce_from: BootTime,
     /// The other nodes that say that they hear nobody, and until when that is believed.
     isolated_nodes: BTreeMap<Mac, BootTime>,
 }
 
 /// This node took addresses while it heard nobody, and has heard nobody since.
-struct HearingTest {
+struct ReceiveTest {
     since: BootTime,
     has_gateway: bool,
     ask_at: BootTime,
@@ -80,9 +80,9 @@ impl Reception {
     }
 
     /// This node is taking addresses. Unless it hears somebody, it may only think them free because it is deaf.
-    pub fn test_hearing(&mut self, now: BootTime, has_gateway: bool) {
+    pub fn start_test(&mut self, now: BootTime, has_gateway: bool) {
         if self.test.is_none() && !self.hears(now) {
-            self.test = Some(HearingTest {
+            self.test = Some(ReceiveTest {
                 since: now,
                 has_gateway,
                 ask_at: now,
@@ -149,7 +149,7 @@ impl Reception {
         now < self.lossy_until
     }
 
-    /// How many unanswered questions amount to silence, if `usual` do on a link that loses nothing.
+    /// How many probes or claims must go unanswered, if `usual` are enough on a link that loses nothing.
     pub fn attempts(&self, now: BootTime, usual: u8) -> u8 {
         if self.is_lossy(now) { usual * 3 } else { usual }
     }

@@ -1,16 +1,17 @@
-//! The waits that only shares have. Each leans on another, and says which.
+//! The intervals that only the Services' election has.
 
 use std::time::Duration;
 
 use crate::election::timing::{Intervals, KERNEL_OUTLIVES_DAEMON, KERNEL_PROBE_EVERY};
 
 /// A daemon that is silent may still have taken an address a moment later, which then lives for up to 5.4 s.
-pub const SHARE_OUTLIVES_DAEMON: Duration = Duration::from_millis(5700);
-/// From a witness's last answer. It may have lived until the next probe, and those refreshed with it 0.4 s longer.
-pub const SHARE_OUTLIVES_WITNESS: Duration = KERNEL_PROBE_EVERY.saturating_add(Duration::from_millis(500));
-/// After a rival, a leader probes before it deals. In this time a dead rival's addresses end, and a silent member that
-/// gave way to it loses its seat.
-pub const DOUBTS_LAST: Duration = KERNEL_OUTLIVES_DAEMON;
+pub const ADDRESSES_OUTLIVE_DAEMON: Duration = Duration::from_millis(5700);
+/// Counted from the probe address's last answer. It may have stayed until the next probe, and the addresses that were
+/// refreshed with it 0.4 s longer.
+pub const ADDRESSES_OUTLIVE_ANSWER: Duration = KERNEL_PROBE_EVERY.saturating_add(Duration::from_millis(500));
+/// For this long after hearing another leader, a leader probes each address before assigning it. In that time a dead
+/// leader's addresses expire, and a silent member that followed it is removed.
+pub const PROBE_FIRST_FOR: Duration = KERNEL_OUTLIVES_DAEMON;
 
 impl Intervals {
     /// A member takes an address only this soon after a report that the leader echoed. The leader's last probe for a
@@ -19,7 +20,7 @@ impl Intervals {
         self.tenths(15)
     }
 
-    /// A member that had a page this recently is in touch with its leader, and objects to claims.
+    /// A member that had an update this recently is in touch with its leader, and objects to claims.
     pub fn in_touch(self) -> Duration {
         self.overdue() + self.tenths(8)
     }
@@ -29,32 +30,33 @@ impl Intervals {
         self.overdue() + self.tenths(5)
     }
 
-    /// The successor claims after this long without a page. By then, nobody is in touch with a dead leader.
+    /// The successor claims after this long without an update. By then, nobody is in touch with a dead leader.
     pub fn leader_overdue(self) -> Duration {
         self.in_touch() + self.tenths(15)
     }
 
-    /// A new leader believes its copy of the ledger if that was complete this recently.
-    pub fn copy_keeps_for(self) -> Duration {
+    /// A new leader trusts its replica if that was complete this recently.
+    pub fn replica_valid_for(self) -> Duration {
         self.leader_overdue() + self.tenths(25)
     }
 
-    /// A new member is dealt nothing for this long, so that every copy that is believed lists every holder.
-    pub fn newcomer_waits(self) -> Duration {
-        self.copy_keeps_for() + self.tenths(10)
+    /// A new member is assigned nothing for this long, so that every trusted replica lists every holder.
+    pub fn admission_delay(self) -> Duration {
+        self.replica_valid_for() + self.tenths(10)
     }
 
-    /// A silence this long ends a session, so that what was dealt in it and never taken is asked after again.
+    /// A silence this long ends a session, so that addresses that were assigned in it and never taken are looked up
+    /// again.
     pub fn session_ends(self) -> Duration {
         self.reply_window().max(Duration::from_millis(800))
     }
 
-    /// A new leader gives the members that it inherits this long to copy its ledger.
-    pub fn assembly(self) -> Duration {
+    /// A new leader gives the members that it inherits this long to replicate its table.
+    pub fn replication_wait(self) -> Duration {
         self.tenths(40)
     }
 
-    /// A leader that was stalled, or heard a rival, decides nothing for this long, in which it may learn to resign.
+    /// A leader that was stalled, or heard another leader, decides nothing for this long, as it may have to resign.
     pub fn pause(self) -> Duration {
         self.tenths(20)
     }

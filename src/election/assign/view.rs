@@ -3,11 +3,11 @@
 use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
 
-use super::{Fitness, NodeName};
+use super::{Eligibility, NodeName};
 use crate::base::Mac;
 use crate::election::Loss;
 
-/// One change, told once.
+/// A change that is logged once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// This node is now the leader, or is no longer.
@@ -20,7 +20,7 @@ pub enum Change {
     Joined(NodeName),
     /// A member's daemon is silent, and its kernel still serves its addresses.
     Absent(NodeName),
-    /// A member is gone, and this many addresses are dealt again.
+    /// A member is gone, and this many addresses are assigned again.
     Left(NodeName, usize),
     /// A host that is no member answers for this address, and perhaps for more.
     Stranger(Mac, IpAddr),
@@ -35,10 +35,12 @@ pub enum Change {
 impl Display for Change {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Leading(true) => write!(out, "this node now deals out the Services' addresses"),
-            Self::Leading(false) => write!(out, "this node no longer deals out the Services' addresses"),
-            Self::Following(leader) => write!(out, "{leader} deals out the Services' addresses"),
-            Self::Mute(leader) => write!(out, "no datagram from {leader}, so this node gets no share: allow peer UDP"),
+            Self::Leading(true) => write!(out, "this node is now the leader for Services"),
+            Self::Leading(false) => write!(out, "this node is no longer the leader for Services"),
+            Self::Following(leader) => write!(out, "{leader} is the leader for Services"),
+            Self::Mute(leader) => {
+                write!(out, "no datagram from {leader}, so this node gets no addresses: allow peer UDP")
+            }
             Self::Dropped(count, why) => write!(out, "released all {count} addresses: {why}"),
             Self::Joined(name) => write!(out, "{name} joined"),
             Self::Absent(name) => write!(out, "vipd on {name} is silent, but its kernel still serves its addresses"),
@@ -63,7 +65,7 @@ impl Display for Change {
     }
 }
 
-/// The state at one moment, by this node's copy of the ledger.
+/// The state at one moment, according to this node's replica.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct View {
     /// The leader's address, which may be this node's.
@@ -71,10 +73,10 @@ pub struct View {
     pub leading: bool,
     /// The leader is heard on the link, but datagrams do not pass.
     pub mute: bool,
-    pub fitness: Fitness,
+    pub eligibility: Eligibility,
     /// How many addresses this node has on its link.
     pub held: usize,
-    /// The copy is current, no address is on its way anywhere, and no rebalance is waiting.
+    /// The replica is current, no address is moving, and no rebalance is waiting.
     pub settled: bool,
     pub members: Vec<MemberView>,
 }
@@ -90,7 +92,7 @@ pub struct MemberView {
 /// Where one address is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// There is no leader, or it is still asking the link.
+    /// There is no leader, or it is still probing the link.
     Pending,
     On(NodeName),
     /// No member may have it: none has a serving endpoint, or all refused it.

@@ -1,4 +1,4 @@
-//! What the nodes that share Services' addresses tell each other: a beacon in 24 bytes, and the body of a datagram.
+//! The wire format of the Services' election: a beacon in 24 bytes, and the body of a datagram.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -7,8 +7,8 @@ use super::{Packet, Reader, marker};
 use crate::base::Mac;
 use crate::election::Stamp;
 use crate::election::assign::{
-    Beacon, Datagram, Fitness, Keeper, MAX_REMARKS, PAGE_SIZE, Page, Profile, Remark, Report, Row, Session, Standing,
-    Version,
+    Beacon, CorrectionKind, Datagram, Eligibility, Entry, MAX_CORRECTIONS, MAX_UPDATE_SIZE, MemberInfo, Owner,
+    Precedence, Report, Session, Update, Version,
 };
 
 /// Like a marker's, these read as a locally administered unicast address in ARP's target MAC field.
@@ -17,8 +17,9 @@ pub const MAGIC: [u8; 2] = *b"vs";
 const VERSION: u8 = 1;
 
 /// A value's number on the wire is its position here.
-const FITNESSES: [Fitness; 5] = [Fitness::Leaving, Fitness::Starting, Fitness::Drained, Fitness::Blind, Fitness::Fit];
-const REMARKS: [Remark; 3] = [Remark::Held, Remark::Lacking, Remark::Refused];
+const ELIGIBILITIES: [Eligibility; 5] =
+    [Eligibility::Leaving, Eligibility::Starting, Eligibility::Drained, Eligibility::Stale, Eligibility::Ready];
+const CORRECTION_KINDS: [CorrectionKind; 3] = [CorrectionKind::Held, CorrectionKind::Missing, CorrectionKind::Refused];
 
 const HAS_ECHO: u8 = 1 << 0;
 const WANTS_REBALANCE: u8 = 1 << 1;
@@ -46,12 +47,12 @@ pub struct Sign {
 impl Sign {
     pub fn encode(&self) -> [u8; marker::LEN] {
         let (kind, first, second) = match self.beacon {
-            Beacon::Presence(Standing { followers, serving_for }) => (1, followers, serving_for),
-            Beacon::Claim(fitness) => (2, number(&FITNESSES, fitness).into(), 0),
+            Beacon::Presence(Precedence { followers, serving_for }) => (1, followers, serving_for),
+            Beacon::Claim(eligibility) => (2, number(&ELIGIBILITIES, eligibility).into(), 0),
             Beacon::Objection => (3, 0, 0),
             Beacon::Resigned => (4, 0, 0),
             Beacon::AnnounceAgain => (5, 0, 0),
-            Beacon::WitnessGone => (6, 0, 0),
+            Beacon::ProbeAddressGone => (6, 0, 0),
             Beacon::Isolated => (7, 0, 0),
         };
         let mut packet = Packet::<{ marker::LEN }>::default();
@@ -66,12 +67,12 @@ impl Sign {
         }
         let (realm, port) = (Realm(reader.u64()?), reader.u16()?);
         let beacon = match (reader.u8()?, reader.u16()?, reader.u16()?) {
-            (1, followers, serving_for) => Beacon::Presence(Standing { followers, serving_for }),
-            (2, fitness, _) => Beacon::Claim(*FITNESSES.get(usize::from(fitness))?),
+            (1, followers, serving_for) => Beacon::Presence(Precedence { followers, serving_for }),
+            (2, eligibility, _) => Beacon::Claim(*ELIGIBILITIES.get(usize::from(eligibility))?),
             (3, ..) => Beacon::Objection,
             (4, ..) => Beacon::Resigned,
             (5, ..) => Beacon::AnnounceAgain,
-            (6, ..) => Beacon::WitnessGone,
+            (6, ..) => Beacon::ProbeAddressGone,
             (7, ..) => Beacon::Isolated,
             _ => return None,
         };
@@ -86,7 +87,7 @@ impl Body for Datagram {
     fn encode(&self, _: IpAddr, bytes: &mut Bytes) {
         match self {
             Self::Report(report) => put_report(bytes.put([1]), report),
-            Self::Page(page) => put_page(bytes.put([2]), page),
+            Self::Update(update) => put_update(bytes.put([2]), update),
             Self::Unknown(session) => _ = bytes.put([3]).put(session.0.to_be_bytes()),
         }
     }
@@ -94,7 +95,7 @@ impl Body for Datagram {
     fn decode(reader: &mut Reader<'_>, _: u8) -> Option<Self> {
         match reader.u8()? {
             1 => report(reader).map(Self::Report),
-            2 => page(reader).map(Self::Page),
+            2 => update(reader).map(Self::Update),
             3 => reader.u32().map(Session).map(Self::Unknown),
             _ => None,
         }
@@ -104,102 +105,105 @@ impl Body for Datagram {
 fn put_report(bytes: &mut Bytes, report: &Report) {
     let has_echo = if report.echo.is_some() { HAS_ECHO } else { 0 };
     let wants_rebalance = if report.wants_rebalance { WANTS_REBALANCE } else { 0 };
-    bytes.put(report.session.0.to_be_bytes()).put([has_echo | wants_rebalance, number(&FITNESSES, report.fitness)]);
-    for field in [report.stamp.0, report.echo.map_or(0, |echo| echo.0), report.copied.0, report.obeyed.0] {
+    bytes
+        .put(report.session.0.to_be_bytes())
+        .put([has_echo | wants_rebalance, number(&ELIGIBILITIES, report.eligibility)]);
+    for field in [report.stamp.0, report.echo.map_or(0, |echo| echo.0), report.replicated.0, report.applied.0] {
         bytes.put(field.to_be_bytes());
     }
-    put_profile(put_address(bytes, report.witness), &report.profile);
-    let remarks = &report.remarks[..report.remarks.len().min(MAX_REMARKS)];
-    bytes.put([remarks.len() as u8]);
-    for &(address, remark) in remarks {
-        put_address(bytes, Some(address)).put([number(&REMARKS, remark)]);
+    put_info(put_address(bytes, report.probe_address), &report.info);
+    let corrections = &report.corrections[..report.corrections.len().min(MAX_CORRECTIONS)];
+    bytes.put([corrections.len() as u8]);
+    for &(address, kind) in corrections {
+        put_address(bytes, Some(address)).put([number(&CORRECTION_KINDS, kind)]);
     }
 }
 
 fn report(reader: &mut Reader<'_>) -> Option<Report> {
-    let (session, flags, fitness) = (Session(reader.u32()?), reader.u8()?, one_of(reader, &FITNESSES)?);
+    let (session, flags, eligibility) = (Session(reader.u32()?), reader.u8()?, one_of(reader, &ELIGIBILITIES)?);
     Some(Report {
         session,
-        fitness,
+        eligibility,
         wants_rebalance: flags & WANTS_REBALANCE != 0,
         stamp: Stamp(reader.u64()?),
         echo: Some(Stamp(reader.u64()?)).filter(|_| flags & HAS_ECHO != 0),
-        copied: Version(reader.u64()?),
-        obeyed: Version(reader.u64()?),
-        witness: optional_address(reader)?,
-        profile: profile(reader)?,
-        remarks: list(reader, |reader| Some((address(reader)?, one_of(reader, &REMARKS)?)))
-            .filter(|remarks| remarks.len() <= MAX_REMARKS)?,
+        replicated: Version(reader.u64()?),
+        applied: Version(reader.u64()?),
+        probe_address: optional_address(reader)?,
+        info: info(reader)?,
+        corrections: list(reader, |reader| Some((address(reader)?, one_of(reader, &CORRECTION_KINDS)?)))
+            .filter(|corrections| corrections.len() <= MAX_CORRECTIONS)?,
     })
 }
 
-fn put_page(bytes: &mut Bytes, page: &Page) {
-    bytes.put(page.session.0.to_be_bytes()).put([page.place]);
-    for field in [page.stamp.0, page.echo.0, page.after.0, page.through.0, page.latest.0] {
+fn put_update(bytes: &mut Bytes, update: &Update) {
+    bytes.put(update.session.0.to_be_bytes()).put([update.rank]);
+    for field in [update.stamp.0, update.echo.0, update.after.0, update.through.0, update.latest.0] {
         bytes.put(field.to_be_bytes());
     }
-    put_address(bytes, page.witness).put([page.rows.len() as u8]);
-    page.rows.iter().for_each(|row| put_row(bytes, row));
+    put_address(bytes, update.probe_address).put([update.entries.len() as u8]);
+    update.entries.iter().for_each(|entry| put_entry(bytes, entry));
 }
 
-fn page(reader: &mut Reader<'_>) -> Option<Page> {
-    Some(Page {
+fn update(reader: &mut Reader<'_>) -> Option<Update> {
+    Some(Update {
         session: Session(reader.u32()?),
-        place: reader.u8()?,
+        rank: reader.u8()?,
         stamp: Stamp(reader.u64()?),
         echo: Stamp(reader.u64()?),
         after: Version(reader.u64()?),
         through: Version(reader.u64()?),
         latest: Version(reader.u64()?),
-        witness: optional_address(reader)?,
-        rows: list(reader, row).filter(|rows| rows.iter().map(Row::size).sum::<usize>() <= PAGE_SIZE)?,
+        probe_address: optional_address(reader)?,
+        entries: list(reader, entry)
+            .filter(|entries| entries.iter().map(Entry::size).sum::<usize>() <= MAX_UPDATE_SIZE)?,
     })
 }
 
-fn put_row(bytes: &mut Bytes, row: &Row) {
-    let (Row::Address(key, _) | Row::Member(key, _)) = row;
+fn put_entry(bytes: &mut Bytes, entry: &Entry) {
+    let (Entry::Address(key, _) | Entry::Member(key, _)) = entry;
     put_address(bytes, Some(*key));
-    match row {
-        Row::Address(_, None) => bytes.put([0]),
-        Row::Address(_, Some(Keeper::Unknown)) => bytes.put([1]),
-        Row::Address(_, Some(Keeper::Nobody)) => bytes.put([2]),
-        Row::Address(_, Some(Keeper::Member(member, session))) => {
+    match entry {
+        Entry::Address(_, None) => bytes.put([0]),
+        Entry::Address(_, Some(Owner::Unknown)) => bytes.put([1]),
+        Entry::Address(_, Some(Owner::Nobody)) => bytes.put([2]),
+        Entry::Address(_, Some(Owner::Member(member, session))) => {
             put_address(bytes.put([3]), Some(*member)).put(session.0.to_be_bytes())
         }
-        Row::Address(_, Some(Keeper::Leaving(member))) => put_address(bytes.put([4]), Some(*member)),
-        Row::Address(_, Some(Keeper::Stranger(mac))) => bytes.put([5]).put(mac.0),
-        Row::Member(_, None) => bytes.put([6]),
-        Row::Member(_, Some(profile)) => put_profile(bytes.put([7]), profile),
+        Entry::Address(_, Some(Owner::Releasing(member))) => put_address(bytes.put([4]), Some(*member)),
+        Entry::Address(_, Some(Owner::ForeignHost(mac))) => bytes.put([5]).put(mac.0),
+        Entry::Member(_, None) => bytes.put([6]),
+        Entry::Member(_, Some(info)) => put_info(bytes.put([7]), info),
     };
 }
 
-fn row(reader: &mut Reader<'_>) -> Option<Row> {
+fn entry(reader: &mut Reader<'_>) -> Option<Entry> {
     let key = address(reader)?;
-    let kept_by = |keeper| Row::Address(key, Some(keeper));
+    let owned_by = |owner| Entry::Address(key, Some(owner));
     Some(match reader.u8()? {
-        0 => Row::Address(key, None),
-        1 => kept_by(Keeper::Unknown),
-        2 => kept_by(Keeper::Nobody),
-        3 => kept_by(Keeper::Member(address(reader)?, Session(reader.u32()?))),
-        4 => kept_by(Keeper::Leaving(address(reader)?)),
-        5 => kept_by(Keeper::Stranger(Mac(reader.array()?))),
-        6 => Row::Member(key, None),
-        7 => Row::Member(key, Some(profile(reader)?)),
+        0 => Entry::Address(key, None),
+        1 => owned_by(Owner::Unknown),
+        2 => owned_by(Owner::Nobody),
+        3 => owned_by(Owner::Member(address(reader)?, Session(reader.u32()?))),
+        4 => owned_by(Owner::Releasing(address(reader)?)),
+        5 => owned_by(Owner::ForeignHost(Mac(reader.array()?))),
+        6 => Entry::Member(key, None),
+        7 => Entry::Member(key, Some(info(reader)?)),
         _ => return None,
     })
 }
 
-fn put_profile<'a>(bytes: &'a mut Bytes, Profile { mac, name }: &Profile) -> &'a mut Bytes {
+fn put_info<'a>(bytes: &'a mut Bytes, MemberInfo { mac, name }: &MemberInfo) -> &'a mut Bytes {
     let name = &name[..name.floor_char_boundary(MAX_NAME_LEN)];
     bytes.put(mac.0).put([name.len() as u8]).put(name)
 }
 
-fn profile(reader: &mut Reader<'_>) -> Option<Profile> {
+fn info(reader: &mut Reader<'_>) -> Option<MemberInfo> {
     let (mac, len) = (Mac(reader.array()?), reader.u8()?);
-    Some(Profile { mac, name: datagram::printable_name(reader.bytes(len.into())?)?.into() })
+    Some(MemberInfo { mac, name: datagram::printable_name(reader.bytes(len.into())?)?.into() })
 }
 
-/// Its length and then its bytes, as a ledger of IPv4 addresses would otherwise take three times the pages.
+/// Its length and then its bytes, as a table of IPv4 addresses would otherwise take three times the updates.
 fn put_address(bytes: &mut Bytes, address: Option<IpAddr>) -> &mut Bytes {
     match address {
         None => bytes.put([0]),

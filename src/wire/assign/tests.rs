@@ -44,7 +44,7 @@ fn assert_golden(datagram: Datagram, golden: &str) {
 #[test]
 fn version_1_of_a_beacon() {
     let me = Node { address: ip("192.0.2.11"), mac: MAC };
-    let sign = Sign { realm: REALM, port: 7446, beacon: Beacon::Presence(Standing { followers: 2, serving_for: 9 }) };
+    let sign = Sign { realm: REALM, port: 7446, beacon: Beacon::Presence(Precedence { followers: 2, serving_for: 9 }) };
     let golden = hex("ffffffffffff 02000000000b 0806  0001 0800 06 04 0001 02000000000b c000020b
          7673 01 010203  c000020b  0405060708 1d16 01 0002 0009 000000000000");
     assert_eq!(*frame::beacon(me, sign), golden);
@@ -67,13 +67,13 @@ fn version_1_of_a_report() {
         session: Session(7),
         stamp: Stamp(1),
         echo: Some(Stamp(2)),
-        profile: Profile { mac: MAC, name: "n1".into() },
-        fitness: Fitness::Fit,
-        copied: Version(3),
-        obeyed: Version(4),
-        witness: Some(ip("192.0.2.100")),
+        info: MemberInfo { mac: MAC, name: "n1".into() },
+        eligibility: Eligibility::Ready,
+        replicated: Version(3),
+        applied: Version(4),
+        probe_address: Some(ip("192.0.2.100")),
         wants_rebalance: true,
-        remarks: vec![(ip("2001:db8::1"), Remark::Refused)],
+        corrections: vec![(ip("2001:db8::1"), CorrectionKind::Refused)],
     };
     let golden = "01 00000007 03 04  0000000000000001 0000000000000002 0000000000000003 0000000000000004
          04 c0000264  02000000000b 02 6e31  01 10 20010db8000000000000000000000001 02";
@@ -81,88 +81,90 @@ fn version_1_of_a_report() {
 }
 
 #[test]
-fn version_1_of_a_page() {
+fn version_1_of_an_update() {
     let (address, member) = (ip("192.0.2.100"), ip("192.0.2.11"));
-    let keepers = [
-        Keeper::Unknown,
-        Keeper::Nobody,
-        Keeper::Member(member, Session(9)),
-        Keeper::Leaving(member),
-        Keeper::Stranger(MAC),
+    let owners = [
+        Owner::Unknown,
+        Owner::Nobody,
+        Owner::Member(member, Session(9)),
+        Owner::Releasing(member),
+        Owner::ForeignHost(MAC),
     ];
-    let mut rows = vec![Row::Address(address, None)];
-    rows.extend(keepers.map(|keeper| Row::Address(address, Some(keeper))));
-    rows.extend([Row::Member(member, None), Row::Member(member, Some(Profile { mac: MAC, name: "n1".into() }))]);
-    let page = Page {
+    let mut entries = vec![Entry::Address(address, None)];
+    entries.extend(owners.map(|owner| Entry::Address(address, Some(owner))));
+    entries
+        .extend([Entry::Member(member, None), Entry::Member(member, Some(MemberInfo { mac: MAC, name: "n1".into() }))]);
+    let update = Update {
         session: Session(7),
         stamp: Stamp(1),
         echo: Stamp(2),
-        place: 6,
-        witness: None,
+        rank: 6,
+        probe_address: None,
         after: Version(3),
         through: Version(4),
         latest: Version(5),
-        rows,
+        entries,
     };
     let golden = "02 00000007 06  0000000000000001 0000000000000002 0000000000000003 0000000000000004 0000000000000005
          00  08  04c0000264 00  04c0000264 01  04c0000264 02  04c0000264 03 04c000020b 00000009
          04c0000264 04 04c000020b  04c0000264 05 02000000000b  04c000020b 06  04c000020b 07 02000000000b 02 6e31";
-    assert_golden(Datagram::Page(page), golden);
+    assert_golden(Datagram::Update(update), golden);
 }
 
 fn any_address() -> impl Strategy<Value = IpAddr> + Clone {
     prop_oneof![any::<[u8; 4]>().prop_map(IpAddr::from), any::<[u8; 16]>().prop_map(IpAddr::from)]
 }
 
-fn any_profile() -> impl Strategy<Value = Profile> {
-    (any::<[u8; 6]>(), "[a-z0-9.-]{0,253}").prop_map(|(mac, name)| Profile { mac: Mac(mac), name: name.into() })
+fn any_info() -> impl Strategy<Value = MemberInfo> {
+    (any::<[u8; 6]>(), "[a-z0-9.-]{0,253}").prop_map(|(mac, name)| MemberInfo { mac: Mac(mac), name: name.into() })
 }
 
-fn any_row() -> impl Strategy<Value = Row> {
-    let keeper = prop_oneof![
-        Just(Keeper::Unknown),
-        Just(Keeper::Nobody),
-        (any_address(), any::<u32>()).prop_map(|(member, session)| Keeper::Member(member, Session(session))),
-        any_address().prop_map(Keeper::Leaving),
-        any::<[u8; 6]>().prop_map(|mac| Keeper::Stranger(Mac(mac))),
+fn any_entry() -> impl Strategy<Value = Entry> {
+    let owner = prop_oneof![
+        Just(Owner::Unknown),
+        Just(Owner::Nobody),
+        (any_address(), any::<u32>()).prop_map(|(member, session)| Owner::Member(member, Session(session))),
+        any_address().prop_map(Owner::Releasing),
+        any::<[u8; 6]>().prop_map(|mac| Owner::ForeignHost(Mac(mac))),
     ];
     prop_oneof![
-        9 => (any_address(), option::of(keeper)).prop_map(|(address, keeper)| Row::Address(address, keeper)),
-        1 => (any_address(), option::of(any_profile())).prop_map(|(member, profile)| Row::Member(member, profile)),
+        9 => (any_address(), option::of(owner)).prop_map(|(address, owner)| Entry::Address(address, owner)),
+        1 => (any_address(), option::of(any_info())).prop_map(|(member, info)| Entry::Member(member, info)),
     ]
 }
 
 prop_compose! {
-    fn any_page()(
-        (session, place, numbers) in any::<(u32, u8, [u64; 5])>(),
-        witness in option::of(any_address()),
-        mut rows in collection::vec(any_row(), 0..80),
+    fn any_update()(
+        (session, rank, numbers) in any::<(u32, u8, [u64; 5])>(),
+        probe_address in option::of(any_address()),
+        mut entries in collection::vec(any_entry(), 0..80),
     ) -> Datagram {
-        while rows.iter().map(Row::size).sum::<usize>() > PAGE_SIZE {
-            rows.pop();
+        while entries.iter().map(Entry::size).sum::<usize>() > MAX_UPDATE_SIZE {
+            entries.pop();
         }
         let ([stamp, echo, ..], [.., after, through, latest]) = (numbers.map(Stamp), numbers.map(Version));
-        Datagram::Page(Page { session: Session(session), stamp, echo, place, witness, after, through, latest, rows })
+        Datagram::Update(Update { session: Session(session), stamp, echo, rank, probe_address, after, through, latest, entries })
     }
 }
 
 prop_compose! {
     fn any_report()(
-        (session, echo, wants_rebalance, [stamp, copied, obeyed]) in any::<(u32, Option<u64>, bool, [u64; 3])>(),
-        (witness, profile, fitness) in (option::of(any_address()), any_profile(), sample::select(&FITNESSES)),
-        remarks in collection::vec((any_address(), sample::select(&REMARKS)), 0..=MAX_REMARKS),
+        (session, echo, wants_rebalance, [stamp, replicated, applied]) in any::<(u32, Option<u64>, bool, [u64; 3])>(),
+        (probe_address, info, eligibility) in (option::of(any_address()), any_info(), sample::select(&ELIGIBILITIES)),
+        corrections in collection::vec((any_address(), sample::select(&CORRECTION_KINDS)), 0..=MAX_CORRECTIONS),
     ) -> Datagram {
         let (session, stamp, echo) = (Session(session), Stamp(stamp), echo.map(Stamp));
-        let (copied, obeyed) = (Version(copied), Version(obeyed));
-        Datagram::Report(Report { session, stamp, echo, profile, fitness, copied, obeyed, witness, wants_rebalance, remarks })
+        let (replicated, applied) = (Version(replicated), Version(applied));
+        Datagram::Report(Report { session, stamp, echo, info, eligibility, replicated, applied, probe_address, wants_rebalance, corrections })
     }
 }
 
 fn any_beacon() -> impl Strategy<Value = Beacon> {
     prop_oneof![
-        any::<(u16, u16)>().prop_map(|(followers, serving_for)| Beacon::Presence(Standing { followers, serving_for })),
-        sample::select(&FITNESSES).prop_map(Beacon::Claim),
-        sample::select(&[Beacon::Objection, Beacon::Resigned, Beacon::AnnounceAgain, Beacon::WitnessGone]),
+        any::<(u16, u16)>()
+            .prop_map(|(followers, serving_for)| Beacon::Presence(Precedence { followers, serving_for })),
+        sample::select(&ELIGIBILITIES).prop_map(Beacon::Claim),
+        sample::select(&[Beacon::Objection, Beacon::Resigned, Beacon::AnnounceAgain, Beacon::ProbeAddressGone]),
         Just(Beacon::Isolated),
     ]
 }
@@ -180,24 +182,24 @@ proptest! {
     }
 
     #[test]
-    fn a_signed_datagram_survives_and_a_page_is_never_fragmented(datagram in prop_oneof![any_page(), any_report()]) {
-        let is_page = matches!(datagram, Datagram::Page(_));
+    fn a_signed_datagram_survives_and_an_update_is_never_fragmented(datagram in prop_oneof![any_update(), any_report()]) {
+        let is_update = matches!(datagram, Datagram::Update(_));
         let envelope = envelope(datagram, Some(Proof::default()));
         let bytes = *envelope.encode().put([0; TAG_LEN]);
-        prop_assert!(!is_page || bytes.len() <= UNFRAGMENTED);
+        prop_assert!(!is_update || bytes.len() <= UNFRAGMENTED);
         prop_assert_eq!(Envelope::decode(&bytes), Some(envelope));
     }
 
     #[test]
-    fn a_row_is_no_longer_than_it_says(row in any_row()) {
+    fn an_entry_is_no_longer_than_its_size(entry in any_entry()) {
         let mut bytes = Bytes::default();
-        put_row(&mut bytes, &row);
-        prop_assert!(bytes.len() <= row.size());
+        put_entry(&mut bytes, &entry);
+        prop_assert!(bytes.len() <= entry.size());
     }
 
     #[test]
-    fn a_cut_datagram_is_refused_and_a_spoilt_one_can_be_written_again(
-        datagram in prop_oneof![any_page(), any_report()], at in any::<sample::Index>(), byte in any::<u8>(),
+    fn a_truncated_datagram_is_refused_and_a_corrupted_one_can_be_written_again(
+        datagram in prop_oneof![any_update(), any_report()], at in any::<sample::Index>(), byte in any::<u8>(),
     ) {
         let mut bytes = body(&datagram);
         prop_assert_eq!(Datagram::decode(&mut Reader(&bytes[..at.index(bytes.len())]), 0), None);

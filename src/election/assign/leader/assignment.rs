@@ -1,10 +1,10 @@
-//! The life of one address in the ledger.
+//! Decides the owner of each address in the table.
 //!
 //! ```text
-//!   wanted ──► Unknown ── silence, or a member says that it has it ──► Member ──► Leaving ──► dealt again, or struck out
+//!   wanted ──► Unknown ── silence, or a member says that it has it ──► Member ──► Releasing ──► reassigned or deleted
 //!               │  ▲                                                     │
-//!               ▼  └──── its member lacks it, or is silent and in doubt ─┘
-//!        Stranger, Nobody
+//!               ▼  └──── its member lacks it, or may or may not be dead ─┘
+//!     ForeignHost, Nobody
 //! ```
 
 use std::mem;
@@ -12,20 +12,20 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Leader;
-use super::inquiries::{Care, Finding};
-use super::roll_call::Opening;
+use super::liveness::Startup;
+use super::lookups::{Effort, LookupResult};
 use crate::base::Mac;
 use crate::election::assign::context::Context;
-use crate::election::assign::{Action, Change, Fitness, Keeper, Remark, Report, Row};
+use crate::election::assign::{Action, Change, CorrectionKind, Eligibility, Entry, Owner, Report};
 
 /// The most that one member releases at once, as each is unanswered until all are gone and taken.
-pub const WAVE: usize = 64;
-const REFUSALS_STAND_FOR: Duration = Duration::from_secs(10);
-const STRANGERS_TOLD: usize = 64;
+pub const RELEASE_BATCH: usize = 64;
+const REFUSALS_KEPT_FOR: Duration = Duration::from_secs(10);
+const MAX_REPORTED_FOREIGN_HOSTS: usize = 64;
 
 impl Leader {
-    pub(super) fn deal(&mut self, cx: &mut Context) {
-        if self.opening == Opening::Assembling {
+    pub(super) fn assign_addresses(&mut self, cx: &mut Context) {
+        if self.startup == Startup::Replicating {
             return;
         }
         self.collect_released(cx);
@@ -34,162 +34,179 @@ impl Leader {
             self.review_all = true;
         }
         if mem::take(&mut self.review_all) {
-            self.to_review.extend(self.ledger.addresses().map(|(address, _)| address));
+            self.to_review.extend(self.table.addresses().map(|(address, _)| address));
         }
         for address in mem::take(&mut self.to_review) {
             self.review(cx, address);
         }
         self.rebalance(cx);
-        if self.is_open(cx) {
-            for (address, finding) in self.inquiries.turn(cx) {
-                match finding {
-                    Finding::Silence => self.place(cx, address),
-                    Finding::Alive { answerers, local } => self.weigh(cx, address, &answerers, local),
+        if self.may_assign(cx) {
+            for (address, result) in self.lookups.turn(cx) {
+                match result {
+                    LookupResult::Silence => self.assign(cx, address),
+                    LookupResult::Alive { answerers, local } => self.handle_answerers(cx, address, &answerers, local),
                 }
             }
         }
     }
 
-    /// The only way in which an address's row changes.
-    pub(super) fn write(&mut self, cx: &mut Context, address: IpAddr, keeper: Option<Keeper>) {
-        if let Some(Keeper::Member(at, _) | Keeper::Leaving(at)) = self.ledger.keeper(address)
-            && let Some(seat) = self.seats.get_mut(&at)
+    /// Every change of an address's owner goes through here.
+    pub(super) fn write(&mut self, cx: &mut Context, address: IpAddr, owner: Option<Owner>) {
+        if let Some(Owner::Member(node, _) | Owner::Releasing(node)) = self.table.owner(address)
+            && let Some(member) = self.members.get_mut(&node)
         {
-            seat.share.remove(&address);
-            seat.leaving.remove(&address);
+            member.assigned.remove(&address);
+            member.releasing.remove(&address);
         }
-        self.inquiries.drop(address);
-        if keeper.is_none() {
+        self.lookups.cancel(address);
+        if owner.is_none() {
             self.forget_unreachable(address);
         }
-        self.ledger.write(Row::Address(address, keeper));
-        match keeper {
-            Some(Keeper::Member(at, _) | Keeper::Leaving(at)) => {
-                let Some(seat) = self.seats.get_mut(&at) else { return };
-                self.owed.insert(at);
-                if keeper == Some(Keeper::Leaving(at)) {
-                    seat.leaving.insert(address, self.ledger.latest);
-                    self.releasing.insert(at);
+        self.table.write(Entry::Address(address, owner));
+        match owner {
+            Some(Owner::Member(node, _) | Owner::Releasing(node)) => {
+                let Some(member) = self.members.get_mut(&node) else { return };
+                self.to_update.insert(node);
+                if owner == Some(Owner::Releasing(node)) {
+                    member.releasing.insert(address, self.table.latest);
+                    self.releasing_members.insert(node);
                 } else {
-                    seat.share.insert(address);
-                    cx.actions.push(Action::Placed(address, Some(seat.profile.name.clone())));
+                    member.assigned.insert(address);
+                    cx.actions.push(Action::Placed(address, Some(member.info.name.clone())));
                 }
             }
-            Some(Keeper::Nobody | Keeper::Stranger(_)) => cx.actions.push(Action::Placed(address, None)),
-            // A node's own kernel does not answer its probes, so its member has to speak up.
-            Some(Keeper::Unknown) | None => _ = self.owed.insert(self.me.address),
+            Some(Owner::Nobody | Owner::ForeignHost(_)) => cx.actions.push(Action::Placed(address, None)),
+            // A node's own kernel does not answer its probes, so its member has to report that it holds the address.
+            Some(Owner::Unknown) | None => _ = self.to_update.insert(self.me.address),
         }
     }
 
-    pub(super) fn inquire(&mut self, cx: &mut Context, address: IpAddr, care: Care) {
-        self.write(cx, address, Some(Keeper::Unknown));
-        self.inquiries.ask(address, if cx.now() < self.doubts_until { Care::Thorough } else { care });
+    pub(super) fn look_up(&mut self, cx: &mut Context, address: IpAddr, effort: Effort) {
+        self.write(cx, address, Some(Owner::Unknown));
+        self.lookups.ask(address, if cx.now() < self.probe_first_until { Effort::Thorough } else { effort });
     }
 
     /// The member that had `address` has it no longer.
     pub(super) fn freed(&mut self, cx: &mut Context, address: IpAddr) {
-        if cx.now() < self.doubts_until { self.inquire(cx, address, Care::Thorough) } else { self.place(cx, address) }
+        if cx.now() < self.probe_first_until {
+            self.look_up(cx, address, Effort::Thorough)
+        } else {
+            self.assign(cx, address)
+        }
     }
 
-    /// Nobody has `address`.
-    fn place(&mut self, cx: &mut Context, address: IpAddr) {
-        let chosen = self.best_for(cx, address, |_, seat| seat.share.len());
-        let keeper = chosen.and_then(|(at, seat)| Some(Keeper::Member(at, seat.contact?.session)));
-        let keeper = (!cx.is_unwanted(address)).then_some(keeper.unwrap_or(Keeper::Nobody));
-        self.write(cx, address, keeper);
+    /// Assigns `address`, which no host has, to the best member.
+    fn assign(&mut self, cx: &mut Context, address: IpAddr) {
+        let chosen = self.best_for(cx, address, |_, member| member.assigned.len());
+        let owner = chosen.and_then(|(node, member)| Some(Owner::Member(node, member.last_report?.session)));
+        let owner = (!cx.is_unwanted(address)).then_some(owner.unwrap_or(Owner::Nobody));
+        self.write(cx, address, owner);
     }
 
     fn review(&mut self, cx: &mut Context, address: IpAddr) {
-        match self.ledger.keeper(address) {
-            None if cx.wanted.contains_key(&address) => self.inquire(cx, address, Care::Quick),
-            None | Some(Keeper::Leaving(_)) => {}
-            Some(Keeper::Member(at, _)) => self.review_keeper(cx, address, at),
+        match self.table.owner(address) {
+            None if cx.wanted.contains_key(&address) => self.look_up(cx, address, Effort::Quick),
+            None | Some(Owner::Releasing(_)) => {}
+            Some(Owner::Member(node, _)) => self.review_owner(cx, address, node),
             Some(_) if cx.is_unwanted(address) => self.write(cx, address, None),
-            Some(Keeper::Nobody) if self.best_for(cx, address, |_, _| 0).is_some() => {
-                self.inquire(cx, address, Care::Quick);
+            Some(Owner::Nobody) if self.best_for(cx, address, |_, _| 0).is_some() => {
+                self.look_up(cx, address, Effort::Quick);
             }
             Some(_) => {}
         }
     }
 
-    fn review_keeper(&mut self, cx: &mut Context, address: IpAddr, at: IpAddr) {
-        let Some((seat, contact)) = self.seats.get(&at).and_then(|seat| Some((seat, seat.prompt(cx)?))) else {
-            // A silent member cannot obey. All is reviewed when it offers again, even if no roll call saw it silent.
-            self.seats.entry(at).and_modify(|seat| seat.offers = None);
+    fn review_owner(&mut self, cx: &mut Context, address: IpAddr, node: IpAddr) {
+        let Some((member, last)) = self.members.get(&node).and_then(|member| Some((member, member.responsive(cx)?)))
+        else {
+            // A silent member cannot release anything. All addresses are reviewed when it is available again, even if
+            // no liveness check saw it silent.
+            self.members.entry(node).and_modify(|member| member.available = None);
             return;
         };
-        let is_bettered =
-            || self.best_for(cx, address, |_, _| 0).is_some_and(|(_, best)| best.offers > Some(Fitness::Drained));
-        let must_leave = match contact.fitness {
-            Fitness::Leaving => true,
-            Fitness::Drained if is_bettered() => true,
-            _ => cx.forbids(address, &seat.profile.name) || self.may_work_elsewhere(cx, at, address),
+        let has_better_member = || {
+            self.best_for(cx, address, |_, _| 0).is_some_and(|(_, best)| best.available > Some(Eligibility::Drained))
         };
-        if must_leave && seat.leaving.len() < WAVE {
-            self.write(cx, address, Some(Keeper::Leaving(at)));
+        let must_leave = match last.eligibility {
+            Eligibility::Leaving => true,
+            Eligibility::Drained if has_better_member() => true,
+            _ => cx.forbids(address, &member.info.name) || self.may_work_elsewhere(cx, node, address),
+        };
+        if must_leave && member.releasing.len() < RELEASE_BATCH {
+            self.write(cx, address, Some(Owner::Releasing(node)));
         } else if must_leave {
-            self.seats.entry(at).and_modify(|seat| _ = seat.queued.insert(address));
+            self.members.entry(node).and_modify(|member| _ = member.queued.insert(address));
         }
     }
 
     fn collect_released(&mut self, cx: &mut Context) {
-        for at in mem::take(&mut self.releasing) {
-            let Some(seat) = self.seats.get(&at) else { continue };
-            let is_released = |(address, version): (&IpAddr, &_)| seat.has_obeyed(cx, *version).then_some(*address);
-            let released: Vec<_> = seat.leaving.iter().filter_map(is_released).collect();
-            if released.len() < seat.leaving.len() {
-                self.releasing.insert(at);
+        for node in mem::take(&mut self.releasing_members) {
+            let Some(member) = self.members.get(&node) else { continue };
+            let is_released = |(address, version): (&IpAddr, &_)| member.has_applied(cx, *version).then_some(*address);
+            let released: Vec<_> = member.releasing.iter().filter_map(is_released).collect();
+            if released.len() < member.releasing.len() {
+                self.releasing_members.insert(node);
             }
             released.into_iter().for_each(|address| self.freed(cx, address));
-            while let Some(seat) = self.seats.get_mut(&at).filter(|seat| seat.leaving.len() < WAVE)
-                && let Some(address) = seat.queued.pop_first()
+            while let Some(member) = self.members.get_mut(&node).filter(|member| member.releasing.len() < RELEASE_BATCH)
+                && let Some(address) = member.queued.pop_first()
             {
                 self.review(cx, address);
             }
         }
     }
 
-    pub(super) fn heed(&mut self, cx: &mut Context, from: IpAddr, report: &Report, address: IpAddr, remark: Remark) {
-        let Some((keeper, _)) = self.ledger.entry(address).filter(|(_, since)| *since <= report.copied) else { return };
-        match (remark, keeper) {
-            (Remark::Held, Keeper::Unknown | Keeper::Stranger(_)) => {
-                self.write(cx, address, Some(Keeper::Member(from, report.session)));
+    pub(super) fn apply_correction(
+        &mut self,
+        cx: &mut Context,
+        from: IpAddr,
+        report: &Report,
+        address: IpAddr,
+        kind: CorrectionKind,
+    ) {
+        let Some((owner, _)) = self.table.owner_since(address).filter(|(_, since)| *since <= report.replicated) else {
+            return;
+        };
+        match (kind, owner) {
+            (CorrectionKind::Held, Owner::Unknown | Owner::ForeignHost(_)) => {
+                self.write(cx, address, Some(Owner::Member(from, report.session)));
                 self.reconsider(address);
             }
-            (Remark::Lacking | Remark::Refused, Keeper::Member(at, _)) if at == from => {
-                if remark == Remark::Refused {
+            (CorrectionKind::Missing | CorrectionKind::Refused, Owner::Member(node, _)) if node == from => {
+                if kind == CorrectionKind::Refused {
                     if self.refusals.0.is_empty() {
-                        self.refusals.1 = cx.now() + REFUSALS_STAND_FOR;
+                        self.refusals.1 = cx.now() + REFUSALS_KEPT_FOR;
                     }
                     self.refusals.0.insert((address, from));
                 }
-                self.inquire(cx, address, Care::Thorough);
+                self.look_up(cx, address, Effort::Thorough);
             }
-            (Remark::Refused, Keeper::Member(at, _)) => self.note_unreachable(cx, at, address),
-            (Remark::Held, Keeper::Member(at, _)) if at != from => self.forget_unreachable(address),
+            (CorrectionKind::Refused, Owner::Member(node, _)) => self.note_unreachable(cx, node, address),
+            (CorrectionKind::Held, Owner::Member(node, _)) if node != from => self.forget_unreachable(address),
             _ => {}
         }
     }
 
-    /// Something answers for `address`. A member that has it will say so, once it has read that nobody knows.
-    fn weigh(&mut self, cx: &mut Context, address: IpAddr, answerers: &[Mac], local: bool) {
-        let (Some((keeper, since)), Some(&first)) = (self.ledger.entry(address), answerers.first()) else { return };
-        let members = answerers.iter().filter_map(|mac| self.seat_with(*mac));
-        let prompt = members.filter(|(_, seat)| seat.prompt(cx).is_some());
-        let (deny, yet_to_say): (Vec<_>, Vec<_>) = prompt.partition(|(_, seat)| seat.has_obeyed(cx, since));
-        let (deny, yet_to_say): (_, Vec<_>) = (deny.len(), yet_to_say.into_iter().map(|(at, _)| at).collect());
-        if !yet_to_say.is_empty() {
-            self.owed.extend(yet_to_say);
-            self.inquiries.ask(address, Care::Thorough);
-        } else if deny + usize::from(local) >= 2 {
+    /// A host answers for `address`. A member that holds it will report that, once it has read that the owner is
+    /// unknown.
+    fn handle_answerers(&mut self, cx: &mut Context, address: IpAddr, answerers: &[Mac], local: bool) {
+        let (Some((owner, since)), Some(&first)) = (self.table.owner_since(address), answerers.first()) else { return };
+        let members = answerers.iter().filter_map(|mac| self.member_with_mac(*mac));
+        let responsive = members.filter(|(_, member)| member.responsive(cx).is_some());
+        let (denying, undecided): (Vec<_>, Vec<_>) = responsive.partition(|(_, member)| member.has_applied(cx, since));
+        let (denying, undecided): (_, Vec<_>) = (denying.len(), undecided.into_iter().map(|(node, _)| node).collect());
+        if !undecided.is_empty() {
+            self.to_update.extend(undecided);
+            self.lookups.ask(address, Effort::Thorough);
+        } else if denying + usize::from(local) >= 2 {
             if !mem::replace(&mut self.told.1, true) {
                 cx.tell(Change::AllAnswer(address));
             }
-            self.place(cx, address);
-        } else if !matches!(keeper, Keeper::Stranger(known) if answerers.contains(&known)) {
-            self.write(cx, address, Some(Keeper::Stranger(first)));
-            self.inquiries.watch_stranger(address, first);
-            if self.told.0.len() < STRANGERS_TOLD && self.told.0.insert(first) {
+            self.assign(cx, address);
+        } else if !matches!(owner, Owner::ForeignHost(known) if answerers.contains(&known)) {
+            self.write(cx, address, Some(Owner::ForeignHost(first)));
+            self.lookups.watch_foreign_host(address, first);
+            if self.told.0.len() < MAX_REPORTED_FOREIGN_HOSTS && self.told.0.insert(first) {
                 // It may be the gateway, with a new MAC.
                 cx.link.doubt_gateway();
                 cx.tell(Change::Stranger(first, address));

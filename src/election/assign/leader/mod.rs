@@ -1,10 +1,10 @@
-//! A node's part as the leader: it seats members, sends them the ledger, and stands its ground against rivals.
-//! What it writes in the ledger is decided in `leading`.
+//! The leader: admits members, replicates the table to them, and resolves conflicts with other leaders. What it writes
+//! in the table is decided in `assignment`.
 
 mod assignment;
-mod inquiries;
-mod roll_call;
-mod seat;
+mod liveness;
+mod lookups;
+mod member_state;
 mod spread;
 mod unreachable;
 
@@ -14,40 +14,40 @@ use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use self::inquiries::{Care, Inquiries};
-use self::roll_call::Opening;
-use self::seat::Seat;
+use self::liveness::Startup;
+use self::lookups::{Effort, Lookups};
+use self::member_state::MemberState;
 use super::context::Context;
-use super::hand::Hand;
-use super::ledger::{Book, Ledger};
-use super::timing::DOUBTS_LAST;
-use super::{Beacon, Change, Datagram, Keeper, MAX_MEMBERS, Page, Report, Row, Standing, Version};
+use super::held::HeldAddresses;
+use super::table::{Replica, Table};
+use super::timing::PROBE_FIRST_FOR;
+use super::{Beacon, Change, Datagram, Entry, MAX_MEMBERS, Owner, Precedence, Report, Update, Version};
 use crate::base::{BootTime, Mac};
 use crate::election::Node;
 use crate::election::timing::{PEER_LIVES_FOR, PRESENCE_EVERY};
 
 /// What a new leader knew as a member.
-pub struct HolderState<'a> {
-    pub book: &'a Book,
+pub struct Inherited<'a> {
+    pub replica: &'a Replica,
     pub is_recent: bool,
     pub predecessor: Option<IpAddr>,
-    /// The predecessor's witness.
-    pub witness: Option<IpAddr>,
+    /// The predecessor's probe address.
+    pub probe_address: Option<IpAddr>,
 }
 
 pub struct Leader {
     me: Node,
     since: BootTime,
-    ledger: Ledger,
-    /// The ledger's version when it was complete with what was inherited.
-    founded: Version,
+    table: Table,
+    /// The table's version once it had all inherited entries.
+    inherited_version: Version,
     predecessor: Option<IpAddr>,
-    seats: BTreeMap<IpAddr, Seat>,
-    /// The members to send a page in this turn.
-    owed: BTreeSet<IpAddr>,
+    members: BTreeMap<IpAddr, MemberState>,
+    /// The members that are sent an update in this turn.
+    to_update: BTreeSet<IpAddr>,
     successor: Option<IpAddr>,
-    /// What its pages name, for the successor to probe.
-    witness: Option<IpAddr>,
+    /// The address that its updates name, for the successor to probe.
+    probe_address: Option<IpAddr>,
 
     presence_at: BootTime,
     presence_gap: Duration,
@@ -58,40 +58,40 @@ pub struct Leader {
     listening_since: BootTime,
     last_turn: BootTime,
     paused_until: BootTime,
-    /// Until then, members may have what another leader dealt them, so only a probe shows that an address is free.
-    doubts_until: BootTime,
+    /// Until this time, members may hold what another leader assigned, so only a probe shows that an address is free.
+    probe_first_until: BootTime,
 
-    roll_call_at: BootTime,
-    opening: Opening,
-    /// Since when the successor has known the Services better than this node.
-    outshone_since: Option<BootTime>,
+    liveness_check_at: BootTime,
+    startup: Startup,
+    /// Since when the successor's list of Services has been more current than this node's.
+    successor_fresher_since: Option<BootTime>,
 
-    inquiries: Inquiries,
+    lookups: Lookups,
     to_review: BTreeSet<IpAddr>,
     review_all: bool,
-    /// The members with addresses on the way out.
-    releasing: BTreeSet<IpAddr>,
+    /// The members that have addresses to release.
+    releasing_members: BTreeSet<IpAddr>,
     /// Pairs of an address and a member that refused it, and when they are all forgotten.
     refusals: (BTreeSet<(IpAddr, IpAddr)>, BootTime),
-    /// During a rebalance, how uneven the shares were before the last wave.
+    /// During a rebalance, how uneven the spread was before the last batch.
     rebalance: Option<usize>,
-    /// The strangers that were reported, and whether members that answer for everything were.
+    /// The foreign hosts that were reported, and whether members that answer for everything were.
     told: (BTreeSet<Mac>, bool),
 }
 
 impl Leader {
-    pub fn new(cx: &mut Context, me: Node, holder_state: &HolderState<'_>) -> Self {
+    pub fn new(cx: &mut Context, me: Node, inherited: &Inherited<'_>) -> Self {
         let now = cx.now();
         let mut leader = Self {
             me,
             since: now,
-            ledger: Ledger::default(),
-            founded: Version::default(),
-            predecessor: holder_state.predecessor,
-            seats: BTreeMap::new(),
-            owed: BTreeSet::new(),
+            table: Table::default(),
+            inherited_version: Version::default(),
+            predecessor: inherited.predecessor,
+            members: BTreeMap::new(),
+            to_update: BTreeSet::new(),
             successor: None,
-            witness: None,
+            probe_address: None,
             presence_at: now,
             presence_gap: cx.intervals.claim_wait(),
             presence_sent: now,
@@ -99,41 +99,41 @@ impl Leader {
             listening_since: now,
             last_turn: now,
             paused_until: now,
-            doubts_until: if holder_state.is_recent { now } else { now + PEER_LIVES_FOR },
-            roll_call_at: now,
-            opening: Opening::Assembling,
-            outshone_since: None,
-            inquiries: Inquiries::default(),
+            probe_first_until: if inherited.is_recent { now } else { now + PEER_LIVES_FOR },
+            liveness_check_at: now,
+            startup: Startup::Replicating,
+            successor_fresher_since: None,
+            lookups: Lookups::default(),
             to_review: cx.wanted.keys().copied().collect(),
             review_all: true,
-            releasing: BTreeSet::new(),
+            releasing_members: BTreeSet::new(),
             refusals: (BTreeSet::new(), now),
             rebalance: None,
             told: (BTreeSet::new(), false),
         };
-        leader.inherit(cx, holder_state);
+        leader.inherit(cx, inherited);
         leader
     }
 
-    fn inherit(&mut self, cx: &mut Context, holder_state: &HolderState<'_>) {
-        for (&at, profile) in &holder_state.book.members {
-            let mut seat = Seat::new(cx, profile.clone(), cx.now());
-            seat.has_joined = true;
-            if holder_state.predecessor == Some(at) {
-                seat.inherited_from(cx, holder_state.witness);
+    fn inherit(&mut self, cx: &mut Context, inherited: &Inherited<'_>) {
+        for (&node, info) in &inherited.replica.members {
+            let mut member = MemberState::new(cx, info.clone(), cx.now());
+            member.has_joined = true;
+            if inherited.predecessor == Some(node) {
+                member.inherited_from(cx, inherited.probe_address);
             }
-            self.seats.insert(at, seat);
-            self.ledger.write(Row::Member(at, Some(profile.clone())));
+            self.members.insert(node, member);
+            self.table.write(Entry::Member(node, Some(info.clone())));
         }
-        for (&address, &keeper) in &holder_state.book.keepers {
-            match keeper {
-                Keeper::Member(at, _) if holder_state.is_recent && self.seats.contains_key(&at) => {
-                    self.write(cx, address, Some(keeper));
+        for (&address, &owner) in &inherited.replica.owners {
+            match owner {
+                Owner::Member(node, _) if inherited.is_recent && self.members.contains_key(&node) => {
+                    self.write(cx, address, Some(owner));
                 }
-                _ => self.inquire(cx, address, Care::Thorough),
+                _ => self.look_up(cx, address, Effort::Thorough),
             }
         }
-        self.founded = self.ledger.latest;
+        self.inherited_version = self.table.latest;
     }
 
     pub fn reconsider(&mut self, address: IpAddr) {
@@ -144,106 +144,108 @@ impl Leader {
         self.review_all = true;
     }
 
-    fn seat_with(&self, mac: Mac) -> Option<(IpAddr, &Seat)> {
-        self.seats.iter().find(|(_, seat)| seat.profile.mac == mac).map(|(at, seat)| (*at, seat))
+    fn member_with_mac(&self, mac: Mac) -> Option<(IpAddr, &MemberState)> {
+        self.members.iter().find(|(_, member)| member.info.mac == mac).map(|(node, member)| (*node, member))
     }
 
-    pub fn is_prompt(&self, cx: &Context, member: IpAddr) -> bool {
-        self.seats.get(&member).is_some_and(|seat| seat.prompt(cx).is_some())
+    pub fn is_responsive(&self, cx: &Context, node: IpAddr) -> bool {
+        self.members.get(&node).is_some_and(|member| member.responsive(cx).is_some())
     }
 
-    /// This node has `address` for another purpose, and so counts as a stranger.
+    /// This node has `address` for another purpose, and so counts as a foreign host.
     pub fn occupies(&mut self, address: IpAddr) {
-        self.inquiries.confirm(self.me.mac, address);
+        self.lookups.confirm(self.me.mac, address);
     }
 
     pub fn answered(&mut self, cx: &mut Context, mac: Mac, address: IpAddr) {
-        let member = self.seat_with(mac).map(|(at, _)| at);
-        if member.is_none() && cx.link.gateway == Some(mac) {
+        let answerer = self.member_with_mac(mac).map(|(node, _)| node);
+        if answerer.is_none() && cx.link.gateway == Some(mac) {
             return;
         }
-        if let Some(Keeper::Member(at, _)) = self.ledger.keeper(address) {
+        if let Some(Owner::Member(node, _)) = self.table.owner(address) {
             // On another link a member has another MAC, so any that is no other member's is taken for it.
-            if member.is_none_or(|member| member == at) {
-                self.seats.get_mut(&at).into_iter().for_each(|seat| seat.kernel_answered(cx, address));
+            if answerer.is_none_or(|answerer| answerer == node) {
+                self.members.get_mut(&node).into_iter().for_each(|member| member.kernel_answered(cx, address));
             }
         } else {
-            self.inquiries.answered(cx, mac, address);
+            self.lookups.answered(cx, mac, address);
         }
     }
 
-    pub fn read(&mut self, cx: &mut Context, from: IpAddr, report: Report) {
-        let seat = self.seats.get(&from);
-        let contact = seat.and_then(|seat| seat.contact).filter(|contact| contact.session == report.session);
-        let sent = seat.filter(|_| contact.is_some()).map_or(Version::default(), |seat| seat.sent);
-        if contact.is_some_and(|last| last.is_broken(cx)) || report.copied.max(report.obeyed) > sent {
+    pub fn handle_report(&mut self, cx: &mut Context, from: IpAddr, report: Report) {
+        let member = self.members.get(&from);
+        let last = member.and_then(|member| member.last_report).filter(|last| last.session == report.session);
+        let sent = member.filter(|_| last.is_some()).map_or(Version::default(), |member| member.sent);
+        if last.is_some_and(|last| last.is_broken(cx)) || report.replicated.max(report.applied) > sent {
             return cx.send(from, Datagram::Unknown(report.session));
         }
-        let overtaken = contact.is_some_and(|last| report.stamp.0 < last.stamp.0 || report.copied < last.copied);
-        if overtaken || (seat.is_none() && self.seats.len() >= MAX_MEMBERS) {
+        let overtaken = last.is_some_and(|last| report.stamp.0 < last.stamp.0 || report.replicated < last.replicated);
+        if overtaken || (member.is_none() && self.members.len() >= MAX_MEMBERS) {
             return;
         }
-        if seat.is_none() {
-            self.opening.joined(cx);
-            if report.witness.is_some() {
-                // It comes with addresses, which another leader may have dealt it.
-                self.doubts_until = cx.now() + DOUBTS_LAST;
+        if member.is_none() {
+            self.startup.joined(cx);
+            if report.probe_address.is_some() {
+                // It joins with addresses, which another leader may have assigned.
+                self.probe_first_until = cx.now() + PROBE_FIRST_FOR;
             }
         }
-        if seat.is_none_or(|seat| seat.profile != report.profile) {
-            self.ledger.write(Row::Member(from, Some(report.profile.clone())));
+        if member.is_none_or(|member| member.info != report.info) {
+            self.table.write(Entry::Member(from, Some(report.info.clone())));
         }
-        let admitted = cx.now() + cx.intervals.newcomer_waits();
-        let seat = self.seats.entry(from).or_insert_with(|| Seat::new(cx, report.profile.clone(), admitted));
-        let before = seat.summary(cx, self.founded);
-        seat.heard(cx, &report);
-        seat.sent = sent;
-        if seat.summary(cx, self.founded) != before {
-            self.roll_call_at = cx.now();
+        let admitted = cx.now() + cx.intervals.admission_delay();
+        let member = self.members.entry(from).or_insert_with(|| MemberState::new(cx, report.info.clone(), admitted));
+        let before = member.summary(cx, self.inherited_version);
+        member.record_report(cx, &report);
+        member.sent = sent;
+        if member.summary(cx, self.inherited_version) != before {
+            self.liveness_check_at = cx.now();
         }
-        if report.echo.is_some() && !mem::replace(&mut seat.has_joined, true) && from != self.me.address {
-            cx.tell(Change::Joined(report.profile.name.clone()));
+        if report.echo.is_some() && !mem::replace(&mut member.has_joined, true) && from != self.me.address {
+            cx.tell(Change::Joined(report.info.name.clone()));
         }
-        self.owed.insert(from);
+        self.to_update.insert(from);
         if report.wants_rebalance {
             self.rebalance = Some(usize::MAX);
-            self.seats.values_mut().for_each(|seat| seat.unreachable.clear());
+            self.members.values_mut().for_each(|member| member.unreachable.clear());
         }
-        for &(address, remark) in &report.remarks {
-            self.heed(cx, from, &report, address, remark);
+        for &(address, kind) in &report.corrections {
+            self.apply_correction(cx, from, &report, address, kind);
         }
     }
 
-    fn standing(&self, cx: &Context) -> Standing {
-        // By the echo, as reports that waited out a stall of this node arrive as if they were new.
-        let follows =
-            |seat: &Seat| cx.within(cx.intervals.reply_window(), seat.contact.and_then(|contact| contact.echo));
-        let followers = self.seats.iter().filter(|(at, seat)| **at != self.me.address && follows(seat)).count();
+    fn precedence(&self, cx: &Context) -> Precedence {
+        // The echo decides, as reports that were queued while this node was stalled arrive as if they were new.
+        let follows = |member: &MemberState| {
+            cx.within(cx.intervals.reply_window(), member.last_report.and_then(|last| last.echo))
+        };
+        let followers =
+            self.members.iter().filter(|(node, member)| **node != self.me.address && follows(member)).count();
         let saturate = |count: u64| u16::try_from(count).unwrap_or(u16::MAX);
-        Standing { followers: saturate(followers as u64), serving_for: saturate((cx.now() - self.since).as_secs()) }
+        Precedence { followers: saturate(followers as u64), serving_for: saturate((cx.now() - self.since).as_secs()) }
     }
 
-    /// Hears another node's beacon, and returns whether that is a leader with a better case (rule 7).
+    /// Handles another node's beacon, and returns whether that is a leader with higher precedence (rule 7).
     pub fn yields_to(&mut self, cx: &Context, from: IpAddr, beacon: Beacon) -> bool {
         if matches!(beacon, Beacon::Presence(_) | Beacon::Claim(_) | Beacon::Resigned | Beacon::Isolated) {
             self.presence_at = self.presence_at.min(self.presence_sent + cx.intervals.claim_wait());
         }
         if matches!(beacon, Beacon::Presence(_) | Beacon::Resigned) {
-            self.doubt(cx);
+            self.suspect_rival(cx);
         }
         if beacon == Beacon::Isolated {
             // That node has every address. It may be deaf for long, so this one does not wait for it to resign.
-            self.doubts_until = cx.now() + DOUBTS_LAST;
+            self.probe_first_until = cx.now() + PROBE_FIRST_FOR;
         }
-        let case = |standing: Standing, address| (standing.followers, standing.serving_for, Reverse(address));
-        matches!(beacon, Beacon::Presence(theirs) if case(theirs, from) > case(self.standing(cx), self.me.address))
+        let key = |precedence: Precedence, address| (precedence.followers, precedence.serving_for, Reverse(address));
+        matches!(beacon, Beacon::Presence(theirs) if key(theirs, from) > key(self.precedence(cx), self.me.address))
     }
 
-    /// Another node may have been leading.
-    fn doubt(&mut self, cx: &Context) {
-        (self.paused_until, self.doubts_until) = (cx.now() + cx.intervals.pause(), cx.now() + DOUBTS_LAST);
-        self.inquiries.start_over();
-        self.seats.values_mut().for_each(Seat::forget_probes);
+    /// Another node may have been the leader, so this one pauses and discards what its probes have shown.
+    fn suspect_rival(&mut self, cx: &Context) {
+        (self.paused_until, self.probe_first_until) = (cx.now() + cx.intervals.pause(), cx.now() + PROBE_FIRST_FOR);
+        self.lookups.start_over();
+        self.members.values_mut().for_each(MemberState::forget_probes);
     }
 
     pub fn is_paused(&mut self, cx: &mut Context) -> bool {
@@ -252,20 +254,20 @@ impl Leader {
             if !self.is_isolated {
                 self.listening_since = cx.now();
             }
-            self.doubt(cx);
+            self.suspect_rival(cx);
         }
         !cx.timer.due(self.paused_until)
     }
 
-    pub fn turn(&mut self, cx: &mut Context, hand: &Hand) {
+    pub fn turn(&mut self, cx: &mut Context, held: &HeldAddresses) {
         let is_paused = self.is_paused(cx);
         self.send_presence(cx);
         if !is_paused {
-            self.call_roll(cx);
-            self.deal(cx);
+            self.check_liveness(cx);
+            self.assign_addresses(cx);
         }
-        self.name_witness(cx, hand);
-        self.send_pages(cx);
+        self.choose_probe_address(cx, held);
+        self.send_updates(cx);
     }
 
     fn send_presence(&mut self, cx: &mut Context) {
@@ -275,52 +277,53 @@ impl Leader {
         }
         if cx.timer.every(&mut self.presence_at, self.presence_gap) {
             (self.presence_sent, self.presence_gap) = (cx.now(), (self.presence_gap * 2).min(PRESENCE_EVERY));
-            cx.beacon(if is_isolated { Beacon::Isolated } else { Beacon::Presence(self.standing(cx)) });
+            cx.beacon(if is_isolated { Beacon::Isolated } else { Beacon::Presence(self.precedence(cx)) });
         }
     }
 
-    /// A successor that probed a witness which is gone would take this node's kernel for dead. Pages may be lost, so the
-    /// link is told.
-    fn name_witness(&mut self, cx: &mut Context, hand: &Hand) {
-        if self.witness.take_if(|named| !hand.holds(*named)).is_some() {
-            cx.beacon(Beacon::WitnessGone);
+    /// A successor that probed a released address would take this node's kernel for dead. Updates may be lost, so a
+    /// beacon says that the probe address is gone.
+    fn choose_probe_address(&mut self, cx: &mut Context, held: &HeldAddresses) {
+        if self.probe_address.take_if(|named| !held.holds(*named)).is_some() {
+            cx.beacon(Beacon::ProbeAddressGone);
         }
-        self.witness = self.witness.or(hand.witness());
+        self.probe_address = self.probe_address.or(held.probe_address());
     }
 
-    fn successor(&self) -> Option<&Seat> {
-        self.seats.get(&self.successor?)
+    fn successor(&self) -> Option<&MemberState> {
+        self.members.get(&self.successor?)
     }
 
     /// The successor is sent each change at once, and the others those that concern them. The rest waits for a report.
-    fn send_pages(&mut self, cx: &mut Context) {
-        let lacks_news = |successor: &Seat| {
-            successor.sent < self.ledger.latest && successor.contact.is_some_and(|it| it.copied == successor.sent)
+    fn send_updates(&mut self, cx: &mut Context) {
+        let is_behind = |successor: &MemberState| {
+            successor.sent < self.table.latest
+                && successor.last_report.is_some_and(|it| it.replicated == successor.sent)
         };
-        if self.successor().is_some_and(lacks_news) {
-            self.owed.extend(self.successor);
+        if self.successor().is_some_and(is_behind) {
+            self.to_update.extend(self.successor);
         }
         if !cx.reception.hears(cx.now()) {
-            // This node may be deaf, and then its verdicts are wrong. A member that reports is still answered.
-            self.owed.retain(|to| *to == self.me.address);
+            // This node may be deaf, and then its decisions are wrong. A member that reports is still answered.
+            self.to_update.retain(|to| *to == self.me.address);
         }
-        for to in mem::take(&mut self.owed) {
-            let Some(seat) = self.seats.get_mut(&to) else { continue };
-            let Some(contact) = seat.contact else { continue };
-            let (rows, through) = self.ledger.page(contact.copied);
-            seat.sent = seat.sent.max(through);
-            let page = Page {
-                session: contact.session,
+        for to in mem::take(&mut self.to_update) {
+            let Some(member) = self.members.get_mut(&to) else { continue };
+            let Some(last) = member.last_report else { continue };
+            let (entries, through) = self.table.changes_after(last.replicated);
+            member.sent = member.sent.max(through);
+            let update = Update {
+                session: last.session,
                 stamp: cx.stamp(),
-                echo: contact.stamp,
-                place: seat.place,
-                witness: self.witness,
-                after: contact.copied,
+                echo: last.stamp,
+                rank: member.rank,
+                probe_address: self.probe_address,
+                after: last.replicated,
                 through,
-                latest: self.ledger.latest,
-                rows,
+                latest: self.table.latest,
+                entries,
             };
-            cx.send(to, Datagram::Page(page));
+            cx.send(to, Datagram::Update(update));
         }
     }
 }

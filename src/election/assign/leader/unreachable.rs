@@ -10,29 +10,29 @@ use crate::election::assign::{Change, NodeName};
 const MOST_MEMBERS_TRIED: usize = 16;
 
 impl Leader {
-    pub(super) fn note_unreachable(&mut self, cx: &mut Context, member: IpAddr, address: IpAddr) {
-        let Some(seat) = self.seats.get_mut(&member).filter(|seat| seat.prompt(cx).is_some()) else { return };
-        if seat.unreachable.is_empty() {
-            cx.tell(Change::Unreachable(seat.profile.name.clone(), address));
+    pub(super) fn note_unreachable(&mut self, cx: &mut Context, node: IpAddr, address: IpAddr) {
+        let Some(member) = self.members.get_mut(&node).filter(|member| member.responsive(cx).is_some()) else { return };
+        if member.unreachable.is_empty() {
+            cx.tell(Change::Unreachable(member.info.name.clone(), address));
         }
-        if seat.unreachable.insert(address) {
+        if member.unreachable.insert(address) {
             self.reconsider(address);
         }
     }
 
     /// The address is gone, or works where it had failed. Either way its failures no longer count against any member.
     pub(super) fn forget_unreachable(&mut self, address: IpAddr) {
-        self.seats.values_mut().for_each(|seat| _ = seat.unreachable.remove(&address));
+        self.members.values_mut().for_each(|member| _ = member.unreachable.remove(&address));
     }
 
-    /// Whether `address` has failed on `member`, and there is another to try.
-    pub(super) fn may_work_elsewhere(&self, cx: &Context, member: IpAddr, address: IpAddr) -> bool {
-        self.seats.get(&member).is_some_and(|seat| seat.unreachable.contains(&address))
-            && self.seats.values().filter(|seat| seat.unreachable.contains(&address)).count() < MOST_MEMBERS_TRIED
+    /// Whether `address` has failed on `node`, and there is another to try.
+    pub(super) fn may_work_elsewhere(&self, cx: &Context, node: IpAddr, address: IpAddr) -> bool {
+        self.members.get(&node).is_some_and(|member| member.unreachable.contains(&address))
+            && self.members.values().filter(|member| member.unreachable.contains(&address)).count() < MOST_MEMBERS_TRIED
             && self.best_for(cx, address, |_, _| 0).is_some_and(|(_, best)| !best.unreachable.contains(&address))
     }
 
     pub fn unreachable_members(&self) -> impl Iterator<Item = (NodeName, IpAddr)> {
-        self.seats.values().filter_map(|seat| Some((seat.profile.name.clone(), *seat.unreachable.first()?)))
+        self.members.values().filter_map(|member| Some((member.info.name.clone(), *member.unreachable.first()?)))
     }
 }

@@ -1,4 +1,4 @@
-//! The addresses that this node has on its link: keeping them alive (rule 1), and announcing them.
+//! The addresses that this node has on its link. It refreshes their lifetimes (rule 1) and announces them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,7 +11,7 @@ use crate::base::BootTime;
 use crate::election::timing::{LAPSES_AFTER, REFRESH_EVERY};
 
 /// The gaps between an address's announcements. They end, so that nothing is sent for an address at rest.
-const GAPS: [Duration; 3] = [Duration::from_millis(500), Duration::from_millis(1500), Duration::from_secs(10)];
+const ANNOUNCE_GAPS: [Duration; 3] = [Duration::from_millis(500), Duration::from_millis(1500), Duration::from_secs(10)];
 /// However often somebody removes an address, it is put back no more often than this.
 const RESTORE_EVERY: Duration = Duration::from_millis(100);
 const RECLAIM_AFTER: Duration = Duration::from_millis(5);
@@ -21,27 +21,27 @@ const DEFEND_EVERY: Duration = Duration::from_secs(1);
 const DEFENCES_IN_A_ROW: u32 = 4;
 
 #[derive(Default)]
-struct Held {
+struct Announcing {
     announced: usize,
     announce_at: Option<BootTime>,
-    /// When the last defence would have been, had each kept its distance from the one before.
+    /// When the last defence would have been, if all had been [`DEFEND_EVERY`] apart.
     defended: BootTime,
 }
 
-impl Held {
+impl Announcing {
     fn next_defence(&self) -> BootTime {
         self.defended - DEFEND_EVERY * (DEFENCES_IN_A_ROW - 1)
     }
 }
 
 #[derive(Default)]
-pub struct Hand {
-    held: BTreeMap<IpAddr, Held>,
-    /// Left by another process. They are not refreshed unless the ledger confirms them.
+pub struct HeldAddresses {
+    held: BTreeMap<IpAddr, Announcing>,
+    /// Left by another process. They are not refreshed unless the table confirms them.
     leftovers: BTreeSet<IpAddr>,
     /// No held address was last refreshed before this.
     refreshed: BootTime,
-    /// The round of refreshes that is under way: when it began, and how far it has come.
+    /// The round of refreshes that is under way.
     round: Option<(BootTime, Bound<IpAddr>)>,
     one_is_missing: bool,
     announcements: BTreeSet<(BootTime, IpAddr)>,
@@ -49,7 +49,7 @@ pub struct Hand {
     announced_all: BootTime,
 }
 
-impl Hand {
+impl HeldAddresses {
     pub fn len(&self) -> usize {
         self.held.len() + self.leftovers.len()
     }
@@ -62,7 +62,7 @@ impl Hand {
         self.held.contains_key(&address)
     }
 
-    /// Whether it is on the link, be it only as a leftover.
+    /// Whether `address` is on the link, either held or as a leftover.
     pub fn has(&self, address: IpAddr) -> bool {
         self.holds(address) || self.leftovers.contains(&address)
     }
@@ -71,8 +71,9 @@ impl Hand {
         self.held.keys().chain(&self.leftovers).copied()
     }
 
-    /// The first to be refreshed, so that it lives on if any does.
-    pub fn witness(&self) -> Option<IpAddr> {
+    /// The address that others probe to see whether this node's kernel is alive. It is refreshed first, so it is on the
+    /// link if any address is.
+    pub fn probe_address(&self) -> Option<IpAddr> {
         self.held.keys().next().copied()
     }
 
@@ -96,7 +97,7 @@ impl Hand {
             self.held.entry(address).or_default();
             self.announce_by(address, cx.now());
         }
-        cx.reception.test_hearing(cx.now(), cx.link.knows_gateway());
+        cx.reception.start_test(cx.now(), cx.link.knows_gateway());
         cx.actions.push(Action::Take { addresses, by });
         // The announcement waits for the next turn, before which a failure to take is reported.
         cx.timer.again();
@@ -105,7 +106,7 @@ impl Hand {
     pub fn release(&mut self, cx: &mut Context, mut addresses: Vec<IpAddr>) {
         addresses.retain(|address| {
             let held = self.held.remove(address);
-            if let Some(Held { announce_at: Some(at), .. }) = held {
+            if let Some(Announcing { announce_at: Some(at), .. }) = held {
                 self.announcements.remove(&(at, *address));
             }
             held.is_some() | self.leftovers.remove(address)
@@ -164,14 +165,14 @@ impl Hand {
             return;
         }
         // A node that may be deaf disturbs the real holders only once.
-        let gaps = if cx.reception.gateway_is_silent() { &[][..] } else { &GAPS };
+        let gaps = if cx.reception.gateway_is_silent() { &[][..] } else { &ANNOUNCE_GAPS };
         let mut batch = Vec::new();
         while let Some(&(at, address)) = self.announcements.first().filter(|(at, _)| cx.timer.due(*at)) {
             if batch.len() == BATCH {
                 cx.timer.again();
                 break;
             }
-            if !cx.spend(if address.is_ipv4() { 2 } else { 1 }) {
+            if !cx.take_frames(if address.is_ipv4() { 2 } else { 1 }) {
                 break;
             }
             self.announcements.remove(&(at, address));

@@ -1,4 +1,4 @@
-//! Judges by the addresses that are really on the modelled links.
+//! Checks the promises against the addresses that are really on the modelled links.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -6,59 +6,59 @@ use std::net::IpAddr;
 use crate::election::assign::{Change, Eligible, Place};
 use crate::world::{MS, SECOND, World};
 
-/// P2's second in which a healed partition is sorted out, with the simulator's step.
+/// The second that P2 allows after a partition heals, plus the simulator's step.
 pub const HEALS_WITHIN: u64 = SECOND + 100 * MS;
 const SETTLES_WITHIN: u64 = 30 * SECOND;
 
 #[derive(Default)]
-pub struct Referee {
+pub struct Checker {
     pub broken: Option<String>,
     /// Only harmless faults are happening, so no address may come or go (P4).
     pub steady: bool,
     /// When frames between nodes were last being lost.
     pub impaired_at: Option<u64>,
-    /// Hosts whose address was dealt again while they could not be heard. Without a daemon they keep it to its end.
+    /// Hosts whose address was assigned again while they could not be heard. Without a daemon they keep it to its end.
     doubled: BTreeSet<(usize, IpAddr)>,
     /// How often an address was added to a link.
     pub additions: usize,
-    pub told: Vec<Change>,
+    pub changes: Vec<Change>,
 }
 
 impl World {
     pub fn fail(&mut self, why: String) {
         self.log(|| format!("!!! {why}"));
-        self.referee.broken.get_or_insert(why);
+        self.checker.broken.get_or_insert(why);
     }
 
     fn nodes_hear_each_other(&self) -> bool {
-        !self.frames_are_lost() && self.referee.impaired_at.is_none_or(|at| self.now > at + HEALS_WITHIN)
+        !self.frames_are_lost() && self.checker.impaired_at.is_none_or(|at| self.now > at + HEALS_WITHIN)
     }
 
-    pub fn judge_adding(&mut self, host: usize, address: IpAddr) {
+    pub fn check_adding(&mut self, host: usize, address: IpAddr) {
         if self.hosts[host].addresses.get(&address).is_some_and(|end| self.now < *end) {
             return;
         }
-        self.referee.additions += 1;
-        self.referee.doubled.remove(&(host, address));
-        if self.referee.steady {
+        self.checker.additions += 1;
+        self.checker.doubled.remove(&(host, address));
+        if self.checker.steady {
             self.fail(format!("P4: n{host} added {address}"));
         }
         for other in self.holders(address).collect::<Vec<_>>() {
             if !self.hosts[host].is_attached() || !self.nodes_hear_each_other() {
-                self.referee.doubled.insert((other, address));
-            } else if !self.referee.doubled.contains(&(other, address)) {
+                self.checker.doubled.insert((other, address));
+            } else if !self.checker.doubled.contains(&(other, address)) {
                 self.fail(format!("P2: n{host} added {address}, for which n{other} answers"));
             }
         }
     }
 
-    pub fn judge_removal(&mut self, host: usize, address: IpAddr) {
-        if self.referee.steady {
+    pub fn check_removal(&mut self, host: usize, address: IpAddr) {
+        if self.checker.steady {
             self.fail(format!("P4: n{host} released {address}"));
         }
     }
 
-    pub fn judge_stop(&mut self, host: usize) {
+    pub fn check_stop(&mut self, host: usize) {
         if let Some(address) = self.hosts[host].addresses.keys().next().filter(|_| !self.hosts[host].fails_release) {
             self.fail(format!("P8: n{host} stopped and left {address}"));
         }
@@ -79,7 +79,7 @@ impl World {
     }
 
     /// What keeps each address from being on exactly one node that may have it, and on no other.
-    pub fn flaw(&self) -> Option<String> {
+    pub fn misplaced(&self) -> Option<String> {
         self.services.keys().chain(self.given.keys()).find_map(|&address| {
             let holders: Vec<_> = self.holders(address).collect();
             let is_right = match holders[..] {
@@ -93,32 +93,32 @@ impl World {
 
     /// What keeps the daemons from agreeing with each other and with the links.
     fn disagreement(&self) -> Option<String> {
-        let daemons = || self.hosts.iter().filter_map(|host| Some((&host.name, &host.daemon.as_ref()?.shares)));
-        let leaders = daemons().filter(|(_, shares)| shares.view().leading).count();
+        let daemons = || self.hosts.iter().filter_map(|host| Some((&host.name, &host.daemon.as_ref()?.election)));
+        let leaders = daemons().filter(|(_, election)| election.view().leading).count();
         if leaders != 1 {
             return Some(format!("there are {leaders} leaders"));
         }
-        daemons().find_map(|(name, shares)| {
+        daemons().find_map(|(name, election)| {
             let truth = |address| {
                 self.holders(address).next().map_or(Place::Nowhere, |at| Place::On(self.hosts[at].name.clone()))
             };
-            match self.services.keys().find(|address| shares.place(**address) != truth(**address)) {
-                Some(address) => Some(format!("{name} has {address} as {:?}", shares.place(*address))),
-                None => (!shares.view().settled).then(|| format!("{name} is not settled")),
+            match self.services.keys().find(|address| election.place(**address) != truth(**address)) {
+                Some(address) => Some(format!("{name} has {address} as {:?}", election.place(*address))),
+                None => (!election.view().settled).then(|| format!("{name} is not settled")),
             }
         })
     }
 
-    /// With every fault mended, all must come right and then stay as it is.
+    /// With every fault repaired, each address must reach a node that may have it, and then stay there.
     pub fn settle(&mut self) {
-        let flaw = |world: &Self| world.flaw().or_else(|| world.disagreement());
+        let misplaced = |world: &Self| world.misplaced().or_else(|| world.disagreement());
         let end = self.now + SETTLES_WITHIN;
         let mut right_since = self.now;
-        while self.referee.broken.is_none() && self.now < right_since + 3 * SECOND {
-            let additions = self.referee.additions;
+        while self.checker.broken.is_none() && self.now < right_since + 3 * SECOND {
+            let additions = self.checker.additions;
             self.run_for(250 * MS);
             if let Some(why) =
-                flaw(self).or((additions != self.referee.additions).then(|| "addresses still move".into()))
+                misplaced(self).or((additions != self.checker.additions).then(|| "addresses still move".into()))
             {
                 right_since = self.now;
                 if self.now > end {

@@ -13,7 +13,7 @@ use crate::world::{MS, SECOND, Traffic, World, node, service};
 impl World {
     pub fn start_all(mut self) -> Self {
         for host in 0..self.hosts.len() {
-            self.inflict(Fault::Start(host));
+            self.inject(Fault::Start(host));
             self.run_for(500 * MS / self.hosts.len() as u64);
         }
         self.time_to_serve(100 * MS);
@@ -27,22 +27,23 @@ impl World {
     fn time_to_serve(&mut self, step: u64) -> u64 {
         let is_known =
             |world: &Self, address| world.holders(address).all(|at| world.cached_host(0, address) == Some(at));
-        let serves =
-            |world: &Self| world.flaw().is_none() && world.services.keys().all(|address| is_known(world, *address));
+        let serves = |world: &Self| {
+            world.misplaced().is_none() && world.services.keys().all(|address| is_known(world, *address))
+        };
         let time = self.run_until(step, 120 * SECOND, serves);
-        time.unwrap_or_else(|| panic!("{:?}, {:?}", self.referee.broken, self.flaw()))
+        time.unwrap_or_else(|| panic!("{:?}, {:?}", self.checker.broken, self.misplaced()))
     }
 
-    pub fn shares(&self) -> Vec<usize> {
+    pub fn counts(&self) -> Vec<usize> {
         self.hosts.iter().map(|host| host.addresses.len()).collect()
     }
 
-    fn places(&self) -> BTreeMap<IpAddr, Vec<usize>> {
+    fn all_holders(&self) -> BTreeMap<IpAddr, Vec<usize>> {
         self.services.keys().map(|address| (*address, self.holders(*address).collect())).collect()
     }
 
     pub fn leader(&self) -> usize {
-        self.hosts.iter().position(|host| host.daemon.as_ref().is_some_and(|it| it.shares.view().leading)).unwrap()
+        self.hosts.iter().position(|host| host.daemon.as_ref().is_some_and(|it| it.election.view().leading)).unwrap()
     }
 
     fn traffic_in(&mut self, span: u64) -> Traffic {
@@ -54,7 +55,7 @@ impl World {
     /// The longest that any address goes unanswered within `span`.
     pub fn longest_gap(&mut self, span: u64) -> u64 {
         let longest = self.outages(&[0], MS, span).into_values().max().unwrap_or(0);
-        assert_eq!(self.referee.broken, None);
+        assert_eq!(self.checker.broken, None);
         longest
     }
 }
@@ -69,23 +70,23 @@ fn only(names: &[&str]) -> Option<Eligible> {
 
 #[test]
 fn nodes_that_start_together_share_evenly() {
-    assert_eq!(cluster(3, 999).shares(), [333; 3]);
-    assert_eq!(cluster(7, 70).shares(), [10; 7]);
+    assert_eq!(cluster(3, 999).counts(), [333; 3]);
+    assert_eq!(cluster(7, 70).counts(), [10; 7]);
 }
 
 #[test]
 fn an_address_goes_to_a_preferred_node_only_when_it_has_to_move() {
     for preferred in [1, 2] {
         let mut world = cluster(3, 3);
-        let before = world.places();
+        let before = world.all_holders();
         let address = *before.keys().find(|address| before[address] == [0]).unwrap();
-        (0..3).for_each(|host| world.tell(host, Event::Preferred(address, vec![format!("n{preferred}").into()])));
+        (0..3).for_each(|host| world.deliver(host, Event::Preferred(address, vec![format!("n{preferred}").into()])));
         world.run_for(5 * SECOND);
-        assert_eq!(world.places(), before);
+        assert_eq!(world.all_holders(), before);
 
-        world.inflict(Fault::PowerOff(0));
+        world.inject(Fault::PowerOff(0));
         world.time_to_serve(MS);
-        assert_eq!(world.places()[&address], [preferred]);
+        assert_eq!(world.all_holders()[&address], [preferred]);
     }
 }
 
@@ -93,29 +94,31 @@ fn an_address_goes_to_a_preferred_node_only_when_it_has_to_move() {
 fn a_new_service_is_served_within_100_ms() {
     let mut world = cluster(3, 30);
     for number in 30..60 {
-        world.inflict(Fault::Service(number, Some(Eligible::AnyNode)));
+        world.inject(Fault::Service(number, Some(Eligible::AnyNode)));
         assert!(world.time_to_serve(MS) < 100 * MS);
     }
-    assert_eq!(world.shares(), [20; 3]);
+    assert_eq!(world.counts(), [20; 3]);
 }
 
 #[test]
 fn power_loss_costs_six_probes_and_moves_only_that_nodes_addresses() {
     for (lost_after_leader, bound) in [(0, 600 * MS), (1, 250 * MS), (2, 250 * MS)] {
         let mut world = cluster(3, 999);
-        let (lost, before) = ((world.leader() + lost_after_leader) % 3, world.places());
-        (0..3).for_each(|host| world.inflict(Fault::Api(host, false)));
+        let (lost, before) = ((world.leader() + lost_after_leader) % 3, world.all_holders());
+        (0..3).for_each(|host| world.inject(Fault::Api(host, false)));
         world.traffic = Traffic::default();
-        world.inflict(Fault::PowerOff(lost));
+        world.inject(Fault::PowerOff(lost));
         assert!(world.time_to_serve(10 * MS) <= bound);
         // The leader and the successor may each have checked one address meanwhile.
         assert!((6..=8).contains(&world.traffic.probes), "{:?}", world.traffic);
 
-        world.inflict(Fault::Start(lost));
-        (0..3).for_each(|host| world.inflict(Fault::Api(host, true)));
+        world.inject(Fault::Start(lost));
+        (0..3).for_each(|host| world.inject(Fault::Api(host, true)));
         world.settle();
-        assert!(world.places().iter().all(|(address, at)| (before[address] == [lost]) != (before[address] == *at)));
-        assert_eq!(world.shares()[lost], 0, "a returning node takes nothing back");
+        assert!(
+            world.all_holders().iter().all(|(address, at)| (before[address] == [lost]) != (before[address] == *at))
+        );
+        assert_eq!(world.counts()[lost], 0, "a returning node takes nothing back");
     }
 }
 
@@ -124,7 +127,7 @@ fn a_killed_or_frozen_nodes_addresses_move_when_they_have_ended() {
     for host in 0..3 {
         for fault in [Fault::Kill(host), Fault::Stall(host, 20 * SECOND)] {
             let mut world = cluster(3, 9);
-            world.inflict(fault);
+            world.inject(fault);
             assert!(world.longest_gap(8 * SECOND) < 2200 * MS);
         }
     }
@@ -134,11 +137,11 @@ fn a_killed_or_frozen_nodes_addresses_move_when_they_have_ended() {
 fn a_daemon_that_restarts_at_once_keeps_its_addresses_even_without_the_api() {
     for (hosts, host, api) in [(3, 0, false), (3, 1, false), (3, 2, true), (1, 0, true)] {
         let mut world = cluster(hosts, 30);
-        world.referee.steady = true;
-        (0..hosts).for_each(|host| world.inflict(Fault::Api(host, api)));
-        world.inflict(Fault::Kill(host));
+        world.checker.steady = true;
+        (0..hosts).for_each(|host| world.inject(Fault::Api(host, api)));
+        world.inject(Fault::Kill(host));
         world.run_for(SECOND);
-        world.inflict(Fault::Start(host));
+        world.inject(Fault::Start(host));
         assert_eq!(world.longest_gap(10 * SECOND), 0);
     }
 }
@@ -148,9 +151,9 @@ fn a_stop_and_a_drain_are_planned_moves() {
     for host in 0..3 {
         for fault in [Fault::Stop(host), Fault::Drain(host, true)] {
             let mut world = cluster(3, 300);
-            world.inflict(fault);
+            world.inject(fault);
             assert!(world.longest_gap(300 * MS) <= 10 * MS);
-            assert_eq!(world.shares().iter().filter(|share| **share == 150).count(), 2);
+            assert_eq!(world.counts().iter().filter(|count| **count == 150).count(), 2);
         }
     }
 }
@@ -158,45 +161,45 @@ fn a_stop_and_a_drain_are_planned_moves() {
 #[test]
 fn a_drained_node_keeps_what_no_other_can_have() {
     let mut world = cluster(2, 4);
-    world.inflict(Fault::Service(0, only(&["n1"])));
-    world.inflict(Fault::Drain(1, true));
+    world.inject(Fault::Service(0, only(&["n1"])));
+    world.inject(Fault::Drain(1, true));
     world.settle();
-    assert_eq!((world.shares(), world.referee.broken), (vec![3, 1], None));
+    assert_eq!((world.counts(), world.checker.broken), (vec![3, 1], None));
 }
 
 #[test]
 fn a_rebalance_makes_the_fewest_moves() {
     let mut world = cluster(4, 400);
-    world.inflict(Fault::PowerOff(3));
+    world.inject(Fault::PowerOff(3));
     world.time_to_serve(10 * MS);
-    world.inflict(Fault::Start(3));
+    world.inject(Fault::Start(3));
     world.settle();
-    world.referee.additions = 0;
-    world.inflict(Fault::Rebalance(2));
+    world.checker.additions = 0;
+    world.inject(Fault::Rebalance(2));
     assert!(world.longest_gap(300 * MS) <= 10 * MS);
-    assert_eq!((world.shares(), world.referee.additions), (vec![100; 4], 100));
+    assert_eq!((world.counts(), world.checker.additions), (vec![100; 4], 100));
 }
 
 #[test]
 fn an_address_follows_its_endpoints() {
     let mut world = cluster(3, 1);
     for name in ["n2", "n0", "n1"] {
-        world.inflict(Fault::Service(0, only(&[name])));
+        world.inject(Fault::Service(0, only(&[name])));
         assert!(world.longest_gap(SECOND) <= 10 * MS);
-        assert_eq!(world.flaw(), None);
+        assert_eq!(world.misplaced(), None);
     }
-    world.inflict(Fault::Service(0, only(&[])));
+    world.inject(Fault::Service(0, only(&[])));
     world.settle();
-    assert_eq!((world.shares(), world.referee.broken), (vec![0; 3], None));
+    assert_eq!((world.counts(), world.checker.broken), (vec![0; 3], None));
 }
 
 #[test]
 fn an_address_that_one_kernel_refuses_goes_to_another() {
     let mut world = cluster(2, 2);
     let address = *world.hosts[1].addresses.keys().next().unwrap();
-    world.tell(1, Event::Refused(address));
+    world.deliver(1, Event::Refused(address));
     world.settle();
-    assert_eq!((world.shares(), world.referee.broken), (vec![2, 0], None));
+    assert_eq!((world.counts(), world.checker.broken), (vec![2, 0], None));
 }
 
 /// Random faults seldom put both actions in one turn.
@@ -213,26 +216,29 @@ fn a_refresh_does_not_add_an_address_whose_take_was_late() {
 #[test]
 fn addresses_that_somebody_removes_are_put_back() {
     let mut world = cluster(3, 30);
-    world.inflict(Fault::Flush(1));
+    world.inject(Fault::Flush(1));
     assert!(world.longest_gap(SECOND) <= 110 * MS);
-    assert_eq!(world.shares(), [10; 3]);
+    assert_eq!(world.counts(), [10; 3]);
 }
 
 #[test]
-fn a_strangers_addresses_are_left_alone_until_it_lets_go() {
-    let (mut world, stranger) = (World::new(3, 50, 1), 2);
+fn a_foreign_hosts_addresses_are_left_alone_until_it_releases_them() {
+    let (mut world, foreign_host) = (World::new(3, 50, 1), 2);
     for number in 0..50 {
-        world.hosts[stranger].addresses.insert(service(number), u64::MAX);
-        world.given.entry(service(number)).or_default().insert(stranger);
+        world.hosts[foreign_host].addresses.insert(service(number), u64::MAX);
+        world.given.entry(service(number)).or_default().insert(foreign_host);
     }
-    (0..stranger).for_each(|host| world.inflict(Fault::Start(host)));
+    (0..foreign_host).for_each(|host| world.inject(Fault::Start(host)));
     world.run_for(60 * SECOND);
-    assert_eq!(world.shares(), [0, 0, 50]);
-    assert_eq!(world.hosts[1].daemon.as_ref().unwrap().shares.place(service(7)), Place::Stranger(node(stranger).mac));
-    assert_eq!(world.referee.told.iter().filter(|told| matches!(told, Change::Stranger(..))).count(), 1);
+    assert_eq!(world.counts(), [0, 0, 50]);
+    assert_eq!(
+        world.hosts[1].daemon.as_ref().unwrap().election.place(service(7)),
+        Place::Stranger(node(foreign_host).mac)
+    );
+    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::Stranger(..))).count(), 1);
     assert!(world.traffic_in(3 * SECOND).probes <= 22);
 
-    world.inflict(Fault::PowerOff(stranger));
+    world.inject(Fault::PowerOff(foreign_host));
     assert!(world.time_to_serve(10 * MS) < SECOND);
 }
 
@@ -241,8 +247,8 @@ fn nodes_that_answer_for_everything_are_reported_and_not_waited_for() {
     let mut world = World::new(3, 30, 1);
     world.all_answer = true;
     let world = world.start_all();
-    assert_eq!(world.shares(), [10; 3]);
-    assert_eq!(world.referee.told.iter().filter(|told| matches!(told, Change::AllAnswer(_))).count(), 1);
+    assert_eq!(world.counts(), [10; 3]);
+    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::AllAnswer(_))).count(), 1);
 }
 
 #[test]
@@ -250,28 +256,28 @@ fn without_udp_one_node_serves_everything_and_is_still_replaced() {
     let mut world = World::new(3, 30, 1);
     world.hosts.iter_mut().for_each(|host| host.blocks_udp = true);
     let mut world = world.start_all();
-    assert_eq!(world.shares()[world.leader()], 30);
-    assert_eq!(world.referee.told.iter().filter(|told| matches!(told, Change::Mute(_))).count(), 2);
-    world.inflict(Fault::PowerOff(world.leader()));
+    assert_eq!(world.counts()[world.leader()], 30);
+    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::Mute(_))).count(), 2);
+    world.inject(Fault::PowerOff(world.leader()));
     assert!(world.time_to_serve(10 * MS) < 2500 * MS);
 }
 
 #[test]
-fn a_member_that_gets_no_pages_keeps_its_share_and_is_dealt_no_more() {
+fn a_member_that_gets_no_updates_keeps_its_addresses_and_is_assigned_no_more() {
     let mut world = cluster(3, 30);
     let deaf = (world.leader() + 1) % 3;
-    world.inflict(Fault::BlockInboundUdp(deaf, true));
+    world.inject(Fault::BlockInboundUdp(deaf, true));
     world.run_for(SECOND);
-    (30..40).for_each(|number| world.inflict(Fault::Service(number, Some(Eligible::AnyNode))));
+    (30..40).for_each(|number| world.inject(Fault::Service(number, Some(Eligible::AnyNode))));
     assert!(world.time_to_serve(MS) < 100 * MS);
-    assert_eq!((world.longest_gap(12 * SECOND), world.shares()[deaf]), (0, 10));
+    assert_eq!((world.longest_gap(12 * SECOND), world.counts()[deaf]), (0, 10));
 
-    world.inflict(Fault::PowerOff(deaf));
-    world.inflict(Fault::Start(deaf));
+    world.inject(Fault::PowerOff(deaf));
+    world.inject(Fault::Start(deaf));
     world.time_to_serve(10 * MS);
-    world.referee.told.clear();
+    world.checker.changes.clear();
     world.run_for(20 * SECOND);
-    assert_eq!(world.referee.told, [Change::Mute(node(world.leader()).address)]);
+    assert_eq!(world.checker.changes, [Change::Mute(node(world.leader()).address)]);
 }
 
 #[test]
@@ -279,11 +285,11 @@ fn a_blip_of_the_leaders_own_link_moves_nothing() {
     for phase in 0..10 {
         let mut world = cluster(4, 8);
         world.run_for(phase * 10 * MS);
-        world.referee.steady = true;
+        world.checker.steady = true;
         let leader = world.leader();
-        world.inflict(Fault::Side(leader, 1));
+        world.inject(Fault::Side(leader, 1));
         world.run_for(150 * MS);
-        world.inflict(Fault::Side(leader, 0));
+        world.inject(Fault::Side(leader, 0));
         assert_eq!(world.longest_gap(SECOND), 0);
     }
 }
@@ -292,12 +298,12 @@ fn a_blip_of_the_leaders_own_link_moves_nothing() {
 fn the_rate_setting_bounds_announcements_and_probes() {
     let mut world = World::new(1, 40, 1);
     world.rate = NonZeroU32::new(10);
-    world.inflict(Fault::Start(0));
+    world.inject(Fault::Start(0));
     for _ in 0..60 {
         let traffic = world.traffic_in(SECOND);
         assert!(traffic.announcements + traffic.probes <= 12, "{traffic:?}");
     }
-    assert_eq!(world.flaw(), None);
+    assert_eq!(world.misplaced(), None);
 }
 
 #[test]
@@ -314,16 +320,16 @@ fn traffic_at_rest_grows_with_the_nodes_and_not_with_the_services() {
 fn five_hundred_nodes_share_evenly_and_outlive_their_leader() {
     let services = if cfg!(debug_assertions) { 500 } else { 10_000 };
     let mut world = cluster(500, services);
-    assert_eq!(world.shares(), [services / 500; 500]);
+    assert_eq!(world.counts(), [services / 500; 500]);
     println!("{services} addresses, a second at rest: {:?}", world.traffic_in(SECOND).datagrams);
     for (role, lost) in [("member", (world.leader() + 250) % 500), ("leader", world.leader())] {
-        (world.traffic, world.referee.additions) = (Traffic::default(), 0);
-        let share = world.shares()[lost];
-        world.inflict(Fault::PowerOff(lost));
+        (world.traffic, world.checker.additions) = (Traffic::default(), 0);
+        let count = world.counts()[lost];
+        world.inject(Fault::PowerOff(lost));
         let time = world.time_to_serve(10 * MS);
         println!("one {role} loses power: served in {} ms, after {:?}", time / MS, world.traffic);
         assert!(time < SECOND);
-        assert_eq!(world.referee.additions, share);
+        assert_eq!(world.checker.additions, count);
         world.run_for(SECOND / 2);
     }
 }

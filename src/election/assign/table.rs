@@ -1,0 +1,158 @@
+//! Who has each address: the leader's [`Table`], and each member's [`Replica`] of it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::ops::Bound::{Excluded, Unbounded};
+
+use super::{Entry, MAX_ADDRESSES, MAX_MEMBERS, MAX_UPDATE_SIZE, MemberInfo, MemberView, Owner, Place, Version};
+
+#[derive(Default)]
+pub struct Replica {
+    pub owners: BTreeMap<IpAddr, Owner>,
+    pub members: BTreeMap<IpAddr, MemberInfo>,
+    /// Counts of `owners`, so that a view costs the same however many addresses there are.
+    counts: BTreeMap<IpAddr, usize>,
+    moving: usize,
+}
+
+impl Replica {
+    /// Entries beyond the limits are left out.
+    pub fn write(&mut self, entry: Entry) {
+        match entry {
+            Entry::Member(node, None) => _ = self.members.remove(&node),
+            Entry::Member(node, Some(info)) => {
+                self.members.remove(&node);
+                if self.members.len() < MAX_MEMBERS {
+                    self.members.insert(node, info);
+                }
+            }
+            Entry::Address(address, owner) => {
+                if let Some(old) = self.owners.remove(&address) {
+                    self.count_owner(old, -1);
+                }
+                if let Some(owner) = owner.filter(|_| self.owners.len() < MAX_ADDRESSES) {
+                    self.owners.insert(address, owner);
+                    self.count_owner(owner, 1);
+                }
+            }
+        }
+    }
+
+    fn count_owner(&mut self, owner: Owner, by: isize) {
+        match owner {
+            Owner::Member(node, _) => match self.counts.remove(&node).unwrap_or(0).saturating_add_signed(by) {
+                0 => {}
+                count => _ = self.counts.insert(node, count),
+            },
+            Owner::Unknown | Owner::Releasing(_) => self.moving = self.moving.saturating_add_signed(by),
+            Owner::Nobody | Owner::ForeignHost(_) => {}
+        }
+    }
+
+    /// Each member that has addresses, and how many.
+    pub fn counts(&self) -> impl Iterator<Item = (IpAddr, usize)> {
+        self.counts.iter().map(|(node, count)| (*node, *count))
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.moving == 0
+    }
+
+    pub fn place(&self, address: IpAddr) -> Place {
+        match self.owners.get(&address) {
+            Some(Owner::Member(node, _) | Owner::Releasing(node)) => {
+                self.members.get(node).map_or(Place::Pending, |member| Place::On(member.name.clone()))
+            }
+            Some(Owner::Nobody) => Place::Nowhere,
+            Some(Owner::ForeignHost(mac)) => Place::Stranger(*mac),
+            Some(Owner::Unknown) | None => Place::Pending,
+        }
+    }
+
+    pub fn member_views(&self) -> Vec<MemberView> {
+        let count = |node| self.counts.get(node).copied().unwrap_or(0);
+        let view = |(node, member): (_, &MemberInfo)| MemberView {
+            name: member.name.clone(),
+            share: count(node),
+            address: *node,
+        };
+        self.members.iter().map(view).collect()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Address(IpAddr),
+    Member(IpAddr),
+}
+
+/// The latest value of every entry, in the order of their changes. So a replica of any age is brought up to date by the
+/// entries that follow its version.
+#[derive(Default)]
+pub struct Table {
+    entries: BTreeMap<Version, Entry>,
+    versions: BTreeMap<Key, Version>,
+    /// The entries that record a deletion, oldest first.
+    tombstones: VecDeque<(Version, Key)>,
+    pub latest: Version,
+}
+
+impl Table {
+    pub fn write(&mut self, entry: Entry) {
+        let (key, is_deletion) = match &entry {
+            Entry::Address(address, owner) => (Key::Address(*address), owner.is_none()),
+            Entry::Member(node, info) => (Key::Member(*node), info.is_none()),
+        };
+        self.latest.0 += 1;
+        if let Some(old) = self.versions.insert(key, self.latest) {
+            self.entries.remove(&old);
+        }
+        self.entries.insert(self.latest, entry);
+        if is_deletion {
+            self.tombstones.push_back((self.latest, key));
+        }
+    }
+
+    /// Who has `address`, and since which version.
+    pub fn owner_since(&self, address: IpAddr) -> Option<(Owner, Version)> {
+        let version = *self.versions.get(&Key::Address(address))?;
+        match self.entries.get(&version)? {
+            Entry::Address(_, owner) => Some(((*owner)?, version)),
+            Entry::Member(..) => None,
+        }
+    }
+
+    pub fn owner(&self, address: IpAddr) -> Option<Owner> {
+        self.owner_since(address).map(|(owner, _)| owner)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = (IpAddr, Owner)> {
+        self.entries.values().filter_map(|entry| match entry {
+            Entry::Address(address, owner) => Some((*address, (*owner)?)),
+            Entry::Member(..) => None,
+        })
+    }
+
+    /// As many of the changes after `replicated` as fit one update, and the version to which they bring a replica.
+    pub fn changes_after(&self, replicated: Version) -> (Vec<Entry>, Version) {
+        let (mut entries, mut size, mut through) = (Vec::new(), 0, replicated);
+        for (version, entry) in self.entries.range((Excluded(replicated), Unbounded)) {
+            size += entry.size();
+            if size > MAX_UPDATE_SIZE {
+                return (entries, through);
+            }
+            entries.push(entry.clone());
+            through = *version;
+        }
+        (entries, self.latest)
+    }
+
+    /// Drops the tombstones up to the version that every member has `replicated`.
+    pub fn compact(&mut self, replicated: Version) {
+        while let Some((version, key)) = self.tombstones.pop_front_if(|(version, _)| *version <= replicated) {
+            if self.entries.remove(&version).is_some() {
+                self.versions.remove(&key);
+            }
+        }
+    }
+}
