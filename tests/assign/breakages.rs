@@ -26,7 +26,7 @@ fn assigning_an_address_before_it_is_released() {
 fn following_a_leader_that_hears_nobody() {
     assert_caught(
         "assign/leader/mod.rs",
-        "if is_isolated { Beacon::Isolated }",
+        "if self.presence.is_isolated { Beacon::Isolated }",
         "if false { Beacon::Isolated }",
         "client",
     );

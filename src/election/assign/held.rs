@@ -34,6 +34,13 @@ impl Announcing {
     }
 }
 
+#[derive(Clone, Copy)]
+struct RefreshRound {
+    began: BootTime,
+    /// Where the next batch starts.
+    from: Bound<IpAddr>,
+}
+
 #[derive(Default)]
 pub struct HeldAddresses {
     held: BTreeMap<IpAddr, Announcing>,
@@ -41,8 +48,7 @@ pub struct HeldAddresses {
     leftovers: BTreeSet<IpAddr>,
     /// No held address was last refreshed before this.
     refreshed: BootTime,
-    /// The round of refreshes that is under way.
-    round: Option<(BootTime, Bound<IpAddr>)>,
+    round: Option<RefreshRound>,
     one_is_missing: bool,
     announcements: BTreeSet<(BootTime, IpAddr)>,
     announce_all: bool,
@@ -191,12 +197,12 @@ impl HeldAddresses {
     pub fn refresh(&mut self, cx: &mut Context) {
         let period = if self.one_is_missing { RESTORE_EVERY } else { REFRESH_EVERY };
         if self.round.is_none() && !self.held.is_empty() && cx.timer.due(self.refreshed + period) {
-            (self.round, self.one_is_missing) = (Some((cx.now(), Unbounded)), false);
+            (self.round, self.one_is_missing) = (Some(RefreshRound { began: cx.now(), from: Unbounded }), false);
         }
-        let Some((began, from)) = self.round else { return };
+        let Some(RefreshRound { began, from }) = self.round else { return };
         let addresses: Vec<_> = self.held.range((from, Unbounded)).map(|(address, _)| *address).take(BATCH).collect();
         if let Some(&last) = addresses.last() {
-            self.round = Some((began, Excluded(last)));
+            self.round = Some(RefreshRound { began, from: Excluded(last) });
             cx.actions.push(Action::Refresh { addresses, by: self.refreshed + LAPSES_AFTER });
         } else {
             (self.refreshed, self.round) = (began, None);

@@ -18,35 +18,48 @@ const OBJECTORS: u8 = 3;
 const NO_UDP_AFTER: Duration = Duration::from_secs(2);
 const LONGEST_REMINDER_GAP: Duration = Duration::from_secs(60);
 
+/// The last time that a leader was heard.
+#[derive(Clone, Copy)]
+pub struct Heard {
+    pub from: IpAddr,
+    pub at: BootTime,
+}
+
+#[derive(Clone, Copy)]
+struct Claim {
+    /// How many claims were sent in a row.
+    sent: u8,
+    /// When the wait for an objection ends.
+    due: BootTime,
+}
+
 #[derive(Default)]
 pub struct LeaderElection {
     /// The node that this one reports to, which may be itself.
     pub leader: Option<IpAddr>,
-    /// The last update from any leader.
-    pub last_update: Option<(IpAddr, BootTime)>,
-    /// The last presence heard on the link.
-    presence: Option<(IpAddr, BootTime)>,
+    pub last_update: Option<Heard>,
+    presence: Option<Heard>,
     following_since: BootTime,
     rank: u8,
     /// The successor may claim from this time, and each further rank later.
     claim_from: BootTime,
-    /// The claims that this node is making.
-    claim: Option<(u8, BootTime)>,
+    claim: Option<Claim>,
     objected: Option<BootTime>,
     pub no_udp: bool,
     /// When a member that gets no updates next asks the others to announce.
-    reminder: (BootTime, Duration),
+    remind_at: BootTime,
+    reminder_gap: Duration,
 }
 
 impl LeaderElection {
     pub fn is_in_touch(&self, cx: &Context) -> bool {
-        let updated = self.last_update.filter(|(from, _)| self.leader == Some(*from));
-        cx.within(cx.intervals.in_touch(), updated.map(|(_, at)| at))
+        let updated = self.last_update.filter(|update| self.leader == Some(update.from));
+        cx.within(cx.intervals.in_touch(), updated.map(|update| update.at))
     }
 
     pub fn follow(&mut self, cx: &mut Context, leader: IpAddr) {
         (self.leader, self.following_since, self.claim, self.no_udp) = (Some(leader), cx.now(), None, false);
-        self.reminder = (cx.now() + cx.intervals.in_touch(), NO_UDP_AFTER);
+        (self.remind_at, self.reminder_gap) = (cx.now() + cx.intervals.in_touch(), NO_UDP_AFTER);
         cx.tell(if cx.is_me(leader) { Change::Leading(true) } else { Change::Following(leader) });
     }
 
@@ -62,29 +75,30 @@ impl LeaderElection {
 
     /// Whether this node is the successor of `leader`, and has had an update from it lately.
     pub fn is_successor_of(&self, cx: &Context, leader: IpAddr) -> bool {
-        let updated = self.last_update.filter(|(from, _)| *from == leader);
-        self.rank == 0 && cx.within(cx.intervals.reply_window(), updated.map(|(_, at)| at))
+        let updated = self.last_update.filter(|update| update.from == leader);
+        self.rank == 0 && cx.within(cx.intervals.reply_window(), updated.map(|update| update.at))
     }
 
     pub fn record_update(&mut self, cx: &mut Context, leader: IpAddr, rank: u8) {
-        let follows_a_gap = |(from, at)| from == leader && cx.now() - at > cx.intervals.heartbeat_lost();
+        let follows_a_gap = |last: Heard| last.from == leader && cx.now() - last.at > cx.intervals.heartbeat_lost();
         if !cx.is_me(leader) && self.last_update.is_some_and(follows_a_gap) {
             cx.reception.note_loss(cx.now());
         }
-        (self.last_update, self.rank, self.no_udp) = (Some((leader, cx.now())), rank.min(LAST_RANK), false);
+        (self.last_update, self.rank, self.no_udp) =
+            (Some(Heard { from: leader, at: cx.now() }), rank.min(LAST_RANK), false);
         (self.claim_from, self.claim) = (cx.now() + cx.intervals.leader_overdue(), None);
-        self.reminder = (cx.now() + cx.intervals.leader_overdue(), NO_UDP_AFTER);
+        (self.remind_at, self.reminder_gap) = (cx.now() + cx.intervals.leader_overdue(), NO_UDP_AFTER);
     }
 
     /// Time spent stalled is not silence (rule 3).
     pub fn was_stalled(&mut self, cx: &Context) {
         self.defer_claim(cx, cx.intervals.in_touch());
-        self.reminder.0 = self.reminder.0.max(cx.now() + cx.intervals.in_touch());
+        self.remind_at = self.remind_at.max(cx.now() + cx.intervals.in_touch());
     }
 
     /// When the leader last sent an update, or this node began to follow it.
     fn last_contact(&self) -> BootTime {
-        self.last_update.map_or(self.following_since, |(_, at)| at.max(self.following_since))
+        self.last_update.map_or(self.following_since, |update| update.at.max(self.following_since))
     }
 
     pub fn handle_beacon(
@@ -97,7 +111,7 @@ impl LeaderElection {
     ) {
         match beacon {
             Beacon::Presence(_) => {
-                self.presence = Some((from, cx.now()));
+                self.presence = Some(Heard { from, at: cx.now() });
                 if !self.is_in_touch(cx) {
                     self.defer_claim(cx, PRESENCE_OVERDUE);
                 }
@@ -111,14 +125,14 @@ impl LeaderElection {
             Beacon::Claim(theirs) if (theirs, Reverse(from)) < (eligibility, Reverse(me.address)) => {}
             Beacon::Claim(_) | Beacon::Objection => self.defer_claim(cx, cx.intervals.claim_again()),
             Beacon::Resigned => {
-                self.presence.take_if(|(leader, _)| *leader == from);
+                self.presence.take_if(|heard| heard.from == from);
                 if self.leader.take_if(|leader| *leader == from).is_some() {
                     (self.claim_from, self.no_udp) = (cx.now(), false);
                 }
             }
             // If that leader is only alone and not deaf, it will hear the claim and answer with a presence.
             Beacon::Isolated => {
-                if self.presence.take_if(|(leader, _)| *leader == from).is_some() && !self.is_in_touch(cx) {
+                if self.presence.take_if(|heard| heard.from == from).is_some() && !self.is_in_touch(cx) {
                     self.claim_from = self.claim_from.min(cx.now());
                 }
             }
@@ -127,7 +141,7 @@ impl LeaderElection {
     }
 
     fn leader_on_the_link(&self, cx: &Context) -> Option<IpAddr> {
-        self.presence.filter(|(_, at)| cx.within(PRESENCE_OVERDUE, Some(*at))).map(|(leader, _)| leader)
+        self.presence.filter(|heard| cx.within(PRESENCE_OVERDUE, Some(heard.at))).map(|heard| heard.from)
     }
 
     /// Follows another leader if its own is silent, and returns whether it did.
@@ -144,15 +158,15 @@ impl LeaderElection {
     /// A member that gets no updates cannot learn that its addresses are also elsewhere, except from announcements.
     pub fn check_missing_updates(&mut self, cx: &mut Context, holds_any: bool) {
         let Some(leader) = self.leader_on_the_link(cx).filter(|leader| self.leader == Some(*leader)) else { return };
-        let (at, gap) = self.reminder;
         let is_alive = self
             .presence
             .zip(self.last_update)
-            .is_none_or(|((_, heard), (_, updated))| heard > updated + cx.intervals.in_touch());
-        if !is_alive || !cx.timer.due(at) {
+            .is_none_or(|(presence, update)| presence.at > update.at + cx.intervals.in_touch());
+        if !is_alive || !cx.timer.due(self.remind_at) {
             return;
         }
-        self.reminder = (cx.now() + gap, (gap * 2).min(LONGEST_REMINDER_GAP));
+        self.remind_at = cx.now() + self.reminder_gap;
+        self.reminder_gap = (self.reminder_gap * 2).min(LONGEST_REMINDER_GAP);
         if holds_any {
             cx.beacon(Beacon::AnnounceAgain);
         }
@@ -164,15 +178,15 @@ impl LeaderElection {
 
     /// Claims when this node's rank allows it, and returns whether this node has become the leader.
     pub fn wins_claim(&mut self, cx: &mut Context, eligibility: Eligibility) -> bool {
-        let turn = (self.claim_from + RANK_DELAY * self.rank.into()).max(cx.link.listened_by());
-        let (claims, due) = self.claim.unwrap_or((0, turn));
+        let first = (self.claim_from + RANK_DELAY * self.rank.into()).max(cx.link.listened_by());
+        let Claim { sent, due } = self.claim.unwrap_or(Claim { sent: 0, due: first });
         if !cx.timer.due(due) {
             return false;
         }
-        let has_won = claims >= cx.reception.attempts(cx.now(), CLAIMS);
+        let has_won = sent >= cx.reception.attempts(cx.now(), CLAIMS);
         if !has_won {
             let until = cx.now() + cx.intervals.claim_wait();
-            self.claim = Some((claims + 1, until));
+            self.claim = Some(Claim { sent: sent + 1, due: until });
             cx.timer.due(until);
             cx.beacon(Beacon::Claim(eligibility));
         }

@@ -270,7 +270,7 @@ impl Election {
 
         let (cx, member) = (&mut self.cx, &mut self.member);
         member.apply_table(cx);
-        member.release_without_leader(cx, self.leader_election.last_update.map_or(self.started, |(_, at)| at));
+        member.release_without_leader(cx, self.leader_election.last_update.map_or(self.started, |update| update.at));
         member.held.announce(cx);
         if let Some(leader) = self.leader_election.leader {
             member.report(cx, me, leader, eligibility);
@@ -320,7 +320,7 @@ impl Election {
             let inherited = Inherited {
                 replica: &member.replica,
                 is_recent: cx.within(cx.intervals.replica_valid_for(), member.replicated_at),
-                predecessor: leader_election.last_update.map(|(leader, _)| leader),
+                predecessor: leader_election.last_update.map(|update| update.from),
                 probe_address: member.leader_probe_address,
             };
             self.leader = Some(Leader::new(cx, me, &inherited));

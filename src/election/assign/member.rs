@@ -9,7 +9,7 @@ use super::context::Context;
 use super::held::HeldAddresses;
 use super::reachability::Reachability;
 use super::table::Replica;
-use super::{BATCH, Beacon, Change, CorrectionKind, Datagram, Eligibility, Entry, MAX_CORRECTIONS};
+use super::{BATCH, Beacon, Change, Correction, CorrectionKind, Datagram, Eligibility, Entry, MAX_CORRECTIONS};
 use super::{MemberInfo, Owner, Report, Session, Update, Version};
 use crate::base::{BootTime, Mac};
 use crate::election::timing::KERNEL_OUTLIVES_DAEMON;
@@ -259,7 +259,7 @@ impl Member {
         if !cx.timer.every(&mut state.report_at, cx.intervals.heartbeat) {
             return;
         }
-        let own = state.corrections.iter().map(|(address, kind)| (*address, *kind));
+        let own = state.corrections.iter().map(|(&address, &kind)| Correction { address, kind });
         let mut corrections = Vec::from_iter(own.take(MAX_CORRECTIONS));
         if state.is_current {
             corrections.extend(self.reachability.corrections(MAX_CORRECTIONS - corrections.len()));

@@ -86,7 +86,13 @@ pub struct Report {
     /// An address that the sender holds. Its kernel answers for this one as long as it does for any.
     pub probe_address: Option<IpAddr>,
     pub wants_rebalance: bool,
-    pub corrections: Vec<(IpAddr, CorrectionKind)>,
+    pub corrections: Vec<Correction>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Correction {
+    pub address: IpAddr,
+    pub kind: CorrectionKind,
 }
 
 /// How the table is wrong about the sender, or about a member that the sender checks.

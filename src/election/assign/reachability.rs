@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::table::Replica;
-use super::{Action, CorrectionKind, Owner, Probe};
+use super::{Action, Correction, CorrectionKind, Owner, Probe};
 use crate::base::{BootTime, Mac};
 
 /// A new holder has announced twice by then. If either is heard, it needs no probe.
@@ -135,14 +135,15 @@ impl Reachability {
     }
 
     /// At most `room` corrections for the next report. Failures are repeated in turn, as reports can be lost.
-    pub fn corrections(&mut self, room: usize) -> Vec<(IpAddr, CorrectionKind)> {
+    pub fn corrections(&mut self, room: usize) -> Vec<Correction> {
         let recovered = self.recovered.drain(..room.min(self.recovered.len()));
-        let mut corrections = Vec::from_iter(recovered.map(|address| (address, CorrectionKind::Held)));
+        let mut corrections =
+            Vec::from_iter(recovered.map(|address| Correction { address, kind: CorrectionKind::Held }));
         let later = self.failed.range((self.reported.map_or(Unbounded, Excluded), Unbounded));
         let earlier = self.reported.into_iter().flat_map(|last| self.failed.range((Unbounded, Included(last))));
         let failed = later.chain(earlier).take(room - corrections.len());
-        corrections.extend(failed.map(|(address, _)| (*address, CorrectionKind::Refused)));
-        self.reported = corrections.last().map(|(address, _)| *address);
+        corrections.extend(failed.map(|(&address, _)| Correction { address, kind: CorrectionKind::Refused }));
+        self.reported = corrections.last().map(|correction| correction.address);
         corrections
     }
 }

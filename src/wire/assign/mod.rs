@@ -7,8 +7,8 @@ use super::{Packet, Reader, marker};
 use crate::base::Mac;
 use crate::election::Stamp;
 use crate::election::assign::{
-    Beacon, CorrectionKind, Datagram, Eligibility, Entry, MAX_CORRECTIONS, MAX_UPDATE_SIZE, MemberInfo, Owner,
-    Precedence, Report, Session, Update, Version,
+    Beacon, Correction, CorrectionKind, Datagram, Eligibility, Entry, MAX_CORRECTIONS, MAX_UPDATE_SIZE, MemberInfo,
+    Owner, Precedence, Report, Session, Update, Version,
 };
 
 /// Like a marker's, these read as a locally administered unicast address in ARP's target MAC field.
@@ -114,7 +114,7 @@ fn put_report(bytes: &mut Bytes, report: &Report) {
     put_info(put_address(bytes, report.probe_address), &report.info);
     let corrections = &report.corrections[..report.corrections.len().min(MAX_CORRECTIONS)];
     bytes.put([corrections.len() as u8]);
-    for &(address, kind) in corrections {
+    for &Correction { address, kind } in corrections {
         put_address(bytes, Some(address)).put([number(&CORRECTION_KINDS, kind)]);
     }
 }
@@ -131,9 +131,12 @@ fn report(reader: &mut Reader<'_>) -> Option<Report> {
         applied: Version(reader.u64()?),
         probe_address: optional_address(reader)?,
         info: info(reader)?,
-        corrections: list(reader, |reader| Some((address(reader)?, one_of(reader, &CORRECTION_KINDS)?)))
-            .filter(|corrections| corrections.len() <= MAX_CORRECTIONS)?,
+        corrections: list(reader, correction).filter(|corrections| corrections.len() <= MAX_CORRECTIONS)?,
     })
+}
+
+fn correction(reader: &mut Reader<'_>) -> Option<Correction> {
+    Some(Correction { address: address(reader)?, kind: one_of(reader, &CORRECTION_KINDS)? })
 }
 
 fn put_update(bytes: &mut Bytes, update: &Update) {

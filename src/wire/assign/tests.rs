@@ -73,7 +73,7 @@ fn version_1_of_a_report() {
         applied: Version(4),
         probe_address: Some(ip("192.0.2.100")),
         wants_rebalance: true,
-        corrections: vec![(ip("2001:db8::1"), CorrectionKind::Refused)],
+        corrections: vec![Correction { address: ip("2001:db8::1"), kind: CorrectionKind::Refused }],
     };
     let golden = "01 00000007 03 04  0000000000000001 0000000000000002 0000000000000003 0000000000000004
          04 c0000264  02000000000b 02 6e31  01 10 20010db8000000000000000000000001 02";
@@ -119,6 +119,10 @@ fn any_info() -> impl Strategy<Value = MemberInfo> {
     (any::<[u8; 6]>(), "[a-z0-9.-]{0,253}").prop_map(|(mac, name)| MemberInfo { mac: Mac(mac), name: name.into() })
 }
 
+fn any_correction() -> impl Strategy<Value = Correction> {
+    (any_address(), sample::select(&CORRECTION_KINDS)).prop_map(|(address, kind)| Correction { address, kind })
+}
+
 fn any_entry() -> impl Strategy<Value = Entry> {
     let owner = prop_oneof![
         Just(Owner::Unknown),
@@ -151,11 +155,13 @@ prop_compose! {
     fn any_report()(
         (session, echo, wants_rebalance, [stamp, replicated, applied]) in any::<(u32, Option<u64>, bool, [u64; 3])>(),
         (probe_address, info, eligibility) in (option::of(any_address()), any_info(), sample::select(&ELIGIBILITIES)),
-        corrections in collection::vec((any_address(), sample::select(&CORRECTION_KINDS)), 0..=MAX_CORRECTIONS),
+        corrections in collection::vec(any_correction(), 0..=MAX_CORRECTIONS),
     ) -> Datagram {
         let (session, stamp, echo) = (Session(session), Stamp(stamp), echo.map(Stamp));
         let (replicated, applied) = (Version(replicated), Version(applied));
-        Datagram::Report(Report { session, stamp, echo, info, eligibility, replicated, applied, probe_address, wants_rebalance, corrections })
+        Datagram::Report(Report {
+            session, stamp, echo, info, eligibility, replicated, applied, probe_address, wants_rebalance, corrections,
+        })
     }
 }
 

@@ -7,6 +7,7 @@
 //!     ForeignHost, Nobody
 //! ```
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -14,14 +15,39 @@ use std::time::Duration;
 use super::Leader;
 use super::liveness::Startup;
 use super::lookups::{Effort, LookupResult};
-use crate::base::Mac;
+use crate::base::{BootTime, Mac};
 use crate::election::assign::context::Context;
-use crate::election::assign::{Action, Change, CorrectionKind, Eligibility, Entry, Owner, Report};
+use crate::election::assign::{Action, Change, Correction, CorrectionKind, Eligibility, Entry, Owner, Report};
 
 /// The most that one member releases at once, as each is unanswered until all are gone and taken.
 pub const RELEASE_BATCH: usize = 64;
 const REFUSALS_KEPT_FOR: Duration = Duration::from_secs(10);
 const MAX_REPORTED_FOREIGN_HOSTS: usize = 64;
+
+/// The work that is left for the next turns.
+#[derive(Default)]
+pub struct Pending {
+    pub to_review: BTreeSet<IpAddr>,
+    pub review_all: bool,
+    /// The members that have addresses to release.
+    pub releasing_members: BTreeSet<IpAddr>,
+    /// During a rebalance, how uneven the spread was before the last batch.
+    pub rebalance: Option<usize>,
+}
+
+/// The addresses that members could not add. All are forgotten at once.
+#[derive(Default)]
+pub struct Refusals {
+    pub by_member: BTreeMap<IpAddr, BTreeSet<IpAddr>>,
+    until: BootTime,
+}
+
+/// The problems that are logged only once.
+#[derive(Default)]
+pub struct Reported {
+    foreign_hosts: BTreeSet<Mac>,
+    proxy_arp: bool,
+}
 
 impl Leader {
     pub(super) fn assign_addresses(&mut self, cx: &mut Context) {
@@ -29,14 +55,14 @@ impl Leader {
             return;
         }
         self.collect_released(cx);
-        if !self.refusals.0.is_empty() && cx.timer.due(self.refusals.1) {
-            self.refusals.0.clear();
-            self.review_all = true;
+        if !self.refusals.by_member.is_empty() && cx.timer.due(self.refusals.until) {
+            self.refusals.by_member.clear();
+            self.pending.review_all = true;
         }
-        if mem::take(&mut self.review_all) {
-            self.to_review.extend(self.table.addresses().map(|(address, _)| address));
+        if mem::take(&mut self.pending.review_all) {
+            self.pending.to_review.extend(self.table.addresses().map(|(address, _)| address));
         }
-        for address in mem::take(&mut self.to_review) {
+        for address in mem::take(&mut self.pending.to_review) {
             self.review(cx, address);
         }
         self.rebalance(cx);
@@ -69,7 +95,7 @@ impl Leader {
                 self.to_update.insert(node);
                 if owner == Some(Owner::Releasing(node)) {
                     member.releasing.insert(address, self.table.latest);
-                    self.releasing_members.insert(node);
+                    self.pending.releasing_members.insert(node);
                 } else {
                     member.assigned.insert(address);
                     cx.actions.push(Action::Placed(address, Some(member.info.name.clone())));
@@ -140,12 +166,12 @@ impl Leader {
     }
 
     fn collect_released(&mut self, cx: &mut Context) {
-        for node in mem::take(&mut self.releasing_members) {
+        for node in mem::take(&mut self.pending.releasing_members) {
             let Some(member) = self.members.get(&node) else { continue };
             let is_released = |(address, version): (&IpAddr, &_)| member.has_applied(cx, *version).then_some(*address);
             let released: Vec<_> = member.releasing.iter().filter_map(is_released).collect();
             if released.len() < member.releasing.len() {
-                self.releasing_members.insert(node);
+                self.pending.releasing_members.insert(node);
             }
             released.into_iter().for_each(|address| self.freed(cx, address));
             while let Some(member) = self.members.get_mut(&node).filter(|member| member.releasing.len() < RELEASE_BATCH)
@@ -156,14 +182,8 @@ impl Leader {
         }
     }
 
-    pub(super) fn apply_correction(
-        &mut self,
-        cx: &mut Context,
-        from: IpAddr,
-        report: &Report,
-        address: IpAddr,
-        kind: CorrectionKind,
-    ) {
+    pub(super) fn apply_correction(&mut self, cx: &mut Context, from: IpAddr, report: &Report, correction: Correction) {
+        let Correction { address, kind } = correction;
         let Some((owner, _)) = self.table.owner_since(address).filter(|(_, since)| *since <= report.replicated) else {
             return;
         };
@@ -174,10 +194,10 @@ impl Leader {
             }
             (CorrectionKind::Missing | CorrectionKind::Refused, Owner::Member(node, _)) if node == from => {
                 if kind == CorrectionKind::Refused {
-                    if self.refusals.0.is_empty() {
-                        self.refusals.1 = cx.now() + REFUSALS_KEPT_FOR;
+                    if self.refusals.by_member.is_empty() {
+                        self.refusals.until = cx.now() + REFUSALS_KEPT_FOR;
                     }
-                    self.refusals.0.insert((address, from));
+                    self.refusals.by_member.entry(from).or_default().insert(address);
                 }
                 self.look_up(cx, address, Effort::Thorough);
             }
@@ -199,14 +219,16 @@ impl Leader {
             self.to_update.extend(undecided);
             self.lookups.ask(address, Effort::Thorough);
         } else if denying + usize::from(local) >= 2 {
-            if !mem::replace(&mut self.told.1, true) {
+            if !mem::replace(&mut self.reported.proxy_arp, true) {
                 cx.tell(Change::AllAnswer(address));
             }
             self.assign(cx, address);
         } else if !matches!(owner, Owner::ForeignHost(known) if answerers.contains(&known)) {
             self.write(cx, address, Some(Owner::ForeignHost(first)));
             self.lookups.watch_foreign_host(address, first);
-            if self.told.0.len() < MAX_REPORTED_FOREIGN_HOSTS && self.told.0.insert(first) {
+            if self.reported.foreign_hosts.len() < MAX_REPORTED_FOREIGN_HOSTS
+                && self.reported.foreign_hosts.insert(first)
+            {
                 // It may be the gateway, with a new MAC.
                 cx.link.doubt_gateway();
                 cx.tell(Change::Stranger(first, address));

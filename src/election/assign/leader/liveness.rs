@@ -68,7 +68,7 @@ impl Leader {
         for member in self.members.values_mut() {
             let available =
                 member.responsive(cx).filter(|_| cx.timer.due(member.admitted)).map(|last| last.eligibility);
-            self.review_all |= mem::replace(&mut member.available, available) != available;
+            self.pending.review_all |= mem::replace(&mut member.available, available) != available;
         }
     }
 
@@ -165,6 +165,6 @@ impl Leader {
     pub fn may_stop(&self, cx: &Context) -> bool {
         let is_done =
             |member: &MemberState| member.responsive(cx).is_none() || member.has_applied(cx, self.table.latest);
-        self.releasing_members.is_empty() && self.members.values().all(is_done)
+        self.pending.releasing_members.is_empty() && self.members.values().all(is_done)
     }
 }

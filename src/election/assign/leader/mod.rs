@@ -5,6 +5,7 @@ mod assignment;
 mod liveness;
 mod lookups;
 mod member_state;
+mod presence;
 mod spread;
 mod unreachable;
 
@@ -12,11 +13,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::net::IpAddr;
-use std::time::Duration;
 
+use self::assignment::{Pending, Refusals, Reported};
 use self::liveness::Startup;
 use self::lookups::{Effort, Lookups};
 use self::member_state::MemberState;
+use self::presence::Presence;
 use super::context::Context;
 use super::held::HeldAddresses;
 use super::table::{Replica, Table};
@@ -24,7 +26,7 @@ use super::timing::PROBE_FIRST_FOR;
 use super::{Beacon, Change, Datagram, Entry, MAX_MEMBERS, Owner, Precedence, Report, Update, Version};
 use crate::base::{BootTime, Mac};
 use crate::election::Node;
-use crate::election::timing::{PEER_LIVES_FOR, PRESENCE_EVERY};
+use crate::election::timing::PEER_LIVES_FOR;
 
 /// What a new leader knew as a member.
 pub struct Inherited<'a> {
@@ -49,13 +51,7 @@ pub struct Leader {
     /// The address that its updates name, for the successor to probe.
     probe_address: Option<IpAddr>,
 
-    presence_at: BootTime,
-    presence_gap: Duration,
-    presence_sent: BootTime,
-    /// Its beacons say that it hears nobody.
-    is_isolated: bool,
-    /// Silence before this, when it was not yet the leader or was stalled, does not make it isolated.
-    listening_since: BootTime,
+    presence: Presence,
     last_turn: BootTime,
     paused_until: BootTime,
     /// Until this time, members may hold what another leader assigned, so only a probe shows that an address is free.
@@ -67,16 +63,9 @@ pub struct Leader {
     successor_fresher_since: Option<BootTime>,
 
     lookups: Lookups,
-    to_review: BTreeSet<IpAddr>,
-    review_all: bool,
-    /// The members that have addresses to release.
-    releasing_members: BTreeSet<IpAddr>,
-    /// Pairs of an address and a member that refused it, and when they are all forgotten.
-    refusals: (BTreeSet<(IpAddr, IpAddr)>, BootTime),
-    /// During a rebalance, how uneven the spread was before the last batch.
-    rebalance: Option<usize>,
-    /// The foreign hosts that were reported, and whether members that answer for everything were.
-    told: (BTreeSet<Mac>, bool),
+    pending: Pending,
+    refusals: Refusals,
+    reported: Reported,
 }
 
 impl Leader {
@@ -92,11 +81,7 @@ impl Leader {
             to_update: BTreeSet::new(),
             successor: None,
             probe_address: None,
-            presence_at: now,
-            presence_gap: cx.intervals.claim_wait(),
-            presence_sent: now,
-            is_isolated: false,
-            listening_since: now,
+            presence: Presence::new(cx),
             last_turn: now,
             paused_until: now,
             probe_first_until: if inherited.is_recent { now } else { now + PEER_LIVES_FOR },
@@ -104,12 +89,9 @@ impl Leader {
             startup: Startup::Replicating,
             successor_fresher_since: None,
             lookups: Lookups::default(),
-            to_review: cx.wanted.keys().copied().collect(),
-            review_all: true,
-            releasing_members: BTreeSet::new(),
-            refusals: (BTreeSet::new(), now),
-            rebalance: None,
-            told: (BTreeSet::new(), false),
+            pending: Pending { to_review: cx.wanted.keys().copied().collect(), review_all: true, ..Pending::default() },
+            refusals: Refusals::default(),
+            reported: Reported::default(),
         };
         leader.inherit(cx, inherited);
         leader
@@ -137,11 +119,11 @@ impl Leader {
     }
 
     pub fn reconsider(&mut self, address: IpAddr) {
-        self.to_review.insert(address);
+        self.pending.to_review.insert(address);
     }
 
     pub fn reconsider_all(&mut self) {
-        self.review_all = true;
+        self.pending.review_all = true;
     }
 
     fn member_with_mac(&self, mac: Mac) -> Option<(IpAddr, &MemberState)> {
@@ -206,11 +188,11 @@ impl Leader {
         }
         self.to_update.insert(from);
         if report.wants_rebalance {
-            self.rebalance = Some(usize::MAX);
+            self.pending.rebalance = Some(usize::MAX);
             self.members.values_mut().for_each(|member| member.unreachable.clear());
         }
-        for &(address, kind) in &report.corrections {
-            self.apply_correction(cx, from, &report, address, kind);
+        for &correction in &report.corrections {
+            self.apply_correction(cx, from, &report, correction);
         }
     }
 
@@ -228,7 +210,7 @@ impl Leader {
     /// Handles another node's beacon, and returns whether that is a leader with higher precedence (rule 7).
     pub fn yields_to(&mut self, cx: &Context, from: IpAddr, beacon: Beacon) -> bool {
         if matches!(beacon, Beacon::Presence(_) | Beacon::Claim(_) | Beacon::Resigned | Beacon::Isolated) {
-            self.presence_at = self.presence_at.min(self.presence_sent + cx.intervals.claim_wait());
+            self.presence.send_soon(cx);
         }
         if matches!(beacon, Beacon::Presence(_) | Beacon::Resigned) {
             self.suspect_rival(cx);
@@ -250,10 +232,7 @@ impl Leader {
 
     pub fn is_paused(&mut self, cx: &mut Context) -> bool {
         if cx.now() - mem::replace(&mut self.last_turn, cx.now()) > cx.intervals.in_touch() {
-            self.presence_at = cx.now();
-            if !self.is_isolated {
-                self.listening_since = cx.now();
-            }
+            self.presence.was_stalled(cx.now());
             self.suspect_rival(cx);
         }
         !cx.timer.due(self.paused_until)
@@ -261,24 +240,15 @@ impl Leader {
 
     pub fn turn(&mut self, cx: &mut Context, held: &HeldAddresses) {
         let is_paused = self.is_paused(cx);
-        self.send_presence(cx);
+        if self.presence.is_due(cx) {
+            cx.beacon(if self.presence.is_isolated { Beacon::Isolated } else { Beacon::Presence(self.precedence(cx)) });
+        }
         if !is_paused {
             self.check_liveness(cx);
             self.assign_addresses(cx);
         }
         self.choose_probe_address(cx, held);
         self.send_updates(cx);
-    }
-
-    fn send_presence(&mut self, cx: &mut Context) {
-        let is_isolated = cx.reception.is_isolated(&mut cx.timer, self.listening_since);
-        if mem::replace(&mut self.is_isolated, is_isolated) != is_isolated {
-            self.presence_at = cx.now();
-        }
-        if cx.timer.every(&mut self.presence_at, self.presence_gap) {
-            (self.presence_sent, self.presence_gap) = (cx.now(), (self.presence_gap * 2).min(PRESENCE_EVERY));
-            cx.beacon(if is_isolated { Beacon::Isolated } else { Beacon::Presence(self.precedence(cx)) });
-        }
     }
 
     /// A successor that probed a released address would take this node's kernel for dead. Updates may be lost, so a

@@ -10,6 +10,11 @@ use super::member_state::MemberState;
 use crate::election::assign::context::Context;
 use crate::election::assign::{Eligibility, Owner};
 
+struct Move {
+    address: IpAddr,
+    from: IpAddr,
+}
+
 impl Leader {
     /// Chooses among the members that may have `address`, in this order: one on which it has not failed, the most
     /// eligible, a preferred one, one on which no other address has failed, and the one with the least `load`.
@@ -22,7 +27,7 @@ impl Leader {
         let may_have = |(node, member): &(IpAddr, &MemberState)| {
             member.available >= Some(Eligibility::Drained)
                 && cx.allows(address, &member.info.name)
-                && !self.refusals.0.contains(&(address, *node))
+                && self.refusals.by_member.get(node).is_none_or(|refused| !refused.contains(&address))
         };
         let members = self.members.iter().map(|(node, member)| (*node, member));
         members.filter(may_have).min_by_key(|(node, member)| {
@@ -34,20 +39,21 @@ impl Leader {
 
     /// Moves one batch at a time, for as long as that makes the spread more even.
     pub(super) fn rebalance(&mut self, cx: &mut Context) {
-        let Some(before) = self.rebalance.filter(|_| self.releasing_members.is_empty() && self.lookups.is_idle())
+        let Some(before) =
+            self.pending.rebalance.filter(|_| self.pending.releasing_members.is_empty() && self.lookups.is_idle())
         else {
             return;
         };
         let unevenness = self.members.values().map(|member| member.assigned.len().pow(2)).sum();
         let batch = if unevenness < before { self.plan_moves(cx) } else { Vec::new() };
-        self.rebalance = (!batch.is_empty()).then_some(unevenness);
-        for (address, from) in batch {
+        self.pending.rebalance = (!batch.is_empty()).then_some(unevenness);
+        for Move { address, from } in batch {
             self.write(cx, address, Some(Owner::Releasing(from)));
         }
     }
 
     /// Always moves from the member with the most to that with the fewest, so that no address moves twice.
-    fn plan_moves(&self, cx: &Context) -> Vec<(IpAddr, IpAddr)> {
+    fn plan_moves(&self, cx: &Context) -> Vec<Move> {
         let mut loads: BTreeMap<_, _> =
             self.members.iter().map(|(node, member)| (*node, member.assigned.len())).collect();
         let able = self.members.iter().filter(|(_, member)| member.available.is_some());
@@ -63,7 +69,7 @@ impl Leader {
             if let Some((address, to)) = addresses.find_map(better_for) {
                 loads.entry(from).and_modify(|load| *load -= 1);
                 loads.entry(to).and_modify(|load| *load += 1);
-                batch.push((address, from));
+                batch.push(Move { address, from });
             } else {
                 untried.remove(&from);
             }
