@@ -49,7 +49,7 @@ fn time_moves(bencher: Bencher, vips: &[&str], key: Option<&[u8]>) {
     let _context = runtime.enter();
     let vips: Vec<IpAddr> = vips.iter().map(|vip| vip.parse().unwrap()).collect();
     let pair = RefCell::new(Pair::new(&vips, key, |node| enter(&nodes[node])));
-    bencher.with_inputs(|| pair.borrow_mut().offer()).bench_local_values(|()| pair.borrow_mut().take());
+    bencher.with_inputs(|| pair.borrow_mut().offer()).bench_local_values(|()| assert!(pair.borrow_mut().take()));
 }
 
 fn two_nodes_on_a_cable() -> [File; 2] {

@@ -26,7 +26,7 @@ use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
 use crate::config::ConfigError;
-use crate::driver::group::SetupError;
+use crate::driver::SetupError;
 
 /// Keeps a virtual IP on exactly one healthy node.
 #[derive(Parser)]

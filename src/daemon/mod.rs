@@ -19,6 +19,3 @@ mod systemd;
 mod takeover;
 
 pub use supervisor::{run, verify};
-
-pub use crate::proxy::balancer;
-pub(crate) use crate::status;

@@ -4,7 +4,7 @@
 
 use super::services::{self, Services};
 use crate::config::Settings;
-use crate::driver::group::{SetupError, Shared};
+use crate::driver::{SetupError, Shared};
 use crate::proxy::local::{self, LocalProxy};
 use crate::status::{Instance, LocalProxyStatus, ProcessStatus};
 

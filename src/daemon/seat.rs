@@ -19,7 +19,8 @@ use super::takeover::group::Spare;
 use crate::base::Task;
 use crate::base::logging::{about, one_line};
 use crate::config::Group;
-use crate::driver::group::{self, Handover, SetupError, Shared, StopReason};
+use crate::driver::group::{self, Handover, StopReason};
+use crate::driver::{SetupError, Shared};
 use crate::proxy::balancer::Balancer;
 
 /// How long a group that was taken back from a spare runs, to meet a successor, before it stops.

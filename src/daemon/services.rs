@@ -11,8 +11,8 @@ use tracing::{Instrument, error_span};
 
 use super::takeover::ServicesTurn;
 use crate::config;
-use crate::driver::group::{Mailbox, SetupError, Shared};
 use crate::driver::services::{self as driver, Handover, LocalNetworkWatcher, Mail, Notice, Plan, Snapshot};
+use crate::driver::{Mailbox, SetupError, Shared};
 use crate::election::assign::Place;
 use crate::services::{self, Report, ServicesHandle, Update};
 use crate::status::{STUCK_AFTER, ServicesStatus};

@@ -21,8 +21,9 @@ use super::{added_vips, overlap, server, systemd};
 use crate::base::Task;
 use crate::base::logging::{self, about, one_line};
 use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
-use crate::driver::group::{self, Handover, ReservedThreads, SetupError, Shared, StopReason};
+use crate::driver::group::{self, Handover, StopReason};
 use crate::driver::services;
+use crate::driver::{SetupError, Shared};
 use crate::health;
 use crate::net::Table;
 
@@ -224,7 +225,7 @@ impl Supervisor {
             info!("{} now stands for {:?}", name.text, name.addresses);
             self.changed_name = Some(name);
         }
-        let (Loaded { settings, warnings, description, names, .. }, _threads) = match self.vet(read).await {
+        let Loaded { settings, warnings, description, names, .. } = match self.vet(read).await {
             Ok(vetted) => vetted,
             Err(_) if is_retry => return Ok(()),
             Err(why) => {
@@ -243,9 +244,8 @@ impl Supervisor {
         }
         let host_changed = (&old.node_name, old.peer_port) != (&self.settings.node_name, self.settings.peer_port);
         if host_changed {
-            let sessions = self.host.shared.sessions.clone();
-            self.host = host(&self.settings, &self.description);
-            self.host.shared.sessions = sessions;
+            self.host.node_name = self.settings.node_name.clone();
+            self.host.shared.set_identity(&self.settings.node_name, self.settings.peer_port);
         }
         self.host.shared.sessions.expect(&self.settings);
         self.host.shared.set_keys(&self.settings.keys);
@@ -268,7 +268,7 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn vet(&self, read: Result<Loaded, ConfigError>) -> Result<(Loaded, ReservedThreads), String> {
+    async fn vet(&self, read: Result<Loaded, ConfigError>) -> Result<Loaded, String> {
         let loaded = read.map_err(one_line)?;
         let own: Vec<IpAddr> = self.seats.keys().copied().collect();
         let running: Vec<_> = self.seats.values().map(Seat::running).collect();
@@ -278,21 +278,7 @@ impl Supervisor {
             added_vips::refuse_if_in_use(group, &running).await.map_err(one_line)?;
         }
         loaded.settings.services.iter().try_for_each(services::verify).map_err(one_line)?;
-        let threads = ReservedThreads::new(self.threads_needed(&loaded.settings)).map_err(|error| {
-            format!("cannot start a thread: {error}. Raise the limit on processes (TasksMax, pids.max), and reload.")
-        })?;
-        Ok((loaded, threads))
-    }
-
-    /// How many groups a reload to these settings would start, or start again.
-    fn threads_needed(&self, new: &Settings) -> usize {
-        let old = &self.settings;
-        let all = (&old.node_name, old.peer_port) != (&new.node_name, new.peer_port);
-        let runs_as_it_is = |group: &Group| match self.seats.get(&group.election.vips[0]) {
-            Some(seat) => !all && *seat.running().settings == *group,
-            None => self.waiting.contains_key(&group.election.vips[0]) && old.groups.contains(group),
-        };
-        new.groups.iter().filter(|group| !runs_as_it_is(group)).count()
+        Ok(loaded)
     }
 
     /// Restarts in place the groups whose settings have changed, or `all`.

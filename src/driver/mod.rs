@@ -1,6 +1,15 @@
 //! Runs the elections: gives them what happens on the node, and carries out their actions.
 
 pub mod agreement;
+mod effects;
+mod event_loop;
 pub mod group;
 mod local_sockets;
+mod mailbox;
+mod routes;
 pub mod services;
+mod shared;
+
+pub use self::mailbox::Mailbox;
+pub use self::routes::Routing;
+pub use self::shared::{SetupError, Shared};

@@ -17,19 +17,14 @@ use super::placement::{Copies, Placement};
 use super::topology::{ADDRESS_MARK, SERVICE_METRIC};
 use crate::election::ADDRESS_LIFETIME;
 
+#[derive(Default)]
 pub struct Addresses {
-    netlink: Netlink,
     take: Batch,
     refresh: Batch,
     release: Batch,
 }
 
 impl Addresses {
-    pub fn open() -> io::Result<Self> {
-        let netlink = Netlink::route()?;
-        Ok(Self { netlink, take: Batch::default(), refresh: Batch::default(), release: Batch::default() })
-    }
-
     /// Builds the requests again. They name no address but the placements' VIPs.
     pub fn prepare(&mut self, placements: &[Placement]) {
         (self.take, self.release) = Default::default();
@@ -51,24 +46,20 @@ impl Addresses {
         }
     }
 
-    pub fn take(&self) -> io::Result<()> {
-        self.execute(&self.take)
+    pub fn take(&self, netlink: &Netlink) -> io::Result<()> {
+        execute(netlink, &self.take)
     }
 
-    pub fn refresh(&self) -> io::Result<()> {
-        self.execute(&self.refresh)
+    pub fn refresh(&self, netlink: &Netlink) -> io::Result<()> {
+        execute(netlink, &self.refresh)
     }
 
-    pub fn release(&self) -> io::Result<()> {
-        self.execute(&self.release)
+    pub fn release(&self, netlink: &Netlink) -> io::Result<()> {
+        execute(netlink, &self.release)
     }
 
-    pub fn linger(&self, placements: &[Placement], lifetime: Duration) -> io::Result<()> {
-        self.execute(&additions(placements, lifetime))
-    }
-
-    fn execute(&self, batch: &Batch) -> io::Result<()> {
-        execute(&self.netlink, batch)
+    pub fn linger(&self, netlink: &Netlink, placements: &[Placement], lifetime: Duration) -> io::Result<()> {
+        execute(netlink, &additions(placements, lifetime))
     }
 }
 

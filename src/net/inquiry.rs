@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::announcer::LinkAnnouncer;
-use super::listener::{Interest, Listener};
+use super::listener::{Receiver, Selection};
+use super::sender::FrameSender;
 use crate::base::Mac;
 use crate::election::{Node, Role};
 use crate::wire::frame::{self, Heard, Kind};
@@ -22,8 +22,9 @@ const MAX_HEARD: usize = 4096;
 pub struct Inquiry {
     link: u32,
     me: Node,
-    listener: Listener,
-    sender: LinkAnnouncer,
+    group: GroupId,
+    receiver: Receiver,
+    sender: FrameSender,
     /// Each address that was answered for, and by whom.
     answers: BTreeSet<(IpAddr, Mac)>,
     /// What the group's nodes said of themselves meanwhile.
@@ -33,16 +34,23 @@ pub struct Inquiry {
 impl Inquiry {
     /// Asks as `me`, and overhears the nodes of the `lead` VIP's group.
     pub fn open(link: u32, me: Node, lead: IpAddr) -> io::Result<Self> {
-        let (ipv6, group) = (me.address.is_ipv6(), Some(GroupId::of(lead)));
-        let listener =
-            Listener::open(Interest { link, ipv6, vips: Vec::new(), group, gateway: None, everything: false })?;
-        Ok(Self { link, me, listener, sender: LinkAnnouncer::open()?, answers: BTreeSet::new(), nodes: Vec::new() })
+        let (ipv6, group) = (me.address.is_ipv6(), GroupId::of(lead));
+        let receiver = Receiver::open(link, ipv6, selection(None, group).filter(link, ipv6), 128 * 1024)?;
+        Ok(Self {
+            link,
+            me,
+            group,
+            receiver,
+            sender: FrameSender::open()?,
+            answers: BTreeSet::new(),
+            nodes: Vec::new(),
+        })
     }
 
     /// Sends one probe, to everybody or to one MAC, and listens until the next may go.
     pub async fn ask(&mut self, to: Option<Mac>, about: IpAddr) -> io::Result<()> {
-        self.listener.set_interest(Interest { vips: vec![about], ..self.listener.interest().clone() })?;
-        frame::probe(self.me, to, about, None).map_or(Ok(()), |frame| self.sender.send(self.link, &frame))?;
+        selection(Some(about), self.group).filter(self.link, self.me.address.is_ipv6()).attach(&self.receiver)?;
+        self.sender.send(frame::probe(self.me, to, about, None).iter().map(|frame| (self.link, frame)))?;
         self.listen(GAP).await;
         Ok(())
     }
@@ -64,7 +72,7 @@ impl Inquiry {
         loop {
             let is_over = Instant::now() >= until;
             for _ in 0..MAX_HEARD {
-                let Some(bytes) = self.listener.receive(&mut buffer) else { break };
+                let Some(bytes) = self.receiver.receive(&mut buffer) else { break };
                 frame::parse(bytes).into_iter().for_each(|heard| self.note(heard));
             }
             if is_over {
@@ -78,7 +86,7 @@ impl Inquiry {
         match kind {
             _ if self.answers.len() + self.nodes.len() >= MAX_HEARD => {}
             Kind::Answer { to } if to == self.me.mac => _ = self.answers.insert((sender.address, sender.mac)),
-            Kind::Question { marker: Some(marker), .. } if Some(marker.group) == self.listener.interest().group => {
+            Kind::Question { marker: Some(marker), .. } if marker.group == self.group => {
                 let node = (sender, marker.message.report.role);
                 self.nodes.extend(Some(node).filter(|node| !self.nodes.contains(node)));
             }
@@ -89,4 +97,8 @@ impl Inquiry {
     pub fn answerers(&self, address: IpAddr) -> Vec<Mac> {
         self.answers.iter().filter(|(about, _)| *about == address).map(|(_, mac)| *mac).collect()
     }
+}
+
+fn selection(vip: Option<IpAddr>, group: GroupId) -> Selection {
+    Selection::Named { vips: Vec::from_iter(vip), gateways: Vec::new(), groups: vec![group] }
 }

@@ -1,6 +1,5 @@
 //! Keeps the kernel from spending ARP frames on peers whose MACs vipd knows, and on peers that are absent (P9).
 
-use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -36,8 +35,9 @@ pub enum Reach {
     NotNow,
 }
 
+/// The peers on one link, of all groups.
+#[derive(Default)]
 pub struct Neighbours {
-    netlink: Netlink,
     lookups: Lookups,
     peers: Vec<Neighbour>,
 }
@@ -52,13 +52,9 @@ struct Neighbour {
 }
 
 impl Neighbours {
-    pub fn open() -> io::Result<Self> {
-        Ok(Self { netlink: Netlink::route()?, lookups: Lookups::default(), peers: Vec::with_capacity(MAX_PEERS) })
-    }
-
     /// The kernel empties its table when a link changes.
-    pub fn forget(&mut self) {
-        self.peers.clear();
+    pub fn recheck(&mut self) {
+        self.peers.iter_mut().for_each(|peer| peer.checked = None);
     }
 
     /// An echo's reply gives no `mac`.
@@ -69,7 +65,7 @@ impl Neighbours {
                 peer.checked = None;
             }
             (peer.heard, peer.mac) = (now, fresh.mac.or(peer.mac));
-        } else if self.peers.len() < MAX_PEERS {
+        } else if self.peers.len() < 2 * MAX_PEERS {
             self.peers.push(fresh);
         } else if let Some(oldest) = self.peers.iter_mut().min_by_key(|peer| peer.heard) {
             *oldest = fresh;
@@ -77,27 +73,27 @@ impl Neighbours {
     }
 
     /// Call before sending to a peer.
-    pub fn prepare(&mut self, link: &Link, address: IpAddr, now: BootTime) -> Reach {
+    pub fn prepare(&mut self, netlink: &Netlink, link: &Link, address: IpAddr, now: BootTime) -> Reach {
         let heard_lately = |peer: &&mut Neighbour| peer.address == address && now - peer.heard < HEARD_LATELY;
         let Some(peer) = self.peers.iter_mut().find(heard_lately) else {
-            let must_wait = self.costs_a_lookup(link, address) && !self.lookups.admit(address, now);
+            let must_wait = costs_a_lookup(netlink, link, address) && !self.lookups.admit(address, now);
             return if must_wait { Reach::NotNow } else { Reach::Unconfirmed };
         };
         // Only replies to echoes have been heard, and they prove that the kernel's entry works.
         let Some((mac, _)) = peer.mac.filter(|(_, heard)| now - *heard < HEARD_LATELY) else { return Reach::Confirmed };
         peer.checked.take_if(|(_, checked)| now - *checked >= CHECK_LASTS);
-        peer.checked.get_or_insert_with(|| (align_entry(&self.netlink, link.index, address, mac), now)).0
+        peer.checked.get_or_insert_with(|| (align_entry(netlink, link.index, address, mac), now)).0
     }
+}
 
-    /// Whether a packet for this address would set the kernel asking for its MAC by ARP.
-    fn costs_a_lookup(&self, link: &Link, address: IpAddr) -> bool {
-        if address.is_ipv6() || !link.addresses.iter().any(|own| own.net.contains(&address)) {
-            return false;
-        }
-        match self.netlink.get(libc::RTM_GETNEIGH, &entry(link.index, address), &mut [0; 512]) {
-            Ok(entry) => NeighbourHeader::parse(entry).is_ok_and(|header| header.state == NeighbourState::Failed),
-            Err(error) => error == Errno::NOENT,
-        }
+/// Whether a packet for this address would set the kernel asking for its MAC by ARP.
+fn costs_a_lookup(netlink: &Netlink, link: &Link, address: IpAddr) -> bool {
+    if address.is_ipv6() || !link.addresses.iter().any(|own| own.net.contains(&address)) {
+        return false;
+    }
+    match netlink.get(libc::RTM_GETNEIGH, &entry(link.index, address), &mut [0; 512]) {
+        Ok(entry) => NeighbourHeader::parse(entry).is_ok_and(|header| header.state == NeighbourState::Failed),
+        Err(error) => error == Errno::NOENT,
     }
 }
 

@@ -75,13 +75,6 @@ impl<'a> Iterator for Messages<'a> {
     }
 }
 
-impl<'a> Messages<'a> {
-    /// Like [`Iterator::for_each`], but discards what `each` returns.
-    pub fn for_each<T>(self, each: impl FnMut(Message<'a>) -> T) {
-        self.map(each).for_each(drop);
-    }
-}
-
 impl<'a> Message<'a> {
     pub fn all(bytes: &'a [u8]) -> Messages<'a> {
         Messages(bytes)

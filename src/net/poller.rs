@@ -1,69 +1,144 @@
-//! What an election's thread sleeps on: its sockets, a bell that other threads ring, and a precise timer.
+//! What a thread sleeps on: its sockets, wake-ups from other threads, and a precise timer.
 
 use std::io;
+use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
+use super::sys::boot_time;
 use crate::base::BootTime;
 
-const BELL: u64 = 1;
+/// Says which [`Waker`] has input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token(u64);
 
-/// It does not say what is ready. There are few sockets, and they must be read in a fixed order anyway.
-#[derive(Clone)]
-pub struct Poller(Arc<Descriptors>);
+/// For the timer and the eventfd, which are not reported.
+const INTERNAL: u64 = 0;
 
-struct Descriptors {
-    epoll: OwnedFd,
-    bell: OwnedFd,
+pub struct Poller {
+    shared: Arc<Shared>,
     timer: OwnedFd,
+    timer_set_to: BootTime,
+}
+
+struct Shared {
+    epoll: OwnedFd,
+    eventfd: OwnedFd,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    last_token: u64,
+    woken: Vec<Token>,
+    /// Only a sleeping poller needs the eventfd, so a wake-up from its own thread makes no system call.
+    is_sleeping: bool,
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn new_waker(self: &Arc<Self>) -> Waker {
+        let mut state = self.state();
+        state.last_token += 1;
+        Waker { shared: self.clone(), token: Token(state.last_token) }
+    }
 }
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let eventfd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let timer = time::timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
-        epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
-        epoll::add(&epoll, &timer, EventData::new_u64(0), EventFlags::IN)?;
-        Ok(Self(Arc::new(Descriptors { epoll, bell, timer })))
-    }
-
-    /// Wakes while the socket has input, until it is closed. If several pollers watch it, one of them wakes.
-    pub fn watch(&self, socket: impl AsFd) -> io::Result<()> {
-        Ok(epoll::add(&self.0.epoll, socket, EventData::new_u64(0), EventFlags::IN | EventFlags::EXCLUSIVE)?)
-    }
-
-    /// For a socket that stays open for others.
-    pub fn unwatch(&self, socket: impl AsFd) -> io::Result<()> {
-        Ok(epoll::delete(&self.0.epoll, socket)?)
-    }
-
-    /// Ends the current or the next [`Self::wait`], from any thread.
-    pub fn ring(&self) {
-        // It fails only if the bell has already been rung 2^64 times.
-        let _ = rustix::io::write(&self.0.bell, &1u64.to_ne_bytes());
-    }
-
-    pub fn wait(&self, until: BootTime) -> io::Result<()> {
-        // Setting the timer also clears its last expiry. A time of zero would switch it off.
-        let nanos = until.as_nanos().max(1);
-        let it_value = Timespec { tv_sec: (nanos / 1_000_000_000) as _, tv_nsec: (nanos % 1_000_000_000) as _ };
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        time::timerfd_settime(&self.0.timer, TimerfdTimerFlags::ABSTIME, &once)?;
-
-        let mut ready = [epoll::Event { flags: EventFlags::empty(), data: EventData::new_u64(0) }; 8];
-        let count = match epoll::wait(&self.0.epoll, &mut ready, None) {
-            Err(Errno::INTR) => 0,
-            count => count?,
-        };
-        if ready[..count].iter().any(|event| { event.data }.u64() == BELL) {
-            rustix::io::read(&self.0.bell, &mut [0; 8])?;
+        // They are edge-triggered, so neither has to be read.
+        for descriptor in [&eventfd, &timer] {
+            epoll::add(&epoll, descriptor, EventData::new_u64(INTERNAL), EventFlags::IN | EventFlags::ET)?;
         }
+        let shared = Arc::new(Shared { epoll, eventfd, state: Mutex::default() });
+        Ok(Self { shared, timer, timer_set_to: BootTime::default() })
+    }
+
+    /// A waker with a token of its own.
+    pub fn waker(&self) -> Waker {
+        self.shared.new_waker()
+    }
+
+    /// Sleeps until some waker has input or the time has come, and adds the tokens of those with input to `ready`.
+    pub fn wait(&mut self, until: BootTime, ready: &mut Vec<Token>) -> io::Result<()> {
+        let sleeps = until > boot_time() && {
+            let mut state = self.shared.state();
+            state.is_sleeping = state.woken.is_empty();
+            state.is_sleeping
+        };
+        if sleeps && mem::replace(&mut self.timer_set_to, until) != until {
+            let nanos = until.as_nanos();
+            let it_value = Timespec { tv_sec: (nanos / 1_000_000_000) as _, tv_nsec: (nanos % 1_000_000_000) as _ };
+            let once = Itimerspec { it_interval: Timespec::default(), it_value };
+            time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &once)?;
+        }
+        let mut buffer = [MaybeUninit::<epoll::Event>::uninit(); 512];
+        let timeout = (!sleeps).then(Timespec::default);
+        match epoll::wait(&self.shared.epoll, &mut buffer, timeout.as_ref()) {
+            Ok((events, _)) => {
+                let tokens = events.iter().map(|event| { event.data }.u64());
+                ready.extend(tokens.filter(|token| *token != INTERNAL).map(Token));
+            }
+            // The process was stopped and has continued. What arrived meanwhile must be reported before any timeout.
+            Err(Errno::INTR) => return self.wait(BootTime::default(), ready),
+            Err(error) => return Err(error.into()),
+        }
+        self.take_woken(ready);
         Ok(())
+    }
+
+    /// Adds the tokens of the wakers that have been woken since the last call, with no system call.
+    pub fn take_woken(&self, ready: &mut Vec<Token>) {
+        let mut state = self.shared.state();
+        state.is_sleeping = false;
+        ready.append(&mut state.woken);
+    }
+}
+
+/// Makes a [`Poller`] report one token. It can be used from any thread.
+#[derive(Clone)]
+pub struct Waker {
+    shared: Arc<Shared>,
+    token: Token,
+}
+
+impl Waker {
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// Another waker of the same poller, with a token of its own.
+    pub fn sibling(&self) -> Self {
+        self.shared.new_waker()
+    }
+
+    /// Reports the token while the socket has input, until the socket is closed.
+    pub fn watch(&self, socket: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.shared.epoll, socket, EventData::new_u64(self.token.0), EventFlags::IN)?)
+    }
+
+    /// Reports the token once.
+    pub fn wake(&self) {
+        let mut state = self.shared.state();
+        if !state.woken.contains(&self.token) {
+            state.woken.push(self.token);
+        }
+        let was_sleeping = mem::take(&mut state.is_sleeping);
+        drop(state);
+        if was_sleeping {
+            // This fails only after 2^64 wake-ups.
+            let _ = rustix::io::write(&self.shared.eventfd, &1u64.to_ne_bytes());
+        }
     }
 }

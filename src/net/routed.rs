@@ -7,9 +7,9 @@ use std::time::Duration;
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::{AddressFlags, AddressScope};
 
+use super::monitor::Monitor;
 use super::netlink::{Batch, Netlink};
 use super::topology::{Address, Link, Topology};
-use super::watch::Watch;
 use super::{Error, Settings, addresses, placement};
 use crate::config::AddressRules;
 
@@ -19,7 +19,7 @@ pub struct RoutedAddresses {
     rules: AddressRules,
     netlink: Netlink,
     /// It is read before each change, and wakes nobody, since a routed VIP does not depend on the links.
-    watch: Watch,
+    watch: Monitor,
     /// What kube-vip left on the node, until the first change replaces or removes it.
     inherited: Vec<Located>,
 }
@@ -35,7 +35,7 @@ impl RoutedAddresses {
     /// Changes nothing.
     pub fn open(settings: Settings) -> Result<Self, Error> {
         super::check_capabilities()?;
-        let watch = Watch::open().map_err(Error::during("watch the node's links"))?;
+        let watch = Monitor::open().map_err(Error::during("watch the node's links"))?;
         placement::verify_routed(&settings, &watch.topology)?;
         let netlink = Netlink::route().map_err(Error::during("open a netlink socket"))?;
         Ok(Self { settings, rules: AddressRules::default(), netlink, watch, inherited: Vec::new() })

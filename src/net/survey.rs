@@ -6,10 +6,9 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::frames::MAX_FRAME_LEN;
-use super::listener::{self, Receiver};
+use super::listener::{self, MAX_FRAME_LEN, Receiver};
+use super::monitor::Monitor;
 use super::placement::View;
-use super::watch::Watch;
 use crate::election::Role;
 use crate::net::bpf::{Field, Filter};
 use crate::wire::frame::{self, Kind, MARKER_OPTION};
@@ -25,7 +24,7 @@ const MAX_SOCKETS: usize = 64;
 
 /// It only listens, and no method waits. Call [`Self::catch_up`] a few times a second.
 pub struct Survey {
-    watch: Watch,
+    watch: Monitor,
     segments: BTreeMap<SegmentId, Segment>,
 }
 
@@ -46,7 +45,7 @@ struct Segment {
 
 impl Survey {
     pub fn open() -> io::Result<Self> {
-        let mut survey = Self { watch: Watch::open()?, segments: BTreeMap::new() };
+        let mut survey = Self { watch: Monitor::open()?, segments: BTreeMap::new() };
         survey.review_links();
         Ok(survey)
     }

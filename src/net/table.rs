@@ -3,6 +3,7 @@
 //! A route has no lifetime of its own, so it goes through a tun link that exists only while vipd has it open (P8).
 //! For a vipd that is frozen and not dead, IPv6 routes expire, and IPv4 routes go with the link's expiring address.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -30,20 +31,27 @@ const REPLACED_WITHIN: Duration = Duration::from_secs(3);
 
 pub struct Table {
     settings: RouteTable,
-    pub vips: Vec<IpAddr>,
+    /// The addresses that may have routes.
+    vips: BTreeSet<IpAddr>,
     netlink: Netlink,
-    /// The open device and its link's index, while the routes are there.
+    /// The open device and its link's index, from the first route on. Closing it blocks for tens of milliseconds.
     tun: Option<(File, u32)>,
     /// Why there is no tun link, so that the routes would outlive a killed vipd.
     untethered: Option<String>,
 }
 
 impl Table {
-    /// How long the routes outlast the last [`Table::announce`].
+    /// How long the routes outlast the last [`Table::add`].
     pub const LIFETIME: Duration = Duration::from_secs(9);
 
     pub fn open(settings: RouteTable, vips: &[IpAddr]) -> io::Result<Self> {
-        Ok(Self { settings, vips: vips.to_vec(), netlink: Netlink::route()?, tun: None, untethered: None })
+        Ok(Self {
+            settings,
+            vips: vips.iter().copied().collect(),
+            netlink: Netlink::route()?,
+            tun: None,
+            untethered: None,
+        })
     }
 
     pub fn settings(&self) -> RouteTable {
@@ -56,12 +64,8 @@ impl Table {
     }
 
     /// Adds the routes, or renews them. `fallback` is the link that they go through if there can be no tun link.
-    pub fn announce(&mut self, fallback: u32) -> io::Result<()> {
-        self.add(&self.vips.clone(), fallback)
-    }
-
-    /// The same, for only these.
     pub fn add(&mut self, vips: &[IpAddr], fallback: u32) -> io::Result<()> {
+        self.vips.extend(vips);
         vips.chunks(PER_CALL).try_for_each(|vips| self.add_few(vips, fallback))
     }
 
@@ -102,16 +106,14 @@ impl Table {
     }
 
     /// Removes the VIPs' routes that have this protocol number, whichever run of vipd or kube-vip added them.
-    pub fn withdraw(&mut self) -> io::Result<()> {
-        // Closing the link first would remove IPv4 routes without telling the routing daemon.
-        let outcome = self.remove(&self.vips);
-        self.tun = None;
-        outcome
+    pub fn remove(&mut self, vips: &[IpAddr]) -> io::Result<()> {
+        vips.iter().for_each(|vip| _ = self.vips.remove(vip));
+        // Closing the link removes the routes too, but IPv4 does not tell the routing daemon, so it is the last resort.
+        self.remove_through(None, vips).inspect_err(|_| _ = self.tun.take_if(|_| self.vips.is_empty()))
     }
 
-    /// The same for only these, and the link stays.
-    pub fn remove(&self, vips: &[IpAddr]) -> io::Result<()> {
-        self.remove_through(None, vips)
+    pub fn vips(&self) -> Vec<IpAddr> {
+        self.vips.iter().copied().collect()
     }
 
     /// Blocks until another vipd has replaced the routes with its own. If that takes too long, removes them.
@@ -122,7 +124,7 @@ impl Table {
             while Instant::now() < deadline && table.has_routes_through(link).unwrap_or(true) {
                 sleep(Duration::from_millis(100));
             }
-            if let Err(error) = table.remove_through(Some(link), &table.vips) {
+            if let Err(error) = table.remove_through(Some(link), &table.vips()) {
                 warn!("cannot remove the routes that the spare did not take over: {error}");
             }
         }
@@ -181,8 +183,8 @@ mod in_a_namespace {
     fn the_tun_links_address_is_not_the_source_of_an_unnumbered_nodes_traffic() {
         sandbox::enter();
         let settings = RouteTable { id: 198, protocol: 248, kind: RouteKind::Unicast };
-        let mut table = Table::open(settings, &[[203, 0, 113, 1].into()]).unwrap();
-        table.announce(1).unwrap();
+        let mut table = Table::open(settings, &[]).unwrap();
+        table.add(&[[203, 0, 113, 1].into()], 1).unwrap();
         assert!(table.is_tethered());
 
         // The kernel looks for a source on the older links first.

@@ -8,7 +8,8 @@ use super::{Problem, seconds};
 use crate::base::BootTime;
 use crate::bgp::{PeerView, State};
 use crate::config::{Announcer, Group};
-use crate::driver::group::{Routing, Snapshot};
+use crate::driver::Routing;
+use crate::driver::group::Snapshot;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -5,12 +5,13 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::mailbox::{Checked, Mail, Mailbox};
+use super::mail::{Checked, Mail};
 use crate::config::{Check, CheckTarget};
-use crate::daemon::balancer;
+use crate::driver::Mailbox;
 use crate::election::Outcome;
 use crate::health;
 use crate::openstack::{Knowledge, Pairing};
+use crate::proxy::balancer;
 
 /// How often a node without a check says how its pair is.
 const PAIR_EVERY: Duration = Duration::from_secs(1);
@@ -19,7 +20,7 @@ pub async fn report(
     check: Option<Check>,
     cloud: Option<watch::Receiver<Knowledge>>,
     balancer: Option<balancer::Handle>,
-    mailbox: Mailbox,
+    mailbox: Mailbox<Mail>,
 ) {
     match (check, cloud) {
         (Some(check), cloud) => {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use crate::base::BootTime;
-use crate::bgp;
+use crate::driver::Routing;
 use crate::election::{Gain, Loss, View};
 use crate::net::udp::Trouble;
 use crate::store::StoreState;
@@ -31,16 +31,8 @@ pub struct Snapshot {
     /// This node's last gain or loss.
     pub last_move: Option<(Transition, BootTime)>,
     pub counters: Counters,
-    /// `None` for a group on a link.
+    /// `None` for a group on a link. A routed group's view has no peers, and names a holder only when that is this node.
     pub routing: Option<Routing>,
-}
-
-/// What a routed group adds. Its [`View`] has no peers, and names a holder only when that is this node.
-#[derive(Clone, Debug)]
-pub struct Routing {
-    pub sessions: Vec<bgp::PeerView>,
-    /// Why the kernel refused the address or the route.
-    pub trouble: Option<String>,
 }
 
 /// This node became the holder, or stopped being it.

@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::{io, mem};
 
+use super::Problem;
 use super::thread::Mail;
-use crate::daemon::status::Problem;
-use crate::net::poller::Poller;
+use crate::net::poller::Waker;
 use crate::net::{self, HeldAddresses, OpenPorts, PortFilter};
 use crate::services::{Port, Protocol, Update, Want};
 
@@ -25,9 +25,9 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Rings the poller when mail is ready.
-    pub fn start(poller: Poller) -> io::Result<Self> {
-        let kernel = PortFilter::start(move || poller.ring())?;
+    /// Wakes the driver when mail is ready.
+    pub fn start(waker: Waker) -> io::Result<Self> {
+        let kernel = PortFilter::start(move || waker.wake())?;
         Ok(Self {
             kernel,
             queued: VecDeque::new(),

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
+use super::Problem;
 use super::addresses;
 use super::thread::Snapshot;
 use crate::base::BootTime;
-use crate::daemon::status::Problem;
 use crate::election::Loss;
 use crate::election::assign::Change;
 use crate::net::Refusal;

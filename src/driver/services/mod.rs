@@ -20,7 +20,7 @@ pub use self::controller::{Command as Notice, Legacy as Handover};
 pub use self::local_network::LocalNetworkWatcher;
 pub use self::status::{Counters, Problem};
 pub use self::thread::{Mail, Snapshot, start};
-use super::group::{SetupError, Shared};
+use super::{SetupError, Shared};
 use crate::config;
 use crate::net::{self, RoutedAddresses};
 

@@ -1,51 +1,46 @@
 //! Announces Services by ARP and NDP: feeds their election, and carries out its actions.
 
 use std::collections::HashMap;
-use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
-use tracing::{debug, error, info, warn};
+use tracing::{error, info, warn};
 
 use super::Plan;
+use super::Problem;
 use super::controller::Command;
 use super::status::Counters;
 use super::thread::{Context, Engine, News, Snapshot};
 use crate::base::BootTime;
-use crate::daemon::status::Problem;
-use crate::driver::group::SetupError;
+use crate::driver::SetupError;
+use crate::driver::effects::{Effect, Effects, NoRoutes, Request, Step};
 use crate::election::LinkState;
 use crate::election::assign::{
     self, Action, Change, Datagram, Election, Event, MAX_MEMBERS, NodeName, Place, SyncState,
 };
+use crate::election::guards::ServicesGuard;
 use crate::net::sys::boot_time;
 use crate::net::udp::{self, LocalEndpoint, Peers, Port};
-use crate::net::{self, ServiceLinks, ServiceSettings};
+use crate::net::{self, Network, ServiceLinks, ServiceSettings};
 use crate::wire::assign::{Realm, Sign};
 
-/// The most datagrams read in one turn. It is more than the socket holds.
-const BUDGET: usize = 4096;
-/// If delivering took longer than this, the thread may have been stalled, and more may have arrived.
-const SLOW_DELIVERY: Duration = Duration::from_millis(2);
-/// The daemon can be stalled between a decision and its actions. After this long, what it meant to say may be false.
-const STALE_AFTER: Duration = Duration::from_secs(1);
 /// How many other members the cache may try as API servers.
 const PEERS_TO_DIAL: usize = 8;
 const CHORES_EVERY: Duration = Duration::from_millis(250);
 
 pub struct OnLink {
     machine: Election,
+    guard: ServicesGuard,
     realm: Realm,
-    links: ServiceLinks,
+    effects: Effects<ServiceLinks>,
     port: Arc<Port>,
     /// Both are present while the link is up.
     local: Option<LocalEndpoint>,
     peers: Option<Peers<Datagram>>,
     /// Where other nodes receive datagrams.
     ports: HashMap<IpAddr, u16>,
-    /// These may still be on the link, so no peer may be told that they are not.
-    unreleased: Vec<IpAddr>,
     /// Released since the last chores. Local sockets may still use them.
     departed: Vec<IpAddr>,
     placed: Vec<(IpAddr, Option<NodeName>)>,
@@ -67,135 +62,103 @@ pub fn link_settings(Plan { settings, .. }: &Plan) -> ServiceSettings {
 }
 
 impl OnLink {
-    pub fn start(plan: &Plan, realm: u64, cx: &mut Context) -> Result<Self, SetupError> {
+    pub fn start(plan: &Plan, realm: u64, cx: &mut Context, network: &mut Network) -> Result<Self, SetupError> {
         let Plan { settings, host } = plan;
         let (name, realm) = (host.node_name.as_str().into(), Realm(realm));
         let rules = assign::Settings { name, heartbeat: settings.heartbeat, rate: settings.rate };
         let mut engine = Self {
             machine: Election::new(rules, udp::random() as u32, boot_time()),
             realm,
-            links: ServiceLinks::open(link_settings(plan), realm, cx.poller.clone())?,
+            effects: Effects::new(ServiceLinks::open(link_settings(plan), realm, cx.waker.clone())?, NoRoutes, host),
             port: host.port.clone(),
             local: None,
             peers: None,
             ports: HashMap::new(),
-            unreleased: Vec::new(),
+            guard: ServicesGuard::default(),
             departed: Vec::new(),
             placed: Vec::new(),
             chores_due: BootTime::default(),
             sync_state: SyncState::Missing,
             company: None,
         };
-        engine.links.use_port_filter(cx.filter.held_addresses());
+        engine.effects.links.use_port_filter(cx.filter.held_addresses());
         let _ = cx.controller.send(Command::Leading(false));
-        engine.deliver(cx);
+        engine.deliver(cx, network);
         for address in Vec::from_iter(cx.wanted.keys().copied()) {
-            engine.hear(cx, News::Address(address));
+            engine.hear(cx, network, News::Address(address));
         }
-        engine.hear(cx, News::Standing);
+        engine.hear(cx, network, News::Standing);
         Ok(engine)
     }
 
-    /// The links' state comes first, as it decides what the rest means.
-    fn deliver(&mut self, cx: &mut Context) {
-        let mut events = Vec::new();
-        self.links.read_changes(&mut events);
-        for event in events.drain(..) {
-            match event {
-                Event::Link(state) => self.use_link(cx, state),
-                Event::Gone(address) if self.machine.holds(address) => cx.journal.missing(address),
-                _ => {}
-            }
-            self.handle(cx, event);
-        }
-        if self.ports.len() > 2 * MAX_MEMBERS {
-            self.ports.clear();
-        }
-        self.links.read_frames(&mut events, |node, port| _ = self.ports.insert(node, port));
-        events.into_iter().for_each(|event| self.handle(cx, event));
-
-        let mut budget = BUDGET;
-        while let Some((from, port, datagram)) =
-            self.peers.as_mut().and_then(|it| it.next_with_port(self.local, &mut budget))
-        {
-            self.ports.insert(from.address, port);
-            self.handle(cx, Event::Datagram { from: from.address, datagram });
-        }
-    }
-
-    fn use_link(&mut self, cx: &Context, state: LinkState) {
+    fn use_link(&mut self, cx: &Context, network: &mut Network, state: LinkState) {
         let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
         let old = mem::replace(
             &mut self.local,
-            me.zip(self.links.meeting_index()).map(|(me, link)| LocalEndpoint { me, link }),
+            me.zip(self.effects.links.meeting_index()).map(|(me, link)| LocalEndpoint { me, link }),
         );
         if me.is_some() && me == old.map(|old| old.me) {
             return;
         }
         self.peers = None;
-        let Some(me) = me else { return warn!("waiting for the link: {}", self.links.obstacle()) };
-        info!("using {} as {}", self.links.meeting_link().unwrap_or("the link"), me.address);
+        let Some(me) = me else { return warn!("waiting for the link: {}", self.effects.links.obstacle()) };
+        info!("using {} as {}", self.effects.links.meeting_link().unwrap_or("the link"), me.address);
         let port = self.port.or_next(me.address.is_ipv6());
         if port.number != self.port.number {
             info!("another process has UDP port {}, so the Services use {}", self.port.number, port.number);
         }
-        let peers = self.peers.insert(Peers::new(port, cx.poller.clone(), self.realm.group(), "", &[]));
-        peers.open_port_for(me.address.is_ipv6());
+        let peers = self.peers.insert(Peers::new(port, cx.waker.clone(), self.realm.group(), "", &[]));
+        peers.open_port(me.address.is_ipv6(), &mut network.udp);
     }
 
-    fn handle(&mut self, cx: &mut Context, event: Event) {
+    fn handle(&mut self, cx: &mut Context, network: &mut Network, event: Event) {
         let (mut actions, mut answers, now) = (Vec::new(), Vec::new(), boot_time());
         self.machine.handle(now, event, &mut actions);
-        for action in actions {
-            let speaks = matches!(action, Action::Send { .. } | Action::Beacon(_) | Action::Announce(_));
-            // A lost packet is expected, while a false one could give an address two holders.
-            let is_false = !self.unreleased.is_empty() || boot_time() - now > STALE_AFTER;
-            if !(speaks && is_false) {
-                self.act(cx, action, &mut answers);
+        self.guard.begin(now);
+        for mut action in actions {
+            if self.guard.allows(&mut action, boot_time()) {
+                self.act(cx, network, action, &mut answers);
             }
         }
-        answers.into_iter().for_each(|answer| self.handle(cx, answer));
+        self.guard.take_failures().into_iter().chain(answers).for_each(|event| self.handle(cx, network, event));
     }
 
-    fn act(&mut self, cx: &mut Context, action: Action, answers: &mut Vec<Event>) {
+    fn act(&mut self, cx: &mut Context, network: &mut Network, action: Action, answers: &mut Vec<Event>) {
         match action {
             Action::Take { mut addresses, by } => {
-                // Each few take a while on a link that has thousands, so the clock is read between them.
-                let mut rest = &addresses[..];
-                while !rest.is_empty() && boot_time() <= by {
-                    let few = rest.split_off(..rest.len().min(net::netlink::PER_CALL)).unwrap_or_default();
-                    self.put(cx, few, answers);
+                // Each batch takes a while on a link that has thousands, so the clock is read between them.
+                for batch in addresses.chunks(net::netlink::PER_CALL) {
+                    if self.guard.may_take(batch, by, boot_time()) {
+                        self.put(cx, network, Step::Take, batch);
+                    }
                 }
-                answers.extend(rest.iter().copied().map(Event::NotTaken));
-                addresses.retain(|address| self.links.hand().held().contains_key(address));
-                self.unreleased.retain(|address| !addresses.contains(address));
+                addresses.retain(|address| self.effects.links.hand().held().contains_key(address));
+                self.guard.taken(&addresses);
                 cx.journal.taken(&addresses);
             }
             Action::Refresh { addresses, by } => {
-                if boot_time() <= by {
-                    self.put(cx, &addresses, answers);
-                }
-                answers.extend((boot_time() > by).then_some(Event::RefreshLate));
+                self.put(cx, network, Step::Refresh, &addresses);
+                self.guard.check_refresh(by, boot_time());
             }
             Action::Release(addresses) => {
-                let held = |address: &IpAddr| self.links.hand().held().contains_key(address);
+                let held = |address: &IpAddr| self.effects.links.hand().held().contains_key(address);
                 let departing = Vec::from_iter(addresses.iter().copied().filter(held));
                 cx.journal.released(&departing);
                 self.departed.extend(departing);
-                for (address, why) in self.links.release(&addresses) {
-                    if self.unreleased.is_empty() {
+                self.effects.run_each(Step::Withdraw, &addresses, network);
+                for (address, why) in self.effects.run_each(Step::Release, &addresses, network) {
+                    if self.guard.release_failed(address) {
                         error!("cannot remove {address}: {why}");
                     }
-                    self.unreleased.push(address);
                 }
             }
-            Action::Announce(addresses) => self.links.announce(&addresses),
-            Action::Probe(probes) => self.links.probe(&probes, answers),
+            Action::Announce(addresses) => _ = self.effects.run_each(Step::Announce, &addresses, network),
+            Action::Probe(probes) => self.effects.links.probe(&probes, answers),
             Action::Beacon(beacon) => {
                 let port = self.peers.as_ref().map_or(self.port.number, Peers::port);
-                self.links.beacon(Sign { realm: self.realm, port, beacon });
+                self.effects.links.beacon(Sign { realm: self.realm, port, beacon });
             }
-            Action::AskGateway => self.links.ask_gateway(),
+            Action::AskGateway => self.effects.links.ask_gateway(),
             Action::Send { to, datagram } => {
                 let (Some(local), Some(peers)) = (self.local, &mut self.peers) else { return };
                 let port = self.ports.get(&to).copied().unwrap_or(self.port.number);
@@ -212,33 +175,32 @@ impl OnLink {
         }
     }
 
-    fn put(&mut self, cx: &mut Context, addresses: &[IpAddr], answers: &mut Vec<Event>) {
-        for (address, why) in self.links.put(addresses) {
+    fn put(&mut self, cx: &mut Context, network: &mut Network, step: Step, addresses: &[IpAddr]) {
+        for (address, why) in self.effects.run_each(step, addresses, network) {
             cx.journal.refused(address, &why);
-            answers.push(Event::Refused(address));
+            self.guard.refused(address);
         }
     }
 
-    fn chores(&mut self, cx: &Context) {
+    fn chores(&mut self, cx: &Context, network: &mut Network) {
         if let (Some(local), Some(peers)) = (self.local, &mut self.peers) {
             let own = local.me.address;
-            peers.open_port_for(own.is_ipv6());
+            peers.open_port(own.is_ipv6(), &mut network.udp);
             let members = self.machine.view().members.into_iter().map(|member| member.address);
             let peers = Vec::from_iter(members.filter(|member| *member != own).take(PEERS_TO_DIAL));
             if self.company.replace((own, peers.clone())) != self.company {
                 let _ = cx.controller.send(Command::Company { own, peers });
             }
         }
-        self.unreleased = self.links.release(&self.unreleased).into_iter().map(|(address, _)| address).collect();
-        self.unreleased.retain(|address| self.links.hand().has(*address));
+        for (address, _) in self.effects.run_each(Step::Release, &self.guard.take_unreleased(), network) {
+            if self.effects.links.hand().has(address) {
+                self.guard.release_failed(address);
+            }
+        }
 
         let mut departed = mem::take(&mut self.departed);
         departed.retain(|address| !self.machine.holds(*address));
-        if !departed.is_empty() {
-            cx.runtime.spawn_blocking(move || {
-                net::reset_connections(&departed).inspect_err(|error| debug!("cannot close local sockets: {error}"))
-            });
-        }
+        self.effects.run_each(Step::Depart, &departed, network);
     }
 
     fn resync(&mut self, cx: &Context) {
@@ -253,17 +215,32 @@ impl OnLink {
     }
 }
 
+impl Effect for ServiceLinks {
+    fn apply(&mut self, Request { step, addresses, refused, .. }: &mut Request) -> io::Result<()> {
+        match step {
+            Step::Take | Step::Refresh => refused.extend(self.put(addresses)),
+            Step::Announce => self.announce(addresses),
+            Step::Release => refused.extend(self.release(addresses)),
+            Step::Linger(_) | Step::Withdraw | Step::Depart => {}
+        }
+        Ok(())
+    }
+}
+
 impl Engine for OnLink {
-    fn hear(&mut self, cx: &mut Context, news: News) {
+    fn hear(&mut self, cx: &mut Context, network: &mut Network, news: News) {
         let events = match news {
             News::Address(address) => match cx.wanted.get(&address) {
                 Some(want) => {
                     let wanted = Event::Wanted(address, want.eligible.clone());
                     let preferred = Event::Preferred(address, want.preferred.clone());
-                    [preferred, wanted].into_iter().chain(self.links.want(address, want.interface.clone())).collect()
+                    [preferred, wanted]
+                        .into_iter()
+                        .chain(self.effects.links.want(address, want.interface.clone()))
+                        .collect()
                 }
                 None => {
-                    self.links.unwant(address);
+                    self.effects.links.unwant(address);
                     vec![Event::Unwanted(address)]
                 }
             },
@@ -276,24 +253,44 @@ impl Engine for OnLink {
             News::Stop => vec![Event::Stop],
             News::Resync => return self.resync(cx),
         };
-        events.into_iter().for_each(|event| self.handle(cx, event));
+        events.into_iter().for_each(|event| self.handle(cx, network, event));
     }
 
-    fn turn(&mut self, cx: &mut Context) -> Option<BootTime> {
-        let began = boot_time();
-        self.deliver(cx);
-        if boot_time() - began > SLOW_DELIVERY {
-            self.deliver(cx);
+    /// The links' state comes first, as it decides what the rest means.
+    fn deliver(&mut self, cx: &mut Context, network: &mut Network) {
+        let mut events = Vec::new();
+        self.effects.links.read_changes(&mut events);
+        for event in events.drain(..) {
+            match event {
+                Event::Link(state) => self.use_link(cx, network, state),
+                Event::Gone(address) if self.machine.holds(address) => cx.journal.missing(address),
+                _ => {}
+            }
+            self.handle(cx, network, event);
         }
-        if self.machine.deadline()? <= boot_time() {
-            self.handle(cx, Event::Timeout);
+        if self.ports.len() > 2 * MAX_MEMBERS {
+            self.ports.clear();
+        }
+        self.effects.links.read_frames(&mut events, |node, port| _ = self.ports.insert(node, port));
+        events.into_iter().for_each(|event| self.handle(cx, network, event));
+
+        while let Some((from, port, datagram)) = self.peers.as_mut().and_then(|peers| peers.next(self.local)) {
+            self.ports.insert(from.address, port);
+            self.handle(cx, network, Event::Datagram { from: from.address, datagram });
+        }
+    }
+
+    fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
+        let now = boot_time();
+        if self.machine.deadline()? <= now {
+            self.handle(cx, network, Event::Timeout);
         }
         if !self.placed.is_empty() {
             let _ = cx.controller.send(Command::Placed(mem::take(&mut self.placed)));
         }
-        if self.chores_due <= began {
-            self.chores_due = began + CHORES_EVERY;
-            self.chores(cx);
+        if self.chores_due <= now {
+            self.chores_due = now + CHORES_EVERY;
+            self.chores(cx, network);
         }
         self.machine.deadline()
     }
@@ -320,13 +317,13 @@ impl Engine for OnLink {
         }
         let traffic = peers.map(|peers| peers.traffic).unwrap_or_default();
         Snapshot {
-            waiting: self.local.is_none().then(|| self.links.obstacle()),
-            link: self.links.meeting_link().map(str::to_owned),
+            waiting: self.local.is_none().then(|| self.effects.links.obstacle()),
+            link: self.effects.links.meeting_link().map(str::to_owned),
             held: view.held,
             view: Some(view),
             problems,
             counters: Counters {
-                frames_sent: self.links.frames_sent,
+                frames_sent: self.effects.links.frames_sent,
                 datagrams_sent: traffic.sent,
                 datagrams_received: traffic.received,
                 datagrams_refused: traffic.refused,

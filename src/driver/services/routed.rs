@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::error;
@@ -11,12 +12,12 @@ use super::Plan;
 use super::thread::{Context, Engine, News, Snapshot};
 use crate::base::BootTime;
 use crate::config;
-use crate::driver::group::SetupError;
-use crate::driver::group::{Announcer, Owner};
-use crate::driver::local_sockets::LocalSockets;
+use crate::driver::SetupError;
+use crate::driver::effects::{Effect, Effects, Request, Step};
+use crate::driver::routes::{Owner, Routes};
 use crate::election::assign::{Eligible, NodeName, Place, SyncState};
 use crate::net::sys::boot_time;
-use crate::net::{Hand, Refusal};
+use crate::net::{Hand, Network, Refusal};
 
 /// Well within the 5 s by which an address outlives its route.
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
@@ -29,10 +30,7 @@ const ROUTERS_LEARN_WITHIN: Duration = Duration::from_secs(1);
 
 pub struct Routed {
     name: NodeName,
-    interface: Option<String>,
-    hand: Hand,
-    announcer: Announcer,
-    sockets: LocalSockets,
+    effects: Effects<Addresses, Routes>,
     /// What the last run left on the node, which is announced until the Services have been listed. `None` after that.
     leftovers: Option<BTreeSet<IpAddr>>,
     announced: BTreeSet<IpAddr>,
@@ -45,19 +43,50 @@ pub struct Routed {
     trouble: Option<String>,
 }
 
+struct Addresses {
+    hand: Hand,
+    /// The link for the addresses whose Services name none.
+    interface: Option<String>,
+    named: BTreeMap<IpAddr, Arc<str>>,
+    lifetime: Duration,
+}
+
+impl Effect for Addresses {
+    fn apply(&mut self, Request { step, addresses, refused, .. }: &mut Request) -> io::Result<()> {
+        match step {
+            Step::Take | Step::Refresh => {
+                let mut places = Vec::new();
+                for &address in *addresses {
+                    let named = self.named.get(&address).map(|name| &**name).filter(|name| *name != "auto");
+                    match self.hand.routed_link(address, named.or(self.interface.as_deref())) {
+                        Ok(link) => places.push((address, link)),
+                        Err(why) => refused.push((address, why)),
+                    }
+                }
+                // An address that is on the node already, as an administrator may have put it there, needs only its route.
+                let is_refused = |(_, why): &(IpAddr, Refusal)| !matches!(why, Refusal::Present);
+                refused.extend(self.hand.put(&places, self.lifetime).into_iter().filter(is_refused));
+            }
+            Step::Release => refused.extend(self.hand.remove(addresses)),
+            Step::Announce | Step::Linger(_) | Step::Withdraw | Step::Depart => {}
+        }
+        Ok(())
+    }
+}
+
 impl Routed {
     pub fn start(plan: &Plan, announcer: &config::Announcer, cx: &Context) -> Result<Self, SetupError> {
         let mut hand = Hand::open(MOST_IPV6)?;
         hand.use_port_filter(cx.filter.held_addresses());
         hand.set_routed(plan.settings.routed_addresses);
-        cx.poller.watch(&hand)?;
+        cx.waker.watch(&hand)?;
         let leftovers = BTreeSet::from_iter(hand.leftovers());
+        let routes = Routes::open(announcer, Owner::Services, &[], &plan.host.sessions)?;
+        let named = cx.wanted.iter().filter_map(|(address, want)| Some((*address, want.interface.clone()?))).collect();
+        let (interface, lifetime) = (plan.settings.interface.clone(), routes.address_lifetime());
         Ok(Self {
             name: plan.host.node_name.as_str().into(),
-            interface: plan.settings.interface.clone(),
-            hand,
-            announcer: Announcer::open(announcer, Owner::Services, &[], &plan.host.sessions)?,
-            sockets: LocalSockets::on(cx.runtime.clone()),
+            effects: Effects::new(Addresses { hand, interface, named, lifetime }, routes, &plan.host),
             announced: BTreeSet::new(),
             leaving: leftovers.iter().map(|address| (*address, BootTime::default())).collect(),
             leftovers: Some(leftovers),
@@ -80,37 +109,29 @@ impl Routed {
     }
 
     /// Runs once, when the Services have been listed. Only now can kube-vip's leftovers be told from other addresses.
-    fn clear_up(&mut self, cx: &Context) {
-        let inherited = self.hand.adopt_from_kube_vip(|address| cx.wanted.contains_key(&address));
+    fn clear_up(&mut self, cx: &Context, network: &mut Network) {
+        let inherited = self.effects.links.hand.adopt_from_kube_vip(|address| cx.wanted.contains_key(&address));
         self.leaving.extend(inherited.into_iter().map(|address| (address, BootTime::default())));
         // A table keeps the routes of kube-vip, and of a killed vipd that had no tap link.
         let mut unannounced = Vec::from_iter(cx.wanted.keys().copied());
         unannounced.retain(|address| !self.should_announce(cx, *address) && !self.announced.contains(address));
-        let outcome = self.announcer.change(&[], &unannounced, 0);
+        let outcome = self.effects.run(Step::Withdraw, &unannounced, network);
         self.note(outcome, false);
     }
 
     /// Brings these addresses and then their routes into line with the Services. With `all`, it renews them too.
-    fn review(&mut self, cx: &mut Context, addresses: BTreeSet<IpAddr>, all: bool) {
-        let (mut places, mut refused, mut withdrawn) = (Vec::new(), Vec::new(), Vec::new());
-        for address in addresses {
-            if !self.should_announce(cx, address) {
-                withdrawn.push(address);
-                continue;
-            }
-            let named = cx.wanted.get(&address).and_then(|want| want.interface.as_deref());
-            let named = named.filter(|name| *name != "auto");
-            match self.hand.routed_link(address, named.or(self.interface.as_deref())) {
-                Ok(link) => places.push((address, link)),
-                Err(why) => refused.push((address, why)),
-            }
+    fn review(&mut self, cx: &mut Context, network: &mut Network, addresses: BTreeSet<IpAddr>, all: bool) {
+        let (wanted, mut withdrawn): (Vec<_>, Vec<_>) = addresses.iter().partition(|it| self.should_announce(cx, **it));
+        let (kept, mut added): (Vec<_>, Vec<_>) = wanted.iter().partition(|address| self.announced.contains(*address));
+        let Effects { links, routes, .. } = &mut self.effects;
+        links.lifetime = routes.address_lifetime();
+        routes.link = links.hand.link_or_loopback(links.interface.as_deref()).unwrap_or(0);
+        let mut refused = BTreeMap::new();
+        for (step, addresses) in [(Step::Take, &added), (Step::Refresh, &kept)] {
+            refused.extend(self.effects.run_each(step, addresses, network));
         }
-        refused.extend(self.hand.put(&places, self.announcer.address_lifetime()));
-        // An address that is on the node already, as an administrator may have put it there, needs only its route.
-        let refused = BTreeMap::from_iter(refused.into_iter().filter(|(_, why)| !matches!(why, Refusal::Present)));
         refused.iter().for_each(|(address, why)| cx.journal.refused(*address, why));
 
-        let mut added = Vec::from_iter(places.into_iter().map(|(address, _)| address));
         added.retain(|address| !refused.contains_key(address) && self.announced.insert(*address));
         withdrawn.extend(refused.keys());
         withdrawn.retain(|address| self.announced.remove(address));
@@ -119,10 +140,10 @@ impl Routed {
         cx.journal.taken(&added);
         cx.journal.released(&withdrawn);
 
-        let link = self.hand.link_or_loopback(self.interface.as_deref()).unwrap_or(0);
-        let changed = self.announcer.change(&added, &withdrawn, link);
-        let renewed = if all { self.announcer.announce(link) } else { Ok(()) };
-        self.note(changed.and(renewed), all);
+        let announced = if all { Vec::from_iter(self.announced.iter().copied()) } else { added };
+        let outcome = self.effects.run(Step::Withdraw, &withdrawn, network);
+        let outcome = outcome.and(self.effects.run(Step::Announce, &announced, network));
+        self.note(outcome, all);
     }
 
     fn note(&mut self, outcome: io::Result<()>, is_complete: bool) {
@@ -134,36 +155,43 @@ impl Routed {
     }
 
     /// Removes the addresses whose time has come. One that the kernel will not remove is left to expire.
-    fn retire(&mut self, now: BootTime) {
+    fn retire(&mut self, network: &mut Network, now: BootTime) {
         let due = self.leaving.extract_if(.., |_, leave_at| *leave_at <= now);
         let mut due = Vec::from_iter(due.map(|(address, _)| address));
         if !due.is_empty() {
             // A leftover may have a route in the table still.
-            let outcome = self.announcer.change(&[], &due, 0);
+            let outcome = self.effects.run(Step::Withdraw, &due, network);
             self.note(outcome, false);
-            self.hand.remove(&due).first().inspect(|(address, why)| error!("cannot remove {address}: {why}"));
-            due.retain(|address| !self.hand.has(*address) && self.hand.has_parked(*address).is_ok_and(|has| !has));
-            self.sockets.close(due);
+            let stuck = self.effects.run_each(Step::Release, &due, network);
+            stuck.first().inspect(|(address, why)| error!("cannot remove {address}: {why}"));
+            let hand = &mut self.effects.links.hand;
+            due.retain(|address| !hand.has(*address) && hand.has_parked(*address).is_ok_and(|has| !has));
+            self.effects.run_each(Step::Depart, &due, network);
         }
     }
 }
 
 impl Engine for Routed {
-    fn hear(&mut self, _: &mut Context, news: News) {
+    fn hear(&mut self, cx: &mut Context, _: &mut Network, news: News) {
         self.stopping |= matches!(news, News::Stop);
         match news {
-            News::Address(address) => _ = self.changed.insert(address),
+            News::Address(address) => {
+                let named = &mut self.effects.links.named;
+                named.remove(&address);
+                named.extend(cx.wanted.get(&address).and_then(|want| Some((address, want.interface.clone()?))));
+                self.changed.insert(address);
+            }
             _ => self.refresh_at = BootTime::default(),
         }
     }
 
-    fn turn(&mut self, cx: &mut Context) -> Option<BootTime> {
-        let now = boot_time();
-        if self.hand.catch_up() && self.hand.held().iter().any(|(address, link)| self.hand.has_lost(*address, *link)) {
+    fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
+        let (now, hand) = (boot_time(), &mut self.effects.links.hand);
+        if hand.catch_up() && hand.held().iter().any(|(address, link)| hand.has_lost(*address, *link)) {
             self.refresh_at = self.refresh_at.min(now + RESTORE_AFTER);
         }
         if self.leftovers.take_if(|_| cx.sync_state != SyncState::Missing).is_some() {
-            self.clear_up(cx);
+            self.clear_up(cx, network);
             self.refresh_at = now;
         }
         let is_due = self.refresh_at <= now;
@@ -173,16 +201,13 @@ impl Engine for Routed {
         }
         if is_due || !self.changed.is_empty() {
             let changed = std::mem::take(&mut self.changed);
-            self.review(cx, changed, is_due);
+            self.review(cx, network, changed, is_due);
         }
         if self.leftovers.is_none() {
-            self.announcer.complete();
+            self.effects.routes.complete();
         }
-        self.retire(now);
+        self.retire(network, now);
         let next = self.leaving.values().copied().min();
-        if self.stopping && next.is_none() {
-            self.sockets.wait();
-        }
         if self.stopping { next } else { Some(next.map_or(self.refresh_at, |next| next.min(self.refresh_at))) }
     }
 
@@ -193,26 +218,26 @@ impl Engine for Routed {
 
     fn snapshot(&self) -> Snapshot {
         Snapshot {
-            link: Some(self.interface.clone().unwrap_or("lo".into())),
+            link: Some(self.effects.links.interface.clone().unwrap_or("lo".into())),
             held: self.announced.len(),
-            routing: Some(self.announcer.snapshot(self.trouble.clone())),
+            routing: Some(self.effects.routes.snapshot(self.trouble.clone())),
             ..Snapshot::default()
         }
     }
 
     fn reconfigure(mut self: Box<Self>, Plan { settings, host }: &Plan) -> Option<Box<dyn Engine>> {
         let Some(announcer) = &settings.announcer else {
-            self.announcer.close();
+            self.effects.routes.close();
             return None;
         };
-        self.announcer = self.announcer.reopen(announcer).ok()?;
-        self.hand.set_routed(settings.routed_addresses);
-        (self.name, self.interface) = (host.node_name.as_str().into(), settings.interface.clone());
+        self.effects.routes = self.effects.routes.reopen(announcer).ok()?;
+        self.effects.links.hand.set_routed(settings.routed_addresses);
+        (self.name, self.effects.links.interface) = (host.node_name.as_str().into(), settings.interface.clone());
         self.refresh_at = BootTime::default();
         Some(self)
     }
 
     fn abandon(self: Box<Self>) {
-        self.announcer.park();
+        self.effects.routes.park();
     }
 }

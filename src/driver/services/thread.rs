@@ -1,4 +1,4 @@
-//! The loop on the Services' thread. It remembers what it was told, so that new settings can replace its [`Engine`]
+//! The Services' driver, on an event loop of its own. It remembers what it was told, so that new settings can replace its [`Engine`]
 //! while the addresses stay in place.
 
 use std::collections::BTreeMap;
@@ -6,13 +6,13 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
-use std::{io, panic, process};
 
 use tokio::runtime;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Span, error, info};
 
 use super::Plan;
+use super::Problem;
 use super::controller::{Command, Legacy};
 use super::filter::Filter;
 use super::journal::Journal;
@@ -21,13 +21,13 @@ use super::routed::Routed;
 use super::status::Counters;
 use crate::base::BootTime;
 use crate::base::logging::one_line;
-use crate::daemon::status::Problem;
-use crate::driver::group::SetupError;
-use crate::driver::group::{Mailbox, Routing};
+use crate::driver::event_loop::{Driver, EventLoop};
+use crate::driver::{Mailbox, Routing, SetupError};
 use crate::election::assign::{Place, SyncState, View};
-use crate::net::Leftovers;
-use crate::net::poller::Poller;
+use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
+use crate::net::topology::Change;
+use crate::net::{Leftovers, Network};
 use crate::services::{Update, Want};
 
 /// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
@@ -76,8 +76,7 @@ pub struct Context {
     pub drained: bool,
     pub journal: Journal,
     pub filter: Filter,
-    pub poller: Poller,
-    pub runtime: runtime::Handle,
+    pub waker: Waker,
     pub controller: mpsc::UnboundedSender<Command>,
 }
 
@@ -92,10 +91,11 @@ pub enum News {
 }
 
 /// One way of announcing Services.
-pub trait Engine {
-    fn hear(&mut self, cx: &mut Context, news: News);
-    /// Does all that is due. Returns when it is next needed, or `None` once it has stopped.
-    fn turn(&mut self, cx: &mut Context) -> Option<BootTime>;
+pub trait Engine: Send {
+    fn hear(&mut self, cx: &mut Context, network: &mut Network, news: News);
+    /// These two do what those of [`Driver`] do.
+    fn deliver(&mut self, _: &mut Context, _: &mut Network) {}
+    fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime>;
     fn place(&self, address: IpAddr) -> Place;
     /// Its own part of the snapshot.
     fn snapshot(&self) -> Snapshot;
@@ -107,46 +107,40 @@ pub trait Engine {
     fn abandon(self: Box<Self>) {}
 }
 
-pub fn start(controller: mpsc::UnboundedSender<Command>, span: Span) -> io::Result<Mailbox<Mail>> {
-    let poller = Poller::new()?;
-    let (mailbox, inbox) = Mailbox::new(poller.clone());
-    let ((wanted, journal), runtime) = (Default::default(), runtime::Handle::current());
+pub fn start(controller: mpsc::UnboundedSender<Command>, span: Span) -> Result<Mailbox<Mail>, SetupError> {
+    let event_loop = EventLoop::spawn("services")?;
+    let waker = event_loop.new_waker();
+    let ((mailbox, inbox), token) = (Mailbox::new(waker.clone()), waker.token());
     let cx = Context {
-        wanted,
+        wanted: BTreeMap::new(),
         sync_state: SyncState::Missing,
         excluded: false,
         drained: false,
-        journal,
-        filter: Filter::start(poller.clone())?,
-        poller,
-        runtime,
+        journal: Journal::default(),
+        filter: Filter::start(waker.clone())?,
+        waker,
         controller,
     };
-    std::thread::Builder::new().name("services".into()).spawn(move || {
-        let _entered = span.enter();
-        let runner = Runner {
-            cx,
-            plan: None,
-            realm: None,
-            engine: None,
-            leftovers: None,
-            failure: None,
-            stopping: None,
-            exclusion_is_old: false,
-        };
-        // A daemon that lived on without this thread would look healthy and never serve an address again.
-        match panic::catch_unwind(panic::AssertUnwindSafe(|| runner.run(&inbox))) {
-            Ok(Ok(())) => return,
-            Ok(Err(error)) => eprintln!("error: the Services' thread cannot wait for its sockets: {error}"),
-            Err(_panic) => {}
-        }
-        process::exit(1);
-    })?;
+    let runner = Runner {
+        cx,
+        inbox,
+        runtime: runtime::Handle::current(),
+        plan: None,
+        realm: None,
+        engine: None,
+        leftovers: None,
+        failure: None,
+        stopping: None,
+        exclusion_is_old: false,
+    };
+    span.in_scope(|| drop(event_loop.add(token, |_| Ok(runner))));
     Ok(mailbox)
 }
 
 struct Runner {
     cx: Context,
+    inbox: Receiver<Mail>,
+    runtime: runtime::Handle,
     plan: Option<Box<Plan>>,
     realm: Option<u64>,
     engine: Option<Box<dyn Engine>>,
@@ -160,41 +154,53 @@ struct Runner {
     exclusion_is_old: bool,
 }
 
-impl Runner {
-    fn run(mut self, inbox: &Receiver<Mail>) -> io::Result<()> {
-        loop {
-            self.read_some(inbox);
-            if self.engine.is_none() && self.stopping.is_none() {
-                self.start_engine();
-            }
-            let due = self.engine.as_mut().and_then(|engine| engine.turn(&mut self.cx));
-            if let Some(reply) = self.stopping.take_if(|_| due.is_none()) {
-                // The process may exit as soon as it has the reply, so sessions end and the port closes first.
-                self.engine = None;
-                self.cx.filter.stop();
-                self.cx.journal.flush();
-                let _ = reply.send(Legacy { realm: self.realm, drained: self.cx.drained });
-                return Ok(());
-            }
-            let due = due.unwrap_or(boot_time() + RETRY_EVERY);
-            let due = self.keep_leftovers().map_or(due, |leftovers_due| leftovers_due.min(due));
-            self.cx.poller.wait(self.cx.journal.turn().map_or(due, |line_due| line_due.min(due)))?;
+impl Driver for Runner {
+    fn links_changed(&mut self, _: &[Change]) -> bool {
+        false
+    }
+
+    fn deliver(&mut self, network: &mut Network) {
+        self.read_mail(network);
+        if self.engine.is_none() && self.stopping.is_none() {
+            self.start_engine(network);
+        }
+        if let Some(engine) = &mut self.engine {
+            engine.deliver(&mut self.cx, network);
         }
     }
 
-    fn read_some(&mut self, inbox: &Receiver<Mail>) {
+    fn advance(&mut self, network: &mut Network) -> Option<BootTime> {
+        let due = self.engine.as_mut().and_then(|engine| engine.advance(&mut self.cx, network));
+        let due = due.or(self.stopping.is_none().then(|| boot_time() + RETRY_EVERY))?;
+        [Some(due), self.keep_leftovers(), self.cx.journal.turn()].into_iter().flatten().min()
+    }
+
+    /// The process may exit as soon as it has the reply, so all else ends first.
+    fn finish(mut self: Box<Self>, _: &mut Network) {
+        self.engine = None;
+        self.cx.filter.stop();
+        self.cx.journal.flush();
+        if let Some(plan) = &self.plan {
+            self.runtime.block_on(plan.host.local_sockets.clone().close());
+        }
+        let _ = self.stopping.map(|reply| reply.send(Legacy { realm: self.realm, drained: self.cx.drained }));
+    }
+}
+
+impl Runner {
+    fn read_mail(&mut self, network: &mut Network) {
         for _ in 0..BUDGET {
             let filter = &mut self.cx.filter;
-            let unqueued = inbox.try_iter().find_map(|mail| filter.queue(mail));
+            let unqueued = self.inbox.try_iter().find_map(|mail| filter.queue(mail));
             let Some(mail) = unqueued.or_else(|| filter.next_ready(&self.cx.wanted)) else { return };
-            self.read(mail);
+            self.read(mail, network);
         }
-        // Unlike a socket, the inbox does not wake the poller for what is left.
-        self.cx.poller.ring();
+        // Unlike a socket, the inbox does not wake the loop for what is left.
+        self.cx.waker.wake();
     }
 
     fn find_leftovers(&self, plan: &Plan) -> Option<Leftovers> {
-        let found = Leftovers::find(link_settings(plan), self.cx.filter.held_addresses(), &self.cx.poller);
+        let found = Leftovers::find(link_settings(plan), self.cx.filter.held_addresses(), &self.cx.waker);
         found.inspect_err(|why| error!("cannot keep the addresses that the last vipd left: {why}")).ok().flatten()
     }
 
@@ -214,14 +220,16 @@ impl Runner {
         Some(if self.engine.is_some() { leftovers.turn_in_election() } else { leftovers.turn_alone() })
     }
 
-    fn start_engine(&mut self) {
+    fn start_engine(&mut self, network: &mut Network) {
         let (Some(plan), now) = (&self.plan, boot_time()) else { return };
         if self.failure.as_ref().is_some_and(|(_, retry_at)| now < *retry_at) {
             return;
         }
         let started: Result<Box<dyn Engine>, SetupError> = match (&plan.settings.announcer, self.realm) {
             (Some(announcer), _) => Routed::start(plan, announcer, &self.cx).map(|engine| Box::new(engine) as _),
-            (None, Some(realm)) => OnLink::start(plan, realm, &mut self.cx).map(|engine| Box::new(engine) as _),
+            (None, Some(realm)) => {
+                OnLink::start(plan, realm, &mut self.cx, network).map(|engine| Box::new(engine) as _)
+            }
             (None, None) => return,
         };
         match started.map_err(one_line) {
@@ -234,7 +242,7 @@ impl Runner {
         }
     }
 
-    fn read(&mut self, mail: Mail) {
+    fn read(&mut self, mail: Mail, network: &mut Network) {
         let news = match mail {
             Mail::Plan(plan) => {
                 if self.plan.as_ref().is_some_and(|old| !announce_alike(old, &plan)) {
@@ -248,7 +256,7 @@ impl Runner {
                 }
                 return self.plan = Some(plan);
             }
-            Mail::Update(update) => return self.update(update),
+            Mail::Update(update) => return self.update(update, network),
             Mail::Drain(drained) if drained == self.cx.drained => return,
             Mail::Drain(drained) => {
                 info!("{}", if drained { "drained: other nodes come first" } else { "no longer drained" });
@@ -259,7 +267,7 @@ impl Runner {
             Mail::Resync(reply) => {
                 let _ = reply.send(self.cx.wanted.keys().copied().collect());
                 if self.cx.sync_state == SyncState::Current {
-                    self.update(Update::SyncState(SyncState::Stale));
+                    self.update(Update::SyncState(SyncState::Stale), network);
                 }
                 self.exclusion_is_old = self.cx.excluded;
                 News::Resync
@@ -280,10 +288,10 @@ impl Runner {
                 return self.stopping = Some(reply);
             }
         };
-        self.tell(news);
+        self.tell(news, network);
     }
 
-    fn update(&mut self, update: Update) {
+    fn update(&mut self, update: Update, network: &mut Network) {
         let cx = &mut self.cx;
         let news = match update {
             Update::Realm(realm) => {
@@ -314,12 +322,12 @@ impl Runner {
                 News::Standing
             }
         };
-        self.tell(news);
+        self.tell(news, network);
     }
 
-    fn tell(&mut self, news: News) {
+    fn tell(&mut self, news: News, network: &mut Network) {
         if let Some(engine) = &mut self.engine {
-            engine.hear(&mut self.cx, news);
+            engine.hear(&mut self.cx, network, news);
         }
     }
 

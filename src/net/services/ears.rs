@@ -7,7 +7,7 @@ use crate::base::Mac;
 use crate::election::assign::MAX_MEMBERS;
 use crate::net::bpf::{Field, Filter};
 use crate::net::listener::{self, Receiver};
-use crate::net::poller::Poller;
+use crate::net::poller::Waker;
 use crate::wire::assign;
 use crate::wire::frame::MARKER_OPTION;
 
@@ -35,7 +35,7 @@ pub struct Ear {
 }
 
 impl Ear {
-    pub fn open(link: u32, ipv6: bool, topic: Topic, poller: &Poller) -> io::Result<Self> {
+    pub fn open(link: u32, ipv6: bool, topic: Topic, poller: &Waker) -> io::Result<Self> {
         // The kernel doubles it, and then has room for about 5,000 frames. It costs nothing while it is empty.
         let receiver = Receiver::open(link, ipv6, filter(link, ipv6, topic), 2 << 20)?;
         poller.watch(&receiver)?;

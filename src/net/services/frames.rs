@@ -7,7 +7,7 @@ use super::ears::{Ear, Topic};
 use crate::base::Mac;
 use crate::election::Node;
 use crate::election::assign::{Event, Probe};
-use crate::net::frames::MAX_FRAME_LEN;
+use crate::net::listener::MAX_FRAME_LEN;
 use crate::net::placement::Site;
 use crate::net::sys;
 use crate::wire::assign::Sign;

@@ -10,10 +10,10 @@ use rtnetlink::packet_route::address::{AddressFlags, AddressScope};
 use rtnetlink::packet_route::link::LinkFlags;
 
 use crate::config::AddressRules;
+use crate::net::monitor::Monitor;
 use crate::net::netlink::{Batch, Failure, Netlink, PER_CALL};
 use crate::net::placement::{self, Placement};
 use crate::net::topology::{Address, Link, Topology};
-use crate::net::watch::Watch;
 use crate::net::{Error, HeldAddresses, Settings, addresses, routed};
 
 /// The most messages read from the kernel in one turn.
@@ -40,7 +40,7 @@ pub enum Refusal {
 
 /// The Services' addresses that this node holds.
 pub struct Hand {
-    watch: Watch,
+    watch: Monitor,
     netlink: Netlink,
     /// Each with the index of its link.
     held: BTreeMap<IpAddr, u32>,
@@ -57,7 +57,7 @@ impl Hand {
     /// Changes nothing. Call [`Self::catch_up`] whenever it has input.
     pub fn open(most_ipv6: usize) -> Result<Self, Error> {
         crate::net::check_capabilities()?;
-        let watch = Watch::open().map_err(Error::during("watch the node's links"))?;
+        let watch = Monitor::open().map_err(Error::during("watch the node's links"))?;
         let netlink = Netlink::route().map_err(Error::during("open a netlink socket"))?;
         Ok(Self {
             watch,

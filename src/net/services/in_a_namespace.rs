@@ -1,7 +1,7 @@
 use super::*;
 use crate::net::PortFilter;
+use crate::net::monitor::Monitor;
 use crate::net::sandbox::{self, ip, nft, wait_until};
-use crate::net::watch::Watch;
 
 fn address(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -32,7 +32,7 @@ fn node_with(before: &[&str], adjust: impl FnOnce(&mut ServiceSettings)) -> (Ser
         succeeds_kube_vip: true,
     };
     adjust(&mut settings);
-    let mut links = ServiceLinks::open(settings, Realm(1), Poller::new().unwrap()).unwrap();
+    let mut links = ServiceLinks::open(settings, Realm(1), crate::net::poller::Poller::new().unwrap().waker()).unwrap();
     let events = changes(&mut links);
     (links, events)
 }
@@ -154,7 +154,7 @@ fn only_the_addresses_that_the_kernel_refuses_are_refused() {
 fn a_groups_election_is_not_woken_by_the_services_refreshes() {
     let (mut links, _) = node(&[]);
     let addresses = ["192.0.2.50", "2001:db8::50"].map(address);
-    let mut groups_watch = Watch::open().unwrap();
+    let mut groups_watch = Monitor::open().unwrap();
     for _ in 0..100 {
         assert!(links.put(&addresses).is_empty());
     }

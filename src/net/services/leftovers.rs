@@ -17,9 +17,9 @@ use super::{Hand, MOST_IPV6, ServiceSettings};
 use crate::base::BootTime;
 use crate::election::ADDRESS_LIFETIME;
 use crate::election::timing::{LAPSES_AFTER, LISTEN, PRESENCE_EVERY, PRESENCE_OVERDUE, REFRESH_EVERY};
-use crate::net::frames::MAX_FRAME_LEN;
+use crate::net::listener::MAX_FRAME_LEN;
 use crate::net::netlink::PER_CALL;
-use crate::net::poller::Poller;
+use crate::net::poller::Waker;
 use crate::net::sys::{self, boot_time};
 use crate::net::topology::service_lifetimes;
 use crate::net::{Error, HeldAddresses};
@@ -56,7 +56,7 @@ pub struct Leftovers {
 impl Leftovers {
     /// Returns `None` if there are none. It changes nothing at first, so a vipd that reaches the API in time starts as
     /// it would without this.
-    pub fn find(settings: ServiceSettings, filter: HeldAddresses, poller: &Poller) -> Result<Option<Self>, Error> {
+    pub fn find(settings: ServiceSettings, filter: HeldAddresses, poller: &Waker) -> Result<Option<Self>, Error> {
         let now = boot_time();
         let lifetimes = service_lifetimes().map_err(Error::during("list the node's addresses"))?;
         if lifetimes.is_empty() {
@@ -89,7 +89,7 @@ impl Leftovers {
         Ok(Some(leftovers))
     }
 
-    fn listen(&mut self, poller: &Poller) -> io::Result<()> {
+    fn listen(&mut self, poller: &Waker) -> io::Result<()> {
         let meeting = self.sites.meeting_link(self.settings.pool).and_then(|name| self.sites.on(name, false));
         for (site, ipv6) in meeting.into_iter().flat_map(|site| [(site, false), (site, true)]) {
             self.ears.push(Ear::open(site.index, ipv6, Topic::Beacons, poller)?);

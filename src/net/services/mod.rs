@@ -24,7 +24,7 @@ use super::{Error, HeldAddresses};
 use crate::base::Mac;
 use crate::election::assign::Event;
 use crate::election::{ADDRESS_LIFETIME, LinkState, Node};
-use crate::net::poller::Poller;
+use crate::net::poller::Waker;
 use crate::wire::assign::Realm;
 
 /// A takeover's announcements are written faster than a link sends them.
@@ -47,7 +47,7 @@ pub struct ServiceSettings {
 pub struct ServiceLinks {
     settings: ServiceSettings,
     realm: Realm,
-    poller: Poller,
+    poller: Waker,
     hand: Hand,
     sites: Sites,
     /// The addresses whose Services name a link.
@@ -69,7 +69,7 @@ pub struct ServiceLinks {
 }
 
 impl ServiceLinks {
-    pub fn open(settings: ServiceSettings, realm: Realm, poller: Poller) -> Result<Self, Error> {
+    pub fn open(settings: ServiceSettings, realm: Realm, poller: Waker) -> Result<Self, Error> {
         let mut hand = Hand::open(MOST_IPV6)?;
         if settings.succeeds_kube_vip {
             hand.succeed_kube_vip();

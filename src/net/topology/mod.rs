@@ -54,6 +54,15 @@ pub enum Change {
         is_vipds: bool,
     },
     DefaultRoute,
+    /// Messages were lost, and everything was read again.
+    Unknown,
+}
+
+impl Change {
+    /// Whether the placement of one of these VIPs can differ now.
+    pub fn may_concern(&self, vips: &[IpAddr]) -> bool {
+        !matches!(self, Self::Address { address, is_vipds: true, .. } if !vips.contains(address))
+    }
 }
 
 #[derive(Debug, Default)]

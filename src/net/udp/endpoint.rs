@@ -27,7 +27,7 @@ pub struct Endpoint<B = Datagram> {
     pub digests: Digests,
     /// `--peers`. If there are any, nobody else is heard.
     listed: Vec<IpAddr>,
-    pub session: u64,
+    session: u64,
     counter: u64,
     contacts: HashMap<IpAddr, Contact<B>>,
 }

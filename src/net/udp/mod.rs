@@ -10,7 +10,6 @@ mod trouble;
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
 
 use ring::rand::{self, SystemRandom};
 use rustix::net::sockopt;
@@ -18,15 +17,15 @@ use socket2::Socket;
 
 pub use self::echo::Echoes;
 use self::endpoint::{Endpoint, Origin, Verdict};
-use self::port::Arrival;
-pub use self::port::Port;
+use self::port::Queue;
+pub use self::port::{Port, Readers};
 pub use self::trouble::Trouble;
 use self::trouble::Troubles;
 use crate::base::BootTime;
 use crate::election::{self, Datagram, Node, assign};
-use crate::net::poller::Poller;
+use crate::net::poller::Waker;
 use crate::net::sys;
-use crate::wire::datagram::{self, Body, Digests, ROOM};
+use crate::wire::datagram::{Body, Digests, ROOM};
 
 /// The kernel doubles it, and then has room for about 300 packets.
 const RECEIVE_BUFFER: usize = 128 * 1024;
@@ -104,11 +103,9 @@ pub struct Traffic {
 
 /// One group's use of the port. While the port is busy it sends and receives nothing.
 pub struct Peers<B = Datagram> {
-    group: IpAddr,
     port: Arc<Port>,
-    poller: Poller,
     socket: Option<Arc<Socket>>,
-    passed_on: Receiver<Box<Arrival>>,
+    queue: Arc<Queue>,
     endpoint: Endpoint<B>,
     troubles: Troubles,
     /// A sender that is out of trouble. It is logged on the next call, to keep the log off the hot path.
@@ -119,22 +116,11 @@ pub struct Peers<B = Datagram> {
 
 impl<B: Talk> Peers<B> {
     /// `group` is the lead VIP, and `listed` is `--peers`.
-    pub fn new(port: Arc<Port>, poller: Poller, group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
+    pub fn new(port: Arc<Port>, waker: Waker, group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
         let endpoint = Endpoint::new(group, name, listed);
-        let passed_on = port.join(group, endpoint.session, poller.clone(), B::MAX_PEERS);
+        let queue = port.join(group, waker, B::RECEIVE_BUFFER);
         let (troubles, traffic) = Default::default();
-        Self {
-            group,
-            port,
-            poller,
-            socket: None,
-            passed_on,
-            endpoint,
-            troubles,
-            recovered: None,
-            port_trouble: None,
-            traffic,
-        }
+        Self { port, socket: None, queue, endpoint, troubles, recovered: None, port_trouble: None, traffic }
     }
 
     /// Tells the peers of this node's settings, in every datagram.
@@ -147,21 +133,13 @@ impl<B: Talk> Peers<B> {
         self.port.number
     }
 
-    /// Opens the port in the lead VIP's family, unless it is open. Call it now and then.
-    pub fn open_port(&mut self) {
-        self.open_port_for(self.group.is_ipv6());
-    }
-
-    pub fn open_port_for(&mut self, ipv6: bool) {
+    /// Opens the port in this family, unless it is open. Call it now and then.
+    pub fn open_port(&mut self, ipv6: bool, readers: &mut Readers) {
         if self.socket.is_some() {
             return;
         }
         let number = self.port.number;
-        let prepare = |socket: Arc<Socket>| {
-            widen(&socket, B::RECEIVE_BUFFER)?;
-            self.poller.watch(&socket).map(|()| socket)
-        };
-        match self.port.socket(ipv6).and_then(prepare) {
+        match self.port.socket(ipv6).and_then(|socket| readers.add(&self.port, &socket).map(|()| socket)) {
             Ok(socket) => {
                 self.socket = Some(socket);
                 if self.port_trouble.take().is_some() {
@@ -195,37 +173,20 @@ impl<B: Talk> Peers<B> {
         self.traffic.sent += u64::from(sent.is_ok());
     }
 
-    /// The next datagram that passes authentication. Each one read is taken off `budget`.
-    /// With no `local` the node is out of the election, and this group's are dropped.
-    pub fn next(&mut self, local: Option<LocalEndpoint>, budget: &mut usize) -> Option<(Node, B)> {
-        self.next_with_port(local, budget).map(|(from, _, datagram)| (from, datagram))
-    }
-
-    /// The same, with the port that it came from.
-    pub fn next_with_port(&mut self, local: Option<LocalEndpoint>, budget: &mut usize) -> Option<(Node, u16, B)> {
+    /// The next datagram that passes authentication, with its sender and the port that it came from.
+    /// With no `local` endpoint the node is out of the election, and all are dropped.
+    pub fn next(&mut self, local: Option<LocalEndpoint>) -> Option<(Node, u16, B)> {
         if let Some(sender) = self.recovered.take() {
             tracing::info!("accepting datagrams from {sender} again");
         }
+        let mut buffer = [0; ROOM + 1];
         loop {
-            *budget = budget.checked_sub(1)?;
-            let arrival = self.passed_on.try_recv().ok().map(|arrival| *arrival).or_else(|| self.receive())?;
-            let bytes = &arrival.bytes[..arrival.received.len];
-            match (datagram::group(bytes), local) {
-                (Some(group), _) if group != self.group => self.port.pass_on(group, arrival),
-                (Some(_), Some(local)) => {
-                    if let Some((from, datagram)) = self.judge(local, arrival.received, bytes) {
-                        return Some((from, arrival.received.from.port(), datagram));
-                    }
-                }
-                _ => {}
+            let received = self.queue.pop(&mut buffer)?;
+            if let Some((from, datagram)) = local.and_then(|local| self.judge(local, received, &buffer[..received.len]))
+            {
+                return Some((from, received.from.port(), datagram));
             }
         }
-    }
-
-    fn receive(&self) -> Option<Arrival> {
-        let mut bytes = [0; ROOM + 1];
-        let received = sys::receive(self.socket.as_ref()?, &mut bytes).ok()?;
-        Some(Arrival { bytes, received })
     }
 
     fn judge(&mut self, local: LocalEndpoint, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {
@@ -266,10 +227,6 @@ impl<B: Talk> Peers<B> {
 
 impl<B> Drop for Peers<B> {
     fn drop(&mut self) {
-        self.port.leave(self.endpoint.session);
-        if let Some(socket) = &self.socket {
-            // The poller outlives the group, for as long as anybody has a handle.
-            let _ = self.poller.unwatch(socket);
-        }
+        self.port.leave(&self.queue);
     }
 }

@@ -1,29 +1,29 @@
 //! The process's UDP port and keys, which its groups share.
 //!
-//! Every group's thread reads the port, so with one group no datagram crosses threads. A thread that reads another
-//! group's datagram passes it on.
+//! Every thread with an election reads the port, and queues each datagram for the group that it names.
 
-use std::io;
+use std::collections::VecDeque;
+use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use ring::hmac;
 use socket2::{Domain, Socket, Type};
 
 use crate::net::bpf::{Field, Filter};
-use crate::net::poller::Poller;
-use crate::net::sys::Received;
-use crate::wire::datagram::{MAGIC, ROOM};
+use crate::net::poller::{Token, Waker};
+use crate::net::sys::{self, Received};
+use crate::wire::datagram::{self, MAGIC, ROOM};
 
 const UDP_HEADER_LEN: u32 = 8;
 
-/// A datagram as it arrived. The spare byte shows up one that is too long.
-#[derive(Clone, Copy)]
-pub struct Arrival {
-    pub bytes: [u8; ROOM + 1],
-    pub received: Received,
-}
+/// What a small datagram takes of a socket's buffer, at the least.
+const BYTES_PER_DATAGRAM: usize = 256;
+/// It holds 3 s of heartbeats for 256 groups, and costs nothing while it is empty.
+const MAX_RECEIVE_BUFFER: usize = 4 << 20;
+
+/// Room for a datagram. The spare byte shows up one that is too long.
+pub type Buffer = [u8; ROOM + 1];
 
 /// The first signs, and any is accepted.
 pub type Keys = Arc<[hmac::Key]>;
@@ -38,9 +38,63 @@ pub struct Port {
 
 struct Member {
     group: IpAddr,
-    session: u64,
-    queue: SyncSender<Box<Arrival>>,
-    poller: Poller,
+    waker: Waker,
+    /// Its share of the socket's buffer, in bytes.
+    buffer: usize,
+    queue: Arc<Queue>,
+}
+
+/// The datagrams that wait for one group. It allocates only to grow, which it stops doing after the first bursts.
+pub(super) struct Queue(Mutex<(VecDeque<Received>, VecDeque<u8>)>);
+
+impl Queue {
+    pub fn pop(&self, buffer: &mut Buffer) -> Option<Received> {
+        let (headers, bytes) = &mut *lock(&self.0);
+        let received = headers.pop_front()?;
+        bytes.read_exact(&mut buffer[..received.len]).ok().map(|()| received)
+    }
+
+    fn push(&self, received: Received, datagram: &[u8], limit: usize) {
+        let (headers, bytes) = &mut *lock(&self.0);
+        if headers.len() < limit {
+            headers.push_back(received);
+            bytes.extend(datagram);
+        }
+    }
+}
+
+/// The ports' sockets that one thread reads.
+pub struct Readers {
+    waker: Waker,
+    /// These do not keep a socket open, as a spare may be waiting for its port.
+    sockets: Vec<(Weak<Port>, Weak<Socket>)>,
+}
+
+impl Readers {
+    pub fn new(waker: Waker) -> Self {
+        Self { waker, sockets: Vec::new() }
+    }
+
+    pub(super) fn add(&mut self, port: &Arc<Port>, socket: &Arc<Socket>) -> io::Result<()> {
+        self.sockets.retain(|(_, known)| known.strong_count() > 0);
+        if !self.sockets.iter().any(|(_, known)| known.as_ptr() == Arc::as_ptr(socket)) {
+            self.waker.watch(socket)?;
+            self.sockets.push((Arc::downgrade(port), Arc::downgrade(socket)));
+        }
+        super::widen(socket, receive_buffer(&lock(&port.members)))
+    }
+
+    pub fn read(&self, ready: &[Token]) {
+        for (port, socket) in self.sockets.iter().filter(|_| ready.contains(&self.waker.token())) {
+            if let Some((port, socket)) = port.upgrade().zip(socket.upgrade()) {
+                port.read(&socket);
+            }
+        }
+    }
+}
+
+fn receive_buffer(members: &[Member]) -> usize {
+    members.iter().map(|member| member.buffer).sum::<usize>().min(MAX_RECEIVE_BUFFER)
 }
 
 /// No lock here is held across anything that can wait or panic.
@@ -80,22 +134,28 @@ impl Port {
         Ok(socket)
     }
 
-    /// Returns the queue on which other groups pass on this one's datagrams, of which `room` may wait.
-    pub(super) fn join(&self, group: IpAddr, session: u64, poller: Poller, room: usize) -> Receiver<Box<Arrival>> {
-        let (queue, passed_on) = mpsc::sync_channel(room);
-        lock(&self.members).push(Member { group, session, queue, poller });
-        passed_on
+    /// Returns the queue for this group's datagrams, of which `buffer` bytes may wait.
+    pub(super) fn join(&self, group: IpAddr, waker: Waker, buffer: usize) -> Arc<Queue> {
+        let queue = Arc::new(Queue(Mutex::new((VecDeque::with_capacity(8), VecDeque::with_capacity(ROOM)))));
+        lock(&self.members).push(Member { group, waker, buffer, queue: queue.clone() });
+        queue
     }
 
-    pub(super) fn leave(&self, session: u64) {
-        lock(&self.members).retain(|member| member.session != session);
+    pub(super) fn leave(&self, queue: &Arc<Queue>) {
+        lock(&self.members).retain(|member| !Arc::ptr_eq(&member.queue, queue));
     }
 
-    pub(super) fn pass_on(&self, group: IpAddr, arrival: Arrival) {
-        if let Some(member) = lock(&self.members).iter().rfind(|member| member.group == group)
-            && member.queue.try_send(Box::new(arrival)).is_ok()
-        {
-            member.poller.ring();
+    /// Reads a little more than the socket can hold: all that had arrived, but not a flood without end.
+    fn read(&self, socket: &Socket) {
+        let (limit, mut buffer) = (receive_buffer(&lock(&self.members)) / BYTES_PER_DATAGRAM, [0; ROOM + 1]);
+        for _ in 0..=limit {
+            let Ok(received) = sys::receive(socket, &mut buffer) else { return };
+            let bytes = &buffer[..received.len];
+            let group = datagram::group(bytes);
+            if let Some(member) = lock(&self.members).iter().rfind(|member| Some(member.group) == group) {
+                member.queue.push(received, bytes, member.buffer / BYTES_PER_DATAGRAM);
+                member.waker.wake();
+            }
         }
     }
 }

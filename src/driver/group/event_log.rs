@@ -8,14 +8,15 @@ use tracing::{error, info, warn};
 
 use super::{Counters, HookEvent, Transition};
 use crate::base::BootTime;
-use crate::election::{Change, LinkFault, LinkState, Loss, Outcome, Wait};
-use crate::net::Links;
+use crate::driver::effects::Step;
+use crate::election::{Change, LinkFault, Loss, Outcome, Wait};
+use crate::net::sys::boot_time;
 use crate::net::udp::Peers;
 
 /// Gains and losses that may wait for a slow hook.
 pub const MAX_WAITING_TRANSITIONS: usize = 1024;
 
-pub struct Journal {
+pub struct EventLog {
     vips: Vec<IpAddr>,
     /// The VIPs as they read in a sentence.
     subject: String,
@@ -29,10 +30,10 @@ pub struct Journal {
     foreign_copies: Vec<(IpAddr, String)>,
     link_faults: Vec<LinkFault>,
     /// The steps that failed when they were last tried.
-    failing: Vec<&'static str>,
+    failing: Vec<Step>,
 }
 
-impl Journal {
+impl EventLog {
     pub fn new(vips: &[IpAddr], transitions: mpsc::Sender<HookEvent>) -> Self {
         Self {
             vips: vips.to_vec(),
@@ -49,7 +50,7 @@ impl Journal {
         }
     }
 
-    pub fn change(&mut self, change: Change, link: Option<&str>, peers: Option<&Peers>, now: BootTime) {
+    pub fn change(&mut self, change: Change, link: Option<&str>, peers: Option<&Peers>) {
         if matches!(change, Change::Following(_) | Change::Waiting(_) | Change::LeftoverCleared) {
             self.standing_by();
         }
@@ -58,7 +59,7 @@ impl Journal {
             Change::Gained(gain) => {
                 info!("holding {vips} on {link}: {gain}");
                 self.counters.gains += 1;
-                self.moved(Transition::Gained(gain), now);
+                self.moved(Transition::Gained(gain));
             }
             Change::Lost(loss) => {
                 match loss {
@@ -67,7 +68,7 @@ impl Journal {
                 }
                 // A VIP that the kernel refused was never gained.
                 self.counters.losses += u64::from(matches!(self.last_move, Some((Transition::Gained(_), _))));
-                self.moved(Transition::Lost(loss), now);
+                self.moved(Transition::Lost(loss));
             }
             Change::RivalYielded => self.tell_hooks(HookEvent::RivalYielded),
             Change::Following(holder) => info!("standing by: {} holds {vips}", name_of(holder.address, peers)),
@@ -93,8 +94,8 @@ impl Journal {
         }
     }
 
-    fn moved(&mut self, transition: Transition, now: BootTime) {
-        self.last_move = Some((transition, now));
+    fn moved(&mut self, transition: Transition) {
+        self.last_move = Some((transition, boot_time()));
         self.tell_hooks(HookEvent::Moved(transition));
     }
 
@@ -111,22 +112,24 @@ impl Journal {
         let _ = self.transitions.try_send(event);
     }
 
-    pub fn link(&mut self, state: LinkState, links: &Links) {
-        let line = match state {
-            LinkState::Up { me, .. } => format!("using {} as {}", links.lead_name().unwrap_or("the link"), me.address),
-            LinkState::NoCarrier | LinkState::NoAddress => format!("waiting for the link: {}", links.obstacle()),
+    /// `own` is the node's address on the link, or why the link cannot be used.
+    pub fn link(&mut self, own: Result<IpAddr, String>, name: Option<&str>) {
+        let line = match &own {
+            Ok(own) => format!("using {} as {own}", name.unwrap_or("the link")),
+            Err(obstacle) => format!("waiting for the link: {obstacle}"),
         };
         if self.link.as_ref() != Some(&line) {
-            match state {
-                LinkState::Up { .. } => info!("{line}"),
-                LinkState::NoCarrier | LinkState::NoAddress => warn!("{line}"),
+            if own.is_ok() {
+                info!("{line}")
+            } else {
+                warn!("{line}")
             }
             self.link = Some(line);
         }
     }
 
-    pub fn foreign_copies(&mut self, links: &Links) {
-        let copies: Vec<_> = links.foreign_copies().map(|(vip, link)| (vip, link.to_owned())).collect();
+    pub fn foreign_copies<'a>(&mut self, copies: impl Iterator<Item = (IpAddr, &'a str)>) {
+        let copies: Vec<_> = copies.map(|(vip, link)| (vip, link.to_owned())).collect();
         for (vip, link) in copies.iter().filter(|copy| !self.foreign_copies.contains(copy)) {
             warn!(
                 "{vip} is also on {link}, where vipd leaves it alone: this node may answer for it even as a standby. \
@@ -156,19 +159,19 @@ impl Journal {
         self.check = Some((outcome, why));
     }
 
-    /// Logs a step's failure, unless it also failed the last time. Returns whether it worked.
-    pub fn attempt(&mut self, step: &'static str, outcome: io::Result<()>) -> bool {
+    /// Logs a step's failure, unless it also failed the last time.
+    pub fn attempt(&mut self, step: Step, outcome: io::Result<()>) -> io::Result<()> {
         match &outcome {
             Ok(()) => self.failing.retain(|failing| *failing != step),
             Err(_) if self.failing.contains(&step) => {}
             // The link's own line follows.
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENETDOWN | libc::ENODEV | libc::ENXIO)) => {}
             Err(cause) => {
-                error!("cannot {step} {}: {cause}", self.subject);
+                error!("cannot {} {}: {cause}", step.verb(), self.subject);
                 self.failing.push(step);
             }
         }
-        outcome.is_ok()
+        outcome
     }
 }
 

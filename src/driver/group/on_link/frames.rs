@@ -3,87 +3,71 @@
 use std::io;
 use std::net::IpAddr;
 
-use super::Links;
-use super::listener::{Interest, Listener};
-use super::placement::Site;
+use super::links::Links;
 use crate::base::Mac;
 use crate::election::{Ask, Event, Message, VipIndex};
+use crate::net::Network;
+use crate::net::listener::Interest;
+use crate::net::placement::Site;
+use crate::net::topology::Topology;
 use crate::wire::frame::{self, Heard, Kind};
-use crate::wire::marker::Marker;
-
-/// Longer frames are cut short, and then fail to parse. A marked one is 118 bytes at most.
-pub const MAX_FRAME_LEN: usize = 512;
+use crate::wire::marker::{GroupId, Marker};
 
 impl Links {
-    /// Opens, adjusts and closes listeners until there is one for each link and family in use.
-    pub(super) fn listen(&mut self) -> io::Result<()> {
+    /// Asks for the group's frames from each link and family in use.
+    pub(super) fn listen(&mut self, network: &mut Network) -> io::Result<()> {
         let mut interests: Vec<Interest> = Vec::new();
         for (index, placement) in self.placements.iter().enumerate() {
             let (vip, lead) = (placement.vip, index == 0);
             let Some(site) = &placement.site else { continue };
-            match interests.iter_mut().find(|other| (other.link, other.ipv6) == (site.index, vip.is_ipv6())) {
+            match interests.iter_mut().find(|other| other.is_for(site.index, vip.is_ipv6())) {
                 Some(interest) => interest.vips.push(vip),
                 None => interests.push(Interest {
                     link: site.index,
                     ipv6: vip.is_ipv6(),
                     vips: vec![vip],
-                    group: lead.then_some(self.group),
+                    group: lead.then(|| GroupId::of(vip)),
                     gateway: site.gateway.filter(|_| lead),
                     everything: lead && !self.host_heard,
                 }),
             }
         }
-        self.listeners.retain(|listener| interests.iter().any(|interest| listener.can_serve(interest)));
-        for interest in interests {
-            match self.listeners.iter_mut().find(|listener| listener.can_serve(&interest)) {
-                Some(listener) => listener.set_interest(interest)?,
-                None => {
-                    let listener = Listener::open(interest)?;
-                    self.poller.watch(&listener)?;
-                    self.listeners.push(listener);
-                }
-            }
-        }
-        Ok(())
+        self.interests = interests;
+        network.listeners.subscribe(&self.waker, &self.interests)
     }
 
-    pub fn listener_count(&self) -> usize {
-        self.listeners.len()
-    }
-
-    /// The next event from one listener's frames. Each frame read is taken off `budget`.
-    pub fn next_frame(&mut self, listener: usize, budget: &mut usize) -> Option<Event> {
-        let mut buffer = [0; MAX_FRAME_LEN];
+    /// The event of the next frame that means something to the election.
+    pub fn next_frame(&mut self, network: &mut Network) -> Option<Event> {
         loop {
-            if let Some(event) = self.heard_next.take() {
+            if let Some(event) = self.postponed.take() {
                 return Some(event);
             }
-            *budget = budget.checked_sub(1)?;
-            let listener = self.listeners.get(listener)?;
-            let bytes = listener.receive(&mut buffer)?;
-            let event = frame::parse(bytes).and_then(|heard| self.interpret(heard, listener.interest()));
-            let source = bytes.get(6..).and_then(<[u8]>::first_chunk).map(|mac| Mac(*mac));
-            self.heard_next = event;
+            let (frame, topology) = (network.listeners.next(&self.waker)?, &network.monitor.topology);
+            let Some(interest) = self.interests.iter().find(|it| it.is_for(frame.link, frame.ipv6)) else { continue };
+            if self.ignores(frame.source, topology) {
+                continue;
+            }
+            self.postponed = frame.heard.and_then(|heard| self.interpret(heard, interest, topology));
             // A frame that is read with no carrier may be from before it was lost.
-            if listener.interest().everything && self.has_carrier() && source.is_some_and(|mac| !self.ignores(mac)) {
+            if interest.everything && self.has_carrier() {
                 self.host_heard = true;
                 // If the filter cannot be narrowed, it only lets more frames through.
-                let _ = self.listen();
+                let _ = self.listen(network);
                 return Some(Event::HostHeard);
             }
         }
     }
 
-    fn ignores(&self, mac: Mac) -> bool {
-        self.settings.ignore_macs.contains(&mac) || self.watch.topology.owns(mac)
+    fn ignores(&self, mac: Mac, topology: &Topology) -> bool {
+        self.settings.ignore_macs.contains(&mac) || topology.owns(mac)
     }
 
     fn site(&self, vip: VipIndex) -> Option<&Site> {
         self.placements.get(usize::from(vip.0))?.site.as_ref()
     }
 
-    fn interpret(&self, Heard { source, sender, kind }: Heard, interest: &Interest) -> Option<Event> {
-        if self.ignores(source) || self.ignores(sender.mac) {
+    fn interpret(&self, Heard { sender, kind, .. }: Heard, interest: &Interest, topology: &Topology) -> Option<Event> {
+        if self.ignores(sender.mac, topology) {
             return None;
         }
         let index_of = |address: IpAddr| {
@@ -102,18 +86,18 @@ impl Links {
             }
             Kind::Beacon(_) => None,
             Kind::Announcement => Some(Event::Announcement { mac, vip: index_of(sender.address)? }),
-            Kind::Answer { to } if !self.watch.topology.owns(to) => None,
+            Kind::Answer { to } if !topology.owns(to) => None,
             Kind::Answer { .. } if Some(sender.address) == interest.gateway => Some(Event::GatewayAnswered(mac)),
             Kind::Answer { .. } => Some(Event::Answer { mac, vip: index_of(sender.address)? }),
         }
     }
 
     /// Carries out [`Action::Frame`](crate::election::Action::Frame). With no address to send from, it does nothing.
-    pub fn send_frame(&mut self, to: Option<Mac>, ask: Ask, message: Message) -> io::Result<()> {
+    pub fn send_frame(&mut self, to: Option<Mac>, ask: Ask, message: Message, network: &Network) -> io::Result<()> {
         let vip = if let Ask::Vip(vip) = ask { vip } else { VipIndex::LEAD };
         let (Some(lead), Some(site)) = (self.site(VipIndex::LEAD), self.site(vip)) else { return Ok(()) };
         let Some(me) = site.node() else { return Ok(()) };
-        let marker = Marker { group: self.group, message };
+        let marker = Marker { group: GroupId::of(self.settings.vips[0]), message };
         let frame = match ask {
             Ask::Nothing => frame::probe(me, to, me.address, Some(marker)),
             Ask::Gateway => site.gateway.and_then(|gateway| frame::lookup(me, to, gateway)),
@@ -126,7 +110,7 @@ impl Links {
                 }
             }
         };
-        let link = site.index;
-        frame.map_or(Ok(()), |frame| self.announcer.send(link, &frame))
+        self.frames_sent += network.sender.send(frame.iter().map(|frame| (site.index, frame)))? as u64;
+        Ok(())
     }
 }

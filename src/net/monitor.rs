@@ -8,13 +8,15 @@ use rustix::io::Errno;
 use rustix::net::sockopt;
 
 use super::netlink::{BUFFER_LEN, Message, Netlink};
-use super::topology::{IFA_RT_PRIORITY, SERVICE_METRIC, Topology};
+use super::topology::{Change, IFA_RT_PRIORITY, SERVICE_METRIC, Topology};
 use crate::net::bpf::{Field, Filter};
 
 /// Room for the events of a node that starts a hundred pods at once. It costs nothing while it is empty.
 const RECEIVE_BUFFER: usize = 1 << 20;
+/// The most events read at a time. It is more than the socket holds.
+const MAX_EVENTS: usize = 4096;
 
-pub struct Watch {
+pub struct Monitor {
     pub topology: Topology,
     events: Netlink,
     buffer: Vec<u8>,
@@ -22,7 +24,7 @@ pub struct Watch {
     stale: bool,
 }
 
-impl Watch {
+impl Monitor {
     /// Subscribes and then lists, so that no change falls between the two.
     pub fn open() -> io::Result<Self> {
         let groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE;
@@ -33,14 +35,34 @@ impl Watch {
         Ok(Self { topology: Topology::read()?, events, buffer: vec![0; BUFFER_LEN], stale: false })
     }
 
+    /// Applies the events that wait, and adds what they changed to `changes`.
+    pub fn read(&mut self, changes: &mut Vec<Change>) {
+        for _ in 0..MAX_EVENTS {
+            if !self.read_one(changes) {
+                break;
+            }
+        }
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.stale
+    }
+
     /// Applies one waiting event. Returns false if there was none.
     pub fn advance(&mut self) -> bool {
+        self.read_one(&mut Vec::new())
+    }
+
+    fn read_one(&mut self, changes: &mut Vec<Change>) -> bool {
         match self.events.receive(&mut self.buffer) {
-            Ok(bytes) => Message::all(bytes).for_each(|message| self.topology.apply(message)),
+            Ok(bytes) => changes.extend(Message::all(bytes).filter_map(|message| self.topology.apply(message))),
             Err(Errno::NOBUFS) => self.stale = true,
             // The events that were not lost are older than a fresh list, so it must come after them.
             Err(_) if self.stale => match Topology::read() {
-                Ok(topology) => (self.topology, self.stale) = (topology, false),
+                Ok(topology) => {
+                    (self.topology, self.stale) = (topology, false);
+                    changes.push(Change::Unknown);
+                }
                 Err(_) => return false,
             },
             Err(_) => return false,
@@ -65,7 +87,7 @@ fn without_the_noise() -> Filter {
     filter
 }
 
-impl AsFd for Watch {
+impl AsFd for Monitor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
     }

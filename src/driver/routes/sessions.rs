@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{io, mem};
 
-use super::announcer::Routes;
+use super::Target;
 use crate::bgp::{Ending, Speaker};
 use crate::config::{self, Bgp, Settings};
 use crate::net::Table;
@@ -29,7 +29,7 @@ struct Users {
     /// Those that have given the speaker all of their first routes.
     complete: BTreeSet<Owner>,
     /// The routes of owners that stopped in place. They keep the sessions up, in case the next run is in this process.
-    parked: BTreeMap<Owner, Routes>,
+    parked: BTreeMap<Owner, Target>,
 }
 
 impl Sessions {
@@ -47,13 +47,13 @@ impl Sessions {
     /// Withdraws the routes of owners that stopped in place and did not start again as routed ones.
     pub fn withdraw_parked(&self) {
         let parked = mem::take(&mut self.users().parked);
-        parked.into_values().for_each(Routes::discard);
+        parked.into_values().for_each(Target::discard);
     }
 
     /// Leaves the parked routes to a spare, as far as they can be left. Returns the tables that it has yet to take over.
     pub fn hand_over_parked(&self) -> Vec<Table> {
         let parked = mem::take(&mut self.users().parked);
-        let by_bgp = parked.values().filter(|routes| matches!(routes, Routes::Bgp { .. })).count();
+        let by_bgp = parked.values().filter(|routes| matches!(routes, Target::Bgp { .. })).count();
         let speaker = self.users().speaker.clone();
         let is_idle = speaker.strong_count() == by_bgp;
         if let Some(speaker) = speaker.upgrade().filter(|_| is_idle) {
@@ -62,7 +62,7 @@ impl Sessions {
         let mut tables = Vec::new();
         for routes in parked.into_values() {
             match routes {
-                Routes::Table(table) if table.is_tethered() => tables.push(table),
+                Target::Table(table) if table.is_tethered() => tables.push(table),
                 // Nothing would ever remove these if the spare had other settings.
                 routes => routes.discard(),
             }
@@ -88,11 +88,11 @@ impl Sessions {
         users.end_restart_if_complete();
     }
 
-    pub(super) fn park(&self, owner: Owner, routes: Routes) {
+    pub(super) fn park(&self, owner: Owner, routes: Target) {
         self.users().parked.insert(owner, routes);
     }
 
-    pub(super) fn take_parked(&self, owner: Owner) -> Option<Routes> {
+    pub(super) fn take_parked(&self, owner: Owner) -> Option<Target> {
         self.users().parked.remove(&owner)
     }
 

@@ -1,0 +1,246 @@
+//! A group's links: which one each VIP belongs on, their state, and the VIPs on them.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::{io, mem};
+
+use crate::base::{BootTime, Mac};
+use crate::driver::effects::{Effect, Request, Step};
+use crate::election::{Event, LinkState, VipIndex, VipSet};
+use crate::net::addresses::Addresses;
+use crate::net::listener::Interest;
+use crate::net::placement::{self, Placement};
+use crate::net::poller::Waker;
+use crate::net::topology::Change;
+use crate::net::{Error, Network, Reach, Settings};
+use crate::wire::frame::{self, Frame};
+
+/// In each turn, call [`Self::next_change`] and then [`Self::next_frame`], each until it returns `None`.
+pub struct Links {
+    pub(super) settings: Settings,
+    pub(super) waker: Waker,
+    pub(super) placements: Vec<Placement>,
+    /// The topology has changed since the placements were made.
+    is_outdated: bool,
+    state: LinkState,
+    events: VecDeque<Event>,
+    /// Placements that come into force once the election has let go of the links before them.
+    moving_to: Option<Vec<Placement>>,
+    /// Where the VIPs were last seen, unless vipd has removed them since.
+    seen: Presence,
+    addresses: Addresses,
+    announcements: Vec<Announcement>,
+    pub(super) interests: Vec<Interest>,
+    /// Why the node cannot receive frames. It must not take part then.
+    listen_error: Option<io::Error>,
+    /// Some other host's frame has arrived since the link got carrier.
+    pub(super) host_heard: bool,
+    /// A frame's own event, which waits while the frame is reported as [`Event::HostHeard`].
+    pub(super) postponed: Option<Event>,
+    pub frames_sent: u64,
+}
+
+/// A frame that is built before it is needed.
+struct Announcement {
+    vip: IpAddr,
+    link: u32,
+    frame: Frame,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Presence {
+    on_its_link: VipSet,
+    on_any_link: VipSet,
+}
+
+impl Links {
+    pub fn open(settings: Settings, waker: Waker, network: &mut Network) -> Result<Self, Error> {
+        placement::verify(&settings, &network.monitor.topology)?;
+        let mut links = Self {
+            settings,
+            waker,
+            placements: Vec::new(),
+            is_outdated: false,
+            state: LinkState::NoCarrier,
+            events: VecDeque::new(),
+            moving_to: None,
+            seen: Presence::default(),
+            addresses: Addresses::default(),
+            announcements: Vec::new(),
+            interests: Vec::new(),
+            listen_error: None,
+            host_heard: false,
+            postponed: None,
+            frames_sent: 0,
+        };
+        links.adopt(links.place(network), network);
+        links.events = [Event::Link(links.state)].into();
+        Ok(links)
+    }
+
+    /// Returns whether the changes may concern this group. Another group's VIPs do not.
+    pub fn note_changes(&mut self, changes: &[Change]) -> bool {
+        self.is_outdated |= changes.iter().any(|change| change.may_concern(&self.settings.vips));
+        self.is_outdated
+    }
+
+    /// The next [`Event::Link`] or [`Event::AddressGone`].
+    pub fn next_change(&mut self, network: &mut Network) -> Option<Event> {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Some(event);
+            }
+            if let Some(placements) = self.moving_to.take() {
+                self.adopt(placements, network);
+                continue;
+            }
+            if !mem::take(&mut self.is_outdated) {
+                return None;
+            }
+            let placements = self.place(network);
+            if self.has_carrier() && !same_links(&self.placements, &placements) {
+                self.set_state(LinkState::NoCarrier, network);
+                self.moving_to = Some(placements);
+            } else if placements != self.placements {
+                self.adopt(placements, network);
+            }
+        }
+    }
+
+    /// Tries again whatever has failed. Call it now and then.
+    pub fn repair(&mut self, network: &mut Network) {
+        if self.listen_error.is_some() {
+            self.adopt(self.place(network), network);
+        }
+    }
+
+    fn place(&self, network: &Network) -> Vec<Placement> {
+        let topology = &network.monitor.topology;
+        let place = |(index, &vip)| Placement::new(vip, &self.settings, topology, self.placements.get(index));
+        self.settings.vips.iter().enumerate().map(place).collect()
+    }
+
+    fn adopt(&mut self, placements: Vec<Placement>, network: &mut Network) {
+        self.addresses.prepare(&placements);
+        self.announcements.clear();
+        for (vip, site) in placements.iter().filter_map(|placement| Some((placement.vip, placement.site.as_ref()?))) {
+            let frames = frame::announcements(site.mac, vip);
+            self.announcements.extend(frames.map(|frame| Announcement { vip, link: site.index, frame }));
+        }
+        self.placements = placements;
+        let state = placement::state(&self.placements);
+        self.host_heard &= state != LinkState::NoCarrier;
+        self.listen_error = self.listen(network).err();
+        self.set_state(if self.listen_error.is_some() { LinkState::NoCarrier } else { state }, network);
+
+        // The monitor has read every message, so a VIP that is missing is not one that vipd removed and put back.
+        let now = Presence { on_its_link: self.vips_where(Placement::is_on_its_link), on_any_link: self.present() };
+        let before = mem::replace(&mut self.seen, now);
+        let has_lost = |before: VipSet, now: VipSet| before.iter().any(|vip| !now.contains(vip));
+        if has_lost(before.on_its_link, now.on_its_link) || has_lost(before.on_any_link, now.on_any_link) {
+            self.events.push_back(Event::AddressGone);
+        }
+    }
+
+    fn set_state(&mut self, state: LinkState, network: &mut Network) {
+        if mem::replace(&mut self.state, state) != state {
+            self.host_heard &= state != LinkState::NoCarrier;
+            self.lead_index()
+                .and_then(|link| network.neighbours.get_mut(&link))
+                .into_iter()
+                .for_each(|it| it.recheck());
+            self.events.push_back(Event::Link(state));
+        }
+    }
+
+    pub(super) fn has_carrier(&self) -> bool {
+        self.state != LinkState::NoCarrier
+    }
+
+    /// The VIPs that are on the node, on any link, and that a release would remove.
+    pub fn present(&self) -> VipSet {
+        self.vips_where(Placement::is_present)
+    }
+
+    fn vips_where(&self, test: fn(&Placement) -> bool) -> VipSet {
+        let mut vips = VipSet::default();
+        let placements = (0..).map(VipIndex).zip(&self.placements);
+        placements.filter(|(_, placement)| test(placement)).for_each(|(vip, _)| vips.insert(vip));
+        vips
+    }
+
+    /// Each VIP that somebody else keeps on another link, with that link's name.
+    pub fn foreign_copies(&self) -> impl Iterator<Item = (IpAddr, &str)> {
+        self.placements.iter().flat_map(|placement| placement.foreign.iter().map(|link| (placement.vip, link.as_str())))
+    }
+
+    pub fn heard_peer(&self, peer: IpAddr, mac: Option<Mac>, now: BootTime, network: &mut Network) {
+        if let Some(link) = self.lead_index() {
+            network.neighbours.entry(link).or_default().heard(peer, mac, now);
+        }
+    }
+
+    /// Call before sending a packet to a peer.
+    pub fn prepare_to_reach(&self, peer: IpAddr, now: BootTime, network: &mut Network) -> Reach {
+        let Network { monitor, neighbours, netlink, .. } = network;
+        let link = self.lead_index().and_then(|index| monitor.topology.links.get(&index));
+        link.map_or(Reach::Unconfirmed, |link| {
+            neighbours.entry(link.index).or_default().prepare(netlink, link, peer, now)
+        })
+    }
+
+    pub fn lead_index(&self) -> Option<u32> {
+        Some(self.placements.first()?.site.as_ref()?.index)
+    }
+
+    pub fn lead_mac(&self) -> Option<Mac> {
+        Some(self.placements.first()?.site.as_ref()?.mac)
+    }
+
+    pub fn lead_name(&self) -> Option<&str> {
+        Some(&self.placements.first()?.choice.as_ref()?.name)
+    }
+
+    /// The node's own address beside each VIP, the lead VIP's first.
+    pub fn own_addresses(&self) -> Vec<IpAddr> {
+        let mut own: Vec<_> = self.placements.iter().filter_map(|placement| placement.site.as_ref()?.own).collect();
+        own.dedup();
+        own
+    }
+
+    /// Why the state is not [`LinkState::Up`], in words.
+    pub fn obstacle(&self) -> String {
+        let placements = self.moving_to.as_ref().unwrap_or(&self.placements);
+        (placements.iter().find_map(Placement::obstacle))
+            .or_else(|| self.listen_error.as_ref().map(|error| format!("cannot listen for ARP or NDP: {error}")))
+            .unwrap_or_else(|| "the link changed, or lost carrier for a moment".to_owned())
+    }
+}
+
+/// A group's VIPs come and go together, by requests that are built before they are needed.
+impl Effect for Links {
+    fn apply(&mut self, Request { step, addresses, network, .. }: &mut Request) -> io::Result<()> {
+        match *step {
+            Step::Take => self.addresses.take(&network.netlink),
+            Step::Announce => {
+                let announcements = self.announcements.iter().filter(|it| addresses.contains(&it.vip));
+                self.frames_sent += network.sender.send(announcements.map(|it| (it.link, &it.frame)))? as u64;
+                Ok(())
+            }
+            Step::Refresh => self.addresses.refresh(&network.netlink),
+            Step::Linger(lifetime) => self.addresses.linger(&network.netlink, &self.placements, lifetime),
+            Step::Release => {
+                self.seen = Presence::default();
+                self.addresses.release(&network.netlink)
+            }
+            // Neighbours cannot be told to forget a MAC. The next holder's announcement replaces it.
+            Step::Withdraw | Step::Depart => Ok(()),
+        }
+    }
+}
+
+/// Whether each VIP has the same link as before, with carrier all along.
+fn same_links(before: &[Placement], after: &[Placement]) -> bool {
+    let link = |placement: &Placement| placement.site.as_ref().map(|site| (site.index, site.carrier_changes));
+    before.iter().map(link).eq(after.iter().map(link))
+}

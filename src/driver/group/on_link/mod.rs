@@ -1,0 +1,220 @@
+//! A group that is announced by ARP or NDP: feeds its election from the link and the peers.
+
+mod actions;
+pub mod bench;
+mod frames;
+#[cfg(test)]
+mod in_a_namespace;
+mod links;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use self::links::Links;
+use super::mail::Mail;
+use super::running::{Context, Mode};
+use super::{Counters, Handover, Snapshot, SwitchPorts, link_settings};
+use crate::base::BootTime;
+use crate::config::Group;
+use crate::driver::effects::{Effects, NoRoutes};
+use crate::driver::routes::Routes;
+use crate::driver::{Mailbox, SetupError, Shared, agreement};
+use crate::election::guards::GroupGuard;
+use crate::election::{Action, Election, Event, LinkState, Require, Role, Start, View};
+use crate::net::Network;
+use crate::net::sys::boot_time;
+use crate::net::topology::Change;
+use crate::net::udp::{self, Echoes, LocalEndpoint, Peers};
+
+/// The most echoes read in one turn. It is more than their socket holds.
+const MAX_ECHOES: usize = 512;
+/// Housekeeping is done on the first turn after this long. The election wakes at least once a second.
+const HOUSEKEEPING_EVERY: Duration = Duration::from_millis(250);
+/// Enough for any one event, so that the hot path never allocates.
+const MAX_ACTIONS: usize = 256;
+
+pub struct OnLink {
+    election: Election,
+    guard: GroupGuard,
+    /// These two are kept between events only for their memory.
+    actions: Vec<Action>,
+    announced: Vec<IpAddr>,
+    effects: Effects<Links>,
+    mailbox: Mailbox<Mail>,
+    switch_ports: SwitchPorts,
+    peers: Peers,
+    echoes: Option<Echoes>,
+    /// Present while the link is up.
+    local: Option<LocalEndpoint>,
+    has_stopped: bool,
+    /// The digest of the VIPs, until a holder has been heard to have the same.
+    unconfirmed_vips: Option<u16>,
+    housekeeping_due: BootTime,
+}
+
+impl OnLink {
+    pub fn new(
+        group: &Group,
+        shared: &Shared,
+        handover: Handover,
+        mailbox: Mailbox<Mail>,
+        cx: &Context,
+        network: &mut Network,
+    ) -> Result<Self, SetupError> {
+        let (settings, digests) = (&group.election, agreement::digests(group));
+        let (lead, waker) = (settings.vips[0], mailbox.waker().clone());
+        let needs_echoes = settings.require == Some(Require::Quorum);
+        let echoes = needs_echoes.then(|| Echoes::open(lead, &settings.peers)).transpose()?;
+        echoes.iter().try_for_each(|echoes| waker.watch(echoes))?;
+        let links = Links::open(link_settings(group), waker.clone(), network)?;
+        let start = match handover.holder_state {
+            _ if links.present().is_empty() => Start::Clean,
+            Some(holder_state) => Start::Inherited(holder_state),
+            None => Start::Leftover,
+        };
+        let mut mode = Self {
+            election: Election::new(settings.clone(), start, udp::random(), boot_time()),
+            actions: Vec::with_capacity(MAX_ACTIONS),
+            announced: Vec::with_capacity(settings.vips.len()),
+            effects: Effects::new(links, NoRoutes, shared),
+            peers: Peers::new(shared.port.clone(), waker, lead, &shared.node_name, &settings.peers).stating(digests),
+            mailbox,
+            switch_ports: shared.switch_ports.clone(),
+            echoes,
+            local: None,
+            has_stopped: false,
+            guard: GroupGuard::default(),
+            unconfirmed_vips: Some(digests.vips()),
+            housekeeping_due: BootTime::default(),
+        };
+        mode.peers.open_port(lead.is_ipv6(), &mut network.udp);
+        mode.tell_store_of_addresses(cx);
+        Ok(mode)
+    }
+
+    fn housekeeping(&mut self, cx: &mut Context, network: &mut Network) {
+        self.peers.open_port(cx.vips[0].is_ipv6(), &mut network.udp);
+        self.finish_release(cx, network);
+        self.effects.links.repair(network);
+        cx.log.foreign_copies(self.effects.links.foreign_copies());
+        cx.log.link_faults(self.view().link_faults, self.local.map(|local| local.me.address), &self.peers);
+        self.tell_store_of_addresses(cx);
+    }
+
+    fn receive(&mut self, cx: &mut Context, network: &mut Network, event: Event) {
+        let links = &self.effects.links;
+        match event {
+            Event::Link(state) => {
+                let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
+                self.local = me.zip(links.lead_index()).map(|(me, link)| LocalEndpoint { me, link });
+                self.switch_ports.set(&self.mailbox, links.lead_mac());
+                cx.log.link(me.map(|me| me.address).ok_or_else(|| links.obstacle()), links.lead_name());
+            }
+            Event::Marked { from, .. } | Event::Datagram { from, .. } => {
+                links.heard_peer(from.address, Some(from.mac), boot_time(), network)
+            }
+            Event::EchoReply { from, .. } => links.heard_peer(from, None, boot_time(), network),
+            _ => {}
+        }
+        self.handle(cx, network, event);
+    }
+
+    fn compare_vips_with(&mut self, cx: &mut Context, network: &mut Network, holder: IpAddr) {
+        let Some(mine) = self.unconfirmed_vips else { return };
+        if self.peers.digests().any(|(peer, digests)| peer == holder && digests.vips() == mine) {
+            self.unconfirmed_vips = None;
+            self.handle(cx, network, Event::HolderHasSameVips);
+        }
+    }
+
+    fn tell_store_of_addresses(&self, cx: &Context) {
+        let Some(store) = &cx.store else { return };
+        let peers: Vec<_> = self.view().peers.iter().map(|peer| peer.node.address).collect();
+        store.set_addresses(&cx.vips, &self.effects.links.own_addresses(), &peers);
+    }
+}
+
+impl Mode for OnLink {
+    const WHEN_DRAINED: &str = "other nodes come first";
+
+    fn view(&self) -> View {
+        self.election.view(boot_time())
+    }
+
+    fn handle(&mut self, cx: &mut Context, network: &mut Network, event: Event) {
+        let mut next = Some(event);
+        while let Some(event) = next.filter(|_| !self.has_stopped) {
+            let (mut actions, now) = (std::mem::take(&mut self.actions), boot_time());
+            self.election.handle(now, event, &mut actions);
+            self.carry_out(cx, network, &actions, now);
+            next = self.guard.next_failure();
+            actions.clear();
+            self.actions = actions;
+        }
+    }
+
+    fn links_changed(&mut self, changes: &[Change]) -> bool {
+        self.effects.links.note_changes(changes)
+    }
+
+    /// The links' state comes first, as it decides what the rest means.
+    fn deliver(&mut self, cx: &mut Context, network: &mut Network) {
+        while let Some(event) = self.effects.links.next_change(network) {
+            self.receive(cx, network, event);
+        }
+        while let Some(event) = self.effects.links.next_frame(network) {
+            self.receive(cx, network, event);
+        }
+        while let Some((from, _, datagram)) = self.peers.next(self.local) {
+            self.receive(cx, network, Event::Datagram { from, datagram });
+            if datagram.message.report.role == Role::Holder {
+                self.compare_vips_with(cx, network, from.address);
+            }
+        }
+        let mut budget = MAX_ECHOES;
+        while let Some(event) = self.echoes.as_ref().and_then(|echoes| echoes.next(&mut budget)) {
+            self.receive(cx, network, event);
+        }
+    }
+
+    fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
+        let now = boot_time();
+        if self.election.deadline() <= now {
+            self.handle(cx, network, Event::Timeout);
+        }
+        if self.has_stopped {
+            self.finish_release(cx, network);
+            return None;
+        }
+        if self.housekeeping_due <= now {
+            self.housekeeping_due = now + HOUSEKEEPING_EVERY;
+            self.housekeeping(cx, network);
+        }
+        Some(self.election.deadline())
+    }
+
+    fn complete_snapshot(&self, snapshot: Snapshot, _: &Network) -> Snapshot {
+        let traffic = self.peers.traffic;
+        Snapshot {
+            link: self.effects.links.lead_name().map(str::to_owned),
+            peer_names: self.peers.names().map(|(address, name)| (address, name.to_owned())).collect(),
+            peer_digests: self.peers.digests().collect(),
+            peer_trouble: self.peers.troubles(snapshot.now),
+            port_trouble: self.peers.port_trouble().map(str::to_owned),
+            counters: Counters {
+                frames_sent: self.effects.links.frames_sent,
+                datagrams_sent: traffic.sent,
+                datagrams_received: traffic.received,
+                datagrams_refused: traffic.refused,
+                ..snapshot.counters
+            },
+            ..snapshot
+        }
+    }
+
+    fn finish(self, network: &mut Network) -> Option<Routes> {
+        self.switch_ports.set(&self.mailbox, None);
+        network.listeners.unsubscribe(self.mailbox.waker());
+        None
+    }
+}

@@ -1,0 +1,179 @@
+//! A group on the event loop: what is the same whether it is announced on a link or routed.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::{runtime, task};
+use tracing::info;
+
+use super::event_log::EventLog;
+use super::mail::Mail;
+use super::{Handover, HookEvent, Snapshot};
+use crate::base::{BootTime, Task};
+use crate::driver::Shared;
+use crate::driver::effects::{Effect, Effects, Step};
+use crate::driver::event_loop::Driver;
+use crate::driver::routes::Routes;
+use crate::election::{Event, HolderState, MoveError, Node, View};
+use crate::net::Network;
+use crate::net::sys::boot_time;
+use crate::net::topology::Change;
+use crate::store::StoreHandle;
+
+/// One way to elect a group's holder and to announce its VIPs.
+pub trait Mode: Send {
+    /// What a drained node does, for the log.
+    const WHEN_DRAINED: &str;
+
+    fn view(&self) -> View;
+    /// Gives the election one event, and carries out its actions.
+    fn handle(&mut self, cx: &mut Context, network: &mut Network, event: Event);
+    /// These three do for the mode's own inputs what those of [`Driver`] do.
+    fn links_changed(&mut self, changes: &[Change]) -> bool;
+    fn deliver(&mut self, cx: &mut Context, network: &mut Network);
+    fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime>;
+    /// Adds what only this mode knows.
+    fn complete_snapshot(&self, snapshot: Snapshot, network: &Network) -> Snapshot;
+    /// Lets go of its sockets. Returns the routes that nobody takes over.
+    fn finish(self, network: &mut Network) -> Option<Routes>;
+}
+
+/// What a mode is given with each call.
+pub struct Context {
+    pub vips: Vec<IpAddr>,
+    pub store: Option<StoreHandle>,
+    pub log: EventLog,
+    /// Whoever waits for the outcome of `vipd move`.
+    pub mover: Option<oneshot::Sender<Result<Node, MoveError>>>,
+    /// What the election left for the group's next run, once it has stopped.
+    pub holder_state: Option<HolderState>,
+}
+
+impl Context {
+    pub fn new(vips: &[IpAddr], store: Option<StoreHandle>, hooks: mpsc::Sender<HookEvent>) -> Self {
+        Self { vips: vips.to_vec(), store, log: EventLog::new(vips, hooks), mover: None, holder_state: None }
+    }
+
+    /// Applies a step to all the VIPs, and logs a failure.
+    pub fn run(
+        &mut self,
+        effects: &mut Effects<impl Effect, impl Effect>,
+        step: Step,
+        network: &mut Network,
+    ) -> io::Result<()> {
+        self.log.attempt(step, effects.run(step, &self.vips, network))
+    }
+}
+
+pub struct Running<M> {
+    pub mode: M,
+    pub cx: Context,
+    pub inbox: Receiver<Mail>,
+    pub heartbeat: Duration,
+    pub shared: Shared,
+    pub runtime: runtime::Handle,
+    /// The group's check and its OpenStack reconciler, which end with it.
+    pub _tasks: Vec<Task>,
+    pub stoppers: Vec<oneshot::Sender<Handover>>,
+    /// Where the group leaves its last state for its handles.
+    pub last: Arc<OnceLock<(Snapshot, Handover)>>,
+}
+
+impl<M: Mode> Running<M> {
+    /// Answers the mail, or turns it into an event.
+    fn read(&mut self, mail: Mail, network: &Network) -> Option<Event> {
+        let cx = &mut self.cx;
+        match mail {
+            Mail::Event(event) => return Some(event),
+            Mail::Check(checked) => {
+                let (outcome, why) = checked.verdict_on(self.mode.view().role);
+                cx.log.checked(outcome, why);
+                return Some(Event::Check(outcome));
+            }
+            Mail::Drain(drained) if drained == self.mode.view().drained => {}
+            Mail::Drain(drained) => {
+                if drained {
+                    info!("drained: {}", M::WHEN_DRAINED)
+                } else {
+                    info!("no longer drained")
+                }
+                return Some(Event::Drain(drained));
+            }
+            Mail::Snapshot(reply) => _ = reply.send(self.snapshot(network)),
+            Mail::Move(_, reply) if cx.mover.is_some() => _ = reply.send(Err(MoveError::Busy)),
+            Mail::Move(to, reply) => {
+                cx.mover = Some(reply);
+                return Some(Event::Move { to });
+            }
+            Mail::Stop { reason, reply } => {
+                self.stoppers.push(reply);
+                return Some(Event::Stop(reason.stop(cx.store.as_ref())));
+            }
+        }
+        None
+    }
+
+    fn snapshot(&self, network: &Network) -> Snapshot {
+        let Context { store, log, .. } = &self.cx;
+        let snapshot = Snapshot {
+            now: boot_time(),
+            view: self.mode.view(),
+            link: None,
+            peer_names: Vec::new(),
+            peer_digests: Vec::new(),
+            peer_trouble: Vec::new(),
+            port_trouble: None,
+            check_reason: log.check.as_ref().map(|(_, why)| why.clone()),
+            store: store.as_ref().map(StoreHandle::state),
+            last_move: log.last_move,
+            counters: log.counters,
+            routing: None,
+        };
+        self.mode.complete_snapshot(snapshot, network)
+    }
+}
+
+impl<M: Mode> Driver for Running<M> {
+    fn links_changed(&mut self, changes: &[Change]) -> bool {
+        self.mode.links_changed(changes)
+    }
+
+    fn deliver(&mut self, network: &mut Network) {
+        self.mode.deliver(&mut self.cx, network);
+        while let Ok(mail) = self.inbox.try_recv() {
+            if let Some(event) = self.read(mail, network) {
+                self.mode.handle(&mut self.cx, network, event);
+            }
+        }
+    }
+
+    fn advance(&mut self, network: &mut Network) -> Option<BootTime> {
+        self.mode.advance(&mut self.cx, network)
+    }
+
+    /// A heartbeat counts as late after a fifth of its interval.
+    fn tolerance(&self) -> Duration {
+        self.heartbeat / 20
+    }
+
+    fn finish(self: Box<Self>, network: &mut Network) {
+        let snapshot = self.snapshot(network);
+        let handover = Handover { holder_state: self.cx.holder_state, drained: snapshot.view.drained };
+        let _ = self.last.set((snapshot, handover));
+        let Self { mode, cx, inbox, shared, runtime, stoppers, .. } = *self;
+        let routes = mode.finish(network);
+        drop((cx, inbox));
+        // The process may exit as soon as it has the reply, so all else ends first. Ending BGP sessions blocks.
+        runtime.spawn(async move {
+            if let Some(routes) = routes {
+                let _ = task::spawn_blocking(move || drop(routes)).await;
+            }
+            shared.local_sockets.close().await;
+            stoppers.into_iter().for_each(|reply| _ = reply.send(handover));
+        });
+    }
+}

@@ -1,0 +1,76 @@
+//! What the groups and the Services of one process have in common.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use super::event_loop::EventLoop;
+use super::group::SwitchPorts;
+use super::local_sockets::LocalSockets;
+use super::routes::Sessions;
+use crate::config::{ConfigError, Secret};
+use crate::net;
+use crate::net::udp::Port;
+
+#[derive(Clone)]
+pub struct Shared {
+    pub node_name: String,
+    pub port: Arc<Port>,
+    pub sessions: Sessions,
+    pub(super) local_sockets: LocalSockets,
+    pub(super) switch_ports: SwitchPorts,
+    group_loop: Arc<OnceLock<EventLoop>>,
+}
+
+impl Shared {
+    /// Opens nothing: the peer port is open only while an election runs. Call it within the tokio runtime.
+    pub fn new(node_name: &str, peer_port: u16, keys: &[Secret]) -> Self {
+        let shared = Self {
+            node_name: node_name.to_owned(),
+            port: Arc::new(Port::new(peer_port)),
+            sessions: Sessions::default(),
+            local_sockets: LocalSockets::new(),
+            switch_ports: SwitchPorts::default(),
+            group_loop: Arc::default(),
+        };
+        shared.set_keys(keys);
+        shared
+    }
+
+    /// For the elections that start from now on. Call [`Self::set_keys`] next.
+    pub fn set_identity(&mut self, node_name: &str, peer_port: u16) {
+        (self.node_name, self.port) = (node_name.to_owned(), Arc::new(Port::new(peer_port)));
+    }
+
+    /// Takes effect at once in every running election.
+    pub fn set_keys(&self, keys: &[Secret]) {
+        self.port.set_keys(keys.iter().map(Secret::expose));
+    }
+
+    /// The groups' loop. Its thread starts with the first group and then stays, so a reload needs no new thread.
+    pub(super) fn group_loop(&self) -> Result<&EventLoop, SetupError> {
+        if let Some(running) = self.group_loop.get() {
+            return Ok(running);
+        }
+        let started = EventLoop::spawn("election")?;
+        Ok(self.group_loop.get_or_init(|| started))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SetupError {
+    #[error(transparent)]
+    Link(#[from] net::Error),
+    #[error(transparent)]
+    Settings(#[from] ConfigError),
+    #[error("cannot start a thread: {0}\n  Raise the limit on processes (TasksMax, pids.max).")]
+    Thread(io::Error),
+    #[error("cannot start: {0}")]
+    System(#[from] io::Error),
+}
+
+impl SetupError {
+    /// True if the settings or the privileges are at fault (exit 2), and false if the system failed (exit 1).
+    pub fn is_usage(&self) -> bool {
+        !matches!(self, Self::System(_) | Self::Thread(_) | Self::Link(net::Error::System { .. }))
+    }
+}

@@ -1,0 +1,188 @@
+//! Receives ARP and NDP frames. The groups of a thread share one socket for each link and family.
+
+mod socket;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+
+use socket2::{Domain, Socket, Type};
+
+pub use self::socket::*;
+use super::poller::{Token, Waker};
+use crate::base::Mac;
+use crate::wire::frame::{self, Heard, Kind};
+use crate::wire::marker::GroupId;
+use crate::wire::octets;
+
+/// Longer frames are cut short, and then fail to parse. A marked one is 118 bytes at most.
+pub const MAX_FRAME_LEN: usize = 512;
+/// The kernel doubles it, and then has room for about 300 frames.
+const RECEIVE_BUFFER: usize = 128 * 1024;
+/// This is more than such a buffer holds, so one read takes all that had arrived, and few enough that a flood delays
+/// the timers by a millisecond or so.
+const FRAMES_PER_BUFFER: usize = 512;
+/// A socket gets one more such buffer for this many groups.
+const GROUPS_PER_BUFFER: usize = 16;
+
+/// The frames that one group needs from one link, in one family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interest {
+    pub link: u32,
+    pub ipv6: bool,
+    pub vips: Vec<IpAddr>,
+    /// These three are set only for the link and family of the lead VIP.
+    pub group: Option<GroupId>,
+    pub gateway: Option<IpAddr>,
+    /// Any frame of the protocol will do, to show that the switch port forwards.
+    pub everything: bool,
+}
+
+impl Interest {
+    fn matches(&self, frame: &Received) -> bool {
+        let concerns_group = |Heard { sender, kind, .. }| match kind {
+            Kind::Question { marker: Some(marker), .. } => Some(marker.group) == self.group,
+            Kind::Question { about, claims, .. } => claims && self.vips.contains(&about),
+            Kind::Answer { .. } if Some(sender.address) == self.gateway => true,
+            Kind::Answer { .. } | Kind::Announcement => self.vips.contains(&sender.address),
+            Kind::Beacon(_) => false,
+        };
+        self.is_for(frame.link, frame.ipv6) && (self.everything || frame.heard.is_some_and(concerns_group))
+    }
+
+    pub fn is_for(&self, link: u32, ipv6: bool) -> bool {
+        (self.link, self.ipv6) == (link, ipv6)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Received {
+    pub link: u32,
+    pub ipv6: bool,
+    pub source: Mac,
+    /// `None` for a frame that is not ARP or NDP as vipd knows them.
+    pub heard: Option<Heard>,
+}
+
+pub struct Listeners {
+    waker: Waker,
+    /// Closing a packet socket blocks for tens of milliseconds, so each stays open for as long as its link exists.
+    sockets: Vec<SharedSocket>,
+    subscribers: Vec<Subscriber>,
+}
+
+struct SharedSocket {
+    link: u32,
+    ipv6: bool,
+    receiver: Receiver,
+    selection: Selection,
+    buffers: usize,
+}
+
+struct Subscriber {
+    waker: Waker,
+    interests: Vec<Interest>,
+    queue: VecDeque<Received>,
+    /// Keeps the node in the VIPs' solicited-node groups while it is a standby, past NICs and snooping bridges.
+    _memberships: Option<Socket>,
+}
+
+impl Listeners {
+    pub(super) fn new(waker: Waker) -> Self {
+        Self { waker, sockets: Vec::new(), subscribers: Vec::new() }
+    }
+
+    /// Queues the frames that match `interests` for this waker, in place of those that it asked for before.
+    pub fn subscribe(&mut self, waker: &Waker, interests: &[Interest]) -> io::Result<()> {
+        let known = self.subscribers.iter().position(|other| other.waker.token() == waker.token());
+        let index = known.unwrap_or_else(|| {
+            let (waker, queue) = (waker.clone(), VecDeque::with_capacity(8));
+            self.subscribers.push(Subscriber { waker, interests: Vec::new(), queue, _memberships: None });
+            self.subscribers.len() - 1
+        });
+        let subscriber = &mut self.subscribers[index];
+        if !ipv6_vips(&subscriber.interests).eq(ipv6_vips(interests)) {
+            subscriber._memberships = join_solicited_node_groups(interests)?;
+        }
+        subscriber.interests = interests.to_vec();
+        for &Interest { link, ipv6, .. } in interests {
+            if !self.sockets.iter().any(|socket| (socket.link, socket.ipv6) == (link, ipv6)) {
+                let selection = Selection::default();
+                let receiver = Receiver::open(link, ipv6, selection.filter(link, ipv6), RECEIVE_BUFFER)?;
+                self.waker.watch(&receiver)?;
+                self.sockets.push(SharedSocket { link, ipv6, receiver, selection, buffers: 1 });
+            }
+        }
+        self.update_sockets()
+    }
+
+    pub fn unsubscribe(&mut self, waker: &Waker) {
+        self.subscribers.retain(|subscriber| subscriber.waker.token() != waker.token());
+        // A filter that cannot be narrowed only lets more frames through.
+        let _ = self.update_sockets();
+    }
+
+    fn update_sockets(&mut self) -> io::Result<()> {
+        for socket in &mut self.sockets {
+            let interests = self.subscribers.iter().flat_map(|subscriber| &subscriber.interests);
+            let interests = interests.filter(|interest| interest.is_for(socket.link, socket.ipv6));
+            let (selection, buffers) =
+                (Selection::of(interests.clone()), interests.count().div_ceil(GROUPS_PER_BUFFER));
+            if buffers > socket.buffers {
+                socket.receiver.set_buffer(buffers * RECEIVE_BUFFER)?;
+                socket.buffers = buffers;
+            }
+            if selection != socket.selection {
+                selection.filter(socket.link, socket.ipv6).attach(&socket.receiver)?;
+                socket.selection = selection;
+            }
+        }
+        Ok(())
+    }
+
+    /// The oldest frame that is queued for this waker.
+    pub fn next(&mut self, waker: &Waker) -> Option<Received> {
+        self.subscribers.iter_mut().find(|subscriber| subscriber.waker.token() == waker.token())?.queue.pop_front()
+    }
+
+    pub(super) fn close_unless(&mut self, link_exists: impl Fn(u32) -> bool) {
+        self.sockets.retain(|socket| link_exists(socket.link));
+    }
+
+    pub(super) fn read(&mut self, ready: &[Token]) {
+        let mut buffer = [0; MAX_FRAME_LEN];
+        for socket in self.sockets.iter().filter(|_| ready.contains(&self.waker.token())) {
+            for _ in 0..socket.buffers * FRAMES_PER_BUFFER {
+                let Some(bytes) = socket.receiver.receive(&mut buffer) else { break };
+                let Some(source) = bytes.get(6..).and_then(<[u8]>::first_chunk).map(|mac| Mac(*mac)) else { continue };
+                let frame = Received { link: socket.link, ipv6: socket.ipv6, source, heard: frame::parse(bytes) };
+                for Subscriber { waker, interests, queue, .. } in &mut self.subscribers {
+                    if queue.len() < FRAMES_PER_BUFFER && interests.iter().any(|interest| interest.matches(&frame)) {
+                        queue.push_back(frame);
+                        waker.wake();
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Each IPv6 VIP, with the index of its link.
+fn ipv6_vips(interests: &[Interest]) -> impl Iterator<Item = (IpAddr, u32)> {
+    interests.iter().filter(|it| it.ipv6).flat_map(|it| it.vips.iter().map(|vip| (*vip, it.link)))
+}
+
+fn join_solicited_node_groups(interests: &[Interest]) -> io::Result<Option<Socket>> {
+    if ipv6_vips(interests).next().is_none() {
+        return Ok(None);
+    }
+    let socket = Socket::new(Domain::IPV6, Type::DGRAM, None)?;
+    for (vip, link) in ipv6_vips(interests) {
+        match socket.join_multicast_v6(&frame::solicited_node(octets(vip).into()), link) {
+            // Two VIPs may share a group.
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(Some(socket))
+}

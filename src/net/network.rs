@@ -1,0 +1,57 @@
+//! The sockets that all elections on one thread share, so that their cost does not grow with the groups.
+
+use std::collections::BTreeMap;
+
+use super::listener::Listeners;
+use super::monitor::Monitor;
+use super::neighbours::Neighbours;
+use super::netlink::Netlink;
+use super::poller::{Poller, Token};
+use super::sender::FrameSender;
+use super::topology::Change;
+use super::{Error, udp};
+
+pub struct Network {
+    pub monitor: Monitor,
+    /// For requests.
+    pub netlink: Netlink,
+    pub sender: FrameSender,
+    pub listeners: Listeners,
+    pub udp: udp::Readers,
+    /// By the index of their link.
+    pub neighbours: BTreeMap<u32, Neighbours>,
+    monitor_token: Token,
+}
+
+impl Network {
+    /// Opens the sockets in the calling thread's network namespace.
+    pub fn open(poller: &Poller) -> Result<Self, Error> {
+        super::check_capabilities()?;
+        let (monitor, waker) = (Monitor::open().map_err(Error::during("watch the node's links"))?, poller.waker());
+        waker.watch(&monitor).map_err(Error::during("watch the node's links"))?;
+        Ok(Self {
+            monitor,
+            netlink: Netlink::route().map_err(Error::during("open a netlink socket"))?,
+            sender: FrameSender::open().map_err(Error::during("open a packet socket"))?,
+            listeners: Listeners::new(poller.waker()),
+            udp: udp::Readers::new(poller.waker()),
+            neighbours: BTreeMap::new(),
+            monitor_token: waker.token(),
+        })
+    }
+
+    /// Reads the sockets that are `ready`. It queues each frame and datagram for its election and wakes that, and
+    /// adds what has changed on the links to `changes`.
+    pub fn read(&mut self, ready: &[Token], changes: &mut Vec<Change>) {
+        if ready.contains(&self.monitor_token) || self.monitor.is_stale() {
+            self.monitor.read(changes);
+        }
+        if !changes.is_empty() {
+            let links = &self.monitor.topology.links;
+            self.listeners.close_unless(|link| links.contains_key(&link));
+            self.neighbours.retain(|link, _| links.contains_key(link));
+        }
+        self.listeners.read(ready);
+        self.udp.read(ready);
+    }
+}
