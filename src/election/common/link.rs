@@ -16,7 +16,7 @@ pub struct Link {
     up_since: BootTime,
     host_heard: Option<BootTime>,
     pub gateway: Option<Mac>,
-    gateway_asked: Option<BootTime>,
+    pub gateway_asked: Option<BootTime>,
     gateway_in_doubt: bool,
 }
 

@@ -16,8 +16,8 @@ use crate::base::BootTime;
 use crate::election::common::timer::Timer;
 use crate::election::timing::{LINGER, REPORT_EVERY};
 use crate::election::{
-    Action, Ask, Change, Event, HolderState, LinkState, Loss, MoveError, Node, Note, PeerView, Settings, Start, Stop,
-    View, Warning,
+    Action, Change, Event, HolderState, LinkState, Loss, MoveError, Node, Note, PeerView, Settings, Start, Stop, View,
+    Warning,
 };
 
 /// How long a node leaves the VIP to others after its kernel refused the address.
@@ -205,7 +205,7 @@ impl Election {
         match (warning, &mut self.state) {
             // A presence probe finds this group's rival, if it has one too.
             (Warning::Rival, State::Holder(_)) if is_new => cx.hasten_report_on_link(),
-            (Warning::HolderSilent(holder), State::Standby(standby)) if is_new => standby.suspect(cx, holder),
+            (Warning::HolderSilent(mac), State::Standby(standby)) if is_new => standby.suspect(cx, mac),
             _ => {}
         }
     }
@@ -284,11 +284,7 @@ impl Election {
         if matches!(self.state, State::Starting(_) | State::Stopped) {
             return;
         }
-        if cx.link.should_ask_gateway(&mut cx.timer) && cx.has_room(1, Urgency::Routine) {
-            cx.frame(None, Ask::Gateway, None);
-            cx.link.asked_gateway(now);
-            cx.timer.again();
-        }
+        cx.identify_gateway();
         if !matches!(self.state, State::Standby(_)) {
             return;
         }

@@ -3,6 +3,8 @@
 //! The Lease picks the holder, probes on the link detect its failure, and a quorum can veto a takeover. When no store
 //! answers, the nodes pick the holder over the link. Comments cite the numbered rules and promises of `docs/design.md`.
 //!
+//! Groups that share a switch port also share its frame budget: see [`port`] and [`warning`].
+//!
 //! ```text
 //!             silence (search)        nobody objects (claim), and the Lease and quorum agree
 //!   Standby ───────────────────► Claimant ───────────────────────────────────────────► Holder

@@ -69,6 +69,21 @@ impl Context {
         self.reception.heard(next_lookup + LOOKUPS_LEAD);
     }
 
+    /// Looks the gateway up on a new link, and again while its MAC is in doubt. On a shared port, those later lookups
+    /// wait for the group's slot.
+    pub fn identify_gateway(&mut self) {
+        let now = self.now();
+        let last = self.link.gateway_asked.filter(|_| now >= self.link.forwards_from());
+        if self.link.should_ask_gateway(&mut self.timer)
+            && last.is_none_or(|last| self.due(self.port.next_frame(Slot::GatewayLookup, last, Duration::ZERO)))
+            && self.has_room(1, Urgency::Routine)
+        {
+            self.frame(None, Ask::Gateway, None);
+            self.link.asked_gateway(now);
+            self.timer.again();
+        }
+    }
+
     /// A holder that hears no standby looks up the gateway. An answer shows that the holder is alone, and not deaf.
     pub fn check_reception(&mut self) {
         if self.settings.require.is_some() {

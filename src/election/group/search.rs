@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::budget::{Urgency, WINDOW};
 use super::context::Context;
+use super::port::Slot;
 use crate::base::{BootTime, Mac};
 use crate::election::timing::{KERNEL_PROBE_EVERY, REPORT_EVERY};
 use crate::election::{Ask, VipIndex};
@@ -75,6 +76,10 @@ impl Search {
     pub fn expect(&mut self, target: Option<Target>, not_before: BootTime) {
         (self.finding, self.target, self.not_before) = (Finding::Nothing, target, not_before);
         (self.unanswered, self.probed) = (0, None);
+    }
+
+    pub fn probe_now(&mut self, now: BootTime) {
+        self.expect(self.target, now);
     }
 
     /// Like [`expect`](Self::expect), but a stream of announcements cannot put the probes off for ever.
@@ -156,7 +161,7 @@ impl Search {
     }
 
     /// Sends the next probe if it is due.
-    pub fn advance(&mut self, cx: &mut Context, Turn { delay, period }: Turn) {
+    pub fn advance(&mut self, cx: &mut Context, Turn { delay, period }: Turn, uses_slots: bool) {
         let vips = cx.settings.vips.len() as u8;
         // A broadcast search asks once for each of the other VIPs too.
         let needed = if self.target.is_some() { PROBES } else { PROBES + vips - 1 };
@@ -164,6 +169,8 @@ impl Search {
         let next = match self.probed {
             Some(probed) if self.finding == Finding::Silence => probed + period.max(REPORT_EVERY),
             Some(probed) if self.unanswered > 0 => probed + cx.intervals.probe_wait(),
+            // A foreign host may keep the VIP indefinitely, so these probes count as routine (rule 13).
+            Some(probed) if uses_slots => cx.port.next_frame(Slot::Presence, probed, period),
             _ => (self.not_before + delay).max(self.rested_at(cx.now(), period)),
         };
         if !cx.due(next) {

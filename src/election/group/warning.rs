@@ -2,15 +2,15 @@
 
 use super::budget::WINDOW;
 use super::context::Context;
-use crate::base::BootTime;
-use crate::election::{Action, Node};
+use crate::base::{BootTime, Mac};
+use crate::election::Action;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Warning {
     /// The group has found a second holder, so a partition may have healed.
     Rival,
-    /// The group's holder, which it received only in slots, has gone silent.
-    HolderSilent(Node),
+    /// The host that had the group's VIPs, and showed that only in slots, has gone silent.
+    HolderSilent(Mac),
     /// The group has taken its VIPs.
     Takeover,
 }

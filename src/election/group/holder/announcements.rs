@@ -55,7 +55,10 @@ impl Announcements {
     /// Clients may have learnt another MAC.
     pub fn restart(&mut self, now: BootTime) {
         self.next_round = self.last_round.map_or(now, |last| last + CLOSEST);
-        (self.urgent, self.uses_slots, self.slot, self.gap) = (true, false, None, FIRST_GAP);
+        (self.urgent, self.uses_slots, self.gap) = (true, false, FIRST_GAP);
+        if self.slot.take().is_some() {
+            self.pending = VipSet::default();
+        }
     }
 
     /// Rule 11: clients have just learnt a deaf node's MAC for this VIP.
@@ -98,7 +101,7 @@ impl Announcements {
             if takes_slot.is_some_and(|slot| holds_back || !cx.due(slot)) {
                 break;
             }
-            let is_free = is_unpaced && vip != VipIndex::LEAD && !contested.contains(vip);
+            let is_free = is_unpaced && !contested.contains(vip);
             if usize::from(vip.0) < ipv4 && !is_free {
                 let urgency = if contested.contains(vip) { Urgency::Vital } else { urgency };
                 // A long list must leave room for the presence probe.

@@ -186,6 +186,14 @@ impl Standby {
         }
     }
 
+    /// The foreign host that has the VIP, unless this node has won the Lease and is waiting for that host to let go.
+    fn foreign_holder(&self) -> Option<Mac> {
+        match self.waiting {
+            Some(Wait::Stranger(mac)) if self.outwaiting.is_none() => Some(mac),
+            _ => None,
+        }
+    }
+
     /// When this node may probe. Only the first in rank probes fast.
     fn turn(&self, cx: &Context, me: Node) -> Turn {
         let mine = (cx.is_able(), !cx.unreachable, cx.rank());
@@ -201,9 +209,7 @@ impl Standby {
         };
         match place {
             // A foreign host may answer indefinitely, and to many nodes that do not know of each other.
-            0 if self.outwaiting.is_none() && matches!(self.waiting, Some(Wait::Stranger(_))) => {
-                Turn { delay: Duration::ZERO, period: REPORT_EVERY }
-            }
+            0 if self.foreign_holder().is_some() => Turn { delay: Duration::ZERO, period: REPORT_EVERY },
             0 => Turn { delay: Duration::ZERO, period: KERNEL_PROBE_EVERY },
             // Voters all ask at once, and a holder that has just announced can afford only a few answers.
             _ if self.curious && (place <= 2 || !self.search.spares_holder(cx.now())) => {
@@ -238,7 +244,7 @@ impl Standby {
         // While another node claims, one probe is enough to vote on. More would cost the new holder its budget.
         let yields = self.search.is_under_way() && !cx.due(self.holds_off_until);
         if self.claim.is_none() && !yields {
-            self.search.advance(cx, turn);
+            self.search.advance(cx, turn, cx.port.is_shared() && self.foreign_holder().is_some());
         }
         match self.search.finding {
             Finding::Nothing => None,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{AnswerCheck, Followed, Haste, Promotion, Standby};
+use crate::base::Mac;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::holder::FIRST_FRAMES;
@@ -93,20 +94,26 @@ impl Standby {
         (self.waiting, self.outwaiting) = (None, None);
     }
 
-    /// The holder has gone silent. If its frames came in slots, other groups may not miss theirs for a long time.
+    /// The holder has gone silent. If it was checked only in slots, other groups may not notice for a long time.
     pub(super) fn lose_holder(&mut self, cx: &mut Context) {
-        if let Some(followed) = self.followed.take().filter(|_| self.presence_overdue > PRESENCE_OVERDUE) {
-            cx.warn_other_groups(Warning::HolderSilent(followed.node));
+        let followed = self.followed.take().filter(|_| self.presence_overdue > PRESENCE_OVERDUE);
+        if let Some(mac) = followed.map(|followed| followed.node.mac).or(self.foreign_holder()) {
+            cx.warn_other_groups(Warning::HolderSilent(mac));
         }
     }
 
-    /// Another group has found `holder` silent. If this one is waiting for that node's next slot, it probes instead.
-    pub fn suspect(&mut self, cx: &mut Context, holder: Node) {
+    /// Another group has found `mac` silent. If this one is waiting for a slot to check that host, it probes now.
+    pub fn suspect(&mut self, cx: &mut Context, mac: Mac) {
         let now = cx.now();
-        let awaits_slot = self.followed.is_some_and(|followed| followed.node == holder && followed.udp_until <= now);
-        if awaits_slot && now < cx.voice.hears_holder_until {
+        let awaits_slot = match self.followed {
+            Some(followed) => {
+                followed.node.mac == mac && (followed.udp_until..cx.voice.hears_holder_until).contains(&now)
+            }
+            None => matches!(self.search.finding, Finding::Alive(target) if target.mac == mac),
+        };
+        if awaits_slot && !self.search.is_under_way() {
             cx.voice.hears_holder_until = now;
-            self.search.expect(Some(Target { mac: holder.mac, vip: VipIndex::LEAD }), now);
+            self.search.probe_now(now);
         }
     }
 
