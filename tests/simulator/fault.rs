@@ -130,7 +130,7 @@ impl World {
                 self.deliver(asked_on, Event::Move { to });
             }
             Fault::Drain(host, drained) => self.deliver(host, Event::Drain(drained)),
-            Fault::Block { from, to, block } => self.wire.block(from, to, block),
+            Fault::Block { from, to, block } => self.block(from, to, block),
             Fault::Noise(noise) => self.wire.noise = noise,
             Fault::Store(hosts, access) => {
                 let chosen = self.hosts.iter_mut().enumerate().filter(|(index, _)| hosts & (1 << index) != 0);

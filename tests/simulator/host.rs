@@ -43,6 +43,8 @@ pub struct Daemon {
     run: u64,
     inbox: VecDeque<Event>,
     wake: Nanos,
+    /// Its deadline was in the future when it last handled an event.
+    is_asleep: bool,
     spins: u32,
     next_check: Nanos,
     pub next_store_check: Nanos,
@@ -76,8 +78,13 @@ pub struct Host {
     pub running_since: Nanos,
     /// When the machine last began to send and receive.
     pub attached_since: Nanos,
+    pub clock: Clock,
+}
+
+#[derive(Clone, Copy)]
+pub struct Clock {
     rate: f64,
-    /// The clock's reading at true time zero.
+    /// The reading at true time zero.
     origin: f64,
 }
 
@@ -103,13 +110,12 @@ impl Host {
             kube_vip: None,
             running_since: 0,
             attached_since: 0,
-            rate: 1.0 + (random.within(0..2 * drift + 1) as f64 - drift as f64) / 1e6,
-            origin: 0.0,
+            clock: Clock { rate: 1.0 + (random.within(0..2 * drift + 1) as f64 - drift as f64) / 1e6, origin: 0.0 },
         }
     }
 
     fn clock(&self, now: Nanos) -> BootTime {
-        BootTime::from_nanos((self.origin + now as f64 * self.rate) as u64)
+        BootTime::from_nanos((self.clock.origin + now as f64 * self.clock.rate) as u64)
     }
 
     pub fn run(&self) -> Option<u64> {
@@ -167,7 +173,7 @@ impl World {
         let (now, host) = (self.now, &mut self.hosts[index]);
         if !host.powered {
             (host.powered, host.attached_since) = (true, now);
-            host.origin = self.random.within(SECOND..30 * SECOND) as f64 - now as f64 * host.rate;
+            host.clock.origin = self.random.within(SECOND..30 * SECOND) as f64 - now as f64 * host.clock.rate;
         }
     }
 
@@ -202,6 +208,7 @@ impl World {
             next_retry: now,
             inbox: VecDeque::new(),
             wake: now,
+            is_asleep: false,
             spins: 0,
             next_check: now + self.random.span(MS..100 * MS),
             next_store_check: if self.setup.store { now + self.random.span(5 * MS..200 * MS) } else { NEVER },
@@ -210,6 +217,9 @@ impl World {
             checked: (Outcome::Down, now),
         }));
         self.change_link(index, |_| {});
+        if self.setup.share.groups > 1 && self.setup.earlier_release != Some(index) {
+            self.deliver(index, Event::PortShared(self.setup.share));
+        }
     }
 
     pub fn terminate(&mut self, index: usize, stop: Stop) {
@@ -252,7 +262,7 @@ impl World {
         // Address lifetimes count ticks, which a paused machine never gets.
         host.vip.iter_mut().for_each(|vip| vip.ends = vip.ends.saturating_add(paused));
         if clock_stood_still {
-            host.origin -= paused as f64 * host.rate;
+            host.clock.origin -= paused as f64 * host.clock.rate;
             host.daemon.iter_mut().for_each(|daemon| daemon.wake += paused);
         }
         self.drain_inbox(index);
@@ -304,6 +314,9 @@ impl World {
         } else if daemon.next_store_check <= now {
             self.check_store(index);
         } else {
+            if let Some(activity) = self.activity.as_mut().filter(|_| daemon.is_asleep) {
+                activity.wakeups.push(daemon.election.deadline());
+            }
             self.handle(index, Event::Timeout);
             self.retry_release(index);
         }
@@ -358,10 +371,15 @@ impl World {
         let wait = daemon.election.deadline().as_nanos().saturating_sub(clock.as_nanos());
         // A timer never fires early, and seldom on time.
         let late = if wait == 0 { 0 } else { self.random.within(1000..self.setup.heartbeat / 100) };
-        daemon.wake = now + (wait as f64 / host.rate) as u64 + late;
+        daemon.wake = now + (wait as f64 / host.clock.rate) as u64 + late;
+        daemon.is_asleep = wait > 0;
         daemon.spins = if wait == 0 && event == Event::Timeout { daemon.spins + 1 } else { 0 };
         if daemon.spins > SPINS {
             self.fail(format!("n{index} asks for timeouts in a busy loop"));
+        }
+        if let Event::Warned(warning) = event {
+            self.referee.warned[index] = Some(now);
+            self.log(Some(index), || format!("another group warns: {warning:?}"));
         }
         let ambush = self.hosts[index].ambush.take_if(|_| actions.iter().any(is_delicate));
         self.carry_out_guarded(index, &actions);
@@ -431,7 +449,8 @@ impl World {
             Action::Write(write) => self.send_write(index, write),
             Action::Tell(change) => self.told(index, change),
             Action::Moved(outcome) => self.log(Some(index), || format!("move: {outcome:?}")),
-            Action::ResetConnections | Action::WarnOtherGroups(_) => {}
+            Action::WarnOtherGroups(warning) => self.warnings.push((index, warning)),
+            Action::ResetConnections => {}
             Action::Stopped(holder_state) => {
                 self.log(Some(index), || "stopped".to_owned());
                 if self.hosts[index].daemon.take().is_some_and(|daemon| daemon.stopping == Some(Stop::InPlace)) {

@@ -10,6 +10,7 @@ mod election;
 // The model.
 mod client;
 mod fault;
+mod groups;
 mod host;
 mod kube_vip;
 mod random;
@@ -28,3 +29,4 @@ mod plan;
 mod rules;
 mod runs;
 mod seeds;
+mod shared_port;

@@ -86,6 +86,7 @@ impl Plan {
             gateway: random.percent(30),
             caching_switch: random.percent(10),
             drift: random.pick(&[0, 500, 10_000]),
+            ..Setup::of(machines)
         };
         let end = FAULTS_FROM + random.span(2 * SECOND..if setup.store { 40 * SECOND } else { 16 * SECOND });
         let programs = vec![Program::Vipd; machines + spares];

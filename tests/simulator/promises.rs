@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use crate::election::{Action, Cause, Change, Datagram, Gain, Loss, Outcome, Require, Role, Write};
-use crate::world::{MAX_HOSTS, MS, Nanos, SECOND, Setup, World};
+use crate::world::{MAX_HOSTS, MS, Nanos, SECOND, SentFrame, Setup, World};
 
-const FRAMES_A_SECOND: usize = 12;
+pub const FRAMES_A_SECOND: usize = 12;
 
 #[derive(Clone, Default)]
 pub struct Referee {
@@ -17,6 +17,8 @@ pub struct Referee {
     /// When each kernel last refused the VIP. Its node then leaves the VIP to others for 5 s.
     pub refused: [Option<Nanos>; MAX_HOSTS],
     pub resumed: [Option<Nanos>; MAX_HOSTS],
+    /// When another group on each machine last warned this one.
+    pub warned: [Option<Nanos>; MAX_HOSTS],
     /// How many machines have the VIP, and since when each has.
     holders: usize,
     held_since: [Nanos; MAX_HOSTS],
@@ -186,6 +188,9 @@ impl World {
 
     /// P9. `asker` is the node whose probe the kernel is answering.
     pub fn count_frame(&mut self, host: usize, asker: Option<usize>) {
+        if let Some(activity) = &mut self.activity {
+            activity.frames.push(SentFrame { host, at: self.now });
+        }
         let (now, frames) = (self.now, &mut self.referee.frames[host]);
         frames.push_back((now, asker));
         while frames.front().is_some_and(|(sent, _)| sent + 1000 * MS <= now) {

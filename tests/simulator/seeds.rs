@@ -3,43 +3,68 @@
 use std::env;
 use std::ops::Range;
 
-use crate::plan::Plan;
+use crate::groups::Groups;
+use crate::plan::{Plan, Story};
 use crate::runs::assert_no_seed_fails;
-use crate::world::World;
+use crate::world::SECOND;
 
 const EVERYDAY: Range<u64> = 0..2000;
+const EVERYDAY_ON_A_SHARED_PORT: Range<u64> = 0..100;
 
-fn play(seed: u64, explained: bool) -> World {
+fn play(seed: u64, count: u32, explained: bool) -> Groups {
     let plan = Plan::new(seed);
-    let mut world = World::new(plan.setup.clone(), seed);
-    world.timeline = explained.then(|| vec![format!("seed {seed}: {:?} faults on {:?}", plan.story, plan.setup)]);
-    world.logs_packets = explained && env::var_os("SIM_PACKETS").is_some();
+    let mut groups = Groups::new(&plan.setup, count, seed);
+    for world in &mut groups.0 {
+        world.timeline = explained.then(|| vec![format!("seed {seed}: {:?} faults on {:?}", plan.story, world.setup)]);
+        world.logs_packets = explained && env::var_os("SIM_PACKETS").is_some();
+    }
     let mut delay = 0;
     for step in plan.steps {
-        if step.harmless && !world.referee.steady {
-            world.settle();
-            world.referee.steady = true;
-            delay = world.now;
+        if step.harmless && !groups.0[0].referee.steady {
+            groups.settle();
+            groups.0.iter_mut().for_each(|world| world.referee.steady = true);
+            delay = groups.now();
         }
-        world.run_until(step.at + delay);
-        if world.referee.broken.is_some() {
-            return world;
+        groups.run_until(step.at + delay);
+        if groups.broken().is_some() {
+            return groups;
         }
-        world.inflict(step.fault);
+        groups.inflict(step.fault);
     }
-    world.settle();
-    world
+    groups.settle();
+    if count > 1 && plan.story != Story::Frozen {
+        // Without UDP, it takes the groups two slots to find that a node has left.
+        groups.run_until(groups.now() + u64::from(count) * SECOND);
+        // A kube-vip whose Lease was deleted can let go long after the VIP seemed settled.
+        if !(0..3).any(|_| groups.check_frames_at_rest(10 * SECOND)) {
+            groups.0[0].fail("the groups never came to rest".to_owned());
+        }
+    }
+    groups
+}
+
+/// `count` gives the number of groups on each machine for a seed.
+fn assert_promises_hold(everyday: Range<u64>, count: fn(u64) -> u32) {
+    assert_no_seed_fails(
+        everyday,
+        |seed| play(seed, count(seed), false).broken()?.referee.broken.clone(),
+        |seed| play(seed, count(seed), true).broken().and_then(|world| world.timeline.clone()).unwrap_or_default(),
+    );
 }
 
 #[test]
 fn no_seed_breaks_a_promise() {
-    let explain = |seed| play(seed, true).timeline.unwrap_or_default();
-    assert_no_seed_fails(EVERYDAY, |seed| play(seed, false).referee.broken, explain);
+    assert_promises_hold(EVERYDAY, |_| 1);
+}
+
+#[test]
+fn groups_on_a_shared_port_keep_the_promises() {
+    assert_promises_hold(EVERYDAY_ON_A_SHARED_PORT, |seed| [2, 3, 4, 6, 9][seed as usize % 5]);
 }
 
 #[test]
 fn a_seed_always_gives_the_same_run() {
     for seed in 0..20 {
-        assert_eq!(play(seed, true).timeline, play(seed, true).timeline);
+        assert_eq!(play(seed, 1, true).0[0].timeline, play(seed, 1, true).0[0].timeline);
     }
 }

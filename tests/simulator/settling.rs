@@ -1,6 +1,7 @@
 //! What must be true some time after the faults stop changing: one steady holder, as far as the faults allow.
 
 use crate::election::{Outcome, Require};
+use crate::groups::Groups;
 use crate::wire::{Block, OUTSIDE};
 use crate::world::{MS, Nanos, SECOND, World};
 
@@ -8,23 +9,29 @@ use crate::world::{MS, Nanos, SECOND, World};
 const BOUND: Nanos = 75 * SECOND;
 const STEADY_FOR: Nanos = 4 * SECOND;
 
-impl World {
-    /// Runs until the cluster has been right and still for a while, or fails.
+impl Groups {
+    /// Runs until every group has been correct and unchanged for a while, or fails.
     pub fn settle(&mut self) {
-        let deadline = self.now + BOUND;
-        let mut right_since = self.now;
-        while self.referee.broken.is_none() && self.now < right_since.max(self.referee.last_change) + STEADY_FOR {
-            self.run_until(self.now + 500 * MS);
-            let wrong = self.what_the_client_misses().or_else(|| self.what_is_wrong());
-            if wrong.is_some() {
-                right_since = self.now;
-            }
-            if self.now > deadline {
-                self.fail(format!("never settled: {}", wrong.unwrap_or("the VIP keeps moving".to_owned())));
+        let deadline = self.now() + BOUND;
+        let mut steady_from = vec![self.now() + STEADY_FOR; self.0.len()];
+        let is_steady =
+            |(world, from): (&World, &Nanos)| world.now >= (*from).max(world.referee.last_change + STEADY_FOR);
+        while self.broken().is_none() && !self.0.iter().zip(&steady_from).all(is_steady) {
+            self.run_until(self.now() + 500 * MS);
+            for (world, from) in self.0.iter_mut().zip(&mut steady_from) {
+                let wrong = world.what_the_client_misses().or_else(|| world.what_is_wrong());
+                if wrong.is_some() {
+                    *from = world.now + STEADY_FOR;
+                }
+                if world.now > deadline && !is_steady((world, from)) {
+                    world.fail(format!("never settled: {}", wrong.unwrap_or("the VIP keeps moving".to_owned())));
+                }
             }
         }
     }
+}
 
+impl World {
     /// The client must be served if a node could serve it, and every fault is that of one machine's port.
     fn what_the_client_misses(&mut self) -> Option<String> {
         if self.client_request().is_some() {

@@ -51,7 +51,7 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn block(&mut self, from: u16, to: u16, block: Block) {
+    fn block(&mut self, from: u16, to: u16, block: Block) {
         let members = |set: u16| (0..PORTS).filter(move |index| set & (1 << index) != 0);
         members(from).for_each(|from| members(to).for_each(|to| self.blocks[from][to] = block));
     }
@@ -70,6 +70,18 @@ impl Wire {
 }
 
 impl World {
+    pub fn block(&mut self, from: u16, to: u16, block: Block) {
+        // On a shared port frames are rare, so the last one that was lost does not show when a block ended.
+        for one in (0..self.hosts.len()).filter(|_| self.setup.share.groups > 1) {
+            for other in 0..self.hosts.len() {
+                if !self.wire.passes(one, other) {
+                    self.wire.troubled[one][other] = self.wire.troubled[one][other].max(Some(self.now));
+                }
+            }
+        }
+        self.wire.block(from, to, block);
+    }
+
     fn transmit(&mut self, from: usize, to: usize, packet: Packet) {
         let is_arp = matches!(packet, Packet::Frame { .. } | Packet::Answer(_) | Packet::Announcement(_));
         let blocked = match self.wire.between(from, to) {
@@ -107,7 +119,10 @@ impl World {
     }
 
     pub fn announce(&mut self, from: usize, vip: VipIndex, frames: usize) {
-        if self.hosts[from].daemon.is_some() {
+        self.activity.iter_mut().for_each(|activity| activity.announced.push(vip));
+        // Groups that move together announce all their VIPs at once.
+        let is_exempt = self.referee.warned[from].is_some_and(|at| self.now < at + 1050 * MS);
+        if self.hosts[from].daemon.is_some() && !is_exempt {
             (0..frames).for_each(|_| self.count_frame(from, None));
         }
         let leaves = self.hosts[from].is_attached() && !self.hosts[from].vip_filtered;
@@ -151,9 +166,14 @@ impl World {
         self.transmit(from, to, Packet::EchoRequest(stamp));
     }
 
-    pub fn receive(&mut self, from: usize, to: usize, packet: Packet) {
+    pub fn receive(&mut self, from: usize, to: usize, mut packet: Packet) {
         if !self.hosts[to].is_attached() {
             return;
+        }
+        if let Packet::Frame { message, .. } | Packet::Datagram(Datagram { message, .. }) = &mut packet
+            && self.setup.earlier_release == Some(to)
+        {
+            message.report.slowdown = 0;
         }
         let node = self.hosts[from].node;
         let event = match packet {

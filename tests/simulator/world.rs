@@ -5,8 +5,9 @@ use std::collections::BinaryHeap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use crate::base::BootTime;
 use crate::client::Client;
-use crate::election::{Action, Event, LeaseTimes, Require, Settings, Write};
+use crate::election::{Action, Event, LeaseTimes, PortShare, Require, Settings, VipIndex, Warning, Write};
 use crate::fault::Fault;
 use crate::host::Host;
 use crate::promises::Referee;
@@ -35,6 +36,9 @@ pub struct Setup {
     pub caching_switch: bool,
     /// Each clock runs fast or slow by up to this many parts in a million.
     pub drift: u64,
+    pub share: PortShare,
+    /// This machine runs a release that has no slots, and ignores the slowdown that others report.
+    pub earlier_release: Option<usize>,
 }
 
 impl Setup {
@@ -49,6 +53,8 @@ impl Setup {
             gateway: false,
             caching_switch: false,
             drift: 0,
+            share: PortShare::ALONE,
+            earlier_release: None,
         }
     }
 
@@ -111,6 +117,21 @@ pub enum Pending {
     },
 }
 
+/// What one group did while it was recorded.
+#[derive(Clone, Default)]
+pub struct Activity {
+    pub frames: Vec<SentFrame>,
+    pub announced: Vec<VipIndex>,
+    /// The deadlines for which a daemon had to wake.
+    pub wakeups: Vec<BootTime>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SentFrame {
+    pub host: usize,
+    pub at: Nanos,
+}
+
 #[derive(Clone)]
 pub struct World {
     pub now: Nanos,
@@ -122,6 +143,9 @@ pub struct World {
     pub store: Store,
     pub referee: Referee,
     pub spare_actions: Vec<Action>,
+    /// The warnings that machines have yet to pass to their other groups.
+    pub warnings: Vec<(usize, Warning)>,
+    pub activity: Option<Activity>,
     /// Arrival times, the order of sending, and places in `pending`.
     queue: BinaryHeap<Reverse<(Nanos, u32, u32)>>,
     pending: Vec<Option<Pending>>,
@@ -146,6 +170,8 @@ impl World {
             store: Store::default(),
             referee: Referee::default(),
             spare_actions: Vec::new(),
+            warnings: Vec::new(),
+            activity: None,
             queue: BinaryHeap::new(),
             pending: Vec::new(),
             free: Vec::new(),
@@ -165,10 +191,19 @@ impl World {
         self.queue.push(Reverse((self.now + delay, self.sent, place)));
     }
 
-    /// Runs until `end`, or until a promise is broken.
+    fn next_arrival(&self) -> Nanos {
+        self.queue.peek().map_or(NEVER, |Reverse((at, ..))| *at)
+    }
+
+    /// When something next happens.
+    pub fn next_due(&self) -> Nanos {
+        self.hosts.iter().map(Host::next_wake).fold(self.next_arrival(), Nanos::min)
+    }
+
+    /// Runs until `end`, or until a promise is broken or a warning must be passed on.
     pub fn run_until(&mut self, end: Nanos) {
-        while self.referee.broken.is_none() {
-            let arrival = self.queue.peek().map_or(NEVER, |Reverse((at, ..))| *at);
+        while self.referee.broken.is_none() && self.warnings.is_empty() {
+            let arrival = self.next_arrival();
             let (wake, host) = self.hosts.iter().map(Host::next_wake).zip(0..).min().unwrap_or((NEVER, 0));
             self.now = self.now.max(arrival.min(wake).min(end));
             self.check_overlap();
