@@ -50,9 +50,8 @@ impl Services {
     fn start(plan: Plan) -> Result<Self, SetupError> {
         let span = error_span!("services");
         let (commands, inbox) = mpsc::unbounded_channel();
-        let network = LocalNetworkWatcher::start()?;
         let (notify, notices) = mpsc::unbounded_channel();
-        let mailbox = driver::start(notify, span.clone())?;
+        let (mailbox, network) = driver::start(notify, span.clone())?;
         let controller = tokio::spawn(run(plan, network, mailbox.clone(), inbox, notices).instrument(span));
         Ok(Self { handle: Handle { commands, mailbox }, controller })
     }

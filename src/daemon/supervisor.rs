@@ -32,7 +32,7 @@ const LOOK_UP_EVERY: Duration = Duration::from_secs(3);
 /// Checks that every group can run on this node, and changes nothing.
 pub async fn verify(settings: &Settings) -> Result<(), SetupError> {
     for group in &settings.groups {
-        group::verify(group).await?;
+        group::verify(group)?;
         overlap::refuse(group, &[]).await?;
     }
     settings.services.iter().try_for_each(services::verify)
@@ -273,7 +273,7 @@ impl Supervisor {
         let own: Vec<IpAddr> = self.seats.keys().copied().collect();
         let running: Vec<_> = self.seats.values().map(Seat::running).collect();
         for group in loaded.settings.groups.iter().filter(|group| !self.settings.groups.contains(group)) {
-            group::verify(group).await.map_err(one_line)?;
+            group::verify(group).map_err(one_line)?;
             overlap::refuse(group, &own).await.map_err(one_line)?;
             added_vips::refuse_if_in_use(group, &running).await.map_err(one_line)?;
         }

@@ -28,7 +28,7 @@ pub trait Driver: Send {
     fn links_changed(&mut self, changes: &[Change]) -> bool;
 
     /// Gives the election all that has arrived for it.
-    fn deliver(&mut self, network: &mut Network);
+    fn deliver(&mut self, _: &mut Network) {}
 
     /// Does what is due. Returns the next deadline, or `None` once the election has stopped.
     fn advance(&mut self, network: &mut Network) -> Option<BootTime>;
@@ -39,7 +39,7 @@ pub trait Driver: Send {
     }
 
     /// Called once, after it has stopped.
-    fn finish(self: Box<Self>, network: &mut Network);
+    fn finish(self: Box<Self>, _: &mut Network) {}
 }
 
 /// The way to a loop's thread, which ends when this is dropped and its last driver has stopped.
@@ -142,6 +142,7 @@ impl Loop {
 
     /// Waits for input until that time at most, reads the shared sockets, and makes due each driver that has input.
     fn read(&mut self, until: BootTime) -> io::Result<()> {
+        let until = if self.network.has_unreported_changes() { BootTime::default() } else { until };
         self.poller.wait(until, &mut self.ready)?;
         self.read_at = boot_time();
         self.network.read(&self.ready, &mut self.changes);

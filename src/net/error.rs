@@ -46,7 +46,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(super) fn during(step: &'static str) -> impl Fn(io::Error) -> Self {
+    pub fn during(step: &'static str) -> impl Fn(io::Error) -> Self {
         move |cause| Self::System { step, cause }
     }
 }

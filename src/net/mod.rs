@@ -17,11 +17,9 @@ pub mod placement;
 pub mod poller;
 mod port_filter;
 mod redirect;
-mod routed;
 #[cfg(test)]
 pub mod sandbox;
 mod sender;
-mod services;
 mod survey;
 pub mod sys;
 mod table;
@@ -33,6 +31,7 @@ use std::net::IpAddr;
 
 use rustix::thread::CapabilitySet;
 
+pub use self::addresses::{Refusal, lasting_addresses_beside};
 pub use self::connections::reset_connections;
 pub use self::error::Error;
 pub use self::inquiry::Inquiry;
@@ -42,14 +41,12 @@ pub use self::network::Network;
 use self::placement::Placement;
 pub use self::port_filter::{HeldAddresses, OpenPorts, Port, PortFilter};
 pub use self::redirect::{Keepalive, Redirect};
-pub use self::routed::{RoutedAddresses, lasting_addresses_beside};
-pub use self::services::{Hand, Leftovers, Refusal, ServiceLinks, ServiceSettings};
 pub use self::survey::Survey;
 pub use self::table::Table;
 use self::topology::Topology;
 use crate::base::Mac;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// The first is the lead VIP.
     pub vips: Vec<IpAddr>,
@@ -60,9 +57,10 @@ pub struct Settings {
 }
 
 /// Checks the privileges, the choice of links, and that no VIP is the node's own address. It changes nothing.
-pub fn verify(settings: &Settings) -> Result<(), Error> {
+pub fn verify(settings: &Settings, routed: bool) -> Result<(), Error> {
     check_capabilities()?;
-    placement::verify(settings, &Topology::read().map_err(Error::during("list the node's links"))?)
+    let verify = if routed { placement::verify_routed } else { placement::verify };
+    verify(settings, &Topology::read().map_err(Error::during("list the node's links"))?)
 }
 
 /// The link that a VIP goes on.

@@ -18,6 +18,8 @@ const MAX_EVENTS: usize = 4096;
 
 pub struct Monitor {
     pub topology: Topology,
+    /// What has changed since the drivers were last told.
+    pub(super) changes: Vec<Change>,
     events: Netlink,
     buffer: Vec<u8>,
     /// Events were lost, and the topology has yet to be read again.
@@ -32,42 +34,44 @@ impl Monitor {
         sockopt::set_socket_recv_buffer_size_force(&events, RECEIVE_BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&events, RECEIVE_BUFFER))?;
         without_the_noise().attach(&events)?;
-        Ok(Self { topology: Topology::read()?, events, buffer: vec![0; BUFFER_LEN], stale: false })
+        Ok(Self {
+            topology: Topology::read()?,
+            changes: Vec::with_capacity(8),
+            events,
+            buffer: vec![0; BUFFER_LEN],
+            stale: false,
+        })
     }
 
-    /// Applies the events that wait, and adds what they changed to `changes`.
-    pub fn read(&mut self, changes: &mut Vec<Change>) {
+    /// Applies the events that wait, and notes what they changed.
+    pub fn read(&mut self) {
         for _ in 0..MAX_EVENTS {
-            if !self.read_one(changes) {
-                break;
+            match self.events.receive(&mut self.buffer) {
+                Ok(bytes) => {
+                    self.changes.extend(Message::all(bytes).filter_map(|message| self.topology.apply(message)))
+                }
+                Err(Errno::NOBUFS) => self.stale = true,
+                // The events that were not lost are older than a fresh list, so it must come after them.
+                Err(_) if self.stale => return drop(self.list()),
+                Err(_) => return,
             }
         }
     }
 
+    /// Lists everything again, which also finds the Services' addresses that another process has added.
+    pub fn read_everything(&mut self) -> io::Result<()> {
+        self.read();
+        self.list()
+    }
+
+    fn list(&mut self) -> io::Result<()> {
+        (self.topology, self.stale) = (Topology::read()?, false);
+        self.changes.push(Change::Unknown);
+        Ok(())
+    }
+
     pub fn is_stale(&self) -> bool {
         self.stale
-    }
-
-    /// Applies one waiting event. Returns false if there was none.
-    pub fn advance(&mut self) -> bool {
-        self.read_one(&mut Vec::new())
-    }
-
-    fn read_one(&mut self, changes: &mut Vec<Change>) -> bool {
-        match self.events.receive(&mut self.buffer) {
-            Ok(bytes) => changes.extend(Message::all(bytes).filter_map(|message| self.topology.apply(message))),
-            Err(Errno::NOBUFS) => self.stale = true,
-            // The events that were not lost are older than a fresh list, so it must come after them.
-            Err(_) if self.stale => match Topology::read() {
-                Ok(topology) => {
-                    (self.topology, self.stale) = (topology, false);
-                    changes.push(Change::Unknown);
-                }
-                Err(_) => return false,
-            },
-            Err(_) => return false,
-        }
-        true
     }
 }
 

@@ -8,7 +8,7 @@ use super::neighbours::Neighbours;
 use super::netlink::Netlink;
 use super::poller::{Poller, Token};
 use super::sender::FrameSender;
-use super::topology::Change;
+use super::topology::{Change, Topology};
 use super::{Error, udp};
 
 pub struct Network {
@@ -40,12 +40,28 @@ impl Network {
         })
     }
 
+    pub fn topology(&self) -> &Topology {
+        &self.monitor.topology
+    }
+
+    /// The topology with the changes that were made in this very turn.
+    pub fn current_topology(&mut self) -> &Topology {
+        self.monitor.read();
+        &self.monitor.topology
+    }
+
+    /// Whether [`Self::read`] has something to report although no socket is ready.
+    pub fn has_unreported_changes(&self) -> bool {
+        !self.monitor.changes.is_empty()
+    }
+
     /// Reads the sockets that are `ready`. It queues each frame and datagram for its election and wakes that, and
     /// adds what has changed on the links to `changes`.
     pub fn read(&mut self, ready: &[Token], changes: &mut Vec<Change>) {
         if ready.contains(&self.monitor_token) || self.monitor.is_stale() {
-            self.monitor.read(changes);
+            self.monitor.read();
         }
+        changes.append(&mut self.monitor.changes);
         if !changes.is_empty() {
             let links = &self.monitor.topology.links;
             self.listeners.close_unless(|link| links.contains_key(&link));

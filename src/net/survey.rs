@@ -1,30 +1,27 @@
 //! Finds the addresses that are in use around this node: its own, its gateways, and the VIPs of vipd groups.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use super::listener::{self, MAX_FRAME_LEN, Receiver};
-use super::monitor::Monitor;
 use super::placement::View;
+use super::topology::Topology;
 use crate::election::Role;
 use crate::net::bpf::{Field, Filter};
 use crate::wire::frame::{self, Kind, MARKER_OPTION};
 use crate::wire::marker;
 
-/// The link on which kube-proxy keeps the Services' addresses in IPVS mode.
-const IPVS_LINK: &str = "kube-ipvs0";
-/// The most messages read from one socket in one call.
-const BUDGET: usize = 4096;
+/// The most frames read from one socket in one call. It is more than the socket holds.
+const BUDGET: usize = 1024;
 /// The kernel doubles it, and then has room for about 600 frames.
 const RECEIVE_BUFFER: usize = 256 * 1024;
 const MAX_SOCKETS: usize = 64;
 
-/// It only listens, and no method waits. Call [`Self::catch_up`] a few times a second.
+/// It only listens. Call [`Self::update`] when the topology has changed, and [`Self::take_vips`] a few times a second.
+#[derive(Default)]
 pub struct Survey {
-    watch: Monitor,
     segments: BTreeMap<SegmentId, Segment>,
 }
 
@@ -44,20 +41,8 @@ struct Segment {
 }
 
 impl Survey {
-    pub fn open() -> io::Result<Self> {
-        let mut survey = Self { watch: Monitor::open()?, segments: BTreeMap::new() };
-        survey.review_links();
-        Ok(survey)
-    }
-
-    pub fn catch_up(&mut self) {
-        if (0..BUDGET).take_while(|_| self.watch.advance()).count() > 0 {
-            self.review_links();
-        }
-    }
-
-    fn review_links(&mut self) {
-        let (topology, mut old) = (&self.watch.topology, std::mem::take(&mut self.segments));
+    pub fn update(&mut self, topology: &Topology) {
+        let mut old = std::mem::take(&mut self.segments);
         for link in topology.links.values().filter(|link| link.has_neighbours()) {
             for ipv6 in [false, true] {
                 let view = View::of_family(ipv6, topology);
@@ -76,26 +61,17 @@ impl Survey {
         self.segments.values().map(|segment| segment.own).collect()
     }
 
-    pub fn gateways(&self) -> BTreeSet<IpAddr> {
-        self.watch.topology.default_routes.iter().filter_map(|route| route.gateway).collect()
-    }
-
     /// A subnet of two addresses has none (RFC 3021).
     pub fn broadcasts(&self) -> BTreeSet<IpAddr> {
         let subnets = self.segments.values().flat_map(|segment| &segment.subnets);
         subnets.filter(|net| net.addr().is_ipv4() && net.prefix_len() < 31).map(IpNet::broadcast).collect()
     }
 
-    pub fn has_ipvs_link(&self) -> bool {
-        self.watch.topology.link_named(IPVS_LINK).is_some()
-    }
-
     /// The VIPs that this node holds, and those that other holders have probed for since the last call.
     ///
     /// Pods can send any frame to a CNI's bridge. So a link is believed only about its own subnets, unless it has a
     /// default route or is the one named by `interface`.
-    pub fn take_vips(&mut self, interface: Option<&str>) -> BTreeSet<IpAddr> {
-        let topology = &self.watch.topology;
+    pub fn take_vips(&mut self, interface: Option<&str>, topology: &Topology) -> BTreeSet<IpAddr> {
         let local = topology.links.values().flat_map(|link| &link.addresses).filter(|it| it.is_vipds());
         let mut vips = BTreeSet::from_iter(local.map(|address| address.net.addr()));
         let mut buffer = [0; MAX_FRAME_LEN];

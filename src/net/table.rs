@@ -17,7 +17,7 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, 
 use rustix::io::Errno;
 use tracing::warn;
 
-use super::addresses;
+use super::addresses::{self, Addition};
 use super::netlink::{Batch, Netlink, PER_CALL, attribute};
 use super::topology::{ROUTE_HEADER_LEN, number};
 use crate::config::{RouteKind, RouteTable};
@@ -84,7 +84,8 @@ impl Table {
         }
         let tun = self.tun.as_ref().map(|(_, link)| *link);
         if let Some(link) = tun {
-            addresses::add_in_scope(&mut batch, link, ANCHOR, Self::LIFETIME, AddressScope::Host);
+            let anchor = Addition { scope: AddressScope::Host, ..Addition::new(ANCHOR, link, Self::LIFETIME) };
+            addresses::put(&mut batch, anchor, &[]);
         }
         for &vip in vips {
             let mut route = self.route(vip);

@@ -35,7 +35,7 @@ use super::{Mailbox, SetupError, Shared};
 use crate::base::{Task, logging};
 use crate::config::Group;
 use crate::election::{Event, HolderState, MoveError, Node, Stop};
-use crate::net::{self, Network, RoutedAddresses};
+use crate::net::{self, Network};
 use crate::openstack::{Knowledge, Members, Reconciler, Wanted};
 use crate::proxy::balancer;
 use crate::store;
@@ -72,11 +72,8 @@ impl StopReason {
 }
 
 /// Checks that the group can run on this node, and changes nothing.
-pub async fn verify(group: &Group) -> Result<(), SetupError> {
-    match group.routed {
-        None => Ok(net::verify(&link_settings(group))?),
-        Some(_) => Ok(RoutedAddresses::open(link_settings(group)).map(drop)?),
-    }
+pub fn verify(group: &Group) -> Result<(), SetupError> {
+    Ok(net::verify(&link_settings(group), group.routed.is_some())?)
 }
 
 pub fn link_settings(group: &Group) -> net::Settings {

@@ -13,8 +13,9 @@ use crate::driver::routes::Routes;
 use crate::driver::{SetupError, Shared};
 use crate::election::routed::{self, Action, Rules};
 use crate::election::{Change, Event, LinkState, MoveError, Node, Start, Stop, View};
+use crate::net::addresses::RoutedAddresses;
 use crate::net::sys::boot_time;
-use crate::net::{Network, RoutedAddresses, topology};
+use crate::net::{Network, topology};
 use crate::store::StoreHandle;
 
 pub struct Routed {
@@ -37,9 +38,9 @@ struct Addresses {
 impl Effect for Addresses {
     fn apply(&mut self, request: &mut Request) -> io::Result<()> {
         match request.step {
-            Step::Take | Step::Refresh => self.on_node.hold(self.lifetime),
-            Step::Linger(lifetime) => self.on_node.hold(lifetime),
-            Step::Release => self.on_node.release(),
+            Step::Take | Step::Refresh => self.on_node.hold(self.lifetime, request.network),
+            Step::Linger(lifetime) => self.on_node.hold(lifetime, request.network),
+            Step::Release => self.on_node.release(request.network),
             Step::Announce | Step::Withdraw | Step::Depart => Ok(()),
         }
     }
@@ -53,10 +54,11 @@ impl Routed {
         handover: Handover,
         routes: Routes,
         cx: &Context,
-        _: &mut Network,
+        network: &mut Network,
     ) -> Result<Self, SetupError> {
-        let on_node = match RoutedAddresses::open(link_settings(group)) {
-            Ok(on_node) => on_node.with_rules(settings.addresses),
+        let topology = network.current_topology();
+        let on_node = match RoutedAddresses::new(link_settings(group), settings.addresses, topology) {
+            Ok(on_node) => on_node,
             Err(error) => {
                 // The group may start again with its old settings. If not, the daemon withdraws what is parked.
                 routes.park();
@@ -64,8 +66,8 @@ impl Routed {
             }
         };
         let start = match handover.holder_state {
-            Some(holder_state) if on_node.is_present() => Start::Inherited(holder_state),
-            _ if on_node.has_leftover() => Start::Leftover,
+            Some(holder_state) if on_node.absent(topology).len() < cx.vips.len() => Start::Inherited(holder_state),
+            _ if on_node.has_leftover(topology) => Start::Leftover,
             _ => Start::Clean,
         };
         let source = match &settings.announcer {
@@ -75,7 +77,7 @@ impl Routed {
         let rules = Rules { elect: settings.elect, struggles_together: settings.depends_on_etcd };
         let mut mode = Self {
             election: routed::Routed::new(&group.election, rules, start, handover.drained, boot_time()),
-            me: source.or(on_node.own_address()),
+            me: source.or(on_node.own_address(topology)),
             effects: Effects::new(Addresses { on_node, lifetime: routes.address_lifetime() }, routes, shared),
             refusal: None,
             unreleased: false,
@@ -121,7 +123,9 @@ impl Routed {
             Action::Linger(lifetime) => _ = cx.run(&mut self.effects, Step::Linger(lifetime), network),
             Action::Write(write) => cx.store.iter().for_each(|store| store.write(write)),
             Action::Tell(Change::Gained(_)) if self.refusal.is_some() => {}
-            Action::Tell(change) => cx.log.change(change, self.effects.links.on_node.link().map(|link| link.1), None),
+            Action::Tell(change) => {
+                cx.log.change(change, self.effects.links.on_node.link(network.topology()).map(|link| &*link.name), None)
+            }
             Action::Stopped(holder_state) => cx.holder_state = holder_state,
         }
         None
@@ -130,7 +134,8 @@ impl Routed {
     /// Runs a step without which the node cannot announce, and returns whether it worked.
     fn require(&mut self, cx: &mut Context, network: &mut Network, step: Step) -> bool {
         let Effects { links, routes, .. } = &mut self.effects;
-        (routes.link, links.lifetime) = (links.on_node.link().map_or(0, |link| link.0), routes.address_lifetime());
+        (routes.link, links.lifetime) =
+            (links.on_node.link(network.topology()).map_or(0, |link| link.index), routes.address_lifetime());
         let outcome = cx.run(&mut self.effects, step, network);
         self.refusal = outcome.err().map(|cause| format!("cannot {} the VIP: {cause}", step.verb()));
         self.refusal.is_none()
@@ -138,7 +143,7 @@ impl Routed {
 
     fn release(&mut self, cx: &mut Context, network: &mut Network) {
         self.unreleased = cx.run(&mut self.effects, Step::Release, network).is_err();
-        let absent = self.effects.links.on_node.absent();
+        let absent = self.effects.links.on_node.absent(network.current_topology());
         _ = cx.log.attempt(Step::Depart, self.effects.run(Step::Depart, &absent, network));
     }
 }
@@ -179,10 +184,9 @@ impl Mode for Routed {
     fn deliver(&mut self, _: &mut Context, _: &mut Network) {}
 
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
-        self.effects.links.on_node.review();
         // A node may get its first address after vipd has started.
         if self.me.is_none() && cx.store.is_some() {
-            self.me = self.effects.links.on_node.own_address();
+            self.me = self.effects.links.on_node.own_address(network.topology());
             self.publish_identity(cx);
         }
         let is_reachable = self.effects.routes.reach_a_router(&cx.vips);
@@ -194,12 +198,12 @@ impl Mode for Routed {
         self.election.deadline()
     }
 
-    fn complete_snapshot(&self, snapshot: Snapshot, _: &Network) -> Snapshot {
+    fn complete_snapshot(&self, snapshot: Snapshot, network: &Network) -> Snapshot {
         let me = Node { address: self.me.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), mac: Mac([0; 6]) };
         let holder = self.election.announcing_since().map(|since| (me, since));
         Snapshot {
             view: View { link: LinkState::Up { me, gateway: false }, holder, ..snapshot.view },
-            link: self.effects.links.on_node.link().map(|(_, name)| name.to_owned()),
+            link: self.effects.links.on_node.link(network.topology()).map(|link| link.name.clone()),
             routing: Some(self.effects.routes.snapshot(self.refusal.clone())),
             ..snapshot
         }

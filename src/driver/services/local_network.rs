@@ -1,15 +1,21 @@
-//! A thread that tells the cache which addresses are in use around this node. It outlasts reloads.
+//! Tells the cache which addresses are in use around this node. It runs on the Services' loop, and outlasts reloads.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::net::Survey;
+use crate::base::BootTime;
+use crate::driver::event_loop::{Driver, EventLoop};
+use crate::net::sys::boot_time;
+use crate::net::topology::Change;
+use crate::net::{Network, Survey};
 use crate::services::LocalNetwork;
 
+/// The link on which kube-proxy keeps the Services' addresses in IPVS mode.
+const IPVS_LINK: &str = "kube-ipvs0";
 const READ_EVERY: Duration = Duration::from_millis(400);
 /// A group's holder probes twice a second, and one probe may be lost.
 const LISTEN_FOR: Duration = Duration::from_millis(1100);
@@ -17,18 +23,20 @@ const LISTEN_FOR: Duration = Duration::from_millis(1100);
 const REMEMBER_FOR: Duration = Duration::from_secs(600);
 const MAX_VIPS: usize = 4096;
 
-/// The thread ends when this and every receiver have been dropped.
+/// The survey ends when this and every receiver have been dropped.
 pub struct LocalNetworkWatcher {
     network: watch::Receiver<Option<LocalNetwork>>,
     interface: watch::Sender<Option<String>>,
 }
 
 impl LocalNetworkWatcher {
-    pub fn start() -> io::Result<Self> {
-        let survey = Survey::open()?;
+    pub(super) fn start(event_loop: &EventLoop) -> Self {
         let ((found, network), (interface, named)) = (watch::channel(None), watch::channel(None));
-        thread::Builder::new().name("local network".into()).spawn(move || run(survey, &found, &named))?;
-        Ok(Self { network, interface })
+        let (survey, last_heard) = Default::default();
+        let surveyor =
+            Surveyor { survey, is_outdated: true, started: boot_time(), last_heard, found, interface: named };
+        drop(event_loop.add(event_loop.new_waker().token(), |_| Ok(surveyor)));
+        Self { network, interface }
     }
 
     /// `interface` is the link that the settings name for the Services.
@@ -38,26 +46,41 @@ impl LocalNetworkWatcher {
     }
 }
 
-fn run(mut survey: Survey, found: &watch::Sender<Option<LocalNetwork>>, interface: &watch::Receiver<Option<String>>) {
-    let (started, mut last_heard) = (Instant::now(), BTreeMap::<IpAddr, Instant>::new());
-    while !found.is_closed() {
-        survey.catch_up();
-        let (now, interface) = (Instant::now(), interface.borrow().clone());
-        for vip in survey.take_vips(interface.as_deref()) {
-            if last_heard.len() < MAX_VIPS || last_heard.contains_key(&vip) {
-                last_heard.insert(vip, now);
+struct Surveyor {
+    survey: Survey,
+    is_outdated: bool,
+    started: BootTime,
+    last_heard: BTreeMap<IpAddr, BootTime>,
+    found: watch::Sender<Option<LocalNetwork>>,
+    interface: watch::Receiver<Option<String>>,
+}
+
+impl Driver for Surveyor {
+    fn links_changed(&mut self, _: &[Change]) -> bool {
+        self.is_outdated = true;
+        false
+    }
+
+    fn advance(&mut self, network: &mut Network) -> Option<BootTime> {
+        let (now, topology, interface) = (boot_time(), network.topology(), self.interface.borrow().clone());
+        if mem::take(&mut self.is_outdated) {
+            self.survey.update(topology);
+        }
+        for vip in self.survey.take_vips(interface.as_deref(), topology) {
+            if self.last_heard.len() < MAX_VIPS || self.last_heard.contains_key(&vip) {
+                self.last_heard.insert(vip, now);
             }
         }
-        last_heard.retain(|_, heard| now - *heard < REMEMBER_FOR);
-        let network = Some(LocalNetwork {
-            own: survey.own_addresses(),
-            gateways: survey.gateways(),
-            broadcasts: survey.broadcasts(),
-            vips: last_heard.keys().copied().collect(),
-            ipvs_mode: survey.has_ipvs_link(),
-            has_listened: now - started > LISTEN_FOR,
+        self.last_heard.retain(|_, heard| now - *heard < REMEMBER_FOR);
+        let found = Some(LocalNetwork {
+            own: self.survey.own_addresses(),
+            gateways: topology.default_routes.iter().filter_map(|route| route.gateway).collect(),
+            broadcasts: self.survey.broadcasts(),
+            vips: self.last_heard.keys().copied().collect(),
+            ipvs_mode: topology.link_named(IPVS_LINK).is_some(),
+            has_listened: now - self.started > LISTEN_FOR,
         });
-        found.send_if_modified(|told| std::mem::replace(told, network) != *told);
-        thread::sleep(READ_EVERY);
+        self.found.send_if_modified(|told| mem::replace(told, found) != *told);
+        (!self.found.is_closed()).then_some(now + READ_EVERY)
     }
 }

@@ -21,14 +21,12 @@ pub use self::local_network::LocalNetworkWatcher;
 pub use self::status::{Counters, Problem};
 pub use self::thread::{Mail, Snapshot, start};
 use super::{SetupError, Shared};
-use crate::config;
-use crate::net::{self, RoutedAddresses};
+use crate::{config, net};
 
 /// Checks that Services can be served on this node, and changes nothing.
 pub fn verify(settings: &config::Services) -> Result<(), SetupError> {
-    let interface = settings.interface.clone();
-    let links = net::Settings { vips: Vec::new(), interface, peers: Vec::new(), ignore_macs: Vec::new() };
-    Ok(if settings.announcer.is_some() { RoutedAddresses::open(links).map(drop) } else { net::verify(&links) }?)
+    let links = net::Settings { interface: settings.interface.clone(), ..net::Settings::default() };
+    Ok(net::verify(&links, settings.announcer.is_some())?)
 }
 
 /// All that the Services run with.

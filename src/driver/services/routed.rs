@@ -16,8 +16,9 @@ use crate::driver::SetupError;
 use crate::driver::effects::{Effect, Effects, Request, Step};
 use crate::driver::routes::{Owner, Routes};
 use crate::election::assign::{Eligible, NodeName, Place, SyncState};
+use crate::net::addresses::{ServiceAddresses, named_or_loopback, routed_link};
 use crate::net::sys::boot_time;
-use crate::net::{Hand, Network, Refusal};
+use crate::net::{Network, Refusal};
 
 /// Well within the 5 s by which an address outlives its route.
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
@@ -38,13 +39,14 @@ pub struct Routed {
     leaving: BTreeMap<IpAddr, BootTime>,
     changed: BTreeSet<IpAddr>,
     refresh_at: BootTime,
+    links_changed: bool,
     stopping: bool,
     /// Why the kernel refused the routes, until it takes them.
     trouble: Option<String>,
 }
 
 struct Addresses {
-    hand: Hand,
+    hand: ServiceAddresses,
     /// The link for the addresses whose Services name none.
     interface: Option<String>,
     named: BTreeMap<IpAddr, Arc<str>>,
@@ -52,22 +54,22 @@ struct Addresses {
 }
 
 impl Effect for Addresses {
-    fn apply(&mut self, Request { step, addresses, refused, .. }: &mut Request) -> io::Result<()> {
+    fn apply(&mut self, Request { step, addresses, network, refused }: &mut Request) -> io::Result<()> {
         match step {
             Step::Take | Step::Refresh => {
                 let mut places = Vec::new();
                 for &address in *addresses {
                     let named = self.named.get(&address).map(|name| &**name).filter(|name| *name != "auto");
-                    match self.hand.routed_link(address, named.or(self.interface.as_deref())) {
-                        Ok(link) => places.push((address, link)),
+                    match routed_link(address, named.or(self.interface.as_deref()), network.topology()) {
+                        Ok(link) => places.push((address, link.index)),
                         Err(why) => refused.push((address, why)),
                     }
                 }
                 // An address that is on the node already, as an administrator may have put it there, needs only its route.
                 let is_refused = |(_, why): &(IpAddr, Refusal)| !matches!(why, Refusal::Present);
-                refused.extend(self.hand.put(&places, self.lifetime).into_iter().filter(is_refused));
+                refused.extend(self.hand.put(&places, self.lifetime, network).into_iter().filter(is_refused));
             }
-            Step::Release => refused.extend(self.hand.remove(addresses)),
+            Step::Release => refused.extend(self.hand.remove(addresses, network)),
             Step::Announce | Step::Linger(_) | Step::Withdraw | Step::Depart => {}
         }
         Ok(())
@@ -75,12 +77,15 @@ impl Effect for Addresses {
 }
 
 impl Routed {
-    pub fn start(plan: &Plan, announcer: &config::Announcer, cx: &Context) -> Result<Self, SetupError> {
-        let mut hand = Hand::open(MOST_IPV6)?;
-        hand.use_port_filter(cx.filter.held_addresses());
-        hand.set_routed(plan.settings.routed_addresses);
-        cx.waker.watch(&hand)?;
-        let leftovers = BTreeSet::from_iter(hand.leftovers());
+    pub fn start(
+        plan: &Plan,
+        announcer: &config::Announcer,
+        cx: &Context,
+        network: &mut Network,
+    ) -> Result<Self, SetupError> {
+        let mut hand = ServiceAddresses::new(MOST_IPV6, cx.filter.held_addresses(), network)?;
+        hand.routed = Some(plan.settings.routed_addresses);
+        let leftovers = hand.leftovers(network.topology());
         let routes = Routes::open(announcer, Owner::Services, &[], &plan.host.sessions)?;
         let named = cx.wanted.iter().filter_map(|(address, want)| Some((*address, want.interface.clone()?))).collect();
         let (interface, lifetime) = (plan.settings.interface.clone(), routes.address_lifetime());
@@ -92,6 +97,7 @@ impl Routed {
             leftovers: Some(leftovers),
             changed: BTreeSet::new(),
             refresh_at: BootTime::default(),
+            links_changed: false,
             stopping: false,
             trouble: None,
         })
@@ -110,7 +116,11 @@ impl Routed {
 
     /// Runs once, when the Services have been listed. Only now can kube-vip's leftovers be told from other addresses.
     fn clear_up(&mut self, cx: &Context, network: &mut Network) {
-        let inherited = self.effects.links.hand.adopt_from_kube_vip(|address| cx.wanted.contains_key(&address));
+        let inherited = self
+            .effects
+            .links
+            .hand
+            .adopt_from_kube_vip(|address| cx.wanted.contains_key(&address), &mut network.monitor.topology);
         self.leaving.extend(inherited.into_iter().map(|address| (address, BootTime::default())));
         // A table keeps the routes of kube-vip, and of a killed vipd that had no tap link.
         let mut unannounced = Vec::from_iter(cx.wanted.keys().copied());
@@ -125,7 +135,7 @@ impl Routed {
         let (kept, mut added): (Vec<_>, Vec<_>) = wanted.iter().partition(|address| self.announced.contains(*address));
         let Effects { links, routes, .. } = &mut self.effects;
         links.lifetime = routes.address_lifetime();
-        routes.link = links.hand.link_or_loopback(links.interface.as_deref()).unwrap_or(0);
+        routes.link = named_or_loopback(links.interface.as_deref(), network.topology()).map_or(0, |link| link.index);
         let mut refused = BTreeMap::new();
         for (step, addresses) in [(Step::Take, &added), (Step::Refresh, &kept)] {
             refused.extend(self.effects.run_each(step, addresses, network));
@@ -164,8 +174,8 @@ impl Routed {
             self.note(outcome, false);
             let stuck = self.effects.run_each(Step::Release, &due, network);
             stuck.first().inspect(|(address, why)| error!("cannot remove {address}: {why}"));
-            let hand = &mut self.effects.links.hand;
-            due.retain(|address| !hand.has(*address) && hand.has_parked(*address).is_ok_and(|has| !has));
+            let (hand, topology) = (&self.effects.links.hand, network.topology());
+            due.retain(|it| !topology.has_service(*it) && hand.has_foreign_copy(*it, topology).is_ok_and(|has| !has));
             self.effects.run_each(Step::Depart, &due, network);
         }
     }
@@ -185,9 +195,14 @@ impl Engine for Routed {
         }
     }
 
+    fn links_changed(&mut self) {
+        self.links_changed = true;
+    }
+
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
-        let (now, hand) = (boot_time(), &mut self.effects.links.hand);
-        if hand.catch_up() && hand.held().iter().any(|(address, link)| hand.has_lost(*address, *link)) {
+        let (now, held) = (boot_time(), self.effects.links.hand.held());
+        let is_lost = |(address, link): (&IpAddr, &u32)| !network.topology().services.contains(&(*address, *link));
+        if std::mem::take(&mut self.links_changed) && held.iter().any(is_lost) {
             self.refresh_at = self.refresh_at.min(now + RESTORE_AFTER);
         }
         if self.leftovers.take_if(|_| cx.sync_state != SyncState::Missing).is_some() {
@@ -231,7 +246,7 @@ impl Engine for Routed {
             return None;
         };
         self.effects.routes = self.effects.routes.reopen(announcer).ok()?;
-        self.effects.links.hand.set_routed(settings.routed_addresses);
+        self.effects.links.hand.routed = Some(settings.routed_addresses);
         (self.name, self.effects.links.interface) = (host.node_name.as_str().into(), settings.interface.clone());
         self.refresh_at = BootTime::default();
         Some(self)

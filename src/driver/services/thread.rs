@@ -16,7 +16,8 @@ use super::Problem;
 use super::controller::{Command, Legacy};
 use super::filter::Filter;
 use super::journal::Journal;
-use super::on_link::{OnLink, link_settings};
+use super::local_network::LocalNetworkWatcher;
+use super::on_link::{Leftovers, OnLink, link_settings};
 use super::routed::Routed;
 use super::status::Counters;
 use crate::base::BootTime;
@@ -24,10 +25,10 @@ use crate::base::logging::one_line;
 use crate::driver::event_loop::{Driver, EventLoop};
 use crate::driver::{Mailbox, Routing, SetupError};
 use crate::election::assign::{Place, SyncState, View};
+use crate::net::Network;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
-use crate::net::{Leftovers, Network};
 use crate::services::{Update, Want};
 
 /// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
@@ -93,7 +94,8 @@ pub enum News {
 /// One way of announcing Services.
 pub trait Engine: Send {
     fn hear(&mut self, cx: &mut Context, network: &mut Network, news: News);
-    /// These two do what those of [`Driver`] do.
+    /// These three do what those of [`Driver`] do.
+    fn links_changed(&mut self);
     fn deliver(&mut self, _: &mut Context, _: &mut Network) {}
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime>;
     fn place(&self, address: IpAddr) -> Place;
@@ -107,7 +109,10 @@ pub trait Engine: Send {
     fn abandon(self: Box<Self>) {}
 }
 
-pub fn start(controller: mpsc::UnboundedSender<Command>, span: Span) -> Result<Mailbox<Mail>, SetupError> {
+pub fn start(
+    controller: mpsc::UnboundedSender<Command>,
+    span: Span,
+) -> Result<(Mailbox<Mail>, LocalNetworkWatcher), SetupError> {
     let event_loop = EventLoop::spawn("services")?;
     let waker = event_loop.new_waker();
     let ((mailbox, inbox), token) = (Mailbox::new(waker.clone()), waker.token());
@@ -134,7 +139,7 @@ pub fn start(controller: mpsc::UnboundedSender<Command>, span: Span) -> Result<M
         exclusion_is_old: false,
     };
     span.in_scope(|| drop(event_loop.add(token, |_| Ok(runner))));
-    Ok(mailbox)
+    Ok((mailbox, LocalNetworkWatcher::start(&event_loop)))
 }
 
 struct Runner {
@@ -156,7 +161,9 @@ struct Runner {
 
 impl Driver for Runner {
     fn links_changed(&mut self, _: &[Change]) -> bool {
-        false
+        self.engine.iter_mut().for_each(|engine| engine.links_changed());
+        self.leftovers.iter_mut().for_each(|leftovers| leftovers.is_outdated = true);
+        true
     }
 
     fn deliver(&mut self, network: &mut Network) {
@@ -172,7 +179,7 @@ impl Driver for Runner {
     fn advance(&mut self, network: &mut Network) -> Option<BootTime> {
         let due = self.engine.as_mut().and_then(|engine| engine.advance(&mut self.cx, network));
         let due = due.or(self.stopping.is_none().then(|| boot_time() + RETRY_EVERY))?;
-        [Some(due), self.keep_leftovers(), self.cx.journal.turn()].into_iter().flatten().min()
+        [Some(due), self.keep_leftovers(network), self.cx.journal.turn()].into_iter().flatten().min()
     }
 
     /// The process may exit as soon as it has the reply, so all else ends first.
@@ -199,13 +206,13 @@ impl Runner {
         self.cx.waker.wake();
     }
 
-    fn find_leftovers(&self, plan: &Plan) -> Option<Leftovers> {
-        let found = Leftovers::find(link_settings(plan), self.cx.filter.held_addresses(), &self.cx.waker);
+    fn find_leftovers(&self, plan: &Plan, network: &mut Network) -> Option<Leftovers> {
+        let found = Leftovers::find(link_settings(plan), self.cx.filter.held_addresses(), &self.cx.waker, network);
         found.inspect_err(|why| error!("cannot keep the addresses that the last vipd left: {why}")).ok().flatten()
     }
 
     /// Returns when they next need a turn.
-    fn keep_leftovers(&mut self) -> Option<BootTime> {
+    fn keep_leftovers(&mut self, network: &mut Network) -> Option<BootTime> {
         let first = self.leftovers.as_ref()?.addresses().next();
         // The other nodes' ledger does as well as a list of this node's own.
         let engine_knows = |address| {
@@ -217,7 +224,7 @@ impl Runner {
             self.leftovers = None;
         }
         let leftovers = self.leftovers.as_mut()?;
-        Some(if self.engine.is_some() { leftovers.turn_in_election() } else { leftovers.turn_alone() })
+        Some(if self.engine.is_some() { leftovers.turn_in_election(network) } else { leftovers.turn_alone(network) })
     }
 
     fn start_engine(&mut self, network: &mut Network) {
@@ -226,7 +233,9 @@ impl Runner {
             return;
         }
         let started: Result<Box<dyn Engine>, SetupError> = match (&plan.settings.announcer, self.realm) {
-            (Some(announcer), _) => Routed::start(plan, announcer, &self.cx).map(|engine| Box::new(engine) as _),
+            (Some(announcer), _) => {
+                Routed::start(plan, announcer, &self.cx, network).map(|engine| Box::new(engine) as _)
+            }
             (None, Some(realm)) => {
                 OnLink::start(plan, realm, &mut self.cx, network).map(|engine| Box::new(engine) as _)
             }
@@ -252,7 +261,7 @@ impl Runner {
                 if plan.settings.announcer.is_some() {
                     self.leftovers = None;
                 } else if self.plan.is_none() {
-                    self.leftovers = self.find_leftovers(&plan);
+                    self.leftovers = self.find_leftovers(&plan, network);
                 }
                 return self.plan = Some(plan);
             }
@@ -275,7 +284,7 @@ impl Runner {
             Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
             Mail::Stop(reply) => {
                 if let Some(leftovers) = self.leftovers.take().filter(|_| self.engine.is_none()) {
-                    leftovers.release_all();
+                    leftovers.release_all(network);
                 }
                 self.stopping = Some(reply);
                 News::Stop

@@ -1,5 +1,6 @@
 //! Receives ARP and NDP frames. The groups of a thread share one socket for each link and family.
 
+mod services;
 mod socket;
 
 use std::collections::VecDeque;
@@ -8,6 +9,7 @@ use std::net::IpAddr;
 
 use socket2::{Domain, Socket, Type};
 
+pub use self::services::{Ear, Topic};
 pub use self::socket::*;
 use super::poller::{Token, Waker};
 use crate::base::Mac;

@@ -1,11 +1,13 @@
 //! Where each VIP belongs, worked out from the [`Topology`] with no I/O.
 
+mod sites;
 mod view;
 
 use std::net::IpAddr;
 
 use rtnetlink::packet_route::address::AddressFlags;
 
+pub use self::sites::Sites;
 pub use self::view::View;
 use super::topology::{Address, Link, Topology};
 use super::{Error, Settings};

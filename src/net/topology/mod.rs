@@ -195,6 +195,19 @@ impl Topology {
         self.services.insert((address, link))
     }
 
+    /// Whether a Service has the address on the node, if only as a leftover.
+    pub fn has_service(&self, address: IpAddr) -> bool {
+        self.service_links(address).next().is_some()
+    }
+
+    /// Notes the one link on which vipd now has a Service's address, if any. The monitor is not told of additions.
+    pub fn set_service_link(&mut self, address: IpAddr, link: Option<u32>) {
+        for old in Vec::from_iter(self.service_links(address).filter(|old| Some(*old) != link)) {
+            self.services.remove(&(address, old));
+        }
+        link.into_iter().for_each(|link| _ = self.add_service(address, link));
+    }
+
     /// Adds a link or updates it, in which case its addresses stay. Returns whether anything has changed.
     fn set_link(&mut self, new: Link) -> bool {
         let link = self.links.entry(new.index).or_default();

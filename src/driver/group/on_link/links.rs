@@ -6,8 +6,8 @@ use std::{io, mem};
 
 use crate::base::{BootTime, Mac};
 use crate::driver::effects::{Effect, Request, Step};
-use crate::election::{Event, LinkState, VipIndex, VipSet};
-use crate::net::addresses::Addresses;
+use crate::election::{ADDRESS_LIFETIME, Event, LinkState, VipIndex, VipSet};
+use crate::net::addresses::PrebuiltAddresses;
 use crate::net::listener::Interest;
 use crate::net::placement::{self, Placement};
 use crate::net::poller::Waker;
@@ -28,7 +28,7 @@ pub struct Links {
     moving_to: Option<Vec<Placement>>,
     /// Where the VIPs were last seen, unless vipd has removed them since.
     seen: Presence,
-    addresses: Addresses,
+    addresses: PrebuiltAddresses,
     announcements: Vec<Announcement>,
     pub(super) interests: Vec<Interest>,
     /// Why the node cannot receive frames. It must not take part then.
@@ -65,7 +65,7 @@ impl Links {
             events: VecDeque::new(),
             moving_to: None,
             seen: Presence::default(),
-            addresses: Addresses::default(),
+            addresses: PrebuiltAddresses::default(),
             announcements: Vec::new(),
             interests: Vec::new(),
             listen_error: None,
@@ -121,7 +121,7 @@ impl Links {
     }
 
     fn adopt(&mut self, placements: Vec<Placement>, network: &mut Network) {
-        self.addresses.prepare(&placements);
+        self.addresses = PrebuiltAddresses::new(&placements, ADDRESS_LIFETIME);
         self.announcements.clear();
         for (vip, site) in placements.iter().filter_map(|placement| Some((placement.vip, placement.site.as_ref()?))) {
             let frames = frame::announcements(site.mac, vip);
@@ -228,7 +228,7 @@ impl Effect for Links {
                 Ok(())
             }
             Step::Refresh => self.addresses.refresh(&network.netlink),
-            Step::Linger(lifetime) => self.addresses.linger(&network.netlink, &self.placements, lifetime),
+            Step::Linger(lifetime) => PrebuiltAddresses::new(&self.placements, lifetime).refresh(&network.netlink),
             Step::Release => {
                 self.seen = Presence::default();
                 self.addresses.release(&network.netlink)

@@ -2,14 +2,14 @@
 
 use std::net::IpAddr;
 
-use super::ServiceLinks;
-use super::ears::{Ear, Topic};
+use super::links::ServiceLinks;
 use crate::base::Mac;
 use crate::election::Node;
 use crate::election::assign::{Event, Probe};
-use crate::net::listener::MAX_FRAME_LEN;
+use crate::net::Network;
+use crate::net::listener::{Ear, MAX_FRAME_LEN, Topic};
 use crate::net::placement::Site;
-use crate::net::sys;
+use crate::net::topology::Topology;
 use crate::wire::assign::Sign;
 use crate::wire::frame::{self, Frame, Heard, Kind};
 
@@ -18,13 +18,13 @@ const BUDGET: usize = 8192;
 
 impl ServiceLinks {
     /// Reads the frames that wait. `met` is told where each beacon's sender receives datagrams.
-    pub fn read_frames(&mut self, events: &mut Vec<Event>, mut met: impl FnMut(IpAddr, u16)) {
+    pub fn read_frames(&mut self, topology: &Topology, events: &mut Vec<Event>, mut met: impl FnMut(IpAddr, u16)) {
         let mut buffer = [0; MAX_FRAME_LEN];
         for ear in 0..self.ears.len() {
             for _ in 0..BUDGET {
                 let Some(bytes) = self.ears[ear].receiver.receive(&mut buffer) else { break };
                 let source = bytes.get(6..).and_then(<[u8]>::first_chunk).map(|mac| Mac(*mac));
-                if source.is_none_or(|source| self.ignores(source)) {
+                if source.is_none_or(|source| self.ignores(source, topology)) {
                     continue;
                 }
                 if self.ears[ear].topic == Topic::Anything {
@@ -32,9 +32,9 @@ impl ServiceLinks {
                     let _ = self.ears[ear].turn_to(Topic::Beacons);
                     events.push(Event::HostHeard);
                 }
-                match frame::parse(bytes).filter(|heard| !self.ignores(heard.sender.mac)) {
+                match frame::parse(bytes).filter(|heard| !self.ignores(heard.sender.mac, topology)) {
                     Some(heard) if self.ears[ear].topic == Topic::Addresses => {
-                        events.extend(self.interpret(ear, heard))
+                        events.extend(self.interpret(ear, heard, topology))
                     }
                     Some(Heard { sender, kind: Kind::Beacon(sign), .. }) if sign.realm == self.realm => {
                         met(sender.address, sign.port);
@@ -46,18 +46,23 @@ impl ServiceLinks {
         }
     }
 
-    fn ignores(&self, mac: Mac) -> bool {
-        self.settings.ignore_macs.contains(&mac) || self.hand.topology().owns(mac)
+    fn ignores(&self, mac: Mac, topology: &Topology) -> bool {
+        self.settings.ignore_macs.contains(&mac) || topology.owns(mac)
     }
 
-    fn interpret(&mut self, ear: usize, Heard { sender: Node { address, mac }, kind, .. }: Heard) -> Option<Event> {
+    fn interpret(
+        &mut self,
+        ear: usize,
+        Heard { sender: Node { address, mac }, kind, .. }: Heard,
+        topology: &Topology,
+    ) -> Option<Event> {
         let link = self.ears[ear].link;
         let event = match kind {
             Kind::Question { about, marker: None, claims: true } => {
                 return (self.hand.held().get(&about) == Some(&link)).then_some(Event::Solicited(about));
             }
             Kind::Question { .. } | Kind::Beacon(_) => return None,
-            Kind::Answer { to } if !self.hand.topology().owns(to) => return None,
+            Kind::Answer { to } if !topology.owns(to) => return None,
             Kind::Answer { .. } if self.meeting.as_ref().is_some_and(|site| site.gateway == Some(address)) => {
                 return Some(Event::GatewayAnswered(mac));
             }
@@ -69,22 +74,22 @@ impl ServiceLinks {
     }
 
     /// Announces those of the addresses that this node holds.
-    pub fn announce(&mut self, addresses: &[IpAddr]) {
+    pub fn announce(&mut self, addresses: &[IpAddr], network: &Network) {
         let places = addresses.iter().filter_map(|address| {
-            let link = self.hand.topology().links.get(self.hand.held().get(address)?)?;
+            let link = network.topology().links.get(self.hand.held().get(address)?)?;
             Some((*address, link.index, link.mac?))
         });
         let frames =
             places.flat_map(|(address, link, mac)| frame::announcements(mac, address).map(move |it| (link, it)));
-        self.send(&Vec::from_iter(frames));
+        self.send(&Vec::from_iter(frames), network);
     }
 
-    pub fn probe(&mut self, probes: &[Probe], events: &mut Vec<Event>) {
+    pub fn probe(&mut self, probes: &[Probe], network: &Network, events: &mut Vec<Event>) {
         let mut frames = Vec::new();
         for &Probe { address, to } in probes {
             let Some(meeting) = self.meeting.clone() else { return };
-            match self.hand.has_parked(address) {
-                Ok(parked) => events.extend(parked.then_some(Event::Answer { mac: meeting.mac, address })),
+            match self.hand.has_foreign_copy(address, network.topology()) {
+                Ok(has_copy) => events.extend(has_copy.then_some(Event::Answer { mac: meeting.mac, address })),
                 Err(_) => events.push(Event::Occupied(address)),
             }
             let site = self.site_for(address).ok();
@@ -99,31 +104,31 @@ impl ServiceLinks {
             let to = to.filter(|mac| link == meeting.index || ear.has_heard(*mac));
             frames.extend(frame::probe(me, to, address, None).map(|frame| (link, frame)));
         }
-        self.send(&frames);
+        self.send(&frames, network);
     }
 
-    pub fn beacon(&mut self, sign: Sign) {
-        self.send_at_meeting(|me, _| Some(frame::beacon(me, sign)));
+    pub fn beacon(&mut self, sign: Sign, network: &Network) {
+        self.send_at_meeting(network, |me, _| Some(frame::beacon(me, sign)));
     }
 
     /// Any other host's frame shows as well as the gateway's answer that this node can hear, so the next is reported.
-    pub fn ask_gateway(&mut self) {
+    pub fn ask_gateway(&mut self, network: &Network) {
         for ear in self.ears.iter_mut().filter(|ear| ear.topic == Topic::Beacons) {
             // If the filter cannot be widened, the gateway's answer and other nodes' beacons still count.
             let _ = ear.turn_to(Topic::Anything);
         }
-        self.send_at_meeting(|me, site| frame::lookup(me, None, site.gateway?));
+        self.send_at_meeting(network, |me, site| frame::lookup(me, None, site.gateway?));
     }
 
-    fn send_at_meeting(&mut self, frame: impl FnOnce(Node, &Site) -> Option<Frame>) {
+    fn send_at_meeting(&mut self, network: &Network, frame: impl FnOnce(Node, &Site) -> Option<Frame>) {
         let frame = self.meeting.as_ref().and_then(|site| Some((site.index, frame(site.node()?, site)?)));
-        self.send(frame.as_slice());
+        self.send(frame.as_slice(), network);
     }
 
     /// A frame that cannot be sent is as good as lost, which the election expects.
-    fn send(&mut self, mut frames: &[(u32, Frame)]) {
+    fn send(&mut self, mut frames: &[(u32, Frame)], network: &Network) {
         while !frames.is_empty() {
-            let sent = sys::send_frames(&self.mouth, frames.iter().map(|(link, frame)| (*link, &**frame))).unwrap_or(0);
+            let sent = network.sender.send(frames.iter().map(|(link, frame)| (*link, frame))).unwrap_or(0);
             self.frames_sent += sent as u64;
             frames = &frames[sent.max(1)..];
         }

@@ -1,13 +1,21 @@
 //! Announces Services by ARP and NDP: feeds their election, and carries out its actions.
 
+mod frames;
+#[cfg(test)]
+mod in_a_namespace;
+mod leftovers;
+mod links;
+
 use std::collections::HashMap;
+use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, mem};
 
 use tracing::{error, info, warn};
 
+pub use self::leftovers::Leftovers;
+use self::links::{ServiceLinks, ServiceSettings};
 use super::Plan;
 use super::Problem;
 use super::controller::Command;
@@ -15,7 +23,7 @@ use super::status::Counters;
 use super::thread::{Context, Engine, News, Snapshot};
 use crate::base::BootTime;
 use crate::driver::SetupError;
-use crate::driver::effects::{Effect, Effects, NoRoutes, Request, Step};
+use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::election::LinkState;
 use crate::election::assign::{
     self, Action, Change, Datagram, Election, Event, MAX_MEMBERS, NodeName, Place, SyncState,
@@ -23,7 +31,7 @@ use crate::election::assign::{
 use crate::election::guards::ServicesGuard;
 use crate::net::sys::boot_time;
 use crate::net::udp::{self, LocalEndpoint, Peers, Port};
-use crate::net::{self, Network, ServiceLinks, ServiceSettings};
+use crate::net::{self, Network};
 use crate::wire::assign::{Realm, Sign};
 
 /// How many other members the cache may try as API servers.
@@ -66,10 +74,12 @@ impl OnLink {
         let Plan { settings, host } = plan;
         let (name, realm) = (host.node_name.as_str().into(), Realm(realm));
         let rules = assign::Settings { name, heartbeat: settings.heartbeat, rate: settings.rate };
+        let links =
+            ServiceLinks::open(link_settings(plan), realm, cx.filter.held_addresses(), cx.waker.clone(), network)?;
         let mut engine = Self {
             machine: Election::new(rules, udp::random() as u32, boot_time()),
             realm,
-            effects: Effects::new(ServiceLinks::open(link_settings(plan), realm, cx.waker.clone())?, NoRoutes, host),
+            effects: Effects::new(links, NoRoutes, host),
             port: host.port.clone(),
             local: None,
             peers: None,
@@ -81,7 +91,6 @@ impl OnLink {
             sync_state: SyncState::Missing,
             company: None,
         };
-        engine.effects.links.use_port_filter(cx.filter.held_addresses());
         let _ = cx.controller.send(Command::Leading(false));
         engine.deliver(cx, network);
         for address in Vec::from_iter(cx.wanted.keys().copied()) {
@@ -132,7 +141,7 @@ impl OnLink {
                         self.put(cx, network, Step::Take, batch);
                     }
                 }
-                addresses.retain(|address| self.effects.links.hand().held().contains_key(address));
+                addresses.retain(|address| self.effects.links.hand.held().contains_key(address));
                 self.guard.taken(&addresses);
                 cx.journal.taken(&addresses);
             }
@@ -141,7 +150,7 @@ impl OnLink {
                 self.guard.check_refresh(by, boot_time());
             }
             Action::Release(addresses) => {
-                let held = |address: &IpAddr| self.effects.links.hand().held().contains_key(address);
+                let held = |address: &IpAddr| self.effects.links.hand.held().contains_key(address);
                 let departing = Vec::from_iter(addresses.iter().copied().filter(held));
                 cx.journal.released(&departing);
                 self.departed.extend(departing);
@@ -153,12 +162,12 @@ impl OnLink {
                 }
             }
             Action::Announce(addresses) => _ = self.effects.run_each(Step::Announce, &addresses, network),
-            Action::Probe(probes) => self.effects.links.probe(&probes, answers),
+            Action::Probe(probes) => self.effects.links.probe(&probes, network, answers),
             Action::Beacon(beacon) => {
                 let port = self.peers.as_ref().map_or(self.port.number, Peers::port);
-                self.effects.links.beacon(Sign { realm: self.realm, port, beacon });
+                self.effects.links.beacon(Sign { realm: self.realm, port, beacon }, network);
             }
-            Action::AskGateway => self.effects.links.ask_gateway(),
+            Action::AskGateway => self.effects.links.ask_gateway(network),
             Action::Send { to, datagram } => {
                 let (Some(local), Some(peers)) = (self.local, &mut self.peers) else { return };
                 let port = self.ports.get(&to).copied().unwrap_or(self.port.number);
@@ -193,7 +202,7 @@ impl OnLink {
             }
         }
         for (address, _) in self.effects.run_each(Step::Release, &self.guard.take_unreleased(), network) {
-            if self.effects.links.hand().has(address) {
+            if network.topology().has_service(address) {
                 self.guard.release_failed(address);
             }
         }
@@ -215,18 +224,6 @@ impl OnLink {
     }
 }
 
-impl Effect for ServiceLinks {
-    fn apply(&mut self, Request { step, addresses, refused, .. }: &mut Request) -> io::Result<()> {
-        match step {
-            Step::Take | Step::Refresh => refused.extend(self.put(addresses)),
-            Step::Announce => self.announce(addresses),
-            Step::Release => refused.extend(self.release(addresses)),
-            Step::Linger(_) | Step::Withdraw | Step::Depart => {}
-        }
-        Ok(())
-    }
-}
-
 impl Engine for OnLink {
     fn hear(&mut self, cx: &mut Context, network: &mut Network, news: News) {
         let events = match news {
@@ -236,7 +233,7 @@ impl Engine for OnLink {
                     let preferred = Event::Preferred(address, want.preferred.clone());
                     [preferred, wanted]
                         .into_iter()
-                        .chain(self.effects.links.want(address, want.interface.clone()))
+                        .chain(self.effects.links.want(address, want.interface.clone(), network.topology()))
                         .collect()
                 }
                 None => {
@@ -256,10 +253,14 @@ impl Engine for OnLink {
         events.into_iter().for_each(|event| self.handle(cx, network, event));
     }
 
+    fn links_changed(&mut self) {
+        self.effects.links.is_outdated = true;
+    }
+
     /// The links' state comes first, as it decides what the rest means.
     fn deliver(&mut self, cx: &mut Context, network: &mut Network) {
         let mut events = Vec::new();
-        self.effects.links.read_changes(&mut events);
+        self.effects.links.read_changes(network.topology(), &mut events);
         for event in events.drain(..) {
             match event {
                 Event::Link(state) => self.use_link(cx, network, state),
@@ -271,7 +272,7 @@ impl Engine for OnLink {
         if self.ports.len() > 2 * MAX_MEMBERS {
             self.ports.clear();
         }
-        self.effects.links.read_frames(&mut events, |node, port| _ = self.ports.insert(node, port));
+        self.effects.links.read_frames(network.topology(), &mut events, |node, port| _ = self.ports.insert(node, port));
         events.into_iter().for_each(|event| self.handle(cx, network, event));
 
         while let Some((from, port, datagram)) = self.peers.as_mut().and_then(|peers| peers.next(self.local)) {

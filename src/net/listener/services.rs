@@ -11,7 +11,6 @@ use crate::net::poller::Waker;
 use crate::wire::assign;
 use crate::wire::frame::MARKER_OPTION;
 
-const ARP_TARGET: u32 = 38;
 /// The last 32 bits of the destination, which are 1 only for all nodes.
 const IPV6_DESTINATION_END: u32 = 50;
 
@@ -76,7 +75,7 @@ fn filter(link: u32, ipv6: bool, topic: Topic) -> Filter {
         (Topic::Addresses, false) => filter
             .accept_if(&[(Field::Half(listener::ARP_OPERATION), libc::ARPOP_REPLY.into())])
             .drop_if(Field::Half(listener::ARP_MARKER), magic)
-            .accept_if_alike(Field::Word(listener::ARP_SENDER), Field::Word(ARP_TARGET)),
+            .accept_if_alike(Field::Word(listener::ARP_SENDER), Field::Word(listener::ARP_TARGET)),
         (Topic::Addresses, true) => {
             filter.accept_if(&[advertisement]).drop_if(Field::Word(IPV6_DESTINATION_END), 1).accept_if(&[solicitation])
         }

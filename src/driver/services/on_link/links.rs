@@ -1,36 +1,24 @@
-//! The Services' side of the kernel: thousands of addresses, each on its own link. [`ServiceLinks`] is the way in, and
-//! routed Services need only its [`Hand`].
-
-mod ears;
-mod frames;
-mod hand;
-mod leftovers;
-mod sites;
+//! The Services' links: which one each address belongs on, the one on which the nodes elect, and the addresses on them.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::{io, mem};
 
-use rustix::net::sockopt;
-use socket2::{Domain, Socket, Type};
-
-use self::ears::{Ear, Topic};
-pub use self::hand::{Hand, Refusal};
-pub use self::leftovers::Leftovers;
-use self::sites::Sites;
-use super::placement::Site;
-use super::{Error, HeldAddresses};
 use crate::base::Mac;
+use crate::driver::effects::{Effect, Request, Step};
 use crate::election::assign::Event;
 use crate::election::{ADDRESS_LIFETIME, LinkState, Node};
+use crate::net::addresses::ServiceAddresses;
+use crate::net::listener::{Ear, Topic};
+use crate::net::placement::{Site, Sites};
 use crate::net::poller::Waker;
+use crate::net::topology::Topology;
+use crate::net::{Error, HeldAddresses, Network, Refusal};
 use crate::wire::assign::Realm;
 
-/// A takeover's announcements are written faster than a link sends them.
-const SEND_BUFFER: usize = 4 << 20;
 /// Refreshing this many takes a quarter of each second, and one batch of them less than a heartbeat.
-const MOST_IPV6: usize = 750;
+pub const MOST_IPV6: usize = 750;
 
 #[derive(Clone, Debug)]
 pub struct ServiceSettings {
@@ -45,39 +33,41 @@ pub struct ServiceSettings {
 
 /// No method waits for the network. Whenever the poller wakes, call [`Self::read_changes`] and then [`Self::read_frames`].
 pub struct ServiceLinks {
-    settings: ServiceSettings,
-    realm: Realm,
-    poller: Waker,
-    hand: Hand,
+    pub(super) settings: ServiceSettings,
+    pub(super) realm: Realm,
+    pub(super) poller: Waker,
+    pub hand: ServiceAddresses,
     sites: Sites,
     /// The addresses whose Services name a link.
     named: HashMap<IpAddr, Arc<str>>,
     /// The leftovers that were reported, until they are held or gone.
     found: BTreeSet<IpAddr>,
     /// Where the nodes meet, while that link has carrier.
-    meeting: Option<Site>,
+    pub(super) meeting: Option<Site>,
     /// The nodes meet over IPv6 only if this one has never had an IPv4 address there.
     had_ipv4: bool,
     /// `None` until it has first been told.
     state: Option<LinkState>,
-    ears: Vec<Ear>,
+    pub(super) ears: Vec<Ear>,
     /// Why an ear is missing. A node that cannot hear must not take part.
     deaf: Option<io::Error>,
-    /// It is bound to no protocol, so it receives nothing and can send on any link.
-    mouth: Socket,
+    /// The topology has changed since it was last read.
+    pub is_outdated: bool,
     pub frames_sent: u64,
 }
 
 impl ServiceLinks {
-    pub fn open(settings: ServiceSettings, realm: Realm, poller: Waker) -> Result<Self, Error> {
-        let mut hand = Hand::open(MOST_IPV6)?;
+    pub fn open(
+        settings: ServiceSettings,
+        realm: Realm,
+        filter: HeldAddresses,
+        poller: Waker,
+        network: &mut Network,
+    ) -> Result<Self, Error> {
+        let mut hand = ServiceAddresses::new(MOST_IPV6, filter, network)?;
         if settings.succeeds_kube_vip {
-            hand.succeed_kube_vip();
+            hand.succeed_kube_vip(network.topology());
         }
-        poller.watch(&hand).map_err(Error::during("watch the node's links"))?;
-        let mouth = Socket::new(Domain::PACKET, Type::RAW, None).map_err(Error::during("open a packet socket"))?;
-        let _ = sockopt::set_socket_send_buffer_size_force(&mouth, SEND_BUFFER)
-            .or_else(|_| mouth.set_send_buffer_size(SEND_BUFFER));
         Ok(Self {
             sites: Sites::new(settings.interface.clone(), settings.fallback_interface.clone()),
             settings,
@@ -91,33 +81,31 @@ impl ServiceLinks {
             state: None,
             ears: Vec::new(),
             deaf: None,
-            mouth,
+            is_outdated: true,
             frames_sent: 0,
         })
     }
 
-    pub fn use_port_filter(&mut self, port_filter: HeldAddresses) {
-        self.hand.use_port_filter(port_filter);
-    }
-
     /// Reports the state of the link where the nodes meet, and each held address that is no longer in its place.
-    pub fn read_changes(&mut self, events: &mut Vec<Event>) {
+    pub fn read_changes(&mut self, topology: &Topology, events: &mut Vec<Event>) {
         let first = self.state.is_none();
-        if !self.hand.catch_up() && !first && self.deaf.is_none() {
+        if !mem::take(&mut self.is_outdated) && self.deaf.is_none() {
             return;
         }
-        let moved = self.sites.update(self.hand.topology());
-        self.ears.retain(|ear| self.hand.topology().links.contains_key(&ear.link));
+        let moved = self.sites.update(topology);
+        self.ears.retain(|ear| topology.links.contains_key(&ear.link));
         self.meet(events);
         if first {
-            self.found.extend(self.hand.leftovers());
+            self.found.extend(self.hand.leftovers(topology));
             events.extend(self.found.iter().copied().map(Event::Found));
         }
         self.found.retain(|address| !self.hand.held().contains_key(address));
-        let ended = self.found.extract_if(.., |address| !self.hand.has(*address) && !self.hand.has_inherited(*address));
+        let ended = self
+            .found
+            .extract_if(.., |address| !topology.has_service(*address) && !self.hand.has_inherited(*address, topology));
         events.extend(ended.map(Event::Gone));
         let is_gone = |&(&address, &link): &(&IpAddr, &u32)| {
-            self.hand.has_lost(address, link) || moved && self.is_misplaced(address)
+            !topology.services.contains(&(address, link)) || moved && self.is_misplaced(address)
         };
         events.extend(self.hand.held().iter().filter(is_gone).map(|(address, _)| Event::Gone(*address)));
     }
@@ -160,7 +148,7 @@ impl ServiceLinks {
     }
 
     /// Notes the link that an address's Service names, if any. Returns what that, or a leftover of kube-vip's, calls for.
-    pub fn want(&mut self, address: IpAddr, link: Option<Arc<str>>) -> Option<Event> {
+    pub fn want(&mut self, address: IpAddr, link: Option<Arc<str>>, topology: &Topology) -> Option<Event> {
         match link {
             Some(link) => self.named.insert(address, link),
             None => self.named.remove(&address),
@@ -168,7 +156,7 @@ impl ServiceLinks {
         if self.hand.held().contains_key(&address) {
             self.is_misplaced(address).then_some(Event::Gone(address))
         } else {
-            (self.hand.has_inherited(address) && self.found.insert(address)).then_some(Event::Found(address))
+            (self.hand.has_inherited(address, topology) && self.found.insert(address)).then_some(Event::Found(address))
         }
     }
 
@@ -181,7 +169,7 @@ impl ServiceLinks {
     }
 
     /// The index of the address's link, and this node as it is there.
-    fn site_for(&self, address: IpAddr) -> Result<(u32, Node), Refusal> {
+    pub(super) fn site_for(&self, address: IpAddr) -> Result<(u32, Node), Refusal> {
         let link = match self.named.get(&address).map(|name| &**name) {
             Some("auto") => self.sites.choose(address),
             named => named.or_else(|| self.sites.link_for(address)),
@@ -201,7 +189,7 @@ impl ServiceLinks {
     }
 
     /// Adds the addresses or renews them. Returns those that this node cannot have.
-    pub fn put(&mut self, addresses: &[IpAddr]) -> Vec<(IpAddr, Refusal)> {
+    pub fn put(&mut self, addresses: &[IpAddr], network: &mut Network) -> Vec<(IpAddr, Refusal)> {
         let (mut places, mut refused) = (Vec::with_capacity(addresses.len()), Vec::new());
         for &address in addresses {
             match self.site_for(address).and_then(|(link, _)| Ok(self.listen(link, address.is_ipv6())?.link)) {
@@ -209,18 +197,14 @@ impl ServiceLinks {
                 Err(refusal) => refused.push((address, refusal)),
             }
         }
-        refused.extend(self.hand.put(&places, ADDRESS_LIFETIME));
+        refused.extend(self.hand.put(&places, ADDRESS_LIFETIME, network));
         refused
     }
 
     /// Returns those that may still be there.
-    pub fn release(&mut self, addresses: &[IpAddr]) -> Vec<(IpAddr, Refusal)> {
+    pub fn release(&mut self, addresses: &[IpAddr], network: &mut Network) -> Vec<(IpAddr, Refusal)> {
         addresses.iter().for_each(|address| _ = self.found.remove(address));
-        self.hand.remove(addresses)
-    }
-
-    pub fn hand(&self) -> &Hand {
-        &self.hand
+        self.hand.remove(addresses, network)
     }
 
     pub fn meeting_link(&self) -> Option<&str> {
@@ -240,5 +224,14 @@ impl ServiceLinks {
     }
 }
 
-#[cfg(test)]
-mod in_a_namespace;
+impl Effect for ServiceLinks {
+    fn apply(&mut self, Request { step, addresses, network, refused }: &mut Request) -> io::Result<()> {
+        match step {
+            Step::Take | Step::Refresh => refused.extend(self.put(addresses, network)),
+            Step::Announce => self.announce(addresses, network),
+            Step::Release => refused.extend(self.release(addresses, network)),
+            Step::Linger(_) | Step::Withdraw | Step::Depart => {}
+        }
+        Ok(())
+    }
+}

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::net::placement::{Choice, Site, View};
+use super::{Choice, Site, View};
 use crate::net::topology::{Topology, prefixes_of};
 
 /// Subnets that have gone are remembered until there are this many in all.

@@ -1,0 +1,257 @@
+use std::net::IpAddr;
+
+use super::links::{ServiceLinks, ServiceSettings};
+use crate::base::{BootTime, Mac};
+use crate::election::assign::{Event, Probe};
+use crate::election::{ADDRESS_LIFETIME, LinkState};
+use crate::net::addresses::ServiceAddresses;
+use crate::net::poller::Poller;
+use crate::net::sandbox::{self, ip, nft, wait_until};
+use crate::net::{Network, PortFilter, Refusal};
+use crate::wire::assign::Realm;
+
+const LOOPBACK: u32 = 1;
+
+struct Node {
+    links: ServiceLinks,
+    network: Network,
+    filter: PortFilter,
+}
+
+impl Node {
+    fn changes(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        self.links.is_outdated = true;
+        self.links.read_changes(self.network.current_topology(), &mut events);
+        events
+    }
+
+    fn want(&mut self, address: IpAddr, link: Option<&str>) -> Option<Event> {
+        self.links.want(address, link.map(Into::into), self.network.topology())
+    }
+
+    fn put(&mut self, addresses: &[IpAddr]) -> Vec<(IpAddr, Refusal)> {
+        self.links.put(addresses, &mut self.network)
+    }
+
+    fn release(&mut self, addresses: &[IpAddr]) -> Vec<(IpAddr, Refusal)> {
+        self.links.release(addresses, &mut self.network)
+    }
+}
+
+fn address(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// A node with a subnet on each of two links, and its default route on the first.
+fn start(before: &[&str]) -> (Node, Vec<Event>) {
+    start_with(before, |_| {})
+}
+
+fn start_with(before: &[&str], adjust: impl FnOnce(&mut ServiceSettings)) -> (Node, Vec<Event>) {
+    sandbox::enter();
+    for (link, own) in [("eth0", "192.0.2.11/24"), ("eth1", "198.51.100.11/24")] {
+        ip(&format!("link add name {link} type veth peer name {link}-end"));
+        for end in [link, &format!("{link}-end")] {
+            // A link-local address would change a moment later, when it has been checked for duplicates.
+            ip(&format!("link set dev {end} addrgenmode none"));
+            ip(&format!("link set dev {end} up"));
+        }
+        ip(&format!("address add {own} dev {link}"));
+    }
+    ip("address add 2001:db8::11/64 dev eth0 nodad");
+    ip("route add default via 192.0.2.1");
+    before.iter().for_each(|line| drop(ip(line)));
+    // The kernel reports carrier a moment after it comes.
+    wait_until("every link is up", || ip("-oneline link show").matches("state UP").count() == 4);
+    let mut settings = ServiceSettings {
+        interface: None,
+        fallback_interface: None,
+        pool: None,
+        ignore_macs: Vec::new(),
+        succeeds_kube_vip: true,
+    };
+    adjust(&mut settings);
+    let (poller, filter) = (Poller::new().unwrap(), PortFilter::start(|| {}).unwrap());
+    let mut network = Network::open(&poller).unwrap();
+    let links = ServiceLinks::open(settings, Realm(1), filter.held_addresses(), poller.waker(), &mut network).unwrap();
+    let mut node = Node { links, network, filter };
+    let events = node.changes();
+    (node, events)
+}
+
+/// The link and prefix of each copy.
+fn copies(address: IpAddr) -> Vec<String> {
+    let lines = ip(&format!("-oneline address show to {address}"));
+    let words = lines.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+    words.map(|words| format!("{} {}", words[1], words[3])).collect()
+}
+
+#[test]
+fn each_address_goes_on_its_own_link_and_follows_its_service_to_another() {
+    let (mut node, _) = start(&[]);
+    let all @ [_, _, elsewhere, _] = ["192.0.2.50", "198.51.100.50", "203.0.113.50", "2001:db8::50"].map(address);
+    assert!(node.put(&all).is_empty());
+    let expected = ["eth0 192.0.2.50/32", "eth1 198.51.100.50/32", "eth0 203.0.113.50/32", "eth0 2001:db8::50/128"];
+    assert_eq!(all.map(copies).concat(), expected);
+    assert_eq!(node.changes(), []);
+
+    assert_eq!(node.want(elsewhere, Some("eth1")), Some(Event::Gone(elsewhere)));
+    assert!(node.put(&[elsewhere]).is_empty());
+    assert_eq!(copies(elsewhere), ["eth1 203.0.113.50/32"]);
+
+    ip("address del 192.0.2.50/32 dev eth0");
+    assert_eq!(node.changes(), [Event::Gone(all[0])]);
+    assert!(node.release(&all).is_empty());
+    assert_eq!(all.map(copies).concat(), [""; 0]);
+}
+
+#[test]
+fn an_address_that_auto_finds_no_subnet_for_goes_on_the_link_in_the_settings() {
+    let all = ["192.0.2.50", "203.0.113.50"].map(address);
+    let (mut node, _) = start_with(&[], |settings| settings.fallback_interface = Some("eth1".into()));
+    assert!(node.put(&all).is_empty());
+    assert_eq!(all.map(copies).concat(), ["eth0 192.0.2.50/32", "eth1 203.0.113.50/32"]);
+    assert_eq!(node.links.meeting_link(), Some("eth0"));
+
+    let (mut node, _) = start_with(&[], |settings| settings.interface = Some("eth1".into()));
+    all.iter().for_each(|address| _ = node.want(*address, Some("auto")));
+    assert!(node.put(&all).is_empty());
+    assert_eq!(all.map(copies).concat(), ["eth0 192.0.2.50/32", "eth1 203.0.113.50/32"]);
+}
+
+#[test]
+fn the_port_filter_covers_no_address_that_the_node_has_for_another_purpose() {
+    let (mut node, _) = start(&[
+        "link add name kube-ipvs0 type bridge",
+        "link set dev kube-ipvs0 arp off",
+        "address add 192.0.2.51/32 dev kube-ipvs0",
+        "address add 192.0.2.53/32 dev lo",
+        "address add 192.0.2.100/32 dev eth0 valid_lft 60 preferred_lft 0",
+    ]);
+    let all = [50, 51, 53, 100, 11].map(|host| IpAddr::from([192, 0, 2, host]));
+    node.filter.set(all.map(|address| (address, Some(Vec::new()))).into());
+    wait_until("the ports are written", || node.filter.is_written());
+    let held = || {
+        let set = nft("list set inet vipd-ports held4");
+        all.map(|address| set.contains(&format!("{address} ")))
+    };
+    node.put(&all);
+    assert_eq!(held(), [true, true, false, false, false]);
+    node.release(&all);
+    assert_eq!(held(), [false; 5]);
+}
+
+#[test]
+fn an_address_whose_subnet_has_gone_is_refused_and_not_put_on_the_default_link() {
+    let (mut node, _) = start(&[]);
+    let held = address("198.51.100.50");
+    assert!(node.put(&[held]).is_empty());
+    ip("address del 198.51.100.11/24 dev eth1");
+    assert_eq!(node.changes(), [Event::Gone(held)]);
+    assert_eq!(node.put(&[held])[0].1.to_string(), "eth1 has no IPv4 address of its own");
+}
+
+#[test]
+fn leftovers_are_taken_or_cleared_and_what_is_not_vipds_stays() {
+    let (mut node, events) = start(&[
+        "address add 192.0.2.50/32 dev lo metric 7446 valid_lft 60 preferred_lft 0",
+        "address add 192.0.2.51/24 dev eth0",
+        "address add 192.0.2.52/32 dev eth0",
+        "address add 192.0.2.53/32 dev lo",
+        "address add 192.0.2.100/32 dev eth0 valid_lft 60 preferred_lft 0",
+    ]);
+    let [vipds, taken, cleared, parked, vip, own] = [50, 51, 52, 53, 100, 11].map(|host| [192, 0, 2, host].into());
+    assert!(matches!(events[..], [Event::Link(LinkState::Up { .. }), Event::Found(found)] if found == vipds));
+    let found = [taken, cleared, parked, vip, own].map(|address| node.want(address, None).is_some());
+    assert_eq!(found, [true, true, false, false, false]);
+
+    let refused = node.put(&[vipds, vip, taken, own, parked]);
+    assert!(matches!(refused[..], [(one, Refusal::Vip), (other, Refusal::OwnAddress)] if [one, other] == [vip, own]));
+    assert_eq!([vipds, taken].map(copies).concat(), ["eth0 192.0.2.50/32", "eth0 192.0.2.51/32"]);
+
+    let all = [vipds, taken, cleared, parked, vip, own];
+    assert!(node.release(&all).is_empty());
+    assert_eq!(all.map(copies).concat(), ["lo 192.0.2.53/32", "eth0 192.0.2.100/32", "eth0 192.0.2.11/24"]);
+}
+
+#[test]
+fn only_the_addresses_that_the_kernel_refuses_are_refused() {
+    let (mut node, _) = start(&[]);
+    let mut addresses = Vec::from_iter((20..220).map(|host| IpAddr::from([192, 0, 2, host])));
+    addresses.insert(100, address("ff02::99"));
+    node.want(addresses[100], Some("eth0"));
+    assert!(matches!(node.put(&addresses)[..], [(refused, Refusal::Kernel(_))] if refused == addresses[100]));
+    assert_eq!(node.links.hand.held().len(), 200);
+}
+
+#[test]
+fn a_groups_election_is_not_woken_by_the_services_refreshes() {
+    let (mut node, _) = start(&[]);
+    let addresses = ["192.0.2.50", "2001:db8::50"].map(address);
+    let (mut poller, mut ready) = (Poller::new().unwrap(), Vec::new());
+    let _groups_network = Network::open(&poller).unwrap();
+    let mut is_woken = || {
+        ready.clear();
+        poller.wait(BootTime::default(), &mut ready).unwrap();
+        !ready.is_empty()
+    };
+    for _ in 0..100 {
+        assert!(node.put(&addresses).is_empty());
+    }
+    assert!(!is_woken());
+    ip("address add 192.0.2.12/24 dev eth0");
+    assert!(is_woken());
+}
+
+#[test]
+fn a_node_with_its_fill_of_ipv6_addresses_renews_them_and_takes_only_ipv4() {
+    let (Node { mut network, filter, .. }, _) = start(&[]);
+    let mut addresses = ServiceAddresses::new(2, filter.held_addresses(), &mut network).unwrap();
+    let places = ["2001:db8::1", "2001:db8::2", "2001:db8::3", "192.0.2.1"].map(|text| (address(text), LOOPBACK));
+    for _ in 0..2 {
+        let refused = addresses.put(&places, ADDRESS_LIFETIME, &mut network);
+        assert!(matches!(refused[..], [(refused, Refusal::Full(2))] if refused == places[2].0));
+    }
+    assert!(addresses.remove(&[places[0].0], &mut network).is_empty());
+    assert!(addresses.put(&places[1..], ADDRESS_LIFETIME, &mut network).is_empty());
+}
+
+#[test]
+fn a_spare_finds_the_addresses_that_were_added_while_it_waited() {
+    let (Node { mut network, filter, .. }, _) = start(&[]);
+    ip("address add 192.0.2.50/32 dev eth0 metric 7446 valid_lft 60 preferred_lft 0");
+    let addresses = ServiceAddresses::new(0, filter.held_addresses(), &mut network).unwrap();
+    assert_eq!(addresses.leftovers(network.topology()), [address("192.0.2.50")].into());
+}
+
+#[test]
+fn an_address_that_somebody_else_adds_is_never_taken_for_a_leftover() {
+    let (mut node, _) = start(&[]);
+    ip("address add 192.0.2.12/24 dev eth0");
+    ip("address add 192.0.2.13/32 dev lo");
+    node.changes();
+    let (second, parked) = (address("192.0.2.12"), address("192.0.2.13"));
+    assert_eq!(node.want(second, None), None);
+    assert!(matches!(node.put(&[second])[..], [(_, Refusal::Present)]));
+    let refused = node.links.hand.put(&[(parked, LOOPBACK)], ADDRESS_LIFETIME, &mut node.network);
+    assert!(matches!(refused[..], [(_, Refusal::Present)]));
+    assert!(node.release(&[second, parked]).is_empty());
+    assert_eq!([second, parked].map(copies).concat(), ["eth0 192.0.2.12/24", "lo 192.0.2.13/32"]);
+}
+
+#[test]
+fn a_leftover_that_ends_is_reported() {
+    let (mut node, _) = start(&["address add 192.0.2.50/32 dev eth0 metric 7446 valid_lft 60 preferred_lft 0"]);
+    ip("address del 192.0.2.50/32 dev eth0");
+    assert_eq!(node.changes(), [Event::Gone(address("192.0.2.50"))]);
+}
+
+#[test]
+fn a_member_that_cannot_be_asked_does_not_seem_silent() {
+    let (mut node, _) = start(&[]);
+    let (address, mac, mut events) = (address("192.0.2.50"), Mac([2, 0, 0, 0, 0, 12]), Vec::new());
+    node.want(address, Some("vlan7"));
+    node.links.probe(&[Probe { address, to: Some(mac) }], &node.network, &mut events);
+    assert_eq!(events, [Event::Answer { mac, address }]);
+}
