@@ -43,12 +43,12 @@ async fn keep(name: SocketName, mut listener: Option<UnixListener>) {
     }
 }
 
-/// Fails if another vipd acts for one of the group's VIPs under another lead. `own` are this process's leads.
-pub async fn refuse(group: &Group, own: &[IpAddr]) -> Result<(), ConfigError> {
-    let vips = &group.election.vips;
+/// Fails if another vipd acts for one of the groups' VIPs under another lead. `own` are this process's leads.
+pub async fn refuse(groups: &[&Group], own: &[IpAddr]) -> Result<(), ConfigError> {
     for name @ SocketName { lead, vip } in control::socket_names().unwrap_or_default() {
+        let overlaps = |group: &&Group| group.election.vips[0] != lead && group.election.vips.contains(&vip);
         // Any user can take such a name, and only one who could be a vipd is believed.
-        if lead != vips[0] && !own.contains(&lead) && vips.contains(&vip) && control::connect(name).await.is_ok() {
+        if !own.contains(&lead) && groups.iter().any(overlaps) && control::connect(name).await.is_ok() {
             return Err(ConfigError::new(format!(
                 "another vipd on this node already keeps {vip}, in a different group"
             ))

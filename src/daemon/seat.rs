@@ -66,7 +66,7 @@ impl Seat {
         let marks = Marks::set(&settings);
         // A successor's VIPs were its predecessor's a moment ago, and the peers are waiting for its heartbeat.
         if handover.holder_state.is_none() {
-            overlap::refuse(&settings, &[]).await?;
+            overlap::refuse(&[&settings], &[]).await?;
         }
         let mut balancer = None;
         let running = host.start(settings, handover, &mut balancer).await?;

@@ -38,7 +38,6 @@ impl Services {
             }
             return Ok(());
         };
-        driver::verify(settings)?;
         let plan = Plan { settings: settings.clone(), host: host.clone() };
         match running {
             Some(services) => _ = services.handle.commands.send(Command::Apply(Box::new(plan))),

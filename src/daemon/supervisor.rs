@@ -21,8 +21,8 @@ use super::{added_vips, overlap, server, systemd};
 use crate::base::Task;
 use crate::base::logging::{self, about, one_line};
 use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
-use crate::driver::group::{self, Handover, StopReason};
-use crate::driver::services;
+use crate::driver;
+use crate::driver::group::{Handover, StopReason};
 use crate::driver::{SetupError, Shared};
 use crate::health;
 use crate::net::Table;
@@ -31,11 +31,9 @@ const LOOK_UP_EVERY: Duration = Duration::from_secs(3);
 
 /// Checks that every group can run on this node, and changes nothing.
 pub async fn verify(settings: &Settings) -> Result<(), SetupError> {
-    for group in &settings.groups {
-        group::verify(group)?;
-        overlap::refuse(group, &[]).await?;
-    }
-    settings.services.iter().try_for_each(services::verify)
+    let groups = Vec::from_iter(&settings.groups);
+    driver::verify(&groups, settings.services.as_ref())?;
+    Ok(overlap::refuse(&groups, &[]).await?)
 }
 
 /// Runs until SIGTERM or SIGINT. However it ends, the VIPs are handed over first.
@@ -272,12 +270,13 @@ impl Supervisor {
         let loaded = read.map_err(one_line)?;
         let own: Vec<IpAddr> = self.seats.keys().copied().collect();
         let running: Vec<_> = self.seats.values().map(Seat::running).collect();
-        for group in loaded.settings.groups.iter().filter(|group| !self.settings.groups.contains(group)) {
-            group::verify(group).map_err(one_line)?;
-            overlap::refuse(group, &own).await.map_err(one_line)?;
+        let changed =
+            Vec::from_iter(loaded.settings.groups.iter().filter(|group| !self.settings.groups.contains(group)));
+        driver::verify(&changed, loaded.settings.services.as_ref()).map_err(one_line)?;
+        overlap::refuse(&changed, &own).await.map_err(one_line)?;
+        for group in changed {
             added_vips::refuse_if_in_use(group, &running).await.map_err(one_line)?;
         }
-        loaded.settings.services.iter().try_for_each(services::verify).map_err(one_line)?;
         Ok(loaded)
     }
 

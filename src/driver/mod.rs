@@ -9,7 +9,9 @@ mod mailbox;
 mod routes;
 pub mod services;
 mod shared;
+mod verify;
 
 pub use self::mailbox::Mailbox;
 pub use self::routes::Routing;
 pub use self::shared::{SetupError, Shared};
+pub use self::verify::verify;

@@ -56,13 +56,6 @@ pub struct Settings {
     pub ignore_macs: Vec<Mac>,
 }
 
-/// Checks the privileges, the choice of links, and that no VIP is the node's own address. It changes nothing.
-pub fn verify(settings: &Settings, routed: bool) -> Result<(), Error> {
-    check_capabilities()?;
-    let verify = if routed { placement::verify_routed } else { placement::verify };
-    verify(settings, &Topology::read().map_err(Error::during("list the node's links"))?)
-}
-
 /// The link that a VIP goes on.
 pub struct Location {
     pub vip: IpAddr,

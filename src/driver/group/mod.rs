@@ -71,11 +71,6 @@ impl StopReason {
     }
 }
 
-/// Checks that the group can run on this node, and changes nothing.
-pub fn verify(group: &Group) -> Result<(), SetupError> {
-    Ok(net::verify(&link_settings(group), group.routed.is_some())?)
-}
-
 pub fn link_settings(group: &Group) -> net::Settings {
     net::Settings {
         vips: group.election.vips.clone(),

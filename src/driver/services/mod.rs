@@ -20,14 +20,8 @@ pub use self::controller::{Command as Notice, Legacy as Handover};
 pub use self::local_network::LocalNetworkWatcher;
 pub use self::status::{Counters, Problem};
 pub use self::thread::{Mail, Snapshot, start};
-use super::{SetupError, Shared};
-use crate::{config, net};
-
-/// Checks that Services can be served on this node, and changes nothing.
-pub fn verify(settings: &config::Services) -> Result<(), SetupError> {
-    let links = net::Settings { interface: settings.interface.clone(), ..net::Settings::default() };
-    Ok(net::verify(&links, settings.announcer.is_some())?)
-}
+use super::Shared;
+use crate::config;
 
 /// All that the Services run with.
 #[derive(Clone)]
