@@ -29,7 +29,7 @@ mod world;
 use std::hash::{Hash, Hasher};
 use std::{env, fmt, thread};
 
-use stateright::{Checker, Model, Property};
+use stateright::{Checker as _, Model, Property};
 
 use crate::election::Require;
 use crate::fault::{EVERYONE, Fault};
@@ -45,14 +45,14 @@ struct Cluster {
     /// The times that may pass before a move.
     waits: Vec<Nanos>,
     /// How long the cluster is watched after the last move.
-    aftermath: Nanos,
+    observed_for: Nanos,
     depth: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 enum Step {
     Move { wait: Nanos, index: usize, faults: Vec<Fault> },
-    Aftermath,
+    Observe,
 }
 
 /// The world is a function of the steps that led to it, so those identify it.
@@ -77,7 +77,7 @@ impl PartialEq for State {
 
 impl fmt::Debug for State {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "holders {:?}, broken: {:?}", self.world.holders().collect::<Vec<_>>(), self.world.referee.broken)
+        write!(out, "holders {:?}, broken: {:?}", self.world.holders().collect::<Vec<_>>(), self.world.checker.broken)
     }
 }
 
@@ -89,8 +89,8 @@ impl Model for Cluster {
         let setup = Setup { require: Some(self.require), store: self.require == Require::Lease, ..Setup::of(3) };
         let mut world = World::new(setup, 0);
         for host in 0..3 {
-            world.inflict(Fault::PowerOn(host));
-            world.inflict(Fault::Start(host, Program::Vipd));
+            world.inject(Fault::PowerOn(host));
+            world.inject(Fault::Start(host, Program::Vipd));
         }
         world.run_until(10 * SECOND);
         assert!(world.holders().eq([0]));
@@ -101,7 +101,7 @@ impl Model for Cluster {
         if state.ended {
             return;
         }
-        steps.push(Step::Aftermath);
+        steps.push(Step::Observe);
         // The cluster is at rest before the first move, so one wait stands for all.
         let waits = if state.steps.is_empty() { &self.waits[..1] } else { &self.waits };
         for &wait in waits.iter().filter(|_| state.steps.len() < self.depth) {
@@ -116,11 +116,11 @@ impl Model for Cluster {
         match step {
             Step::Move { wait, index, faults } => {
                 world.run_until(world.now + wait);
-                faults.into_iter().for_each(|fault| world.inflict(fault));
+                faults.into_iter().for_each(|fault| world.inject(fault));
                 state.steps.push((wait, index));
             }
-            Step::Aftermath => {
-                world.run_until(world.now + self.aftermath);
+            Step::Observe => {
+                world.run_until(world.now + self.observed_for);
                 state.ended = true;
             }
         }
@@ -129,7 +129,7 @@ impl Model for Cluster {
 
     fn properties(&self) -> Vec<Property<Self>> {
         vec![
-            Property::always("P3, and the other promises", |_, state: &State| state.world.referee.broken.is_none()),
+            Property::always("P3, and the other promises", |_, state: &State| state.world.checker.broken.is_none()),
             Property::sometimes("a holder that is cut off is replaced", |_, state: &State| {
                 state.world.holders().eq([1]) && !state.world.wire.joins(0, 1) && state.world.hosts[0].is_running()
             }),
@@ -138,9 +138,9 @@ impl Model for Cluster {
 }
 
 fn moves_of_any_cluster() -> Vec<Vec<Fault>> {
-    let mend = Fault::Block { from: EVERYONE, to: EVERYONE, block: Block::Nothing };
+    let repair = Fault::Block { from: EVERYONE, to: EVERYONE, block: Block::Nothing };
     let mut moves =
-        vec![vec![mend], [0, 1, 2].map(Fault::Unstall).to_vec(), vec![Fault::Move { asked_on: 0, to: None }]];
+        vec![vec![repair], [0, 1, 2].map(Fault::Unstall).to_vec(), vec![Fault::Move { asked_on: 0, to: None }]];
     for host in 0..3 {
         moves.push(Fault::partition(1 << host, Block::Everything).to_vec());
         moves.push(vec![Fault::Stall(host)]);
@@ -150,10 +150,10 @@ fn moves_of_any_cluster() -> Vec<Vec<Fault>> {
 }
 
 /// `MODEL_DEPTH` is the number of moves in a row.
-fn check(require: Require, moves: Vec<Vec<Fault>>, waits: Vec<Nanos>, aftermath: Nanos) {
+fn check(require: Require, moves: Vec<Vec<Fault>>, waits: Vec<Nanos>, observed_for: Nanos) {
     let depth = env::var("MODEL_DEPTH").map_or(2, |depth| depth.parse().expect("MODEL_DEPTH is a number"));
     let threads = thread::available_parallelism().map_or(1, usize::from);
-    let checker = Cluster { require, moves, waits, aftermath, depth }.checker().threads(threads).spawn_dfs().join();
+    let checker = Cluster { require, moves, waits, observed_for, depth }.checker().threads(threads).spawn_dfs().join();
     checker.assert_properties();
     println!("{require:?}: {} states at depth {depth}", checker.unique_state_count());
 }

@@ -127,7 +127,7 @@ impl Cluster {
                 }
                 Action::Write(write) => writes.push(write),
                 Action::Stopped(_) => node.machine = None,
-                Action::Linger(_) | Action::Tell(_) => {}
+                Action::Linger(_) | Action::Log(_) => {}
             }
             assert!(node.has_address || !node.announces);
         }
@@ -193,7 +193,7 @@ fn a_node_announces_once_ready_and_withdraws_after_two_failed_checks() {
 
 #[test]
 fn the_winner_among_nodes_that_all_announced_is_told_once() {
-    let told = |node: &Node| node.done.iter().filter(|done| **done == Action::Tell(Change::RivalYielded)).count();
+    let told = |node: &Node| node.done.iter().filter(|done| **done == Action::Log(Change::RivalYielded)).count();
     let mut cluster = Cluster::running(true, Store::Away);
     cluster.expect_after(1, &[0, 1, 2]);
     cluster.store = Store::Answers;
@@ -312,7 +312,7 @@ fn the_next_instance_announces_at_once() {
     let Some(Action::Stopped(Some(holder_state))) = cluster.nodes[0].done.pop() else { panic!("nothing was left") };
     cluster.nodes[0].done.clear();
     cluster.start(0, Start::Inherited(holder_state));
-    assert_eq!(cluster.nodes[0].done, [Action::Hold, Action::Announce, Action::Tell(Change::Gained(Gain::Inherited))]);
+    assert_eq!(cluster.nodes[0].done, [Action::Hold, Action::Announce, Action::Log(Change::Gained(Gain::Inherited))]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use pnet::packet::icmpv6::{self, Icmpv6Packet};
 use pnet::packet::ipv6::Ipv6Packet;
-use vipd_fuzz::wire::frame::{self, Heard, Kind};
+use vipd_fuzz::wire::frame::{self, Parsed, Kind};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     check(bytes);
@@ -13,10 +13,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
 /// Whatever question is heard can be asked again, and reads the same.
 fn check(bytes: &[u8]) {
-    if let Some(Heard { sender, kind: Kind::Question { about, marker, .. }, .. }) = frame::parse(bytes) {
+    if let Some(Parsed { sender, kind: Kind::Question { about, marker, .. }, .. }) = frame::parse(bytes) {
         let again = frame::probe(sender, None, about, marker).expect("one frame has one family");
         let kind = Kind::Question { about, marker, claims: false };
-        assert_eq!(frame::parse(&again), Some(Heard { source: sender.mac, sender, kind }));
+        assert_eq!(frame::parse(&again), Some(Parsed { source: sender.mac, sender, kind }));
     }
 }
 

@@ -55,7 +55,7 @@ impl GroupGuard {
                 self.write_dropped = true;
                 false
             }
-            Action::Tell(Change::Gained(_) | Change::Restored) => is_on_link,
+            Action::Log(Change::Gained(_) | Change::Restored) => is_on_link,
             _ => true,
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::base::BootTime;
 use crate::election::common::health::{Health, STRUGGLE_TOLERATED};
-use crate::election::common::lease::{Lease, Standing};
+use crate::election::common::lease::{Lease, LeaseState};
 use crate::election::common::timer::Timer;
 use crate::election::timing::{LINGER, REFRESH_EVERY};
 use crate::election::{
@@ -28,7 +28,7 @@ const NO_ROUTER_TOLERATED: Duration = Duration::from_secs(10);
 const STOP_DEADLINE: Duration = Duration::from_secs(3);
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 /// Longer than a store takes to go back to a local server that has recovered.
-const OUTDONE_AFTER: Duration = Duration::from_secs(15);
+const REMOTE_ANSWERS_FOR: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -64,7 +64,7 @@ pub enum Action {
     /// Give the addresses this lifetime, to outlast the daemon.
     Linger(Duration),
     Write(Write),
-    Tell(Change),
+    Log(Change),
     Stopped(Option<HolderState>),
 }
 
@@ -84,19 +84,19 @@ pub struct Routed {
     /// Whether the checks so far allow announcing. `None` until the first has ended.
     healthy: Option<bool>,
     /// Since when the check has struggled while another node's API server answered.
-    outdone_since: Option<BootTime>,
+    remote_answers_since: Option<BootTime>,
     unreachable_since: Option<BootTime>,
     lease: Lease,
     drained: bool,
     refused_until: BootTime,
     stop: Option<(Stop, BootTime)>,
     /// A holder that is drained or stopping announces until then.
-    parting_until: Option<BootTime>,
+    leaving_until: Option<BootTime>,
     announcing_since: Option<BootTime>,
     /// This node began to announce before the store had elected anybody, so others may have done so too.
     unelected: bool,
     /// This run has announced or withdrawn the route at least once.
-    spoken: bool,
+    has_set_route: bool,
     refresh_at: BootTime,
     /// The addresses are on the node, and once they are not wanted may go at this time.
     release_at: Option<BootTime>,
@@ -112,16 +112,16 @@ impl Routed {
             start,
             health: Health::new(now, settings.checked),
             healthy: (inherited || !settings.checked).then_some(true),
-            outdone_since: None,
+            remote_answers_since: None,
             unreachable_since: None,
             lease: Lease::new(now, settings.lease, false),
             drained,
             refused_until: now,
             stop: None,
-            parting_until: None,
+            leaving_until: None,
             announcing_since: None,
             unelected: false,
-            spoken: false,
+            has_set_route: false,
             refresh_at: now,
             release_at: (start != Start::Clean).then_some(now),
             waiting: None,
@@ -144,8 +144,8 @@ impl Routed {
             Event::Check(outcome) => self.on_check(now, outcome),
             Event::Store { event, remote } => {
                 self.lease.handle(now, event);
-                let outdone = remote && self.lease.answers(now) && self.health.readiness == Readiness::Failed;
-                self.outdone_since = outdone.then(|| self.outdone_since.unwrap_or(now));
+                let remote_answers = remote && self.lease.answers(now) && self.health.readiness == Readiness::Failed;
+                self.remote_answers_since = remote_answers.then(|| self.remote_answers_since.unwrap_or(now));
             }
             Event::Held(true) => self.announce(now, actions),
             Event::Held(false) => self.refused_until = now + RETRY_AFTER_REFUSAL,
@@ -196,9 +196,10 @@ impl Routed {
     fn on_check(&mut self, now: BootTime, outcome: Outcome) {
         self.health.observe(now, outcome);
         if self.health.readiness != Readiness::Failed {
-            self.outdone_since = None;
+            self.remote_answers_since = None;
         }
-        let outdone = self.outdone_since.is_some_and(|since| now - since >= OUTDONE_AFTER) && self.lease.answers(now);
+        let remote_answers =
+            self.remote_answers_since.is_some_and(|since| now - since >= REMOTE_ANSWERS_FOR) && self.lease.answers(now);
         let lasting = now - self.health.since >= STRUGGLE_TOLERATED;
         self.healthy = Some(match outcome {
             Outcome::Passed => true,
@@ -206,7 +207,7 @@ impl Routed {
             // the server.
             Outcome::Unauthorised if lasting => true,
             Outcome::Struggling if lasting && !self.rules.struggles_together => false,
-            _ if self.health.is_down() || outdone => false,
+            _ if self.health.is_down() || remote_answers => false,
             // An address that is already there shows that the node was announcing until vipd restarted.
             _ => self.healthy.unwrap_or(self.start == Start::Leftover && outcome != Outcome::Down),
         });
@@ -231,8 +232,8 @@ impl Routed {
         let loss = match self.objection(timer) {
             None if self.healthy.is_none() => return,
             None => {
-                self.parting_until = None;
-                let Some(chosen) = self.stand(timer, actions) else { return };
+                self.leaving_until = None;
+                let Some(chosen) = self.run_election(timer, actions) else { return };
                 (!chosen).then_some(Loss::LeaseTaken)
             }
             Some(loss) => Some(loss).filter(|loss| !self.step_down(*loss, timer, actions)),
@@ -247,30 +248,30 @@ impl Routed {
         };
         let waiting = (loss == Loss::LeaseTaken).then_some(Wait::Lease);
         if mem::replace(&mut self.waiting, waiting) != waiting && self.announcing_since.is_none() {
-            actions.extend(waiting.map(|wait| Action::Tell(Change::Waiting(wait))));
+            actions.extend(waiting.map(|wait| Action::Log(Change::Waiting(wait))));
         }
         self.withdraw(loss, timer, actions);
     }
 
     /// Whether a node that could announce should do so. `None` until the store has first answered or failed.
-    fn stand(&mut self, timer: &mut Timer, actions: &mut Vec<Action>) -> Option<bool> {
+    fn run_election(&mut self, timer: &mut Timer, actions: &mut Vec<Action>) -> Option<bool> {
         if !self.rules.elect {
             return Some(true);
         }
         self.lease.releasing = false;
-        let standing = self.lease.standing(timer);
-        if matches!(standing, Standing::Free | Standing::Mine) {
+        let state = self.lease.state(timer);
+        if matches!(state, LeaseState::Free | LeaseState::Mine) {
             actions.extend(self.lease.hold(timer).map(Action::Write));
         }
         let announcing = self.announcing_since.is_some() || matches!(self.start, Start::Inherited(_));
         // A record that nobody was seen to write may be left over from before an outage.
         let elected_another = self.lease.names_another() && self.lease.owner_is_active;
-        Some(match standing {
-            Standing::Unknown if !announcing => return None,
-            Standing::Unknown | Standing::Mine => true,
-            Standing::Peer(_) | Standing::Foreign => announcing && !elected_another,
-            Standing::Free if self.lease.answers(timer.now) && self.lease.me.is_some() => announcing,
-            Standing::Free | Standing::Unreadable => announcing || !elected_another,
+        Some(match state {
+            LeaseState::Unknown if !announcing => return None,
+            LeaseState::Unknown | LeaseState::Mine => true,
+            LeaseState::Peer(_) | LeaseState::Foreign => announcing && !elected_another,
+            LeaseState::Free if self.lease.answers(timer.now) && self.lease.me.is_some() => announcing,
+            LeaseState::Free | LeaseState::Unreadable => announcing || !elected_another,
         })
     }
 
@@ -282,14 +283,14 @@ impl Routed {
         let now = timer.now;
         if self.lease.is_mine() && self.lease.answers(now) && !self.lease.releasing {
             self.lease.start_releasing(now);
-            self.parting_until.get_or_insert(now + SUCCESSOR_WAIT);
+            self.leaving_until.get_or_insert(now + SUCCESSOR_WAIT);
         }
         actions.extend(self.lease.release(timer).map(Action::Write));
         if self.lease.names_another() {
-            self.parting_until = self.parting_until.map(|until| until.min(now + OVERLAP));
+            self.leaving_until = self.leaving_until.map(|until| until.min(now + OVERLAP));
         }
         let planned = matches!(loss, Loss::Withdrawn(Cause::Stopping | Cause::Drained));
-        planned && self.announcing_since.is_some() && self.parting_until.is_some_and(|until| !timer.due(until))
+        planned && self.announcing_since.is_some() && self.leaving_until.is_some_and(|until| !timer.due(until))
     }
 
     fn announce(&mut self, now: BootTime, actions: &mut Vec<Action>) {
@@ -301,27 +302,27 @@ impl Routed {
                 _ if self.lease.is_mine() => (now, Gain::Elected),
                 _ => (now, Gain::NoneElected),
             };
-            (self.announcing_since, self.spoken, self.start) = (Some(since), true, Start::Clean);
+            (self.announcing_since, self.has_set_route, self.start) = (Some(since), true, Start::Clean);
             self.unelected = gain == Gain::NoneElected;
-            actions.push(Action::Tell(Change::Gained(gain)));
+            actions.push(Action::Log(Change::Gained(gain)));
         } else if self.lease.is_mine() && mem::take(&mut self.unelected) {
-            actions.push(Action::Tell(Change::RivalYielded));
+            actions.push(Action::Log(Change::RivalYielded));
         }
     }
 
     fn withdraw(&mut self, loss: Loss, timer: &mut Timer, actions: &mut Vec<Action>) {
         let announced = self.announcing_since.take().is_some();
-        if announced || !self.spoken {
+        if announced || !self.has_set_route {
             actions.push(Action::Withdraw);
-            actions.extend(announced.then_some(Action::Tell(Change::Lost(loss))));
+            actions.extend(announced.then_some(Action::Log(Change::Lost(loss))));
             self.release_at = self.release_at.map(|_| timer.now + CONVERGENCE);
-            (self.spoken, self.start) = (true, Start::Clean);
+            (self.has_set_route, self.start) = (true, Start::Clean);
         }
         self.refresh_at = timer.now;
         if self.release_at.take_if(|at| timer.due(*at)).is_some() {
             match (self.stop, loss) {
                 (Some((Stop::LeaveAlone, _)), Loss::Withdrawn(Cause::Stopping)) => {
-                    actions.extend([Action::Linger(LINGER), Action::Tell(Change::Lingering(LINGER))]);
+                    actions.extend([Action::Linger(LINGER), Action::Log(Change::Lingering(LINGER))]);
                 }
                 _ => actions.push(Action::Release),
             }

@@ -11,7 +11,7 @@ use super::listener::{Receiver, Selection};
 use super::sender::FrameSender;
 use crate::base::Mac;
 use crate::election::{Node, Role};
-use crate::wire::frame::{self, Heard, Kind};
+use crate::wire::frame::{self, Kind, Parsed};
 use crate::wire::marker::GroupId;
 
 /// With the daemon's twelve frames a second (P9), this stays within the fifteen that switches allow.
@@ -82,7 +82,7 @@ impl Inquiry {
         }
     }
 
-    fn note(&mut self, Heard { sender, kind, .. }: Heard) {
+    fn note(&mut self, Parsed { sender, kind, .. }: Parsed) {
         match kind {
             _ if self.answers.len() + self.nodes.len() >= MAX_HEARD => {}
             Kind::Answer { to } if to == self.me.mac => _ = self.answers.insert((sender.address, sender.mac)),

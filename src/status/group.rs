@@ -275,7 +275,7 @@ fn peer(peer: &PeerView, snapshot: &Snapshot) -> NodeStatus {
         reason: None,
         drained: peer.report.drained,
         priority: Some(peer.report.priority),
-        heard_seconds_ago: Some(seconds(snapshot.now - peer.heard)),
+        heard_seconds_ago: Some(seconds(snapshot.now - peer.last_seen)),
         udp: peer.live.then_some(peer.udp),
     }
 }

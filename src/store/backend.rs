@@ -93,7 +93,7 @@ impl<Basis: Default> Entry<Basis> {
 
 /// Whose an unmarked record is. kube-vip lower-cases node names from v1.2.0.
 pub fn unmarked_owner(holder: &str, node_name: &str) -> Owner {
-    if holder.eq_ignore_ascii_case(node_name) { Owner::Namesake } else { Owner::Foreign }
+    if holder.eq_ignore_ascii_case(node_name) { Owner::SameName } else { Owner::Foreign }
 }
 
 /// Each reads as a sentence after the server's name.

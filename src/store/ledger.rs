@@ -93,7 +93,7 @@ impl<Basis> Ledger<Basis> {
     pub fn record(&self, now: Instant) -> Option<(Record, Option<&str>)> {
         let in_use = self.in_use(now);
         let (_, lead) = in_use.iter().max_by_key(|(_, entry)| {
-            (entry.owner == Owner::Foreign, entry.owner == Owner::Namesake, entry.term, entry.written)
+            (entry.owner == Owner::Foreign, entry.owner == Owner::SameName, entry.term, entry.written)
         })?;
         let mut renewal = DefaultHasher::new();
         self.entries().for_each(|(_, entry)| entry.renewal.hash(&mut renewal));

@@ -33,7 +33,7 @@ pub type Frame = Packet<118>;
 
 /// What a received frame says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Heard {
+pub struct Parsed {
     /// The Ethernet source. It differs from `sender.mac` when a switch answers for a host.
     pub source: Mac,
     /// For an answer or an announcement, the address is the one that it is about.
@@ -175,7 +175,7 @@ fn ndp(from: (Mac, Ipv6Addr), to: (Mac, Ipv6Addr), mut body: Packet<64>) -> Fram
 }
 
 /// `None` for anything but well-formed ARP, or a neighbour solicitation or advertisement.
-pub fn parse(frame: &[u8]) -> Option<Heard> {
+pub fn parse(frame: &[u8]) -> Option<Parsed> {
     let ethernet = EthernetPacket::new(frame)?;
     let (source, destination) = (Mac(ethernet.get_source().octets()), Mac(ethernet.get_destination().octets()));
     let (sender, kind) = match ethernet.get_ethertype() {
@@ -183,7 +183,7 @@ pub fn parse(frame: &[u8]) -> Option<Heard> {
         EtherTypes::Ipv6 => parse_ndp(ethernet.payload(), source, destination)?,
         _ => return None,
     };
-    is_unicast(sender.mac).then_some(Heard { source, sender, kind })
+    is_unicast(sender.mac).then_some(Parsed { source, sender, kind })
 }
 
 fn is_unicast(mac: Mac) -> bool {

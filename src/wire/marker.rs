@@ -17,7 +17,7 @@ const READINESS_SHIFT: u16 = 2;
 const DRAINED: u16 = 1 << 4;
 const ABLE: u16 = 1 << 5;
 const WANTS: u16 = 1 << 6;
-const HEARS_HOLDER: u16 = 1 << 7;
+const SEES_HOLDER: u16 = 1 << 7;
 const HAS_QUORUM: u16 = 1 << 8;
 const HAS_LEASE_TERM: u16 = 1 << 9;
 const HAS_SUCCESSOR: u16 = 1 << 10;
@@ -107,7 +107,7 @@ impl Marker {
             drained: has(DRAINED),
             able: has(ABLE),
             wants: has(WANTS),
-            hears_holder: has(HEARS_HOLDER),
+            sees_holder: has(SEES_HOLDER),
             has_quorum: has(HAS_QUORUM),
             deaf: has(DEAF),
             unreachable: has(UNREACHABLE),
@@ -137,7 +137,7 @@ fn flags(report: &Report) -> u16 {
         (DRAINED, report.drained),
         (ABLE, report.able),
         (WANTS, report.wants),
-        (HEARS_HOLDER, report.hears_holder),
+        (SEES_HOLDER, report.sees_holder),
         (HAS_QUORUM, report.has_quorum),
         (HAS_LEASE_TERM, report.lease_term.is_some()),
         (HAS_SUCCESSOR, report.successor.is_some()),

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use proptest::{collection, option, sample};
 
 use super::datagram::{self, Digests, Envelope, Proof};
-use super::frame::{self, Heard, Kind};
+use super::frame::{self, Kind, Parsed};
 use super::marker::{GroupId, Marker};
 use crate::base::Mac;
 use crate::election::{Ballot, Datagram, Message, Node, Note, Readiness, Report, Role, Stamp, Tag, Ticket};
@@ -24,7 +24,7 @@ const MESSAGE: Message = Message {
         drained: false,
         able: true,
         wants: false,
-        hears_holder: false,
+        sees_holder: false,
         has_quorum: true,
         deaf: false,
         unreachable: false,
@@ -64,7 +64,7 @@ fn version_1_of_a_marked_arp_probe() {
          7664 01 9dfe 07  c0000264  2a 64 0304 05060708 11 22 c20c 03 090a abcd 07");
     assert_eq!(*frame::probe(me, None, vip, Some(marker_for(vip))).unwrap(), golden);
     let kind = Kind::Question { about: vip, marker: Some(marker_for(vip)), claims: false };
-    assert_eq!(frame::parse(&golden), Some(Heard { source: MAC, sender: me, kind }));
+    assert_eq!(frame::parse(&golden), Some(Parsed { source: MAC, sender: me, kind }));
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn version_1_of_a_marked_solicitation() {
          fd 04 7664 01 595a 072a 64 0304 05060708 11 22 c20c 03 090a abcd 07 000000000000");
     assert_eq!(*frame::probe(me, None, vip, Some(marker_for(vip))).unwrap(), golden);
     let kind = Kind::Question { about: vip, marker: Some(marker_for(vip)), claims: false };
-    assert_eq!(frame::parse(&golden), Some(Heard { source: MAC, sender: me, kind }));
+    assert_eq!(frame::parse(&golden), Some(Parsed { source: MAC, sender: me, kind }));
 }
 
 #[test]
@@ -228,7 +228,7 @@ fn any_message() -> impl Strategy<Value = Message> {
     });
     let numbers = any::<([u8; 4], [u16; 2], Option<u32>, Option<u16>, u8)>();
     (role, readiness, any::<[bool; 7]>(), numbers, note).prop_map(|(role, readiness, flags, numbers, note)| {
-        let [drained, able, wants, hears_holder, has_quorum, deaf, unreachable] = flags;
+        let [drained, able, wants, sees_holder, has_quorum, deaf, unreachable] = flags;
         let ([epoch, priority, steady_for, passed_ago], [instance, serving_for], lease_term, successor, slowdown) =
             numbers;
         let report = Report {
@@ -240,7 +240,7 @@ fn any_message() -> impl Strategy<Value = Message> {
             drained,
             able,
             wants,
-            hears_holder,
+            sees_holder,
             has_quorum,
             deaf,
             unreachable,
@@ -286,13 +286,13 @@ proptest! {
         let marker = Some(Marker { group: GroupId::of(other), message });
         let frame = frame::probe(me, unicast.then_some(OTHER_MAC), about, marker).unwrap();
         let kind = Kind::Question { about, marker, claims: false };
-        prop_assert_eq!(frame::parse(&frame), Some(Heard { source: me.mac, sender: me, kind }));
+        prop_assert_eq!(frame::parse(&frame), Some(Parsed { source: me.mac, sender: me, kind }));
     }
 
     #[test]
     fn announcements_read_as_announcements((sender, _) in any_node_and_address()) {
         for frame in frame::announcements(sender.mac, sender.address) {
-            prop_assert_eq!(frame::parse(&frame), Some(Heard { source: sender.mac, sender, kind: Kind::Announcement }));
+            prop_assert_eq!(frame::parse(&frame), Some(Parsed { source: sender.mac, sender, kind: Kind::Announcement }));
         }
     }
 

@@ -24,9 +24,8 @@ fn holding_on_for_longer_than_the_voters_wait() {
 
 #[test]
 fn dropping_the_vip_when_the_store_is_gone() {
-    let right = "Standing::Unknown | Standing::Unreadable => return None";
-    let wrong =
-        "Standing::Unknown => return None, Standing::Unreadable => return cx.lease.tenure().map(|_| Loss::LeaseTaken)";
+    let right = "LeaseState::Unknown | LeaseState::Unreadable => return None";
+    let wrong = "LeaseState::Unknown => return None, LeaseState::Unreadable => return cx.lease.tenure().map(|_| Loss::LeaseTaken)";
     assert_caught("group/holder/rivals.rs", right, wrong, "P4");
 }
 
@@ -37,7 +36,12 @@ fn letting_an_unready_node_outrank_a_ready_one() {
 
 #[test]
 fn overwriting_a_live_lease_of_kube_vip() {
-    assert_caught("common/lease.rs", "Owner::Foreign => Standing::Foreign", "Owner::Foreign => Standing::Free", "P7");
+    assert_caught(
+        "common/lease.rs",
+        "Owner::Foreign => LeaseState::Foreign",
+        "Owner::Foreign => LeaseState::Free",
+        "P7",
+    );
 }
 
 #[test]
@@ -47,7 +51,7 @@ fn letting_every_standby_probe_fast() {
 
 #[test]
 fn never_yielding_to_a_rival() {
-    assert_caught("group/holder/rivals.rs", "return Some(Loss::Rival(heard.from));", "", "both hold the VIP");
+    assert_caught("group/holder/rivals.rs", "return Some(Loss::Rival(received.from));", "", "both hold the VIP");
 }
 
 /// Before rule 11, a node that received nothing took the VIP, or kept it, like any other.
@@ -83,7 +87,7 @@ fn acting_as_the_holder_of_a_vip_that_was_refused() {
 }
 
 #[test]
-fn saying_go_after_a_release_that_failed() {
+fn sending_go_after_a_release_that_failed() {
     assert_caught("guards.rs", "Action::Send { .. } if self.unreleased", "Action::Send { .. } if false", "P2");
 }
 

@@ -14,7 +14,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn hear_announcement(&mut self, now: Nanos, from: usize) {
+    pub fn on_announcement(&mut self, now: Nanos, from: usize) {
         self.cache = Some((from, now));
     }
 }

@@ -23,7 +23,7 @@ pub enum Fault {
     Stall(usize),
     Unstall(usize),
     /// Stalls the daemon for this long, right after it next claims or takes a step in a planned move.
-    Ambush(usize, Nanos),
+    StallMidMove(usize, Nanos),
     /// Stalls the daemon for this long between its next decision on such an action and the action itself.
     StallBefore(usize, ActionKind, Nanos),
     /// Whether the kernel refuses to add or refresh the VIP.
@@ -99,7 +99,7 @@ pub struct Step {
 }
 
 impl World {
-    pub fn inflict(&mut self, fault: Fault) {
+    pub fn inject(&mut self, fault: Fault) {
         self.log(None, || format!("{fault:?}"));
         match fault {
             Fault::PowerOn(host) => self.power_on(host),
@@ -111,7 +111,7 @@ impl World {
             Fault::Kill(host) => self.kill(host),
             Fault::Stall(host) => self.set_stalled(host, true),
             Fault::Unstall(host) => self.set_stalled(host, false),
-            Fault::Ambush(host, time) => self.hosts[host].ambush = Some(time),
+            Fault::StallMidMove(host, time) => self.hosts[host].stall_mid_move = Some(time),
             Fault::StallBefore(host, kind, time) => self.hosts[host].stall_before = Some((kind, time)),
             Fault::RefuseVip(host, refuses) => self.hosts[host].refuses_vip = refuses,
             Fault::FailRelease(host, fails) => self.hosts[host].fails_release = fails,

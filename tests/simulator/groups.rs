@@ -28,11 +28,11 @@ impl Groups {
 
     /// The first group that has broken a promise.
     pub fn broken(&self) -> Option<&World> {
-        self.0.iter().find(|world| world.referee.broken.is_some())
+        self.0.iter().find(|world| world.checker.broken.is_some())
     }
 
-    pub fn inflict(&mut self, fault: Fault) {
-        self.0.iter_mut().for_each(|world| world.inflict(fault));
+    pub fn inject(&mut self, fault: Fault) {
+        self.0.iter_mut().for_each(|world| world.inject(fault));
         if let Fault::PowerOn(host) = fault {
             let clock = self.0[0].hosts[host].clock;
             self.0.iter_mut().for_each(|world| world.hosts[host].clock = clock);
@@ -55,7 +55,7 @@ impl Groups {
         while let Some(Reverse((_, index))) = due.pop().filter(|Reverse((time, _))| *time <= end) {
             let world: &mut World = &mut self.0[index];
             world.run_until(due.peek().map_or(NEVER, |Reverse((time, _))| *time).min(end));
-            if !world.warnings.is_empty() || world.referee.broken.is_some() {
+            if !world.warnings.is_empty() || world.checker.broken.is_some() {
                 let now = world.now;
                 self.0.iter_mut().for_each(|world| world.now = world.now.max(now));
                 return true;
@@ -86,7 +86,7 @@ impl Groups {
     pub fn check_frames_at_rest(&mut self, time: Nanos) -> bool {
         let began = self.now();
         let mut frames: Vec<_> = self.record(time).into_iter().flat_map(|activity| activity.frames).collect();
-        if self.0.iter().any(|world| world.referee.last_change + 2 * SECOND > began) {
+        if self.0.iter().any(|world| world.checker.last_change + 2 * SECOND > began) {
             return false;
         }
         frames.retain(|frame| self.0[0].hosts[frame.host].kube_vip.is_none());

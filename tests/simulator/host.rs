@@ -60,7 +60,7 @@ pub struct Host {
     pub powered: bool,
     pub paused_at: Option<Nanos>,
     pub stalled: bool,
-    pub ambush: Option<Nanos>,
+    pub stall_mid_move: Option<Nanos>,
     pub stall_before: Option<(ActionKind, Nanos)>,
     pub refuses_vip: bool,
     pub fails_release: bool,
@@ -95,7 +95,7 @@ impl Host {
             powered: false,
             paused_at: None,
             stalled: false,
-            ambush: None,
+            stall_mid_move: None,
             stall_before: None,
             refuses_vip: false,
             fails_release: false,
@@ -161,7 +161,7 @@ fn source(event: &Event) -> u8 {
     }
 }
 
-fn is_delicate(action: &Action) -> bool {
+fn is_claim_or_move_step(action: &Action) -> bool {
     let (Action::Frame { message, .. } | Action::Send { datagram: Datagram { message, .. }, .. }) = action else {
         return false;
     };
@@ -190,7 +190,7 @@ impl World {
         }
         match program {
             Program::Vipd => {
-                self.referee.forget_frames(index);
+                self.checker.forget_frames(index);
                 self.start_vipd(index, if host.vip.is_some() { Start::Leftover } else { Start::Clean });
             }
             Program::KubeVip => self.start_kube_vip(index),
@@ -258,7 +258,7 @@ impl World {
         let (now, host) = (self.now, &mut self.hosts[index]);
         let Some(paused) = host.paused_at.take().map(|since| now - since) else { return };
         (host.running_since, host.attached_since) = (now, now);
-        self.referee.resumed[index] = Some(now);
+        self.checker.resumed[index] = Some(now);
         // Address lifetimes count ticks, which a paused machine never gets.
         host.vip.iter_mut().for_each(|vip| vip.ends = vip.ends.saturating_add(paused));
         if clock_stood_still {
@@ -351,7 +351,7 @@ impl World {
             self.carry_out_guarded(index, &postponed);
             // The frame budget counts a frame when it is decided on, so a late one can share a second with too many.
             if !postponed.is_empty() {
-                self.referee.forget_frames(index);
+                self.checker.forget_frames(index);
             }
         }
         while self.hosts[index].is_running()
@@ -378,20 +378,20 @@ impl World {
             self.fail(format!("n{index} asks for timeouts in a busy loop"));
         }
         if let Event::Warned(warning) = event {
-            self.referee.warned[index] = Some(now);
+            self.checker.warned[index] = Some(now);
             self.log(Some(index), || format!("another group warns: {warning:?}"));
         }
-        let ambush = self.hosts[index].ambush.take_if(|_| actions.iter().any(is_delicate));
+        let stall_mid_move = self.hosts[index].stall_mid_move.take_if(|_| actions.iter().any(is_claim_or_move_step));
         self.carry_out_guarded(index, &actions);
         actions.clear();
         self.spare_actions = actions;
-        if let Some(time) = ambush {
+        if let Some(time) = stall_mid_move {
             self.stall_for(index, time);
         }
     }
 
     fn stall_for(&mut self, index: usize, time: Nanos) {
-        self.inflict(Fault::Stall(index));
+        self.inject(Fault::Stall(index));
         self.after(time, Pending::Unstall { host: index });
     }
 
@@ -414,7 +414,7 @@ impl World {
     }
 
     fn carry_out(&mut self, index: usize, action: Action) {
-        self.check_truth(index, action);
+        self.check_reports(index, action);
         let (clock, host) = (self.hosts[index].clock(self.now), &mut self.hosts[index]);
         let is_refused = match action {
             Action::Take | Action::Refresh { .. } => host.refuses_vip,
@@ -426,7 +426,7 @@ impl World {
             _ if is_refused => {
                 host.vip.iter_mut().for_each(|vip| vip.is_stuck |= action == Action::Release);
                 if action != Action::Release {
-                    self.referee.refused[index] = Some(self.now);
+                    self.checker.refused[index] = Some(self.now);
                 }
                 self.log(Some(index), || format!("the kernel refuses {action:?}"));
             }
@@ -447,7 +447,7 @@ impl World {
             Action::Send { to, datagram } => self.send_datagram(index, Setup::host_at(to), datagram),
             Action::Echo { to, stamp } => self.send_echo(index, Setup::host_at(to), stamp),
             Action::Write(write) => self.send_write(index, write),
-            Action::Tell(change) => self.told(index, change),
+            Action::Log(change) => self.log_change(index, change),
             Action::Moved(outcome) => self.log(Some(index), || format!("move: {outcome:?}")),
             Action::WarnOtherGroups(warning) => self.warnings.push((index, warning)),
             Action::ResetConnections => {}
@@ -463,7 +463,7 @@ impl World {
         }
     }
 
-    fn told(&mut self, index: usize, change: Change) {
+    fn log_change(&mut self, index: usize, change: Change) {
         self.log(Some(index), || match change {
             Change::Gained(why) => format!("gained: {why}"),
             Change::Lost(why) => format!("lost: {why}"),

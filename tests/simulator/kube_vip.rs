@@ -25,7 +25,7 @@ pub struct KubeVip {
     phase: Phase,
     /// The revision that it last read, and when it first did.
     observed: Option<(u64, Nanos)>,
-    believes_it_leads: bool,
+    was_leader: bool,
     next_try: Nanos,
     next_announcement: Nanos,
 }
@@ -43,7 +43,7 @@ impl World {
         self.hosts[host].kube_vip = Some(KubeVip {
             phase: Phase::Follower,
             observed: None,
-            believes_it_leads: false,
+            was_leader: false,
             next_try,
             next_announcement: NEVER,
         });
@@ -52,8 +52,7 @@ impl World {
     /// The release trusts its own stale record, so it can blank a successor's Lease.
     pub fn terminate_kube_vip(&mut self, host: usize) {
         let Some(kube_vip) = self.hosts[host].kube_vip.take() else { return };
-        if let Some(lease) =
-            self.store.lease.filter(|_| kube_vip.believes_it_leads && self.hosts[host].store_access.writes())
+        if let Some(lease) = self.store.lease.filter(|_| kube_vip.was_leader && self.hosts[host].store_access.writes())
         {
             self.set_lease(Some(Lease { holder: None, by_vipd: false, duration: SECOND, written: self.now, ..lease }));
         }
@@ -91,17 +90,17 @@ impl World {
         }
         let seen = it.observed.filter(|(revision, _)| *revision == self.store.revision).map_or(now, |(_, at)| at);
         it.observed = Some((self.store.revision, seen));
-        it.believes_it_leads = lease.is_some_and(|lease| lease.holder == Some(host));
+        it.was_leader = lease.is_some_and(|lease| lease.holder == Some(host));
         let is_free = lease.is_none_or(|lease| lease.holder.is_none() || now - seen >= lease.duration);
-        if !access.writes() || !(is_free || it.believes_it_leads) {
+        if !access.writes() || !(is_free || it.was_leader) {
             return;
         }
-        let term = lease.map_or(0, |lease| lease.term + u64::from(!it.believes_it_leads));
+        let term = lease.map_or(0, |lease| lease.term + u64::from(!it.was_leader));
         self.set_lease(Some(Lease { holder: Some(host), by_vipd: false, term, duration: DURATION, written: now }));
         if it.phase == Phase::Follower {
             self.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false, is_stuck: false }));
             it.next_announcement = now + self.random.within(0..ANNOUNCE_EVERY);
         }
-        (it.phase, it.believes_it_leads, it.next_try) = (Phase::Leader { renewed: now }, true, now + RETRY);
+        (it.phase, it.was_leader, it.next_try) = (Phase::Leader { renewed: now }, true, now + RETRY);
     }
 }

@@ -12,12 +12,12 @@ const FAULTS_FROM: Nanos = 3 * SECOND;
 
 /// A kind of trouble. Each run draws a few kinds, so that one does not drown out the rest.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Trouble {
+enum FaultKind {
     Crash,
     PowerLoss,
     Restart,
     Stall,
-    Ambush,
+    StallMidMove,
     Pause,
     Link,
     Health,
@@ -32,11 +32,11 @@ enum Trouble {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Story {
+pub enum Profile {
     /// Faults come and go, and all are mended in the end.
-    Passing,
+    Transient,
     /// Whatever is broken at the end stays broken.
-    Frozen,
+    Permanent,
     /// Only faults that must not disturb the VIP.
     Harmless,
     /// Every machine is replaced in turn.
@@ -44,7 +44,7 @@ pub enum Story {
 }
 
 pub struct Plan {
-    pub story: Story,
+    pub profile: Profile,
     pub setup: Setup,
     pub steps: Vec<Step>,
     random: Random,
@@ -52,37 +52,37 @@ pub struct Plan {
     programs: Vec<Program>,
     end: Nanos,
     /// The first machine is the likeliest holder, so one victim often stays the victim.
-    victim: usize,
+    target: usize,
 }
 
 impl Plan {
     pub fn new(seed: u64) -> Self {
         let mut random = Random::new(!seed);
-        let story = match random.within(0..100) {
-            0..50 => Story::Passing,
-            50..85 => Story::Frozen,
-            85..96 => Story::Harmless,
-            _ => Story::Replacement,
+        let profile = match random.within(0..100) {
+            0..50 => Profile::Transient,
+            50..85 => Profile::Permanent,
+            85..96 => Profile::Harmless,
+            _ => Profile::Replacement,
         };
-        let require = match story {
-            Story::Passing | Story::Frozen => {
+        let require = match profile {
+            Profile::Transient | Profile::Permanent => {
                 random.pick(&[None, None, None, Some(Require::Quorum), Some(Require::Quorum), Some(Require::Lease)])
             }
-            Story::Harmless | Story::Replacement => None,
+            Profile::Harmless | Profile::Replacement => None,
         };
-        let machines = match (story, require) {
-            (Story::Replacement, _) => random.pick(&[1, 3]),
+        let machines = match (profile, require) {
+            (Profile::Replacement, _) => random.pick(&[1, 3]),
             (_, Some(Require::Quorum)) => random.pick(&[3, 3, 3, 3, 3, 4, 5, 5, 6, 7]),
             _ => random.pick(&[1, 2, 2, 2, 3, 3, 3, 3, 3, 4, 4, 5, 6, 7]),
         };
-        let spares = if story == Story::Replacement { machines } else { 0 };
+        let spares = if profile == Profile::Replacement { machines } else { 0 };
         let setup = Setup {
             priorities: (0..machines + spares).map(|_| random.pick(&[100, 100, 100, 50, 200])).collect(),
             vips: random.pick(&[1, 1, 1, 1, 1, 1, 1, 1, 2, 4]),
             heartbeat: if random.percent(1) { 10 * MS } else { random.pick(&[100, 100, 100, 250]) * MS },
             store: require == Some(Require::Lease) || random.percent(if require.is_none() { 60 } else { 20 }),
             require,
-            preempt: story != Story::Harmless && random.percent(10),
+            preempt: profile != Profile::Harmless && random.percent(10),
             gateway: random.percent(30),
             caching_switch: random.percent(10),
             drift: random.pick(&[0, 500, 10_000]),
@@ -90,11 +90,11 @@ impl Plan {
         };
         let end = FAULTS_FROM + random.span(2 * SECOND..if setup.store { 40 * SECOND } else { 16 * SECOND });
         let programs = vec![Program::Vipd; machines + spares];
-        let mut plan = Self { story, setup, steps: Vec::new(), random, machines, programs, end, victim: 0 };
+        let mut plan = Self { profile, setup, steps: Vec::new(), random, machines, programs, end, target: 0 };
         plan.write();
         // These have random numbers of their own, so that the other faults of a seed do not depend on them.
         let mut random = Random::new(seed.rotate_left(32) ^ 1);
-        if matches!(story, Story::Passing | Story::Frozen) && random.percent(25) {
+        if matches!(profile, Profile::Transient | Profile::Permanent) && random.percent(25) {
             (0..random.within(1..4)).for_each(|_| plan.failing_action(&mut random));
         }
         plan.steps.sort_by_key(|step| step.at);
@@ -102,27 +102,46 @@ impl Plan {
     }
 
     fn add(&mut self, at: Nanos, fault: Fault) {
-        self.steps.push(Step { at, fault, harmless: self.story == Story::Harmless && at >= FAULTS_FROM });
+        self.steps.push(Step { at, fault, harmless: self.profile == Profile::Harmless && at >= FAULTS_FROM });
     }
 
     /// Adds the end of a fault, unless it falls after the freeze.
-    fn mend(&mut self, at: Nanos, fault: Fault) {
-        if self.story != Story::Frozen || at < self.end || matches!(fault, Fault::Noise(_) | Fault::Resume { .. }) {
+    fn repair(&mut self, at: Nanos, fault: Fault) {
+        if self.profile != Profile::Permanent
+            || at < self.end
+            || matches!(fault, Fault::Noise(_) | Fault::Resume { .. })
+        {
             self.add(at, fault);
         }
     }
 
     fn write(&mut self) {
-        use Trouble::*;
+        use FaultKind::*;
         let mut kinds = vec![
-            Crash, PowerLoss, Restart, Stall, Ambush, Pause, Link, Health, Operator, Partition, Cut, Port, Filter,
+            Crash,
+            PowerLoss,
+            Restart,
+            Stall,
+            StallMidMove,
+            Pause,
+            Link,
+            Health,
+            Operator,
+            Partition,
+            Cut,
+            Port,
+            Filter,
             Noise,
         ];
         if self.setup.store {
             kinds.extend([Store; 3]);
         }
         let mut kinds: Vec<_> = (0..self.random.within(1..5)).map(|_| self.random.pick(&kinds)).collect();
-        if self.story == Story::Passing && self.setup.store && self.setup.require.is_none() && self.random.percent(30) {
+        if self.profile == Profile::Transient
+            && self.setup.store
+            && self.setup.require.is_none()
+            && self.random.percent(30)
+        {
             kinds.push(Migration);
             self.programs.fill_with(|| self.random.pick(&[Program::Vipd, Program::KubeVip]));
         }
@@ -133,99 +152,102 @@ impl Plan {
             let at = self.random.span(MS..2 * SECOND);
             self.boot(at, host);
         }
-        match self.story {
-            Story::Harmless => self.harmless_faults(),
-            Story::Replacement => self.replace_all(),
-            Story::Passing | Story::Frozen => {
-                self.victim = (0..self.machines).rev().max_by_key(|&host| self.setup.priorities[host]).unwrap_or(0);
+        match self.profile {
+            Profile::Harmless => self.harmless_faults(),
+            Profile::Replacement => self.replace_all(),
+            Profile::Transient | Profile::Permanent => {
+                self.target = (0..self.machines).rev().max_by_key(|&host| self.setup.priorities[host]).unwrap_or(0);
                 let mut at = self.random.within(SECOND..FAULTS_FROM);
                 while at < self.end {
                     let kind = self.random.pick(&kinds);
-                    self.trouble(at, kind);
+                    self.add_fault(at, kind);
                     at += self.random.span(10 * MS..10 * SECOND);
                 }
             }
         }
-        if self.story == Story::Passing {
+        if self.profile == Profile::Transient {
             let last = self.steps.iter().map(|step| step.at).max().unwrap_or(0);
             (0..self.machines).for_each(|host| self.boot(last + 3 * SECOND, host));
         }
     }
 
     fn boot(&mut self, at: Nanos, host: usize) {
-        self.mend(at, Fault::PowerOn(host));
-        self.mend(at, Fault::Start(host, self.programs[host]));
+        self.repair(at, Fault::PowerOn(host));
+        self.repair(at, Fault::Start(host, self.programs[host]));
     }
 
-    fn trouble(&mut self, at: Nanos, kind: Trouble) {
+    fn add_fault(&mut self, at: Nanos, kind: FaultKind) {
         if self.random.percent(50) {
-            self.victim = self.random.below(self.machines);
+            self.target = self.random.below(self.machines);
         }
-        let (host, other) = (self.victim, self.random.below(self.machines));
+        let (host, other) = (self.target, self.random.below(self.machines));
         let until = at + self.random.span(20 * MS..if self.setup.store { 25 * SECOND } else { 8 * SECOND });
         let side = self.random.next() as u16 | 1 << host;
-        let temporarily = |fault, mended| [(at, fault), (until, mended)].to_vec();
+        let temporarily = |fault, repaired| [(at, fault), (until, repaired)].to_vec();
         let restart = Fault::Start(host, self.programs[host]);
         let steps = match kind {
-            Trouble::Crash => temporarily(Fault::Kill(host), restart),
-            Trouble::PowerLoss => vec![(at, Fault::PowerOff(host)), (until, Fault::PowerOn(host)), (until, restart)],
-            Trouble::Restart if self.random.percent(30) => temporarily(Fault::RestartInPlace(host), restart),
-            Trouble::Restart if self.machines <= 2 && self.story == Story::Passing && self.random.percent(50) => {
+            FaultKind::Crash => temporarily(Fault::Kill(host), restart),
+            FaultKind::PowerLoss => vec![(at, Fault::PowerOff(host)), (until, Fault::PowerOn(host)), (until, restart)],
+            FaultKind::Restart if self.random.percent(30) => temporarily(Fault::RestartInPlace(host), restart),
+            FaultKind::Restart
+                if self.machines <= 2 && self.profile == Profile::Transient && self.random.percent(50) =>
+            {
                 temporarily(Fault::StopAlone(host), restart)
             }
-            Trouble::Restart => temporarily(Fault::Stop(host), restart),
-            Trouble::Stall if self.random.percent(10) => {
+            FaultKind::Restart => temporarily(Fault::Stop(host), restart),
+            FaultKind::Stall if self.random.percent(10) => {
                 vec![(at, Fault::Stall(host)), (at, Fault::DeleteVip(host)), (until, Fault::Unstall(host))]
             }
-            Trouble::Stall => temporarily(Fault::Stall(host), Fault::Unstall(host)),
-            Trouble::Ambush => {
-                let bait = self.random.pick(&[Fault::Move { asked_on: host, to: None }, Fault::Carrier(host, false)]);
-                let ambush = Fault::Ambush(other, self.random.span(10 * MS..2 * SECOND));
-                vec![(at, ambush), (at, bait), (until, Fault::Carrier(host, true))]
+            FaultKind::Stall => temporarily(Fault::Stall(host), Fault::Unstall(host)),
+            FaultKind::StallMidMove => {
+                let trigger =
+                    self.random.pick(&[Fault::Move { asked_on: host, to: None }, Fault::Carrier(host, false)]);
+                let stall_mid_move = Fault::StallMidMove(other, self.random.span(10 * MS..2 * SECOND));
+                vec![(at, stall_mid_move), (at, trigger), (until, Fault::Carrier(host, true))]
             }
-            Trouble::Pause => {
+            FaultKind::Pause => {
                 temporarily(Fault::Pause(host), Fault::Resume { host, clock_stood_still: self.random.percent(50) })
             }
-            Trouble::Link => match self.random.below(3) {
+            FaultKind::Link => match self.random.below(3) {
                 0 => temporarily(Fault::Carrier(host, false), Fault::Carrier(host, true)),
                 1 => temporarily(Fault::OwnAddress(host, false), Fault::OwnAddress(host, true)),
                 _ => vec![(at, Fault::DeleteVip(host))],
             },
-            Trouble::Health => {
+            FaultKind::Health => {
                 let outcome =
                     self.random.pick(&[Outcome::Down, Outcome::Down, Outcome::Struggling, Outcome::Unauthorised]);
                 temporarily(Fault::Service(host, outcome), Fault::Service(host, Outcome::Passed))
             }
-            Trouble::Operator if self.random.percent(30) => {
+            FaultKind::Operator if self.random.percent(30) => {
                 temporarily(Fault::Drain(host, true), Fault::Drain(host, false))
             }
-            Trouble::Operator => {
+            FaultKind::Operator => {
                 vec![(at, Fault::Move { asked_on: host, to: self.random.percent(50).then_some(other) })]
             }
-            Trouble::Partition => {
+            FaultKind::Partition => {
                 let side = if self.random.percent(50) { 1 << host } else { side };
                 let cuts = Fault::partition(side, Block::Everything).map(|cut| (at, cut));
-                [cuts, Fault::partition(side, Block::Nothing).map(|mended| (until, mended))].concat()
+                [cuts, Fault::partition(side, Block::Nothing).map(|repaired| (until, repaired))].concat()
             }
-            Trouble::Cut | Trouble::Filter => {
+            FaultKind::Cut | FaultKind::Filter => {
                 let block =
-                    if kind == Trouble::Cut { Block::Everything } else { self.random.pick(&[Block::Udp, Block::Ip]) };
+                    if kind == FaultKind::Cut { Block::Everything } else { self.random.pick(&[Block::Udp, Block::Ip]) };
                 let (one, two) = (1 << host, 1 << other);
                 let (from, to) =
                     self.random.pick(&[(one, two), (one | two, one | two), (one, EVERYONE), (EVERYONE, one)]);
                 temporarily(Fault::Block { from, to, block }, Fault::Block { from, to, block: Block::Nothing })
             }
-            Trouble::Port if self.random.percent(40) => {
+            FaultKind::Port if self.random.percent(40) => {
                 temporarily(Fault::FilterVip(host, true), Fault::FilterVip(host, false))
             }
-            Trouble::Port => {
+            FaultKind::Port => {
                 let (from, to) =
                     self.random.pick(&[(EVERYONE, 1 << host), (EVERYONE, 1 << host), (1 << host, EVERYONE)]);
-                let [broken, mended] =
+                let [broken, repaired] =
                     [Block::Everything, Block::Nothing].map(|block| Fault::Block { from, to, block });
-                temporarily(broken, mended)
+                temporarily(broken, repaired)
             }
-            Trouble::Noise => {
+            FaultKind::Noise => {
                 let noise = Noise {
                     loss_percent: self.random.pick(&[0, 1, 10, 30, 60]),
                     duplicate_percent: self.random.pick(&[0, 0, 20]),
@@ -234,19 +256,19 @@ impl Plan {
                 };
                 temporarily(Fault::Noise(noise), Fault::Noise(Noise::default()))
             }
-            Trouble::Store if self.random.percent(15) => vec![(at, Fault::DeleteLease)],
-            Trouble::Store => {
+            FaultKind::Store if self.random.percent(15) => vec![(at, Fault::DeleteLease)],
+            FaultKind::Store => {
                 let (hosts, access) = (self.random.pick(&[1 << host, side, EVERYONE]), self.bad_access());
                 temporarily(Fault::Store(hosts, access), Fault::Store(hosts, Access::Prompt))
             }
-            Trouble::Migration => {
+            FaultKind::Migration => {
                 self.programs[host] =
                     if self.programs[host] == Program::Vipd { Program::KubeVip } else { Program::Vipd };
                 let end = self.random.pick(&[Fault::Stop(host), Fault::Kill(host)]);
                 temporarily(end, Fault::Start(host, self.programs[host]))
             }
         };
-        steps.into_iter().for_each(|(at, fault)| self.mend(at, fault));
+        steps.into_iter().for_each(|(at, fault)| self.repair(at, fault));
     }
 
     /// Makes an action late, or has the kernel refuse it for a while. A planned move gives the nodes something to do.
@@ -325,12 +347,12 @@ impl Plan {
             self.add(at, Fault::Service(new, Outcome::Passed));
             self.add(at, Fault::Store(1 << new, Access::Prompt));
             at += self.random.span(SECOND..4 * SECOND);
-            let farewell = self.random.pick(&[
+            let removal = self.random.pick(&[
                 Fault::Service(old, Outcome::Struggling),
                 Fault::Service(old, Outcome::Down),
                 Fault::Stop(old),
             ]);
-            self.add(at, farewell);
+            self.add(at, removal);
             at += self.random.span(MS..4 * SECOND);
             self.add(at, Fault::PowerOff(old));
         }

@@ -8,7 +8,7 @@ use crate::world::{MAX_HOSTS, MS, Nanos, SECOND, SentFrame, Setup, World};
 pub const FRAMES_A_SECOND: usize = 12;
 
 #[derive(Clone, Default)]
-pub struct Referee {
+pub struct Checker {
     pub broken: Option<String>,
     /// Only harmless faults are happening, and the VIP has settled (P4).
     pub steady: bool,
@@ -26,7 +26,7 @@ pub struct Referee {
     frames: [VecDeque<(Nanos, Option<usize>)>; MAX_HOSTS],
 }
 
-impl Referee {
+impl Checker {
     /// A new process cannot know what a killed one sent.
     pub fn forget_frames(&mut self, host: usize) {
         self.frames[host].clear();
@@ -36,19 +36,19 @@ impl Referee {
 impl World {
     pub fn fail(&mut self, why: String) {
         self.log(None, || format!("BROKEN: {why}"));
-        self.referee.broken.get_or_insert(why);
+        self.checker.broken.get_or_insert(why);
     }
 
     /// Since when ARP has passed promptly both ways between two machines, if it does.
-    fn in_touch_since(&self, one: usize, other: usize) -> Option<Nanos> {
+    fn connected_since(&self, one: usize, other: usize) -> Option<Nanos> {
         let (a, b) = (&self.hosts[one], &self.hosts[other]);
-        let trouble = self.wire.troubled[one][other].max(self.wire.troubled[other][one]).unwrap_or(0);
+        let add_fault = self.wire.disturbed_until[one][other].max(self.wire.disturbed_until[other][one]).unwrap_or(0);
         (a.is_attached() && b.is_attached() && self.wire.joins(one, other))
-            .then_some(trouble.max(a.attached_since).max(b.attached_since))
+            .then_some(add_fault.max(a.attached_since).max(b.attached_since))
     }
 
-    fn in_touch_for(&self, one: usize, other: usize, time: Nanos) -> bool {
-        self.in_touch_since(one, other).is_some_and(|since| since + time <= self.now)
+    fn connected_for(&self, one: usize, other: usize, time: Nanos) -> bool {
+        self.connected_since(one, other).is_some_and(|since| since + time <= self.now)
     }
 
     fn running_for(&self, host: usize, time: Nanos) -> bool {
@@ -60,9 +60,9 @@ impl World {
     }
 
     pub fn vip_changed(&mut self, host: usize) {
-        self.referee.holders = self.holders().count();
-        (self.referee.last_change, self.referee.held_since[host]) = (self.now, self.now);
-        if self.referee.steady {
+        self.checker.holders = self.holders().count();
+        (self.checker.last_change, self.checker.held_since[host]) = (self.now, self.now);
+        if self.checker.steady {
             self.fail(format!("P4: the VIP came to or left n{host} without cause"));
         }
     }
@@ -76,27 +76,29 @@ impl World {
             return self.fail(format!("P2: a refresh brought back n{host}'s address"));
         }
         // A search remembers for two seconds that a MAC did not answer.
-        let Some(other) = self.vipd_holders().find(|&other| self.in_touch_for(host, other, 3 * SECOND)) else { return };
+        let Some(other) = self.vipd_holders().find(|&other| self.connected_for(host, other, 3 * SECOND)) else {
+            return;
+        };
         // A node that is handed the VIP, or restores it, was the second holder's equal already.
-        let was_contested = self.referee.held_since[other] + SECOND < self.now
-            && self.referee.last_change + self.setup.heartbeat > self.now;
+        let was_contested = self.checker.held_since[other] + SECOND < self.now
+            && self.checker.last_change + self.setup.heartbeat > self.now;
         if !was_contested {
             self.fail(format!("P2: n{host} added the VIP while n{other} answers for it"));
         }
     }
 
     /// What the guards are for: a node says neither that it has a VIP that it lacks, nor that it has released one that it has.
-    pub fn check_truth(&mut self, host: usize, action: Action) {
-        let says_it_holds = match action {
+    pub fn check_reports(&mut self, host: usize, action: Action) {
+        let reports_holding = match action {
             Action::Frame { message, .. } | Action::Send { datagram: Datagram { message, .. }, .. } => {
                 message.report.role == Role::Holder
             }
-            Action::Announce(_) | Action::Tell(Change::Gained(_) | Change::Restored) => true,
+            Action::Announce(_) | Action::Log(Change::Gained(_) | Change::Restored) => true,
             _ => false,
         };
         // Somebody may remove the VIP during a stall that is too short to make a packet stale.
-        let lacks_vip = self.hosts[host].vip.is_none() && self.now > self.referee.held_since[host] + 1100 * MS;
-        if says_it_holds && lacks_vip {
+        let lacks_vip = self.hosts[host].vip.is_none() && self.now > self.checker.held_since[host] + 1100 * MS;
+        if reports_holding && lacks_vip {
             self.fail(format!("n{host} acts as the holder without the VIP"));
         }
         if matches!(action, Action::Write(Write::Release { .. }))
@@ -108,7 +110,7 @@ impl World {
 
     /// P2 and P3: how long two nodes may have the VIP together.
     pub fn check_overlap(&mut self) {
-        if self.referee.holders < 2 {
+        if self.checker.holders < 2 {
             return;
         }
         let pairs = self.vipd_holders().flat_map(|one| self.vipd_holders().map(move |other| (one, other)));
@@ -120,22 +122,22 @@ impl World {
 
     fn overlap(&self, one: usize, other: usize) -> Option<String> {
         let both = |test: &dyn Fn(usize) -> bool| test(one) && test(other);
-        let lasted = self.now - self.referee.held_since[one].max(self.referee.held_since[other]);
+        let lasted = self.now - self.checker.held_since[one].max(self.checker.held_since[other]);
         let holds = |host: usize| self.hosts[host].daemon.as_ref().is_some_and(|daemon| daemon.holds);
         if lasted > SECOND
-            && self.in_touch_for(one, other, SECOND)
+            && self.connected_for(one, other, SECOND)
             && both(&|host| holds(host) && self.running_for(host, SECOND))
         {
             return Some(format!("P2: n{one} and n{other} have heard each other for a second, and both hold the VIP"));
         }
         // A machine that was paused cannot know what it missed, and nor can those that its word reaches.
         let paused = self.hosts.iter().any(|host| host.paused_at.is_some())
-            || self.referee.resumed.iter().flatten().any(|&resumed| resumed + 20 * SECOND > self.now - lasted);
+            || self.checker.resumed.iter().flatten().any(|&resumed| resumed + 20 * SECOND > self.now - lasted);
         let allowed = match self.setup.require? {
             _ if paused => true,
             // An address that cannot be removed stays until it expires.
             _ if [one, other].iter().any(|&host| self.hosts[host].vip.is_some_and(|vip| vip.is_stuck)) => true,
-            Require::Lease => self.referee.lease_deleted.is_some_and(|deleted| deleted + 20 * SECOND > self.now),
+            Require::Lease => self.checker.lease_deleted.is_some_and(|deleted| deleted + 20 * SECOND > self.now),
             Require::Quorum => {
                 lasted <= 6 * SECOND && !both(&|host| self.running_for(host, self.setup.heartbeat * 26 / 10))
             }
@@ -157,14 +159,15 @@ impl World {
                 (has_been(host, true, 0) && has_been(to, false, 3 * SECOND)).then_some((host, to))
             }
             Change::Gained(Gain::Vacant | Gain::Silence(_)) if has_been(host, false, 3 * SECOND) => {
-                let unhindered = !self.setup.store && self.setup.require.is_none() && self.referee.holders == 1;
+                let unhindered = !self.setup.store && self.setup.require.is_none() && self.checker.holders == 1;
                 let is_free = |other: usize| {
                     let host = &self.hosts[other];
-                    self.referee.refused[other].is_none_or(|at| at + 6 * SECOND < self.now)
+                    self.checker.refused[other].is_none_or(|at| at + 6 * SECOND < self.now)
                         && host.daemon.as_ref().is_some_and(|daemon| daemon.stopping.is_none())
                         && host.view(self.now).is_some_and(|view| !view.drained && view.link_faults.is_empty())
                 };
-                let settled = |other| self.running_for(other, 4 * SECOND) && self.in_touch_for(host, other, 4 * SECOND);
+                let settled =
+                    |other| self.running_for(other, 4 * SECOND) && self.connected_for(host, other, 4 * SECOND);
                 let ready = (0..self.hosts.len())
                     .find(|&other| has_been(other, true, 4 * SECOND) && settled(other) && is_free(other));
                 ready.filter(|_| unhindered).map(|ready| (ready, host))
@@ -191,7 +194,7 @@ impl World {
         if let Some(activity) = &mut self.activity {
             activity.frames.push(SentFrame { host, at: self.now });
         }
-        let (now, frames) = (self.now, &mut self.referee.frames[host]);
+        let (now, frames) = (self.now, &mut self.checker.frames[host]);
         frames.push_back((now, asker));
         while frames.front().is_some_and(|(sent, _)| sent + 1000 * MS <= now) {
             frames.pop_front();
@@ -201,14 +204,14 @@ impl World {
         }
         // A node that loses answers probes again, and nothing can stop the kernel from answering again.
         let counts = |(_, asker): &&(Nanos, Option<usize>)| {
-            asker.is_none_or(|asker| self.in_touch_for(host, asker, 2 * SECOND) && !self.hosts[host].proxy_arp)
+            asker.is_none_or(|asker| self.connected_for(host, asker, 2 * SECOND) && !self.hosts[host].proxy_arp)
         };
-        let sent = self.referee.frames[host].iter().filter(counts).count();
+        let sent = self.checker.frames[host].iter().filter(counts).count();
         if sent > FRAMES_A_SECOND {
             let describe = |(sent, asker): &(Nanos, Option<usize>)| {
                 format!("{}{}", (now - sent) / MS, asker.map_or(String::new(), |asker| format!(" (to n{asker})")))
             };
-            let ages: Vec<String> = self.referee.frames[host].iter().map(describe).collect();
+            let ages: Vec<String> = self.checker.frames[host].iter().map(describe).collect();
             self.fail(format!("P9: n{host} sent {sent} frames in a second, so many ms ago: {}", ages.join(", ")));
         }
     }

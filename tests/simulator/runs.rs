@@ -12,19 +12,19 @@ const FAILURES_SHOWN: usize = 20;
 const SEEDS: &str = "0..20000";
 
 /// `SIM_SEEDS` is one seed, or `FIRST..END`.
-fn chosen_seeds(everyday: Range<u64>) -> Range<u64> {
-    let Ok(text) = env::var("SIM_SEEDS") else { return everyday };
+fn chosen_seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(text) = env::var("SIM_SEEDS") else { return default };
     let number = |text: &str| text.trim().parse::<u64>().expect("SIM_SEEDS is a number, or FIRST..END");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
 }
 
 /// `play` gives the promise that a seed breaks, and `explain` its timeline.
 pub fn assert_no_seed_fails(
-    everyday: Range<u64>,
+    default: Range<u64>,
     play: impl Fn(u64) -> Option<String> + Sync,
     explain: impl Fn(u64) -> Vec<String>,
 ) {
-    let seeds = chosen_seeds(everyday);
+    let seeds = chosen_seeds(default);
     let (next, failures) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
     let work = || {
         loop {
@@ -62,13 +62,13 @@ fn copy_sources(from: &Path, to: &Path) {
 }
 
 /// Replaces `right` by `wrong` in a copy of the election's `file`, builds the simulator around the copy, and expects a
-/// seed to fail with `verdict`.
-pub fn assert_caught(file: &str, right: &str, wrong: &str, verdict: &str) {
+/// seed to fail with `failure`.
+pub fn assert_caught(file: &str, right: &str, wrong: &str, failure: &str) {
     let simulator = build_with_replacement(file, right, wrong);
     let run = Command::new(&simulator).arg("no_seed_breaks_a_promise").env("SIM_SEEDS", SEEDS).output().unwrap();
     let report = String::from_utf8_lossy(&run.stdout);
-    let caught = report.lines().find(|line| line.starts_with("seed ") && line.contains(verdict));
-    println!("{}", caught.unwrap_or_else(|| panic!("no seed of {SEEDS} failed with `{verdict}`:\n{report}")));
+    let caught = report.lines().find(|line| line.starts_with("seed ") && line.contains(failure));
+    println!("{}", caught.unwrap_or_else(|| panic!("no seed of {SEEDS} failed with `{failure}`:\n{report}")));
     fs::remove_file(&simulator).unwrap();
 }
 

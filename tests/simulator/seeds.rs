@@ -4,35 +4,36 @@ use std::env;
 use std::ops::Range;
 
 use crate::groups::Groups;
-use crate::plan::{Plan, Story};
+use crate::plan::{Plan, Profile};
 use crate::runs::assert_no_seed_fails;
 use crate::world::SECOND;
 
-const EVERYDAY: Range<u64> = 0..2000;
-const EVERYDAY_ON_A_SHARED_PORT: Range<u64> = 0..100;
+const DEFAULT_SEEDS: Range<u64> = 0..2000;
+const DEFAULT_SEEDS_ON_A_SHARED_PORT: Range<u64> = 0..100;
 
 fn play(seed: u64, count: u32, explained: bool) -> Groups {
     let plan = Plan::new(seed);
     let mut groups = Groups::new(&plan.setup, count, seed);
     for world in &mut groups.0 {
-        world.timeline = explained.then(|| vec![format!("seed {seed}: {:?} faults on {:?}", plan.story, world.setup)]);
+        world.timeline =
+            explained.then(|| vec![format!("seed {seed}: {:?} faults on {:?}", plan.profile, world.setup)]);
         world.logs_packets = explained && env::var_os("SIM_PACKETS").is_some();
     }
     let mut delay = 0;
     for step in plan.steps {
-        if step.harmless && !groups.0[0].referee.steady {
+        if step.harmless && !groups.0[0].checker.steady {
             groups.settle();
-            groups.0.iter_mut().for_each(|world| world.referee.steady = true);
+            groups.0.iter_mut().for_each(|world| world.checker.steady = true);
             delay = groups.now();
         }
         groups.run_until(step.at + delay);
         if groups.broken().is_some() {
             return groups;
         }
-        groups.inflict(step.fault);
+        groups.inject(step.fault);
     }
     groups.settle();
-    if count > 1 && plan.story != Story::Frozen {
+    if count > 1 && plan.profile != Profile::Permanent {
         // Without UDP, it takes the groups two slots to find that a node has left.
         groups.run_until(groups.now() + u64::from(count) * SECOND);
         // A kube-vip whose Lease was deleted can let go long after the VIP seemed settled.
@@ -44,22 +45,22 @@ fn play(seed: u64, count: u32, explained: bool) -> Groups {
 }
 
 /// `count` gives the number of groups on each machine for a seed.
-fn assert_promises_hold(everyday: Range<u64>, count: fn(u64) -> u32) {
+fn assert_promises_hold(default: Range<u64>, count: fn(u64) -> u32) {
     assert_no_seed_fails(
-        everyday,
-        |seed| play(seed, count(seed), false).broken()?.referee.broken.clone(),
+        default,
+        |seed| play(seed, count(seed), false).broken()?.checker.broken.clone(),
         |seed| play(seed, count(seed), true).broken().and_then(|world| world.timeline.clone()).unwrap_or_default(),
     );
 }
 
 #[test]
 fn no_seed_breaks_a_promise() {
-    assert_promises_hold(EVERYDAY, |_| 1);
+    assert_promises_hold(DEFAULT_SEEDS, |_| 1);
 }
 
 #[test]
 fn groups_on_a_shared_port_keep_the_promises() {
-    assert_promises_hold(EVERYDAY_ON_A_SHARED_PORT, |seed| [2, 3, 4, 6, 9][seed as usize % 5]);
+    assert_promises_hold(DEFAULT_SEEDS_ON_A_SHARED_PORT, |seed| [2, 3, 4, 6, 9][seed as usize % 5]);
 }
 
 #[test]

@@ -15,7 +15,7 @@ impl Groups {
         let deadline = self.now() + BOUND;
         let mut steady_from = vec![self.now() + STEADY_FOR; self.0.len()];
         let is_steady =
-            |(world, from): (&World, &Nanos)| world.now >= (*from).max(world.referee.last_change + STEADY_FOR);
+            |(world, from): (&World, &Nanos)| world.now >= (*from).max(world.checker.last_change + STEADY_FOR);
         while self.broken().is_none() && !self.0.iter().zip(&steady_from).all(is_steady) {
             self.run_until(self.now() + 500 * MS);
             for (world, from) in self.0.iter_mut().zip(&mut steady_from) {
@@ -58,7 +58,7 @@ impl World {
                 self.hosts[host].store_access.writes() && owner.is_none_or(|owner| sends(owner) && receives(owner))
             }
             Some(Require::Quorum) => {
-                hosts().all(|other| self.hosts[other].is_running() && self.talk(host, other))
+                hosts().all(|other| self.hosts[other].is_running() && self.passes_everything(host, other))
                     && hosts().count() > self.hosts.len() / 2
             }
         };
@@ -81,7 +81,7 @@ impl World {
         }
         let has_store = |host: usize| self.hosts[host].store_access.writes();
         let has_majority =
-            |host: usize| running().filter(|&other| self.talk(host, other)).count() > self.hosts.len() / 2;
+            |host: usize| running().filter(|&other| self.passes_everything(host, other)).count() > self.hosts.len() / 2;
         let someone_can = running().any(|host| match self.setup.require {
             None => true,
             Some(Require::Lease) => has_store(host),
@@ -91,11 +91,11 @@ impl World {
             return someone_can.then(|| "nobody has the VIP".to_owned());
         }
         // Without a store to say otherwise, every part of the link has a holder.
-        let hears = |host: usize, other: usize| self.wire.between(other, host) != Block::Everything;
-        let is_served = |host: usize| holders.iter().any(|&holder| hears(host, holder));
-        let is_content = |host: usize| running().any(|other| is_served(other) && hears(host, other));
+        let receives_from = |host: usize, other: usize| self.wire.between(other, host) != Block::Everything;
+        let is_served = |host: usize| holders.iter().any(|&holder| receives_from(host, holder));
+        let knows_of_holder = |host: usize| running().any(|other| is_served(other) && receives_from(host, other));
         if let Some(host) =
-            running().find(|&host| !self.setup.store && self.setup.require.is_none() && !is_content(host))
+            running().find(|&host| !self.setup.store && self.setup.require.is_none() && !knows_of_holder(host))
         {
             return Some(format!("nobody has the VIP on n{host}'s side"));
         }
@@ -110,7 +110,7 @@ impl World {
         let is_better = |other: usize| {
             let can = match self.setup.require {
                 Some(Require::Lease) => has_store(other),
-                Some(Require::Quorum) => self.talk(holder, other) && has_majority(other),
+                Some(Require::Quorum) => self.passes_everything(holder, other) && has_majority(other),
                 None => true,
             };
             can && !self.hosts[other].vip_filtered
@@ -121,7 +121,7 @@ impl World {
         better.map(|better| format!("P5: n{holder} keeps the VIP although only n{better} is ready"))
     }
 
-    fn talk(&self, one: usize, other: usize) -> bool {
+    fn passes_everything(&self, one: usize, other: usize) -> bool {
         self.wire.between(one, other) == Block::Nothing && self.wire.between(other, one) == Block::Nothing
     }
 }

@@ -14,10 +14,10 @@ impl Groups {
     fn started(setup: &Setup, count: u32, seed: u64, before: &[Fault]) -> Self {
         let mut groups = Self::new(setup, count, seed);
         groups.0.iter_mut().for_each(|world| world.timeline = Some(vec![format!("{:?}", world.setup)]));
-        before.iter().for_each(|&fault| groups.inflict(fault));
+        before.iter().for_each(|&fault| groups.inject(fault));
         for host in 0..setup.priorities.len() {
-            groups.inflict(Fault::PowerOn(host));
-            groups.inflict(Fault::Start(host, Program::Vipd));
+            groups.inject(Fault::PowerOn(host));
+            groups.inject(Fault::Start(host, Program::Vipd));
             groups.run_until(groups.now() + 100 * MS);
         }
         groups
@@ -75,11 +75,11 @@ fn p9_holds_for_the_port_at_rest() {
 fn p9_holds_for_256_groups_whose_holders_are_split_between_two_nodes() {
     let mut groups = Groups::settled(&Setup { gateway: true, ..Setup::of(2) }, 256, 0, &[]);
     for world in groups.0.iter_mut().step_by(2) {
-        world.inflict(Fault::Move { asked_on: 0, to: None });
+        world.inject(Fault::Move { asked_on: 0, to: None });
     }
     groups.run_until(groups.now() + 3 * SECOND);
     assert!(groups.check_frames_at_rest(65 * SECOND));
-    assert_eq!(groups.broken().map(|world| &world.referee.broken), None);
+    assert_eq!(groups.broken().map(|world| &world.checker.broken), None);
     assert!(groups.0.iter().enumerate().all(|(index, world)| world.holders().eq([1 - index % 2])));
 }
 
@@ -97,14 +97,12 @@ fn on_a_lone_node_256_groups_keep_p9_and_wake_together() {
 #[test]
 fn p9_holds_while_a_foreign_host_has_every_vip_and_they_are_all_taken_when_it_goes() {
     let mut groups = Groups::new(&Setup { gateway: true, ..Setup::of(2) }, 64, 0);
-    [Fault::PowerOn(0), Fault::PowerOn(1), Fault::Start(0, Program::Vipd)]
-        .into_iter()
-        .for_each(|it| groups.inflict(it));
+    [Fault::PowerOn(0), Fault::PowerOn(1), Fault::Start(0, Program::Vipd)].into_iter().for_each(|it| groups.inject(it));
     let foreign = Vip { ends: NEVER, is_vipds: false, is_stuck: false };
     groups.0.iter_mut().for_each(|world| world.set_vip(1, Some(foreign)));
     groups.assert_holder_after(1, 5 * SECOND);
     assert!(groups.check_frames_at_rest(150 * SECOND));
-    groups.inflict(Fault::PowerOff(1));
+    groups.inject(Fault::PowerOff(1));
     groups.assert_announced_within(0, 1500 * MS);
 }
 
@@ -129,7 +127,7 @@ fn p6_bounds_the_takeover_of_every_vip_of_every_group() {
             for seed in 0..seeds {
                 let setup = Setup { vips, ..Setup::of(2 + seed as usize % 2) };
                 let mut groups = Groups::settled(&setup, count, seed, before);
-                groups.inflict(fault);
+                groups.inject(fault);
                 groups.assert_announced_within(1, bound);
             }
         }
@@ -141,7 +139,7 @@ fn p6_holds_for_256_groups_and_just_after_a_start() {
     for (count, vips, after) in [(256, 1, 3 * SECOND), (6, 32, 5 * SECOND)] {
         let mut groups = Groups::started(&Setup { vips, ..Setup::of(2) }, count, 0, &[]);
         groups.assert_holder_after(0, after);
-        groups.inflict(Fault::PowerOff(0));
+        groups.inject(Fault::PowerOff(0));
         groups.assert_announced_within(1, 350 * MS);
     }
 }
@@ -149,10 +147,10 @@ fn p6_holds_for_256_groups_and_just_after_a_start() {
 #[test]
 fn a_group_that_moves_by_itself_keeps_its_own_budget() {
     let mut groups = Groups::settled(&Setup { vips: 32, ..Setup::of(2) }, 6, 0, &[]);
-    groups.0[0].inflict(Fault::Move { asked_on: 0, to: None });
+    groups.0[0].inject(Fault::Move { asked_on: 0, to: None });
     groups.run_until(groups.now() + 30 * SECOND);
     let moved = &groups.0[0];
-    assert_eq!((&moved.referee.broken, moved.referee.warned[1]), (&None, None));
+    assert_eq!((&moved.checker.broken, moved.checker.warned[1]), (&None, None));
     assert!(moved.holders().eq([1]));
 }
 
@@ -161,10 +159,10 @@ fn p2_every_group_has_one_holder_a_second_after_a_partition_heals() {
     for (before, healed) in [(&[][..], Block::Nothing), (&[NO_UDP], Block::Ip)] {
         for (seed, (count, vips)) in (0..6).zip([(3, 1), (6, 32), (32, 1)].into_iter().cycle()) {
             let mut groups = Groups::settled(&Setup { vips, ..Setup::of(3) }, count, seed, before);
-            Fault::partition(1, Block::Everything).into_iter().for_each(|fault| groups.inflict(fault));
+            Fault::partition(1, Block::Everything).into_iter().for_each(|fault| groups.inject(fault));
             groups.run_until(groups.now() + 8 * SECOND);
             assert!(groups.0.iter().all(|world| world.holders().eq([0, 1])));
-            Fault::partition(1, healed).into_iter().for_each(|fault| groups.inflict(fault));
+            Fault::partition(1, healed).into_iter().for_each(|fault| groups.inject(fault));
             groups.assert_announced_within(0, SECOND);
         }
     }
@@ -176,13 +174,13 @@ fn a_release_without_slots_elects_with_this_one_in_either_role() {
         for earlier in [0, 1] {
             let setup = Setup { earlier_release: Some(earlier), ..Setup::of(2) };
             let mut groups = Groups::settled(&setup, 16, 0, before);
-            groups.0.iter_mut().for_each(|world| world.referee.steady = true);
+            groups.0.iter_mut().for_each(|world| world.checker.steady = true);
             groups.assert_holder_after(0, 30 * SECOND);
             for world in &mut groups.0 {
                 assert_eq!(world.hosts[1].view(world.now).unwrap().waiting, None);
-                world.referee.steady = false;
+                world.checker.steady = false;
             }
-            groups.inflict(Fault::PowerOff(0));
+            groups.inject(Fault::PowerOff(0));
             groups.assert_announced_within(1, bound);
         }
     }

@@ -51,7 +51,7 @@ impl Store {
             None => Owner::Absent,
             Some((None, _)) => Owner::Released,
             Some((Some(holder), true)) => Owner::Vipd(Setup::address(holder)),
-            Some((Some(holder), false)) if holder == reader => Owner::Namesake,
+            Some((Some(holder), false)) if holder == reader => Owner::SameName,
             Some((Some(_), false)) => Owner::Foreign,
         };
         let (term, duration) = self.lease.map_or((0, 0), |lease| (lease.term, lease.duration));
@@ -82,11 +82,11 @@ impl World {
     }
 
     pub fn delete_lease(&mut self) {
-        self.referee.lease_deleted = Some(self.now);
+        self.checker.lease_deleted = Some(self.now);
         self.set_lease(None);
     }
 
-    fn tell_of_store(&mut self, host: usize, event: StoreEvent) {
+    fn deliver_store_event(&mut self, host: usize, event: StoreEvent) {
         if let Some(daemon) = &mut self.hosts[host].daemon {
             daemon.next_store_check = self.now + QUIET;
             self.deliver(host, Event::Store(event));
@@ -95,13 +95,13 @@ impl World {
 
     pub fn watch_fires(&mut self, host: usize) {
         if self.hosts[host].store_access.reads() {
-            self.tell_of_store(host, StoreEvent::Read(self.store.record_for(host)));
+            self.deliver_store_event(host, StoreEvent::Read(self.store.record_for(host)));
         }
     }
 
     pub fn check_store(&mut self, host: usize) {
         let reads = self.hosts[host].store_access.reads();
-        self.tell_of_store(
+        self.deliver_store_event(
             host,
             if reads { StoreEvent::Read(self.store.record_for(host)) } else { StoreEvent::Unavailable },
         );
@@ -138,10 +138,10 @@ impl World {
         if run.is_some() && run == self.hosts[host].run() {
             let record = self.store.record_for(host);
             if wins {
-                self.tell_of_store(host, StoreEvent::Written(record));
+                self.deliver_store_event(host, StoreEvent::Written(record));
             } else {
-                self.tell_of_store(host, StoreEvent::Conflict);
-                self.tell_of_store(host, StoreEvent::Read(record));
+                self.deliver_store_event(host, StoreEvent::Conflict);
+                self.deliver_store_event(host, StoreEvent::Read(record));
             }
         }
     }

@@ -47,7 +47,7 @@ pub struct Wire {
     /// The last machine to announce, which a caching switch believes.
     pub last_announcer: Option<usize>,
     /// Until when ARP from one machine to another was lost, or too slow to count as hearing.
-    pub troubled: [[Option<Nanos>; MAX_HOSTS]; MAX_HOSTS],
+    pub disturbed_until: [[Option<Nanos>; MAX_HOSTS]; MAX_HOSTS],
 }
 
 impl Wire {
@@ -75,7 +75,7 @@ impl World {
         for one in (0..self.hosts.len()).filter(|_| self.setup.share.groups > 1) {
             for other in 0..self.hosts.len() {
                 if !self.wire.passes(one, other) {
-                    self.wire.troubled[one][other] = self.wire.troubled[one][other].max(Some(self.now));
+                    self.wire.disturbed_until[one][other] = self.wire.disturbed_until[one][other].max(Some(self.now));
                 }
             }
         }
@@ -94,16 +94,16 @@ impl World {
         let filtered = self.hosts[from].vip_filtered && matches!(packet, Packet::Answer(_) | Packet::Announcement(_));
         let lost = blocked || filtered || !self.hosts[from].is_attached() || self.random.percent(noise.loss_percent);
         let copies = if lost { 0 } else { 1 + usize::from(self.random.percent(noise.duplicate_percent)) };
-        let mut trouble = lost.then_some(self.now);
+        let mut disturbed_until = lost.then_some(self.now);
         for copy in 0..copies {
             let delay = self.random.within(MS / 20..MS / 5 + noise.delay);
             if delay > self.setup.heartbeat / 8 || copy > 0 && matches!(packet, Packet::Frame { .. }) {
-                trouble = trouble.max(Some(self.now + delay));
+                disturbed_until = disturbed_until.max(Some(self.now + delay));
             }
             self.after(delay, Pending::Packet { from, to, packet });
         }
         if is_arp {
-            self.wire.troubled[from][to] = self.wire.troubled[from][to].max(trouble);
+            self.wire.disturbed_until[from][to] = self.wire.disturbed_until[from][to].max(disturbed_until);
         }
         if self.logs_packets {
             self.log(Some(from), || format!("  to n{to}{}: {}", if lost { " (lost)" } else { "" }, describe(&packet)));
@@ -121,7 +121,7 @@ impl World {
     pub fn announce(&mut self, from: usize, vip: VipIndex, frames: usize) {
         self.activity.iter_mut().for_each(|activity| activity.announced.push(vip));
         // Groups that move together announce all their VIPs at once.
-        let is_exempt = self.referee.warned[from].is_some_and(|at| self.now < at + 1050 * MS);
+        let is_exempt = self.checker.warned[from].is_some_and(|at| self.now < at + 1050 * MS);
         if self.hosts[from].daemon.is_some() && !is_exempt {
             (0..frames).for_each(|_| self.count_frame(from, None));
         }
@@ -130,7 +130,7 @@ impl World {
             self.wire.last_announcer = Some(from);
             let loss = if self.wire.noise.ip_only { 0 } else { self.wire.noise.loss_percent };
             if vip == VipIndex::LEAD && !self.random.percent(loss) {
-                self.client.hear_announcement(self.now, from);
+                self.client.on_announcement(self.now, from);
             }
         }
         self.broadcast(from, Packet::Announcement(vip));
@@ -204,10 +204,10 @@ impl World {
 }
 
 fn describe(packet: &Packet) -> String {
-    let gist = |Message { report, note }: &Message| format!("{:?} {:?} {note:?}", report.role, report.readiness);
+    let summary = |Message { report, note }: &Message| format!("{:?} {:?} {note:?}", report.role, report.readiness);
     match packet {
-        Packet::Frame { ask, message } => format!("frame asking {ask:?}, {}", gist(message)),
-        Packet::Datagram(datagram) => format!("datagram, {} {:?}", gist(&datagram.message), datagram.ballot),
+        Packet::Frame { ask, message } => format!("frame asking {ask:?}, {}", summary(message)),
+        Packet::Datagram(datagram) => format!("datagram, {} {:?}", summary(&datagram.message), datagram.ballot),
         Packet::EchoRequest(_) => "echo request".to_owned(),
         Packet::EchoReply(_) => "echo reply".to_owned(),
         other => format!("{other:?}"),

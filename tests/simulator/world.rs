@@ -10,7 +10,7 @@ use crate::client::Client;
 use crate::election::{Action, Event, LeaseTimes, PortShare, Require, Settings, VipIndex, Warning, Write};
 use crate::fault::Fault;
 use crate::host::Host;
-use crate::promises::Referee;
+use crate::promises::Checker;
 use crate::random::Random;
 use crate::store::Store;
 use crate::wire::{Packet, Wire};
@@ -141,7 +141,7 @@ pub struct World {
     pub wire: Wire,
     pub client: Client,
     pub store: Store,
-    pub referee: Referee,
+    pub checker: Checker,
     pub spare_actions: Vec<Action>,
     /// The warnings that machines have yet to pass to their other groups.
     pub warnings: Vec<(usize, Warning)>,
@@ -168,7 +168,7 @@ impl World {
             wire: Wire::default(),
             client: Client::default(),
             store: Store::default(),
-            referee: Referee::default(),
+            checker: Checker::default(),
             spare_actions: Vec::new(),
             warnings: Vec::new(),
             activity: None,
@@ -202,7 +202,7 @@ impl World {
 
     /// Runs until `end`, or until a promise is broken or a warning must be passed on.
     pub fn run_until(&mut self, end: Nanos) {
-        while self.referee.broken.is_none() && self.warnings.is_empty() {
+        while self.checker.broken.is_none() && self.warnings.is_empty() {
             let arrival = self.next_arrival();
             let (wake, host) = self.hosts.iter().map(Host::next_wake).zip(0..).min().unwrap_or((NEVER, 0));
             self.now = self.now.max(arrival.min(wake).min(end));
@@ -226,7 +226,7 @@ impl World {
             Pending::Event { host, run, event } if self.hosts[host].run() == Some(run) => self.deliver(host, event),
             Pending::Event { .. } => {}
             Pending::Write { host, run, write } => self.write_arrives(host, run, write),
-            Pending::Unstall { host } => self.inflict(Fault::Unstall(host)),
+            Pending::Unstall { host } => self.inject(Fault::Unstall(host)),
             Pending::Watch { host } => self.watch_fires(host),
         }
     }

@@ -74,7 +74,7 @@ impl EventLog {
             Change::Following(holder) => info!("standing by: {} holds {vips}", name_of(holder.address, peers)),
             // The link's own line says more.
             Change::Waiting(Wait::Link) => {}
-            Change::Waiting(wait @ Wait::Stranger(_)) => warn!("not taking {vips}: {wait}"),
+            Change::Waiting(wait @ Wait::ForeignHost(_)) => warn!("not taking {vips}: {wait}"),
             Change::Waiting(wait) => info!("not taking {vips}: {wait}"),
             Change::Conflict(conflict) => {
                 warn!("conflict over {}: {conflict}", self.vips[usize::from(conflict.vip.0)]);

@@ -122,8 +122,8 @@ impl Routed {
             Action::Release => self.release(cx, network),
             Action::Linger(lifetime) => _ = cx.run(&mut self.effects, Step::Linger(lifetime), network),
             Action::Write(write) => cx.store.iter().for_each(|store| store.write(write)),
-            Action::Tell(Change::Gained(_)) if self.refusal.is_some() => {}
-            Action::Tell(change) => {
+            Action::Log(Change::Gained(_)) if self.refusal.is_some() => {}
+            Action::Log(change) => {
                 cx.log.change(change, self.effects.links.on_node.link(network.topology()).map(|link| &*link.name), None)
             }
             Action::Stopped(holder_state) => cx.holder_state = holder_state,

@@ -63,7 +63,7 @@ impl Context {
 
     /// Another host was heard on the link where the nodes meet.
     pub fn heard_host(&mut self) {
-        self.link.heard_host(self.timer.now);
+        self.link.record_traffic(self.timer.now);
         self.reception.heard_host(self.timer.now);
     }
 

@@ -70,17 +70,17 @@ impl Health {
         }
     }
 
-    /// Whether this node's health is a reason to move the VIP to the node that made `report` at `heard`.
-    pub fn is_worse_than(&self, now: BootTime, report: &Report, heard: BootTime) -> bool {
+    /// Whether this node's health is a reason to move the VIP to the node that made `report` at `received`.
+    pub fn is_worse_than(&self, now: BootTime, report: &Report, received: BootTime) -> bool {
         if self.is_ready() {
             return false;
         }
-        let outlasted =
+        let has_lasted =
             now - self.failing_since >= STRUGGLE_TOLERATED && TENTH * report.steady_for.into() >= STRUGGLE_TOLERATED;
-        let passed_since = heard - TENTH * report.passed_ago.into() > self.failing_since;
+        let passed_since = received - TENTH * report.passed_ago.into() > self.failing_since;
         match report.readiness {
-            Readiness::Ready => passed_since && (self.is_down() || outlasted),
-            Readiness::Unsure => self.is_down() && outlasted,
+            Readiness::Ready => passed_since && (self.is_down() || has_lasted),
+            Readiness::Unsure => self.is_down() && has_lasted,
             Readiness::Failed => false,
         }
     }

@@ -10,7 +10,7 @@ use crate::election::{LeaseTimes, Owner, Record, StoreEvent, Write};
 /// A frozen holder's address ends within this time of its last refresh.
 const FROZEN_HOLDER: Duration = Duration::from_secs(6);
 /// How long a starting node gives the store to say whether it answers.
-const FIRST_WORD: Duration = Duration::from_millis(1500);
+const FIRST_ANSWER_WAIT: Duration = Duration::from_millis(1500);
 /// The store counts as unreadable if it has been silent for this long after a renewal was due.
 const SILENCE_TOLERATED: Duration = Duration::from_secs(5);
 const RENEWAL_SLACK: Duration = Duration::from_secs(1);
@@ -19,7 +19,7 @@ const PREDECESSORS: usize = 4;
 
 /// The state of the Lease, as this node sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Standing {
+pub enum LeaseState {
     /// The store has only just been asked.
     Unknown,
     /// There is no store, or it does not answer.
@@ -71,7 +71,7 @@ impl Lease {
             times,
             required,
             me: None,
-            unknown_until: if times.is_some() { now + FIRST_WORD } else { now },
+            unknown_until: if times.is_some() { now + FIRST_ANSWER_WAIT } else { now },
             record: None,
             answered: None,
             idle: Duration::ZERO,
@@ -163,20 +163,20 @@ impl Lease {
         timer.due(timer.now + duration.saturating_sub(self.idle_at(timer.now)))
     }
 
-    pub fn standing(&self, timer: &mut Timer) -> Standing {
+    pub fn state(&self, timer: &mut Timer) -> LeaseState {
         if !timer.due(self.unknown_until) {
-            return Standing::Unknown;
+            return LeaseState::Unknown;
         }
-        let Some(record) = self.record.filter(|_| self.is_readable(timer.now)) else { return Standing::Unreadable };
+        let Some(record) = self.record.filter(|_| self.is_readable(timer.now)) else { return LeaseState::Unreadable };
         if !timer.due(self.barred_until) && record.owner == Owner::Absent {
-            return Standing::Foreign;
+            return LeaseState::Foreign;
         }
         match record.owner {
-            Owner::Absent | Owner::Released | Owner::Namesake => Standing::Free,
-            _ if record.duration.is_some_and(|duration| self.idle_for(timer, duration)) => Standing::Free,
-            Owner::Vipd(_) if self.is_mine() => Standing::Mine,
-            Owner::Vipd(address) => Standing::Peer(address),
-            Owner::Foreign => Standing::Foreign,
+            Owner::Absent | Owner::Released | Owner::SameName => LeaseState::Free,
+            _ if record.duration.is_some_and(|duration| self.idle_for(timer, duration)) => LeaseState::Free,
+            Owner::Vipd(_) if self.is_mine() => LeaseState::Mine,
+            Owner::Vipd(address) => LeaseState::Peer(address),
+            Owner::Foreign => LeaseState::Foreign,
         }
     }
 
@@ -198,7 +198,7 @@ impl Lease {
     }
 
     /// Notes that the node at `address` says that it holds the VIP.
-    pub fn heard_holder(&mut self, address: IpAddr) {
+    pub fn record_holder(&mut self, address: IpAddr) {
         if matches!(self.tenure(), Some((Owner::Vipd(owner), _)) if owner == address) {
             self.forget_predecessors();
         }
@@ -234,7 +234,7 @@ impl Lease {
         }
         let term = match record.owner {
             Owner::Absent => self.highest_term.map_or(0, |term| term.saturating_add(1)),
-            owner if owner == Owner::Namesake || self.is_mine() => record.term,
+            owner if owner == Owner::SameName || self.is_mine() => record.term,
             _ => record.term.saturating_add(1),
         };
         let at_least = if self.required { times.renew_deadline + FROZEN_HOLDER } else { Duration::ZERO };

@@ -14,7 +14,7 @@ pub struct Link {
     pub state: LinkState,
     carrier_since: BootTime,
     up_since: BootTime,
-    host_heard: Option<BootTime>,
+    first_traffic: Option<BootTime>,
     pub gateway: Option<Mac>,
     pub gateway_asked: Option<BootTime>,
     gateway_in_doubt: bool,
@@ -26,7 +26,7 @@ impl Link {
             state: LinkState::NoCarrier,
             carrier_since: now,
             up_since: now,
-            host_heard: None,
+            first_traffic: None,
             gateway: None,
             gateway_asked: None,
             gateway_in_doubt: false,
@@ -59,15 +59,15 @@ impl Link {
         self.has_gateway() && self.gateway.is_some()
     }
 
-    pub fn heard_host(&mut self, now: BootTime) {
-        self.host_heard.get_or_insert(now);
+    pub fn record_traffic(&mut self, now: BootTime) {
+        self.first_traffic.get_or_insert(now);
     }
 
     /// The time from which the switch port is assumed to forward.
     pub fn forwards_from(&self) -> BootTime {
         let at_the_latest = self.carrier_since + FRESH_LINK;
         if self.has_gateway() {
-            self.host_heard.unwrap_or(at_the_latest).min(at_the_latest)
+            self.first_traffic.unwrap_or(at_the_latest).min(at_the_latest)
         } else {
             self.carrier_since
         }

@@ -60,7 +60,7 @@ pub struct Report {
     /// It asks for the VIP if it outranks the holder (pre-emption).
     pub wants: bool,
     /// It has had the holder's latest heartbeat or presence probe in time.
-    pub hears_holder: bool,
+    pub sees_holder: bool,
     /// As holder, a majority supports it.
     pub has_quorum: bool,
     /// As holder or claimant, it hears no other host on the link.

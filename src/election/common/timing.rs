@@ -33,22 +33,22 @@ pub const PEER_LIVES_FOR: Duration = millis(3000);
 pub const PEER_FORGOTTEN_AFTER: Duration = millis(600_000);
 
 /// A holder is deaf if it hears nothing for this long after a standby that UDP does not reach.
-pub const BEACON_HEARD_FOR: Duration = millis(1500);
+pub const BEACON_TIMEOUT: Duration = millis(1500);
 /// The same after the gateway's answer.
-pub const GATEWAY_HEARD_FOR: Duration = millis(2000);
+pub const GATEWAY_TIMEOUT: Duration = millis(2000);
 
 /// How often the successor probes a kernel that keeps answering.
 pub const KERNEL_PROBE_EVERY: Duration = millis(300);
 /// Each standby waits this much longer than the one ranked above it.
 pub const RANK_DELAY: Duration = millis(500);
 /// How much longer a claim lasts when no other standby answers it.
-pub const WITNESS_WAIT: Duration = millis(500);
+pub const CLAIM_REPLY_WAIT: Duration = millis(500);
 
 /// A peer that the Lease names has this long to say whether it holds the VIP.
 pub const OWNER_MAY_EXPLAIN: Duration = millis(1200);
 pub const UNREADY_WAIT: Duration = millis(3000);
 /// A kube-vip that has lost the Lease can keep its address for 32 s.
-pub const STRANGER_WAIT: Duration = millis(35_000);
+pub const FOREIGN_HOST_WAIT: Duration = millis(35_000);
 
 /// The waits that scale with the heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -37,7 +37,7 @@ pub enum Gain {
     /// That holder handed it over.
     HandedOver(Node),
     /// This node won the Lease, and has waited long enough for a foreign host to stop answering.
-    OutwaitedStranger(Mac),
+    OverrodeForeignHost(Mac),
     /// It was on the link at start, and nobody else answered.
     Adopted,
     /// The instance before this one held it.
@@ -67,7 +67,7 @@ pub enum Loss {
     /// There were two holders, and this other node won by rule 7.
     Rival(Node),
     /// A host that is not a vipd node announced the VIP and answers for it.
-    Stranger(Mac),
+    ForeignHost(Mac),
     /// A later term of the Lease names another node.
     LeaseTaken,
     /// `--require lease`, and the Lease was not renewed in time.
@@ -100,7 +100,7 @@ pub enum Wait {
     /// The holder's daemon is silent, but its kernel still answers and serves clients.
     HolderKernel(Mac),
     /// A host that is not a vipd node answers for the VIP.
-    Stranger(Mac),
+    ForeignHost(Mac),
     /// This node is not ready, or is drained, and gives the others time.
     NotReady,
     /// The Lease names another node and has not expired.
@@ -145,7 +145,7 @@ pub struct View {
 pub struct PeerView {
     pub node: Node,
     pub report: Report,
-    pub heard: BootTime,
+    pub last_seen: BootTime,
     /// False once it has been silent for too long to trust `report`.
     pub live: bool,
     /// Datagrams pass in both directions. Otherwise only ARP or NDP does.

@@ -34,7 +34,7 @@ pub enum Action {
     /// timeouts, or each of them may send the same warning to all the others.
     WarnOtherGroups(Warning),
     /// Log and count a change.
-    Tell(Change),
+    Log(Change),
     /// The outcome of [`Event::Move`](crate::election::Event::Move): the new holder, or why there is none.
     Moved(Result<Node, MoveError>),
     /// The election is over. After [`Stop::InPlace`](crate::election::Stop::InPlace), a holder passes on its state.
@@ -94,7 +94,7 @@ pub enum MoveError {
     /// The named node holds it already.
     AlreadyThere,
     /// The named node is not being heard.
-    NotHeard,
+    NotSeen,
     /// The named node is drained, stopping, or less ready than the holder.
     NotFit,
     /// No node was named, and no standby is eligible.

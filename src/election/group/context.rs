@@ -8,12 +8,12 @@ use super::peers::{Answerer, Peers};
 use super::port::{PortShare, Slot};
 use super::quorum::Quorum;
 use super::reception::Reception;
-use super::transmit::Voice;
-use super::unverified::Vetting;
+use super::transmit::Transmitter;
+use super::unverified::Unverified;
 use super::warning::Warnings;
 use crate::base::{BootTime, Mac};
 use crate::election::common::health::Health;
-use crate::election::common::lease::{Lease, Standing};
+use crate::election::common::lease::{Lease, LeaseState};
 use crate::election::common::link::Link;
 use crate::election::common::timer::Timer;
 use crate::election::timing::{Intervals, REPORT_EVERY};
@@ -33,7 +33,7 @@ pub struct Context {
     pub actions: Vec<Action>,
     pub link: Link,
     pub reception: Reception,
-    pub vetting: Vetting,
+    pub unverified: Unverified,
     pub health: Health,
     pub peers: Peers,
     pub lease: Lease,
@@ -41,7 +41,7 @@ pub struct Context {
     pub budget: Budget,
     pub port: PortShare,
     pub warnings: Warnings,
-    pub voice: Voice,
+    pub transmitter: Transmitter,
     pub drained: bool,
     /// See [`Report::unreachable`](crate::election::Report::unreachable).
     pub unreachable: bool,
@@ -63,7 +63,7 @@ impl Context {
             actions: Vec::new(),
             link: Link::new(now),
             reception: Reception::new(now),
-            vetting: Vetting::new(settings.vips.len()),
+            unverified: Unverified::new(settings.vips.len()),
             health: Health::new(now, settings.checked),
             peers: Peers::new(),
             lease: Lease::new(now, settings.lease, settings.require == Some(Require::Lease)),
@@ -71,7 +71,7 @@ impl Context {
             budget: Budget::default(),
             port: PortShare::ALONE,
             warnings: Warnings::default(),
-            voice: Voice::new(now, seed),
+            transmitter: Transmitter::new(now, seed),
             drained: false,
             unreachable: false,
             stopping: None,
@@ -94,8 +94,8 @@ impl Context {
         self.actions.push(action);
     }
 
-    pub fn tell(&mut self, change: Change) {
-        self.act(Action::Tell(change));
+    pub fn log(&mut self, change: Change) {
+        self.act(Action::Log(change));
     }
 
     /// Whether the budget has room for `frames` now. If not, the timer fires when it has.
@@ -147,8 +147,8 @@ impl Context {
         self.quorum.as_ref().is_none_or(|quorum| reached() >= quorum.needed())
     }
 
-    pub fn lease_standing(&mut self) -> Standing {
-        self.lease.standing(&mut self.timer)
+    pub fn lease_state(&mut self) -> LeaseState {
+        self.lease.state(&mut self.timer)
     }
 
     pub fn hold_lease(&mut self) {
@@ -165,13 +165,13 @@ impl Context {
         let (now, conflict) = (self.now(), Conflict { mac, vip, standby });
         let lasts = self.conflict_lasts();
         for slot in &mut self.conflicts {
-            slot.take_if(|(_, heard)| now - *heard > lasts);
+            slot.take_if(|(_, seen)| now - *seen > lasts);
         }
         if let Some(known) = self.conflicts.iter_mut().flatten().find(|(it, _)| (it.mac, it.vip) == (mac, vip)) {
             *known = (conflict, now);
         } else if let Some(free) = self.conflicts.iter_mut().find(|slot| slot.is_none()) {
             *free = Some((conflict, now));
-            self.tell(Change::Conflict(conflict));
+            self.log(Change::Conflict(conflict));
         }
     }
 
@@ -181,7 +181,7 @@ impl Context {
     }
 
     pub fn current_conflicts(&self, now: BootTime) -> Vec<Conflict> {
-        let current = self.conflicts.iter().flatten().filter(|(_, heard)| now - *heard <= self.conflict_lasts());
+        let current = self.conflicts.iter().flatten().filter(|(_, seen)| now - *seen <= self.conflict_lasts());
         current.map(|(conflict, _)| *conflict).collect()
     }
 }

@@ -27,7 +27,7 @@ pub enum Event {
     /// Another group on the port gave [`Action::WarnOtherGroups`](crate::election::Action::WarnOtherGroups).
     Warned(Warning),
     /// Some other host was heard, so the switch port forwards. Once after each gain of carrier is enough.
-    HostHeard,
+    HostSeen,
     /// The answer to [`Ask::Gateway`](crate::election::Ask::Gateway).
     GatewayAnswered(Mac),
     /// A frame with this group's marker. `asks` is the VIP that it asks for, which a holder's kernel answers.
@@ -157,7 +157,7 @@ pub enum Owner {
     /// The vipd node with this address wrote the last renewal.
     Vipd(IpAddr),
     /// Another program wrote this node's name: kube-vip, before vipd replaced it.
-    Namesake,
+    SameName,
     /// Another program wrote another name.
     Foreign,
 }

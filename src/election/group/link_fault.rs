@@ -34,7 +34,7 @@ impl Context {
             add(me.address, self.is_deaf() && self.reception.has_lost_gateway(), self.unreachable);
         }
         for peer in self.peers.live(now) {
-            let deaf = peer.deaf_since.is_some_and(|since| peer.heard - since >= DEAFNESS_REPORTED_AFTER);
+            let deaf = peer.deaf_since.is_some_and(|since| peer.last_seen - since >= DEAFNESS_REPORTED_AFTER);
             add(peer.node.address, deaf, peer.report.unreachable);
         }
         faults

@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::budget::Urgency;
 use super::context::Context;
 use super::holder::Holder;
-use super::move_request::Errand;
+use super::move_request::MoveRequest;
 use super::peers::Answerer;
-use super::receive::Heard;
+use super::receive::Received;
 use super::search::Target;
 use super::standby::{Promotion, Standby};
 use crate::base::BootTime;
@@ -24,7 +24,7 @@ use crate::election::{
 const ABSTENTION: Duration = Duration::from_secs(5);
 /// A standby ignores a stall this short, as everything that arrived is still in the sockets. On a busy node with a
 /// short heartbeat every wake-up is that late, and a standby that restarted its search each time would never take over.
-const HICCUP: Duration = Duration::from_millis(50);
+const IGNORED_STALL: Duration = Duration::from_millis(50);
 /// A stop waits this long at most, for a successor and then for the store.
 const STOP_AT_MOST: Duration = Duration::from_millis(2500);
 
@@ -37,7 +37,7 @@ const STOP_AT_MOST: Duration = Duration::from_millis(2500);
 pub struct Election {
     cx: Context,
     state: State,
-    errand: Option<Errand>,
+    move_request: Option<MoveRequest>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -63,7 +63,7 @@ impl State {
 impl Election {
     /// `seed` is random, and tells this run's messages from those of any other.
     pub fn new(settings: Settings, start: Start, seed: u64, now: BootTime) -> Self {
-        Self { cx: Context::new(settings, seed, now), state: State::Starting(start), errand: None }
+        Self { cx: Context::new(settings, seed, now), state: State::Starting(start), move_request: None }
     }
 
     /// When [`Event::Timeout`] is next due. Never later than the moment when a holder must let go (P3).
@@ -79,7 +79,7 @@ impl Election {
         if late > self.cx.intervals.stall() {
             self.stalled(late);
         }
-        self.as_holder(Holder::check_mandate);
+        self.as_holder(Holder::check_expiry);
         self.dispatch(event);
         if event != Event::Timeout {
             // Silence is evaluated only on a timeout, after everything that has arrived has been delivered.
@@ -95,27 +95,27 @@ impl Election {
             Event::Link(link) => self.link_changed(link),
             Event::PortShared(port) => cx.port = port,
             Event::Warned(warning) => self.warned(warning),
-            Event::HostHeard => cx.link.heard_host(now),
+            Event::HostSeen => cx.link.record_traffic(now),
             Event::GatewayAnswered(mac) => {
-                cx.link.heard_host(now);
+                cx.link.record_traffic(now);
                 cx.link.gateway = Some(mac);
-                cx.heard_gateway();
+                cx.on_gateway_answer();
             }
             Event::Marked { from, message, asks } => {
                 if asks.is_some() {
                     cx.count_reply(self.state.has_address());
                 }
-                let heard = cx.hear_frame(from, message);
-                self.hear(heard);
+                let received = cx.receive_frame(from, message);
+                self.on_message(received);
             }
             Event::Datagram { from, datagram } => {
-                let heard = cx.hear_datagram(from, &datagram);
-                self.hear(heard);
+                let received = cx.receive_datagram(from, &datagram);
+                self.on_message(received);
             }
-            Event::Answer { mac, vip } => self.hear_answer(Target { mac, vip }),
+            Event::Answer { mac, vip } => self.on_answer(Target { mac, vip }),
             Event::Announcement { mac, vip } => match &mut self.state {
-                State::Standby(standby) => standby.hear_announcement(cx, Target { mac, vip }),
-                State::Holder(holder) => holder.hear_announcement(cx, Target { mac, vip }),
+                State::Standby(standby) => standby.on_announcement(cx, Target { mac, vip }),
+                State::Holder(holder) => holder.on_announcement(cx, Target { mac, vip }),
                 State::Starting(_) | State::Stopped => {}
             },
             Event::Solicited { mac } => {
@@ -123,12 +123,12 @@ impl Election {
                     holder.solicited(cx, mac);
                 }
             }
-            Event::HolderHasSameVips => cx.vetting.clear_all(),
+            Event::HolderHasSameVips => cx.unverified.clear_all(),
             Event::EchoRequest { from } => {
-                cx.quorum.iter_mut().for_each(|quorum| quorum.pledge(now, from));
+                cx.quorum.iter_mut().for_each(|quorum| quorum.reserve_vote(now, from));
                 self.withdraw_claim();
             }
-            Event::EchoReply { from, stamp } => cx.hear_echo_reply(from, stamp),
+            Event::EchoReply { from, stamp } => cx.on_echo_reply(from, stamp),
             Event::Check(outcome) => self.changing_rank(|cx| cx.health.observe(now, outcome)),
             Event::Drain(drained) => self.changing_rank(|cx| cx.drained = drained),
             Event::Store(event) => cx.lease.handle(now, event),
@@ -147,7 +147,7 @@ impl Election {
                 cx.abstains_until = now + ABSTENTION;
                 self.demote(Loss::AddressRefused);
             }
-            Event::Move { to } => self.start_errand(to),
+            Event::Move { to } => self.start_move(to),
             Event::Stop(stop) => self.stop(stop),
         }
     }
@@ -174,7 +174,7 @@ impl Election {
         if loss == Loss::Stopping && matches!(cx.stopping, Some((Stop::LeaveAlone, _))) && cx.settings.require.is_none()
         {
             cx.act(Action::Linger(LINGER));
-            cx.tell(Change::Lingering(LINGER));
+            cx.log(Change::Lingering(LINGER));
             return self.finish(None);
         }
         holder.let_go(cx, loss);
@@ -190,7 +190,7 @@ impl Election {
                 self.cx.reception.stalled(late);
                 holder.stalled();
             }
-            State::Standby(standby) if late > HICCUP => {
+            State::Standby(standby) if late > IGNORED_STALL => {
                 self.cx.quorum.iter_mut().for_each(|quorum| quorum.stalled(now));
                 standby.stalled(&mut self.cx);
             }
@@ -204,7 +204,7 @@ impl Election {
         cx.warnings.record(now, warning);
         match (warning, &mut self.state) {
             // A presence probe finds this group's rival, if it has one too.
-            (Warning::Rival, State::Holder(_)) if is_new => cx.hasten_report_on_link(),
+            (Warning::Rival, State::Holder(_)) if is_new => cx.report_on_link_now(),
             (Warning::HolderSilent(mac), State::Standby(standby)) if is_new => standby.suspect(cx, mac),
             _ => {}
         }
@@ -232,7 +232,7 @@ impl Election {
         if let Some(me) = cx.link.me() {
             cx.quorum.iter_mut().for_each(|quorum| quorum.set_me(me.address));
             if let Some(old) = cx.lease.me.replace(me.address).filter(|old| *old != me.address) {
-                cx.lease.heard_holder(old);
+                cx.lease.record_holder(old);
             }
         }
         if let State::Starting(start) = self.state {
@@ -248,35 +248,35 @@ impl Election {
             (LinkState::Up { .. }, _) => {}
         }
         if before.is_none() {
-            self.cx.hasten_report_on_link();
+            self.cx.report_on_link_now();
         }
     }
 
-    fn hear(&mut self, heard: Option<Heard>) {
-        let Some(heard) = heard else { return };
-        self.as_holder(|holder, cx| holder.hear(cx, &heard));
+    fn on_message(&mut self, received: Option<Received>) {
+        let Some(received) = received else { return };
+        self.as_holder(|holder, cx| holder.on_message(cx, &received));
         // A holder that has just released the VIP handles the same message again, as a standby.
-        self.as_standby(|standby, cx| standby.hear(cx, &heard));
+        self.as_standby(|standby, cx| standby.on_message(cx, &received));
     }
 
-    fn hear_answer(&mut self, from: Target) {
+    fn on_answer(&mut self, from: Target) {
         let cx = &mut self.cx;
-        cx.link.heard_host(cx.now());
+        cx.link.record_traffic(cx.now());
         cx.peers.answered(from.mac);
         match cx.identify(from.mac) {
-            Answerer::Mirage(standby) => cx.conflict(from.mac, from.vip, Some(standby)),
-            Answerer::Stranger => cx.link.doubt_gateway(),
+            Answerer::ProxyingStandby(standby) => cx.conflict(from.mac, from.vip, Some(standby)),
+            Answerer::ForeignHost => cx.link.doubt_gateway(),
             Answerer::Vipd | Answerer::Gateway => {}
         }
         match &mut self.state {
-            State::Standby(standby) => standby.hear_answer(cx, from),
-            _ => self.as_holder(|holder, cx| holder.hear_answer(cx, from)),
+            State::Standby(standby) => standby.on_answer(cx, from),
+            _ => self.as_holder(|holder, cx| holder.on_answer(cx, from)),
         }
     }
 
     /// Does whatever is due.
     fn advance(&mut self) {
-        self.run_errand();
+        self.advance_move();
         self.as_holder(Holder::advance);
         self.as_standby(Standby::advance);
         let (now, cx) = (self.cx.now(), &mut self.cx);
@@ -303,32 +303,32 @@ impl Election {
 
     fn holder(&self) -> Option<(Node, BootTime)> {
         match &self.state {
-            State::Holder(_) => self.cx.link.me().map(|me| (me, self.cx.voice.tenure_changed)),
+            State::Holder(_) => self.cx.link.me().map(|me| (me, self.cx.transmitter.tenure_changed)),
             State::Standby(standby) => standby.followed.map(|followed| (followed.node, followed.since)),
             State::Starting(_) | State::Stopped => None,
         }
     }
 
-    fn start_errand(&mut self, to: Option<IpAddr>) {
-        let busy = self.errand.is_some() || self.cx.stopping.is_some();
+    fn start_move(&mut self, to: Option<IpAddr>) {
+        let busy = self.move_request.is_some() || self.cx.stopping.is_some();
         let holder = self.holder().map(|(node, _)| node);
-        match if busy { Err(MoveError::Busy) } else { Errand::new(&self.cx, holder, to) } {
-            Ok(errand) => self.errand = Some(errand),
+        match if busy { Err(MoveError::Busy) } else { MoveRequest::new(&self.cx, holder, to) } {
+            Ok(move_request) => self.move_request = Some(move_request),
             Err(error) => self.cx.act(Action::Moved(Err(error))),
         }
     }
 
-    fn run_errand(&mut self) {
+    fn advance_move(&mut self) {
         let holder = self.holder().map(|(node, _)| node);
-        let (Some(errand), cx) = (&mut self.errand, &mut self.cx) else { return };
-        if let Some(outcome) = errand.outcome(cx, holder) {
-            self.errand = None;
+        let (Some(move_request), cx) = (&mut self.move_request, &mut self.cx) else { return };
+        if let Some(outcome) = move_request.outcome(cx, holder) {
+            self.move_request = None;
             cx.act(Action::Moved(outcome));
-        } else if holder == Some(errand.from) && errand.request_is_due(cx) {
-            let to = errand.to.map(Into::into);
+        } else if holder == Some(move_request.from) && move_request.request_is_due(cx) {
+            let to = move_request.to.map(Into::into);
             match &mut self.state {
                 State::Holder(holder) => holder.request_move(cx, to),
-                _ => _ = cx.say(errand.from, cx.way_to(errand.from.address), Some(Note::Move(to))),
+                _ => _ = cx.send_to(move_request.from, cx.way_to(move_request.from.address), Some(Note::Move(to))),
             }
         }
     }
@@ -341,7 +341,7 @@ impl Election {
         self.cx.stopping = Some((stop, now));
         self.withdraw_claim();
         match &self.state {
-            State::Holder(holder) if stop == Stop::InPlace => self.finish(Some(holder.bequeath(&self.cx))),
+            State::Holder(holder) if stop == Stop::InPlace => self.finish(Some(holder.holder_state(&self.cx))),
             State::Starting(Start::Inherited(holder_state)) => self.finish(Some(*holder_state)),
             State::Starting(_) => self.finish(None),
             State::Standby(_) if stop == Stop::InPlace => self.finish(None),
@@ -350,7 +350,7 @@ impl Election {
     }
 
     fn finish(&mut self, holder_state: Option<HolderState>) {
-        if self.errand.take().is_some() {
+        if self.move_request.take().is_some() {
             self.cx.act(Action::Moved(Err(MoveError::Busy)));
         }
         self.cx.act(Action::Stopped(holder_state));
@@ -362,13 +362,13 @@ impl Election {
         let peers = cx.peers.iter().map(|peer| PeerView {
             node: peer.node,
             report: peer.report,
-            heard: peer.heard,
+            last_seen: peer.last_seen,
             live: peer.is_live(now),
             udp: peer.udp_works(now),
         });
         View {
             link: cx.link.state,
-            role: cx.voice.role,
+            role: cx.transmitter.role,
             readiness: cx.health.readiness,
             drained: cx.drained,
             holder: self.holder(),
@@ -397,7 +397,7 @@ fn begin(cx: &mut Context, start: Start) -> State {
         Start::Leftover if cx.settings.require.is_none() => State::Standby(Standby::adopting(cx)),
         Start::Leftover => {
             cx.act(Action::Release);
-            cx.tell(Change::LeftoverCleared);
+            cx.log(Change::LeftoverCleared);
             State::Standby(Standby::new(cx.now()))
         }
     }

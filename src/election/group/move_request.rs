@@ -9,17 +9,17 @@ use crate::base::BootTime;
 use crate::election::timing::PRESENCE_EVERY;
 use crate::election::{MoveError, Node, Role};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Errand {
+pub struct MoveRequest {
     pub from: Node,
     pub to: Option<IpAddr>,
     next_request: BootTime,
     gives_up: BootTime,
 }
 
-impl Errand {
+impl MoveRequest {
     pub fn new(cx: &Context, holder: Option<Node>, to: Option<IpAddr>) -> Result<Self, MoveError> {
         let now = cx.now();
         let me = cx.link.me().map(|me| (me.address, cx.report()));
@@ -29,11 +29,11 @@ impl Errand {
         let held = report_of(from.address).ok_or(MoveError::NoHolder)?;
         match to {
             Some(to) if to == from.address => Err(MoveError::AlreadyThere),
-            Some(to) if !is_fit(&report_of(to).ok_or(MoveError::NotHeard)?, &held) => Err(MoveError::NotFit),
+            Some(to) if !is_fit(&report_of(to).ok_or(MoveError::NotSeen)?, &held) => Err(MoveError::NotFit),
             None if !nodes().any(|(_, it)| it.role != Role::Holder && !it.unreachable && is_fit(&it, &held)) => {
                 Err(MoveError::NoSuccessor)
             }
-            _ => Ok(Self { from, to, next_request: now, gives_up: now + PATIENCE }),
+            _ => Ok(Self { from, to, next_request: now, gives_up: now + TIMEOUT }),
         }
     }
 

@@ -11,7 +11,7 @@ use crate::election::{MAX_PEERS, Node, Rank, Report, Role, Stamp};
 pub struct Peer {
     pub node: Node,
     pub report: Report,
-    pub heard: BootTime,
+    pub last_seen: BootTime,
     /// The stamp of its last datagram, and when that came.
     pub stamp: Option<(Stamp, BootTime)>,
     /// When this node sent the latest datagram that the peer is known to have received.
@@ -22,13 +22,13 @@ pub struct Peer {
     pub deaf_since: Option<BootTime>,
     /// How much longer than usual it may stay silent, because UDP does not work and its frames are slowed (rule 13).
     pub extra_gap: Duration,
-    mirage: Mirage,
+    proxy_evidence: ProxyEvidence,
 }
 
 /// A standby's kernel may answer for a VIP that it does not hold, through proxy ARP or kube-proxy's IPVS mode.
 /// One answer proves nothing, as it may be older or newer than the report. A report between two answers does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Mirage {
+enum ProxyEvidence {
     No,
     Answered,
     AnsweredThenDenied,
@@ -41,14 +41,14 @@ pub enum Answerer {
     /// A vipd node's kernel.
     Vipd,
     /// The kernel of the standby at this address, which does not hold the VIP.
-    Mirage(IpAddr),
+    ProxyingStandby(IpAddr),
     Gateway,
-    Stranger,
+    ForeignHost,
 }
 
 impl Peer {
     pub fn is_live(&self, now: BootTime) -> bool {
-        now - self.heard < PEER_LIVES_FOR + self.extra_gap * 2
+        now - self.last_seen < PEER_LIVES_FOR + self.extra_gap * 2
     }
 
     pub fn udp_works(&self, now: BootTime) -> bool {
@@ -57,11 +57,11 @@ impl Peer {
 
     /// It has reported more than once that it holds the VIP and hears nobody, so this node treats it as failed.
     pub fn is_deaf_holder(&self) -> bool {
-        self.deaf_since.is_some_and(|since| since < self.heard)
+        self.deaf_since.is_some_and(|since| since < self.last_seen)
     }
 
     /// It holds the VIP, as far as this node knows, and is not deaf.
-    pub fn is_hearing_holder(&self) -> bool {
+    pub fn is_working_holder(&self) -> bool {
         self.report.role == Role::Holder && !self.is_deaf_holder()
     }
 
@@ -110,20 +110,20 @@ impl Peers {
     }
 
     /// Records a report. Returns `None` if a newer one overtook it, as frames and datagrams take different paths.
-    pub fn hear(&mut self, now: BootTime, node: Node, report: Report) -> Option<&mut Peer> {
+    pub fn record(&mut self, now: BootTime, node: Node, report: Report) -> Option<&mut Peer> {
         let index = self.0.iter().position(|peer| peer.node.address == node.address).unwrap_or_else(|| {
             self.make_room(now);
-            let (stamp, confirmed, deaf_since, mirage) = (None, None, None, Mirage::No);
+            let (stamp, confirmed, deaf_since, proxy_evidence) = (None, None, None, ProxyEvidence::No);
             self.0.push(Peer {
                 node,
                 report,
-                heard: now,
+                last_seen: now,
                 stamp,
                 confirmed,
                 passed_over_until: now,
                 deaf_since,
                 extra_gap: Duration::ZERO,
-                mirage,
+                proxy_evidence,
             });
             self.0.len() - 1
         });
@@ -133,51 +133,55 @@ impl Peers {
             return None;
         }
         let still_standby = same_run && peer.report.epoch == report.epoch && report.role == Role::Standby;
-        peer.mirage = match peer.mirage {
-            Mirage::Yes if same_run && report.role != Role::Holder => Mirage::Yes,
-            Mirage::Answered | Mirage::AnsweredThenDenied if still_standby => Mirage::AnsweredThenDenied,
-            _ => Mirage::No,
+        peer.proxy_evidence = match peer.proxy_evidence {
+            ProxyEvidence::Yes if same_run && report.role != Role::Holder => ProxyEvidence::Yes,
+            ProxyEvidence::Answered | ProxyEvidence::AnsweredThenDenied if still_standby => {
+                ProxyEvidence::AnsweredThenDenied
+            }
+            _ => ProxyEvidence::No,
         };
         let known_deaf = peer.deaf_since.filter(|_| same_run && peer.report.epoch == report.epoch);
         peer.deaf_since = (report.role == Role::Holder && report.deaf).then(|| known_deaf.unwrap_or(now));
-        (peer.node, peer.report, peer.heard) = (node, report, now);
+        (peer.node, peer.report, peer.last_seen) = (node, report, now);
         Some(peer)
     }
 
     fn make_room(&mut self, now: BootTime) {
         self.forget_the_silent(now);
         if self.0.len() == MAX_PEERS
-            && let Some(stalest) = (0..MAX_PEERS).min_by_key(|&index| self.0[index].heard)
+            && let Some(stalest) = (0..MAX_PEERS).min_by_key(|&index| self.0[index].last_seen)
         {
             self.0.swap_remove(stalest);
         }
     }
 
     pub fn forget_the_silent(&mut self, now: BootTime) {
-        self.0.retain(|peer| now - peer.heard < PEER_FORGOTTEN_AFTER);
+        self.0.retain(|peer| now - peer.last_seen < PEER_FORGOTTEN_AFTER);
     }
 
     /// Notes that `mac` answered for a VIP.
     pub fn answered(&mut self, mac: Mac) {
         for peer in self.0.iter_mut().filter(|peer| peer.node.mac == mac) {
-            peer.mirage = match peer.mirage {
-                Mirage::No | Mirage::Answered => Mirage::Answered,
-                Mirage::AnsweredThenDenied | Mirage::Yes => Mirage::Yes,
+            peer.proxy_evidence = match peer.proxy_evidence {
+                ProxyEvidence::No | ProxyEvidence::Answered => ProxyEvidence::Answered,
+                ProxyEvidence::AnsweredThenDenied | ProxyEvidence::Yes => ProxyEvidence::Yes,
             };
         }
     }
 
     /// Notes that `mac` announced a VIP. Only a holder does that, so its answers are not a proxy's.
     pub fn announced(&mut self, mac: Mac) {
-        self.0.iter_mut().filter(|peer| peer.node.mac == mac).for_each(|peer| peer.mirage = Mirage::No);
+        self.0.iter_mut().filter(|peer| peer.node.mac == mac).for_each(|peer| peer.proxy_evidence = ProxyEvidence::No);
     }
 
     pub fn identify(&self, now: BootTime, mac: Mac, gateway: Option<Mac>) -> Answerer {
-        match self.iter().filter(|peer| peer.node.mac == mac).max_by_key(|peer| peer.heard) {
-            Some(peer) if peer.is_live(now) && peer.mirage == Mirage::Yes => Answerer::Mirage(peer.node.address),
-            Some(peer) if now - peer.heard < peer.address_may_last() => Answerer::Vipd,
+        match self.iter().filter(|peer| peer.node.mac == mac).max_by_key(|peer| peer.last_seen) {
+            Some(peer) if peer.is_live(now) && peer.proxy_evidence == ProxyEvidence::Yes => {
+                Answerer::ProxyingStandby(peer.node.address)
+            }
+            Some(peer) if now - peer.last_seen < peer.address_may_last() => Answerer::Vipd,
             None if gateway == Some(mac) => Answerer::Gateway,
-            _ => Answerer::Stranger,
+            _ => Answerer::ForeignHost,
         }
     }
 }

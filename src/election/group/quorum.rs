@@ -16,7 +16,7 @@ struct Member {
     /// Its heartbeat, or this node's if that is longer.
     intervals: Intervals,
     /// It held the VIP or had this node's vote, so nobody else gets a vote until then.
-    pledged_until: BootTime,
+    reserved_until: BootTime,
     /// When this node sent the latest heartbeat that its daemon answered.
     acknowledged: Option<BootTime>,
     /// The same, counting its kernel's answers to echoes too.
@@ -30,11 +30,11 @@ pub struct Quorum {
     members: Vec<Member>,
     me: Option<IpAddr>,
     /// A restarted node has forgotten its votes, so it does not vote before they have expired.
-    amnesia_until: BootTime,
+    no_vote_until: BootTime,
     /// A stalled node may have lost the holder's heartbeats from a full socket, so it does not vote before then.
     deaf_until: BootTime,
     /// A successor may be relying on this node's majority until then.
-    bequeathed_until: BootTime,
+    handed_over_until: BootTime,
     asked: Option<BootTime>,
     /// Only answers to what was sent from then on support this node.
     holding_from: BootTime,
@@ -46,7 +46,7 @@ impl Quorum {
         let member = |&address| Member {
             address,
             intervals,
-            pledged_until: now,
+            reserved_until: now,
             acknowledged: None,
             reached: None,
             voted: false,
@@ -55,9 +55,9 @@ impl Quorum {
             intervals,
             members: addresses.iter().map(member).collect(),
             me: None,
-            amnesia_until: now + silence(intervals),
+            no_vote_until: now + silence(intervals),
             deaf_until: now,
-            bequeathed_until: now,
+            handed_over_until: now,
             asked: None,
             holding_from: now,
             supported_until: now,
@@ -93,16 +93,17 @@ impl Quorum {
     }
 
     /// Notes a sign that `address` holds the VIP, or that this node voted for it.
-    pub fn pledge(&mut self, now: BootTime, address: IpAddr) {
+    pub fn reserve_vote(&mut self, now: BootTime, address: IpAddr) {
         if let Some(member) = self.member(address) {
-            member.pledged_until = now + silence(member.intervals);
+            member.reserved_until = now + silence(member.intervals);
         }
     }
 
     /// When this node can next confirm a stalled holder.
     pub fn free_to_confirm_at(&self, holder: Option<IpAddr>) -> BootTime {
-        let pledges = self.others().filter(|member| Some(member.address) != holder).map(|member| member.pledged_until);
-        pledges.fold(self.amnesia_until.max(self.bequeathed_until), BootTime::max)
+        let reservations =
+            self.others().filter(|member| Some(member.address) != holder).map(|member| member.reserved_until);
+        reservations.fold(self.no_vote_until.max(self.handed_over_until), BootTime::max)
     }
 
     /// When this node can next vote for `claimant`, or for itself.
@@ -136,7 +137,7 @@ impl Quorum {
     }
 
     pub fn stop_holding(&mut self, now: BootTime) {
-        (self.asked, self.supported_until, self.bequeathed_until) = (None, now, now + silence(self.intervals));
+        (self.asked, self.supported_until, self.handed_over_until) = (None, now, now + silence(self.intervals));
     }
 
     /// Notes that `from` answered what this node sent at `sent`. This never renews support that has expired, because

@@ -6,12 +6,12 @@ use std::time::Duration;
 use super::context::Context;
 use super::port::extra_gap;
 use super::transmit::Via;
-use crate::election::timing::{BEACON_HEARD_FOR, UDP_WORKS_FOR};
+use crate::election::timing::{BEACON_TIMEOUT, UDP_WORKS_FOR};
 use crate::election::{Ballot, Datagram, Message, Node, Note, Report, Role, Stamp};
 
 /// A peer's message that is neither out of date nor from a node outside `--peers`.
 #[derive(Clone, Copy, Debug)]
-pub struct Heard {
+pub struct Received {
     pub from: Node,
     pub via: Via,
     pub report: Report,
@@ -24,32 +24,33 @@ pub struct Heard {
 }
 
 impl Context {
-    pub fn hear_frame(&mut self, from: Node, message: Message) -> Option<Heard> {
+    pub fn receive_frame(&mut self, from: Node, message: Message) -> Option<Received> {
         let was_live = self.peers.get(from.address).is_some_and(|peer| peer.is_live(self.now()));
-        let heard = self.hear(from, Via::Link, message)?;
+        let received = self.admit(from, Via::Link, message)?;
         if !was_live {
             self.send(from.address, None, None);
         }
-        let misses_me = self.voice.role == Role::Holder && !heard.report.hears_holder && !heard.report.deaf;
-        if self.port.is_shared() && (!was_live || heard.is_new_role || misses_me) {
+        let misses_me = self.transmitter.role == Role::Holder && !received.report.sees_holder && !received.report.deaf;
+        if self.port.is_shared() && (!was_live || received.is_new_role || misses_me) {
             self.report_before_slot();
         }
-        Some(heard)
+        Some(received)
     }
 
-    pub fn hear_datagram(&mut self, from: Node, datagram: &Datagram) -> Option<Heard> {
+    pub fn receive_datagram(&mut self, from: Node, datagram: &Datagram) -> Option<Received> {
         let now = self.now();
         if let Some(quorum) = &mut self.quorum {
             quorum.learn_heartbeat(from.address, datagram.heartbeat);
         }
-        let heard = self.hear(from, Via::Udp, datagram.message)?;
-        let sent = datagram.echo.and_then(|echo| self.voice.sent(now, echo));
+        let received = self.admit(from, Via::Udp, datagram.message)?;
+        let sent = datagram.echo.and_then(|echo| self.transmitter.sent(now, echo));
         let peer = self.peers.get_mut(from.address)?;
         let worked = peer.udp_works(now);
-        let was_heard = peer.stamp.replace((datagram.stamp, now)).is_some_and(|(_, at)| now - at < UDP_WORKS_FOR);
+        let had_recent_datagram =
+            peer.stamp.replace((datagram.stamp, now)).is_some_and(|(_, at)| now - at < UDP_WORKS_FOR);
         peer.confirmed = sent.map(|sent| peer.confirmed.map_or(sent, |known| known.max(sent)));
         // Reply at once until UDP is confirmed in both directions, so that it takes only two round trips.
-        if !was_heard || peer.udp_works(now) != worked {
+        if !had_recent_datagram || peer.udp_works(now) != worked {
             self.send(from.address, None, None);
         }
         if let (Some(quorum), Some(sent)) = (&mut self.quorum, sent) {
@@ -58,31 +59,31 @@ impl Context {
                 quorum.count_vote(now, from.address, sent);
             }
         }
-        Some(Heard { ballot: datagram.ballot, heartbeat: Some(datagram.heartbeat), ..heard })
+        Some(Received { ballot: datagram.ballot, heartbeat: Some(datagram.heartbeat), ..received })
     }
 
-    fn hear(&mut self, from: Node, via: Via, Message { report, note }: Message) -> Option<Heard> {
+    fn admit(&mut self, from: Node, via: Via, Message { report, note }: Message) -> Option<Received> {
         let now = self.now();
         let answers_heartbeats = self.way_to(from.address) == Via::Udp;
         let extra_gap = if answers_heartbeats { Duration::ZERO } else { extra_gap(report.slowdown) };
-        let next_within = if answers_heartbeats { self.intervals.reply_window() } else { BEACON_HEARD_FOR + extra_gap };
-        self.reception.heard(now + next_within);
+        let next_within = if answers_heartbeats { self.intervals.reply_window() } else { BEACON_TIMEOUT + extra_gap };
+        self.reception.expect_by(now + next_within);
         if self.link.me().is_none() || !self.admits(from.address) {
             return None;
         }
-        self.link.heard_host(now);
+        self.link.record_traffic(now);
         let known = self.peers.get(from.address).map(|peer| (peer.report.instance, peer.report.epoch));
-        self.peers.hear(now, from, report)?.extra_gap = extra_gap;
+        self.peers.record(now, from, report)?.extra_gap = extra_gap;
         if let Some(quorum) = self.quorum.as_mut().filter(|_| report.role == Role::Holder) {
-            quorum.pledge(now, from.address);
+            quorum.reserve_vote(now, from.address);
         }
         let is_new_role = known != Some((report.instance, report.epoch));
-        Some(Heard { from, via, report, note, ballot: None, heartbeat: None, is_new_role })
+        Some(Received { from, via, report, note, ballot: None, heartbeat: None, is_new_role })
     }
 
-    pub fn hear_echo_reply(&mut self, from: IpAddr, stamp: Stamp) {
+    pub fn on_echo_reply(&mut self, from: IpAddr, stamp: Stamp) {
         let now = self.now();
-        if let (Some(quorum), Some(sent)) = (&mut self.quorum, self.voice.sent(now, stamp)) {
+        if let (Some(quorum), Some(sent)) = (&mut self.quorum, self.transmitter.sent(now, stamp)) {
             quorum.answered(now, from, sent, false);
         }
     }
@@ -90,7 +91,7 @@ impl Context {
     /// Whether the Lease's owner has said that it is not the holder, since the Lease was seen to name it.
     pub fn denies_holding(&self, owner: IpAddr) -> bool {
         self.peers.get(owner).is_some_and(|peer| {
-            peer.is_live(self.now()) && peer.report.role != Role::Holder && peer.heard > self.lease.owner_since
+            peer.is_live(self.now()) && peer.report.role != Role::Holder && peer.last_seen > self.lease.owner_since
         })
     }
 }

@@ -9,10 +9,10 @@ use super::budget::Urgency;
 use super::context::Context;
 use super::port::Slot;
 use crate::base::BootTime;
-use crate::election::timing::GATEWAY_HEARD_FOR;
+use crate::election::timing::GATEWAY_TIMEOUT;
 use crate::election::{Ask, Role};
 
-/// The gateway is asked this many times in quick succession, and then once in [`GATEWAY_HEARD_FOR`].
+/// The gateway is asked this many times in quick succession, and then once in [`GATEWAY_TIMEOUT`].
 const QUICK_LOOKUPS: u8 = 3;
 const LOOKUPS_APART: Duration = Duration::from_millis(50);
 /// The first lookup is sent this long before the node would count as deaf.
@@ -32,12 +32,12 @@ impl Reception {
     }
 
     /// Another host was heard, and the next should be by `next`.
-    pub fn heard(&mut self, next: BootTime) {
+    pub fn expect_by(&mut self, next: BootTime) {
         (self.deaf_from, self.unanswered_lookups) = (next, 0);
     }
 
     /// The holder stopped answering, and the cause may be this node's own port.
-    pub fn doubt(&mut self, now: BootTime) {
+    pub fn assume_deaf(&mut self, now: BootTime) {
         self.deaf_from = now;
     }
 
@@ -55,18 +55,20 @@ impl Reception {
 impl Context {
     /// With `--require`, the Lease or the majority decides whether a holder stays.
     pub fn is_deaf(&self) -> bool {
-        self.voice.role != Role::Standby && self.settings.require.is_none() && self.now() >= self.reception.deaf_from
+        self.transmitter.role != Role::Standby
+            && self.settings.require.is_none()
+            && self.now() >= self.reception.deaf_from
     }
 
     /// The gateway's answer counts until the next lookup. On a shared port that is in the group's slot, unless a live
     /// standby is due to be heard sooner.
-    pub fn heard_gateway(&mut self) {
+    pub fn on_gateway_answer(&mut self) {
         let now = self.now();
         let next_lookup = match self.peers.live(now).map(|peer| peer.extra_gap).max() {
-            Some(extra_gap) => now + GATEWAY_HEARD_FOR - LOOKUPS_LEAD + extra_gap,
-            None => self.port.next_frame(Slot::GatewayLookup, now, GATEWAY_HEARD_FOR - LOOKUPS_LEAD),
+            Some(extra_gap) => now + GATEWAY_TIMEOUT - LOOKUPS_LEAD + extra_gap,
+            None => self.port.next_frame(Slot::GatewayLookup, now, GATEWAY_TIMEOUT - LOOKUPS_LEAD),
         };
-        self.reception.heard(next_lookup + LOOKUPS_LEAD);
+        self.reception.expect_by(next_lookup + LOOKUPS_LEAD);
     }
 
     /// Looks the gateway up on a new link, and again while its MAC is in doubt. On a shared port, those later lookups
@@ -94,7 +96,7 @@ impl Context {
         let next = match unanswered_lookups {
             0 => deaf_from - LOOKUPS_LEAD,
             1..QUICK_LOOKUPS => last_lookup + LOOKUPS_APART,
-            _ => self.port.next_frame(Slot::GatewayLookup, last_lookup, GATEWAY_HEARD_FOR),
+            _ => self.port.next_frame(Slot::GatewayLookup, last_lookup, GATEWAY_TIMEOUT),
         };
         if self.link.knows_gateway() && self.due(next) && self.has_room(1, Urgency::Routine) {
             self.frame(None, Ask::Gateway, None);

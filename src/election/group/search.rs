@@ -14,8 +14,8 @@ use crate::election::{Ask, VipIndex};
 pub const PROBES: u8 = 3;
 const ANSWERS_A_SECOND: usize = 4;
 /// A MAC that failed its unicast probes is ignored for this long when it answers a broadcast.
-const DISBELIEVED_FOR: Duration = Duration::from_secs(2);
-const DISBELIEVED: usize = 8;
+const IGNORED_FOR: Duration = Duration::from_secs(2);
+const MAX_IGNORED: usize = 8;
 
 /// What the probes have shown so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,13 +53,13 @@ pub struct Search {
     /// The latest answers, newest first. Each spends a frame of the answerer's budget.
     answers: [Option<BootTime>; ANSWERS_A_SECOND],
     /// A holder that has just taken or announced the VIP has little budget left, so it is not probed again until then.
-    spared_until: BootTime,
-    disbelieved: [Option<(Mac, BootTime)>; DISBELIEVED],
+    no_probe_until: BootTime,
+    ignored: [Option<(Mac, BootTime)>; MAX_IGNORED],
 }
 
 impl Search {
     pub fn new(not_before: BootTime) -> Self {
-        let (finding, disbelieved) = (Finding::Nothing, [None; DISBELIEVED]);
+        let (finding, ignored) = (Finding::Nothing, [None; MAX_IGNORED]);
         Self {
             finding,
             target: None,
@@ -67,8 +67,8 @@ impl Search {
             unanswered: 0,
             probed: None,
             answers: [None; ANSWERS_A_SECOND],
-            spared_until: not_before - WINDOW,
-            disbelieved,
+            no_probe_until: not_before - WINDOW,
+            ignored,
         }
     }
 
@@ -91,21 +91,21 @@ impl Search {
 
     /// `mac` has just announced or said that it holds the VIP, whatever it failed to answer before.
     pub fn began_to_hold(&mut self, now: BootTime, mac: Mac) {
-        self.spared_until = now + WINDOW;
-        for slot in &mut self.disbelieved {
-            slot.take_if(|(disbelieved, _)| *disbelieved == mac);
+        self.no_probe_until = now + WINDOW;
+        for slot in &mut self.ignored {
+            slot.take_if(|(ignored, _)| *ignored == mac);
         }
     }
 
     /// Delays the next probe of a node that both answers and claims, as it does while it adopts the VIP.
-    pub fn spare(&mut self, now: BootTime, mac: Mac) {
+    pub fn delay_probes(&mut self, now: BootTime, mac: Mac) {
         if self.target.is_some_and(|target| target.mac == mac) {
-            self.spared_until = now + WINDOW;
+            self.no_probe_until = now + WINDOW;
         }
     }
 
-    pub fn spares_holder(&self, now: BootTime) -> bool {
-        now < self.spared_until
+    pub fn is_delayed(&self, now: BootTime) -> bool {
+        now < self.no_probe_until
     }
 
     /// Restarts the count of unanswered probes, as their answers may have been missed during a stall.
@@ -137,7 +137,7 @@ impl Search {
             Some(target) if target.mac != from.mac => return false,
             Some(target) if self.probed.is_some() => (self.finding, self.unanswered) = (Finding::Alive(target), 0),
             Some(_) => {}
-            None if self.disbelieved.iter().flatten().any(|&(mac, until)| mac == from.mac && now < until) => {
+            None if self.ignored.iter().flatten().any(|&(mac, until)| mac == from.mac && now < until) => {
                 return false;
             }
             None => self.expect(Some(from), now),
@@ -148,7 +148,7 @@ impl Search {
     }
 
     /// When the answering node's budget has room for another answer.
-    fn rested_at(&self, now: BootTime, period: Duration) -> BootTime {
+    fn next_answer_allowed(&self, now: BootTime, period: Duration) -> BootTime {
         let [Some(newest), .., oldest] = self.answers else { return now };
         if now - newest >= period.max(WINDOW) {
             return now;
@@ -157,7 +157,7 @@ impl Search {
         let daemon_came_back =
             self.finding == Finding::Nothing && self.not_before > newest && period <= KERNEL_PROBE_EVERY;
         let paced = if daemon_came_back { now } else { newest + period };
-        paced.max(self.spared_until).max(oldest.map_or(now, |oldest| oldest + WINDOW))
+        paced.max(self.no_probe_until).max(oldest.map_or(now, |oldest| oldest + WINDOW))
     }
 
     /// Sends the next probe if it is due.
@@ -171,15 +171,15 @@ impl Search {
             Some(probed) if self.unanswered > 0 => probed + cx.intervals.probe_wait(),
             // A foreign host may keep the VIP indefinitely, so these probes count as routine (rule 13).
             Some(probed) if uses_slots => cx.port.next_frame(Slot::Presence, probed, period),
-            _ => (self.not_before + delay).max(self.rested_at(cx.now(), period)),
+            _ => (self.not_before + delay).max(self.next_answer_allowed(cx.now(), period)),
         };
         if !cx.due(next) {
             return;
         }
         if self.finding != Finding::Silence && self.unanswered >= needed {
             if let Some(Target { mac, .. }) = self.target.take() {
-                self.disbelieved.rotate_right(1);
-                self.disbelieved[0] = Some((mac, cx.now() + DISBELIEVED_FOR));
+                self.ignored.rotate_right(1);
+                self.ignored[0] = Some((mac, cx.now() + IGNORED_FOR));
             }
             self.finding = Finding::Silence;
         } else if cx.has_room(1, if self.finding == Finding::Silence { Urgency::Routine } else { Urgency::Urgent }) {
@@ -189,7 +189,7 @@ impl Search {
                 None => VipIndex((vips - 1).saturating_sub(self.unanswered)),
             };
             if self.target.is_none() {
-                cx.vetting.clear(vip);
+                cx.unverified.clear(vip);
             }
             cx.frame(self.target.map(|target| target.mac), Ask::Vip(vip), None);
             (self.unanswered, self.probed) = (self.unanswered.wrapping_add(1), Some(cx.now()));

@@ -23,7 +23,7 @@ pub enum Via {
 
 /// The parts of a report that depend on the role, and when the last reports were sent.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Voice {
+pub struct Transmitter {
     /// Offsets this run's stamps, so that stamps of an earlier run or boot are rejected.
     seed: u64,
     started: BootTime,
@@ -34,16 +34,16 @@ pub struct Voice {
     /// Two holders must compare the same two numbers, so the count stands still while a rival is heard.
     pub serving_frozen_at: Option<BootTime>,
     pub successor: Option<Tag>,
-    pub hears_holder_until: BootTime,
+    pub sees_holder_until: BootTime,
     last_by_udp: Option<Report>,
     last_on_link: Option<(Report, BootTime)>,
     /// From then, a peer that UDP does not reach is sent a frame without waiting for the group's slot.
     early_on_link: Option<BootTime>,
     next_by_udp: BootTime,
-    next_to_unheard: BootTime,
+    next_to_silent: BootTime,
 }
 
-impl Voice {
+impl Transmitter {
     pub fn new(now: BootTime, seed: u64) -> Self {
         Self {
             seed,
@@ -53,14 +53,14 @@ impl Voice {
             tenure_changed: now,
             serving_frozen_at: None,
             successor: None,
-            hears_holder_until: now,
+            sees_holder_until: now,
             last_by_udp: None,
             last_on_link: None,
             early_on_link: None,
             next_by_udp: now,
             // Peers that are present answer the first beacon. Looking for absent ones now would cost ARP frames that a
             // claim needs.
-            next_to_unheard: now + BEACON_EVERY / 2,
+            next_to_silent: now + BEACON_EVERY / 2,
         }
     }
 
@@ -69,7 +69,7 @@ impl Voice {
             return;
         }
         if role == Role::Holder || self.role == Role::Holder {
-            (self.tenure_changed, self.hears_holder_until) = (now, now);
+            (self.tenure_changed, self.sees_holder_until) = (now, now);
             (self.serving_frozen_at, self.successor) = (None, None);
         }
         (self.role, self.epoch) = (role, self.epoch.wrapping_add(1));
@@ -86,28 +86,28 @@ impl Voice {
 }
 
 /// Whether the difference must be sent at once. The counters can wait for the next report.
-fn is_news(old: &Report, new: &Report) -> bool {
-    let gist =
+fn has_changed(old: &Report, new: &Report) -> bool {
+    let summary =
         |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.successor, it.deaf, it.unreachable);
-    gist(old) != gist(new)
+    summary(old) != summary(new)
 }
 
 impl Context {
     pub fn report(&self) -> Report {
-        let (now, voice) = (self.now(), &self.voice);
-        let holding = voice.role == Role::Holder;
-        let serving = voice.serving_frozen_at.unwrap_or(now) - voice.tenure_changed;
-        let settled_for = now - self.health.since.max(voice.tenure_changed);
+        let (now, transmitter) = (self.now(), &self.transmitter);
+        let holding = transmitter.role == Role::Holder;
+        let serving = transmitter.serving_frozen_at.unwrap_or(now) - transmitter.tenure_changed;
+        let settled_for = now - self.health.since.max(transmitter.tenure_changed);
         Report {
-            instance: voice.seed as u16,
-            epoch: voice.epoch,
-            role: voice.role,
+            instance: transmitter.seed as u16,
+            epoch: transmitter.epoch,
+            role: transmitter.role,
             readiness: self.health.readiness,
             priority: self.settings.priority,
             drained: self.drained,
             able: self.is_able(),
             wants: !holding && self.settings.preempt_after.is_some_and(|delay| settled_for >= delay),
-            hears_holder: now < voice.hears_holder_until,
+            sees_holder: now < transmitter.sees_holder_until,
             has_quorum: holding && self.quorum.as_ref().is_some_and(|quorum| now < quorum.supported_until),
             deaf: self.is_deaf(),
             unreachable: self.unreachable,
@@ -115,7 +115,7 @@ impl Context {
             passed_ago: self.health.passed_ago(now),
             serving_for: if holding { u16::try_from(serving.as_secs()).unwrap_or(u16::MAX) } else { 0 },
             lease_term: self.lease.tenure().filter(|_| self.lease.is_mine()).map(|(_, term)| term as u32),
-            successor: voice.successor,
+            successor: transmitter.successor,
             slowdown: self.port.slowdown(),
         }
     }
@@ -129,15 +129,15 @@ impl Context {
         let (now, report) = (self.now(), self.report());
         self.budget.spend(now, 1);
         if to.is_none() && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD)) {
-            self.voice.last_on_link = Some((report, now));
-            self.voice.early_on_link = None;
+            self.transmitter.last_on_link = Some((report, now));
+            self.transmitter.early_on_link = None;
         }
         self.act(Action::Frame { to, ask, message: Message { report, note } });
     }
 
     fn datagram(&self, to: IpAddr, message: Message, ballot: Option<Ballot>) -> Action {
         let echo = self.peers.get(to).and_then(|peer| peer.stamp).map(|(stamp, _)| stamp);
-        let (heartbeat, stamp) = (self.intervals.heartbeat, self.voice.stamp(self.now()));
+        let (heartbeat, stamp) = (self.intervals.heartbeat, self.transmitter.stamp(self.now()));
         let datagram = Datagram { message, heartbeat, stamp, echo, ballot };
         Action::Send { to, datagram }
     }
@@ -152,7 +152,7 @@ impl Context {
     }
 
     /// Sends a message to one node. Returns false if that needs a frame, and the budget has no room for it.
-    pub fn say(&mut self, to: Node, via: Via, note: Option<Note>) -> bool {
+    pub fn send_to(&mut self, to: Node, via: Via, note: Option<Note>) -> bool {
         match via {
             Via::Udp => self.send(to.address, note, None),
             Via::Link if self.has_room(1, Urgency::Urgent) => self.frame(Some(to.mac), Ask::Nothing, note),
@@ -166,28 +166,29 @@ impl Context {
     pub fn send_to_all(&mut self, ballot: Option<Ballot>) {
         let (now, report) = (self.now(), self.report());
         let message = Message { report, note: None };
-        let to_unheard = ballot.is_some() || self.timer.every(&mut self.voice.next_to_unheard, BEACON_EVERY);
+        let to_silent = ballot.is_some() || self.timer.every(&mut self.transmitter.next_to_silent, BEACON_EVERY);
         let mut actions = std::mem::take(&mut self.actions);
-        let is_unheard = |&address: &IpAddr| self.peers.get(address).is_none_or(|peer| !peer.is_live(now));
-        let unheard = self.settings.peers.iter().copied().filter(|it| to_unheard && self.admits(*it) && is_unheard(it));
-        let addresses = self.peers.live(now).map(|peer| peer.node.address).chain(unheard);
+        let is_silent = |&address: &IpAddr| self.peers.get(address).is_none_or(|peer| !peer.is_live(now));
+        let silent = self.settings.peers.iter().copied().filter(|it| to_silent && self.admits(*it) && is_silent(it));
+        let addresses = self.peers.live(now).map(|peer| peer.node.address).chain(silent);
         actions.extend(addresses.map(|to| self.datagram(to, message, ballot)));
         self.actions = actions;
-        self.voice.last_by_udp = Some(report);
+        self.transmitter.last_by_udp = Some(report);
         let interval = if report.role == Role::Holder { self.intervals.heartbeat } else { REPORT_EVERY };
-        self.voice.next_by_udp = self.port.next_tick(now, interval);
+        self.transmitter.next_by_udp = self.port.next_tick(now, interval);
         self.next_datagram_is_due();
     }
 
     /// With many groups in a process, waking for heartbeats that go to nobody would be most of its work.
     fn next_datagram_is_due(&mut self) -> bool {
         let is_alone = self.settings.peers.is_empty() && self.peers.live(self.now()).next().is_none();
-        !(self.port.is_shared() && is_alone) && self.due(self.voice.next_by_udp)
+        !(self.port.is_shared() && is_alone) && self.due(self.transmitter.next_by_udp)
     }
 
     /// Whether a heartbeat, a standby's report, or a changed report is due by UDP.
     pub fn udp_report_is_due(&mut self) -> bool {
-        self.next_datagram_is_due() || self.voice.last_by_udp.is_none_or(|last| is_news(&last, &self.report()))
+        self.next_datagram_is_due()
+            || self.transmitter.last_by_udp.is_none_or(|last| has_changed(&last, &self.report()))
     }
 
     /// Sends the holder's presence probe or a standby's beacon, if one is due.
@@ -195,7 +196,7 @@ impl Context {
         let (now, report) = (self.now(), self.report());
         let needed = self.peers.live(now).any(|peer| !peer.udp_works(now));
         let (period, ask, urgency) = match report.role {
-            Role::Holder if self.voice.serving_frozen_at.is_some() => {
+            Role::Holder if self.transmitter.serving_frozen_at.is_some() => {
                 (PRESENCE_EVERY, Ask::Vip(VipIndex::LEAD), Urgency::Vital)
             }
             Role::Holder => (PRESENCE_EVERY, Ask::Vip(VipIndex::LEAD), Urgency::Urgent),
@@ -205,17 +206,17 @@ impl Context {
         };
         // A peer that reports no slowdown may run a release that ignores this node's.
         let needs_usual_rate = |peer: &Peer| !peer.udp_works(now) && peer.report.slowdown == 0;
-        let has_rival = self.voice.serving_frozen_at.is_some();
+        let has_rival = self.transmitter.serving_frozen_at.is_some();
         let port = if has_rival || self.peers.live(now).any(needs_usual_rate) { PortShare::ALONE } else { self.port };
-        let early = self.voice.early_on_link.is_some_and(|from| self.timer.due(from));
+        let early = self.transmitter.early_on_link.is_some_and(|from| self.timer.due(from));
         if early && !needed {
-            self.voice.early_on_link = None;
+            self.transmitter.early_on_link = None;
         }
-        let due = self.voice.last_on_link.is_none_or(|(last, sent)| {
+        let due = self.transmitter.last_on_link.is_none_or(|(last, sent)| {
             let next =
                 if early && needed { sent + PRESENCE_EVERY } else { port.next_frame(Slot::Presence, sent, period) };
             let took_over = report.role == Role::Holder && last.role != Role::Holder;
-            self.timer.due(next) || took_over || (needed && is_news(&last, &report))
+            self.timer.due(next) || took_over || (needed && has_changed(&last, &report))
         });
         if due && self.has_room(1, urgency) {
             self.frame(None, ask, None);
@@ -225,14 +226,14 @@ impl Context {
 
     /// A peer is new or misses this node, and the next slot may be far off. No frame is sent if UDP turns out to work.
     pub fn report_before_slot(&mut self) {
-        self.voice.early_on_link.get_or_insert(self.timer.now + UDP_CONFIRMED_WITHIN);
+        self.transmitter.early_on_link.get_or_insert(self.timer.now + UDP_CONFIRMED_WITHIN);
     }
 
-    pub fn hasten_report_by_udp(&mut self) {
-        (self.voice.last_by_udp, self.voice.next_to_unheard) = (None, self.now());
+    pub fn report_by_udp_now(&mut self) {
+        (self.transmitter.last_by_udp, self.transmitter.next_to_silent) = (None, self.now());
     }
 
-    pub fn hasten_report_on_link(&mut self) {
-        self.voice.last_on_link = None;
+    pub fn report_on_link_now(&mut self) {
+        self.transmitter.last_on_link = None;
     }
 }

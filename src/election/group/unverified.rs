@@ -6,35 +6,35 @@
 use crate::election::{VipIndex, VipSet};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Vetting {
+pub struct Unverified {
     /// `None` once this node, or one with the same list, has held the VIPs.
-    doubtful: Option<VipSet>,
+    remaining: Option<VipSet>,
 }
 
-impl Vetting {
+impl Unverified {
     pub fn new(vips: usize) -> Self {
-        let mut doubtful = VipSet::default();
-        (1..vips as u8).for_each(|vip| doubtful.insert(VipIndex(vip)));
-        Self { doubtful: Some(doubtful) }
+        let mut remaining = VipSet::default();
+        (1..vips as u8).for_each(|vip| remaining.insert(VipIndex(vip)));
+        Self { remaining: Some(remaining) }
     }
 
     pub fn clear_all(&mut self) {
-        self.doubtful = None;
+        self.remaining = None;
     }
 
     /// A vipd node has this VIP, or a probe for it has been sent.
     pub fn clear(&mut self, vip: VipIndex) {
-        self.doubtful.iter_mut().for_each(|doubtful| doubtful.remove(vip));
+        self.remaining.iter_mut().for_each(|remaining| remaining.remove(vip));
     }
 
     /// An unknown host answered for this VIP. Every claim probes for the lead VIP anyway.
-    pub fn doubt(&mut self, vip: VipIndex) {
-        if let Some(doubtful) = self.doubtful.as_mut().filter(|_| vip != VipIndex::LEAD) {
-            doubtful.insert(vip);
+    pub fn insert(&mut self, vip: VipIndex) {
+        if let Some(remaining) = self.remaining.as_mut().filter(|_| vip != VipIndex::LEAD) {
+            remaining.insert(vip);
         }
     }
 
     pub fn next_to_probe(&self) -> Option<VipIndex> {
-        self.doubtful?.iter().next()
+        self.remaining?.iter().next()
     }
 }

@@ -13,7 +13,7 @@ pub use self::services::{Ear, Topic};
 pub use self::socket::*;
 use super::poller::{Token, Waker};
 use crate::base::Mac;
-use crate::wire::frame::{self, Heard, Kind};
+use crate::wire::frame::{self, Kind, Parsed};
 use crate::wire::marker::GroupId;
 use crate::wire::octets;
 
@@ -42,7 +42,7 @@ pub struct Interest {
 
 impl Interest {
     fn matches(&self, frame: &Received) -> bool {
-        let concerns_group = |Heard { sender, kind, .. }| match kind {
+        let concerns_group = |Parsed { sender, kind, .. }| match kind {
             Kind::Question { marker: Some(marker), .. } => Some(marker.group) == self.group,
             Kind::Question { about, claims, .. } => claims && self.vips.contains(&about),
             Kind::Answer { .. } if Some(sender.address) == self.gateway => true,
@@ -63,7 +63,7 @@ pub struct Received {
     pub ipv6: bool,
     pub source: Mac,
     /// `None` for a frame that is not ARP or NDP as vipd knows them.
-    pub heard: Option<Heard>,
+    pub heard: Option<Parsed>,
 }
 
 pub struct Listeners {

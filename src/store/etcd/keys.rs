@@ -135,7 +135,7 @@ mod tests {
         assert_eq!((marked.owner, marked.term, marked.holder), (Owner::Vipd(address), 3, Some("n2".into())));
         let foreign = entry(&[mark, queued]);
         assert_eq!((foreign.owner, foreign.term, foreign.duration), (Owner::Foreign, 4, None));
-        assert_eq!(entry(&[mark, ("lock/ff", "n1", 5, 10)]).owner, Owner::Namesake);
+        assert_eq!(entry(&[mark, ("lock/ff", "n1", 5, 10)]).owner, Owner::SameName);
         assert_eq!(entry(&[mark]).owner, Owner::Absent);
         assert_eq!(entry(&[("lock.vipd", &mark_value(None, 3, false), 2, 11)]).owner, Owner::Released);
     }

@@ -137,8 +137,8 @@ mod tests {
     fn a_mark_is_void_once_another_program_writes_the_spec() {
         assert_eq!(owner(held()), Owner::Vipd(claim().address));
         for (field, value, expected) in [
-            ("renewTime", json!("1970-01-01T00:00:09.000000Z"), Owner::Namesake),
-            ("leaseTransitions", json!(5), Owner::Namesake),
+            ("renewTime", json!("1970-01-01T00:00:09.000000Z"), Owner::SameName),
+            ("leaseTransitions", json!(5), Owner::SameName),
             ("holderIdentity", json!("n2"), Owner::Foreign),
             ("holderIdentity", json!(""), Owner::Released),
         ] {
@@ -155,7 +155,7 @@ mod tests {
         for mark in [&*mark, "", "[]", "{"] {
             let mut object = held();
             object["metadata"]["annotations"][MARK] = mark.into();
-            assert_eq!(owner(object), Owner::Namesake);
+            assert_eq!(owner(object), Owner::SameName);
         }
     }
 

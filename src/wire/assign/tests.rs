@@ -7,7 +7,7 @@ use proptest::{collection, option, sample};
 use super::*;
 use crate::election::Node;
 use crate::wire::datagram::{Envelope, Proof, TAG_LEN};
-use crate::wire::frame::{self, Heard, Kind};
+use crate::wire::frame::{self, Kind, Parsed};
 use crate::wire::tests::{MAC, hex, ip};
 
 const REALM: Realm = Realm(0x0102_0304_0506_0708);
@@ -183,7 +183,7 @@ proptest! {
         address in any_address(), (realm, port) in any::<(u64, u16)>(), beacon in any_beacon(),
     ) {
         let (sender, sign) = (Node { address, mac: MAC }, Sign { realm: Realm(realm), port, beacon });
-        let heard = Heard { source: MAC, sender, kind: Kind::Beacon(sign) };
+        let heard = Parsed { source: MAC, sender, kind: Kind::Beacon(sign) };
         prop_assert_eq!(frame::parse(&frame::beacon(sender, sign)), Some(heard));
     }
 

@@ -12,7 +12,7 @@ impl OnLink {
     /// Carries out those that the guard allows. Whatever can wait, such as the log, waits until the end.
     pub(super) fn carry_out(&mut self, cx: &mut Context, network: &mut Network, actions: &[Action], decided: BootTime) {
         self.guard.begin(decided);
-        let can_wait = |action: &&Action| matches!(action, Action::Tell(_) | Action::ResetConnections);
+        let can_wait = |action: &&Action| matches!(action, Action::Log(_) | Action::ResetConnections);
         for action in actions.iter().filter(|action| !can_wait(action)).chain(actions.iter().filter(can_wait)) {
             if self.guard.allows(action, boot_time()) {
                 self.act(cx, network, *action);
@@ -62,7 +62,7 @@ impl OnLink {
             Action::WarnOtherGroups(warning) => self.switch_ports.tell_others(&self.mailbox, Event::Warned(warning)),
             Action::Moved(outcome) => _ = cx.mover.take().map(|reply| reply.send(outcome)),
             Action::Stopped(holder_state) => (self.has_stopped, cx.holder_state) = (true, holder_state),
-            Action::Tell(change) => cx.log.change(change, self.effects.links.lead_name(), Some(&self.peers)),
+            Action::Log(change) => cx.log.change(change, self.effects.links.lead_name(), Some(&self.peers)),
         }
     }
 

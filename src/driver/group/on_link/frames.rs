@@ -10,7 +10,7 @@ use crate::net::Network;
 use crate::net::listener::Interest;
 use crate::net::placement::Site;
 use crate::net::topology::Topology;
-use crate::wire::frame::{self, Heard, Kind};
+use crate::wire::frame::{self, Kind, Parsed};
 use crate::wire::marker::{GroupId, Marker};
 
 impl Links {
@@ -53,7 +53,7 @@ impl Links {
                 self.host_heard = true;
                 // If the filter cannot be narrowed, it only lets more frames through.
                 let _ = self.listen(network);
-                return Some(Event::HostHeard);
+                return Some(Event::HostSeen);
             }
         }
     }
@@ -66,7 +66,12 @@ impl Links {
         self.placements.get(usize::from(vip.0))?.site.as_ref()
     }
 
-    fn interpret(&self, Heard { sender, kind, .. }: Heard, interest: &Interest, topology: &Topology) -> Option<Event> {
+    fn interpret(
+        &self,
+        Parsed { sender, kind, .. }: Parsed,
+        interest: &Interest,
+        topology: &Topology,
+    ) -> Option<Event> {
         if self.ignores(sender.mac, topology) {
             return None;
         }

@@ -35,7 +35,7 @@ pub struct Links {
     listen_error: Option<io::Error>,
     /// Some other host's frame has arrived since the link got carrier.
     pub(super) host_heard: bool,
-    /// A frame's own event, which waits while the frame is reported as [`Event::HostHeard`].
+    /// A frame's own event, which waits while the frame is reported as [`Event::HostSeen`].
     pub(super) postponed: Option<Event>,
     pub frames_sent: u64,
 }

@@ -11,7 +11,7 @@ use crate::net::listener::{Ear, MAX_FRAME_LEN, Topic};
 use crate::net::placement::Site;
 use crate::net::topology::Topology;
 use crate::wire::assign::Sign;
-use crate::wire::frame::{self, Frame, Heard, Kind};
+use crate::wire::frame::{self, Frame, Kind, Parsed};
 
 /// The most frames read from one socket in one turn. It is more than a socket holds.
 const BUDGET: usize = 8192;
@@ -36,7 +36,7 @@ impl ServiceLinks {
                     Some(heard) if self.ears[ear].topic == Topic::Addresses => {
                         events.extend(self.interpret(ear, heard, topology))
                     }
-                    Some(Heard { sender, kind: Kind::Beacon(sign), .. }) if sign.realm == self.realm => {
+                    Some(Parsed { sender, kind: Kind::Beacon(sign), .. }) if sign.realm == self.realm => {
                         met(sender.address, sign.port);
                         events.push(Event::Beacon { from: sender, beacon: sign.beacon });
                     }
@@ -53,7 +53,7 @@ impl ServiceLinks {
     fn interpret(
         &mut self,
         ear: usize,
-        Heard { sender: Node { address, mac }, kind, .. }: Heard,
+        Parsed { sender: Node { address, mac }, kind, .. }: Parsed,
         topology: &Topology,
     ) -> Option<Event> {
         let link = self.ears[ear].link;

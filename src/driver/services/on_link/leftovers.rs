@@ -22,7 +22,7 @@ use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::{Topology, service_lifetimes};
 use crate::net::{Error, HeldAddresses, Network};
-use crate::wire::frame::{self, Heard, Kind};
+use crate::wire::frame::{self, Kind, Parsed};
 
 /// The most frames read from one socket in one turn. It is more than a socket holds.
 const BUDGET: usize = 8192;
@@ -169,7 +169,7 @@ impl Leftovers {
         for ear in &mut self.ears {
             for _ in 0..BUDGET {
                 let Some(bytes) = ear.receiver.receive(&mut buffer) else { break };
-                let Some(Heard { sender, kind, .. }) = frame::parse(bytes) else { continue };
+                let Some(Parsed { sender, kind, .. }) = frame::parse(bytes) else { continue };
                 match kind {
                     _ if self.settings.ignore_macs.contains(&sender.mac) || topology.owns(sender.mac) => {}
                     Kind::Beacon(_) => self.election_heard_until = boot_time() + PRESENCE_OVERDUE,

@@ -7,14 +7,14 @@ use crate::base::BootTime;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::peers::Peer;
-use crate::election::group::receive::Heard;
+use crate::election::group::receive::Received;
 use crate::election::group::transmit::Via;
 use crate::election::timing::{PRESENCE_EVERY, REPORT_EVERY};
 use crate::election::{Cause, Node, Note, Readiness, Report, Stop, Tag, Ticket};
 
 const SHORTEST_OFFER: Duration = Duration::from_millis(100);
 /// Two `Unanswered` notes that arrive closer together than this are copies of one frame.
-const COMPLAINTS_APART: Duration = Duration::from_millis(50);
+const NOTES_APART: Duration = Duration::from_millis(50);
 /// How long a holder that cannot serve waits before it tries a node that was unreachable.
 const RETRY_UNREACHABLE_AFTER: Duration = Duration::from_secs(30);
 
@@ -32,7 +32,7 @@ pub struct Handover {
     offer: Option<Offer>,
     /// `vipd move`: to whom, and until when the request stands.
     request: Option<(Option<Tag>, BootTime)>,
-    last_complaint: Option<BootTime>,
+    last_unanswered_note: Option<BootTime>,
     /// This node has been found unreachable since it took the VIP, and not only before.
     found_unreachable: bool,
 }
@@ -49,14 +49,14 @@ impl Handover {
 
     /// Rule 12: a probe says that earlier ones went unanswered. This one has certainly reached the kernel, so a
     /// second such probe shows that the kernel's answers are what is lost.
-    pub fn hear_unanswered(&mut self, cx: &mut Context) {
-        let last = self.last_complaint.replace(cx.now());
-        if last.is_some_and(|last| (COMPLAINTS_APART..PRESENCE_EVERY).contains(&(cx.now() - last))) {
+    pub fn on_unanswered(&mut self, cx: &mut Context) {
+        let last = self.last_unanswered_note.replace(cx.now());
+        if last.is_some_and(|last| (NOTES_APART..PRESENCE_EVERY).contains(&(cx.now() - last))) {
             (self.found_unreachable, cx.unreachable) = (true, true);
         }
     }
 
-    pub fn hear_answered(&mut self, cx: &mut Context) {
+    pub fn on_answered(&mut self, cx: &mut Context) {
         (self.found_unreachable, cx.unreachable) = (false, false);
     }
 
@@ -71,8 +71,9 @@ impl Handover {
         let asked = |(to, until): (Option<Tag>, _)| now < until && to.is_none_or(|to| to == peer.node.address.into());
         let named = self.request.is_some_and(|request| request.0.is_some() && asked(request));
         let unreachable = self.found_unreachable && mine.unreachable;
-        let unhealthy = cx.health.is_worse_than(now, theirs, peer.heard);
-        let worth_a_retry = (unreachable || unhealthy) && now - cx.voice.tenure_changed >= RETRY_UNREACHABLE_AFTER;
+        let unhealthy = cx.health.is_worse_than(now, theirs, peer.last_seen);
+        let worth_a_retry =
+            (unreachable || unhealthy) && now - cx.transmitter.tenure_changed >= RETRY_UNREACHABLE_AFTER;
         match cx.stopping {
             // Only a datagram can pass the majority's support on.
             _ if cx.quorum.is_some() && !peer.udp_works(now) => None,
@@ -122,9 +123,9 @@ impl Handover {
         let by_udp = peer.confirmed.is_some_and(|sent| now - sent < cx.intervals.reply_window());
         let via = if by_udp { Via::Udp } else { Via::Link };
         if cx.due(peer.passed_over_until) && (by_udp || cx.has_room(2, Urgency::Urgent)) {
-            let ticket = Ticket((cx.voice.stamp(now).0 >> 20) as u16);
+            let ticket = Ticket((cx.transmitter.stamp(now).0 >> 20) as u16);
             let expires = now + SHORTEST_OFFER.max(cx.intervals.heartbeat);
-            cx.say(peer.node, via, Some(Note::Offer(ticket)));
+            cx.send_to(peer.node, via, Some(Note::Offer(ticket)));
             cx.due(expires);
             self.offer = Some(Offer { to: peer.node, via, ticket, cause, expires });
         }
@@ -132,10 +133,11 @@ impl Handover {
     }
 
     /// The offer that this message accepts, if the reason for it still holds.
-    pub fn accepted(&mut self, cx: &Context, heard: &Heard) -> Option<Offer> {
-        let offer =
-            self.offer.take_if(|offer| offer.to == heard.from && heard.note == Some(Note::Accept(offer.ticket)))?;
-        let cause = self.cause(cx, &cx.report(), cx.peers.get(heard.from.address)?)?;
+    pub fn accepted(&mut self, cx: &Context, received: &Received) -> Option<Offer> {
+        let offer = self
+            .offer
+            .take_if(|offer| offer.to == received.from && received.note == Some(Note::Accept(offer.ticket)))?;
+        let cause = self.cause(cx, &cx.report(), cx.peers.get(received.from.address)?)?;
         Some(Offer { cause, ..offer })
     }
 }

@@ -14,11 +14,11 @@ use self::rivals::Challenger;
 use super::context::Context;
 use super::peers::Answerer;
 use super::quorum;
-use super::receive::Heard;
+use super::receive::Received;
 use super::standby::Promotion;
 use super::transmit::Via;
 use crate::base::{BootTime, Mac};
-use crate::election::timing::{BEACON_HEARD_FOR, LAPSES_AFTER, REFRESH_EVERY};
+use crate::election::timing::{BEACON_TIMEOUT, LAPSES_AFTER, REFRESH_EVERY};
 use crate::election::{
     Action, Ask, Ballot, Change, Gain, HolderState, Loss, Note, Owner, Role, Tag, VipIndex, Warning,
 };
@@ -26,7 +26,7 @@ use crate::election::{
 /// The frames that a new holder sends at once: both forms of announcement, and a presence probe.
 pub const FIRST_FRAMES: usize = 3;
 /// How long a stopping holder goes on offering the VIP to standbys that do not take it.
-const STOP_PATIENCE: Duration = Duration::from_millis(1500);
+const STOP_OFFERS_FOR: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Holder {
@@ -39,12 +39,12 @@ pub struct Holder {
     asking_until: Option<BootTime>,
     /// The Lease's owner and term when this holder last had no reason to yield. Any other pair is newer.
     lease_found: Option<(Owner, u64)>,
-    rival_heard: Option<BootTime>,
+    rival_seen: Option<BootTime>,
     /// When another node last said that it holds the VIP, or that it had until now.
     contested: Option<BootTime>,
     challenger: Option<Challenger>,
     /// When another host's announcement was last countered.
-    contradicted: Option<BootTime>,
+    last_countered: Option<BootTime>,
     /// Which of the VIPs after the first was last probed for other hosts, and when.
     last_probe: (VipIndex, BootTime),
 }
@@ -52,9 +52,9 @@ pub struct Holder {
 impl Holder {
     fn new(cx: &mut Context, announcements: Announcements, supported_until: Option<BootTime>) -> Self {
         let now = cx.now();
-        cx.voice.set_role(now, Role::Holder);
+        cx.transmitter.set_role(now, Role::Holder);
         cx.lease.releasing = false;
-        cx.vetting.clear_all();
+        cx.unverified.clear_all();
         if let Some(quorum) = &mut cx.quorum {
             quorum.start_holding(now, supported_until.unwrap_or(now));
         }
@@ -65,10 +65,10 @@ impl Holder {
             acknowledged: None,
             asking_until: None,
             lease_found: cx.lease.tenure(),
-            rival_heard: None,
+            rival_seen: None,
             contested: None,
             challenger: None,
-            contradicted: None,
+            last_countered: None,
             last_probe: (VipIndex::LEAD, now),
         }
     }
@@ -81,8 +81,8 @@ impl Holder {
         let mut holder = Self::new(cx, announcements, supported_until);
         cx.act(Action::Take);
         holder.announcements.advance(cx);
-        holder.speak(cx);
-        cx.tell(Change::Gained(gain));
+        holder.send_reports(cx);
+        cx.log(Change::Gained(gain));
         if gain != Gain::Adopted {
             cx.warn_other_groups(Warning::Takeover);
         }
@@ -94,26 +94,26 @@ impl Holder {
         let by_majority =
             holder_state.supported_until.filter(|until| *until <= cx.now() + quorum::support(cx.intervals));
         let holder = Self::new(cx, Announcements::routine(cx.now() + REFRESH_EVERY), by_majority);
-        cx.voice.tenure_changed = holder_state.since;
+        cx.transmitter.tenure_changed = holder_state.since;
         cx.lease.supported_until = holder_state.supported_until;
         // This node sent nothing between the two instances, which to its peers is the same as a stall.
         cx.stalled = Some(cx.now());
-        cx.reception.heard(cx.now() + BEACON_HEARD_FOR);
-        cx.hasten_report_by_udp();
-        cx.tell(Change::Gained(Gain::Inherited));
+        cx.reception.expect_by(cx.now() + BEACON_TIMEOUT);
+        cx.report_by_udp_now();
+        cx.log(Change::Gained(Gain::Inherited));
         Self { refreshed: holder_state.refreshed, ..holder }
     }
 
-    pub fn bequeath(&self, cx: &Context) -> HolderState {
+    pub fn holder_state(&self, cx: &Context) -> HolderState {
         let supported_until = cx.quorum.as_ref().map(|quorum| quorum.supported_until).or(cx.lease.supported_until);
-        HolderState { since: cx.voice.tenure_changed, refreshed: self.refreshed, supported_until }
+        HolderState { since: cx.transmitter.tenure_changed, refreshed: self.refreshed, supported_until }
     }
 
     /// Takes the address off the link, and only then tells a successor to go.
     pub fn let_go(&self, cx: &mut Context, loss: Loss) {
         let now = cx.now();
         cx.act(Action::Release);
-        cx.voice.set_role(now, Role::Standby);
+        cx.transmitter.set_role(now, Role::Standby);
         if let Some(Offer { to, via, ticket, .. }) = self.acknowledged {
             let support = cx.quorum.as_ref().map(|quorum| Ballot::Support(quorum.supported_until - now));
             match via {
@@ -134,7 +134,7 @@ impl Holder {
         if loss == Loss::LeaseTaken {
             cx.lease.forget_predecessors();
         }
-        cx.tell(Change::Lost(loss));
+        cx.log(Change::Lost(loss));
         if loss != Loss::NoAddress {
             cx.act(Action::ResetConnections);
         }
@@ -142,7 +142,7 @@ impl Holder {
 
     /// Checks that the address, the Lease and the majority have not expired (rule 1 and P3). This runs before every
     /// event, because no late event can undo an expiry.
-    pub fn check_mandate(&mut self, cx: &mut Context) -> Option<Loss> {
+    pub fn check_expiry(&mut self, cx: &mut Context) -> Option<Loss> {
         let now = cx.now();
         if cx.due(self.refreshed + LAPSES_AFTER) {
             return Some(Loss::Lapsed);
@@ -160,7 +160,7 @@ impl Holder {
         }
         let Some(woke) = cx.stalled.filter(|_| cx.was_just_stalled()) else { return Some(Loss::NoQuorum) };
         self.asking_until = Some(woke + quorum::support(cx.intervals));
-        cx.hasten_report_by_udp();
+        cx.report_by_udp_now();
         None
     }
 
@@ -176,7 +176,7 @@ impl Holder {
         if cx.peers.iter().any(|peer| peer.node.mac == by) {
             self.announcements.reclaim.solicited_by_peer(cx.now());
         } else if cx.identify(by) != Answerer::Gateway {
-            self.announcements.reclaim.solicited_by_stranger(cx.now());
+            self.announcements.reclaim.solicited_by_foreign_host(cx.now());
         }
     }
 
@@ -193,32 +193,32 @@ impl Holder {
         cx.act(Action::Take);
         self.announcements.restart(cx.now());
         self.announcements.advance(cx);
-        cx.tell(Change::Restored);
+        cx.log(Change::Restored);
         None
     }
 
-    pub fn hear(&mut self, cx: &mut Context, heard: &Heard) -> Option<Loss> {
-        if heard.report.role == Role::Holder || heard.note == Some(Note::AnnounceAgain) {
+    pub fn on_message(&mut self, cx: &mut Context, received: &Received) -> Option<Loss> {
+        if received.report.role == Role::Holder || received.note == Some(Note::AnnounceAgain) {
             self.contested = Some(cx.now());
         }
-        match heard.note {
+        match received.note {
             Some(Note::AnnounceAgain) => self.announce_again(cx),
             Some(Note::Move(to)) => self.request_move(cx, to),
-            Some(Note::Unanswered) => self.handover.hear_unanswered(cx),
-            Some(Note::Answered) => self.handover.hear_answered(cx),
+            Some(Note::Unanswered) => self.handover.on_unanswered(cx),
+            Some(Note::Answered) => self.handover.on_answered(cx),
             _ => {}
         }
-        if heard.report.role == Role::Holder {
-            return self.hear_rival(cx, heard);
+        if received.report.role == Role::Holder {
+            return self.on_rival_report(cx, received);
         }
-        self.acknowledged = self.handover.accepted(cx, heard);
+        self.acknowledged = self.handover.accepted(cx, received);
         self.acknowledged.map(|Offer { to, cause, .. }| Loss::HandedOver { to, cause })
     }
 
     /// Does whatever is due.
     pub fn advance(&mut self, cx: &mut Context) -> Option<Loss> {
         let now = cx.now();
-        if let Some(loss) = self.check_mandate(cx).or_else(|| self.keep_lease(cx)) {
+        if let Some(loss) = self.check_expiry(cx).or_else(|| self.keep_lease(cx)) {
             return Some(loss);
         }
         let confirmed = self.asking_until.is_none();
@@ -227,7 +227,7 @@ impl Holder {
             self.refreshed = now;
             cx.due(cx.port.next_tick(now, REFRESH_EVERY));
         }
-        self.speak(cx);
+        self.send_reports(cx);
         self.watch_rivals(cx);
         if !confirmed {
             return None;
@@ -239,18 +239,19 @@ impl Holder {
             self.probe_other_vips(cx);
         }
         let (_, asked) = cx.stopping?;
-        (!has_successor || cx.due(asked + STOP_PATIENCE)).then_some(Loss::Stopping)
+        (!has_successor || cx.due(asked + STOP_OFFERS_FOR)).then_some(Loss::Stopping)
     }
 
     /// Sends the heartbeat and the presence probe when they are due.
-    fn speak(&mut self, cx: &mut Context) {
+    fn send_reports(&mut self, cx: &mut Context) {
         let now = cx.now();
         let prompt = cx.intervals.reply_window();
         let successor = cx.peers.candidates(now).max_by_key(|peer| {
-            let stopped_answering = peer.udp_works(now) && now - peer.heard.max(cx.voice.tenure_changed) > prompt;
+            let stopped_answering =
+                peer.udp_works(now) && now - peer.last_seen.max(cx.transmitter.tenure_changed) > prompt;
             (!stopped_answering, !peer.report.unreachable, peer.rank())
         });
-        cx.voice.successor = successor.map(|peer| peer.node.address.into());
+        cx.transmitter.successor = successor.map(|peer| peer.node.address.into());
         if cx.udp_report_is_due() {
             let ballot = cx.quorum.as_mut().filter(|_| self.asking_until.is_some()).map(|quorum| {
                 quorum.ask(now);
@@ -259,7 +260,7 @@ impl Holder {
             cx.send_to_all(ballot);
             // An echo reply from a peer's kernel counts towards the current holder's majority, so a stalled peer costs
             // it nothing.
-            let stamp = cx.voice.stamp(now);
+            let stamp = cx.transmitter.stamp(now);
             let missing = cx.quorum.iter().flat_map(|quorum| quorum.missing(now));
             cx.actions.extend(missing.map(|to| Action::Echo { to, stamp }));
         }

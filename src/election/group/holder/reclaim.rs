@@ -11,7 +11,7 @@ use crate::election::common::timer::Timer;
 const AFTER_MILLIS: [u64; 6] = [5, 50, 500, 2000, 7000, 11_000];
 /// A foreign host may be a member that runs no vipd yet. Usually it is one of many clients, so the series restarts for
 /// foreign hosts at most this often.
-const STRANGERS_APART: Duration = Duration::from_secs(1);
+const FOREIGN_HOSTS_APART: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Reclaim {
@@ -26,8 +26,8 @@ impl Reclaim {
         self.next = Some(self.next.map_or(now, |next| next.min(now)));
     }
 
-    pub fn solicited_by_stranger(&mut self, now: BootTime) {
-        self.next.get_or_insert(self.series.map_or(now, |(began, _)| now.max(began + STRANGERS_APART)));
+    pub fn solicited_by_foreign_host(&mut self, now: BootTime) {
+        self.next.get_or_insert(self.series.map_or(now, |(began, _)| now.max(began + FOREIGN_HOSTS_APART)));
     }
 
     /// Whether to advertise now. Those that a stall has missed count as one.

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::Holder;
 use crate::base::BootTime;
-use crate::election::common::lease::Standing;
+use crate::election::common::lease::LeaseState;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::peers::{Answerer, Peer};
 use crate::election::group::port::Slot;
-use crate::election::group::receive::Heard;
+use crate::election::group::receive::Received;
 use crate::election::group::search::Target;
 use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
 use crate::election::{Ask, Change, Loss, Owner, Report, VipIndex, Warning};
@@ -39,53 +39,53 @@ fn prevails(mine: (&Report, IpAddr), theirs: (&Report, IpAddr)) -> bool {
 }
 
 impl Holder {
-    pub(super) fn hear_rival(&mut self, cx: &mut Context, heard: &Heard) -> Option<Loss> {
+    pub(super) fn on_rival_report(&mut self, cx: &mut Context, received: &Received) -> Option<Loss> {
         let (now, me) = (cx.now(), cx.link.me()?);
         // Rule 11: clients cannot reach a deaf node, so it is ignored. One that was only alone stops reporting deafness
         // once it hears this node.
-        if cx.peers.get(heard.from.address).is_some_and(Peer::is_deaf_holder) {
+        if cx.peers.get(received.from.address).is_some_and(Peer::is_deaf_holder) {
             return None;
         }
-        if self.rival_heard.is_none() {
+        if self.rival_seen.is_none() {
             cx.warn_other_groups(Warning::Rival);
         }
-        if !heard.report.deaf && !prevails((&cx.report(), me.address), (&heard.report, heard.from.address)) {
-            return Some(Loss::Rival(heard.from));
+        if !received.report.deaf && !prevails((&cx.report(), me.address), (&received.report, received.from.address)) {
+            return Some(Loss::Rival(received.from));
         }
-        cx.voice.serving_frozen_at.get_or_insert(now);
-        if self.rival_heard.replace(now).is_none() {
-            cx.send(heard.from.address, None, None);
-            cx.hasten_report_on_link();
-            if !heard.report.deaf {
+        cx.transmitter.serving_frozen_at.get_or_insert(now);
+        if self.rival_seen.replace(now).is_none() {
+            cx.send(received.from.address, None, None);
+            cx.report_on_link_now();
+            if !received.report.deaf {
                 self.announcements.restart(now);
             }
         }
         None
     }
 
-    pub fn hear_announcement(&mut self, cx: &mut Context, from: Target) {
+    pub fn on_announcement(&mut self, cx: &mut Context, from: Target) {
         let now = cx.now();
         // The MAC does not show who it is, as a node has another on each link.
         if cx.peers.live(now).any(|peer| peer.report.deaf) {
             return self.announcements.counter(now, from.vip);
         }
-        if cx.identify(from.mac) == Answerer::Stranger && self.challenger.is_none() {
+        if cx.identify(from.mac) == Answerer::ForeignHost && self.challenger.is_none() {
             // A vipd rival's marker follows its announcement, so give that time to come.
             self.challenger = Some(Challenger { target: from, probes: 0, next_probe: now + LISTEN });
         }
-        if self.contradicted.is_none_or(|last| now - last >= REPORT_EVERY) && !yields_to_strangers(cx) {
-            self.contradicted = Some(now);
+        if self.last_countered.is_none_or(|last| now - last >= REPORT_EVERY) && !yields_to_foreign_hosts(cx) {
+            self.last_countered = Some(now);
             self.announcements.restart(now);
         }
     }
 
-    pub fn hear_answer(&mut self, cx: &mut Context, from: Target) -> Option<Loss> {
-        if cx.identify(from.mac) != Answerer::Stranger {
+    pub fn on_answer(&mut self, cx: &mut Context, from: Target) -> Option<Loss> {
+        if cx.identify(from.mac) != Answerer::ForeignHost {
             return None;
         }
         let challenged = self.challenger.take_if(|it| it.target.mac == from.mac && it.probes > 0).is_some();
-        if challenged && yields_to_strangers(cx) {
-            return Some(Loss::Stranger(from.mac));
+        if challenged && yields_to_foreign_hosts(cx) {
+            return Some(Loss::ForeignHost(from.mac));
         }
         cx.conflict(from.mac, from.vip, None);
         None
@@ -93,18 +93,18 @@ impl Holder {
 
     pub(super) fn watch_rivals(&mut self, cx: &mut Context) {
         let now = cx.now();
-        if self.rival_heard.take_if(|heard| cx.due(*heard + RIVALRY_LASTS)).is_some() {
-            cx.voice.serving_frozen_at = None;
+        if self.rival_seen.take_if(|seen| cx.due(*seen + RIVALRY_LASTS)).is_some() {
+            cx.transmitter.serving_frozen_at = None;
             self.announcements.restart(now);
         }
-        if self.contested.take_if(|heard| cx.due(*heard + RIVALRY_LASTS)).is_some() {
-            cx.tell(Change::RivalYielded);
+        if self.contested.take_if(|seen| cx.due(*seen + RIVALRY_LASTS)).is_some() {
+            cx.log(Change::RivalYielded);
         }
         let Some(challenger) = &mut self.challenger else { return };
         if !cx.due(challenger.next_probe) {
             return;
         }
-        if challenger.probes == CHALLENGES || cx.identify(challenger.target.mac) != Answerer::Stranger {
+        if challenger.probes == CHALLENGES || cx.identify(challenger.target.mac) != Answerer::ForeignHost {
             self.challenger = None;
             self.announcements.restart(now);
         } else if cx.has_room(1, Urgency::Routine) {
@@ -127,27 +127,28 @@ impl Holder {
 
     /// Rule 6: writes the Lease if this holder may, and lets go if a later term names another node.
     pub(super) fn keep_lease(&mut self, cx: &mut Context) -> Option<Loss> {
-        let (now, standing) = (cx.now(), cx.lease_standing());
+        let (now, state) = (cx.now(), cx.lease_state());
         if self.lease_found.is_none() || !cx.lease.names_another() {
             self.lease_found = cx.lease.tenure();
         }
         // A node that hears nobody, or that nobody hears, may be the one that is cut off.
-        let connected = cx.peers.iter().any(|peer| peer.heard >= cx.voice.tenure_changed && !peer.report.deaf);
-        let may_write = match standing {
-            Standing::Unknown | Standing::Unreadable => return None,
-            Standing::Free | Standing::Mine => true,
-            Standing::Peer(owner) if cx.lease.may_succeed(owner) => {
+        let connected =
+            cx.peers.iter().any(|peer| peer.last_seen >= cx.transmitter.tenure_changed && !peer.report.deaf);
+        let may_write = match state {
+            LeaseState::Unknown | LeaseState::Unreadable => return None,
+            LeaseState::Free | LeaseState::Mine => true,
+            LeaseState::Peer(owner) if cx.lease.may_succeed(owner) => {
                 if !connected && !cx.lease.missed_renewal(&mut cx.timer) {
                     return None;
                 }
                 true
             }
             // A deaf node may reach the store over another link, but clients cannot reach it.
-            Standing::Peer(owner) if cx.peers.get(owner).is_some_and(|it| it.is_live(now) && it.is_deaf_holder()) => {
+            LeaseState::Peer(owner) if cx.peers.get(owner).is_some_and(|it| it.is_live(now) && it.is_deaf_holder()) => {
                 return None;
             }
-            Standing::Peer(owner) => cx.denies_holding(owner),
-            Standing::Foreign => false,
+            LeaseState::Peer(owner) => cx.denies_holding(owner),
+            LeaseState::Foreign => false,
         };
         if may_write {
             cx.hold_lease();
@@ -161,6 +162,6 @@ impl Holder {
 }
 
 /// Whether to give the VIP up to a foreign host. The holder keeps it only if the Lease is, or is about to be, its own.
-fn yields_to_strangers(cx: &mut Context) -> bool {
-    !(matches!(cx.lease_standing(), Standing::Mine | Standing::Free) && cx.lease.answers(cx.now()))
+fn yields_to_foreign_hosts(cx: &mut Context) -> bool {
+    !(matches!(cx.lease_state(), LeaseState::Mine | LeaseState::Free) && cx.lease.answers(cx.now()))
 }

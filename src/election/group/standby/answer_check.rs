@@ -12,18 +12,18 @@ use crate::election::group::search::PROBES;
 use crate::election::{Ask, Node, Note, VipIndex, VipSet};
 
 /// How many probes must be lost before the holder is told, and how far apart they are.
-struct Patience {
+struct Retries {
     probes: u8,
     gap: Duration,
 }
 
 /// For a VIP that this holder has not yet been heard to announce or answer for.
-const UNPROVEN: Patience = Patience { probes: 3, gap: Duration::from_millis(150) };
+const UNPROVEN: Retries = Retries { probes: 3, gap: Duration::from_millis(150) };
 /// For one that has worked. Random loss must not move it, however long it is checked, and the probes must leave
 /// room in the frame budget for a failover.
-const PROVEN: Patience = Patience { probes: 8, gap: Duration::from_millis(400) };
+const PROVEN: Retries = Retries { probes: 8, gap: Duration::from_millis(400) };
 /// The further probes that say that the earlier ones went unanswered.
-const COMPLAINTS: u8 = 4;
+const UNANSWERED_NOTES: u8 = 4;
 const UNPROVEN_EVERY: Duration = Duration::from_secs(1);
 const PROVEN_EVERY: Duration = Duration::from_secs(5);
 
@@ -56,14 +56,14 @@ impl AnswerCheck {
 
     /// An answer or an announcement came from `vip`.
     pub fn prove(&mut self, cx: &mut Context, holder: Node, vip: VipIndex) {
-        let is_news = !self.proven.contains(vip);
+        let has_changed = !self.proven.contains(vip);
         self.proven.insert(vip);
-        if self.awaits(vip) || (is_news && self.vip == vip) {
+        if self.awaits(vip) || (has_changed && self.vip == vip) {
             self.move_on(cx);
         }
         let all_proven = self.proven.iter().count() == cx.settings.vips.len();
         if all_proven && cx.peers.get(holder.address).is_some_and(|peer| peer.report.unreachable) {
-            cx.say(holder, cx.way_to(holder.address), Some(Note::Answered));
+            cx.send_to(holder, cx.way_to(holder.address), Some(Note::Answered));
         }
     }
 
@@ -77,18 +77,18 @@ impl AnswerCheck {
         if !cx.due(self.next_probe) {
             return;
         }
-        let patience = if self.proven.contains(self.vip) { PROVEN } else { UNPROVEN };
+        let retries = if self.proven.contains(self.vip) { PROVEN } else { UNPROVEN };
         if self.unanswered >= PROBES {
-            cx.vetting.clear(self.vip);
+            cx.unverified.clear(self.vip);
         }
-        if self.unanswered >= patience.probes + COMPLAINTS {
+        if self.unanswered >= retries.probes + UNANSWERED_NOTES {
             self.proven.remove(self.vip);
             self.move_on(cx);
         } else if cx.has_room(1, Urgency::Routine) {
             // The other VIPs may be on links where the holder has another MAC.
             let to = (self.vip == VipIndex::LEAD).then_some(holder.mac);
-            cx.frame(to, Ask::Vip(self.vip), (self.unanswered >= patience.probes).then_some(Note::Unanswered));
-            (self.unanswered, self.next_probe) = (self.unanswered + 1, cx.now() + patience.gap);
+            cx.frame(to, Ask::Vip(self.vip), (self.unanswered >= retries.probes).then_some(Note::Unanswered));
+            (self.unanswered, self.next_probe) = (self.unanswered + 1, cx.now() + retries.gap);
         }
         cx.due(self.next_probe);
     }

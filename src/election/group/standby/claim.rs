@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use super::{Haste, Promotion, Standby};
+use super::{Precedence, Promotion, Standby};
 use crate::base::BootTime;
-use crate::election::common::lease::Standing;
+use crate::election::common::lease::LeaseState;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::holder::FIRST_FRAMES;
 use crate::election::group::peers::Peer;
-use crate::election::group::receive::Heard;
+use crate::election::group::receive::Received;
 use crate::election::group::search::PROBES;
-use crate::election::timing::{OWNER_MAY_EXPLAIN, UNREADY_WAIT, WITNESS_WAIT};
+use crate::election::timing::{CLAIM_REPLY_WAIT, OWNER_MAY_EXPLAIN, UNREADY_WAIT};
 use crate::election::{Ask, Ballot, Gain, Role, Wait};
 
 /// A better-ranked node that has not taken a vacant VIP after this many rounds is not going to.
@@ -26,21 +26,21 @@ enum Permission {
 }
 
 fn permission(cx: &mut Context) -> Permission {
-    let (now, standing) = (cx.now(), cx.lease_standing());
+    let (now, state) = (cx.now(), cx.lease_state());
     let required = cx.requires_lease();
     let write_first = if !required && cx.lease.refuses_writes(now) { Permission::Take } else { Permission::WriteFirst };
-    match standing {
+    match state {
         _ if cx.lease.releasing => Permission::Wait(None),
-        Standing::Unknown => Permission::Wait(None),
-        Standing::Unreadable if required => Permission::Wait(Some(Wait::Store)),
-        Standing::Mine if required && cx.lease.supported_until <= Some(now + cx.intervals.heartbeat) => write_first,
-        Standing::Unreadable | Standing::Mine => Permission::Take,
-        Standing::Free => write_first,
-        Standing::Peer(owner) if cx.lease.may_succeed(owner) => Permission::Take,
-        Standing::Peer(owner) if !required && cx.denies_holding(owner) && cx.lease.missed_renewal(&mut cx.timer) => {
+        LeaseState::Unknown => Permission::Wait(None),
+        LeaseState::Unreadable if required => Permission::Wait(Some(Wait::Store)),
+        LeaseState::Mine if required && cx.lease.supported_until <= Some(now + cx.intervals.heartbeat) => write_first,
+        LeaseState::Unreadable | LeaseState::Mine => Permission::Take,
+        LeaseState::Free => write_first,
+        LeaseState::Peer(owner) if cx.lease.may_succeed(owner) => Permission::Take,
+        LeaseState::Peer(owner) if !required && cx.denies_holding(owner) && cx.lease.missed_renewal(&mut cx.timer) => {
             write_first
         }
-        Standing::Peer(_) | Standing::Foreign => Permission::Wait(Some(Wait::Lease)),
+        LeaseState::Peer(_) | LeaseState::Foreign => Permission::Wait(Some(Wait::Lease)),
     }
 }
 
@@ -51,29 +51,29 @@ fn back_off(cx: &Context, failures: u8) -> Duration {
         return cx.intervals.heartbeat;
     }
     let unit = cx.intervals.claim_again();
-    let chance = cx.voice.stamp(cx.now()).0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
+    let chance = cx.transmitter.stamp(cx.now()).0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
     unit + unit * u32::from(failures.min(4)) * chance as u32 / 256
 }
 
 impl Standby {
     pub(super) fn found_silence(&mut self, cx: &mut Context) {
         self.lose_holder(cx);
-        cx.reception.doubt(cx.now());
-        if cx.quorum.is_some() && cx.reaches_majority() && !self.curious {
+        cx.reception.assume_deaf(cx.now());
+        if cx.quorum.is_some() && cx.reaches_majority() && !self.vote_requested {
             // It is too early for votes, but asking now makes the voters probe the holder's kernel in time.
             cx.send_to_all(Some(Ballot::Ask));
         }
     }
 
     pub(super) fn fill_vacancy(&mut self, cx: &mut Context) -> Option<Promotion> {
-        if self.claim.is_none() && !self.vet(cx) {
+        if self.claim.is_none() && !self.verify_vips(cx) {
             return None;
         }
         if self.adopting {
             return self.adopt(cx);
         }
         if let Some(ends) = self.claim {
-            return if cx.due(ends) && !self.awaits_witness(cx, ends) { self.conclude(cx) } else { None };
+            return if cx.due(ends) && !self.awaits_reply(cx, ends) { self.conclude(cx) } else { None };
         }
         if self.may_claim(cx) {
             self.start_claim(cx);
@@ -82,31 +82,31 @@ impl Standby {
     }
 
     /// Probes for each VIP that may be another host's. Returns true once none is left. An answer restarts the search.
-    fn vet(&mut self, cx: &mut Context) -> bool {
-        if !cx.due(self.vetted_at) {
+    fn verify_vips(&mut self, cx: &mut Context) -> bool {
+        if !cx.due(self.verified_at) {
             return false;
         }
-        let Some(vip) = cx.vetting.next_to_probe() else { return true };
+        let Some(vip) = cx.unverified.next_to_probe() else { return true };
         if cx.has_room(1, Urgency::Urgent) {
             cx.frame(None, Ask::Vip(vip), None);
-            cx.vetting.clear(vip);
-            self.vetted_at = cx.now() + cx.intervals.probe_wait();
-            cx.due(self.vetted_at);
+            cx.unverified.clear(vip);
+            self.verified_at = cx.now() + cx.intervals.probe_wait();
+            cx.due(self.verified_at);
         }
         false
     }
 
     fn adopt(&mut self, cx: &mut Context) -> Option<Promotion> {
-        match cx.lease_standing() {
-            Standing::Unknown => {}
+        match cx.lease_state() {
+            LeaseState::Unknown => {}
             // A standby may have acquired the Lease while it waited for this very address to go.
-            Standing::Peer(owner) if !cx.denies_holding(owner) => {
+            LeaseState::Peer(owner) if !cx.denies_holding(owner) => {
                 if cx.due(cx.lease.owner_since + OWNER_MAY_EXPLAIN) {
                     self.clear_leftover(cx);
                 }
             }
-            Standing::Foreign => self.clear_leftover(cx),
-            Standing::Unreadable | Standing::Free | Standing::Mine | Standing::Peer(_) => {
+            LeaseState::Foreign => self.clear_leftover(cx),
+            LeaseState::Unreadable | LeaseState::Free | LeaseState::Mine | LeaseState::Peer(_) => {
                 return Some(Promotion { gain: Gain::Adopted, supported_until: None });
             }
         }
@@ -121,7 +121,8 @@ impl Standby {
         }
         // A report that hears the holder may be this much later than the holder's last message. Any later one blocks
         // claims until its sender reports otherwise, so that one slow reply to one claim cannot make a second holder.
-        let objects = |peer: &&Peer| peer.report.hears_holder && peer.heard > self.last_life + self.presence_overdue;
+        let objects =
+            |peer: &&Peer| peer.report.sees_holder && peer.last_seen > self.last_in_use + self.presence_overdue;
         let objector = cx.peers.live(cx.now()).find(objects).map(|peer| peer.node);
         if let Some(objector) = objector {
             self.wait(cx, Wait::Peer(objector));
@@ -132,7 +133,7 @@ impl Standby {
             self.wait(cx, Wait::Quorum);
             return false;
         }
-        if !cx.is_fit() && self.haste < Haste::Preferred && !cx.due(self.last_life + UNREADY_WAIT) {
+        if !cx.is_fit() && self.precedence < Precedence::Preferred && !cx.due(self.last_in_use + UNREADY_WAIT) {
             self.wait(cx, Wait::NotReady);
             return false;
         }
@@ -148,7 +149,7 @@ impl Standby {
         let ends = now + cx.intervals.claim_wait();
         self.claim = Some(ends);
         cx.due(ends);
-        cx.voice.set_role(now, Role::Claimant);
+        cx.transmitter.set_role(now, Role::Claimant);
         self.search.probe_for_claim(cx);
         let ballot = cx.quorum.as_mut().map(|quorum| {
             quorum.ask(now);
@@ -159,30 +160,30 @@ impl Standby {
 
     pub fn withdraw_claim(&mut self, cx: &mut Context) {
         if self.claim.take().is_some() {
-            cx.voice.set_role(cx.now(), Role::Standby);
+            cx.transmitter.set_role(cx.now(), Role::Standby);
         }
     }
 
     /// Whether the claim must wait for a reply. Only this node may have lost the holder, and a slow objection would
     /// then leave two holders for good. So the claim lasts until some standby has replied, if any can. With a quorum,
     /// votes do the same.
-    fn awaits_witness(&self, cx: &mut Context, ends: BootTime) -> bool {
-        if cx.quorum.is_some() || self.haste == Haste::Invited || !matches!(self.cause, Gain::Silence(_)) {
+    fn awaits_reply(&self, cx: &mut Context, ends: BootTime) -> bool {
+        if cx.quorum.is_some() || self.precedence == Precedence::Invited || !matches!(self.cause, Gain::Silence(_)) {
             return false;
         }
         let (now, began) = (cx.now(), ends - cx.intervals.claim_wait());
-        let witnesses = cx.peers.candidates(now).filter(|peer| peer.udp_works(now));
-        let last_word = witnesses.map(|peer| peer.heard).max();
-        last_word.is_some_and(|heard| heard < began) && !cx.due(ends + WITNESS_WAIT)
+        let standbys = cx.peers.candidates(now).filter(|peer| peer.udp_works(now));
+        let last_message = standbys.map(|peer| peer.last_seen).max();
+        last_message.is_some_and(|seen| seen < began) && !cx.due(ends + CLAIM_REPLY_WAIT)
     }
 
     /// Tells a claimant whether this node hears the holder. It says no only after as long a silence as the claimant
     /// found, because a heartbeat may be merely late.
-    pub(super) fn bear_witness(&mut self, cx: &mut Context) {
-        let overdue = cx.voice.hears_holder_until;
+    pub(super) fn reply_to_claim(&mut self, cx: &mut Context) {
+        let overdue = cx.transmitter.sees_holder_until;
         let is_sure =
             |cx: &mut Context| cx.now() < overdue || cx.due(overdue + cx.intervals.probe_wait() * PROBES.into());
-        if let Some(claimant) = self.owes_answer.take_if(|_| is_sure(cx)) {
+        if let Some(claimant) = self.pending_reply.take_if(|_| is_sure(cx)) {
             cx.send(claimant, None, None);
         }
     }
@@ -200,13 +201,13 @@ impl Standby {
         } else {
             match permission(cx) {
                 Permission::Take => {
-                    let gain = self.outwaited(cx).map_or(self.cause, Gain::OutwaitedStranger);
+                    let gain = self.host_to_override(cx).map_or(self.cause, Gain::OverrodeForeignHost);
                     return Some(Promotion { gain, supported_until });
                 }
                 // The link's silence will be stale when the store has answered, so a second claim follows the write.
                 Permission::WriteFirst => {
                     cx.hold_lease();
-                    self.haste = Haste::Invited;
+                    self.precedence = Precedence::Invited;
                 }
                 Permission::Wait(_) => {}
             }
@@ -217,62 +218,62 @@ impl Standby {
     }
 
     /// Handles the report of a node that is not the holder.
-    pub(super) fn hear_standby(&mut self, cx: &mut Context, heard: &Heard) {
+    pub(super) fn on_standby_report(&mut self, cx: &mut Context, received: &Received) {
         let now = cx.now();
-        let is_better = Some(heard.report.rank(heard.from.address)) > cx.rank();
-        let claims = heard.report.role == Role::Claimant;
+        let is_better = Some(received.report.rank(received.from.address)) > cx.rank();
+        let claims = received.report.role == Role::Claimant;
         if self.claim.is_some() {
-            let patient = self.haste < Haste::Invited
+            let defers = self.precedence < Precedence::Invited
                 && self.deferring_since.is_none_or(|since| now - since < cx.intervals.claim_again() * DEFERRALS);
-            let could_serve = heard.report.able && !heard.report.unreachable;
+            let could_serve = received.report.able && !received.report.unreachable;
             if is_better && claims {
                 self.withdraw_claim(cx);
-            } else if heard.report.hears_holder || (is_better && could_serve && patient) {
+            } else if received.report.sees_holder || (is_better && could_serve && defers) {
                 self.withdraw_claim(cx);
                 self.deferring_since.get_or_insert(now);
                 self.holds_off_until = now + cx.intervals.claim_again();
-                self.wait(cx, Wait::Peer(heard.from));
+                self.wait(cx, Wait::Peer(received.from));
             }
         }
-        let asks = heard.ballot == Some(Ballot::Ask);
+        let asks = received.ballot == Some(Ballot::Ask);
         if !claims && !asks {
             return;
         }
-        if claims && heard.is_new_role {
-            self.search.spare(now, heard.from.mac);
+        if claims && received.is_new_role {
+            self.search.delay_probes(now, received.from.mac);
         }
-        let hears_holder = now < cx.voice.hears_holder_until;
+        let sees_holder = now < cx.transmitter.sees_holder_until;
         let would_be_better = !is_better && cx.is_able() && !cx.unreachable;
         if !would_be_better {
             self.holds_off_until = self.holds_off_until.max(now + cx.intervals.tenths(20));
         }
-        if !hears_holder {
-            self.curious |= asks;
+        if !sees_holder {
+            self.vote_requested |= asks;
             if would_be_better && claims {
-                self.haste = self.haste.max(Haste::Preferred);
+                self.precedence = self.precedence.max(Precedence::Preferred);
             }
         }
-        if claims && asks && self.vote(cx, heard) {
+        if claims && asks && self.vote(cx, received) {
             return;
         }
         // A claim comes by frame and by datagram, and one objection is enough.
-        if !claims || !heard.is_new_role {
+        if !claims || !received.is_new_role {
             return;
         }
-        if hears_holder || would_be_better {
-            cx.say(heard.from, cx.way_to(heard.from.address), None);
+        if sees_holder || would_be_better {
+            cx.send_to(received.from, cx.way_to(received.from.address), None);
         } else if cx.quorum.is_none() {
-            self.owes_answer = Some(heard.from.address);
+            self.pending_reply = Some(received.from.address);
         }
     }
 
-    fn vote(&mut self, cx: &mut Context, heard: &Heard) -> bool {
-        let (now, claimant) = (cx.now(), heard.from.address);
+    fn vote(&mut self, cx: &mut Context, received: &Received) -> bool {
+        let (now, claimant) = (cx.now(), received.from.address);
         let found_silence = self.claim.is_none() && self.search.has_missed(cx);
         let Some(quorum) = cx.quorum.as_mut() else { return false };
         let votes = found_silence && now >= quorum.free_to_vote_at(Some(claimant));
         if votes {
-            quorum.pledge(now, claimant);
+            quorum.reserve_vote(now, claimant);
             cx.send(claimant, None, Some(Ballot::Vote));
         }
         votes

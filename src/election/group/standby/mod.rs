@@ -12,8 +12,8 @@ use super::context::Context;
 use super::peers::Answerer;
 use super::search::{Finding, Search, Target, Turn};
 use crate::base::{BootTime, Mac};
-use crate::election::common::lease::Standing;
-use crate::election::timing::{KERNEL_PROBE_EVERY, PRESENCE_OVERDUE, RANK_DELAY, REPORT_EVERY, STRANGER_WAIT};
+use crate::election::common::lease::LeaseState;
+use crate::election::timing::{FOREIGN_HOST_WAIT, KERNEL_PROBE_EVERY, PRESENCE_OVERDUE, RANK_DELAY, REPORT_EVERY};
 use crate::election::{Action, Change, Gain, Loss, Node, Role, Tag, Ticket, VipIndex, VipSet, Wait};
 
 /// The decision to become the holder.
@@ -36,7 +36,7 @@ pub struct Followed {
 
 /// How long this node waits for others before it claims a vacant VIP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Haste {
+enum Precedence {
     /// It waits for every node of better rank.
     InTurn,
 
@@ -55,20 +55,20 @@ pub struct Standby {
     /// The reason that this node will give if it takes the VIP.
     cause: Gain,
     successor: Option<Tag>,
-    haste: Haste,
+    precedence: Precedence,
     /// Another node asked for votes, so this one probes the holder's kernel without waiting for its rank.
-    curious: bool,
+    vote_requested: bool,
     /// The last sign of life from whatever had the VIP.
-    last_life: BootTime,
+    last_in_use: BootTime,
     /// How long after one presence probe of the last holder the next is overdue.
     presence_overdue: Duration,
     /// When the last probe for an unverified VIP times out.
-    vetted_at: BootTime,
+    verified_at: BootTime,
     /// When the claim under way ends.
     claim: Option<BootTime>,
     claims_failed: u8,
     /// A claimant that has yet to be told whether this node hears the holder.
-    owes_answer: Option<IpAddr>,
+    pending_reply: Option<IpAddr>,
     holds_off_until: BootTime,
     deferring_since: Option<BootTime>,
     /// The offer that this node acknowledged, and when.
@@ -76,9 +76,9 @@ pub struct Standby {
     /// A VIP was on the link at start, and is neither adopted nor cleared yet.
     pub adopting: bool,
     /// Since when this node has had the Lease while a foreign host answers.
-    outwaiting: Option<(Mac, BootTime)>,
+    override_pending: Option<(Mac, BootTime)>,
     /// This node had the VIP without the next holder knowing, so clients may have the wrong MAC.
-    owes_warning: bool,
+    needs_reannouncement: bool,
     /// When the VIP was released because the node lost its own address.
     lost_address: Option<BootTime>,
     pub waiting: Option<Wait>,
@@ -92,20 +92,20 @@ impl Standby {
             announced: None,
             cause: Gain::Vacant,
             successor: None,
-            haste: Haste::InTurn,
-            curious: false,
-            last_life: now,
+            precedence: Precedence::InTurn,
+            vote_requested: false,
+            last_in_use: now,
             presence_overdue: PRESENCE_OVERDUE,
-            vetted_at: now,
+            verified_at: now,
             claim: None,
             claims_failed: 0,
-            owes_answer: None,
+            pending_reply: None,
             holds_off_until: now,
             deferring_since: None,
             accepted: None,
             adopting: false,
-            outwaiting: None,
-            owes_warning: false,
+            override_pending: None,
+            needs_reannouncement: false,
             lost_address: None,
             waiting: None,
         }
@@ -113,23 +113,23 @@ impl Standby {
 
     /// Rule 10: a VIP is on the link already.
     pub fn adopting(cx: &mut Context) -> Self {
-        cx.voice.set_role(cx.now(), Role::Claimant);
-        Self { adopting: true, haste: Haste::Invited, ..Self::new(cx.now()) }
+        cx.transmitter.set_role(cx.now(), Role::Claimant);
+        Self { adopting: true, precedence: Precedence::Invited, ..Self::new(cx.now()) }
     }
 
     /// This node has just let go of the VIP.
     pub fn after(cx: &mut Context, loss: Loss) -> Self {
         let now = cx.now();
         let mut standby = Self::new(now);
-        standby.owes_warning = !matches!(loss, Loss::HandedOver { .. });
+        standby.needs_reannouncement = !matches!(loss, Loss::HandedOver { .. });
         match loss {
             // Rule 8: if the successor does not announce, claim again.
             Loss::HandedOver { .. } if !cx.requires_lease() => {
                 standby.search.assume_silence(now);
-                (standby.haste, standby.holds_off_until) = (Haste::Preferred, now + cx.intervals.heartbeat);
+                (standby.precedence, standby.holds_off_until) = (Precedence::Preferred, now + cx.intervals.heartbeat);
             }
             Loss::NoAddress => standby.lost_address = Some(now),
-            Loss::Stranger(mac) => standby.search.expect(Some(Target { mac, vip: VipIndex::LEAD }), now),
+            Loss::ForeignHost(mac) => standby.search.expect(Some(Target { mac, vip: VipIndex::LEAD }), now),
             _ => standby.search.expect(None, now + PRESENCE_OVERDUE),
         }
         standby
@@ -139,14 +139,15 @@ impl Standby {
         let now = cx.now();
         if cx.link.me().is_none() {
             self.clear_leftover(cx);
-            let (owes_warning, lost_address, waiting) = (self.owes_warning, self.lost_address, self.waiting);
-            *self = Self { owes_warning, lost_address, waiting, ..Self::new(now) };
-            cx.voice.set_role(now, Role::Standby);
-            cx.voice.hears_holder_until = now;
+            let (needs_reannouncement, lost_address, waiting) =
+                (self.needs_reannouncement, self.lost_address, self.waiting);
+            *self = Self { needs_reannouncement, lost_address, waiting, ..Self::new(now) };
+            cx.transmitter.set_role(now, Role::Standby);
+            cx.transmitter.sees_holder_until = now;
         } else if self.lost_address.take().is_some_and(|lost| now - lost < cx.intervals.tenths(20)) {
             // A network manager flushed the link and put the node's address back before anybody else could act.
             self.search.assume_silence(now);
-            self.haste = Haste::Invited;
+            self.precedence = Precedence::Invited;
         }
     }
 
@@ -158,38 +159,38 @@ impl Standby {
     pub fn address_gone(&mut self, cx: &mut Context) {
         if std::mem::take(&mut self.adopting) {
             cx.act(Action::Release);
-            cx.voice.set_role(cx.now(), Role::Standby);
+            cx.transmitter.set_role(cx.now(), Role::Standby);
         }
     }
 
     fn clear_leftover(&mut self, cx: &mut Context) {
         if self.adopting {
             self.address_gone(cx);
-            cx.tell(Change::LeftoverCleared);
-            (self.haste, self.owes_warning) = (Haste::InTurn, true);
+            cx.log(Change::LeftoverCleared);
+            (self.precedence, self.needs_reannouncement) = (Precedence::InTurn, true);
         }
     }
 
     /// Some host has the VIP, so any claim is cancelled.
-    fn saw_life(&mut self, cx: &mut Context) {
+    fn on_vip_in_use(&mut self, cx: &mut Context) {
         self.withdraw_claim(cx);
-        self.curious = false;
-        (self.last_life, self.claims_failed, self.deferring_since) = (cx.now(), 0, None);
+        self.vote_requested = false;
+        (self.last_in_use, self.claims_failed, self.deferring_since) = (cx.now(), 0, None);
         if !self.adopting {
-            self.haste = Haste::InTurn;
+            self.precedence = Precedence::InTurn;
         }
     }
 
     fn wait(&mut self, cx: &mut Context, wait: Wait) {
         if self.waiting.replace(wait) != Some(wait) {
-            cx.tell(Change::Waiting(wait));
+            cx.log(Change::Waiting(wait));
         }
     }
 
     /// The foreign host that has the VIP, unless this node has won the Lease and is waiting for that host to let go.
     fn foreign_holder(&self) -> Option<Mac> {
         match self.waiting {
-            Some(Wait::Stranger(mac)) if self.outwaiting.is_none() => Some(mac),
+            Some(Wait::ForeignHost(mac)) if self.override_pending.is_none() => Some(mac),
             _ => None,
         }
     }
@@ -202,9 +203,9 @@ impl Standby {
         let theirs = others().map(|peer| (peer.report.able, !peer.report.unreachable, Some(peer.rank())));
         let ahead = theirs.filter(|theirs| *theirs > mine).count() as u32;
         let place = match self.successor {
-            _ if self.haste == Haste::Invited || self.outwaiting.is_some() => 0,
+            _ if self.precedence == Precedence::Invited || self.override_pending.is_some() => 0,
             Some(successor) if successor == Tag::from(me.address) => 0,
-            Some(_) if self.haste != Haste::Preferred => ahead.max(1),
+            Some(_) if self.precedence != Precedence::Preferred => ahead.max(1),
             _ => ahead,
         };
         match place {
@@ -212,7 +213,7 @@ impl Standby {
             0 if self.foreign_holder().is_some() => Turn { delay: Duration::ZERO, period: REPORT_EVERY },
             0 => Turn { delay: Duration::ZERO, period: KERNEL_PROBE_EVERY },
             // Voters all ask at once, and a holder that has just announced can afford only a few answers.
-            _ if self.curious && (place <= 2 || !self.search.spares_holder(cx.now())) => {
+            _ if self.vote_requested && (place <= 2 || !self.search.is_delayed(cx.now())) => {
                 Turn { delay: Duration::ZERO, period: KERNEL_PROBE_EVERY * standbys }
             }
             _ => Turn { delay: RANK_DELAY * place, period: RANK_DELAY * standbys.max(2) },
@@ -225,16 +226,16 @@ impl Standby {
             self.wait(cx, Wait::Link);
             return None;
         };
-        self.bear_witness(cx);
+        self.reply_to_claim(cx);
         if !self.adopting && !cx.due(cx.link.forwards_from()) {
             // On a working link the gateway answers before this wait is worth reporting.
-            if cx.due(self.last_life + RANK_DELAY) {
+            if cx.due(self.last_in_use + RANK_DELAY) {
                 self.wait(cx, Wait::FreshLink);
             }
             return None;
         }
         self.waiting.take_if(|wait| matches!(wait, Wait::Link | Wait::FreshLink));
-        let informed = self.followed.is_some() || self.haste == Haste::Invited;
+        let informed = self.followed.is_some() || self.precedence == Precedence::Invited;
         if cx.stopping.is_some() || !(informed || cx.due(cx.link.listened_by())) {
             return None;
         }
@@ -264,7 +265,7 @@ impl Standby {
     fn check_holder(&mut self, cx: &mut Context, me: Node) {
         let Some(Followed { node, check, .. }) = &mut self.followed else { return };
         let is_deaf = cx.peers.get(node.address).is_some_and(|peer| peer.report.deaf);
-        if self.successor == Some(me.address.into()) && cx.now() < cx.voice.hears_holder_until && !is_deaf {
+        if self.successor == Some(me.address.into()) && cx.now() < cx.transmitter.sees_holder_until && !is_deaf {
             check.advance(cx, *node);
         } else {
             check.pause();
@@ -273,38 +274,37 @@ impl Standby {
 
     /// Handles a host that answers unicast probes but sends no vipd messages.
     fn watch(&mut self, cx: &mut Context, target: Target, turn: Turn) {
-        if cx.identify(target.mac) != Answerer::Stranger {
+        if cx.identify(target.mac) != Answerer::ForeignHost {
             // One late heartbeat is not worth reporting.
-            if self.followed.is_some() && cx.due(cx.voice.hears_holder_until + PRESENCE_OVERDUE) {
+            if self.followed.is_some() && cx.due(cx.transmitter.sees_holder_until + PRESENCE_OVERDUE) {
                 self.wait(cx, Wait::HolderKernel(target.mac));
             }
             return;
         }
         (self.followed, self.successor) = (None, None);
-        self.wait(cx, Wait::Stranger(target.mac));
-        let standing = cx.lease_standing();
-
-        let may_write = match standing {
-            Standing::Mine => true,
-            Standing::Free => cx.due(cx.lease.owner_since + turn.delay),
-            Standing::Peer(owner) => turn.delay.is_zero() && cx.lease.may_succeed(owner),
-            Standing::Unknown | Standing::Unreadable | Standing::Foreign => false,
+        self.wait(cx, Wait::ForeignHost(target.mac));
+        let state = cx.lease_state();
+        let may_write = match state {
+            LeaseState::Mine => true,
+            LeaseState::Free => cx.due(cx.lease.owner_since + turn.delay),
+            LeaseState::Peer(owner) => turn.delay.is_zero() && cx.lease.may_succeed(owner),
+            LeaseState::Unknown | LeaseState::Unreadable | LeaseState::Foreign => false,
         };
         // A node that is not ready must not displace a host that answers.
         if may_write && cx.is_fit() && !cx.lease.releasing {
             cx.hold_lease();
         }
         // If another program holds a live Lease, the foreign host is kube-vip, and that is no conflict.
-        if !matches!(standing, Standing::Foreign | Standing::Unknown) {
+        if !matches!(state, LeaseState::Foreign | LeaseState::Unknown) {
             cx.conflict(target.mac, target.vip, None);
         }
-        let since = self.outwaiting.map_or(cx.now(), |(_, since)| since);
-        self.outwaiting = (standing == Standing::Mine && cx.is_fit()).then_some((target.mac, since));
+        let since = self.override_pending.map_or(cx.now(), |(_, since)| since);
+        self.override_pending = (state == LeaseState::Mine && cx.is_fit()).then_some((target.mac, since));
     }
 
     /// The foreign host that this node has waited for long enough while holding the Lease.
-    fn outwaited(&self, cx: &Context) -> Option<Mac> {
-        let (mac, since) = self.outwaiting?;
-        (cx.now() - since >= STRANGER_WAIT && cx.lease.is_mine() && cx.lease.answers(cx.now())).then_some(mac)
+    fn host_to_override(&self, cx: &Context) -> Option<Mac> {
+        let (mac, since) = self.override_pending?;
+        (cx.now() - since >= FOREIGN_HOST_WAIT && cx.lease.is_mine() && cx.lease.answers(cx.now())).then_some(mac)
     }
 }

@@ -2,70 +2,72 @@
 
 use std::time::Duration;
 
-use super::{AnswerCheck, Followed, Haste, Promotion, Standby};
+use super::{AnswerCheck, Followed, Precedence, Promotion, Standby};
 use crate::base::Mac;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::holder::FIRST_FRAMES;
 use crate::election::group::peers::{Answerer, Peer};
-use crate::election::group::receive::Heard;
+use crate::election::group::receive::Received;
 use crate::election::group::search::{Finding, Target};
 use crate::election::group::transmit::Via;
 use crate::election::timing::{Intervals, PRESENCE_OVERDUE};
 use crate::election::{Ballot, Change, Gain, Node, Note, Role, Ticket, VipIndex, VipSet, Warning};
 
 impl Standby {
-    pub fn hear(&mut self, cx: &mut Context, heard: &Heard) -> Option<Promotion> {
-        let from_followed = self.followed.is_some_and(|followed| followed.node.address == heard.from.address);
-        match heard.report.role {
-            Role::Holder => self.hear_holder(cx, heard),
+    pub fn on_message(&mut self, cx: &mut Context, received: &Received) -> Option<Promotion> {
+        let from_followed = self.followed.is_some_and(|followed| followed.node.address == received.from.address);
+        match received.report.role {
+            Role::Holder => self.on_holder_report(cx, received),
             Role::Standby if from_followed => self.holder_resigned(cx),
             // Its daemon has restarted, and its kernel may still have the address.
-            Role::Claimant if from_followed => cx.voice.hears_holder_until = cx.voice.hears_holder_until.min(cx.now()),
+            Role::Claimant if from_followed => {
+                cx.transmitter.sees_holder_until = cx.transmitter.sees_holder_until.min(cx.now())
+            }
             Role::Standby | Role::Claimant => {}
         }
-        match heard.note {
-            Some(Note::Offer(ticket)) => self.accept(cx, heard, ticket),
-            Some(Note::Go(ticket)) => return self.go(cx, heard, ticket),
+        match received.note {
+            Some(Note::Offer(ticket)) => self.accept(cx, received, ticket),
+            Some(Note::Go(ticket)) => return self.go(cx, received, ticket),
             _ => {}
         }
-        if heard.report.role != Role::Holder {
-            self.hear_standby(cx, heard);
+        if received.report.role != Role::Holder {
+            self.on_standby_report(cx, received);
         }
         None
     }
 
-    fn hear_holder(&mut self, cx: &mut Context, heard: &Heard) {
-        let (now, holder) = (cx.now(), heard.from);
-        cx.lease.heard_holder(holder.address);
+    fn on_holder_report(&mut self, cx: &mut Context, received: &Received) {
+        let (now, holder) = (cx.now(), received.from);
+        cx.lease.record_holder(holder.address);
         // Rule 11: a beacon shows a holder that it is not deaf. If it still says so, only its kernel's answers count.
         if !cx.peers.get(holder.address).is_some_and(Peer::is_deaf_holder) {
-            self.count_on_holder(cx, heard);
-            if heard.report.deaf {
-                cx.hasten_report_on_link();
+            self.accept_holder(cx, received);
+            if received.report.deaf {
+                cx.report_on_link_now();
             }
         }
-        if heard.via == Via::Udp && heard.note.is_none() {
-            let confirms = heard.ballot == Some(Ballot::Ask)
+        if received.via == Via::Udp && received.note.is_none() {
+            let confirms = received.ballot == Some(Ballot::Ask)
                 && cx.quorum.as_ref().is_some_and(|quorum| now >= quorum.free_to_confirm_at(Some(holder.address)));
             cx.send(holder.address, None, confirms.then_some(Ballot::Vote));
         }
     }
 
-    fn count_on_holder(&mut self, cx: &mut Context, heard: &Heard) {
-        let (now, holder) = (cx.now(), heard.from);
-        if heard.is_new_role {
+    fn accept_holder(&mut self, cx: &mut Context, received: &Received) {
+        let (now, holder) = (cx.now(), received.from);
+        if received.is_new_role {
             self.search.began_to_hold(now, holder.mac);
         }
         self.clear_leftover(cx);
-        self.saw_life(cx);
-        if self.owes_warning && cx.say(holder, cx.way_to(holder.address), Some(Note::AnnounceAgain)) {
-            self.owes_warning = false;
+        self.on_vip_in_use(cx);
+        if self.needs_reannouncement && cx.send_to(holder, cx.way_to(holder.address), Some(Note::AnnounceAgain)) {
+            self.needs_reannouncement = false;
         }
         // While there are two holders, stay with the first.
-        if self.followed.is_none_or(|followed| followed.node == holder) || now >= cx.voice.hears_holder_until {
-            self.follow(cx, holder, heard.heartbeat);
-            self.successor = heard.report.successor;
+        if self.followed.is_none_or(|followed| followed.node == holder) || now >= cx.transmitter.sees_holder_until {
+            self.follow(cx, holder, received.heartbeat);
+            self.successor = received.report.successor;
         }
     }
 
@@ -76,7 +78,7 @@ impl Standby {
             self.lose_holder(cx);
         }
         let mut followed = self.followed.unwrap_or_else(|| {
-            cx.tell(Change::Following(holder));
+            cx.log(Change::Following(holder));
             let announced = self.announced.take().filter(|(mac, _)| *mac == holder.mac);
             let check = AnswerCheck::new(cx, announced.map(|(_, vips)| vips).unwrap_or_default());
             Followed { node: holder, since: now, udp_until: now, check }
@@ -88,10 +90,10 @@ impl Standby {
         let extra_gap = cx.peers.get(holder.address).map_or(Duration::ZERO, |peer| peer.extra_gap);
         self.presence_overdue = PRESENCE_OVERDUE + extra_gap;
         let overdue = if now < followed.udp_until { followed.udp_until } else { now + self.presence_overdue };
-        cx.voice.hears_holder_until = overdue;
+        cx.transmitter.sees_holder_until = overdue;
         self.search.expect(Some(Target { mac: holder.mac, vip: VipIndex::LEAD }), overdue);
         (self.followed, self.cause) = (Some(followed), Gain::Silence(holder));
-        (self.waiting, self.outwaiting) = (None, None);
+        (self.waiting, self.override_pending) = (None, None);
     }
 
     /// The holder has gone silent. If it was checked only in slots, other groups may not notice for a long time.
@@ -107,71 +109,72 @@ impl Standby {
         let now = cx.now();
         let awaits_slot = match self.followed {
             Some(followed) => {
-                followed.node.mac == mac && (followed.udp_until..cx.voice.hears_holder_until).contains(&now)
+                followed.node.mac == mac && (followed.udp_until..cx.transmitter.sees_holder_until).contains(&now)
             }
             None => matches!(self.search.finding, Finding::Alive(target) if target.mac == mac),
         };
         if awaits_slot && !self.search.is_under_way() {
-            cx.voice.hears_holder_until = now;
+            cx.transmitter.sees_holder_until = now;
             self.search.probe_now(now);
         }
     }
 
     fn holder_resigned(&mut self, cx: &mut Context) {
         let now = cx.now();
-        (self.followed, self.cause, cx.voice.hears_holder_until) = (None, Gain::Vacant, now);
+        (self.followed, self.cause, cx.transmitter.sees_holder_until) = (None, Gain::Vacant, now);
         // Leave a successor the time for which its "go" is valid.
         self.search.expect(None, now + cx.intervals.heartbeat);
         let successor =
-            cx.peers.iter().find(|peer| peer.is_hearing_holder() && now - peer.heard < cx.intervals.heartbeat);
+            cx.peers.iter().find(|peer| peer.is_working_holder() && now - peer.last_seen < cx.intervals.heartbeat);
         if let Some(&successor) = successor {
             self.follow(cx, successor.node, None);
             self.successor = successor.report.successor;
         }
     }
 
-    fn accept(&mut self, cx: &mut Context, heard: &Heard, ticket: Ticket) {
+    fn accept(&mut self, cx: &mut Context, received: &Received, ticket: Ticket) {
         // The node that offers may not know that there is a second holder, but this one does (P2).
-        let holds = |peer: &Peer| peer.is_hearing_holder() && cx.now() - peer.heard < PRESENCE_OVERDUE + peer.extra_gap;
-        if cx.peers.iter().any(|peer| peer.node != heard.from && holds(peer)) {
+        let holds =
+            |peer: &Peer| peer.is_working_holder() && cx.now() - peer.last_seen < PRESENCE_OVERDUE + peer.extra_gap;
+        if cx.peers.iter().any(|peer| peer.node != received.from && holds(peer)) {
             return;
         }
-        let frames = FIRST_FRAMES + usize::from(heard.via == Via::Link);
+        let frames = FIRST_FRAMES + usize::from(received.via == Via::Link);
         if cx.is_able()
             && cx.has_room(frames, Urgency::Urgent)
-            && cx.say(heard.from, heard.via, Some(Note::Accept(ticket)))
+            && cx.send_to(received.from, received.via, Some(Note::Accept(ticket)))
         {
-            self.accepted = Some((heard.from, ticket, cx.now()));
+            self.accepted = Some((received.from, ticket, cx.now()));
         }
     }
 
-    fn go(&mut self, cx: &mut Context, heard: &Heard, ticket: Ticket) -> Option<Promotion> {
-        let (_, _, accepted) = self.accepted.take_if(|offer| (offer.0, offer.1) == (heard.from, ticket))?;
+    fn go(&mut self, cx: &mut Context, received: &Received, ticket: Ticket) -> Option<Promotion> {
+        let (_, _, accepted) = self.accepted.take_if(|offer| (offer.0, offer.1) == (received.from, ticket))?;
         if self.followed.is_some() || !cx.is_able() {
             return None;
         }
-        let gain = Gain::HandedOver(heard.from);
-        let supported_until = match heard.ballot {
+        let gain = Gain::HandedOver(received.from);
+        let supported_until = match received.ballot {
             // The support was measured after the acknowledgement, so counting from then errs on the safe side.
             Some(Ballot::Support(remaining)) => Some(accepted + remaining),
             _ => None,
         };
         let supported = cx.quorum.is_none() || supported_until > Some(cx.now());
-        let vetted = cx.vetting.next_to_probe().is_none();
-        if cx.now() - accepted <= cx.intervals.go_valid() && supported && vetted && !cx.requires_lease() {
+        let verified = cx.unverified.next_to_probe().is_none();
+        if cx.now() - accepted <= cx.intervals.go_valid() && supported && verified && !cx.requires_lease() {
             return Some(Promotion { gain, supported_until });
         }
         self.search.assume_silence(cx.now());
-        (self.cause, self.haste) = (gain, Haste::Invited);
+        (self.cause, self.precedence) = (gain, Precedence::Invited);
         None
     }
 
-    pub fn hear_answer(&mut self, cx: &mut Context, from: Target) {
+    pub fn on_answer(&mut self, cx: &mut Context, from: Target) {
         if !self.counts(cx, from) {
             return;
         }
-        let hears_holder = cx.now() < cx.voice.hears_holder_until;
-        if let Some(followed) = self.followed.as_mut().filter(|it| hears_holder && it.check.awaits(from.vip)) {
+        let sees_holder = cx.now() < cx.transmitter.sees_holder_until;
+        if let Some(followed) = self.followed.as_mut().filter(|it| sees_holder && it.check.awaits(from.vip)) {
             followed.check.prove(cx, followed.node, from.vip);
             return note_owner(cx, from);
         }
@@ -182,14 +185,14 @@ impl Standby {
         // An answer to a broadcast stops a claim. It may come from a cache, so it does not count as a sign of life.
         self.withdraw_claim(cx);
         if matches!(self.search.finding, Finding::Alive(_)) {
-            self.saw_life(cx);
+            self.on_vip_in_use(cx);
             self.clear_leftover(cx);
         }
     }
 
     /// Handles an unmarked announcement. It is from a new holder whose presence probe is about to follow, or from a
     /// foreign host.
-    pub fn hear_announcement(&mut self, cx: &mut Context, from: Target) {
+    pub fn on_announcement(&mut self, cx: &mut Context, from: Target) {
         cx.peers.announced(from.mac);
         self.search.began_to_hold(cx.now(), from.mac);
         note_owner(cx, from);
@@ -202,11 +205,11 @@ impl Standby {
         }
         let known = match self.search.finding {
             Finding::Alive(target) => target.mac == from.mac,
-            Finding::Nothing => cx.now() < cx.voice.hears_holder_until || self.adopting,
+            Finding::Nothing => cx.now() < cx.transmitter.sees_holder_until || self.adopting,
             Finding::Silence => false,
         };
         if !known && self.counts(cx, from) {
-            self.saw_life(cx);
+            self.on_vip_in_use(cx);
             self.search.announced(from, cx.now() + PRESENCE_OVERDUE);
         }
     }
@@ -214,8 +217,8 @@ impl Standby {
     fn counts(&mut self, cx: &mut Context, from: Target) -> bool {
         match cx.identify(from.mac) {
             Answerer::Vipd => true,
-            Answerer::Stranger => self.outwaited(cx).is_none(),
-            Answerer::Mirage(_) | Answerer::Gateway => false,
+            Answerer::ForeignHost => self.host_to_override(cx).is_none(),
+            Answerer::ProxyingStandby(_) | Answerer::Gateway => false,
         }
     }
 }
@@ -224,8 +227,8 @@ impl Standby {
 fn note_owner(cx: &mut Context, Target { mac, vip }: Target) {
     let is_a_nodes_own = cx.peers.get(cx.settings.vips[usize::from(vip.0)]).is_some();
     match cx.identify(mac) {
-        Answerer::Vipd if !is_a_nodes_own => cx.vetting.clear(vip),
-        Answerer::Vipd | Answerer::Stranger => cx.vetting.doubt(vip),
-        Answerer::Mirage(_) | Answerer::Gateway => {}
+        Answerer::Vipd if !is_a_nodes_own => cx.unverified.clear(vip),
+        Answerer::Vipd | Answerer::ForeignHost => cx.unverified.insert(vip),
+        Answerer::ProxyingStandby(_) | Answerer::Gateway => {}
     }
 }
