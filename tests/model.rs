@@ -40,7 +40,7 @@ use crate::world::{MS, Nanos, SECOND, Setup, World};
 
 struct Cluster {
     require: Require,
-    /// What the adversary can do. Each is a few faults at one instant.
+    /// The possible moves. Each is a few faults at one instant.
     moves: Vec<Vec<Fault>>,
     /// The times that may pass before a move.
     waits: Vec<Nanos>,

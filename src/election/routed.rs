@@ -17,7 +17,7 @@ use crate::election::{
     View, Wait, Write,
 };
 
-/// How long the address outlasts a withdrawn route, for the packets of routers that have yet to hear of it.
+/// How long the address outlasts a withdrawn route, for the packets of routers that have yet to learn of it.
 pub const CONVERGENCE: Duration = Duration::from_secs(1);
 /// How long a holder that is leaving goes on announcing while no other node has taken the Lease.
 const SUCCESSOR_WAIT: Duration = Duration::from_secs(1);
@@ -35,7 +35,7 @@ pub enum Event {
     /// [`Routed::deadline`] has come.
     Timeout,
     Check(Outcome),
-    /// `remote` says that the store is being read through another node's API server.
+    /// `remote` means that the store is being read through another node's API server.
     Store {
         event: StoreEvent,
         remote: bool,
@@ -43,7 +43,7 @@ pub enum Event {
     /// The answer to [`Action::Hold`]: whether the kernel took the addresses. `false` also answers an
     /// [`Action::Announce`] that failed.
     Held(bool),
-    /// Whether any router would hear an announcement. It is taken to be so until this says otherwise.
+    /// Whether any router would receive an announcement. That is assumed until this event comes.
     Reachable(bool),
     Drain(bool),
     /// Answered by exactly one [`Action::Stopped`], within a few seconds.

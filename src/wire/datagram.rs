@@ -61,7 +61,7 @@ pub struct Envelope<'a, B = Datagram> {
     pub datagram: Option<B>,
 }
 
-/// A digest of each setting that nodes must agree on, so that a difference can be named. Zero says nothing.
+/// A digest of each setting that nodes must agree on, so that a difference can be named. Zero means unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digests(pub [u16; 9]);
 
@@ -79,7 +79,7 @@ pub struct Proof {
     pub session: u64,
     /// Rises with each datagram of a session.
     pub counter: u64,
-    /// What the receiver must send back before the sender will believe in a new session of its.
+    /// What the receiver must send back before the sender accepts a new session of its.
     pub challenge: u64,
     /// The last challenge that the sender had from the receiver.
     pub response: u64,

@@ -31,7 +31,7 @@ pub const MARKER_OPTION: u8 = 253;
 /// The longest frame that vipd sends is a marked solicitation.
 pub type Frame = Packet<118>;
 
-/// What a received frame says.
+/// A received frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Parsed {
     /// The Ethernet source. It differs from `sender.mac` when a switch answers for a host.

@@ -25,7 +25,7 @@ const DEAF: u16 = 1 << 11;
 const UNREACHABLE: u16 = 1 << 12;
 const SLOWDOWN_SHIFT: u16 = 13;
 
-/// Tells the groups on one link apart.
+/// Distinguishes the groups on one link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupId(pub u16);
 

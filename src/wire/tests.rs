@@ -55,7 +55,7 @@ fn kind_of(frame: &[u8]) -> Option<Kind> {
     frame::parse(frame).map(|heard| heard.kind)
 }
 
-// Running nodes speak the bytes below. A change to them breaks a rolling upgrade.
+// Running nodes exchange the bytes below. A change to them breaks a rolling upgrade.
 
 #[test]
 fn version_1_of_a_marked_arp_probe() {

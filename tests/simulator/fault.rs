@@ -44,7 +44,7 @@ pub enum Fault {
     ProxyArp(usize),
     /// Whether the machine's port drops what it sends from the VIP.
     FilterVip(usize, bool),
-    /// What the machine's health check says from now on.
+    /// What the machine's health check returns from now on.
     Service(usize, Outcome),
     Move {
         asked_on: usize,

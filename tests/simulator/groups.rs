@@ -1,6 +1,6 @@
 //! Several groups that run in one daemon on each machine, and so share its switch port and its clock.
 //!
-//! Each group has a [`World`] of its own. They run in step, suffer the same faults, and pass each other's warnings on.
+//! Each group has a [`World`] of its own. They run in step, get the same faults, and pass each other's warnings on.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

@@ -50,7 +50,7 @@ pub struct Daemon {
     pub next_store_check: Nanos,
     pub holds: bool,
     pub stopping: Option<Stop>,
-    /// What the check last told it, and since when it has said so.
+    /// The check's last result, and since when it has been that.
     pub checked: (Outcome, Nanos),
 }
 

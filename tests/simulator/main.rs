@@ -4,7 +4,7 @@
 
 mod base;
 #[path = "../../src/election/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "some of the election's vocabulary is only for the daemon")]
+#[allow(dead_code, unused_imports, reason = "some of the election's types are only for the daemon")]
 mod election;
 
 // The model.
@@ -18,7 +18,7 @@ mod store;
 mod wire;
 mod world;
 
-// The judges.
+// The checks.
 mod promises;
 mod settling;
 

@@ -1,4 +1,4 @@
-//! Rules 11 and 12: faults that pass one way only, judged by what the client gets.
+//! Rules 11 and 12: faults that pass one way only, measured by what the client gets.
 
 use crate::election::{LinkFault, LinkFaultKind, Outcome};
 use crate::fault::{EVERYONE, Fault};

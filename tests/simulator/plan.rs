@@ -1,4 +1,4 @@
-//! Turns a seed into a cluster and the faults that it suffers.
+//! Turns a seed into a cluster and its faults.
 
 use crate::election::{Outcome, Require};
 use crate::fault::{ActionKind, EVERYONE, Fault, Step};
@@ -10,7 +10,7 @@ use crate::world::{MS, Nanos, SECOND, Setup};
 
 const FAULTS_FROM: Nanos = 3 * SECOND;
 
-/// A kind of trouble. Each run draws a few kinds, so that one does not drown out the rest.
+/// Each run draws only a few kinds, so that rare ones still have an effect.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum FaultKind {
     Crash,
@@ -33,7 +33,7 @@ enum FaultKind {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Profile {
-    /// Faults come and go, and all are mended in the end.
+    /// Faults come and go, and all are repaired in the end.
     Transient,
     /// Whatever is broken at the end stays broken.
     Permanent,
@@ -51,7 +51,7 @@ pub struct Plan {
     machines: usize,
     programs: Vec<Program>,
     end: Nanos,
-    /// The first machine is the likeliest holder, so one victim often stays the victim.
+    /// The first machine is the likeliest holder, and successive faults often hit the same machine.
     target: usize,
 }
 

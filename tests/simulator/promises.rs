@@ -1,4 +1,4 @@
-//! The promises, checked at every step against what is really on the links. Each says when it does not apply.
+//! The promises, checked at every step against what is really on the links. Each states when it does not apply.
 
 use std::collections::VecDeque;
 
@@ -87,7 +87,7 @@ impl World {
         }
     }
 
-    /// What the guards are for: a node says neither that it has a VIP that it lacks, nor that it has released one that it has.
+    /// What the guards are for: a node reports neither that it has a VIP that it lacks, nor that it has released one that it has.
     pub fn check_reports(&mut self, host: usize, action: Action) {
         let reports_holding = match action {
             Action::Frame { message, .. } | Action::Send { datagram: Datagram { message, .. }, .. } => {
@@ -128,9 +128,11 @@ impl World {
             && self.connected_for(one, other, SECOND)
             && both(&|host| holds(host) && self.running_for(host, SECOND))
         {
-            return Some(format!("P2: n{one} and n{other} have heard each other for a second, and both hold the VIP"));
+            return Some(format!(
+                "P2: n{one} and n{other} have reached each other for a second, and both hold the VIP"
+            ));
         }
-        // A machine that was paused cannot know what it missed, and nor can those that its word reaches.
+        // A machine that was paused cannot know what it missed, and nor can those that receive its messages.
         let paused = self.hosts.iter().any(|host| host.paused_at.is_some())
             || self.checker.resumed.iter().flatten().any(|&resumed| resumed + 20 * SECOND > self.now - lasted);
         let allowed = match self.setup.require? {

@@ -21,7 +21,7 @@ impl Scenario {
         Self(world)
     }
 
-    /// n0 holds the VIP, and the seed chooses where in its heartbeat and its lifetime the story begins.
+    /// n0 holds the VIP, and the seed chooses where in its heartbeat and its lifetime the scenario begins.
     pub fn settled(setup: Setup, seed: u64, before: &[Fault]) -> Self {
         let mut scenario = Self::unstarted(setup, seed);
         scenario.inject(before);
@@ -325,7 +325,7 @@ fn rule_10_an_address_left_by_a_lone_node_is_safe_from_a_node_that_is_joining() 
         scenario.inject(&[Fault::StopAlone(0)]);
         scenario.holders_after(SECOND);
         scenario.start(1);
-        // A ready node that never heard n0 cannot tell its address from a stranger's, and outwaits it in the end.
+        // A ready node that never saw n0 takes it for a foreign host, and overrides it in the end.
         scenario.holders_after(if service == Outcome::Passed { 30 } else { 100 } * SECOND);
         scenario.start(0);
         assert_eq!(scenario.holders_after(60 * SECOND), [0]);

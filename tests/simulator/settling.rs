@@ -5,7 +5,7 @@ use crate::groups::Groups;
 use crate::wire::{Block, OUTSIDE};
 use crate::world::{MS, Nanos, SECOND, World};
 
-/// The longest chain of waits: a Lease that must expire, then a stranger, then a holder that is not ready.
+/// The longest chain of waits: a Lease that must expire, then a foreign host, then a holder that is not ready.
 const BOUND: Nanos = 75 * SECOND;
 const STEADY_FOR: Nanos = 4 * SECOND;
 
@@ -50,7 +50,7 @@ impl World {
         if self.setup.store && is_filtered && hosts().any(is_deaf_standby) {
             return None;
         }
-        // A live Lease is respected if its owner cannot be heard, or if it is required.
+        // A live Lease is respected if its owner cannot be seen, or if it is required.
         let owner = self.store.lease.and_then(|lease| lease.holder);
         let can_hold = |host: usize| match self.setup.require {
             None => owner.is_none_or(sends),

@@ -25,7 +25,7 @@ pub struct Noise {
     pub duplicate_percent: u64,
     /// Each packet takes up to this much longer, so packets overtake each other too.
     pub delay: Nanos,
-    /// ARP is spared.
+    /// ARP is not affected.
     pub ip_only: bool,
 }
 
@@ -44,9 +44,9 @@ pub struct Wire {
     blocks: [[Block; PORTS]; PORTS],
     pub noise: Noise,
     pub gateway_is_silent: bool,
-    /// The last machine to announce, which a caching switch believes.
+    /// The last machine to announce, which a caching switch answers for.
     pub last_announcer: Option<usize>,
-    /// Until when ARP from one machine to another was lost, or too slow to count as hearing.
+    /// Until when ARP from one machine to another was lost, or too slow to count as connected.
     pub disturbed_until: [[Option<Nanos>; MAX_HOSTS]; MAX_HOSTS],
 }
 

@@ -107,11 +107,11 @@ pub enum Pending {
         run: Option<u64>,
         write: Write,
     },
-    /// The watch tells a machine of the record.
+    /// The watch delivers the record to a machine.
     Watch {
         host: usize,
     },
-    /// An ambush ends.
+    /// A timed stall ends.
     Unstall {
         host: usize,
     },

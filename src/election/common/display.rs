@@ -29,7 +29,7 @@ impl Display for Loss {
             Self::NoAddress => write!(out, "the node lost its own address on the link"),
             Self::Lapsed => write!(out, "the address ended while vipd was stalled"),
             Self::AddressRefused => write!(out, "the kernel refused the address"),
-            Self::Rival(node) => write!(out, "{} holds it too, and has the better case", node.address),
+            Self::Rival(node) => write!(out, "{} also holds it, and takes precedence", node.address),
             Self::ForeignHost(mac) => write!(out, "{mac} announced it and answers for it"),
             Self::LeaseTaken => write!(out, "the Lease now names another node"),
             Self::LeaseNotRenewed => write!(out, "the Lease was not renewed in time (--require lease)"),

@@ -9,7 +9,7 @@ use crate::election::{Outcome, Readiness, Report};
 pub const STRUGGLE_TOLERATED: Duration = Duration::from_secs(10);
 const TENTH: Duration = Duration::from_millis(100);
 
-/// What this node's checks have said so far.
+/// What this node's checks have returned so far.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Health {
     checked: bool,

@@ -9,7 +9,7 @@ use crate::election::{LeaseTimes, Owner, Record, StoreEvent, Write};
 
 /// A frozen holder's address ends within this time of its last refresh.
 const FROZEN_HOLDER: Duration = Duration::from_secs(6);
-/// How long a starting node gives the store to say whether it answers.
+/// How long a starting node waits for the store's first answer.
 const FIRST_ANSWER_WAIT: Duration = Duration::from_millis(1500);
 /// The store counts as unreadable if it has been silent for this long after a renewal was due.
 const SILENCE_TOLERATED: Duration = Duration::from_secs(5);
@@ -61,7 +61,7 @@ pub struct Lease {
     pub supported_until: Option<BootTime>,
     /// This node should give the Lease up as soon as it can.
     pub releasing: bool,
-    /// Nodes heard holding the VIP since the Lease last named the holder. Their Lease may be overwritten early.
+    /// Nodes seen holding the VIP since the Lease last named the holder. Their Lease may be overwritten early.
     predecessors: [Option<IpAddr>; PREDECESSORS],
 }
 
@@ -197,7 +197,7 @@ impl Lease {
         matches!(self.tenure(), Some((Owner::Vipd(_) | Owner::Foreign, _))) && !self.is_mine()
     }
 
-    /// Notes that the node at `address` says that it holds the VIP.
+    /// Notes that the node at `address` reports that it holds the VIP.
     pub fn record_holder(&mut self, address: IpAddr) {
         if matches!(self.tenure(), Some((Owner::Vipd(owner), _)) if owner == address) {
             self.forget_predecessors();
@@ -212,7 +212,7 @@ impl Lease {
         !self.required && self.predecessors.contains(&Some(address))
     }
 
-    /// Without this, two nodes that cannot hear each other would take the Lease from each other for ever.
+    /// Without this, two nodes that cannot see each other would take the Lease from each other for ever.
     pub fn forget_predecessors(&mut self) {
         self.predecessors = [None; PREDECESSORS];
     }

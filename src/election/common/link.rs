@@ -73,7 +73,7 @@ impl Link {
         }
     }
 
-    /// The time by which a holder would have been heard, if there is one.
+    /// The time by which a holder would have been seen, if there is one.
     pub fn listened_by(&self) -> BootTime {
         self.forwards_from().max(self.up_since) + LISTEN
     }

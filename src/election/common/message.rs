@@ -1,4 +1,4 @@
-//! What nodes tell each other. A [`Message`] travels in a probe's marker, or inside a [`Datagram`].
+//! What nodes send each other. A [`Message`] travels in a probe's marker, or inside a [`Datagram`].
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -35,7 +35,7 @@ pub enum Role {
     Holder,
 }
 
-/// What a node's check says, worst first.
+/// The result of a node's check, worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Readiness {
     Failed,
@@ -63,7 +63,7 @@ pub struct Report {
     pub sees_holder: bool,
     /// As holder, a majority supports it.
     pub has_quorum: bool,
-    /// As holder or claimant, it hears no other host on the link.
+    /// As holder or claimant, it sees no other host on the link.
     pub deaf: bool,
     /// When it last held the VIP, its answers for that address did not reach the successor.
     pub unreachable: bool,

@@ -1,4 +1,4 @@
-//! What an election is told once, when it starts.
+//! The settings that an election starts with.
 
 use std::net::IpAddr;
 use std::time::Duration;

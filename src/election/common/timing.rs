@@ -32,7 +32,7 @@ pub const UDP_WORKS_FOR: Duration = millis(2300);
 pub const PEER_LIVES_FOR: Duration = millis(3000);
 pub const PEER_FORGOTTEN_AFTER: Duration = millis(600_000);
 
-/// A holder is deaf if it hears nothing for this long after a standby that UDP does not reach.
+/// A holder is deaf if it receives nothing for this long after a standby that UDP does not reach.
 pub const BEACON_TIMEOUT: Duration = millis(1500);
 /// The same after the gateway's answer.
 pub const GATEWAY_TIMEOUT: Duration = millis(2000);
@@ -44,7 +44,7 @@ pub const RANK_DELAY: Duration = millis(500);
 /// How much longer a claim lasts when no other standby answers it.
 pub const CLAIM_REPLY_WAIT: Duration = millis(500);
 
-/// A peer that the Lease names has this long to say whether it holds the VIP.
+/// A peer that the Lease names has this long to report whether it holds the VIP.
 pub const OWNER_MAY_EXPLAIN: Duration = millis(1200);
 pub const UNREADY_WAIT: Duration = millis(3000);
 /// A kube-vip that has lost the Lease can keep its address for 32 s.
@@ -91,7 +91,7 @@ impl Intervals {
         self.tenths(5)
     }
 
-    /// A standby that answers heartbeats has been heard within this time. If it were as short as a short heartbeat,
+    /// A standby that answers heartbeats has been seen within this time. If it were as short as a short heartbeat,
     /// a little loss would make each standby the successor in turn, and all would probe fast.
     pub fn reply_window(self) -> Duration {
         self.tenths(35).max(KERNEL_PROBE_EVERY)

@@ -95,7 +95,7 @@ pub enum Cause {
 pub enum Wait {
     /// The link has no carrier, or the node has no address on it.
     Link,
-    /// The link is new and no other host has been heard on it, so the switch may not be forwarding yet.
+    /// The link is new and no other host has been seen on it, so the switch may not be forwarding yet.
     FreshLink,
     /// The holder's daemon is silent, but its kernel still answers and serves clients.
     HolderKernel(Mac),
@@ -109,7 +109,7 @@ pub enum Wait {
     Store,
     /// `--require quorum`, and no majority votes for this node.
     Quorum,
-    /// That node has a better rank, or still hears the holder.
+    /// That node has a better rank, or still sees the holder.
     Peer(Node),
 }
 
@@ -131,7 +131,7 @@ pub struct View {
     /// The vipd node that holds the VIP, which may be this one, and since when.
     pub holder: Option<(Node, BootTime)>,
     pub waiting: Option<Wait>,
-    /// The conflicts that are still being heard.
+    /// The conflicts that are still being seen.
     pub conflicts: Vec<Conflict>,
     pub link_faults: Vec<LinkFault>,
     /// The store answers reads, and did not fail the last write.

@@ -93,7 +93,7 @@ pub enum MoveError {
     NoHolder,
     /// The named node holds it already.
     AlreadyThere,
-    /// The named node is not being heard.
+    /// The named node is not a live peer.
     NotSeen,
     /// The named node is drained, stopping, or less ready than the holder.
     NotFit,
@@ -103,6 +103,6 @@ pub enum MoveError {
     Busy,
     /// The successor did not take the VIP in time.
     TimedOut,
-    /// The group is announced to routers, and its nodes do not hear each other.
+    /// The group is announced to routers, and its nodes do not see each other.
     Routed,
 }

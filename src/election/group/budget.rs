@@ -16,7 +16,7 @@ pub enum Urgency {
     Routine = 6,
     /// Probes, presence, the steps of a move, and first announcements.
     Urgent = 10,
-    /// The presence probe that tells a rival to let go (P2).
+    /// The presence probe that makes a rival release the VIP (P2).
     Vital = 12,
 }
 

@@ -26,7 +26,7 @@ pub enum Event {
     PortShared(PortShare),
     /// Another group on the port gave [`Action::WarnOtherGroups`](crate::election::Action::WarnOtherGroups).
     Warned(Warning),
-    /// Some other host was heard, so the switch port forwards. Once after each gain of carrier is enough.
+    /// Some other host was seen, so the switch port forwards. Once after each gain of carrier is enough.
     HostSeen,
     /// The answer to [`Ask::Gateway`](crate::election::Ask::Gateway).
     GatewayAnswered(Mac),

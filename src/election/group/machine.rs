@@ -61,7 +61,7 @@ impl State {
 }
 
 impl Election {
-    /// `seed` is random, and tells this run's messages from those of any other.
+    /// `seed` is random, and distinguishes this run's messages from those of any other.
     pub fn new(settings: Settings, start: Start, seed: u64, now: BootTime) -> Self {
         Self { cx: Context::new(settings, seed, now), state: State::Starting(start), move_request: None }
     }
@@ -382,7 +382,7 @@ impl Election {
     }
 }
 
-/// Rule 10. With `--require`, no Lease or majority vouches for a VIP found on the link, so it is never adopted.
+/// Rule 10. With `--require`, no Lease or majority supports a VIP found on the link, so it is never adopted.
 fn begin(cx: &mut Context, start: Start) -> State {
     // The instance before this one has used some of the frame budget, and may have used all of it.
     let spent = match start {

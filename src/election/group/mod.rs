@@ -8,7 +8,7 @@
 //! ```text
 //!             silence (search)        nobody objects (claim), and the Lease and quorum agree
 //!   Standby ───────────────────► Claimant ───────────────────────────────────────────► Holder
-//!      ▲  └────────────────────────── the holder says "go" ──────────────────────────────▲ │
+//!      ▲  └────────────────────────── the holder sends "go" ─────────────────────────────▲ │
 //!      └───────── handed over, lapsed, link down, lost to a rival, lost the Lease ─────────┘
 //! ```
 

@@ -1,4 +1,4 @@
-//! The other nodes that this process has heard. The list is not stored, so machines may come and go.
+//! The other nodes that this process has seen. The list is not stored, so machines may come and go.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub struct Peer {
     pub confirmed: Option<BootTime>,
     /// It let an offer go unanswered, so others are tried first until then.
     pub passed_over_until: BootTime,
-    /// Since when all its reports have said that it is the holder and is deaf.
+    /// Since when all its reports have shown that it is the holder and is deaf.
     pub deaf_since: Option<BootTime>,
     /// How much longer than usual it may stay silent, because UDP does not work and its frames are slowed (rule 13).
     pub extra_gap: Duration,
@@ -55,7 +55,7 @@ impl Peer {
         self.confirmed.is_some_and(|sent| now - sent < UDP_WORKS_FOR)
     }
 
-    /// It has reported more than once that it holds the VIP and hears nobody, so this node treats it as failed.
+    /// It has reported more than once that it holds the VIP and sees nobody, so this node treats it as failed.
     pub fn is_deaf_holder(&self) -> bool {
         self.deaf_since.is_some_and(|since| since < self.last_seen)
     }

@@ -88,7 +88,7 @@ impl Context {
         }
     }
 
-    /// Whether the Lease's owner has said that it is not the holder, since the Lease was seen to name it.
+    /// Whether the Lease's owner has reported that it is not the holder, since the Lease was seen to name it.
     pub fn denies_holding(&self, owner: IpAddr) -> bool {
         self.peers.get(owner).is_some_and(|peer| {
             peer.is_live(self.now()) && peer.report.role != Role::Holder && peer.last_seen > self.lease.owner_since

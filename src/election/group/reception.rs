@@ -1,7 +1,7 @@
 //! Rule 11: whether this node still receives anything from the link.
 //!
-//! A node cannot tell a port that delivers nothing from a link on which it is alone. So it keeps the VIP, and reports
-//! that it is deaf. Any node that hears the report knows more than the sender does, and acts on it.
+//! A node cannot distinguish a port that delivers nothing from a link on which it is alone. So it keeps the VIP, and reports
+//! that it is deaf. Any node that receives the report knows more than the sender does, and acts on it.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ const LOOKUPS_LEAD: Duration = LOOKUPS_APART.saturating_mul(QUICK_LOOKUPS as u32
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Reception {
-    /// The node is deaf from then on, unless it hears another host first.
+    /// The node is deaf from then on, unless it sees another host first.
     deaf_from: BootTime,
     unanswered_lookups: u8,
     last_lookup: BootTime,
@@ -31,7 +31,7 @@ impl Reception {
         Self { deaf_from: now, unanswered_lookups: 0, last_lookup: now }
     }
 
-    /// Another host was heard, and the next should be by `next`.
+    /// Another host was seen, and the next should be by `next`.
     pub fn expect_by(&mut self, next: BootTime) {
         (self.deaf_from, self.unanswered_lookups) = (next, 0);
     }
@@ -61,7 +61,7 @@ impl Context {
     }
 
     /// The gateway's answer counts until the next lookup. On a shared port that is in the group's slot, unless a live
-    /// standby is due to be heard sooner.
+    /// standby is due to be seen sooner.
     pub fn on_gateway_answer(&mut self) {
         let now = self.now();
         let next_lookup = match self.peers.live(now).map(|peer| peer.extra_gap).max() {
@@ -86,7 +86,7 @@ impl Context {
         }
     }
 
-    /// A holder that hears no standby looks up the gateway. An answer shows that the holder is alone, and not deaf.
+    /// A holder that sees no standby looks up the gateway. An answer shows that the holder is alone, and not deaf.
     pub fn check_reception(&mut self) {
         if self.settings.require.is_some() {
             return;

@@ -1,6 +1,6 @@
 //! Rules 3 and 4: finding out by probes whether anything answers for the VIP.
 //!
-//! A broadcast only finds a MAC, since a switch may answer it from a cache. A unicast probe to that MAC shows life.
+//! A broadcast only finds a MAC, since a switch may answer it from a cache. A unicast probe to that MAC shows that the host is up.
 
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ pub struct Search {
     target: Option<Target>,
     /// The first in rank starts probing then, and the others in their turn.
     not_before: BootTime,
-    /// Probes since the last sign of life.
+    /// Probes since the host last answered or reported.
     unanswered: u8,
     probed: Option<BootTime>,
     /// The latest answers, newest first. Each spends a frame of the answerer's budget.
@@ -72,7 +72,7 @@ impl Search {
         }
     }
 
-    /// Restarts the search at `not_before`, unless something new is heard by then.
+    /// Restarts the search at `not_before`, unless something new arrives by then.
     pub fn expect(&mut self, target: Option<Target>, not_before: BootTime) {
         (self.finding, self.target, self.not_before) = (Finding::Nothing, target, not_before);
         (self.unanswered, self.probed) = (0, None);
@@ -89,7 +89,7 @@ impl Search {
         }
     }
 
-    /// `mac` has just announced or said that it holds the VIP, whatever it failed to answer before.
+    /// `mac` has just announced or reported that it holds the VIP, whatever it failed to answer before.
     pub fn began_to_hold(&mut self, now: BootTime, mac: Mac) {
         self.no_probe_until = now + WINDOW;
         for slot in &mut self.ignored {
@@ -115,7 +115,7 @@ impl Search {
         }
     }
 
-    /// The holder itself said that the address is gone.
+    /// The holder itself reported that the address is gone.
     pub fn assume_silence(&mut self, now: BootTime) {
         self.expect(None, now);
         (self.finding, self.probed) = (Finding::Silence, Some(now));
@@ -131,7 +131,7 @@ impl Search {
         self.finding == Finding::Silence || self.unanswered > 1 || (self.unanswered == 1 && waited)
     }
 
-    /// Records an answer, and returns whether it may be a sign of life.
+    /// Records an answer, and returns whether it may show that the host is up.
     pub fn answer(&mut self, now: BootTime, from: Target) -> bool {
         match self.target {
             Some(target) if target.mac != from.mac => return false,

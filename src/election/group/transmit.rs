@@ -31,7 +31,7 @@ pub struct Transmitter {
     epoch: u8,
     /// When this node last became, or stopped being, the holder.
     pub tenure_changed: BootTime,
-    /// Two holders must compare the same two numbers, so the count stands still while a rival is heard.
+    /// Two holders must compare the same two numbers, so the count stands still while a rival is seen.
     pub serving_frozen_at: Option<BootTime>,
     pub successor: Option<Tag>,
     pub sees_holder_until: BootTime,

@@ -79,7 +79,7 @@ impl Announcements {
         let all = || (0..cx.settings.vips.len() as u8).map(VipIndex);
         // Only ARP counts against the budget, and each IPv4 VIP takes both forms.
         let ipv4 = all().filter(|vip| cx.settings.vips[usize::from(vip.0)].is_ipv4()).count();
-        // A holder that does not even hear its gateway would only draw clients away from a node that works.
+        // A holder that does not even see its gateway would only draw clients away from a node that works.
         let holds_back = self.gap != FIRST_GAP && cx.is_deaf() && cx.link.knows_gateway();
         if self.pending.is_empty() && !holds_back && cx.timer.every(&mut self.next_round, self.gap) {
             all().for_each(|vip| self.pending.insert(vip));

@@ -47,7 +47,7 @@ impl Handover {
         self.request = Some((to, now + REPORT_EVERY));
     }
 
-    /// Rule 12: a probe says that earlier ones went unanswered. This one has certainly reached the kernel, so a
+    /// Rule 12: a probe reports that earlier ones went unanswered. This one has certainly reached the kernel, so a
     /// second such probe shows that the kernel's answers are what is lost.
     pub fn on_unanswered(&mut self, cx: &mut Context) {
         let last = self.last_unanswered_note.replace(cx.now());

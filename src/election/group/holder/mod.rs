@@ -1,4 +1,4 @@
-//! The holder: refreshes the address, sends heartbeats and presence probes, and releases the VIP when a rule says so.
+//! The holder: refreshes the address, sends heartbeats and presence probes, and releases the VIP when a rule requires it.
 
 mod announcements;
 mod handover;
@@ -40,7 +40,7 @@ pub struct Holder {
     /// The Lease's owner and term when this holder last had no reason to yield. Any other pair is newer.
     lease_found: Option<(Owner, u64)>,
     rival_seen: Option<BootTime>,
-    /// When another node last said that it holds the VIP, or that it had until now.
+    /// When another node last reported that it holds the VIP, or that it had until now.
     contested: Option<BootTime>,
     challenger: Option<Challenger>,
     /// When another host's announcement was last countered.
@@ -109,7 +109,7 @@ impl Holder {
         HolderState { since: cx.transmitter.tenure_changed, refreshed: self.refreshed, supported_until }
     }
 
-    /// Takes the address off the link, and only then tells a successor to go.
+    /// Takes the address off the link, and only then sends "go" to a successor.
     pub fn let_go(&self, cx: &mut Context, loss: Loss) {
         let now = cx.now();
         cx.act(Action::Release);

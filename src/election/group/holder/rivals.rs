@@ -42,7 +42,7 @@ impl Holder {
     pub(super) fn on_rival_report(&mut self, cx: &mut Context, received: &Received) -> Option<Loss> {
         let (now, me) = (cx.now(), cx.link.me()?);
         // Rule 11: clients cannot reach a deaf node, so it is ignored. One that was only alone stops reporting deafness
-        // once it hears this node.
+        // once it sees this node.
         if cx.peers.get(received.from.address).is_some_and(Peer::is_deaf_holder) {
             return None;
         }
@@ -131,7 +131,7 @@ impl Holder {
         if self.lease_found.is_none() || !cx.lease.names_another() {
             self.lease_found = cx.lease.tenure();
         }
-        // A node that hears nobody, or that nobody hears, may be the one that is cut off.
+        // A node that sees nobody, or that nobody sees, may be the one that is cut off.
         let connected =
             cx.peers.iter().any(|peer| peer.last_seen >= cx.transmitter.tenure_changed && !peer.report.deaf);
         let may_write = match state {

@@ -11,18 +11,18 @@ use crate::election::group::port::Slot;
 use crate::election::group::search::PROBES;
 use crate::election::{Ask, Node, Note, VipIndex, VipSet};
 
-/// How many probes must be lost before the holder is told, and how far apart they are.
+/// How many probes must be lost before that is reported to the holder, and how far apart they are.
 struct Retries {
     probes: u8,
     gap: Duration,
 }
 
-/// For a VIP that this holder has not yet been heard to announce or answer for.
+/// For a VIP that this holder has not yet been seen to announce or answer for.
 const UNPROVEN: Retries = Retries { probes: 3, gap: Duration::from_millis(150) };
 /// For one that has worked. Random loss must not move it, however long it is checked, and the probes must leave
 /// room in the frame budget for a failover.
 const PROVEN: Retries = Retries { probes: 8, gap: Duration::from_millis(400) };
-/// The further probes that say that the earlier ones went unanswered.
+/// The further probes that report that the earlier ones went unanswered.
 const UNANSWERED_NOTES: u8 = 4;
 const UNPROVEN_EVERY: Duration = Duration::from_secs(1);
 const PROVEN_EVERY: Duration = Duration::from_secs(5);

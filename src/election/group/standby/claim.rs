@@ -119,7 +119,7 @@ impl Standby {
             wait.into_iter().for_each(|wait| self.wait(cx, wait));
             return false;
         }
-        // A report that hears the holder may be this much later than the holder's last message. Any later one blocks
+        // A report that sees the holder may be this much later than the holder's last message. Any later one blocks
         // claims until its sender reports otherwise, so that one slow reply to one claim cannot make a second holder.
         let objects =
             |peer: &&Peer| peer.report.sees_holder && peer.last_seen > self.last_in_use + self.presence_overdue;
@@ -137,7 +137,7 @@ impl Standby {
             self.wait(cx, Wait::NotReady);
             return false;
         }
-        // The margin lets the voters, which last heard the holder at the same moment, become free first.
+        // The margin lets the voters, which last saw the holder at the same moment, become free first.
         let free = cx.quorum.as_ref().map(|quorum| quorum.free_to_vote_at(None) + cx.intervals.tenths(1) / 2);
         cx.due(self.holds_off_until.max(cx.abstains_until).max(free.unwrap_or_default()))
             && (permission == Permission::Take || cx.lease.can_write(&mut cx.timer))
@@ -177,8 +177,8 @@ impl Standby {
         last_message.is_some_and(|seen| seen < began) && !cx.due(ends + CLAIM_REPLY_WAIT)
     }
 
-    /// Tells a claimant whether this node hears the holder. It says no only after as long a silence as the claimant
-    /// found, because a heartbeat may be merely late.
+    /// Reports to a claimant whether this node sees the holder. It denies that only after as long a silence as the
+    /// claimant found, because a heartbeat may be merely late.
     pub(super) fn reply_to_claim(&mut self, cx: &mut Context) {
         let overdue = cx.transmitter.sees_holder_until;
         let is_sure =

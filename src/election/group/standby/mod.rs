@@ -1,4 +1,4 @@
-//! The standby: follows the holder, and probes the link when the holder is no longer heard.
+//! The standby: follows the holder, and probes the link when the holder is no longer seen.
 
 mod answer_check;
 mod claim;
@@ -50,7 +50,7 @@ enum Precedence {
 pub struct Standby {
     search: Search,
     pub followed: Option<Followed>,
-    /// What a host other than the holder announced last. A new holder announces before it says that it is one.
+    /// What a host other than the holder announced last. A new holder announces before it reports that it is one.
     announced: Option<(Mac, VipSet)>,
     /// The reason that this node will give if it takes the VIP.
     cause: Gain,
@@ -58,7 +58,7 @@ pub struct Standby {
     precedence: Precedence,
     /// Another node asked for votes, so this one probes the holder's kernel without waiting for its rank.
     vote_requested: bool,
-    /// The last sign of life from whatever had the VIP.
+    /// When some host was last seen to have the VIP.
     last_in_use: BootTime,
     /// How long after one presence probe of the last holder the next is overdue.
     presence_overdue: Duration,
@@ -67,7 +67,7 @@ pub struct Standby {
     /// When the claim under way ends.
     claim: Option<BootTime>,
     claims_failed: u8,
-    /// A claimant that has yet to be told whether this node hears the holder.
+    /// A claimant that is waiting to learn whether this node sees the holder.
     pending_reply: Option<IpAddr>,
     holds_off_until: BootTime,
     deferring_since: Option<BootTime>,

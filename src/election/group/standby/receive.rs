@@ -40,7 +40,7 @@ impl Standby {
     fn on_holder_report(&mut self, cx: &mut Context, received: &Received) {
         let (now, holder) = (cx.now(), received.from);
         cx.lease.record_holder(holder.address);
-        // Rule 11: a beacon shows a holder that it is not deaf. If it still says so, only its kernel's answers count.
+        // Rule 11: a beacon shows a holder that it is not deaf. If it still reports that, only its kernel's answers count.
         if !cx.peers.get(holder.address).is_some_and(Peer::is_deaf_holder) {
             self.accept_holder(cx, received);
             if received.report.deaf {
@@ -71,7 +71,7 @@ impl Standby {
         }
     }
 
-    /// `heartbeat` is the holder's, when it was heard by UDP.
+    /// `heartbeat` is the holder's, when its message came by UDP.
     fn follow(&mut self, cx: &mut Context, holder: Node, heartbeat: Option<Duration>) {
         let now = cx.now();
         if self.followed.is_some_and(|followed| followed.node != holder) {
@@ -83,7 +83,7 @@ impl Standby {
             let check = AnswerCheck::new(cx, announced.map(|(_, vips)| vips).unwrap_or_default());
             Followed { node: holder, since: now, udp_until: now, check }
         });
-        // A holder that does not hear this node will soon stop sending it heartbeats.
+        // A holder that does not see this node will soon stop sending it heartbeats.
         if let Some(heartbeat) = heartbeat.filter(|_| cx.way_to(holder.address) == Via::Udp) {
             followed.udp_until = now + Intervals { heartbeat }.overdue();
         }
@@ -182,7 +182,7 @@ impl Standby {
             return;
         }
         note_owner(cx, from);
-        // An answer to a broadcast stops a claim. It may come from a cache, so it does not count as a sign of life.
+        // An answer to a broadcast stops a claim. It may come from a cache, so it does not show that the host is up.
         self.withdraw_claim(cx);
         if matches!(self.search.finding, Finding::Alive(_)) {
             self.on_vip_in_use(cx);
