@@ -219,6 +219,13 @@ fn a_change_during_a_brief_silence_is_not_forgotten() {
     assert_kept(&[(200067, 0xa516631cd691329c), (461237, 0x35f11dc384afe13d)]);
 }
 
+/// The leader becomes isolated just after it has sent a presence. If the link swapped the two beacons, a member would
+/// not know that the leader is deaf, and would release the addresses that it announces.
+#[test]
+fn a_deaf_leaders_last_presence_does_not_overtake_its_isolated_beacon() {
+    assert_eq!(play(24123, false).checker.broken, None);
+}
+
 #[test]
 fn a_seed_always_gives_the_same_run() {
     for seed in 0..5 {

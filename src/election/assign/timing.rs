@@ -56,6 +56,12 @@ impl Intervals {
         self.tenths(40)
     }
 
+    /// A beacon that contradicts the previous one waits this long after it. An isolated leader's announcements wait
+    /// twice as long, so they still come after the beacon.
+    pub fn beacon_spacing(self) -> Duration {
+        self.tenths(1) / 2
+    }
+
     /// A leader that was stalled, or heard another leader, decides nothing for this long, as it may have to resign.
     pub fn pause(self) -> Duration {
         self.tenths(20)

@@ -38,7 +38,8 @@ impl Presence {
     pub fn is_due(&mut self, cx: &mut Context) -> bool {
         let is_isolated = cx.reception.is_isolated(&mut cx.timer, self.listening_since);
         if mem::replace(&mut self.is_isolated, is_isolated) != is_isolated {
-            self.next = cx.now();
+            // The link may swap two beacons that are sent together, and the members would then believe the older one.
+            self.next = cx.now().max(self.sent + cx.intervals.beacon_spacing());
         }
         let is_due = cx.timer.every(&mut self.next, self.gap);
         if is_due {
