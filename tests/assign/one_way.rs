@@ -11,6 +11,8 @@ use crate::world::{MS, SECOND, World, service};
 
 /// How often the client sends to each address.
 const STEP: u64 = 20 * MS;
+/// From a member's first lost report until its addresses have moved, on a link that has lost nothing before.
+const POWER_LOSS_FOUND_WITHIN: u64 = 150 * MS;
 
 impl World {
     fn addresses_of(&self, host: usize) -> BTreeSet<IpAddr> {
@@ -66,14 +68,23 @@ pub fn one_way_fault_among_others(world: &mut World, mut random: Random, others:
     world.inject(repair);
 }
 
-/// Up to a fifth of all frames and datagrams are lost, for up to two minutes. No address moves.
+/// Up to a fifth of all frames and datagrams are lost, for up to two minutes. No address moves, unless the loss
+/// begins exactly as a power loss does.
 pub fn lasting_loss(world: &mut World, mut random: Random) {
     world.settle();
     let percent = random.pick(&[5, 10, 20, 20]);
     world.checker.steady = true;
     world.inject(Fault::FrameLoss(percent));
     world.inject(Fault::Datagrams(percent, 0));
-    world.check_outages(&[0], SECOND, random.span(10 * SECOND..120 * SECOND), |_| 0);
+    world.run_until(MS, 10 * SECOND, |world| world.has_lost_a_datagram);
+    // Until the leader has seen the link lose something, two lost reports and six lost probes mean a power loss.
+    let additions = world.checker.additions;
+    world.checker.steady = false;
+    world.run_for(POWER_LOSS_FOUND_WITHIN);
+    if world.checker.additions == additions {
+        world.checker.steady = true;
+        world.check_outages(&[0], SECOND, random.span(10 * SECOND..120 * SECOND), |_| 0);
+    }
     world.inject(Fault::FrameLoss(0));
     world.inject(Fault::Datagrams(0, 0));
 }
@@ -172,6 +183,22 @@ fn an_address_that_works_on_no_node_stops_moving_and_its_failures_are_forgotten_
     world.run_for(20 * SECOND);
     let leader = &world.hosts[world.leader()].daemon.as_ref().unwrap().election;
     assert_eq!((leader.unreachable_members().count(), world.longest_gap(SECOND)), (0, 0));
+}
+
+/// The leader cannot tell the two apart, so the addresses may move. The member must then give up its copies.
+#[test]
+fn loss_that_begins_like_a_power_loss_moves_only_that_members_addresses() {
+    for (silence, moves) in [(100 * MS, false), (400 * MS, true)] {
+        let mut world = cluster(3, true);
+        let member = (world.leader() + 1) % 3;
+        let moved = if moves { world.addresses_of(member).len() } else { 0 };
+        world.checker.additions = 0;
+        world.inject(Fault::Unheard(member, true));
+        world.run_for(silence);
+        world.inject(Fault::Unheard(member, false));
+        world.settle();
+        assert_eq!((world.checker.additions, world.held_twice(), &world.checker.broken), (moved, None, &None));
+    }
 }
 
 #[test]

@@ -71,6 +71,7 @@ pub struct World {
     pub frame_loss: u64,
     pub datagram_loss: u64,
     pub datagram_delay: u64,
+    pub has_lost_a_datagram: bool,
     pub traffic: Traffic,
     pub checker: Checker,
     pub timeline: Option<Vec<String>>,
@@ -97,6 +98,7 @@ impl World {
             frame_loss: 0,
             datagram_loss: 0,
             datagram_delay: 0,
+            has_lost_a_datagram: false,
             traffic: Traffic::default(),
             checker: Checker::default(),
             timeline: None,
@@ -177,7 +179,9 @@ impl World {
         }
         // A link that loses datagrams also repeats some.
         for _ in 0..=u8::from(self.random.percent(self.datagram_loss / 4)) {
-            if !self.random.percent(self.datagram_loss) {
+            if self.random.percent(self.datagram_loss) {
+                self.has_lost_a_datagram = true;
+            } else {
                 let latency = self.latency() + self.random.within(0..self.datagram_delay + 1);
                 self.schedule(latency, Step::Arrival(to, event.clone()));
             }
