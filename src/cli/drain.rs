@@ -9,10 +9,6 @@ pub struct Arguments {
     choice: Choice,
 }
 
-pub fn drain(arguments: Arguments) -> anyhow::Result<()> {
-    super::block_on_sockets(async { arguments.choice.find().await?.tell(&Request::Drain).await })
-}
-
-pub fn undrain(arguments: Arguments) -> anyhow::Result<()> {
-    super::block_on_sockets(async { arguments.choice.find().await?.tell(&Request::Undrain).await })
+pub fn run(arguments: Arguments, request: &Request) -> anyhow::Result<()> {
+    super::block_on_sockets(async { arguments.choice.find().await?.send(request).await })
 }

@@ -27,13 +27,13 @@ pub struct Found {
 
 /// Asks every group and process on this node, of which there may be none.
 pub async fn all() -> anyhow::Result<Found> {
-    let doors = control::discover().map_err(|error| anyhow!("cannot list the sockets in /proc: {error}"))?;
+    let sockets = control::discover().map_err(|error| anyhow!("cannot list the sockets in /proc: {error}"))?;
     let Found { mut groups, mut processes, mut errors } = Found::default();
-    let asked = doors.into_iter().map(async |door| (door, control::ask(door, &Request::Status).await));
-    for (door, reply) in join_all(asked).await {
+    let asked = sockets.into_iter().map(async |socket| (socket, control::ask(socket, &Request::Status).await));
+    for (socket, reply) in join_all(asked).await {
         match reply {
             Ok(Reply::Status(status)) if !status.vips.is_empty() => groups.push(*status),
-            Ok(Reply::Process(status)) => processes.push((door, *status)),
+            Ok(Reply::Process(status)) => processes.push((socket, *status)),
             Ok(Reply::Failed(why)) => errors.push(anyhow!(why)),
             Ok(_) => errors.push(anyhow!("the daemon's answer is not a status")),
             // Any user can open such a socket, and must not be able to make commands fail by it.
@@ -73,11 +73,15 @@ pub fn names(groups: &[GroupStatus]) -> String {
 }
 
 impl Found {
-    /// Asks every group and process at once, and prints the answers. Fails if any did.
-    pub async fn tell(mut self, request: &Request) -> anyhow::Result<()> {
+    /// The control socket of each group and process.
+    pub fn sockets(&self) -> impl Iterator<Item = Door> {
         let groups = self.groups.iter().map(|group| Door::Group(group.vips[0]));
-        let doors = groups.chain(self.processes.iter().map(|(door, _)| *door));
-        let replies = join_all(doors.map(|door| control::ask(door, request))).await;
+        groups.chain(self.processes.iter().map(|(socket, _)| *socket))
+    }
+
+    /// Sends `request` to every group and process at once, and prints the answers. Fails if any did.
+    pub async fn send(mut self, request: &Request) -> anyhow::Result<()> {
+        let replies = join_all(self.sockets().map(|socket| control::ask(socket, request))).await;
         if replies.iter().all(|reply| matches!(reply, Ok(Reply::Idle))) {
             let _ = writeln!(io::stdout(), "the vipd here holds no such addresses, so there is nothing to do");
         }

@@ -40,16 +40,16 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 async fn read_annotations(sources: &mut Sources, access: &KubeAccess, node: &str, wait: bool) -> anyhow::Result<bool> {
     // The first process of a container ignores signals that it has no handler for.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut told = String::new();
+    let mut last_warning = String::new();
     loop {
         let read = kubernetes::annotations(access, node).await;
-        match read.and_then(|annotations| sources.annotate(annotations).map_err(|mistake| mistake.to_string())) {
+        match read.and_then(|annotations| sources.annotate(annotations).map_err(|error| error.to_string())) {
             Ok(()) => return Ok(true),
             Err(why) if !wait => anyhow::bail!("cannot read the BGP settings of Node {node}: {why}"),
-            Err(why) if why == told => {}
+            Err(why) if why == last_warning => {}
             Err(why) => {
                 super::warn(format!("waiting for the BGP settings of Node {node}: {why}"));
-                told = why;
+                last_warning = why;
             }
         }
         tokio::select! {

@@ -12,6 +12,7 @@ mod r#move;
 mod openstack;
 mod run;
 mod status;
+mod style;
 mod translate;
 mod wait;
 
@@ -21,11 +22,12 @@ use std::process::ExitCode;
 use std::thread;
 use std::time::Duration;
 
-use anstyle::AnsiColor;
+use anstyle::Style;
 use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
 use crate::config::ConfigError;
+use crate::daemon::control::Request;
 use crate::driver::SetupError;
 
 /// Keeps a virtual IP on exactly one healthy node.
@@ -68,8 +70,8 @@ fn dispatch(arguments: Vec<OsString>) -> anyhow::Result<()> {
         Command::Wait(arguments) => wait::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Move(arguments) => r#move::run(arguments),
-        Command::Drain(arguments) => drain::drain(arguments),
-        Command::Undrain(arguments) => drain::undrain(arguments),
+        Command::Drain(arguments) => drain::run(arguments, &Request::Drain),
+        Command::Undrain(arguments) => drain::run(arguments, &Request::Undrain),
         Command::Demo => demo::run(),
         Command::Manager(arguments) => manager::run(arguments),
         Command::Translate(arguments) => translate::run(arguments),
@@ -84,22 +86,22 @@ fn dispatch(arguments: Vec<OsString>) -> anyhow::Result<()> {
 pub fn main() -> ExitCode {
     let outcome = dispatch(manager::adapt(std::env::args_os().collect()));
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // Whoever read the output, such as `head`, has had enough.
+    // The reader of the output, such as `head`, has closed the pipe.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    complain("error", AnsiColor::Red, &error);
+    print_to_stderr("error", style::BAD, &error);
     let is_usage = error.is::<ConfigError>() || error.downcast_ref().is_some_and(SetupError::is_usage);
     ExitCode::from(if is_usage { 2 } else { 1 })
 }
 
-fn complain(label: &str, colour: AnsiColor, message: impl std::fmt::Display) {
-    let style = colour.on_default().bold();
+fn print_to_stderr(label: &str, style: Style, message: impl std::fmt::Display) {
+    let style = style.bold();
     let _ = writeln!(anstream::stderr(), "{style}{label}:{style:#} {message}");
 }
 
 fn warn(message: impl std::fmt::Display) {
-    complain("warning", AnsiColor::Yellow, message);
+    print_to_stderr("warning", style::WARNING, message);
 }
 
 /// Runs a command's work on this thread. What is still blocked at its end, such as a name lookup, is abandoned.

@@ -32,7 +32,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             let fix = format!("Say which to move with --group: {}", names(&found.groups));
             return Err(ConfigError::new("this node runs several groups").note(fix).into());
         }
-        found.tell(&Request::Move { to: arguments.node }).await
+        found.send(&Request::Move { to: arguments.node }).await
     })
 }
 
@@ -43,5 +43,5 @@ async fn rebalance() -> anyhow::Result<()> {
     if found.processes.is_empty() && found.errors.is_empty() {
         anyhow::bail!("the vipd here serves no Services\n  Run this on a node whose vipd has --services.");
     }
-    found.tell(&Request::Rebalance).await
+    found.send(&Request::Rebalance).await
 }

@@ -21,13 +21,13 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Reserve each VIP as a port, and add its pair to this node's port. It is safe to run on every node at once
-    #[command(mut_args = tailor)]
+    #[command(mut_args = adapt_flag)]
     Ensure(Changing),
     /// Report each piece that is missing, and change nothing
-    #[command(mut_args = tailor)]
+    #[command(mut_args = adapt_flag)]
     Check(Target),
     /// Remove this node's pairs. What vipd made goes too, once nothing else uses it
-    #[command(mut_args = tailor)]
+    #[command(mut_args = adapt_flag)]
     Remove(Changing),
 }
 
@@ -57,7 +57,7 @@ struct Target {
 
 /// Every flag of `vipd run` is accepted, so that its command line can be reused. The help shows those that matter
 /// here, and they may go without their `openstack-`.
-fn tailor(flag: Arg) -> Arg {
+fn adapt_flag(flag: Arg) -> Arg {
     let name = flag.get_id().to_string();
     match name.strip_prefix("openstack-") {
         Some("interval") => flag.hide(true),
@@ -85,13 +85,15 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         for group in &settings.groups {
             let Some(openstack) = &group.openstack else { continue };
             let wanted = Wanted::new(group, target.members(group), settings.peer_port);
-            let mut cloud =
-                openstack::connect(&openstack.access).await.map_err(plain)?.ok_or_else(openstack::none_found)?;
+            let mut cloud = openstack::connect(&openstack.access)
+                .await
+                .map_err(unwrap_config_error)?
+                .ok_or_else(openstack::none_found)?;
             let mut report = Report::default();
             let pass = Pass::new(&mut cloud, mode, &mut report);
             let outcome = if removing { pass.remove(&wanted).await } else { pass.ensure(&wanted).await };
             print(&report);
-            outcome.map_err(plain)?;
+            outcome.map_err(unwrap_config_error)?;
             wrong += report.entries.iter().filter(|entry| entry.is_wrong()).count();
         }
         let pieces = if wrong == 1 { "1 piece is".into() } else { format!("{wrong} pieces are") };
@@ -113,9 +115,9 @@ impl Target {
 }
 
 /// A bare [`ConfigError`] gives the exit code of bad settings.
-fn plain(error: Error) -> anyhow::Error {
+fn unwrap_config_error(error: Error) -> anyhow::Error {
     match error {
-        Error::ConfigError(mistake) | Error::NotAMember(mistake) => anyhow::Error::new::<ConfigError>(mistake),
+        Error::ConfigError(error) | Error::NotAMember(error) => anyhow::Error::new::<ConfigError>(error),
         other => other.into(),
     }
 }

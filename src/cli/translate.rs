@@ -28,9 +28,9 @@ pub fn run(Arguments { manifest }: Arguments) -> anyhow::Result<()> {
     let sources = Sources::of_kube_vip(invocation.clone(), variables)?;
     if translation.awaits_annotations {
         super::warn("the BGP sessions are in each Node's annotations. Add --bgp-as and --bgp-peer.");
-    } else if let Err(mistake) = sources.load() {
+    } else if let Err(error) = sources.load() {
         // Only a warning, as the container has other files and perhaps other names.
-        super::warn(format!("on this machine, vipd would not start with these settings: {mistake}"));
+        super::warn(format!("on this machine, vipd would not start with these settings: {error}"));
     }
 
     let mut command = String::from("vipd run");

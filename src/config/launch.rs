@@ -4,9 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::error::quoted;
 use super::file::File;
-use super::keys::{
-    self, BGP_PEER, CONFIG, CONTROL_PLANE, KUBECONFIG, Key, LOCAL_PROXY, NODE_NAME, SERVICES, Shape, VIP,
-};
+use super::keys::{self, BGP_PEER, CONFIG, CONTROL_PLANE, KUBECONFIG, Key, NODE_NAME, Shape, VIP};
 use super::layer::{Entry, Origin};
 use super::local_proxy::{KUBELET_CERTIFICATE, KUBELET_CONF};
 use super::{
@@ -60,7 +58,7 @@ impl Launch {
     /// Like [`Self::new`], for output that does not depend on the VIP, so the user may leave the VIP out.
     pub fn with_any_vip(sources: &Sources) -> Result<Self, ConfigError> {
         let mut sources = sources.clone();
-        if [&VIP, &CONFIG, &LOCAL_PROXY, &SERVICES].iter().all(|key| sources.entry(key).is_none()) {
+        if !sources.selects_workload() {
             sources.flags.entries.push(Entry::new(&VIP, [PLACEHOLDER_VIP], Origin::Default));
         }
         Self::new(&sources)

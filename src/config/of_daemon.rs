@@ -21,7 +21,7 @@ static PRIVATE: [&Key; 8] = [
 
 impl Sources {
     /// Whether the flags or variables say what to run, or name a file that does.
-    pub fn say_what_to_run(&self) -> bool {
+    pub fn selects_workload(&self) -> bool {
         [&VIP, &LOCAL_PROXY, &SERVICES, &CONFIG].into_iter().any(|key| self.entry(key).is_some())
     }
 

@@ -182,7 +182,7 @@ pub fn namespace(text: &str) -> Result<String, String> {
 
 pub fn lease(text: &str) -> Result<LeaseName, String> {
     let (namespace, name) = text.split_once('/').ok_or("Write NAMESPACE/NAME, such as kube-system/plndr-cp-lock.")?;
-    if is_label(namespace) && namespace.len() <= 63 && name.split('.').all(is_label) && name.len() <= 253 {
+    if self::namespace(namespace).is_ok() && name.split('.').all(is_label) && name.len() <= 253 {
         Ok(LeaseName { namespace: namespace.to_owned(), name: name.to_owned() })
     } else {
         Err("Kubernetes takes lower-case letters, digits and inner dashes: kube-system/plndr-cp-lock.".into())

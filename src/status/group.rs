@@ -16,7 +16,7 @@ pub struct GroupStatus {
     pub name: String,
     pub vips: Vec<IpAddr>,
     pub link: Option<String>,
-    /// This node's.
+    /// This node's role.
     pub role: Role,
     pub holder: Option<Holder>,
     /// Why this node does not take a VIP that no vipd holds.
@@ -47,7 +47,7 @@ pub enum Role {
     Holder,
     Claimant,
     Standby,
-    /// Not heard for too long to say.
+    /// The node has not been heard for too long to know its role.
     #[default]
     #[serde(other)]
     Silent,
@@ -101,14 +101,14 @@ pub struct LastMove {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeStatus {
-    /// The address, for a node that has not told its name.
+    /// The address, for a node that has not sent its name.
     pub name: String,
     pub address: Option<IpAddr>,
     pub mac: Option<String>,
     pub this_node: bool,
     pub role: Role,
     pub ready: Ready,
-    /// Why this node is not ready. Other nodes do not say.
+    /// Why this node is not ready. Other nodes do not report a reason.
     pub reason: Option<String>,
     pub drained: bool,
     pub priority: Option<u8>,
@@ -213,8 +213,8 @@ impl GroupStatus {
 }
 
 fn name_of(address: IpAddr, snapshot: &Snapshot) -> String {
-    let told = snapshot.peer_names.iter().find(|(peer, _)| *peer == address);
-    told.map_or_else(|| address.to_string(), |(_, name)| name.clone())
+    let known = snapshot.peer_names.iter().find(|(peer, _)| *peer == address);
+    known.map_or_else(|| address.to_string(), |(_, name)| name.clone())
 }
 
 fn store(group: &Group, snapshot: &Snapshot) -> Option<StoreStatus> {

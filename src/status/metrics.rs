@@ -1,4 +1,4 @@
-//! Prometheus metrics, made afresh for each scrape from what `vipd status` shows.
+//! Prometheus metrics, built for each scrape from what `vipd status` shows.
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
@@ -157,10 +157,10 @@ fn relays(page: &mut Page, prefix: &str, relays: &[(Labels, &RelayStatus)]) {
 fn services(page: &mut Page, status: &ServicesStatus) {
     let gauges = [
         ("vipd_services", "Services that are vipd's to serve", status.count),
-        ("vipd_services_with_problems", "Services whose owners must put something right", status.with_problems),
+        ("vipd_services_with_problems", "Services whose owners must fix something", status.with_problems),
         ("vipd_services_addresses_held", "Addresses that this node announces", status.held),
         ("vipd_services_nodes", "Nodes that share the addresses on the link", status.nodes.len()),
-        ("vipd_services_settled", "1 if no address is on its way anywhere", status.settled.into()),
+        ("vipd_services_settled", "1 if no address is moving", status.settled.into()),
         ("vipd_services_leading", "1 if this node writes to Services", status.leading.into()),
         ("vipd_services_drained", "1 if this node is drained", status.drained.into()),
         ("vipd_services_api_up", "1 if the API answers", (status.server.is_some() && status.trouble.is_none()).into()),

@@ -9,10 +9,10 @@ use crate::openstack::{Knowledge, Pairing, Trouble};
 #[serde(default)]
 pub struct OpenStackStatus {
     pub has_credentials: bool,
-    /// The last look at the cloud came to its end.
+    /// The last check of the cloud was completed.
     pub answers: bool,
     pub trouble: Option<String>,
-    /// This node's, as last seen.
+    /// This node's allowed address pair, as last seen.
     pub pair: Pair,
     pub checked_seconds_ago: Option<f64>,
     /// The changes that this daemon has made in the cloud.

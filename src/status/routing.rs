@@ -85,7 +85,7 @@ pub(super) fn problems(routing: &Routing, vips: &[IpAddr]) -> Vec<Problem> {
         }
         for withheld in &session.withheld {
             if let Some(vip) = vips.iter().find(|vip| withheld.concerns(**vip)) {
-                add("bgp_family", format!("{name} cannot be told of {vip}: {withheld}"));
+                add("bgp_family", format!("{vip} cannot be announced to {name}: {withheld}"));
             }
         }
         if let Some(trouble) = bfd_trouble {

@@ -17,14 +17,14 @@ pub struct ServicesStatus {
     pub spare: bool,
     /// Why this node can announce nothing.
     pub waiting: Option<String>,
-    /// The link where the nodes meet, or that of routed addresses.
+    /// The link on which the election runs, or that of routed addresses.
     pub link: Option<String>,
     pub drained: bool,
     /// The Node is excluded from load balancers.
     pub excluded: bool,
     /// How many addresses this node announces.
     pub held: usize,
-    /// No address is on its way anywhere.
+    /// No address is moving.
     pub settled: bool,
     /// The nodes that share the addresses on the link.
     pub nodes: Vec<MemberStatus>,
@@ -61,7 +61,7 @@ pub struct ServiceStatus {
     /// `NAMESPACE/NAME`.
     pub name: String,
     pub addresses: Vec<AddressStatus>,
-    /// What its owner must put right.
+    /// What its owner must fix.
     pub problem: Option<String>,
     /// Why vipd does not announce it, although nothing is wrong with it.
     pub note: Option<String>,
@@ -129,7 +129,7 @@ impl ServiceStatus {
                 }
                 Some((Place::Stranger(mac), _)) => Some(format!("{mac} answers for it")),
                 Some((_, Some(refusal))) => Some(refusal.to_string()),
-                Some((Place::Pending, _)) => Some("not dealt yet".into()),
+                Some((Place::Pending, _)) => Some("not assigned yet".into()),
                 Some((Place::Nowhere, _)) if snapshot.routing.is_some() => Some("not announced by this node".into()),
                 Some((Place::Nowhere, _)) => Some("no node has a serving endpoint, or can hold it".into()),
                 None => None,

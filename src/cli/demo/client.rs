@@ -26,8 +26,8 @@ impl Client {
     pub fn start(network: &Network) -> io::Result<Self> {
         let services = (0..NODES.len()).map(|node| network.on_node(node, || open(ECHO_PORT)));
         let (services, socket) = (services.collect::<io::Result<Vec<_>>>()?, open(0)?);
-        let (tell, switches) = mpsc::channel();
-        thread::Builder::new().spawn(move || call_for_ever(&socket, &services, &tell))?;
+        let (sender, switches) = mpsc::channel();
+        thread::Builder::new().spawn(move || run_client(&socket, &services, &sender))?;
         Ok(Self(switches))
     }
 
@@ -43,7 +43,7 @@ fn open(port: u16) -> io::Result<UdpSocket> {
 }
 
 /// The kernel carries a datagram across the bridge within the call that sends it, so one thread plays both ends.
-fn call_for_ever(socket: &UdpSocket, services: &[UdpSocket], tell: &Sender<Switch>) {
+fn run_client(socket: &UdpSocket, services: &[UdpSocket], sender: &Sender<Switch>) {
     let (mut server, mut expected, mut waiting_since) = (None, 0, None);
     let mut due = Instant::now();
     for number in 0u32.. {
@@ -59,7 +59,7 @@ fn call_for_ever(socket: &UdpSocket, services: &[UdpSocket], tell: &Sender<Switc
             if server.replace(node) != Some(node) {
                 let lost = answered.saturating_sub(expected);
                 let outage = if lost == 0 && answered == number { Duration::ZERO } else { waited };
-                tell.send(Switch { at: Instant::now(), server: node, lost, outage }).ok();
+                sender.send(Switch { at: Instant::now(), server: node, lost, outage }).ok();
             }
             expected = answered + 1;
         }

@@ -22,7 +22,7 @@ const VIP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 100);
 const NODES: [&str; 3] = ["a", "b", "c"];
 /// Time for a node that has just started to meet the others, and for the user to read.
 const PAUSE: Duration = Duration::from_millis(1500);
-const PATIENCE: Duration = Duration::from_secs(30);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fault {
@@ -43,7 +43,7 @@ pub fn run() -> Result<()> {
     demo.screen.first_holder(holder)?;
     for fault in [Fault::Stop, Fault::Kill, Fault::Freeze, Fault::PowerOff] {
         thread::sleep(PAUSE);
-        holder = demo.play(fault, holder)?;
+        holder = demo.inject(fault, holder)?;
     }
     Ok(demo.screen.summary()?)
 }
@@ -69,7 +69,7 @@ impl Demo {
     }
 
     /// Makes the holder fail and then brings it back. Returns its successor.
-    fn play(&mut self, fault: Fault, holder: usize) -> Result<usize> {
+    fn inject(&mut self, fault: Fault, holder: usize) -> Result<usize> {
         self.screen.fault(fault, holder)?;
         match fault {
             Fault::Stop => self.signal(holder, Signal::TERM)?,
@@ -119,13 +119,13 @@ impl Demo {
     /// Waits until a node other than the last one serves the client.
     fn wait_for_server(&mut self) -> Result<Switch> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TAKEOVER_TIMEOUT {
             if let Some(switch) = self.client.next_switch(Duration::from_millis(200)) {
                 return Ok(switch);
             }
             self.check_daemons()?;
         }
-        bail!("no node took the VIP within {} s", PATIENCE.as_secs())
+        bail!("no node took the VIP within {} s", TAKEOVER_TIMEOUT.as_secs())
     }
 
     fn check_daemons(&mut self) -> Result<()> {

@@ -57,7 +57,7 @@ impl Network {
 
         let eth0 = LinkUnspec::new_with_name("eth0").index(LINK).setns_by_fd(namespace.as_raw_fd()).build();
         let port = LinkVeth::new(name, "eth0").set_info_data(InfoData::Veth(InfoVeth::Peer(eth0)));
-        // The kernel heeds the far end's index only if the near end has one too.
+        // The kernel uses the far end's index only if the near end has one too.
         let port = port.index(port_of(self.nodes.len())).controller(LINK).up().build();
         self.runtime.block_on(async {
             self.switch.link().add(port).execute().await?;

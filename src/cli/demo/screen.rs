@@ -5,15 +5,10 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use anstyle::{AnsiColor, Style};
+use anstyle::Style;
 
 use super::{Fault, NODES, Switch, VIP};
-
-const BOLD: Style = Style::new().bold();
-const DIM: Style = Style::new().dimmed();
-const GREEN: Style = AnsiColor::Green.on_default();
-const YELLOW: Style = AnsiColor::Yellow.on_default();
-const RED: Style = AnsiColor::Red.on_default();
+use crate::cli::style::{BAD, BOLD, DIM, GOOD, PLAIN, WARNING};
 
 const BAR_WIDTH: u32 = 30;
 
@@ -33,13 +28,13 @@ pub enum Lane {
 impl Display for Lane {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (style, mark) = match self {
-            Self::Holder => (GREEN, '┃'),
+            Self::Holder => (GOOD, '┃'),
             Self::Standby => (DIM, '│'),
-            Self::KernelOnly => (YELLOW, '┊'),
-            Self::Gone => (Style::new(), ' '),
-            Self::Takes => (GREEN, '●'),
-            Self::Fails => (RED, '✕'),
-            Self::Starts => (Style::new(), '○'),
+            Self::KernelOnly => (WARNING, '┊'),
+            Self::Gone => (PLAIN, ' '),
+            Self::Takes => (GOOD, '●'),
+            Self::Fails => (BAD, '✕'),
+            Self::Starts => (PLAIN, '○'),
         };
         write!(out, "{style}{mark}{style:#}")
     }
@@ -78,7 +73,7 @@ impl Screen {
             Fault::Stop => ("gets SIGTERM", "it hands the VIP over before it exits"),
             Fault::Kill => ("gets kill -9", "its kernel goes on serving until the address expires"),
             Fault::Freeze => ("gets SIGSTOP", "it may only be slow, so the others wait for the expiry"),
-            Fault::PowerOff => ("goes dark", "its heartbeats stop, and probes get no answer"),
+            Fault::PowerOff => ("loses power", "its heartbeats stop, and probes get no answer"),
         };
         self.row(None, format_args!(""))?;
         let text = format_args!("{BOLD}{title}:{BOLD:#} {name} {what}");
@@ -146,7 +141,7 @@ fn title(fault: Fault) -> &'static str {
 }
 
 fn outage_style(switch: Switch) -> Style {
-    if switch.outage <= Duration::from_millis(10) { GREEN } else { YELLOW }
+    if switch.outage <= Duration::from_millis(10) { GOOD } else { WARNING }
 }
 
 fn milliseconds(time: Duration) -> String {

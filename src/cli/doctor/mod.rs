@@ -13,11 +13,11 @@ use tokio::time::{Instant, sleep_until};
 use super::groups::{self, Found};
 use crate::base::logging::one_line;
 use crate::config::{Layer, Loaded, Sources};
-use crate::daemon::control::{self, Door, Reply, Request};
+use crate::daemon::control::{self, Reply, Request};
 use crate::doctor::{self, Case, Finding, Range, Report, Use};
 
-/// The least time between the two looks at a daemon.
-const SECOND_LOOK: Duration = Duration::from_millis(1500);
+/// The least time between the two readings of a daemon's status.
+const SAMPLE_GAP: Duration = Duration::from_millis(1500);
 
 /// Look for what would keep the VIP from working, and say how to fix it. It changes nothing
 #[derive(clap::Args)]
@@ -54,7 +54,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let mut report = super::block_on(examine(&sources, &Vec::from_iter(ranges)))?;
     report.findings.retain(|finding| !arguments.ignore.contains(&finding.kind));
     let text = if arguments.json { serde_json::to_string_pretty(&report)? + "\n" } else { screen::render(&report) };
-    // The exit code is the verdict, even if the reader has gone.
+    // The exit code must say whether there are findings, even if the pipe is closed.
     let written = anstream::stdout().write_all(text.as_bytes());
     match report.findings.len() {
         0 => Ok(written?),
@@ -65,9 +65,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
 async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> {
     let mut report = Report::default();
-    let (before, second_look) = (groups::all().await?, Instant::now() + SECOND_LOOK);
+    let (before, second_sample) = (groups::all().await?, Instant::now() + SAMPLE_GAP);
     let has_daemon = !(before.groups.is_empty() && before.processes.is_empty() && before.errors.is_empty());
-    let settings = match has_daemon && !sources.say_what_to_run() {
+    let settings = match has_daemon && !sources.selects_workload() {
         true => in_effect(sources, &before, &mut report).await?,
         false => vec![given(sources)?],
     };
@@ -78,15 +78,15 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
         return Ok(report);
     }
 
-    sleep_until(second_look).await;
+    sleep_until(second_sample).await;
     let now = groups::all().await?;
     let leads = Vec::from_iter(settings.iter().flat_map(|it| &it.settings.groups).map(|it| it.election.vips[0]));
-    for status in now.groups.iter().filter(|status| !sources.say_what_to_run() || leads.contains(&status.vips[0])) {
+    for status in now.groups.iter().filter(|status| !sources.selects_workload() || leads.contains(&status.vips[0])) {
         let before = before.groups.iter().find(|before| before.vips == status.vips).unwrap_or(status);
         doctor::daemon::examine(before, status, &mut report);
     }
-    for (door, status) in &now.processes {
-        let before = before.processes.iter().find(|(before, _)| before == door).map_or(status, |(_, before)| before);
+    for (socket, status) in &now.processes {
+        let before = before.processes.iter().find(|(before, _)| before == socket).map_or(status, |(_, before)| before);
         doctor::parts::examine(before, status, &mut report);
     }
     for error in now.errors {
@@ -100,9 +100,9 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
 }
 
 fn given(sources: &Sources) -> anyhow::Result<Loaded> {
-    let loaded = sources.load().map_err(|mistake| match sources.say_what_to_run() {
-        true => mistake,
-        false => mistake.note("No vipd runs on this node, so there is none to ask for its settings."),
+    let loaded = sources.load().map_err(|error| match sources.selects_workload() {
+        true => error,
+        false => error.note("No vipd runs on this node, so there is none to ask for its settings."),
     })?;
     loaded.warnings.iter().for_each(super::warn);
     Ok(loaded)
@@ -111,10 +111,9 @@ fn given(sources: &Sources) -> anyhow::Result<Loaded> {
 /// The settings of each daemon on this node, under those that the command was given.
 async fn in_effect(sources: &Sources, found: &Found, report: &mut Report) -> anyhow::Result<Vec<Loaded>> {
     const CHECK: &str = "the node, the link and the cluster";
-    let groups = found.groups.iter().map(|group| Door::Group(group.vips[0]));
     let mut descriptions = Vec::new();
-    for door in groups.chain(found.processes.iter().map(|(door, _)| *door)) {
-        match control::ask(door, &Request::Settings).await {
+    for socket in found.sockets() {
+        match control::ask(socket, &Request::Settings).await {
             Ok(Reply::Done(description)) if !descriptions.contains(&description) => descriptions.push(description),
             Ok(Reply::Failed(why)) => report.skipped(CHECK, one_line(why)),
             Err(error) => report.skipped(CHECK, one_line(error)),

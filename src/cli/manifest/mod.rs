@@ -13,7 +13,7 @@ use std::path::Path;
 
 pub use self::kube_vip::CommandLine as KubeVipCommandLine;
 use self::workload::{Identity, Kind, Workload};
-use crate::config::{ConfigError, Launch, Layer, LeaseName, Sources};
+use crate::config::{ConfigError, Launch, Layer, LeaseName, Sources, parse};
 use crate::openstack;
 
 /// A release sets `DEFAULT_IMAGE` to where it is published. Any other build names what `deploy/image/build` makes.
@@ -165,9 +165,5 @@ fn image(text: &str) -> Result<String, &'static str> {
 }
 
 fn label(text: &str) -> Result<String, &'static str> {
-    let is_allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
-    match (1..=63).contains(&text.len()) && text.bytes().all(is_allowed) && text.trim_matches('-') == text {
-        true => Ok(text.to_owned()),
-        false => Err("Kubernetes takes up to 63 lower-case letters, digits and inner dashes"),
-    }
+    parse::namespace(text).map_err(|_| "Kubernetes takes up to 63 lower-case letters, digits and inner dashes")
 }

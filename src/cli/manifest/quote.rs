@@ -1,4 +1,4 @@
-//! Keeps a user's text what it is, whatever reads it next.
+//! Quotes a user's text, so that YAML, the kubelet and systemd read it back unchanged.
 
 use std::fmt::Write;
 

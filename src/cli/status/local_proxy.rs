@@ -1,16 +1,15 @@
 //! The local proxy's status for people.
 
-use super::screen::{BAD, BOLD, Cell, DIM, GOOD, PLAIN, WORRYING, printable, table};
+use crate::cli::style::{BAD, BOLD, DIM, Fields, GOOD, PLAIN, Styled, WARNING, sections, styled, table};
 use crate::proxy::{Counters, Health, Source};
 use crate::status::{LocalProxyStatus, ServerStatus};
 
 pub fn render(status: &LocalProxyStatus) -> String {
-    [headline(status), table(reasons(status), 2), servers(&status.relay.servers)].join("\n")
+    sections([headline(status), details(status), servers(&status.relay.servers)])
 }
 
 pub fn servers(servers: &[ServerStatus]) -> String {
-    let header = ["API SERVER", "KNOWN FROM", "CONNECTIONS", "HEALTH"].map(|title| (title.to_owned(), DIM));
-    table([header.to_vec()].into_iter().chain(servers.iter().map(server)).collect(), 3)
+    table(&["API SERVER", "KNOWN FROM", "CONNECTIONS", "HEALTH"], servers.iter().map(server))
 }
 
 fn headline(status: &LocalProxyStatus) -> String {
@@ -20,10 +19,10 @@ fn headline(status: &LocalProxyStatus) -> String {
         (None, 1) => ("has 1 ready API server".into(), BOLD),
         (None, ready) => (format!("has {ready} ready API servers"), BOLD),
     };
-    format!("{style}{}{style:#}\n", printable(&format!("the local proxy on {} {text}", status.address)))
+    format!("{}\n", styled(format!("the local proxy on {} {text}", status.address), style))
 }
 
-fn reasons(status: &LocalProxyStatus) -> Vec<Vec<Cell>> {
+fn details(status: &LocalProxyStatus) -> String {
     let Counters { accepted, rejected, failed, .. } = status.relay.counters;
     let mut connections =
         format!("{} open of at most {}, {accepted} in all", status.relay.connections, status.relay.max_connections);
@@ -32,13 +31,14 @@ fn reasons(status: &LocalProxyStatus) -> Vec<Vec<Cell>> {
             connections += &format!(", {count} {what}");
         }
     }
-    let troubles = [("discovery", &status.relay.discovery_error), ("cache", &status.cache_error)];
-    let troubles = troubles.into_iter().filter_map(|(title, why)| Some((title, (why.clone()?, WORRYING))));
-    let rows = [("connections", (connections, PLAIN))].into_iter().chain(troubles);
-    rows.map(|(title, cell)| vec![(title.to_owned(), DIM), cell]).collect()
+    let mut fields = Fields::default();
+    fields.add("connections", [styled(connections, PLAIN)]);
+    fields.add("discovery", status.relay.discovery_error.iter().map(|why| styled(why, WARNING)));
+    fields.add("cache", status.cache_error.iter().map(|why| styled(why, WARNING)));
+    fields.render()
 }
 
-fn server(server: &ServerStatus) -> Vec<Cell> {
+fn server(server: &ServerStatus) -> Vec<Styled> {
     let source = match server.source {
         Source::Cluster => "cluster",
         Source::Loopback => "loopback",
@@ -48,13 +48,14 @@ fn server(server: &ServerStatus) -> Vec<Cell> {
     let style = match server.health {
         Health::Ready => GOOD,
         Health::Unchecked => DIM,
-        Health::Unsure | Health::Unready | Health::ShuttingDown => WORRYING,
+        Health::Unsure | Health::Unready | Health::ShuttingDown => WARNING,
         Health::Untrusted | Health::Unreachable | Health::Dead => BAD,
     };
+    let address = &server.address;
     vec![
-        if server.local { (format!("{} (this node)", server.address), BOLD) } else { (server.address.clone(), PLAIN) },
-        (source.into(), PLAIN),
-        (server.connections.to_string(), PLAIN),
-        (server.reason.strip_prefix("is ").unwrap_or(&server.reason).to_owned(), style),
+        if server.local { styled(format!("{address} (this node)"), BOLD) } else { styled(address, PLAIN) },
+        styled(source, PLAIN),
+        styled(server.connections, PLAIN),
+        styled(server.reason.strip_prefix("is ").unwrap_or(&server.reason), style),
     ]
 }

@@ -1,7 +1,7 @@
 //! `vipd status`
 
+mod group;
 mod local_proxy;
-mod screen;
 mod services;
 
 use std::io::{self, IsTerminal, Write};
@@ -39,8 +39,8 @@ impl Document {
         Self { groups: found.groups.clone(), processes, error: None }
     }
 
-    fn screen(&self) -> String {
-        let mut sections = Vec::from_iter((!self.groups.is_empty()).then(|| screen::render(&self.groups)));
+    fn render(&self) -> String {
+        let mut sections = Vec::from_iter(self.groups.iter().map(group::render));
         for process in &self.processes {
             sections.extend(process.local_proxy.as_ref().map(local_proxy::render));
             sections.extend(process.services.as_ref().map(services::render));
@@ -57,14 +57,14 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         let found = arguments.choice.find().await?;
         let text = match arguments.json {
             true => serde_json::to_string_pretty(&Document::of(&found))? + "\n",
-            false => Document::of(&found).screen(),
+            false => Document::of(&found).render(),
         };
         anstream::stdout().write_all(text.as_bytes())?;
         found.outcome()
     })
 }
 
-/// Goes on through errors, since a restart of the daemon is one of the things that people watch.
+/// Continues after errors, since a restart of the daemon is one of the things that people watch.
 async fn watch(arguments: &Arguments) -> anyhow::Result<()> {
     const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
     loop {
@@ -75,7 +75,7 @@ async fn watch(arguments: &Arguments) -> anyhow::Result<()> {
         document.error = outcome.err().map(|error| error.to_string());
         let text = match arguments.json {
             true => serde_json::to_string(&document)?,
-            false => document.screen() + document.error.as_deref().unwrap_or_default(),
+            false => document.render() + document.error.as_deref().unwrap_or_default(),
         };
         if !arguments.json && io::stdout().is_terminal() {
             io::stdout().write_all(CLEAR_SCREEN)?;
