@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{BalancerStatus, Instance, OpenStackStatus, Problem, RoutingStatus, routing, seconds};
 use crate::config::{Group, Store};
 use crate::driver::agreement;
-use crate::driver::group::{Snapshot, Transition};
+use crate::driver::group::{Counters, Snapshot, Transition};
 use crate::election::{self, LinkFault, LinkFaultKind, LinkState, PeerView};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -117,20 +117,6 @@ pub struct NodeStatus {
     pub udp: Option<bool>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Counters {
-    pub gains: u64,
-    pub losses: u64,
-    pub conflicts: u64,
-    pub restores: u64,
-    pub failed_checks: u64,
-    pub frames_sent: u64,
-    pub datagrams_sent: u64,
-    pub datagrams_received: u64,
-    pub datagrams_refused: u64,
-}
-
 impl From<election::Role> for Role {
     fn from(role: election::Role) -> Self {
         match role {
@@ -153,7 +139,7 @@ impl From<election::Readiness> for Ready {
 
 impl GroupStatus {
     pub fn new(group: &Group, node_name: &str, snapshot: &Snapshot) -> Self {
-        let (view, counters) = (&snapshot.view, snapshot.counters);
+        let view = &snapshot.view;
         let holder = view.holder.map(|(node, since)| {
             let this_node = view.role == election::Role::Holder;
             Holder {
@@ -197,17 +183,7 @@ impl GroupStatus {
             .concat(),
             daemon: Instance::this(),
             spares: Vec::new(),
-            counters: Counters {
-                gains: counters.gains,
-                losses: counters.losses,
-                conflicts: counters.conflicts,
-                restores: counters.restores,
-                failed_checks: counters.failed_checks,
-                frames_sent: counters.frames_sent,
-                datagrams_sent: counters.datagrams_sent,
-                datagrams_received: counters.datagrams_received,
-                datagrams_refused: counters.datagrams_refused,
-            },
+            counters: snapshot.counters,
         }
     }
 }

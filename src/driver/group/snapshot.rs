@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::BootTime;
 use crate::driver::Routing;
 use crate::election::{Gain, Loss, View};
@@ -53,7 +55,8 @@ pub enum HookEvent {
 }
 
 /// Totals since the group started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Counters {
     pub gains: u64,
     pub losses: u64,
