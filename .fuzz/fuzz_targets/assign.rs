@@ -2,11 +2,11 @@
 
 use vipd_fuzz::election::assign::Datagram;
 use vipd_fuzz::wire::datagram::{Envelope, TAG_LEN};
-use vipd_fuzz::wire::assign::Sign;
+use vipd_fuzz::wire::assign::BeaconPayload;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Some(sign) = Sign::decode(bytes) {
-        assert_eq!(Sign::decode(&sign.encode()), Some(sign));
+    if let Some(payload) = BeaconPayload::decode(bytes) {
+        assert_eq!(BeaconPayload::decode(&payload.encode()), Some(payload));
     }
     if let Some(envelope) = Envelope::<Datagram>::decode(bytes) {
         let mut again = envelope.encode();

@@ -13,7 +13,7 @@ use super::takeover::ServicesTurn;
 use crate::config;
 use crate::driver::services::{self as driver, Handover, LocalNetworkWatcher, Mail, Notice, Plan, Snapshot};
 use crate::driver::{Mailbox, SetupError, Shared};
-use crate::election::assign::Place;
+use crate::election::assign::Location;
 use crate::services::{self, Report, ServicesHandle, Update};
 use crate::status::{STUCK_AFTER, ServicesStatus};
 
@@ -211,7 +211,7 @@ impl Steward {
 
     async fn report_held(&self) {
         let Some(cache) = &self.cache else { return };
-        let here = Place::On(self.plan.host.node_name.as_str().into());
+        let here = Location::On(self.plan.host.node_name.as_str().into());
         let places = ask(&self.mailbox, |reply| Mail::Snapshot { listed: true, reply }).await.places;
         cache.set_held(places.into_iter().filter(|(_, it)| it.0 == here).map(|(address, _)| address).collect());
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Problem, RoutingStatus, routing};
 use crate::driver::services::{Counters, Plan, Snapshot};
-use crate::election::assign::Place;
+use crate::election::assign::Location;
 use crate::net::sys::boot_time;
 use crate::services::{PoolReport, Report, ServiceReport};
 
@@ -86,7 +86,7 @@ impl ServicesStatus {
                 address: Some(member.address),
                 this_node: *member.name == plan.host.node_name,
                 leader: view.leader == Some(member.address),
-                held: member.share,
+                held: member.held,
             })
         });
         let routed = plan.settings.announcer.as_ref().zip(snapshot.routing.as_ref());
@@ -124,14 +124,14 @@ impl ServiceStatus {
     fn new(ServiceReport { name, addresses, problem, note }: ServiceReport, snapshot: &Snapshot) -> Self {
         let status = |address| {
             let reason = match snapshot.places.get(&address) {
-                Some((Place::On(node), _)) => {
+                Some((Location::On(node), _)) => {
                     return AddressStatus { address, node: Some(node.to_string()), reason: None };
                 }
-                Some((Place::Stranger(mac), _)) => Some(format!("{mac} answers for it")),
+                Some((Location::ForeignHost(mac), _)) => Some(format!("{mac} answers for it")),
                 Some((_, Some(refusal))) => Some(refusal.to_string()),
-                Some((Place::Pending, _)) => Some("not assigned yet".into()),
-                Some((Place::Nowhere, _)) if snapshot.routing.is_some() => Some("not announced by this node".into()),
-                Some((Place::Nowhere, _)) => Some("no node has a serving endpoint, or can hold it".into()),
+                Some((Location::Pending, _)) => Some("not assigned yet".into()),
+                Some((Location::Nowhere, _)) if snapshot.routing.is_some() => Some("not announced by this node".into()),
+                Some((Location::Nowhere, _)) => Some("no node has a serving endpoint, or can hold it".into()),
                 None => None,
             };
             AddressStatus { address, node: None, reason }

@@ -10,7 +10,7 @@ use pnet::packet::icmpv6::{self, Icmpv6Packet, Icmpv6Type, Icmpv6Types};
 use pnet::packet::ip::IpNextHeaderProtocols;
 use pnet::packet::ipv6::{Ipv6Packet, MutableIpv6Packet};
 
-use super::assign::Sign;
+use super::assign::BeaconPayload;
 use super::marker::{self, Marker};
 use super::{Packet, Reader};
 use crate::base::Mac;
@@ -56,7 +56,7 @@ pub enum Kind {
     },
     Announcement,
     /// From a node that shares the Services' addresses.
-    Beacon(Sign),
+    Beacon(BeaconPayload),
 }
 
 /// Asks who has an address: everybody, or one MAC. `None` if the two addresses differ in family.
@@ -67,8 +67,8 @@ pub fn probe(from: Node, to: Option<Mac>, about: IpAddr, marker: Option<Marker>)
 }
 
 /// A question to everybody about the sender's own address, which nobody answers.
-pub fn beacon(from: Node, sign: Sign) -> Frame {
-    question(from, None, ALL_NODES, from.address, Some(sign.encode())).expect("an address has its own family")
+pub fn beacon(from: Node, payload: BeaconPayload) -> Frame {
+    question(from, None, ALL_NODES, from.address, Some(payload.encode())).expect("an address has its own family")
 }
 
 /// Asks who has an address in the way that any host does.
@@ -205,7 +205,7 @@ fn parse_arp(bytes: &[u8], destination: Mac) -> Option<(Node, Kind)> {
     let gratuitous = about == sender.address;
     let kind = match arp.get_operation() {
         ArpOperations::Request if marker.is_some() || !gratuitous => Kind::Question { about, marker, claims: false },
-        ArpOperations::Request if gratuitous => Sign::decode(&spare).map_or(Kind::Announcement, Kind::Beacon),
+        ArpOperations::Request if gratuitous => BeaconPayload::decode(&spare).map_or(Kind::Announcement, Kind::Beacon),
         ArpOperations::Reply if gratuitous => Kind::Announcement,
         ArpOperations::Reply if is_unicast(destination) => Kind::Answer { to: destination },
         // RFC 5227 lets a host broadcast its answers.
@@ -235,7 +235,7 @@ fn parse_ndp(bytes: &[u8], source: Mac, destination: Mac) -> Option<(Node, Kind)
             let sender = Node { address: ip.get_source().octets().into(), mac: options.source_mac.unwrap_or(source) };
             let claims = ip.get_destination().octets() != ALL_NODES.octets();
             let question = Kind::Question { about: target, marker: options.marker, claims };
-            Some((sender, options.sign.filter(|_| target == sender.address).map_or(question, Kind::Beacon)))
+            Some((sender, options.payload.filter(|_| target == sender.address).map_or(question, Kind::Beacon)))
         }
         Icmpv6Types::NeighborAdvert => {
             let solicited = header[4] & NeighborAdvertFlags::Solicited != 0;
@@ -251,7 +251,7 @@ struct Options {
     source_mac: Option<Mac>,
     target_mac: Option<Mac>,
     marker: Option<Marker>,
-    sign: Option<Sign>,
+    payload: Option<BeaconPayload>,
 }
 
 impl Options {
@@ -266,7 +266,7 @@ impl Options {
                 TARGET_MAC_OPTION => options.target_mac = value.first_chunk().copied().map(Mac),
                 MARKER_OPTION => {
                     options.marker = options.marker.or(Marker::decode(value));
-                    options.sign = options.sign.or(Sign::decode(value));
+                    options.payload = options.payload.or(BeaconPayload::decode(value));
                 }
                 _ => {}
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use crate::election::assign::{Change, Eligible, Place};
+use crate::election::assign::{Change, Eligible, Location};
 use crate::world::{MS, SECOND, World};
 
 /// The second that P2 allows after a partition heals, plus the simulator's step.
@@ -100,10 +100,10 @@ impl World {
         }
         daemons().find_map(|(name, election)| {
             let truth = |address| {
-                self.holders(address).next().map_or(Place::Nowhere, |at| Place::On(self.hosts[at].name.clone()))
+                self.holders(address).next().map_or(Location::Nowhere, |at| Location::On(self.hosts[at].name.clone()))
             };
-            match self.services.keys().find(|address| election.place(**address) != truth(**address)) {
-                Some(address) => Some(format!("{name} has {address} as {:?}", election.place(*address))),
+            match self.services.keys().find(|address| election.location(**address) != truth(**address)) {
+                Some(address) => Some(format!("{name} has {address} as {:?}", election.location(*address))),
                 None => (!election.view().settled).then(|| format!("{name} is not settled")),
             }
         })

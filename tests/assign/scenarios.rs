@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 
 use crate::base::BootTime;
-use crate::election::assign::{Action, Change, Eligible, Event, Place};
+use crate::election::assign::{Action, Change, Eligible, Event, Location};
 use crate::election::guards::ServicesGuard;
 use crate::fault::Fault;
 use crate::world::{MS, SECOND, Traffic, World, node, service};
@@ -232,10 +232,10 @@ fn a_foreign_hosts_addresses_are_left_alone_until_it_releases_them() {
     world.run_for(60 * SECOND);
     assert_eq!(world.counts(), [0, 0, 50]);
     assert_eq!(
-        world.hosts[1].daemon.as_ref().unwrap().election.place(service(7)),
-        Place::Stranger(node(foreign_host).mac)
+        world.hosts[1].daemon.as_ref().unwrap().election.location(service(7)),
+        Location::ForeignHost(node(foreign_host).mac)
     );
-    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::Stranger(..))).count(), 1);
+    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::ForeignHost(..))).count(), 1);
     assert!(world.traffic_in(3 * SECOND).probes <= 22);
 
     world.inject(Fault::PowerOff(foreign_host));
@@ -257,7 +257,7 @@ fn without_udp_one_node_serves_everything_and_is_still_replaced() {
     world.hosts.iter_mut().for_each(|host| host.blocks_udp = true);
     let mut world = world.start_all();
     assert_eq!(world.counts()[world.leader()], 30);
-    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::Mute(_))).count(), 2);
+    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::NoUdp(_))).count(), 2);
     world.inject(Fault::PowerOff(world.leader()));
     assert!(world.time_to_serve(10 * MS) < 2500 * MS);
 }
@@ -277,7 +277,7 @@ fn a_member_that_gets_no_updates_keeps_its_addresses_and_is_assigned_no_more() {
     world.time_to_serve(10 * MS);
     world.checker.changes.clear();
     world.run_for(20 * SECOND);
-    assert_eq!(world.checker.changes, [Change::Mute(node(world.leader()).address)]);
+    assert_eq!(world.checker.changes, [Change::NoUdp(node(world.leader()).address)]);
 }
 
 #[test]

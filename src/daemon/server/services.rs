@@ -19,7 +19,7 @@ pub async fn drain(services: &Handle, drained: bool) -> Result<String, String> {
         (false, None) => Ok("Services: no longer drained".into()),
         (false, Some(_)) => Ok("Services: no longer drained. `vipd move --rebalance` gives this node its share".into()),
         (true, None) => Ok("Services: drained, so this node announces none".into()),
-        (true, Some(view)) if view.held > 0 && (view.leader.is_none() || view.mute) => Err(no_leader()),
+        (true, Some(view)) if view.held > 0 && (view.leader.is_none() || view.no_udp) => Err(no_leader()),
         (true, Some(_)) => match settle(services, |view| view.held == 0).await?.held {
             0 => Ok("Services: drained, and this node holds no address".into()),
             held => Ok(format!("Services: drained, but this node keeps {}, which no other can take", addresses(held))),
@@ -34,11 +34,11 @@ pub async fn rebalance(services: &Handle) -> Result<String, String> {
         None if before.routing.is_some() => {
             return Err("there is nothing to rebalance\n  Every eligible node announces each routed Service.".into());
         }
-        Some(View { leader: Some(_), mute: false, .. }) => services.rebalance(),
+        Some(View { leader: Some(_), no_udp: false, .. }) => services.rebalance(),
         _ => return Err(no_leader()),
     }
     let members = settle(services, |_| true).await?.members;
-    let shares = || members.iter().map(|member| member.share);
+    let shares = || members.iter().map(|member| member.held);
     let (least, most) = (shares().min().unwrap_or(0), shares().max().unwrap_or(0));
     let each = if least == most { most.to_string() } else { format!("{least} to {most}") };
     Ok(format!("rebalanced {}: each node has {each}", addresses(shares().sum())))
@@ -66,5 +66,5 @@ fn stuck() -> String {
 }
 
 fn no_leader() -> String {
-    "this node is not in touch with one that deals out the Services' addresses\n  See why with: vipd status".into()
+    "this node is not in touch with the leader for Services\n  See why with: vipd status".into()
 }

@@ -15,7 +15,7 @@ use crate::config;
 use crate::driver::SetupError;
 use crate::driver::effects::{Effect, Effects, Request, Step};
 use crate::driver::routes::{Owner, Routes};
-use crate::election::assign::{Eligible, NodeName, Place, SyncState};
+use crate::election::assign::{Eligible, Location, NodeName, SyncState};
 use crate::net::addresses::{ServiceAddresses, named_or_loopback, routed_link};
 use crate::net::sys::boot_time;
 use crate::net::{Network, Refusal};
@@ -227,8 +227,8 @@ impl Engine for Routed {
     }
 
     /// A routed node knows only what it announces itself.
-    fn place(&self, address: IpAddr) -> Place {
-        if self.announced.contains(&address) { Place::On(self.name.clone()) } else { Place::Nowhere }
+    fn location(&self, address: IpAddr) -> Location {
+        if self.announced.contains(&address) { Location::On(self.name.clone()) } else { Location::Nowhere }
     }
 
     fn snapshot(&self) -> Snapshot {

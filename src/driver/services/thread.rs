@@ -24,7 +24,7 @@ use crate::base::BootTime;
 use crate::base::logging::one_line;
 use crate::driver::event_loop::{Driver, EventLoop};
 use crate::driver::{Mailbox, Routing, SetupError};
-use crate::election::assign::{Place, SyncState, View};
+use crate::election::assign::{Location, SyncState, View};
 use crate::net::Network;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
@@ -64,7 +64,7 @@ pub struct Snapshot {
     pub view: Option<View>,
     pub routing: Option<Routing>,
     /// Where each wanted address is, and why this node cannot have it. Empty unless it was asked for.
-    pub places: BTreeMap<IpAddr, (Place, Option<Arc<str>>)>,
+    pub places: BTreeMap<IpAddr, (Location, Option<Arc<str>>)>,
     pub problems: Vec<Problem>,
     pub counters: Counters,
 }
@@ -98,7 +98,7 @@ pub trait Engine: Send {
     fn links_changed(&mut self);
     fn deliver(&mut self, _: &mut Context, _: &mut Network) {}
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime>;
-    fn place(&self, address: IpAddr) -> Place;
+    fn location(&self, address: IpAddr) -> Location;
     /// Its own part of the snapshot.
     fn snapshot(&self) -> Snapshot;
     /// Goes on with new settings. Returns `None` if it has ended, so that a new engine must start.
@@ -218,7 +218,7 @@ impl Runner {
         let engine_knows = |address| {
             self.engine
                 .as_ref()
-                .is_some_and(|it| self.cx.sync_state != SyncState::Missing || it.place(address) != Place::Pending)
+                .is_some_and(|it| self.cx.sync_state != SyncState::Missing || it.location(address) != Location::Pending)
         };
         if first.is_none_or(engine_knows) {
             self.leftovers = None;
@@ -352,7 +352,7 @@ impl Runner {
             snapshot.waiting.get_or_insert("the Services have not been listed yet".into());
         }
         if let Some(engine) = engine.filter(|_| listed) {
-            let place = |&address: &IpAddr| (address, (engine.place(address), cx.journal.refusal(address)));
+            let place = |&address: &IpAddr| (address, (engine.location(address), cx.journal.refusal(address)));
             snapshot.places = cx.wanted.keys().map(place).collect();
         }
         (snapshot.drained, snapshot.excluded) = (cx.drained, cx.excluded);

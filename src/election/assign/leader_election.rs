@@ -172,7 +172,7 @@ impl LeaderElection {
         }
         if !self.no_udp && cx.now() - self.last_contact() >= NO_UDP_AFTER {
             self.no_udp = true;
-            cx.tell(Change::Mute(leader));
+            cx.tell(Change::NoUdp(leader));
         }
     }
 

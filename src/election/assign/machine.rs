@@ -9,7 +9,7 @@ use super::leader::{Inherited, Leader};
 use super::leader_election::LeaderElection;
 use super::member::Member;
 use super::{
-    Action, Beacon, Change, Datagram, Eligibility, Event, MAX_ADDRESSES, NodeName, Place, Settings, SyncState, View,
+    Action, Beacon, Change, Datagram, Eligibility, Event, Location, MAX_ADDRESSES, NodeName, Settings, SyncState, View,
 };
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
@@ -80,7 +80,7 @@ impl Election {
         View {
             leader: self.leader_election.leader,
             leading: self.leader.is_some(),
-            mute: self.leader_election.no_udp,
+            no_udp: self.leader_election.no_udp,
             eligibility: self.eligibility(),
             held: self.member.held.len(),
             settled: self.leader_election.is_in_touch(&self.cx) && self.member.is_settled(),
@@ -88,8 +88,12 @@ impl Election {
         }
     }
 
-    pub fn place(&self, address: IpAddr) -> Place {
-        if self.holds(address) { Place::On(self.cx.settings.name.clone()) } else { self.member.replica.place(address) }
+    pub fn location(&self, address: IpAddr) -> Location {
+        if self.holds(address) {
+            Location::On(self.cx.settings.name.clone())
+        } else {
+            self.member.replica.location(address)
+        }
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {

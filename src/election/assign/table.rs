@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::{Entry, MAX_ADDRESSES, MAX_MEMBERS, MAX_UPDATE_SIZE, MemberInfo, MemberView, Owner, Place, Version};
+use super::{Entry, Location, MAX_ADDRESSES, MAX_MEMBERS, MAX_UPDATE_SIZE, MemberInfo, MemberView, Owner, Version};
 
 #[derive(Default)]
 pub struct Replica {
@@ -58,14 +58,14 @@ impl Replica {
         self.moving == 0
     }
 
-    pub fn place(&self, address: IpAddr) -> Place {
+    pub fn location(&self, address: IpAddr) -> Location {
         match self.owners.get(&address) {
             Some(Owner::Member(node, _) | Owner::Releasing(node)) => {
-                self.members.get(node).map_or(Place::Pending, |member| Place::On(member.name.clone()))
+                self.members.get(node).map_or(Location::Pending, |member| Location::On(member.name.clone()))
             }
-            Some(Owner::Nobody) => Place::Nowhere,
-            Some(Owner::ForeignHost(mac)) => Place::Stranger(*mac),
-            Some(Owner::Unknown) | None => Place::Pending,
+            Some(Owner::Nobody) => Location::Nowhere,
+            Some(Owner::ForeignHost(mac)) => Location::ForeignHost(*mac),
+            Some(Owner::Unknown) | None => Location::Pending,
         }
     }
 
@@ -73,7 +73,7 @@ impl Replica {
         let count = |node| self.counts.get(node).copied().unwrap_or(0);
         let view = |(node, member): (_, &MemberInfo)| MemberView {
             name: member.name.clone(),
-            share: count(node),
+            held: count(node),
             address: *node,
         };
         self.members.iter().map(view).collect()

@@ -14,7 +14,7 @@ pub enum Change {
     Leading(bool),
     Following(IpAddr),
     /// The leader is heard on the link, but datagrams do not pass.
-    Mute(IpAddr),
+    NoUdp(IpAddr),
     /// This node released this many addresses at once, unasked.
     Dropped(usize, Loss),
     Joined(NodeName),
@@ -23,7 +23,7 @@ pub enum Change {
     /// A member is gone, and this many addresses are assigned again.
     Left(NodeName, usize),
     /// A host that is no member answers for this address, and perhaps for more.
-    Stranger(Mac, IpAddr),
+    ForeignHost(Mac, IpAddr),
     /// Several members answer for an address that they do not hold.
     AllAnswer(IpAddr),
     /// This member runs, but is not heard to answer for this address, and perhaps for more.
@@ -38,7 +38,7 @@ impl Display for Change {
             Self::Leading(true) => write!(out, "this node is now the leader for Services"),
             Self::Leading(false) => write!(out, "this node is no longer the leader for Services"),
             Self::Following(leader) => write!(out, "{leader} is the leader for Services"),
-            Self::Mute(leader) => {
+            Self::NoUdp(leader) => {
                 write!(out, "no datagram from {leader}, so this node gets no addresses: allow peer UDP")
             }
             Self::Dropped(count, why) => write!(out, "released all {count} addresses: {why}"),
@@ -46,7 +46,7 @@ impl Display for Change {
             Self::Absent(name) => write!(out, "vipd on {name} is silent, but its kernel still serves its addresses"),
             Self::Left(name, 0) => write!(out, "{name} left"),
             Self::Left(name, count) => write!(out, "{name} fell silent with {count} addresses"),
-            Self::Stranger(mac, address) => write!(out, "{mac} answers for {address}, so no node takes it"),
+            Self::ForeignHost(mac, address) => write!(out, "{mac} answers for {address}, so no node takes it"),
             Self::AllAnswer(address) => write!(
                 out,
                 "several nodes answer for {address} without holding it: in IPVS mode, set kube-proxy's strictARP"
@@ -72,7 +72,7 @@ pub struct View {
     pub leader: Option<IpAddr>,
     pub leading: bool,
     /// The leader is heard on the link, but datagrams do not pass.
-    pub mute: bool,
+    pub no_udp: bool,
     pub eligibility: Eligibility,
     /// How many addresses this node has on its link.
     pub held: usize,
@@ -86,16 +86,16 @@ pub struct MemberView {
     pub name: NodeName,
     pub address: IpAddr,
     /// How many addresses it has.
-    pub share: usize,
+    pub held: usize,
 }
 
 /// Where one address is.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Location {
     /// There is no leader, or it is still probing the link.
     Pending,
     On(NodeName),
     /// No member may have it: none has a serving endpoint, or all refused it.
     Nowhere,
-    Stranger(Mac),
+    ForeignHost(Mac),
 }

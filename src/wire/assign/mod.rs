@@ -37,14 +37,14 @@ impl Realm {
 
 /// A beacon as it goes in a frame, in place of a group's marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sign {
+pub struct BeaconPayload {
     pub realm: Realm,
     /// Where the sender receives datagrams.
     pub port: u16,
     pub beacon: Beacon,
 }
 
-impl Sign {
+impl BeaconPayload {
     pub fn encode(&self) -> [u8; marker::LEN] {
         let (kind, first, second) = match self.beacon {
             Beacon::Presence(Precedence { followers, serving_for }) => (1, followers, serving_for),

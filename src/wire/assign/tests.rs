@@ -44,11 +44,15 @@ fn assert_golden(datagram: Datagram, golden: &str) {
 #[test]
 fn version_1_of_a_beacon() {
     let me = Node { address: ip("192.0.2.11"), mac: MAC };
-    let sign = Sign { realm: REALM, port: 7446, beacon: Beacon::Presence(Precedence { followers: 2, serving_for: 9 }) };
+    let payload = BeaconPayload {
+        realm: REALM,
+        port: 7446,
+        beacon: Beacon::Presence(Precedence { followers: 2, serving_for: 9 }),
+    };
     let golden = hex("ffffffffffff 02000000000b 0806  0001 0800 06 04 0001 02000000000b c000020b
          7673 01 010203  c000020b  0405060708 1d16 01 0002 0009 000000000000");
-    assert_eq!(*frame::beacon(me, sign), golden);
-    let isolated = Sign { beacon: Beacon::Isolated, ..sign };
+    assert_eq!(*frame::beacon(me, payload), golden);
+    let isolated = BeaconPayload { beacon: Beacon::Isolated, ..payload };
     assert_eq!(isolated.encode()[..], hex("7673 01 0102030405060708 1d16 07 0000 0000 000000000000"));
 }
 
@@ -182,9 +186,9 @@ proptest! {
     fn a_beacon_survives_a_frame_of_either_family(
         address in any_address(), (realm, port) in any::<(u64, u16)>(), beacon in any_beacon(),
     ) {
-        let (sender, sign) = (Node { address, mac: MAC }, Sign { realm: Realm(realm), port, beacon });
-        let heard = Parsed { source: MAC, sender, kind: Kind::Beacon(sign) };
-        prop_assert_eq!(frame::parse(&frame::beacon(sender, sign)), Some(heard));
+        let (sender, payload) = (Node { address, mac: MAC }, BeaconPayload { realm: Realm(realm), port, beacon });
+        let heard = Parsed { source: MAC, sender, kind: Kind::Beacon(payload) };
+        prop_assert_eq!(frame::parse(&frame::beacon(sender, payload)), Some(heard));
     }
 
     #[test]

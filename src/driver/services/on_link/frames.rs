@@ -10,7 +10,7 @@ use crate::net::Network;
 use crate::net::listener::{Ear, MAX_FRAME_LEN, Topic};
 use crate::net::placement::Site;
 use crate::net::topology::Topology;
-use crate::wire::assign::Sign;
+use crate::wire::assign::BeaconPayload;
 use crate::wire::frame::{self, Frame, Kind, Parsed};
 
 /// The most frames read from one socket in one turn. It is more than a socket holds.
@@ -36,9 +36,9 @@ impl ServiceLinks {
                     Some(heard) if self.ears[ear].topic == Topic::Addresses => {
                         events.extend(self.interpret(ear, heard, topology))
                     }
-                    Some(Parsed { sender, kind: Kind::Beacon(sign), .. }) if sign.realm == self.realm => {
-                        met(sender.address, sign.port);
-                        events.push(Event::Beacon { from: sender, beacon: sign.beacon });
+                    Some(Parsed { sender, kind: Kind::Beacon(payload), .. }) if payload.realm == self.realm => {
+                        met(sender.address, payload.port);
+                        events.push(Event::Beacon { from: sender, beacon: payload.beacon });
                     }
                     _ => {}
                 }
@@ -107,8 +107,8 @@ impl ServiceLinks {
         self.send(&frames, network);
     }
 
-    pub fn beacon(&mut self, sign: Sign, network: &Network) {
-        self.send_at_meeting(network, |me, _| Some(frame::beacon(me, sign)));
+    pub fn beacon(&mut self, payload: BeaconPayload, network: &Network) {
+        self.send_at_meeting(network, |me, _| Some(frame::beacon(me, payload)));
     }
 
     /// Any other host's frame shows as well as the gateway's answer that this node can hear, so the next is reported.

@@ -26,13 +26,13 @@ use crate::driver::SetupError;
 use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::election::LinkState;
 use crate::election::assign::{
-    self, Action, Change, Datagram, Election, Event, MAX_MEMBERS, NodeName, Place, SyncState,
+    self, Action, Change, Datagram, Election, Event, Location, MAX_MEMBERS, NodeName, SyncState,
 };
 use crate::election::guards::ServicesGuard;
 use crate::net::sys::boot_time;
 use crate::net::udp::{self, LocalEndpoint, Peers, Port};
 use crate::net::{self, Network};
-use crate::wire::assign::{Realm, Sign};
+use crate::wire::assign::{BeaconPayload, Realm};
 
 /// How many other members the cache may try as API servers.
 const PEERS_TO_DIAL: usize = 8;
@@ -165,7 +165,7 @@ impl OnLink {
             Action::Probe(probes) => self.effects.links.probe(&probes, network, answers),
             Action::Beacon(beacon) => {
                 let port = self.peers.as_ref().map_or(self.port.number, Peers::port);
-                self.effects.links.beacon(Sign { realm: self.realm, port, beacon }, network);
+                self.effects.links.beacon(BeaconPayload { realm: self.realm, port, beacon }, network);
             }
             Action::AskGateway => self.effects.links.ask_gateway(network),
             Action::Send { to, datagram } => {
@@ -217,7 +217,7 @@ impl OnLink {
         let _ = cx.controller.send(Command::Leading(leading));
         self.company = None;
         for &address in cx.wanted.keys().filter(|_| leading) {
-            if let Place::On(node) = self.machine.place(address) {
+            if let Location::On(node) = self.machine.location(address) {
                 self.placed.push((address, Some(node)));
             }
         }
@@ -296,16 +296,16 @@ impl Engine for OnLink {
         self.machine.deadline()
     }
 
-    fn place(&self, address: IpAddr) -> Place {
-        self.machine.place(address)
+    fn location(&self, address: IpAddr) -> Location {
+        self.machine.location(address)
     }
 
     fn snapshot(&self) -> Snapshot {
         let (view, peers) = (self.machine.view(), self.peers.as_ref());
         let mut problems = Vec::new();
         let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
-        if let Some(leader) = view.leader.filter(|_| view.mute) {
-            add("no_udp", Change::Mute(leader).to_string());
+        if let Some(leader) = view.leader.filter(|_| view.no_udp) {
+            add("no_udp", Change::NoUdp(leader).to_string());
         }
         for (name, address) in self.machine.unreachable_members() {
             add("service_unreachable", Change::Unreachable(name, address).to_string());

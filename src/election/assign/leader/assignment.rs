@@ -231,7 +231,7 @@ impl Leader {
             {
                 // It may be the gateway, with a new MAC.
                 cx.link.doubt_gateway();
-                cx.tell(Change::Stranger(first, address));
+                cx.tell(Change::ForeignHost(first, address));
             }
         }
     }
