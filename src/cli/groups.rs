@@ -6,7 +6,7 @@ use anyhow::{anyhow, bail};
 use futures_util::future::join_all;
 
 use crate::config::ConfigError;
-use crate::daemon::control::{self, Door, Reply, Request};
+use crate::daemon::control::{self, ControlAddress, Reply, Request};
 use crate::status::{GroupStatus, ProcessStatus};
 
 #[derive(clap::Args, Default)]
@@ -21,7 +21,7 @@ pub struct Choice {
 pub struct Found {
     pub groups: Vec<GroupStatus>,
     /// Those that run something besides groups. There are none if a group was named.
-    pub processes: Vec<(Door, ProcessStatus)>,
+    pub processes: Vec<(ControlAddress, ProcessStatus)>,
     pub errors: Vec<anyhow::Error>,
 }
 
@@ -74,8 +74,8 @@ pub fn names(groups: &[GroupStatus]) -> String {
 
 impl Found {
     /// The control socket of each group and process.
-    pub fn sockets(&self) -> impl Iterator<Item = Door> {
-        let groups = self.groups.iter().map(|group| Door::Group(group.vips[0]));
+    pub fn sockets(&self) -> impl Iterator<Item = ControlAddress> {
+        let groups = self.groups.iter().map(|group| ControlAddress::Group(group.vips[0]));
         groups.chain(self.processes.iter().map(|(socket, _)| *socket))
     }
 

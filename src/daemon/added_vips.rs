@@ -5,13 +5,13 @@
 use std::io;
 use std::net::IpAddr;
 
-use super::running::Running;
+use super::registry::Running;
 use crate::base::Mac;
 use crate::config::{ConfigError, Group};
 use crate::driver::agreement;
 use crate::driver::group::link_settings;
 use crate::election::{Node, PeerView, Role};
-use crate::net::{Inquiry, Inspection};
+use crate::net::{Inspection, Prober};
 
 /// A flood of forged answers must not hold the reload up.
 const MAX_ANSWERERS: usize = 4;
@@ -54,20 +54,20 @@ async fn find_user(group: &Group, vip: IpAddr, expected: Option<Mac>) -> io::Res
     let links = Inspection::read(link_settings(group))?;
     // The election probes for it once the link is up.
     let Some((home, me)) = links.home(vip).and_then(|home| home.me.map(|me| (home, me))) else { return Ok(None) };
-    let mut inquiry = Inquiry::open(home.index, me, group.election.vips[0])?;
-    inquiry.ask(None, vip).await?;
-    for mac in inquiry.answerers(vip).into_iter().take(MAX_ANSWERERS) {
+    let mut prober = Prober::open(home.index, me, group.election.vips[0])?;
+    prober.ask(None, vip).await?;
+    for mac in prober.answerers(vip).into_iter().take(MAX_ANSWERERS) {
         let is_known = Some(mac) == expected || links.owns(mac) || group.ignore_macs.contains(&mac);
-        if is_known || !inquiry.has(Some(mac), vip, mac).await? {
+        if is_known || !prober.has(Some(mac), vip, mac).await? {
             continue;
         }
         let is_proxy = match home.gateway {
-            Some(gateway) => inquiry.has(None, gateway, mac).await?,
+            Some(gateway) => prober.has(None, gateway, mac).await?,
             None => false,
         };
         let holds_new_group =
             |(node, role): &(Node, Role)| node.mac == mac && node.address != vip && *role == Role::Holder;
-        if !is_proxy && !inquiry.nodes.iter().any(holds_new_group) {
+        if !is_proxy && !prober.nodes.iter().any(holds_new_group) {
             return Ok(Some(mac));
         }
     }

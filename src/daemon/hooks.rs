@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
-use super::running::Running;
+use super::registry::Running;
 use crate::base::logging::about;
 use crate::config::{Command, Group};
 use crate::driver::group::{HookEvent, Transition};
@@ -70,14 +70,14 @@ async fn run_all(group: Arc<Group>, node_name: String, mut events: Receiver<Hook
         }
         let (holds, reason) = describe(event);
         let this = LastRun { holds: Some(holds), command: group.on_change.as_ref().map(|hook| hook.command.clone()) };
-        let is_news = match event {
+        let has_changed = match event {
             // After a restart in place, the node holds what it held before. Only a new command has to be told.
             HookEvent::Moved(Transition::Gained(Gain::Inherited)) => last.holds.is_some() && last != this,
             HookEvent::Moved(Transition::Gained(_)) | HookEvent::RivalYielded => true,
             HookEvent::Moved(Transition::Lost(_)) | HookEvent::StandingBy => last != this,
         };
         last = this;
-        if is_news {
+        if has_changed {
             run(&group, &node_name, if holds { "gained" } else { "lost" }, reason).await;
         }
     }

@@ -22,7 +22,7 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use super::running::{Roster, Statuses};
+use super::registry::{Registry, Statuses};
 use crate::base::Task;
 use crate::config::Settings;
 use crate::status::metrics;
@@ -48,13 +48,13 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub async fn update(&mut self, settings: &Settings, roster: watch::Receiver<Roster>) {
+    pub async fn update(&mut self, settings: &Settings, registry: watch::Receiver<Registry>) {
         let wanted = [(settings.metrics_address, true), (settings.health_address, false)].into_iter();
         let sites: Vec<Site> =
             wanted.filter_map(|(at, has_metrics)| Some(Site { address: at?, has_metrics })).collect();
         if sites != self.sites {
             self.close().await;
-            self.tasks = sites.iter().map(|site| Task::spawn(serve(*site, roster.clone()))).collect();
+            self.tasks = sites.iter().map(|site| Task::spawn(serve(*site, registry.clone()))).collect();
             self.sites = sites;
         }
     }
@@ -83,12 +83,12 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-async fn bind_patiently(Site { address, has_metrics }: Site, roster: &mut watch::Receiver<Roster>) -> TcpListener {
+async fn bind_patiently(Site { address, has_metrics }: Site, registry: &mut watch::Receiver<Registry>) -> TcpListener {
     let paths = if has_metrics { "/metrics and /healthz" } else { "/healthz" };
     let (mut has_warned, mut was_busy) = (false, false);
     loop {
         // A spare expects the acting instance to have the port.
-        let is_spare = roster.borrow_and_update().is_only_a_spare();
+        let is_spare = registry.borrow_and_update().is_only_a_spare();
         let (bound, mut pause) = (bind(address), RETRY_EVERY);
         let has_come_free = std::mem::replace(&mut was_busy, bound.is_err());
         match bound {
@@ -107,15 +107,15 @@ async fn bind_patiently(Site { address, has_metrics }: Site, roster: &mut watch:
             }
         }
         tokio::select! {
-            Ok(()) = roster.changed() => {}
+            Ok(()) = registry.changed() => {}
             () = sleep(pause) => {}
         }
     }
 }
 
-async fn serve(site: Site, mut roster: watch::Receiver<Roster>) {
-    let listener = bind_patiently(site, &mut roster).await;
-    let polls = Arc::new(Polls { roster, latest: Mutex::default() });
+async fn serve(site: Site, mut registry: watch::Receiver<Registry>) {
+    let listener = bind_patiently(site, &mut registry).await;
+    let polls = Arc::new(Polls { registry, latest: Mutex::default() });
     let mut connections: Vec<Connection> = Vec::new();
     loop {
         // This lets the last connection be read, and keeps a flood from holding up the checks and the store.
@@ -167,7 +167,7 @@ impl Connection {
 
 /// Asks the elections on behalf of all clients, so that no number of requests can keep their threads busy.
 struct Polls {
-    roster: watch::Receiver<Roster>,
+    registry: watch::Receiver<Registry>,
     latest: Mutex<Option<Arc<Poll>>>,
 }
 
@@ -186,8 +186,8 @@ impl Polls {
         if let Some(poll) = latest.as_ref().filter(|poll| asked < poll.finished + lasts(poll)) {
             return poll.clone();
         }
-        let roster = self.roster.borrow().clone();
-        let outcome = roster.poll().await;
+        let registry = self.registry.borrow().clone();
+        let outcome = registry.poll().await;
         latest.insert(Arc::new(Poll { finished: Instant::now(), outcome, metrics: OnceLock::new() })).clone()
     }
 }

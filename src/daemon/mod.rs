@@ -1,17 +1,17 @@
 //! The running daemon. [`run`] is the way in.
 //!
-//! Each group's election has a thread of its own. Everything else here shares the main thread: the
-//! `supervisor` keeps one `seat` for each group, and a seat either acts or waits as a `spare`. What belongs to no
-//! group is one of the `parts`.
+//! The elections have threads of their own. Everything here shares the main thread. For each group, the `supervisor`
+//! either runs an `active_group` or waits as a spare for a `takeover`. The Services and the local proxy belong to no
+//! group, and are the `components`.
 
+mod active_group;
 mod added_vips;
+mod components;
 pub mod control;
 mod hooks;
 mod http;
 mod overlap;
-mod parts;
-mod running;
-mod seat;
+mod registry;
 mod server;
 mod services;
 mod supervisor;

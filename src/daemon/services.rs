@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tracing::{Instrument, error_span};
 
-use super::takeover::ServicesTurn;
+use super::takeover::ServicesLock;
 use crate::config;
 use crate::driver::services::{self as driver, Handover, LocalNetworkWatcher, Mail, Notice, Plan, Snapshot};
 use crate::driver::{Mailbox, SetupError, Shared};
@@ -25,11 +25,11 @@ pub struct Services {
 }
 
 impl Services {
-    /// Starts, changes or stops the part.
+    /// Starts, changes or stops the Services.
     pub async fn apply(
         running: &mut Option<Self>,
         wanted: Option<&config::Services>,
-        host: &Shared,
+        shared: &Shared,
     ) -> Result<(), SetupError> {
         let Some(settings) = wanted else {
             if let Some(services) = running.take() {
@@ -38,7 +38,7 @@ impl Services {
             }
             return Ok(());
         };
-        let plan = Plan { settings: settings.clone(), host: host.clone() };
+        let plan = Plan { settings: settings.clone(), shared: shared.clone() };
         match running {
             Some(services) => _ = services.handle.commands.send(Command::Apply(Box::new(plan))),
             None => *running = Some(Self::start(plan)?),
@@ -60,8 +60,8 @@ impl Services {
     }
 
     /// If a spare waits, stops at once and leaves the addresses to it.
-    pub async fn make_way(&self) {
-        self.handle.command(Command::MakeWay).await;
+    pub async fn hand_over_in_place(&self) {
+        self.handle.command(Command::HandOverInPlace).await;
     }
 
     /// Hands the addresses to other nodes, unless they were left to a spare.
@@ -107,9 +107,9 @@ impl Handle {
         timeout(STUCK_AFTER, ask(&self.mailbox, |reply| Mail::Snapshot { listed, reply })).await.ok()
     }
 
-    async fn command<T>(&self, order: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+    async fn command<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        self.commands.send(order(reply)).ok()?;
+        self.commands.send(command(reply)).ok()?;
         answer.await.ok()
     }
 }
@@ -121,7 +121,7 @@ enum Command {
         listed: bool,
         reply: oneshot::Sender<(Plan, Option<Report>)>,
     },
-    MakeWay(oneshot::Sender<()>),
+    HandOverInPlace(oneshot::Sender<()>),
     Stop(oneshot::Sender<()>),
     Finish,
 }
@@ -133,70 +133,70 @@ async fn run(
     mut inbox: mpsc::UnboundedReceiver<Command>,
     mut notices: mpsc::UnboundedReceiver<Notice>,
 ) {
-    let mut waiting = std::pin::pin!(ServicesTurn::wait::<Handover>());
-    let (turn, legacy) = loop {
+    let mut waiting = std::pin::pin!(ServicesLock::wait::<Handover>());
+    let (lock, handover) = loop {
         tokio::select! {
-            turn = &mut waiting => break turn,
-            order = inbox.recv() => match order {
+            lock = &mut waiting => break lock,
+            command = inbox.recv() => match command {
                 Some(Command::Apply(new)) => plan = *new,
                 Some(Command::Report { reply, .. }) => _ = reply.send((plan.clone(), None)),
-                Some(Command::MakeWay(_)) => {}
+                Some(Command::HandOverInPlace(_)) => {}
                 _ => return mailbox.post(Mail::StopInPlace(oneshot::channel().0)),
             },
         }
     };
-    if let Some(Handover { realm, drained }) = legacy {
+    if let Some(Handover { realm, drained }) = handover {
         mailbox.post(Mail::Drain(drained));
         realm.into_iter().for_each(|realm| mailbox.post(Mail::Update(Update::Realm(realm))));
     }
     mailbox.post(Mail::Plan(Box::new(plan.clone())));
-    let cache = Some(follow(&plan, Vec::new(), &network, &mailbox));
-    let mut controller = Steward { plan, network, mailbox, turn, cache, legacy: Handover::default() };
+    let cache = Some(start_cache(&plan, Vec::new(), &network, &mailbox));
+    let mut controller = Controller { plan, network, mailbox, lock, cache, handover: Handover::default() };
     let mut label_review = interval(REVIEW_LABELS_EVERY);
     label_review.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            order = inbox.recv() => match order {
+            command = inbox.recv() => match command {
                 None | Some(Command::Finish) => break,
-                Some(order) => controller.obey(order).await,
+                Some(command) => controller.run_command(command).await,
             },
             Some(notice) = notices.recv() => controller.tell_cache(notice),
             _ = label_review.tick(), if controller.plan.settings.labels_node => controller.report_held().await,
         }
     }
-    controller.turn.pass_on(&controller.legacy).await;
+    controller.lock.release(&controller.handover).await;
 }
 
-struct Steward {
+struct Controller {
     plan: Plan,
     network: LocalNetworkWatcher,
     mailbox: Mailbox<Mail>,
-    turn: ServicesTurn,
+    lock: ServicesLock,
     /// `None` once stopped.
     cache: Option<ServicesHandle>,
-    legacy: Handover,
+    handover: Handover,
 }
 
-impl Steward {
-    async fn obey(&mut self, order: Command) {
+impl Controller {
+    async fn run_command(&mut self, command: Command) {
         let Some(cache) = &self.cache else { return };
-        match order {
+        match command {
             Command::Apply(plan) => self.apply(*plan).await,
             Command::Report { listed, reply } => {
                 let report = if listed { cache.report() } else { cache.summary() };
                 let _ = reply.send((self.plan.clone(), Some(report)));
             }
-            Command::MakeWay(_done) if self.turn.has_spare() => {
+            Command::HandOverInPlace(_done) if self.lock.has_spare() => {
                 self.cache = None;
-                self.legacy = ask(&self.mailbox, Mail::StopInPlace).await;
+                self.handover = ask(&self.mailbox, Mail::StopInPlace).await;
             }
             Command::Stop(_done) => {
-                self.legacy = ask(&self.mailbox, Mail::Stop).await;
+                self.handover = ask(&self.mailbox, Mail::Stop).await;
                 if let Some(cache) = self.cache.take() {
                     cache.stop().await;
                 }
             }
-            Command::MakeWay(_) | Command::Finish => {}
+            Command::HandOverInPlace(_) | Command::Finish => {}
         }
     }
 
@@ -205,30 +205,30 @@ impl Steward {
         match notice {
             Notice::Leading(leading) => cache.set_leading(leading),
             Notice::Placed(places) => places.into_iter().for_each(|(address, node)| cache.placed(address, node)),
-            Notice::Company { own, peers } => cache.set_addresses(&[own], &peers),
+            Notice::Peers { own, peers } => cache.set_addresses(&[own], &peers),
         }
     }
 
     async fn report_held(&self) {
         let Some(cache) = &self.cache else { return };
-        let here = Location::On(self.plan.host.node_name.as_str().into());
+        let here = Location::On(self.plan.shared.node_name.as_str().into());
         let places = ask(&self.mailbox, |reply| Mail::Snapshot { listed: true, reply }).await.places;
         cache.set_held(places.into_iter().filter(|(_, it)| it.0 == here).map(|(address, _)| address).collect());
     }
 
     async fn apply(&mut self, plan: Plan) {
         let old = std::mem::replace(&mut self.plan, plan.clone());
-        let has_changed = (&old.settings, &old.host.node_name) != (&plan.settings, &plan.host.node_name);
+        let has_changed = (&old.settings, &old.shared.node_name) != (&plan.settings, &plan.shared.node_name);
         self.mailbox.post(Mail::Plan(Box::new(plan)));
         if has_changed {
             self.cache = None;
             let wanted = ask(&self.mailbox, Mail::Resync).await;
-            self.cache = Some(follow(&self.plan, wanted, &self.network, &self.mailbox));
+            self.cache = Some(start_cache(&self.plan, wanted, &self.network, &self.mailbox));
         }
     }
 }
 
-fn follow(
+fn start_cache(
     plan: &Plan,
     already_wanted: Vec<IpAddr>,
     network: &LocalNetworkWatcher,
@@ -237,7 +237,7 @@ fn follow(
     let mailbox = mailbox.clone();
     let tell = move |update| mailbox.post(Mail::Update(update));
     let network = network.subscribe(plan.settings.interface.clone().or(plan.settings.fallback_interface.clone()));
-    services::start(&plan.settings, &plan.host.node_name, already_wanted, network, tell)
+    services::start(&plan.settings, &plan.shared.node_name, already_wanted, network, tell)
 }
 
 /// A thread that has stopped is not stuck, so its answer is the default.

@@ -12,11 +12,11 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
+use super::active_group::{ActiveGroup, NodeContext};
+use super::components::Components;
 use super::http::Listeners;
-use super::parts::Parts;
-use super::running::{Drains, Roster};
-use super::seat::{Host, Seat};
-use super::takeover::group::{self as spare, Claim, Turn};
+use super::registry::{Drains, Registry};
+use super::takeover::group::{self as spare, Claim, Takeover};
 use super::{added_vips, overlap, server, systemd};
 use crate::base::Task;
 use crate::base::logging::{self, about, one_line};
@@ -47,13 +47,14 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let mut supervisor = Supervisor::new(loaded, events.clone());
     let _reader = Task::spawn(read_again(hangup, sources, supervisor.names.subscribe(), events));
     let _reaper = Task::spawn(health::reap_orphans());
-    let _watchdog = Task::spawn(systemd::feed_watchdog(supervisor.roster.subscribe()));
-    let _desk = Task::spawn(server::serve_process(supervisor.roster.subscribe(), supervisor.description.subscribe()));
+    let _watchdog = Task::spawn(systemd::ping_watchdog(supervisor.registry.subscribe()));
+    let _server =
+        Task::spawn(server::serve_process(supervisor.registry.subscribe(), supervisor.description.subscribe()));
 
     let work = async {
-        supervisor.host.shared.sessions.expect(&loaded.settings);
-        supervisor.fill_seats(&Drains::default()).await?;
-        supervisor.parts.apply(&loaded.settings, &supervisor.host.shared).await?;
+        supervisor.node.shared.sessions.expect(&loaded.settings);
+        supervisor.start_groups(&Drains::default()).await?;
+        supervisor.components.apply(&loaded.settings, &supervisor.node.shared).await?;
         loop {
             supervisor.publish().await;
             tokio::select! {
@@ -62,7 +63,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
                 _ = interrupt.recv() => return Ok("SIGINT"),
                 _ = show.recv() => supervisor.description.borrow().lines().for_each(|line| info!("in effect: {line}")),
                 Some(event) = inbox.recv() => match event {
-                    Event::Turn(lead, turn) => supervisor.take_turn(lead, turn).await?,
+                    Event::Takeover(lead, takeover) => supervisor.take_over(lead, takeover).await?,
                     Event::Read { read, changed_name } => supervisor.reload(*read, changed_name).await?,
                 },
             }
@@ -76,7 +77,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
 
 enum Event {
     /// The instance that this one was a spare for, in the group with this lead VIP, has made way.
-    Turn(IpAddr, Turn),
+    Takeover(IpAddr, Takeover),
     /// The settings were read again, because of this DNS name or else on SIGHUP.
     Read { read: Box<Result<Loaded, ConfigError>>, changed_name: Option<Name> },
 }
@@ -123,21 +124,21 @@ struct Supervisor {
     names: watch::Sender<Vec<Name>>,
     /// The last change of a DNS name that was logged, so that the retries of its reload log nothing more.
     changed_name: Option<Name>,
-    host: Host,
+    node: NodeContext,
     /// Each group is in one of these two, by its lead VIP.
-    seats: BTreeMap<IpAddr, Seat>,
+    active: BTreeMap<IpAddr, ActiveGroup>,
     waiting: BTreeMap<IpAddr, Task>,
     /// The hooks of groups that have stopped, and the routes that wait for a spare to replace them.
     last_hooks: JoinSet<()>,
-    parts: Parts,
+    components: Components,
     listeners: Listeners,
-    roster: watch::Sender<Roster>,
+    registry: watch::Sender<Registry>,
     events: mpsc::Sender<Event>,
 }
 
-fn host(settings: &Settings, description: &watch::Sender<String>) -> Host {
+fn node(settings: &Settings, description: &watch::Sender<String>) -> NodeContext {
     let shared = Shared::new(&settings.node_name, settings.peer_port, &settings.keys);
-    Host { node_name: settings.node_name.clone(), shared, description: description.subscribe() }
+    NodeContext { node_name: settings.node_name.clone(), shared, description: description.subscribe() }
 }
 
 fn find(settings: &Settings, lead: IpAddr) -> Option<&Group> {
@@ -148,17 +149,17 @@ impl Supervisor {
     fn new(loaded: &Loaded, events: mpsc::Sender<Event>) -> Self {
         let description = watch::Sender::new(loaded.description.clone());
         Self {
-            host: host(&loaded.settings, &description),
+            node: node(&loaded.settings, &description),
             settings: loaded.settings.clone(),
             description,
             names: watch::Sender::new(loaded.names.clone()),
             changed_name: None,
-            seats: BTreeMap::new(),
+            active: BTreeMap::new(),
             waiting: BTreeMap::new(),
             last_hooks: JoinSet::new(),
-            parts: Parts::default(),
+            components: Components::default(),
             listeners: Listeners::default(),
-            roster: watch::Sender::default(),
+            registry: watch::Sender::default(),
             events,
         }
     }
@@ -166,19 +167,19 @@ impl Supervisor {
     /// Tells the listeners and systemd what runs now.
     async fn publish(&mut self) {
         let spare_for = self.waiting.keys().filter_map(|lead| find(&self.settings, *lead));
-        self.roster.send_replace(Roster {
-            running: self.seats.values().map(Seat::running).collect(),
+        self.registry.send_replace(Registry {
+            running: self.active.values().map(ActiveGroup::running).collect(),
             spare_for: spare_for.map(|group| group.name.clone()).collect(),
-            parts: self.parts.handles(),
+            components: self.components.handles(),
         });
-        self.listeners.update(&self.settings, self.roster.subscribe()).await;
+        self.listeners.update(&self.settings, self.registry.subscribe()).await;
         systemd::ready();
     }
 
     /// Starts each group that is not running, or waits as its spare.
-    async fn fill_seats(&mut self, drains: &Drains) -> Result<(), SetupError> {
+    async fn start_groups(&mut self, drains: &Drains) -> Result<(), SetupError> {
         let mut outcome = Ok(());
-        let is_started = |lead| self.seats.contains_key(&lead) || self.waiting.contains_key(&lead);
+        let is_started = |lead| self.active.contains_key(&lead) || self.waiting.contains_key(&lead);
         let groups = self.settings.groups.iter().filter(|group| !is_started(group.election.vips[0]));
         // Any user can take a socket's name and so delay its claim. These delays must not add up.
         let claims = groups.map(async |group| (group.clone(), spare::claim(&group.name, group.election.vips[0]).await));
@@ -187,14 +188,14 @@ impl Supervisor {
             match claim {
                 Claim::Won(listener) => {
                     let handover = Handover { holder_state: None, drained: drains.cover(&group) };
-                    let taken = Seat::take(Arc::new(group), &self.host, listener, handover).await;
-                    outcome = outcome.and(taken.map(|seat| drop(self.seats.insert(lead, seat))));
+                    let taken = ActiveGroup::take(Arc::new(group), &self.node, listener, handover).await;
+                    outcome = outcome.and(taken.map(|active_group| drop(self.active.insert(lead, active_group))));
                 }
                 Claim::Taken(acting) => {
                     let events = self.events.clone();
                     let waiter = Task::spawn(async move {
-                        let turn = spare::wait(&group.name, &group.election.vips, acting).await;
-                        let _ = events.send(Event::Turn(lead, turn)).await;
+                        let takeover = spare::wait(&group.name, &group.election.vips, acting).await;
+                        let _ = events.send(Event::Takeover(lead, takeover)).await;
                     });
                     self.waiting.insert(lead, waiter);
                 }
@@ -203,12 +204,17 @@ impl Supervisor {
         outcome
     }
 
-    async fn take_turn(&mut self, lead: IpAddr, Turn { listener, predecessor }: Turn) -> Result<(), SetupError> {
+    async fn take_over(
+        &mut self,
+        lead: IpAddr,
+        Takeover { listener, predecessor }: Takeover,
+    ) -> Result<(), SetupError> {
         let (Some(group), Some(_)) = (find(&self.settings, lead), self.waiting.remove(&lead)) else { return Ok(()) };
         info!(parent: &about(&group.name), "no longer a spare: this instance acts for the group");
-        let seat = Seat::take(Arc::new(group.clone()), &self.host, listener, predecessor.handover()).await?;
-        self.seats.insert(lead, seat);
-        predecessor.dismiss().await;
+        let active_group =
+            ActiveGroup::take(Arc::new(group.clone()), &self.node, listener, predecessor.handover()).await?;
+        self.active.insert(lead, active_group);
+        predecessor.confirm().await;
         Ok(())
     }
 
@@ -223,8 +229,8 @@ impl Supervisor {
             info!("{} now stands for {:?}", name.text, name.addresses);
             self.changed_name = Some(name);
         }
-        let Loaded { settings, warnings, description, names, .. } = match self.vet(read).await {
-            Ok(vetted) => vetted,
+        let Loaded { settings, warnings, description, names, .. } = match self.check_reload(read).await {
+            Ok(checked) => checked,
             Err(_) if is_retry => return Ok(()),
             Err(why) => {
                 error!("not reloaded, and the running settings stay in force: {why}");
@@ -240,36 +246,37 @@ impl Supervisor {
         if self.settings.log.format != old.log.format {
             warn!("the log format changes at the next start");
         }
-        let host_changed = (&old.node_name, old.peer_port) != (&self.settings.node_name, self.settings.peer_port);
-        if host_changed {
-            self.host.node_name = self.settings.node_name.clone();
-            self.host.shared.set_identity(&self.settings.node_name, self.settings.peer_port);
+        let identity_changed = (&old.node_name, old.peer_port) != (&self.settings.node_name, self.settings.peer_port);
+        if identity_changed {
+            self.node.node_name = self.settings.node_name.clone();
+            self.node.shared.set_identity(&self.settings.node_name, self.settings.peer_port);
         }
-        self.host.shared.sessions.expect(&self.settings);
-        self.host.shared.set_keys(&self.settings.keys);
+        self.node.shared.sessions.expect(&self.settings);
+        self.node.shared.set_keys(&self.settings.keys);
 
-        let drains = Drains::of(self.seats.values().map(Seat::running)).await;
+        let drains = Drains::of(self.active.values().map(ActiveGroup::running)).await;
         let new = &self.settings;
         let keeps_vips = |lead| find(new, lead).map(|g| &g.election.vips) == find(&old, lead).map(|g| &g.election.vips);
         self.waiting.retain(|lead, _| keeps_vips(*lead));
-        let gone: Vec<Seat> = self.seats.extract_if(.., |lead, _| !keeps_vips(*lead)).map(|(_, seat)| seat).collect();
-        self.retire(gone, StopReason::ForGood).await;
-        self.restart_changed(host_changed).await?;
-        self.host.shared.sessions.withdraw_parked();
-        if let Err(why) = self.fill_seats(&drains).await {
+        let gone: Vec<ActiveGroup> =
+            self.active.extract_if(.., |lead, _| !keeps_vips(*lead)).map(|(_, active_group)| active_group).collect();
+        self.stop_groups(gone, StopReason::ForGood).await;
+        self.restart_changed(identity_changed).await?;
+        self.node.shared.sessions.withdraw_parked();
+        if let Err(why) = self.start_groups(&drains).await {
             error!("a new group did not start, and will be tried at the next reload: {}", one_line(why));
         }
-        if let Err(why) = self.parts.apply(&self.settings, &self.host.shared).await {
+        if let Err(why) = self.components.apply(&self.settings, &self.node.shared).await {
             error!("not everything started, and the rest will be tried at the next reload: {}", one_line(why));
         }
         info!("reloaded the settings");
         Ok(())
     }
 
-    async fn vet(&self, read: Result<Loaded, ConfigError>) -> Result<Loaded, String> {
+    async fn check_reload(&self, read: Result<Loaded, ConfigError>) -> Result<Loaded, String> {
         let loaded = read.map_err(one_line)?;
-        let own: Vec<IpAddr> = self.seats.keys().copied().collect();
-        let running: Vec<_> = self.seats.values().map(Seat::running).collect();
+        let own: Vec<IpAddr> = self.active.keys().copied().collect();
+        let running: Vec<_> = self.active.values().map(ActiveGroup::running).collect();
         let changed =
             Vec::from_iter(loaded.settings.groups.iter().filter(|group| !self.settings.groups.contains(group)));
         driver::verify(&changed, loaded.settings.services.as_ref()).map_err(one_line)?;
@@ -282,42 +289,47 @@ impl Supervisor {
 
     /// Restarts in place the groups whose settings have changed, or `all`.
     async fn restart_changed(&mut self, all: bool) -> Result<(), SetupError> {
-        let with_settings = self.seats.iter_mut().filter_map(|(lead, seat)| Some((seat, find(&self.settings, *lead)?)));
-        let changed: Vec<_> = with_settings.filter(|(seat, new)| all || *seat.running().settings != **new).collect();
-        // All stop before any starts, so that a new host finds the peer port free.
-        let handovers = join_all(changed.iter().map(|(seat, _)| seat.stop(StopReason::InPlace))).await;
-        for ((seat, new), handover) in changed.into_iter().zip(handovers) {
+        let with_settings = self
+            .active
+            .iter_mut()
+            .filter_map(|(lead, active_group)| Some((active_group, find(&self.settings, *lead)?)));
+        let changed: Vec<_> =
+            with_settings.filter(|(active_group, new)| all || *active_group.running().settings != **new).collect();
+        // All stop before any starts, so that the peer port is free if it has to be opened again.
+        let handovers = join_all(changed.iter().map(|(active_group, _)| active_group.stop(StopReason::InPlace))).await;
+        for ((active_group, new), handover) in changed.into_iter().zip(handovers) {
             info!(parent: &about(&new.name), "restarting the group in place, as its settings have changed");
-            if let Err(why) = seat.restart(Arc::new(new.clone()), &self.host, handover).await {
+            if let Err(why) = active_group.restart(Arc::new(new.clone()), &self.node, handover).await {
                 error!(parent: &about(&new.name), "the group keeps its old settings: {}", one_line(why));
-                seat.restart(seat.running().settings, &self.host, handover).await?;
+                active_group.restart(active_group.running().settings, &self.node, handover).await?;
             }
         }
         Ok(())
     }
 
     /// Stops groups for good, each in favour of a spare if it has one.
-    async fn retire(&mut self, mut seats: Vec<Seat>, stop_reason: StopReason) {
-        let successors = join_all(seats.iter().map(Seat::find_successor)).await;
+    async fn stop_groups(&mut self, mut active: Vec<ActiveGroup>, stop_reason: StopReason) {
+        let successors = join_all(active.iter().map(ActiveGroup::find_successor)).await;
         let (inherited, left): (Vec<_>, Vec<_>) =
-            seats.iter_mut().zip(successors).partition(|(_, successor)| successor.is_some());
+            active.iter_mut().zip(successors).partition(|(_, successor)| successor.is_some());
         // A spare must find the peer port free, so every group stops first: the slow stops, then those in place.
-        join_all(left.iter().map(|(seat, _)| seat.stop(stop_reason))).await;
+        join_all(left.iter().map(|(active_group, _)| active_group.stop(stop_reason))).await;
 
-        let handovers = join_all(inherited.iter().map(|(seat, _)| seat.stop(StopReason::InPlace))).await;
-        let tables = self.host.shared.sessions.hand_over_parked();
+        let handovers =
+            join_all(inherited.iter().map(|(active_group, _)| active_group.stop(StopReason::InPlace))).await;
+        let tables = self.node.shared.sessions.hand_over_parked();
         if !tables.is_empty() {
             self.last_hooks.spawn_blocking(|| Table::wait_until_replaced(tables));
         }
-        let bequests = inherited.into_iter().zip(handovers);
-        join_all(bequests.filter_map(|((seat, successor), handover)| {
-            Some(seat.bequeath(successor?, handover, &self.host, stop_reason))
+        let takeovers = inherited.into_iter().zip(handovers);
+        join_all(takeovers.filter_map(|((active_group, successor), handover)| {
+            Some(active_group.hand_over_to(successor?, handover, &self.node, stop_reason))
         }))
         .await;
 
         while self.last_hooks.try_join_next().is_some() {}
-        for seat in seats {
-            self.last_hooks.spawn(seat.vacate().await.finish());
+        for active_group in active {
+            self.last_hooks.spawn(active_group.remove().await.finish());
         }
     }
 
@@ -325,11 +337,11 @@ impl Supervisor {
         systemd::stopping();
         self.waiting.clear();
         self.listeners.close().await;
-        let seats = std::mem::take(&mut self.seats).into_values().collect();
-        let parts = std::mem::take(&mut self.parts);
-        parts.make_way().await;
-        tokio::join!(self.retire(seats, stop_reason), parts.stop());
-        parts.finish().await;
+        let active = std::mem::take(&mut self.active).into_values().collect();
+        let components = std::mem::take(&mut self.components);
+        components.hand_over_in_place().await;
+        tokio::join!(self.stop_groups(active, stop_reason), components.stop());
+        components.finish().await;
         self.last_hooks.join_all().await;
     }
 }

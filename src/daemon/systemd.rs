@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::{error, warn};
 
-use super::running::Roster;
+use super::registry::Registry;
 
 /// The groups have started, or wait as spares. It does not mean that this node holds a VIP.
 pub fn ready() {
@@ -30,12 +30,12 @@ pub fn stopping() {
 }
 
 /// Feeds the watchdog for as long as every election's and part's thread answers.
-pub async fn feed_watchdog(roster: watch::Receiver<Roster>) {
+pub async fn ping_watchdog(registry: watch::Receiver<Registry>) {
     let number = |name| env::var(name).ok()?.parse::<u64>().ok();
     let is_for_this_process = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(process::id()));
     let Some(micros) = number("WATCHDOG_USEC").filter(|micros| *micros > 0 && is_for_this_process) else { return };
     loop {
-        let current = roster.borrow().clone();
+        let current = registry.borrow().clone();
         match current.poll().await {
             Ok(_) => notify("WATCHDOG=1"),
             Err(what) => error!("{what} is stuck, so systemd's watchdog is not fed"),

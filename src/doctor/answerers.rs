@@ -9,7 +9,7 @@ use super::{Case, Finding, Report};
 use crate::base::Mac;
 use crate::config::Group;
 use crate::election::Role;
-use crate::net::{Home, Inquiry, Inspection};
+use crate::net::{Home, Inspection, Prober};
 use crate::status::{self, GroupStatus};
 
 const CHECK: &str = "who answers on the link";
@@ -49,42 +49,42 @@ struct Search<'a> {
 impl Search<'_> {
     async fn run(&self, report: &mut Report) -> io::Result<()> {
         let me = self.home.me.ok_or(io::ErrorKind::NetworkDown)?;
-        let mut inquiry = Inquiry::open(self.home.index, me, self.group.election.vips[0])?;
+        let mut prober = Prober::open(self.home.index, me, self.group.election.vips[0])?;
         let mut lead = self.overhear_the_election()?;
         for _ in 0..2 {
-            inquiry.ask(None, self.vip).await?;
+            prober.ask(None, self.vip).await?;
         }
-        inquiry.listen(LATE_ANSWERS).await;
+        prober.listen(LATE_ANSWERS).await;
         report.checked(CHECK);
 
-        for mac in inquiry.answerers(self.vip).into_iter().take(MAX_SUSPECTS) {
+        for mac in prober.answerers(self.vip).into_iter().take(MAX_SUSPECTS) {
             if let Some(lead) = &mut lead {
                 lead.listen(Duration::ZERO).await;
-                inquiry.nodes.append(&mut lead.nodes);
+                prober.nodes.append(&mut lead.nodes);
             }
-            if self.is_expected(mac, &inquiry) || !self.is_alive(mac, &mut inquiry).await? {
+            if self.is_expected(mac, &prober) || !self.is_alive(mac, &mut prober).await? {
                 continue;
             }
-            if self.answers_for_anything(mac, &mut inquiry).await? {
-                report.found(self.proxy(mac, &mut inquiry).await?);
-            } else if !self.holds_the_lease(mac, &mut inquiry).await? && !self.is_expected(mac, &inquiry) {
-                report.found(self.stranger(mac, &mut inquiry).await?);
+            if self.answers_for_anything(mac, &mut prober).await? {
+                report.found(self.proxy(mac, &mut prober).await?);
+            } else if !self.holds_the_lease(mac, &mut prober).await? && !self.is_expected(mac, &prober) {
+                report.found(self.stranger(mac, &mut prober).await?);
             }
         }
         Ok(())
     }
 
     /// Nodes say what they are only on the lead VIP's link, and in its family.
-    fn overhear_the_election(&self) -> io::Result<Option<Inquiry>> {
+    fn overhear_the_election(&self) -> io::Result<Option<Prober>> {
         let lead = self.group.election.vips[0];
         let home = self.links.home(lead).filter(|_| lead != self.vip);
-        home.and_then(|home| Some(Inquiry::open(home.index, home.me?, lead))).transpose()
+        home.and_then(|home| Some(Prober::open(home.index, home.me?, lead))).transpose()
     }
 
-    fn is_expected(&self, mac: Mac, inquiry: &Inquiry) -> bool {
+    fn is_expected(&self, mac: Mac, prober: &Prober) -> bool {
         self.links.owns(mac)
             || self.group.ignore_macs.contains(&mac)
-            || inquiry.nodes.iter().any(|(node, role)| node.mac == mac && *role == Role::Holder)
+            || prober.nodes.iter().any(|(node, role)| node.mac == mac && *role == Role::Holder)
             || self.known_node(mac).is_some_and(|node| node.role == status::Role::Holder)
     }
 
@@ -93,14 +93,14 @@ impl Search<'_> {
     }
 
     /// A switch may answer a broadcast from its cache, for a host that has gone (rule 4).
-    async fn is_alive(&self, mac: Mac, inquiry: &mut Inquiry) -> io::Result<bool> {
-        inquiry.has(Some(mac), self.vip, mac).await
+    async fn is_alive(&self, mac: Mac, prober: &mut Prober) -> io::Result<bool> {
+        prober.has(Some(mac), self.vip, mac).await
     }
 
-    async fn answers_for_anything(&self, mac: Mac, inquiry: &mut Inquiry) -> io::Result<bool> {
+    async fn answers_for_anything(&self, mac: Mac, prober: &mut Prober) -> io::Result<bool> {
         let others = self.other_addresses();
         for &other in &others {
-            if !inquiry.has(Some(mac), other, mac).await? {
+            if !prober.has(Some(mac), other, mac).await? {
                 return Ok(false);
             }
         }
@@ -122,8 +122,8 @@ impl Search<'_> {
     }
 
     /// kube-vip does not say on the link that it is the holder, and nor does a vipd on another link than its lead VIP's.
-    async fn holds_the_lease(&self, mac: Mac, inquiry: &mut Inquiry) -> io::Result<bool> {
-        let holders = inquiry.nodes.iter().filter(|(_, role)| *role == Role::Holder).map(|(node, _)| node.address);
+    async fn holds_the_lease(&self, mac: Mac, prober: &mut Prober) -> io::Result<bool> {
+        let holders = prober.nodes.iter().filter(|(_, role)| *role == Role::Holder).map(|(node, _)| node.address);
         let mut addresses: Vec<IpAddr> = holders.take(MAX_SUSPECTS).collect();
         if let Some(cluster) = self.cluster
             && let Some(holder) = cluster.lease_holder(self.group).await
@@ -131,7 +131,7 @@ impl Search<'_> {
             addresses.extend(cluster.addresses_of(&holder));
         }
         for address in addresses.into_iter().filter(|it| it.is_ipv6() == self.vip.is_ipv6() && *it != self.vip) {
-            if inquiry.has(None, address, mac).await? {
+            if prober.has(None, address, mac).await? {
                 return Ok(true);
             }
         }
@@ -139,12 +139,12 @@ impl Search<'_> {
     }
 
     /// What else is known of the host.
-    async fn identify(&self, mac: Mac, inquiry: &mut Inquiry) -> io::Result<Option<String>> {
+    async fn identify(&self, mac: Mac, prober: &mut Prober) -> io::Result<Option<String>> {
         if let Some(node) = self.known_node(mac) {
             return Ok(Some(format!("that is the node {}, which is not the holder", node.name)));
         }
         Ok(match self.home.gateway {
-            Some(gateway) if inquiry.has(None, gateway, mac).await? => {
+            Some(gateway) if prober.has(None, gateway, mac).await? => {
                 Some(format!("it also answers for the gateway, {gateway}"))
             }
             _ => None,
@@ -156,7 +156,7 @@ impl Search<'_> {
         format!("{mac} answers {protocol} for {} on {}", self.vip, self.home.name)
     }
 
-    async fn proxy(&self, mac: Mac, inquiry: &mut Inquiry) -> io::Result<Finding> {
+    async fn proxy(&self, mac: Mac, prober: &mut Prober) -> io::Result<Finding> {
         let mut finding = Finding::new("proxy_arp", format!("{mac} answers for {} by proxy ARP", self.vip))
             .seen(self.answered(mac))
             .seen(format!("it answers for {} too", super::list(self.other_addresses())))
@@ -164,11 +164,11 @@ impl Search<'_> {
                 "Turn proxy ARP off on that host, as clients may believe it over the holder. \
                  If the network needs it, give every node --ignore-mac {mac}."
             ));
-        finding.evidence.extend(self.identify(mac, inquiry).await?);
+        finding.evidence.extend(self.identify(mac, prober).await?);
         Ok(finding)
     }
 
-    async fn stranger(&self, mac: Mac, inquiry: &mut Inquiry) -> io::Result<Finding> {
+    async fn stranger(&self, mac: Mac, prober: &mut Prober) -> io::Result<Finding> {
         let fix = match self.known_node(mac) {
             Some(node) => {
                 format!("Run `vipd doctor` on {}, to see whether kube-proxy or a leftover is the cause.", node.name)
@@ -182,7 +182,7 @@ impl Search<'_> {
         let mut finding = Finding::new("vip_in_use", format!("{} is in use by another host", self.vip))
             .seen(self.answered(mac))
             .fix(fix);
-        finding.evidence.extend(self.identify(mac, inquiry).await?);
+        finding.evidence.extend(self.identify(mac, prober).await?);
         Ok(finding)
     }
 }

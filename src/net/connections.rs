@@ -22,13 +22,12 @@ pub fn reset_connections(vips: &[IpAddr]) -> io::Result<usize> {
     let mut destroyed = 0;
     // An IPv6 socket can carry an IPv4 connection.
     for family in [libc::AF_INET as u8, libc::AF_INET6 as u8] {
-        let mut doomed = Vec::new();
+        let mut found = Vec::new();
         netlink.dump(SOCK_DIAG_BY_FAMILY, &request(family, &[0; ID_LEN]), |message| {
             let id = message.payload.get(4..).and_then(<[u8]>::first_chunk::<ID_LEN>);
-            doomed
-                .extend(id.filter(|id| local_address(family, id).is_some_and(|local| vips.contains(&local))).copied());
+            found.extend(id.filter(|id| local_address(family, id).is_some_and(|local| vips.contains(&local))).copied());
         })?;
-        for id in doomed {
+        for id in found {
             let mut batch = Batch::default();
             batch.push_bytes(SOCK_DESTROY, 0, &request(family, &id));
             match netlink.execute(&batch, |_, _| false) {

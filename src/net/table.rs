@@ -25,7 +25,7 @@ use crate::net::sys;
 
 /// The tun link's expiring address. No routing daemon exports a loopback address. Its host scope keeps the kernel from
 /// choosing it as a packet's source.
-const ANCHOR: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 118, 0, 1));
+const TUN_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 118, 0, 1));
 /// How long the routes wait for a spare to replace them.
 const REPLACED_WITHIN: Duration = Duration::from_secs(3);
 
@@ -37,7 +37,7 @@ pub struct Table {
     /// The open device and its link's index, from the first route on. Closing it blocks for tens of milliseconds.
     tun: Option<(File, u32)>,
     /// Why there is no tun link, so that the routes would outlive a killed vipd.
-    untethered: Option<String>,
+    tun_error: Option<String>,
 }
 
 impl Table {
@@ -50,7 +50,7 @@ impl Table {
             vips: vips.iter().copied().collect(),
             netlink: Netlink::route()?,
             tun: None,
-            untethered: None,
+            tun_error: None,
         })
     }
 
@@ -59,7 +59,7 @@ impl Table {
     }
 
     /// Whether the routes go through the tun link, and so end with this process.
-    pub fn is_tethered(&self) -> bool {
+    pub fn has_tun_link(&self) -> bool {
         self.tun.is_some()
     }
 
@@ -71,7 +71,7 @@ impl Table {
 
     fn add_few(&mut self, vips: &[IpAddr], fallback: u32) -> io::Result<()> {
         let mut batch = Batch::default();
-        if self.tun.is_none() && self.untethered.is_none() {
+        if self.tun.is_none() && self.tun_error.is_none() {
             match self.open_tun() {
                 Ok((device, link)) => {
                     // Without ARP, no other group takes it for a link to the network.
@@ -79,13 +79,13 @@ impl Table {
                     batch.push_bytes(libc::RTM_SETLINK, 0, [0, link, up, up].map(u32::to_ne_bytes).as_flattened());
                     self.tun = Some((device, link));
                 }
-                Err(why) => warn!("the routes will stay if vipd is killed: {}", self.untethered.insert(why)),
+                Err(why) => warn!("the routes will stay if vipd is killed: {}", self.tun_error.insert(why)),
             }
         }
         let tun = self.tun.as_ref().map(|(_, link)| *link);
         if let Some(link) = tun {
-            let anchor = Addition { scope: AddressScope::Host, ..Addition::new(ANCHOR, link, Self::LIFETIME) };
-            addresses::put(&mut batch, anchor, &[]);
+            let address = Addition { scope: AddressScope::Host, ..Addition::new(TUN_ADDRESS, link, Self::LIFETIME) };
+            addresses::put(&mut batch, address, &[]);
         }
         for &vip in vips {
             let mut route = self.route(vip);
@@ -186,7 +186,7 @@ mod in_a_namespace {
         let settings = RouteTable { id: 198, protocol: 248, kind: RouteKind::Unicast };
         let mut table = Table::open(settings, &[]).unwrap();
         table.add(&[[203, 0, 113, 1].into()], 1).unwrap();
-        assert!(table.is_tethered());
+        assert!(table.has_tun_link());
 
         // The kernel looks for a source on the older links first.
         ip("link add name eth0 up type veth peer name own");

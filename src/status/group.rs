@@ -271,14 +271,14 @@ fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem>
         };
         add(problem, format!("{name} {kind}"));
     }
-    for (peer, trouble) in &snapshot.peer_trouble {
+    for (peer, trouble) in &snapshot.rejected_peers {
         add(trouble.name(), format!("{}: {trouble}", name_of(*peer, snapshot)));
     }
-    if let Some(trouble) = &snapshot.port_trouble {
+    if let Some(trouble) = &snapshot.port_error {
         add("peer_port", trouble.clone());
         return problems;
     }
-    let is_refused = |address| snapshot.peer_trouble.iter().any(|(peer, _)| *peer == address);
+    let is_refused = |address| snapshot.rejected_peers.iter().any(|(peer, _)| *peer == address);
     let blocked = snapshot.view.peers.iter().filter(|peer| peer.live && !peer.udp && !is_refused(peer.node.address));
     let names: Vec<String> = blocked.map(|peer| name_of(peer.node.address, snapshot)).collect();
     if !names.is_empty() {

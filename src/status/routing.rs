@@ -76,7 +76,7 @@ impl RoutingStatus {
 pub(super) fn problems(routing: &Routing, vips: &[IpAddr]) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut add = |kind, message: String| problems.push(Problem::new(kind, message));
-    if let Some(trouble) = &routing.trouble {
+    if let Some(trouble) = &routing.error {
         add("kernel_refused", trouble.clone());
     }
     for PeerView { name, session, bfd_trouble, .. } in &routing.sessions {

@@ -84,7 +84,7 @@ impl ServicesStatus {
             view.members.iter().map(|member| MemberStatus {
                 name: member.name.to_string(),
                 address: Some(member.address),
-                this_node: *member.name == plan.host.node_name,
+                this_node: *member.name == plan.shared.node_name,
                 leader: view.leader == Some(member.address),
                 held: member.held,
             })

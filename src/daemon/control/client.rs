@@ -7,21 +7,21 @@ use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use super::trust::Peer;
-use super::{Connection, Door, PREFIX, Reply, Request, SocketName};
+use super::{Connection, ControlAddress, PREFIX, Reply, Request, SocketName};
 
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot talk to the vipd for {0}: {1}")]
-    Io(Door, io::Error),
+    Io(ControlAddress, io::Error),
     #[error(
         "the control socket for {0} belongs to user {1}, whose process cannot be verified as a vipd\n  \
          See which it is: ss -xlp | grep @{PREFIX}"
     )]
-    Untrusted(Door, u32),
+    Untrusted(ControlAddress, u32),
     #[error("the vipd for {0} does not answer\n  Its process may be stopped or starved. See its log.")]
-    Silent(Door),
+    Silent(ControlAddress),
 }
 
 impl Error {
@@ -49,11 +49,11 @@ pub(in crate::daemon) fn socket_names() -> io::Result<Vec<SocketName>> {
 }
 
 /// The groups and processes that have a control socket in this network namespace.
-pub fn discover() -> io::Result<Vec<Door>> {
-    let mut doors = listening(Door::parse)?;
-    doors.sort();
-    doors.dedup();
-    Ok(doors)
+pub fn discover() -> io::Result<Vec<ControlAddress>> {
+    let mut sockets = listening(ControlAddress::parse)?;
+    sockets.sort();
+    sockets.dedup();
+    Ok(sockets)
 }
 
 pub(in crate::daemon) async fn connect(name: impl Into<SocketName>) -> Result<Connection, Error> {
@@ -61,21 +61,22 @@ pub(in crate::daemon) async fn connect(name: impl Into<SocketName>) -> Result<Co
     open(name.path(), name.lead.into()).await
 }
 
-async fn open(path: String, door: Door) -> Result<Connection, Error> {
-    let stream = UnixStream::connect(path).await.map_err(|error| Error::Io(door, error))?;
-    match Peer::of(&stream).map_err(|error| Error::Io(door, error))? {
+async fn open(path: String, socket: ControlAddress) -> Result<Connection, Error> {
+    let stream = UnixStream::connect(path).await.map_err(|error| Error::Io(socket, error))?;
+    match Peer::of(&stream).map_err(|error| Error::Io(socket, error))? {
         peer if peer.may_be_a_daemon() => Ok(Connection::new(stream)),
-        peer => Err(Error::Untrusted(door, peer.user)),
+        peer => Err(Error::Untrusted(socket, peer.user)),
     }
 }
 
-pub async fn ask(door: impl Into<Door>, request: &Request) -> Result<Reply, Error> {
-    let door = door.into();
+pub async fn ask(socket: impl Into<ControlAddress>, request: &Request) -> Result<Reply, Error> {
+    let socket = socket.into();
     let patience = Duration::from_secs(if matches!(request, Request::Status) { 5 } else { 20 });
     let exchange = async {
         loop {
-            let reply =
-                async { open(door.path(), door).await?.request(request).await.map_err(|why| Error::Io(door, why)) };
+            let reply = async {
+                open(socket.path(), socket).await?.request(request).await.map_err(|why| Error::Io(socket, why))
+            };
             match reply.await {
                 // Only a call that changes nothing is safe to repeat.
                 Err(error) if error.is_busy() && matches!(request, Request::Status) => sleep(RETRY_AFTER).await,
@@ -83,5 +84,5 @@ pub async fn ask(door: impl Into<Door>, request: &Request) -> Result<Reply, Erro
             }
         }
     };
-    timeout(patience, exchange).await.unwrap_or(Err(Error::Silent(door)))
+    timeout(patience, exchange).await.unwrap_or(Err(Error::Silent(socket)))
 }

@@ -67,19 +67,19 @@ pub enum Reply {
 
 /// Whom a command calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Door {
+pub enum ControlAddress {
     /// The daemon that acts for the group with this lead VIP.
     Group(IpAddr),
     Process(u8),
 }
 
-impl From<IpAddr> for Door {
+impl From<IpAddr> for ControlAddress {
     fn from(lead: IpAddr) -> Self {
         Self::Group(lead)
     }
 }
 
-impl fmt::Display for Door {
+impl fmt::Display for ControlAddress {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Group(lead) => lead.fmt(out),
@@ -88,7 +88,7 @@ impl fmt::Display for Door {
     }
 }
 
-impl Door {
+impl ControlAddress {
     fn parse(name: &str) -> Option<Self> {
         let name = name.strip_prefix(PREFIX)?;
         match name.strip_prefix("process/") {

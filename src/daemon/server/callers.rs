@@ -62,14 +62,14 @@ impl RateLimit {
     /// Waits until this caller may be answered. Root and the daemon's own user never wait.
     pub async fn wait(&self, peer: Peer) {
         if !peer.is_root_or_this_user() {
-            sleep_until(self.take_turn()).await;
+            sleep_until(self.take_over()).await;
         }
     }
 
-    fn take_turn(&self) -> Instant {
+    fn take_over(&self) -> Instant {
         let mut next = self.next.lock().unwrap_or_else(PoisonError::into_inner);
-        let turn = next.unwrap_or_else(Instant::now).max(Instant::now());
-        *next = Some(turn + self.interval);
-        turn
+        let lock = next.unwrap_or_else(Instant::now).max(Instant::now());
+        *next = Some(lock + self.interval);
+        lock
     }
 }

@@ -12,7 +12,7 @@ use tracing::info;
 use super::{accept, callers, may_not_move, not_understood, read_request, settings};
 use crate::base::logging::about;
 use crate::daemon::control::{Connection, Peer, Reply, Request};
-use crate::daemon::running::Running;
+use crate::daemon::registry::Running;
 use crate::daemon::takeover::group::Spare;
 use crate::status::{GroupStatus, Instance, NodeStatus, Role};
 
@@ -21,13 +21,13 @@ const MAX_SPARES: usize = 8;
 const DRAIN_WAIT: Duration = Duration::from_secs(3);
 
 /// Answers for one group. It outlasts a restart of the group in place, and so do its spares.
-pub struct Desk {
+pub struct GroupServer {
     running: Mutex<Running>,
     spares: Mutex<Vec<Spare>>,
     description: watch::Receiver<String>,
 }
 
-impl Desk {
+impl GroupServer {
     pub fn new(running: Running, description: watch::Receiver<String>) -> Arc<Self> {
         Arc::new(Self { running: Mutex::new(running), spares: Mutex::default(), description })
     }
@@ -62,7 +62,7 @@ impl Desk {
             Request::Unknown | Request::Rebalance => Err(not_understood()),
             Request::WaitAsSpare { release, vips } if peer.may_be_a_daemon() && self.spares().len() < MAX_SPARES => {
                 let instance = Instance { pid: peer.pid, version: release };
-                return self.enlist(Spare { connection, instance, vips }).await;
+                return self.add_spare(Spare { connection, instance, vips }).await;
             }
             Request::WaitAsSpare { .. } => Err("it has spares enough, or cannot verify this one".into()),
             _ if !peer.is_root_or_this_user() => Err(may_not_move(peer)),
@@ -73,7 +73,7 @@ impl Desk {
         let _ = connection.send(&reply.unwrap_or_else(Reply::Failed)).await;
     }
 
-    async fn enlist(&self, mut spare: Spare) {
+    async fn add_spare(&self, mut spare: Spare) {
         if spare.connection.send(&Reply::Done("waiting".into())).await.is_ok() {
             info!(parent: &about(&self.running().settings.name), version = spare.instance.version, "a spare is waiting");
             self.spares().push(spare);

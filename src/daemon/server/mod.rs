@@ -15,7 +15,7 @@ use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use self::callers::Admission;
-pub use self::group::Desk;
+pub use self::group::GroupServer;
 pub use self::process::serve_process;
 use super::control::{Connection, Peer, Reply, Request};
 use crate::status::Instance;

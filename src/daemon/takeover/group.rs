@@ -34,16 +34,16 @@ const HANDOVER_VALID_FOR: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Word {
+enum Message {
     AreYouThere,
     Here,
-    TakeOver(Bequest),
+    TakeOver(HandoverMessage),
     Acting,
 }
 
 /// A [`Handover`] on the wire. Times are nanoseconds of `CLOCK_BOOTTIME`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Bequest {
+struct HandoverMessage {
     valid_until: u64,
     drained: bool,
     held_since: Option<u64>,
@@ -51,7 +51,7 @@ struct Bequest {
     supported_until: Option<u64>,
 }
 
-impl Bequest {
+impl HandoverMessage {
     fn new(Handover { holder_state, drained }: Handover, now: BootTime) -> Self {
         Self {
             valid_until: (now + HANDOVER_VALID_FOR).as_nanos(),
@@ -82,23 +82,23 @@ pub struct Spare {
 
 impl Spare {
     pub async fn answers(&mut self) -> bool {
-        self.exchange(Word::AreYouThere, ANSWER_DEADLINE).await == Some(Word::Here)
+        self.exchange(Message::AreYouThere, ANSWER_DEADLINE).await == Some(Message::Here)
     }
 
     /// True once the spare acts. Otherwise it has died, or its time to use the handover has run out.
     pub async fn hand_over(&mut self, handover: Handover) -> bool {
-        let word = Word::TakeOver(Bequest::new(handover, boot_time()));
-        self.exchange(word, HANDOVER_VALID_FOR).await == Some(Word::Acting)
+        let message = Message::TakeOver(HandoverMessage::new(handover, boot_time()));
+        self.exchange(message, HANDOVER_VALID_FOR).await == Some(Message::Acting)
     }
 
-    async fn exchange(&mut self, word: Word, deadline: Duration) -> Option<Word> {
-        self.connection.send(&word).await.ok()?;
+    async fn exchange(&mut self, message: Message, deadline: Duration) -> Option<Message> {
+        self.connection.send(&message).await.ok()?;
         timeout(deadline, self.connection.receive()).await.ok()?.ok()
     }
 }
 
 /// The right to act for a group.
-pub struct Turn {
+pub struct Takeover {
     /// `None` if something that is no vipd has the socket's name.
     pub listener: Option<UnixListener>,
     pub predecessor: Predecessor,
@@ -106,16 +106,16 @@ pub struct Turn {
 
 /// The instance that handed over, if one did.
 #[derive(Default)]
-pub struct Predecessor(Option<(Connection, Bequest)>);
+pub struct Predecessor(Option<(Connection, HandoverMessage)>);
 
 impl Predecessor {
     pub fn handover(&self) -> Handover {
-        self.0.as_ref().map(|(_, bequest)| bequest.open(boot_time())).unwrap_or_default()
+        self.0.as_ref().map(|(_, message)| message.open(boot_time())).unwrap_or_default()
     }
 
-    pub async fn dismiss(self) {
+    pub async fn confirm(self) {
         if let Some((mut connection, _)) = self.0 {
-            let _ = connection.send(&Word::Acting).await;
+            let _ = connection.send(&Message::Acting).await;
         }
     }
 }
@@ -128,7 +128,7 @@ pub enum Claim {
 
 /// Tries to take the socket's name.
 pub async fn claim(name: &str, lead: IpAddr) -> Claim {
-    let mut trouble = String::new();
+    let mut why = String::new();
     // A name that is taken but cannot be called is usually that of a vipd that is just starting or ending.
     for _ in 0..25 {
         if let Ok(listener) = control::bind(lead) {
@@ -136,16 +136,16 @@ pub async fn claim(name: &str, lead: IpAddr) -> Claim {
         }
         match control::connect(lead).await {
             Ok(connection) => return Claim::Taken(connection),
-            Err(error) => trouble = one_line(error),
+            Err(error) => why = one_line(error),
         }
         sleep(Duration::from_millis(20)).await;
     }
-    warn!(parent: &about(name), "running without a control socket, so `vipd status` and spares cannot reach it: {trouble}");
+    warn!(parent: &about(name), "running without a control socket, so `vipd status` and spares cannot reach it: {why}");
     Claim::Won(None)
 }
 
 /// Waits until the acting instance hands over or is gone.
-pub async fn wait(name: &str, vips: &[IpAddr], mut acting: Connection) -> Turn {
+pub async fn wait(name: &str, vips: &[IpAddr], mut acting: Connection) -> Takeover {
     info!(parent: &about(name), "another vipd acts for this group on this node, so this one waits as a spare");
     let mut predecessor = Predecessor::default();
     let mut refusal = None;
@@ -158,22 +158,22 @@ pub async fn wait(name: &str, vips: &[IpAddr], mut acting: Connection) -> Turn {
                 }
                 sleep(Duration::from_millis(250)).await;
             }
-            Ok(_) => predecessor = attend(acting).await,
+            Ok(_) => predecessor = wait_for_handover(acting).await,
             Err(_) => sleep(Duration::from_millis(20)).await,
         }
         match claim(name, vips[0]).await {
-            Claim::Won(listener) => return Turn { listener, predecessor },
+            Claim::Won(listener) => return Takeover { listener, predecessor },
             Claim::Taken(connection) => acting = connection,
         }
     }
 }
 
-async fn attend(mut acting: Connection) -> Predecessor {
+async fn wait_for_handover(mut acting: Connection) -> Predecessor {
     loop {
         match acting.receive().await {
-            Ok(Word::AreYouThere) => drop(acting.send(&Word::Here).await),
-            Ok(Word::TakeOver(bequest)) => return Predecessor(Some((acting, bequest))),
-            Ok(Word::Here | Word::Acting) | Err(_) => return Predecessor::default(),
+            Ok(Message::AreYouThere) => drop(acting.send(&Message::Here).await),
+            Ok(Message::TakeOver(message)) => return Predecessor(Some((acting, message))),
+            Ok(Message::Here | Message::Acting) | Err(_) => return Predecessor::default(),
         }
     }
 }
@@ -187,10 +187,10 @@ mod tests {
         let at = |seconds| BootTime::default() + Duration::from_secs(seconds);
         let holder_state = Some(HolderState { since: at(1), refreshed: at(9), supported_until: Some(at(15)) });
         let handover = Handover { holder_state, drained: true };
-        let sent = serde_json::to_string(&Bequest::new(handover, at(10))).unwrap();
-        let bequest: Bequest = serde_json::from_str(&sent).unwrap();
+        let sent = serde_json::to_string(&HandoverMessage::new(handover, at(10))).unwrap();
+        let message: HandoverMessage = serde_json::from_str(&sent).unwrap();
 
-        assert_eq!(bequest.open(at(11)), handover);
-        assert_eq!(bequest.open(at(10) + HANDOVER_VALID_FOR), Handover { holder_state: None, drained: true });
+        assert_eq!(message.open(at(11)), handover);
+        assert_eq!(message.open(at(10) + HANDOVER_VALID_FOR), Handover { holder_state: None, drained: true });
     }
 }

@@ -6,4 +6,4 @@
 pub mod group;
 mod services;
 
-pub use self::services::ServicesTurn;
+pub use self::services::ServicesLock;

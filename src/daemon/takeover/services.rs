@@ -21,29 +21,32 @@ const MAX_REFUSALS: usize = 40;
 
 /// This instance's right to serve Services.
 #[derive(Default)]
-pub struct ServicesTurn {
+pub struct ServicesLock {
     spares: Arc<Mutex<Vec<Connection>>>,
-    doorman: Option<Task>,
+    acceptor: Option<Task>,
 }
 
-impl ServicesTurn {
-    /// Waits until no other instance acts. Also returns that one's last words, if it had any.
+impl ServicesLock {
+    /// Waits until no other instance acts. Also returns that one's handover, if it had any.
     pub async fn wait<T: DeserializeOwned>() -> (Self, Option<T>) {
-        let (path, mut last_words, mut refusals) = (format!("\0{PREFIX}services"), None, 0);
+        let (path, mut handover, mut refusals) = (format!("\0{PREFIX}services"), None, 0);
         while refusals < MAX_REFUSALS {
             if let Ok(listener) = UnixListener::bind(&path) {
                 let spares = Arc::default();
-                return (Self { doorman: Some(Task::spawn(admit(listener, Arc::clone(&spares)))), spares }, last_words);
+                return (
+                    Self { acceptor: Some(Task::spawn(accept_spares(listener, Arc::clone(&spares)))), spares },
+                    handover,
+                );
             }
             match UnixStream::connect(&path).await {
                 Ok(stream) if is_a_daemon(&stream) => {
                     info!("another vipd on this node serves the Services, so this one waits as a spare");
-                    (last_words, refusals) = (Connection::new(stream).receive().await.ok(), 0);
+                    (handover, refusals) = (Connection::new(stream).receive().await.ok(), 0);
                 }
                 Ok(_) => break,
                 Err(_) => refusals += 1,
             }
-            if last_words.is_none() {
+            if handover.is_none() {
                 sleep(RETRY_AFTER).await;
             }
         }
@@ -58,13 +61,13 @@ impl ServicesTurn {
     }
 
     /// Makes way for a spare.
-    pub async fn pass_on(self, last_words: &impl Serialize) {
-        if let Some(doorman) = self.doorman {
-            doorman.end().await;
+    pub async fn release(self, handover: &impl Serialize) {
+        if let Some(acceptor) = self.acceptor {
+            acceptor.end().await;
         }
         let spares = std::mem::take(&mut *self.spares.lock().unwrap_or_else(PoisonError::into_inner));
         for mut spare in spares.into_iter().rev() {
-            let _ = timeout(RETRY_AFTER, spare.send(last_words)).await;
+            let _ = timeout(RETRY_AFTER, spare.send(handover)).await;
         }
     }
 }
@@ -73,7 +76,7 @@ fn is_a_daemon(stream: &UnixStream) -> bool {
     Peer::of(stream).is_ok_and(Peer::may_be_a_daemon)
 }
 
-async fn admit(listener: UnixListener, spares: Arc<Mutex<Vec<Connection>>>) {
+async fn accept_spares(listener: UnixListener, spares: Arc<Mutex<Vec<Connection>>>) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(RETRY_AFTER).await;

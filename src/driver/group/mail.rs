@@ -22,13 +22,13 @@ pub enum Mail {
 
 /// What one check means for this node, and why.
 pub struct Checked {
-    pub verdict: (Outcome, String),
+    pub outcome: (Outcome, String),
     /// What it means instead if this node is the holder.
     pub for_a_holder: Option<(Outcome, String)>,
 }
 
 impl Checked {
-    pub fn verdict_on(self, role: Role) -> (Outcome, String) {
-        self.for_a_holder.filter(|_| role == Role::Holder).unwrap_or(self.verdict)
+    pub fn outcome_for(self, role: Role) -> (Outcome, String) {
+        self.for_a_holder.filter(|_| role == Role::Holder).unwrap_or(self.outcome)
     }
 }

@@ -27,9 +27,10 @@ pub async fn report(
             let balancer = balancer.filter(|_| matches!(check.target, CheckTarget::Readyz(_)));
             let tell = move |outcome, why: &str| {
                 let handicap = cloud.as_ref().and_then(|cloud| cloud.borrow().handicap());
-                let for_a_holder = excuse(outcome, why, balancer.as_ref()).map(|it| worse(it, handicap.clone()));
+                let for_a_holder =
+                    result_for_balancing_holder(outcome, why, balancer.as_ref()).map(|it| worse(it, handicap.clone()));
                 mailbox
-                    .post(Mail::Check(Checked { verdict: worse((outcome, why.to_owned()), handicap), for_a_holder }));
+                    .post(Mail::Check(Checked { outcome: worse((outcome, why.to_owned()), handicap), for_a_holder }));
             };
             health::run(check, tell).await;
         }
@@ -40,8 +41,8 @@ pub async fn report(
             }
             loop {
                 let passed = (Outcome::Passed, "this node's OpenStack port no longer lacks a pair".to_owned());
-                let verdict = worse(passed, cloud.borrow().handicap());
-                mailbox.post(Mail::Check(Checked { verdict, for_a_holder: None }));
+                let outcome = worse(passed, cloud.borrow().handicap());
+                mailbox.post(Mail::Check(Checked { outcome, for_a_holder: None }));
                 sleep(PAIR_EVERY).await;
             }
         }
@@ -50,9 +51,13 @@ pub async fn report(
 }
 
 /// A holder whose clients the balancer serves stays, as a move would end their connections to healthy servers too.
-fn excuse(outcome: Outcome, why: &str, balancer: Option<&balancer::Handle>) -> Option<(Outcome, String)> {
-    let is_excused = outcome != Outcome::Passed && balancer?.stands_in();
-    is_excused.then(|| (Outcome::Passed, format!("the balancer has other API servers, though {why}")))
+fn result_for_balancing_holder(
+    outcome: Outcome,
+    why: &str,
+    balancer: Option<&balancer::Handle>,
+) -> Option<(Outcome, String)> {
+    let stays = outcome != Outcome::Passed && balancer?.stands_in();
+    stays.then(|| (Outcome::Passed, format!("the balancer has other API servers, though {why}")))
 }
 
 /// A CIDR is enough for every driver but OVN, so it ranks between ready and failed.

@@ -90,7 +90,7 @@ impl<M: Mode> Running<M> {
         match mail {
             Mail::Event(event) => return Some(event),
             Mail::Check(checked) => {
-                let (outcome, why) = checked.verdict_on(self.mode.view().role);
+                let (outcome, why) = checked.outcome_for(self.mode.view().role);
                 cx.log.checked(outcome, why);
                 return Some(Event::Check(outcome));
             }
@@ -125,8 +125,8 @@ impl<M: Mode> Running<M> {
             link: None,
             peer_names: Vec::new(),
             peer_digests: Vec::new(),
-            peer_trouble: Vec::new(),
-            port_trouble: None,
+            rejected_peers: Vec::new(),
+            port_error: None,
             check_reason: log.check.as_ref().map(|(_, why)| why.clone()),
             store: store.as_ref().map(StoreHandle::state),
             last_move: log.last_move,

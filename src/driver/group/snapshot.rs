@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::BootTime;
 use crate::driver::Routing;
 use crate::election::{Gain, Loss, View};
-use crate::net::udp::Trouble;
+use crate::net::udp::Rejection;
 use crate::store::StoreState;
 use crate::wire::datagram::Digests;
 
@@ -24,9 +24,9 @@ pub struct Snapshot {
     /// What they said of their settings.
     pub peer_digests: Vec<(IpAddr, Digests)>,
     /// Senders whose datagrams are being refused.
-    pub peer_trouble: Vec<(IpAddr, Trouble)>,
+    pub rejected_peers: Vec<(IpAddr, Rejection)>,
     /// Why the peer port is not open, which leaves the election to ARP or NDP.
-    pub port_trouble: Option<String>,
+    pub port_error: Option<String>,
     /// What the last check said, in words.
     pub check_reason: Option<String>,
     pub store: Option<StoreState>,

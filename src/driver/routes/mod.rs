@@ -46,7 +46,7 @@ enum Target {
 pub struct Routing {
     pub sessions: Vec<PeerView>,
     /// Why the kernel refused the address or the route.
-    pub trouble: Option<String>,
+    pub error: Option<String>,
 }
 
 impl Routes {
@@ -99,10 +99,10 @@ impl Routes {
         self.target.discard();
     }
 
-    pub fn snapshot(&self, trouble: Option<String>) -> Routing {
+    pub fn snapshot(&self, error: Option<String>) -> Routing {
         match &self.target {
-            Target::Bgp { speaker, .. } => Routing { sessions: speaker.view(), trouble },
-            Target::Table(_) => Routing { sessions: Vec::new(), trouble },
+            Target::Bgp { speaker, .. } => Routing { sessions: speaker.view(), error },
+            Target::Table(_) => Routing { sessions: Vec::new(), error },
         }
     }
 }

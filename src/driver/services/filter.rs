@@ -1,4 +1,4 @@
-//! Gives the port filter each Service's ports before the engine hears of the Service.
+//! Gives the port filter each Service's ports before the Service is announced.
 //!
 //! So an address is filtered from the moment that it is added, and a takeover never waits for nftables.
 
@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::{io, mem};
 
 use super::Problem;
-use super::thread::Mail;
+use super::running::Mail;
 use crate::net::poller::Waker;
 use crate::net::{self, HeldAddresses, OpenPorts, PortFilter};
 use crate::services::{Port, Protocol, Update, Want};
@@ -85,7 +85,7 @@ impl Filter {
     }
 
     pub fn problem(&self) -> Option<Problem> {
-        self.kernel.trouble().map(|message| Problem { kind: "port_filter".into(), message })
+        self.kernel.error().map(|message| Problem { kind: "port_filter".into(), message })
     }
 }
 

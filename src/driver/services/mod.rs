@@ -7,19 +7,19 @@
 //!  ◀───────── notices ───────────  └────────┘ ◀──▶ routed: addresses, and BGP or a routing table
 //! ```
 
-mod controller;
+mod event_log;
 mod filter;
-mod journal;
 mod local_network;
+mod notice;
 mod on_link;
 mod routed;
+mod running;
 mod status;
-mod thread;
 
-pub use self::controller::{Command as Notice, Legacy as Handover};
 pub use self::local_network::LocalNetworkWatcher;
+pub use self::notice::{Handover, Notice};
+pub use self::running::{Mail, Snapshot, start};
 pub use self::status::{Counters, Problem};
-pub use self::thread::{Mail, Snapshot, start};
 use super::Shared;
 use crate::config;
 
@@ -27,7 +27,7 @@ use crate::config;
 #[derive(Clone)]
 pub struct Plan {
     pub settings: config::Services,
-    pub host: Shared,
+    pub shared: Shared,
 }
 
 pub fn addresses(count: usize) -> String {

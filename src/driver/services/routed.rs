@@ -9,7 +9,7 @@ use std::time::Duration;
 use tracing::error;
 
 use super::Plan;
-use super::thread::{Context, Engine, News, Snapshot};
+use super::running::{Context, Input, Mode, Snapshot};
 use crate::base::BootTime;
 use crate::config;
 use crate::driver::SetupError;
@@ -23,7 +23,7 @@ use crate::net::{Network, Refusal};
 /// Well within the 5 s by which an address outlives its route.
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
 /// Refreshing this many takes a quarter of that time.
-const MOST_IPV6: usize = 1000;
+const MAX_IPV6: usize = 1000;
 /// However often something changes on the node, the addresses are gone through no more often than this.
 const RESTORE_AFTER: Duration = Duration::from_millis(100);
 /// An address stays this long after its route is withdrawn, while routers still send to it.
@@ -42,11 +42,11 @@ pub struct Routed {
     links_changed: bool,
     stopping: bool,
     /// Why the kernel refused the routes, until it takes them.
-    trouble: Option<String>,
+    error: Option<String>,
 }
 
 struct Addresses {
-    hand: ServiceAddresses,
+    writer: ServiceAddresses,
     /// The link for the addresses whose Services name none.
     interface: Option<String>,
     named: BTreeMap<IpAddr, Arc<str>>,
@@ -67,9 +67,9 @@ impl Effect for Addresses {
                 }
                 // An address that is on the node already, as an administrator may have put it there, needs only its route.
                 let is_refused = |(_, why): &(IpAddr, Refusal)| !matches!(why, Refusal::Present);
-                refused.extend(self.hand.put(&places, self.lifetime, network).into_iter().filter(is_refused));
+                refused.extend(self.writer.put(&places, self.lifetime, network).into_iter().filter(is_refused));
             }
-            Step::Release => refused.extend(self.hand.remove(addresses, network)),
+            Step::Release => refused.extend(self.writer.remove(addresses, network)),
             Step::Announce | Step::Linger(_) | Step::Withdraw | Step::Depart => {}
         }
         Ok(())
@@ -83,15 +83,15 @@ impl Routed {
         cx: &Context,
         network: &mut Network,
     ) -> Result<Self, SetupError> {
-        let mut hand = ServiceAddresses::new(MOST_IPV6, cx.filter.held_addresses(), network)?;
-        hand.routed = Some(plan.settings.routed_addresses);
-        let leftovers = hand.leftovers(network.topology());
-        let routes = Routes::open(announcer, Owner::Services, &[], &plan.host.sessions)?;
+        let mut writer = ServiceAddresses::new(MAX_IPV6, cx.filter.held_addresses(), network)?;
+        writer.routed = Some(plan.settings.routed_addresses);
+        let leftovers = writer.leftovers(network.topology());
+        let routes = Routes::open(announcer, Owner::Services, &[], &plan.shared.sessions)?;
         let named = cx.wanted.iter().filter_map(|(address, want)| Some((*address, want.interface.clone()?))).collect();
         let (interface, lifetime) = (plan.settings.interface.clone(), routes.address_lifetime());
         Ok(Self {
-            name: plan.host.node_name.as_str().into(),
-            effects: Effects::new(Addresses { hand, interface, named, lifetime }, routes, &plan.host),
+            name: plan.shared.node_name.as_str().into(),
+            effects: Effects::new(Addresses { writer, interface, named, lifetime }, routes, &plan.shared),
             announced: BTreeSet::new(),
             leaving: leftovers.iter().map(|address| (*address, BootTime::default())).collect(),
             leftovers: Some(leftovers),
@@ -99,7 +99,7 @@ impl Routed {
             refresh_at: BootTime::default(),
             links_changed: false,
             stopping: false,
-            trouble: None,
+            error: None,
         })
     }
 
@@ -115,11 +115,11 @@ impl Routed {
     }
 
     /// Runs once, when the Services have been listed. Only now can kube-vip's leftovers be told from other addresses.
-    fn clear_up(&mut self, cx: &Context, network: &mut Network) {
+    fn clean_up(&mut self, cx: &Context, network: &mut Network) {
         let inherited = self
             .effects
             .links
-            .hand
+            .writer
             .adopt_from_kube_vip(|address| cx.wanted.contains_key(&address), &mut network.monitor.topology);
         self.leaving.extend(inherited.into_iter().map(|address| (address, BootTime::default())));
         // A table keeps the routes of kube-vip, and of a killed vipd that had no tap link.
@@ -140,15 +140,15 @@ impl Routed {
         for (step, addresses) in [(Step::Take, &added), (Step::Refresh, &kept)] {
             refused.extend(self.effects.run_each(step, addresses, network));
         }
-        refused.iter().for_each(|(address, why)| cx.journal.refused(*address, why));
+        refused.iter().for_each(|(address, why)| cx.log.refused(*address, why));
 
         added.retain(|address| !refused.contains_key(address) && self.announced.insert(*address));
         withdrawn.extend(refused.keys());
         withdrawn.retain(|address| self.announced.remove(address));
         added.iter().for_each(|address| _ = self.leaving.remove(address));
         self.leaving.extend(withdrawn.iter().map(|address| (*address, boot_time() + ROUTERS_LEARN_WITHIN)));
-        cx.journal.taken(&added);
-        cx.journal.released(&withdrawn);
+        cx.log.taken(&added);
+        cx.log.released(&withdrawn);
 
         let announced = if all { Vec::from_iter(self.announced.iter().copied()) } else { added };
         let outcome = self.effects.run(Step::Withdraw, &withdrawn, network);
@@ -158,14 +158,14 @@ impl Routed {
 
     fn note(&mut self, outcome: io::Result<()>, is_complete: bool) {
         match outcome {
-            Ok(()) => _ = self.trouble.take_if(|_| is_complete),
-            Err(_) if self.trouble.is_some() => {}
-            Err(cause) => error!("{}", self.trouble.insert(format!("cannot change the Services' routes: {cause}"))),
+            Ok(()) => _ = self.error.take_if(|_| is_complete),
+            Err(_) if self.error.is_some() => {}
+            Err(cause) => error!("{}", self.error.insert(format!("cannot change the Services' routes: {cause}"))),
         }
     }
 
     /// Removes the addresses whose time has come. One that the kernel will not remove is left to expire.
-    fn retire(&mut self, network: &mut Network, now: BootTime) {
+    fn remove_due(&mut self, network: &mut Network, now: BootTime) {
         let due = self.leaving.extract_if(.., |_, leave_at| *leave_at <= now);
         let mut due = Vec::from_iter(due.map(|(address, _)| address));
         if !due.is_empty() {
@@ -174,18 +174,18 @@ impl Routed {
             self.note(outcome, false);
             let stuck = self.effects.run_each(Step::Release, &due, network);
             stuck.first().inspect(|(address, why)| error!("cannot remove {address}: {why}"));
-            let (hand, topology) = (&self.effects.links.hand, network.topology());
-            due.retain(|it| !topology.has_service(*it) && hand.has_foreign_copy(*it, topology).is_ok_and(|has| !has));
+            let (writer, topology) = (&self.effects.links.writer, network.topology());
+            due.retain(|it| !topology.has_service(*it) && writer.has_foreign_copy(*it, topology).is_ok_and(|has| !has));
             self.effects.run_each(Step::Depart, &due, network);
         }
     }
 }
 
-impl Engine for Routed {
-    fn hear(&mut self, cx: &mut Context, _: &mut Network, news: News) {
-        self.stopping |= matches!(news, News::Stop);
-        match news {
-            News::Address(address) => {
+impl Mode for Routed {
+    fn apply(&mut self, cx: &mut Context, _: &mut Network, input: Input) {
+        self.stopping |= matches!(input, Input::Stop);
+        match input {
+            Input::Address(address) => {
                 let named = &mut self.effects.links.named;
                 named.remove(&address);
                 named.extend(cx.wanted.get(&address).and_then(|want| Some((address, want.interface.clone()?))));
@@ -200,13 +200,13 @@ impl Engine for Routed {
     }
 
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
-        let (now, held) = (boot_time(), self.effects.links.hand.held());
+        let (now, held) = (boot_time(), self.effects.links.writer.held());
         let is_lost = |(address, link): (&IpAddr, &u32)| !network.topology().services.contains(&(*address, *link));
         if std::mem::take(&mut self.links_changed) && held.iter().any(is_lost) {
             self.refresh_at = self.refresh_at.min(now + RESTORE_AFTER);
         }
         if self.leftovers.take_if(|_| cx.sync_state != SyncState::Missing).is_some() {
-            self.clear_up(cx, network);
+            self.clean_up(cx, network);
             self.refresh_at = now;
         }
         let is_due = self.refresh_at <= now;
@@ -221,7 +221,7 @@ impl Engine for Routed {
         if self.leftovers.is_none() {
             self.effects.routes.complete();
         }
-        self.retire(network, now);
+        self.remove_due(network, now);
         let next = self.leaving.values().copied().min();
         if self.stopping { next } else { Some(next.map_or(self.refresh_at, |next| next.min(self.refresh_at))) }
     }
@@ -235,19 +235,19 @@ impl Engine for Routed {
         Snapshot {
             link: Some(self.effects.links.interface.clone().unwrap_or("lo".into())),
             held: self.announced.len(),
-            routing: Some(self.effects.routes.snapshot(self.trouble.clone())),
+            routing: Some(self.effects.routes.snapshot(self.error.clone())),
             ..Snapshot::default()
         }
     }
 
-    fn reconfigure(mut self: Box<Self>, Plan { settings, host }: &Plan) -> Option<Box<dyn Engine>> {
+    fn reconfigure(mut self: Box<Self>, Plan { settings, shared }: &Plan) -> Option<Box<dyn Mode>> {
         let Some(announcer) = &settings.announcer else {
             self.effects.routes.close();
             return None;
         };
         self.effects.routes = self.effects.routes.reopen(announcer).ok()?;
-        self.effects.links.hand.routed = Some(settings.routed_addresses);
-        (self.name, self.effects.links.interface) = (host.node_name.as_str().into(), settings.interface.clone());
+        self.effects.links.writer.routed = Some(settings.routed_addresses);
+        (self.name, self.effects.links.interface) = (shared.node_name.as_str().into(), settings.interface.clone());
         self.refresh_at = BootTime::default();
         Some(self)
     }

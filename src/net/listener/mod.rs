@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use socket2::{Domain, Socket, Type};
 
-pub use self::services::{Ear, Topic};
+pub use self::services::{ServiceReceiver, Topic};
 pub use self::socket::*;
 use super::poller::{Token, Waker};
 use crate::base::Mac;

@@ -14,7 +14,7 @@ use crate::wire::frame::MARKER_OPTION;
 /// The last 32 bits of the destination, which are 1 only for all nodes.
 const IPV6_DESTINATION_END: u32 = 50;
 
-/// What an [`Ear`] is for. Beacons have a socket of their own, so that a takeover's announcements cannot crowd them out.
+/// What a [`ServiceReceiver`] is for. Beacons have a socket of their own, so that a takeover's announcements cannot crowd them out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
     Beacons,
@@ -24,26 +24,26 @@ pub enum Topic {
     Addresses,
 }
 
-pub struct Ear {
+pub struct ServiceReceiver {
     pub link: u32,
     pub ipv6: bool,
     pub topic: Topic,
-    pub receiver: Receiver,
+    pub socket: Receiver,
     /// The hosts that have spoken for an address here.
     hosts: HashSet<Mac>,
 }
 
-impl Ear {
+impl ServiceReceiver {
     pub fn open(link: u32, ipv6: bool, topic: Topic, poller: &Waker) -> io::Result<Self> {
         // The kernel doubles it, and then has room for about 5,000 frames. It costs nothing while it is empty.
-        let receiver = Receiver::open(link, ipv6, filter(link, ipv6, topic), 2 << 20)?;
-        poller.watch(&receiver)?;
-        Ok(Self { link, ipv6, topic, receiver, hosts: HashSet::new() })
+        let socket = Receiver::open(link, ipv6, filter(link, ipv6, topic), 2 << 20)?;
+        poller.watch(&socket)?;
+        Ok(Self { link, ipv6, topic, socket, hosts: HashSet::new() })
     }
 
-    pub fn turn_to(&mut self, topic: Topic) -> io::Result<()> {
+    pub fn set_topic(&mut self, topic: Topic) -> io::Result<()> {
         self.topic = topic;
-        filter(self.link, self.ipv6, topic).attach(&self.receiver)
+        filter(self.link, self.ipv6, topic).attach(&self.socket)
     }
 
     pub fn note(&mut self, host: Mac) {

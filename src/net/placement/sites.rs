@@ -1,4 +1,4 @@
-//! Which link each Service's address belongs on, and on which link the nodes meet.
+//! Which link each Service's address belongs on, and on which link the nodes elect.
 //!
 //! The rules are those of a group's VIP, applied once for each subnet and not for each address.
 
@@ -75,9 +75,9 @@ impl Sites {
         by_subnet.or(named).or(by_route).map(String::as_str)
     }
 
-    /// The link on which the nodes meet: that of this pool address, or else that of the default route. The fallback
+    /// The link on which the nodes elect: that of this pool address, or else that of the default route. The fallback
     /// plays no part, as nodes of every version must come to the same choice.
-    pub fn meeting_link(&self, pool: Option<IpAddr>) -> Option<&str> {
+    pub fn election_link(&self, pool: Option<IpAddr>) -> Option<&str> {
         let index = |choice: &&Choice| self.on(&choice.name, false).map_or(u32::MAX, |site| site.index);
         let first_with_subnet = || self.by_subnet.values().min_by_key(index);
         let without_pool = || self.by_route.iter().flatten().next().or_else(first_with_subnet).map(|it| &*it.name);

@@ -97,7 +97,7 @@ impl Signals {
             Some(Failure { at: Instant::now(), message });
     }
 
-    pub fn trouble(&self) -> Option<String> {
+    pub fn error(&self) -> Option<String> {
         let failure = self.last_failure.lock().unwrap_or_else(PoisonError::into_inner);
         failure.as_ref().filter(|failure| failure.at.elapsed() < REPORT_FOR).map(|failure| failure.message.clone())
     }

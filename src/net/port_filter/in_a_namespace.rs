@@ -171,7 +171,7 @@ fn a_flush_opens_nothing_and_a_saved_ruleset_loads_and_is_put_right() {
         wait_until("each rule is there once", || ruleset() == lines);
         assert_only_open(22, 80);
     }
-    assert_eq!(filter.trouble(), None);
+    assert_eq!(filter.error(), None);
     abandon(filter);
     assert_only_open(22, 80);
 
@@ -207,7 +207,7 @@ fn ten_thousand_services_need_no_more_rules_and_a_takeover_needs_no_transaction(
     filter.held_addresses().release(services(1));
     wait_until("one Service is left", || count("open6", "tcp . 80") == 1);
     assert_only_open(80, 22);
-    assert_eq!(filter.trouble(), None);
+    assert_eq!(filter.error(), None);
     filter.held_addresses().release(SERVICES);
     drop(filter);
     wait_until("both tables are gone", || nft("list ruleset").is_empty());
@@ -220,7 +220,7 @@ fn a_refusal_is_reported_with_its_fix_and_holds_nothing_up() {
     sets.effective.remove(CapabilitySet::NET_ADMIN);
     set_capabilities(None, sets).unwrap();
     let filter = filter_with(LONG);
-    assert!(filter.trouble().unwrap().contains("CAP_NET_ADMIN"));
+    assert!(filter.error().unwrap().contains("CAP_NET_ADMIN"));
     set(&filter, SERVICES, None);
-    assert_eq!(filter.trouble(), None);
+    assert_eq!(filter.error(), None);
 }

@@ -60,7 +60,7 @@ struct State {
     address_lifetime: Option<Duration>,
     is_stopping: bool,
     has_stopped: bool,
-    trouble: Option<String>,
+    error: Option<String>,
 }
 
 #[derive(Default)]
@@ -104,9 +104,9 @@ impl PortFilter {
     }
 
     /// Why the rules are not as they should be.
-    pub fn trouble(&self) -> Option<String> {
-        let trouble = self.0.state().trouble.clone();
-        trouble.or_else(|| self.0.signals.trouble())
+    pub fn error(&self) -> Option<String> {
+        let error = self.0.state().error.clone();
+        error.or_else(|| self.0.signals.error())
     }
 
     /// Removes the rules, unless addresses stay on the node. The next vipd then takes the rules over.
@@ -167,11 +167,11 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    fn report(&self, trouble: Option<String>) {
-        let before = mem::replace(&mut self.state().trouble, trouble.clone());
-        match trouble {
-            _ if trouble == before => {}
-            Some(trouble) => error!("{trouble}"),
+    fn report(&self, error: Option<String>) {
+        let before = mem::replace(&mut self.state().error, error.clone());
+        match error {
+            _ if error == before => {}
+            Some(error) => error!("{error}"),
             None => info!("the Services' ports are filtered again"),
         }
     }

@@ -54,7 +54,7 @@ impl Tables {
         self.is_in_use
     }
 
-    /// The owned table's refusal is no trouble, as kernels before 5.13 have no such tables.
+    /// The owned table's refusal is no error, as kernels before 5.13 have no such tables.
     pub fn refusal(&self) -> Option<&Refusal> {
         self.refusal.as_ref()
     }

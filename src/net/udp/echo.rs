@@ -33,7 +33,7 @@ impl Echoes {
             if group.is_ipv6() { (Domain::IPV6, Protocol::ICMPV6) } else { (Domain::IPV4, Protocol::ICMPV4) };
         let socket = Socket::new(domain, Type::RAW.nonblocking(), Some(protocol))?;
         super::size_buffers(&socket)?;
-        super::prove_on_link(&socket, group.is_ipv6())?;
+        super::use_hop_limit(&socket, group.is_ipv6())?;
         let key = hmac::Key::new(hmac::HMAC_SHA256, [(); 4].map(|()| random().to_ne_bytes()).as_flattened());
         let echoes = Self { socket, group, peers: peers.to_vec(), key };
 

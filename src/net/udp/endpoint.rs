@@ -14,8 +14,8 @@ use std::net::IpAddr;
 
 use ring::hmac;
 
-use super::trouble::Trouble;
-use super::{Talk, random};
+use super::rejection::Rejection;
+use super::{Protocol, random};
 use crate::base::BootTime;
 use crate::election::{Datagram, MAX_PEERS, Node};
 use crate::wire::Packet;
@@ -49,7 +49,7 @@ struct Contact<B> {
 
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "a box would put the allocator on the hot path")]
-pub enum Verdict<B = Datagram> {
+pub enum Outcome<B = Datagram> {
     Accepted(Node, B),
     /// Part of the first exchange: send this back.
     Reply(Bytes),
@@ -57,7 +57,7 @@ pub enum Verdict<B = Datagram> {
     Settled,
     /// Malformed, replayed, or meant for somebody else.
     Dropped,
-    Refused(Trouble),
+    Refused(Rejection),
 }
 
 /// Where a datagram came from, by its IP header.
@@ -67,7 +67,7 @@ pub struct Origin {
     pub hop_limit: Option<u8>,
 }
 
-impl<B: Talk> Endpoint<B> {
+impl<B: Protocol> Endpoint<B> {
     pub fn new(group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
         let (name, listed, contacts) = (name.to_owned(), listed.to_vec(), HashMap::with_capacity(MAX_PEERS));
         Self { group, name, digests: Digests::default(), listed, session: random(), counter: 0, contacts }
@@ -77,10 +77,10 @@ impl<B: Talk> Endpoint<B> {
         let contact = self.contact(to, now);
         contact.last_sent = keys.first().map(|_| datagram.clone());
         let challenges = (contact.challenge, contact.response);
-        self.envelop(keys, me, to, challenges, Some(datagram))
+        self.encode(keys, me, to, challenges, Some(datagram))
     }
 
-    fn envelop(
+    fn encode(
         &mut self,
         keys: &[hmac::Key],
         from: Node,
@@ -99,28 +99,28 @@ impl<B: Talk> Endpoint<B> {
         bytes
     }
 
-    pub fn open(&mut self, keys: &[hmac::Key], me: Node, origin: Origin, bytes: &[u8], now: BootTime) -> Verdict<B> {
+    pub fn open(&mut self, keys: &[hmac::Key], me: Node, origin: Origin, bytes: &[u8], now: BootTime) -> Outcome<B> {
         let is_for_me = |envelope: &Envelope<'_, B>| {
             (envelope.group, envelope.from.address, envelope.to) == (self.group, origin.address, me.address)
                 && origin.address != me.address
         };
-        let Some(envelope) = Envelope::decode(bytes).filter(is_for_me) else { return Verdict::Dropped };
-        if let Err(trouble) = self.authenticate(keys, origin, envelope.proof.is_some(), bytes) {
-            return Verdict::Refused(trouble);
+        let Some(envelope) = Envelope::decode(bytes).filter(is_for_me) else { return Outcome::Dropped };
+        if let Err(reason) = self.authenticate(keys, origin, envelope.proof.is_some(), bytes) {
+            return Outcome::Refused(reason);
         }
         let contact = self.contact(origin.address, now);
         if let Some(proof) = envelope.proof {
             match contact.proven {
                 Some((session, highest)) if session == proof.session && proof.counter <= highest => {
-                    return Verdict::Dropped;
+                    return Outcome::Dropped;
                 }
                 Some((session, _)) if session == proof.session => {}
                 _ if proof.response == contact.challenge => contact.challenge = random(),
                 // A challenge is never challenged, or two nodes could keep each other busy for ever.
-                _ if envelope.datagram.is_none() => return Verdict::Dropped,
+                _ if envelope.datagram.is_none() => return Outcome::Dropped,
                 _ => {
                     let challenges = (contact.challenge, proof.challenge);
-                    return Verdict::Reply(self.envelop(keys, me, origin.address, challenges, None));
+                    return Outcome::Reply(self.encode(keys, me, origin.address, challenges, None));
                 }
             }
             contact.proven = Some((proof.session, proof.counter));
@@ -130,25 +130,25 @@ impl<B: Talk> Endpoint<B> {
         contact.digests = envelope.digests;
         let challenges = (contact.challenge, contact.response);
         match envelope.datagram {
-            Some(datagram) => Verdict::Accepted(envelope.from, datagram),
+            Some(datagram) => Outcome::Accepted(envelope.from, datagram),
             None => match contact.last_sent.take() {
-                Some(again) => Verdict::Reply(self.envelop(keys, me, origin.address, challenges, Some(again))),
-                None => Verdict::Settled,
+                Some(again) => Outcome::Reply(self.encode(keys, me, origin.address, challenges, Some(again))),
+                None => Outcome::Settled,
             },
         }
     }
 
-    fn authenticate(&self, keys: &[hmac::Key], origin: Origin, signed: bool, bytes: &[u8]) -> Result<(), Trouble> {
+    fn authenticate(&self, keys: &[hmac::Key], origin: Origin, signed: bool, bytes: &[u8]) -> Result<(), Rejection> {
         let is_authentic = || {
             let Some((content, tag)) = bytes.split_last_chunk::<TAG_LEN>() else { return false };
             keys.iter().any(|key| hmac::verify(key, content, tag).is_ok())
         };
         match (!keys.is_empty(), signed) {
-            _ if !self.listed.is_empty() && !self.listed.contains(&origin.address) => Err(Trouble::NotListed),
-            (true, true) if !is_authentic() => Err(Trouble::WrongKey),
-            (true, false) => Err(Trouble::PeerHasNoKey),
-            (false, true) => Err(Trouble::NoKeyHere),
-            (false, false) if origin.hop_limit != Some(super::ON_LINK) => Err(Trouble::NotOnLink),
+            _ if !self.listed.is_empty() && !self.listed.contains(&origin.address) => Err(Rejection::NotListed),
+            (true, true) if !is_authentic() => Err(Rejection::WrongKey),
+            (true, false) => Err(Rejection::PeerHasNoKey),
+            (false, true) => Err(Rejection::NoKeyHere),
+            (false, false) if origin.hop_limit != Some(super::ON_LINK) => Err(Rejection::NotOnLink),
             _ => Ok(()),
         }
     }

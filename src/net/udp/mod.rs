@@ -3,9 +3,9 @@
 mod echo;
 mod endpoint;
 mod port;
+mod rejection;
 #[cfg(test)]
 mod tests;
-mod trouble;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
@@ -16,11 +16,11 @@ use rustix::net::sockopt;
 use socket2::Socket;
 
 pub use self::echo::Echoes;
-use self::endpoint::{Endpoint, Origin, Verdict};
+use self::endpoint::{Endpoint, Origin, Outcome};
 use self::port::Queue;
 pub use self::port::{Port, Readers};
-pub use self::trouble::Trouble;
-use self::trouble::Troubles;
+pub use self::rejection::Rejection;
+use self::rejection::Rejections;
 use crate::base::BootTime;
 use crate::election::{self, Datagram, Node, assign};
 use crate::net::poller::Waker;
@@ -36,25 +36,25 @@ const SEND_BUFFER: usize = 4 << 20;
 const ON_LINK: u8 = 255;
 
 /// What one kind of election says in its datagrams, and to how many.
-pub trait Talk: Body {
+pub trait Protocol: Body {
     const MAX_PEERS: usize;
     /// The room that its datagrams need in the port's socket.
     const RECEIVE_BUFFER: usize;
 }
 
-impl Talk for Datagram {
+impl Protocol for Datagram {
     const MAX_PEERS: usize = election::MAX_PEERS;
     const RECEIVE_BUFFER: usize = RECEIVE_BUFFER;
 }
 
-impl Talk for assign::Datagram {
+impl Protocol for assign::Datagram {
     const MAX_PEERS: usize = assign::MAX_MEMBERS;
     /// Two reports from each member.
     const RECEIVE_BUFFER: usize = 1 << 20;
 }
 
 /// Makes the socket send with [`ON_LINK`], and report what each packet arrives with.
-fn prove_on_link(socket: &socket2::Socket, ipv6: bool) -> std::io::Result<()> {
+fn use_hop_limit(socket: &socket2::Socket, ipv6: bool) -> std::io::Result<()> {
     if ipv6 { socket.set_unicast_hops_v6(ON_LINK.into()) } else { socket.set_ttl_v4(ON_LINK.into()) }?;
     crate::net::sys::report_hop_limit(socket, ipv6)
 }
@@ -66,7 +66,7 @@ fn size_buffers(socket: &Socket) -> io::Result<()> {
 }
 
 /// Never shrinks it, as the socket is shared.
-fn widen(socket: &Socket, size: usize) -> io::Result<()> {
+fn grow_receive_buffer(socket: &Socket, size: usize) -> io::Result<()> {
     if socket.recv_buffer_size()? >= 2 * size {
         return Ok(());
     }
@@ -107,24 +107,24 @@ pub struct Peers<B = Datagram> {
     socket: Option<Arc<Socket>>,
     queue: Arc<Queue>,
     endpoint: Endpoint<B>,
-    troubles: Troubles,
-    /// A sender that is out of trouble. It is logged on the next call, to keep the log off the hot path.
+    rejections: Rejections,
+    /// A sender that is no longer refused. It is logged on the next call, to keep the log off the hot path.
     recovered: Option<IpAddr>,
-    port_trouble: Option<String>,
+    port_error: Option<String>,
     pub traffic: Traffic,
 }
 
-impl<B: Talk> Peers<B> {
+impl<B: Protocol> Peers<B> {
     /// `group` is the lead VIP, and `listed` is `--peers`.
     pub fn new(port: Arc<Port>, waker: Waker, group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
         let endpoint = Endpoint::new(group, name, listed);
         let queue = port.join(group, waker, B::RECEIVE_BUFFER);
-        let (troubles, traffic) = Default::default();
-        Self { port, socket: None, queue, endpoint, troubles, recovered: None, port_trouble: None, traffic }
+        let (rejections, traffic) = Default::default();
+        Self { port, socket: None, queue, endpoint, rejections, recovered: None, port_error: None, traffic }
     }
 
     /// Tells the peers of this node's settings, in every datagram.
-    pub fn stating(mut self, digests: Digests) -> Self {
+    pub fn with_digests(mut self, digests: Digests) -> Self {
         self.endpoint.digests = digests;
         self
     }
@@ -142,16 +142,16 @@ impl<B: Talk> Peers<B> {
         match self.port.socket(ipv6).and_then(|socket| readers.add(&self.port, &socket).map(|()| socket)) {
             Ok(socket) => {
                 self.socket = Some(socket);
-                if self.port_trouble.take().is_some() {
+                if self.port_error.take().is_some() {
                     tracing::info!("opened UDP port {number}");
                 }
             }
-            Err(error) if self.port_trouble.is_none() => {
-                let trouble = format!("cannot open UDP port {number}: {error}");
+            Err(error) if self.port_error.is_none() => {
+                let reason = format!("cannot open UDP port {number}: {error}");
                 tracing::warn!(
-                    "{trouble}. Until it opens, failover is slower. Free it, or set --peer-port on every node"
+                    "{reason}. Until it opens, failover is slower. Free it, or set --peer-port on every node"
                 );
-                self.port_trouble = Some(trouble);
+                self.port_error = Some(reason);
             }
             Err(_) => {}
         }
@@ -182,27 +182,28 @@ impl<B: Talk> Peers<B> {
         let mut buffer = [0; ROOM + 1];
         loop {
             let received = self.queue.pop(&mut buffer)?;
-            if let Some((from, datagram)) = local.and_then(|local| self.judge(local, received, &buffer[..received.len]))
+            if let Some((from, datagram)) =
+                local.and_then(|local| self.authenticate(local, received, &buffer[..received.len]))
             {
                 return Some((from, received.from.port(), datagram));
             }
         }
     }
 
-    fn judge(&mut self, local: LocalEndpoint, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {
+    fn authenticate(&mut self, local: LocalEndpoint, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {
         let (origin, now) = (Origin { address: received.from.ip(), hop_limit: received.hop_limit }, sys::boot_time());
         match self.endpoint.open(&self.port.keys(), local.me, origin, bytes, now) {
-            Verdict::Accepted(from, datagram) => {
+            Outcome::Accepted(from, datagram) => {
                 self.traffic.received += 1;
-                self.recovered = self.troubles.clear(origin.address, now).then_some(origin.address);
+                self.recovered = self.rejections.clear(origin.address, now).then_some(origin.address);
                 return Some((from, datagram));
             }
-            Verdict::Reply(reply) => self.transmit(local, received.from, &reply, false),
-            Verdict::Settled => {}
-            Verdict::Dropped => self.traffic.refused += 1,
-            Verdict::Refused(trouble) => {
+            Outcome::Reply(reply) => self.transmit(local, received.from, &reply, false),
+            Outcome::Settled => {}
+            Outcome::Dropped => self.traffic.refused += 1,
+            Outcome::Refused(reason) => {
                 self.traffic.refused += 1;
-                self.troubles.record(origin.address, trouble, now);
+                self.rejections.record(origin.address, reason, now);
             }
         }
         None
@@ -216,12 +217,12 @@ impl<B: Talk> Peers<B> {
         self.endpoint.digests_of_peers()
     }
 
-    pub fn troubles(&self, now: BootTime) -> Vec<(IpAddr, Trouble)> {
-        self.troubles.current(now)
+    pub fn rejections(&self, now: BootTime) -> Vec<(IpAddr, Rejection)> {
+        self.rejections.current(now)
     }
 
-    pub fn port_trouble(&self) -> Option<&str> {
-        self.port_trouble.as_deref()
+    pub fn port_error(&self) -> Option<&str> {
+        self.port_error.as_deref()
     }
 }
 

@@ -81,7 +81,7 @@ impl Readers {
             self.waker.watch(socket)?;
             self.sockets.push((Arc::downgrade(port), Arc::downgrade(socket)));
         }
-        super::widen(socket, receive_buffer(&lock(&port.members)))
+        super::grow_receive_buffer(socket, receive_buffer(&lock(&port.members)))
     }
 
     pub fn read(&self, ready: &[Token]) {
@@ -168,7 +168,7 @@ fn bind(ipv6: bool, port: u16) -> io::Result<Socket> {
         socket.set_only_v6(true)?;
     }
     super::size_buffers(&socket)?;
-    super::prove_on_link(&socket, ipv6)?;
+    super::use_hop_limit(&socket, ipv6)?;
     Filter::default().accept_if(&[(Field::Word(UDP_HEADER_LEN), u32::from_be_bytes(MAGIC))]).attach(&socket)?;
     socket.bind(&address.into())?;
     Ok(socket)

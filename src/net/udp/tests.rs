@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ring::hmac;
 
-use super::endpoint::{Endpoint, Origin, Verdict};
-use super::trouble::{Trouble, Troubles};
+use super::endpoint::{Endpoint, Origin, Outcome};
+use super::rejection::{Rejection, Rejections};
 use crate::base::{BootTime, Mac};
 use crate::election::{Datagram, MAX_PEERS, Node, Stamp};
 use crate::wire::marker::Marker;
@@ -44,11 +44,11 @@ impl Host {
         self.endpoint.seal(&self.keys, self.me, to.me.address, datagram, NOW).to_vec()
     }
 
-    fn hear(&mut self, from: &Self, bytes: &[u8]) -> Verdict {
+    fn hear(&mut self, from: &Self, bytes: &[u8]) -> Outcome {
         self.hear_with_ttl(from, bytes, 255)
     }
 
-    fn hear_with_ttl(&mut self, from: &Self, bytes: &[u8], ttl: u8) -> Verdict {
+    fn hear_with_ttl(&mut self, from: &Self, bytes: &[u8], ttl: u8) -> Outcome {
         self.endpoint.open(&self.keys, self.me, Origin { address: from.me.address, hop_limit: Some(ttl) }, bytes, NOW)
     }
 }
@@ -59,16 +59,16 @@ fn deliver(from: &mut Host, to: &mut Host, stamp: u64) -> Vec<Vec<u8>> {
     loop {
         let bytes = wire.last().unwrap();
         match if wire.len() % 2 == 1 { to.hear(from, bytes) } else { from.hear(to, bytes) } {
-            Verdict::Reply(reply) if wire.len() < 9 => wire.push(reply.to_vec()),
-            Verdict::Accepted(node, datagram) if (node, datagram.stamp) == (from.me, Stamp(stamp)) => return wire,
+            Outcome::Reply(reply) if wire.len() < 9 => wire.push(reply.to_vec()),
+            Outcome::Accepted(node, datagram) if (node, datagram.stamp) == (from.me, Stamp(stamp)) => return wire,
             verdict => panic!("{verdict:?} after {} datagrams", wire.len()),
         }
     }
 }
 
-fn refusal(from: &mut Host, to: &mut Host) -> Option<Trouble> {
+fn refusal(from: &mut Host, to: &mut Host) -> Option<Rejection> {
     let bytes = from.send(to, 1);
-    if let Verdict::Refused(trouble) = to.hear(from, &bytes) { Some(trouble) } else { None }
+    if let Outcome::Refused(reason) = to.hear(from, &bytes) { Some(reason) } else { None }
 }
 
 fn keyed_pair() -> (Host, Host) {
@@ -81,7 +81,7 @@ fn without_a_key_the_first_datagram_is_accepted_but_only_from_the_link() {
     let wire = deliver(&mut a, &mut b, 1);
     assert_eq!(wire.len(), 1);
     assert_eq!(b.endpoint.names().collect::<Vec<_>>(), [(a.me.address, "node-1")]);
-    assert!(matches!(b.hear_with_ttl(&a, &wire[0], 254), Verdict::Refused(Trouble::NotOnLink)));
+    assert!(matches!(b.hear_with_ttl(&a, &wire[0], 254), Outcome::Refused(Rejection::NotOnLink)));
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn with_a_key_the_first_exchange_takes_three_datagrams_and_settles_both_ways() {
     assert_eq!(deliver(&mut a, &mut b, 1).len(), 3);
     assert_eq!(deliver(&mut b, &mut a, 2).len(), 1);
     let routed = a.send(&b, 3);
-    assert!(matches!(b.hear_with_ttl(&a, &routed, 60), Verdict::Accepted(..)));
+    assert!(matches!(b.hear_with_ttl(&a, &routed, 60), Outcome::Accepted(..)));
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn a_recording_is_useless_later_after_restarts_and_elsewhere() {
     deliver(&mut a, &mut c, 1);
     let recording = [deliver(&mut a, &mut b, 2), deliver(&mut a, &mut b, 3)].concat();
     let assert_useless = |from: &Host, to: &mut Host| {
-        assert!(recording.iter().all(|bytes| !matches!(to.hear(from, bytes), Verdict::Accepted(..))));
+        assert!(recording.iter().all(|bytes| !matches!(to.hear(from, bytes), Outcome::Accepted(..))));
     };
     assert_useless(&a, &mut b);
     assert_useless(&a, &mut c);
@@ -130,9 +130,9 @@ fn no_bit_of_a_signed_datagram_can_be_changed() {
     for bit in 0..good.len() * 8 {
         let mut bad = good.clone();
         bad[bit / 8] ^= 1 << (bit % 8);
-        assert!(matches!(b.hear(&a, &bad), Verdict::Dropped | Verdict::Refused(_)), "bit {bit}");
+        assert!(matches!(b.hear(&a, &bad), Outcome::Dropped | Outcome::Refused(_)), "bit {bit}");
     }
-    assert!(matches!(b.hear(&a, &good), Verdict::Accepted(..)));
+    assert!(matches!(b.hear(&a, &good), Outcome::Accepted(..)));
 }
 
 #[test]
@@ -147,22 +147,22 @@ fn neighbouring_steps_of_a_rotation_understand_each_other() {
 #[test]
 fn each_refusal_has_its_reason() {
     let (mut keyed, mut other, mut bare) = (Host::new(1, &["key"]), Host::new(2, &["other"]), Host::new(3, &[]));
-    assert_eq!(refusal(&mut other, &mut keyed), Some(Trouble::WrongKey));
-    assert_eq!(refusal(&mut bare, &mut keyed), Some(Trouble::PeerHasNoKey));
-    assert_eq!(refusal(&mut keyed, &mut bare), Some(Trouble::NoKeyHere));
+    assert_eq!(refusal(&mut other, &mut keyed), Some(Rejection::WrongKey));
+    assert_eq!(refusal(&mut bare, &mut keyed), Some(Rejection::PeerHasNoKey));
+    assert_eq!(refusal(&mut keyed, &mut bare), Some(Rejection::NoKeyHere));
     bare.endpoint = Endpoint::new(address(100), "bare", &[address(1), address(3)]);
-    assert_eq!(refusal(&mut Host::new(4, &[]), &mut bare), Some(Trouble::NotListed));
+    assert_eq!(refusal(&mut Host::new(4, &[]), &mut bare), Some(Rejection::NotListed));
 }
 
 #[test]
 fn a_crowd_of_senders_takes_bounded_room_and_is_forgotten() {
-    let (mut b, mut troubles) = (Host::new(255, &[]), Troubles::default());
+    let (mut b, mut rejections) = (Host::new(255, &[]), Rejections::default());
     for host in 1..255 {
         deliver(&mut Host::new(host, &[]), &mut b, 1);
-        troubles.record(address(host), Trouble::WrongKey, NOW);
+        rejections.record(address(host), Rejection::WrongKey, NOW);
     }
-    assert_eq!((b.endpoint.names().count(), troubles.current(NOW).len()), (MAX_PEERS, MAX_PEERS));
-    assert_eq!(troubles.current(NOW + Duration::from_secs(10)), []);
+    assert_eq!((b.endpoint.names().count(), rejections.current(NOW).len()), (MAX_PEERS, MAX_PEERS));
+    assert_eq!(rejections.current(NOW + Duration::from_secs(10)), []);
 }
 
 proptest! {
@@ -184,8 +184,8 @@ proptest! {
                 _ => {
                     let (from_a, bytes) = if step < 8 { pick.get(&wire) } else { wire.last().unwrap() }.clone();
                     match if from_a { b.hear(&a, &bytes) } else { a.hear(&b, &bytes) } {
-                        Verdict::Reply(reply) => wire.push((!from_a, reply.to_vec())),
-                        Verdict::Accepted(..) => {
+                        Outcome::Reply(reply) => wire.push((!from_a, reply.to_vec())),
+                        Outcome::Accepted(..) => {
                             prop_assert!(!accepted.contains(&bytes));
                             accepted.push(bytes);
                         }

@@ -77,7 +77,8 @@ impl OnLink {
             actions: Vec::with_capacity(MAX_ACTIONS),
             announced: Vec::with_capacity(settings.vips.len()),
             effects: Effects::new(links, NoRoutes, shared),
-            peers: Peers::new(shared.port.clone(), waker, lead, &shared.node_name, &settings.peers).stating(digests),
+            peers: Peers::new(shared.port.clone(), waker, lead, &shared.node_name, &settings.peers)
+                .with_digests(digests),
             mailbox,
             switch_ports: shared.switch_ports.clone(),
             echoes,
@@ -199,8 +200,8 @@ impl Mode for OnLink {
             link: self.effects.links.lead_name().map(str::to_owned),
             peer_names: self.peers.names().map(|(address, name)| (address, name.to_owned())).collect(),
             peer_digests: self.peers.digests().collect(),
-            peer_trouble: self.peers.troubles(snapshot.now),
-            port_trouble: self.peers.port_trouble().map(str::to_owned),
+            rejected_peers: self.peers.rejections(snapshot.now),
+            port_error: self.peers.port_error().map(str::to_owned),
             counters: Counters {
                 frames_sent: self.effects.links.frames_sent,
                 datagrams_sent: traffic.sent,

@@ -112,7 +112,7 @@ fn an_address_that_auto_finds_no_subnet_for_goes_on_the_link_in_the_settings() {
     let (mut node, _) = start_with(&[], |settings| settings.fallback_interface = Some("eth1".into()));
     assert!(node.put(&all).is_empty());
     assert_eq!(all.map(copies).concat(), ["eth0 192.0.2.50/32", "eth1 203.0.113.50/32"]);
-    assert_eq!(node.links.meeting_link(), Some("eth0"));
+    assert_eq!(node.links.election_link(), Some("eth0"));
 
     let (mut node, _) = start_with(&[], |settings| settings.interface = Some("eth1".into()));
     all.iter().for_each(|address| _ = node.want(*address, Some("auto")));
@@ -182,7 +182,7 @@ fn only_the_addresses_that_the_kernel_refuses_are_refused() {
     addresses.insert(100, address("ff02::99"));
     node.want(addresses[100], Some("eth0"));
     assert!(matches!(node.put(&addresses)[..], [(refused, Refusal::Kernel(_))] if refused == addresses[100]));
-    assert_eq!(node.links.hand.held().len(), 200);
+    assert_eq!(node.links.writer.held().len(), 200);
 }
 
 #[test]
@@ -234,7 +234,7 @@ fn an_address_that_somebody_else_adds_is_never_taken_for_a_leftover() {
     let (second, parked) = (address("192.0.2.12"), address("192.0.2.13"));
     assert_eq!(node.want(second, None), None);
     assert!(matches!(node.put(&[second])[..], [(_, Refusal::Present)]));
-    let refused = node.links.hand.put(&[(parked, LOOPBACK)], ADDRESS_LIFETIME, &mut node.network);
+    let refused = node.links.writer.put(&[(parked, LOOPBACK)], ADDRESS_LIFETIME, &mut node.network);
     assert!(matches!(refused[..], [(_, Refusal::Present)]));
     assert!(node.release(&[second, parked]).is_empty());
     assert_eq!([second, parked].map(copies).concat(), ["eth0 192.0.2.12/24", "lo 192.0.2.13/32"]);

@@ -10,12 +10,12 @@ use std::{io, mem};
 
 use tracing::{info, warn};
 
-use super::links::{MOST_IPV6, ServiceSettings};
+use super::links::{MAX_IPV6, ServiceSettings};
 use crate::base::BootTime;
 use crate::election::ADDRESS_LIFETIME;
 use crate::election::timing::{LAPSES_AFTER, LISTEN, PRESENCE_EVERY, PRESENCE_OVERDUE, REFRESH_EVERY};
 use crate::net::addresses::ServiceAddresses;
-use crate::net::listener::{Ear, MAX_FRAME_LEN, Topic};
+use crate::net::listener::{MAX_FRAME_LEN, ServiceReceiver, Topic};
 use crate::net::netlink::PER_CALL;
 use crate::net::placement::Sites;
 use crate::net::poller::Waker;
@@ -37,10 +37,10 @@ struct Leftover {
 
 pub struct Leftovers {
     settings: ServiceSettings,
-    hand: ServiceAddresses,
+    writer: ServiceAddresses,
     sites: Sites,
     kept: BTreeMap<IpAddr, Leftover>,
-    ears: Vec<Ear>,
+    receivers: Vec<ServiceReceiver>,
     /// The topology has changed since it was last read.
     pub is_outdated: bool,
     carriers: BTreeMap<u32, u32>,
@@ -60,7 +60,7 @@ impl Leftovers {
     pub fn find(
         settings: ServiceSettings,
         filter: HeldAddresses,
-        poller: &Waker,
+        waker: &Waker,
         network: &mut Network,
     ) -> Result<Option<Self>, Error> {
         let now = boot_time();
@@ -68,7 +68,7 @@ impl Leftovers {
         if lifetimes.is_empty() {
             return Ok(None);
         }
-        let hand = ServiceAddresses::new(MOST_IPV6, filter, network)?;
+        let writer = ServiceAddresses::new(MAX_IPV6, filter, network)?;
         let mut sites = Sites::new(settings.interface.clone(), settings.fallback_interface.clone());
         sites.update(network.topology());
         // An address with a longer lifetime was announced by a route.
@@ -78,10 +78,10 @@ impl Leftovers {
         }));
         let mut leftovers = Self {
             settings,
-            hand,
+            writer,
             sites,
             kept,
-            ears: Vec::new(),
+            receivers: Vec::new(),
             is_outdated: false,
             carriers: carriers(network.topology()),
             round: Vec::new(),
@@ -91,17 +91,17 @@ impl Leftovers {
             probed: None,
             probe_at: now,
         };
-        leftovers.listen(poller).map_err(Error::during("listen for ARP and NDP"))?;
+        leftovers.listen(waker).map_err(Error::during("listen for ARP and NDP"))?;
         Ok(Some(leftovers))
     }
 
-    fn listen(&mut self, poller: &Waker) -> io::Result<()> {
-        let meeting = self.sites.meeting_link(self.settings.pool).and_then(|name| self.sites.on(name, false));
-        for (site, ipv6) in meeting.into_iter().flat_map(|site| [(site, false), (site, true)]) {
-            self.ears.push(Ear::open(site.index, ipv6, Topic::Beacons, poller)?);
+    fn listen(&mut self, waker: &Waker) -> io::Result<()> {
+        let election_site = self.sites.election_link(self.settings.pool).and_then(|name| self.sites.on(name, false));
+        for (site, ipv6) in election_site.into_iter().flat_map(|site| [(site, false), (site, true)]) {
+            self.receivers.push(ServiceReceiver::open(site.index, ipv6, Topic::Beacons, waker)?);
         }
         for (link, ipv6) in BTreeSet::from_iter(self.kept.iter().map(|(address, it)| (it.link, address.is_ipv6()))) {
-            self.ears.push(Ear::open(link, ipv6, Topic::Addresses, poller)?);
+            self.receivers.push(ServiceReceiver::open(link, ipv6, Topic::Addresses, waker)?);
         }
         Ok(())
     }
@@ -148,7 +148,7 @@ impl Leftovers {
     /// One that cannot be removed is refreshed no more, and expires.
     fn release(&mut self, addresses: &[IpAddr], network: &mut Network) {
         addresses.iter().for_each(|address| _ = self.kept.remove(address));
-        self.hand.remove(addresses, network);
+        self.writer.remove(addresses, network);
     }
 
     /// Forgets the addresses that are gone. Returns those whose link has lost carrier, if only for a moment.
@@ -166,9 +166,9 @@ impl Leftovers {
     /// Returns the addresses that another host has announced or answered for.
     fn read_frames(&mut self, topology: &Topology) -> Vec<IpAddr> {
         let (mut buffer, mut taken) = ([0; MAX_FRAME_LEN], Vec::new());
-        for ear in &mut self.ears {
+        for receiver in &mut self.receivers {
             for _ in 0..BUDGET {
-                let Some(bytes) = ear.receiver.receive(&mut buffer) else { break };
+                let Some(bytes) = receiver.socket.receive(&mut buffer) else { break };
                 let Some(Parsed { sender, kind, .. }) = frame::parse(bytes) else { continue };
                 match kind {
                     _ if self.settings.ignore_macs.contains(&sender.mac) || topology.owns(sender.mac) => {}
@@ -210,7 +210,7 @@ impl Leftovers {
             info!("keeping the addresses that the last vipd left, until the Services have been listed");
         }
         let mut failed =
-            Vec::from_iter(self.hand.put(&places, ADDRESS_LIFETIME, network).into_iter().map(|(it, _)| it));
+            Vec::from_iter(self.writer.put(&places, ADDRESS_LIFETIME, network).into_iter().map(|(it, _)| it));
         let done = boot_time();
         for (address, _) in places {
             match self.kept.get_mut(&address) {

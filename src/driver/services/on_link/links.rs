@@ -10,7 +10,7 @@ use crate::driver::effects::{Effect, Request, Step};
 use crate::election::assign::Event;
 use crate::election::{ADDRESS_LIFETIME, LinkState, Node};
 use crate::net::addresses::ServiceAddresses;
-use crate::net::listener::{Ear, Topic};
+use crate::net::listener::{ServiceReceiver, Topic};
 use crate::net::placement::{Site, Sites};
 use crate::net::poller::Waker;
 use crate::net::topology::Topology;
@@ -18,14 +18,14 @@ use crate::net::{Error, HeldAddresses, Network, Refusal};
 use crate::wire::assign::Realm;
 
 /// Refreshing this many takes a quarter of each second, and one batch of them less than a heartbeat.
-pub const MOST_IPV6: usize = 750;
+pub const MAX_IPV6: usize = 750;
 
 #[derive(Clone, Debug)]
 pub struct ServiceSettings {
     pub interface: Option<String>,
     /// The link for an address that is to be placed by subnet, and lies in none.
     pub fallback_interface: Option<String>,
-    /// An address of the first pool, on whose link the nodes meet.
+    /// An address of the first pool, on whose link the nodes elect.
     pub pool: Option<IpAddr>,
     pub ignore_macs: Vec<Mac>,
     pub succeeds_kube_vip: bool,
@@ -35,22 +35,22 @@ pub struct ServiceSettings {
 pub struct ServiceLinks {
     pub(super) settings: ServiceSettings,
     pub(super) realm: Realm,
-    pub(super) poller: Waker,
-    pub hand: ServiceAddresses,
+    pub(super) waker: Waker,
+    pub writer: ServiceAddresses,
     sites: Sites,
     /// The addresses whose Services name a link.
     named: HashMap<IpAddr, Arc<str>>,
     /// The leftovers that were reported, until they are held or gone.
     found: BTreeSet<IpAddr>,
-    /// Where the nodes meet, while that link has carrier.
-    pub(super) meeting: Option<Site>,
-    /// The nodes meet over IPv6 only if this one has never had an IPv4 address there.
+    /// Where the nodes elect, while that link has carrier.
+    pub(super) election_site: Option<Site>,
+    /// The nodes elect over IPv6 only if this one has never had an IPv4 address there.
     had_ipv4: bool,
     /// `None` until it has first been told.
     state: Option<LinkState>,
-    pub(super) ears: Vec<Ear>,
-    /// Why an ear is missing. A node that cannot hear must not take part.
-    deaf: Option<io::Error>,
+    pub(super) receivers: Vec<ServiceReceiver>,
+    /// Why a receiver is missing. A node that cannot hear must not take part.
+    listen_error: Option<io::Error>,
     /// The topology has changed since it was last read.
     pub is_outdated: bool,
     pub frames_sent: u64,
@@ -61,82 +61,82 @@ impl ServiceLinks {
         settings: ServiceSettings,
         realm: Realm,
         filter: HeldAddresses,
-        poller: Waker,
+        waker: Waker,
         network: &mut Network,
     ) -> Result<Self, Error> {
-        let mut hand = ServiceAddresses::new(MOST_IPV6, filter, network)?;
+        let mut writer = ServiceAddresses::new(MAX_IPV6, filter, network)?;
         if settings.succeeds_kube_vip {
-            hand.succeed_kube_vip(network.topology());
+            writer.succeed_kube_vip(network.topology());
         }
         Ok(Self {
             sites: Sites::new(settings.interface.clone(), settings.fallback_interface.clone()),
             settings,
             realm,
-            poller,
-            hand,
+            waker,
+            writer,
             named: HashMap::new(),
             found: BTreeSet::new(),
-            meeting: None,
+            election_site: None,
             had_ipv4: false,
             state: None,
-            ears: Vec::new(),
-            deaf: None,
+            receivers: Vec::new(),
+            listen_error: None,
             is_outdated: true,
             frames_sent: 0,
         })
     }
 
-    /// Reports the state of the link where the nodes meet, and each held address that is no longer in its place.
+    /// Reports the state of the link where the nodes elect, and each held address that is no longer in its place.
     pub fn read_changes(&mut self, topology: &Topology, events: &mut Vec<Event>) {
         let first = self.state.is_none();
-        if !mem::take(&mut self.is_outdated) && self.deaf.is_none() {
+        if !mem::take(&mut self.is_outdated) && self.listen_error.is_none() {
             return;
         }
         let moved = self.sites.update(topology);
-        self.ears.retain(|ear| topology.links.contains_key(&ear.link));
-        self.meet(events);
+        self.receivers.retain(|receiver| topology.links.contains_key(&receiver.link));
+        self.update_election_site(events);
         if first {
-            self.found.extend(self.hand.leftovers(topology));
+            self.found.extend(self.writer.leftovers(topology));
             events.extend(self.found.iter().copied().map(Event::Found));
         }
-        self.found.retain(|address| !self.hand.held().contains_key(address));
-        let ended = self
-            .found
-            .extract_if(.., |address| !topology.has_service(*address) && !self.hand.has_inherited(*address, topology));
+        self.found.retain(|address| !self.writer.held().contains_key(address));
+        let ended = self.found.extract_if(.., |address| {
+            !topology.has_service(*address) && !self.writer.has_inherited(*address, topology)
+        });
         events.extend(ended.map(Event::Gone));
         let is_gone = |&(&address, &link): &(&IpAddr, &u32)| {
             !topology.services.contains(&(address, link)) || moved && self.is_misplaced(address)
         };
-        events.extend(self.hand.held().iter().filter(is_gone).map(|(address, _)| Event::Gone(*address)));
+        events.extend(self.writer.held().iter().filter(is_gone).map(|(address, _)| Event::Gone(*address)));
     }
 
-    fn meet(&mut self, events: &mut Vec<Event>) {
-        let site = |ipv6| self.sites.on(self.meeting_link()?, ipv6).filter(|site| site.carrier).cloned();
+    fn update_election_site(&mut self, events: &mut Vec<Event>) {
+        let site = |ipv6| self.sites.on(self.election_link()?, ipv6).filter(|site| site.carrier).cloned();
         let (v4, v6) = (site(false), site(true));
         self.had_ipv4 |= v4.as_ref().is_some_and(|site| site.own.is_some());
         let (ipv6, site) = if self.had_ipv4 { (false, v4) } else { (true, v6) };
 
         let attachment = |site: &Option<Site>| site.as_ref().map(|site| (site.index, site.carrier_changes));
-        let is_beacons = |ear: &Ear| ear.topic != Topic::Addresses;
-        if attachment(&site) != attachment(&self.meeting)
-            || self.ears.iter().any(|it| is_beacons(it) && it.ipv6 != ipv6)
+        let is_beacons = |receiver: &ServiceReceiver| receiver.topic != Topic::Addresses;
+        if attachment(&site) != attachment(&self.election_site)
+            || self.receivers.iter().any(|it| is_beacons(it) && it.ipv6 != ipv6)
         {
-            if self.meeting.is_some() {
+            if self.election_site.is_some() {
                 self.set_state(LinkState::NoCarrier, events);
             }
-            self.ears.retain(|ear| !is_beacons(ear));
+            self.receivers.retain(|receiver| !is_beacons(receiver));
         }
-        self.deaf = site.as_ref().and_then(|site| self.listen_for_beacons(site.index, ipv6).err());
-        self.meeting = site.filter(|_| self.deaf.is_none());
-        let state = self.meeting.as_ref().map_or(LinkState::NoCarrier, |site| {
+        self.listen_error = site.as_ref().and_then(|site| self.listen_for_beacons(site.index, ipv6).err());
+        self.election_site = site.filter(|_| self.listen_error.is_none());
+        let state = self.election_site.as_ref().map_or(LinkState::NoCarrier, |site| {
             site.node().map_or(LinkState::NoAddress, |me| LinkState::Up { me, gateway: site.gateway.is_some() })
         });
         self.set_state(state, events);
     }
 
     fn listen_for_beacons(&mut self, link: u32, ipv6: bool) -> io::Result<()> {
-        if self.ears.iter().all(|ear| ear.topic == Topic::Addresses) {
-            self.ears.insert(0, Ear::open(link, ipv6, Topic::Anything, &self.poller)?);
+        if self.receivers.iter().all(|receiver| receiver.topic == Topic::Addresses) {
+            self.receivers.insert(0, ServiceReceiver::open(link, ipv6, Topic::Anything, &self.waker)?);
         }
         self.listen(link, ipv6).map(drop)
     }
@@ -153,10 +153,11 @@ impl ServiceLinks {
             Some(link) => self.named.insert(address, link),
             None => self.named.remove(&address),
         };
-        if self.hand.held().contains_key(&address) {
+        if self.writer.held().contains_key(&address) {
             self.is_misplaced(address).then_some(Event::Gone(address))
         } else {
-            (self.hand.has_inherited(address, topology) && self.found.insert(address)).then_some(Event::Found(address))
+            (self.writer.has_inherited(address, topology) && self.found.insert(address))
+                .then_some(Event::Found(address))
         }
     }
 
@@ -165,7 +166,7 @@ impl ServiceLinks {
     }
 
     fn is_misplaced(&self, address: IpAddr) -> bool {
-        self.site_for(address).ok().map(|(link, _)| link) != self.hand.held().get(&address).copied()
+        self.site_for(address).ok().map(|(link, _)| link) != self.writer.held().get(&address).copied()
     }
 
     /// The index of the address's link, and this node as it is there.
@@ -197,29 +198,29 @@ impl ServiceLinks {
                 Err(refusal) => refused.push((address, refusal)),
             }
         }
-        refused.extend(self.hand.put(&places, ADDRESS_LIFETIME, network));
+        refused.extend(self.writer.put(&places, ADDRESS_LIFETIME, network));
         refused
     }
 
     /// Returns those that may still be there.
     pub fn release(&mut self, addresses: &[IpAddr], network: &mut Network) -> Vec<(IpAddr, Refusal)> {
         addresses.iter().for_each(|address| _ = self.found.remove(address));
-        self.hand.remove(addresses, network)
+        self.writer.remove(addresses, network)
     }
 
-    pub fn meeting_link(&self) -> Option<&str> {
-        self.sites.meeting_link(self.settings.pool)
+    pub fn election_link(&self) -> Option<&str> {
+        self.sites.election_link(self.settings.pool)
     }
 
-    pub fn meeting_index(&self) -> Option<u32> {
-        self.meeting.as_ref().map(|site| site.index)
+    pub fn election_link_index(&self) -> Option<u32> {
+        self.election_site.as_ref().map(|site| site.index)
     }
 
     /// Why the state is not [`LinkState::Up`], in words.
     pub fn obstacle(&self) -> String {
-        let ipv6 = !self.had_ipv4 && self.site_on(self.meeting_link(), true).is_ok();
-        (self.site_on(self.meeting_link(), ipv6).err())
-            .or_else(|| self.deaf.as_ref().map(|error| format!("cannot listen for ARP or NDP: {error}")))
+        let ipv6 = !self.had_ipv4 && self.site_on(self.election_link(), true).is_ok();
+        (self.site_on(self.election_link(), ipv6).err())
+            .or_else(|| self.listen_error.as_ref().map(|error| format!("cannot listen for ARP or NDP: {error}")))
             .unwrap_or_else(|| "the link changed, or lost carrier for a moment".to_owned())
     }
 }

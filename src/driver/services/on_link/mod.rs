@@ -18,9 +18,9 @@ pub use self::leftovers::Leftovers;
 use self::links::{ServiceLinks, ServiceSettings};
 use super::Plan;
 use super::Problem;
-use super::controller::Command;
+use super::notice::Notice;
+use super::running::{Context, Input, Mode, Snapshot};
 use super::status::Counters;
-use super::thread::{Context, Engine, News, Snapshot};
 use crate::base::BootTime;
 use crate::driver::SetupError;
 use crate::driver::effects::{Effects, NoRoutes, Step};
@@ -36,10 +36,10 @@ use crate::wire::assign::{BeaconPayload, Realm};
 
 /// How many other members the cache may try as API servers.
 const PEERS_TO_DIAL: usize = 8;
-const CHORES_EVERY: Duration = Duration::from_millis(250);
+const HOUSEKEEPING_EVERY: Duration = Duration::from_millis(250);
 
 pub struct OnLink {
-    machine: Election,
+    election: Election,
     guard: ServicesGuard,
     realm: Realm,
     effects: Effects<ServiceLinks>,
@@ -49,14 +49,14 @@ pub struct OnLink {
     peers: Option<Peers<Datagram>>,
     /// Where other nodes receive datagrams.
     ports: HashMap<IpAddr, u16>,
-    /// Released since the last chores. Local sockets may still use them.
+    /// Released since the last housekeeping. Local sockets may still use them.
     departed: Vec<IpAddr>,
     placed: Vec<(IpAddr, Option<NodeName>)>,
-    chores_due: BootTime,
-    /// What the machine was last told, as it reviews every address when it is told again.
+    housekeeping_due: BootTime,
+    /// What the election was last told, as it reviews every address when it is told again.
     sync_state: SyncState,
     /// This node and some of its peers, as the cache last heard.
-    company: Option<(IpAddr, Vec<IpAddr>)>,
+    reported_peers: Option<(IpAddr, Vec<IpAddr>)>,
 }
 
 pub fn link_settings(Plan { settings, .. }: &Plan) -> ServiceSettings {
@@ -71,47 +71,47 @@ pub fn link_settings(Plan { settings, .. }: &Plan) -> ServiceSettings {
 
 impl OnLink {
     pub fn start(plan: &Plan, realm: u64, cx: &mut Context, network: &mut Network) -> Result<Self, SetupError> {
-        let Plan { settings, host } = plan;
-        let (name, realm) = (host.node_name.as_str().into(), Realm(realm));
+        let Plan { settings, shared } = plan;
+        let (name, realm) = (shared.node_name.as_str().into(), Realm(realm));
         let rules = assign::Settings { name, heartbeat: settings.heartbeat, rate: settings.rate };
         let links =
             ServiceLinks::open(link_settings(plan), realm, cx.filter.held_addresses(), cx.waker.clone(), network)?;
-        let mut engine = Self {
-            machine: Election::new(rules, udp::random() as u32, boot_time()),
+        let mut mode = Self {
+            election: Election::new(rules, udp::random() as u32, boot_time()),
             realm,
-            effects: Effects::new(links, NoRoutes, host),
-            port: host.port.clone(),
+            effects: Effects::new(links, NoRoutes, shared),
+            port: shared.port.clone(),
             local: None,
             peers: None,
             ports: HashMap::new(),
             guard: ServicesGuard::default(),
             departed: Vec::new(),
             placed: Vec::new(),
-            chores_due: BootTime::default(),
+            housekeeping_due: BootTime::default(),
             sync_state: SyncState::Missing,
-            company: None,
+            reported_peers: None,
         };
-        let _ = cx.controller.send(Command::Leading(false));
-        engine.deliver(cx, network);
+        let _ = cx.notices.send(Notice::Leading(false));
+        mode.deliver(cx, network);
         for address in Vec::from_iter(cx.wanted.keys().copied()) {
-            engine.hear(cx, network, News::Address(address));
+            mode.apply(cx, network, Input::Address(address));
         }
-        engine.hear(cx, network, News::Standing);
-        Ok(engine)
+        mode.apply(cx, network, Input::NodeState);
+        Ok(mode)
     }
 
     fn use_link(&mut self, cx: &Context, network: &mut Network, state: LinkState) {
         let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
         let old = mem::replace(
             &mut self.local,
-            me.zip(self.effects.links.meeting_index()).map(|(me, link)| LocalEndpoint { me, link }),
+            me.zip(self.effects.links.election_link_index()).map(|(me, link)| LocalEndpoint { me, link }),
         );
         if me.is_some() && me == old.map(|old| old.me) {
             return;
         }
         self.peers = None;
         let Some(me) = me else { return warn!("waiting for the link: {}", self.effects.links.obstacle()) };
-        info!("using {} as {}", self.effects.links.meeting_link().unwrap_or("the link"), me.address);
+        info!("using {} as {}", self.effects.links.election_link().unwrap_or("the link"), me.address);
         let port = self.port.or_next(me.address.is_ipv6());
         if port.number != self.port.number {
             info!("another process has UDP port {}, so the Services use {}", self.port.number, port.number);
@@ -122,7 +122,7 @@ impl OnLink {
 
     fn handle(&mut self, cx: &mut Context, network: &mut Network, event: Event) {
         let (mut actions, mut answers, now) = (Vec::new(), Vec::new(), boot_time());
-        self.machine.handle(now, event, &mut actions);
+        self.election.handle(now, event, &mut actions);
         self.guard.begin(now);
         for mut action in actions {
             if self.guard.allows(&mut action, boot_time()) {
@@ -141,18 +141,18 @@ impl OnLink {
                         self.put(cx, network, Step::Take, batch);
                     }
                 }
-                addresses.retain(|address| self.effects.links.hand.held().contains_key(address));
+                addresses.retain(|address| self.effects.links.writer.held().contains_key(address));
                 self.guard.taken(&addresses);
-                cx.journal.taken(&addresses);
+                cx.log.taken(&addresses);
             }
             Action::Refresh { addresses, by } => {
                 self.put(cx, network, Step::Refresh, &addresses);
                 self.guard.check_refresh(by, boot_time());
             }
             Action::Release(addresses) => {
-                let held = |address: &IpAddr| self.effects.links.hand.held().contains_key(address);
+                let held = |address: &IpAddr| self.effects.links.writer.held().contains_key(address);
                 let departing = Vec::from_iter(addresses.iter().copied().filter(held));
-                cx.journal.released(&departing);
+                cx.log.released(&departing);
                 self.departed.extend(departing);
                 self.effects.run_each(Step::Withdraw, &addresses, network);
                 for (address, why) in self.effects.run_each(Step::Release, &addresses, network) {
@@ -176,9 +176,9 @@ impl OnLink {
             Action::Placed(address, node) => self.placed.push((address, node)),
             Action::Tell(change) => {
                 if let Change::Leading(leading) = change {
-                    let _ = cx.controller.send(Command::Leading(leading));
+                    let _ = cx.notices.send(Notice::Leading(leading));
                 }
-                cx.journal.change(change);
+                cx.log.change(change);
             }
             Action::Stopped => {}
         }
@@ -186,19 +186,19 @@ impl OnLink {
 
     fn put(&mut self, cx: &mut Context, network: &mut Network, step: Step, addresses: &[IpAddr]) {
         for (address, why) in self.effects.run_each(step, addresses, network) {
-            cx.journal.refused(address, &why);
+            cx.log.refused(address, &why);
             self.guard.refused(address);
         }
     }
 
-    fn chores(&mut self, cx: &Context, network: &mut Network) {
+    fn housekeeping(&mut self, cx: &Context, network: &mut Network) {
         if let (Some(local), Some(peers)) = (self.local, &mut self.peers) {
             let own = local.me.address;
             peers.open_port(own.is_ipv6(), &mut network.udp);
-            let members = self.machine.view().members.into_iter().map(|member| member.address);
+            let members = self.election.view().members.into_iter().map(|member| member.address);
             let peers = Vec::from_iter(members.filter(|member| *member != own).take(PEERS_TO_DIAL));
-            if self.company.replace((own, peers.clone())) != self.company {
-                let _ = cx.controller.send(Command::Company { own, peers });
+            if self.reported_peers.replace((own, peers.clone())) != self.reported_peers {
+                let _ = cx.notices.send(Notice::Peers { own, peers });
             }
         }
         for (address, _) in self.effects.run_each(Step::Release, &self.guard.take_unreleased(), network) {
@@ -208,26 +208,26 @@ impl OnLink {
         }
 
         let mut departed = mem::take(&mut self.departed);
-        departed.retain(|address| !self.machine.holds(*address));
+        departed.retain(|address| !self.election.holds(*address));
         self.effects.run_each(Step::Depart, &departed, network);
     }
 
     fn resync(&mut self, cx: &Context) {
-        let leading = self.machine.view().leading;
-        let _ = cx.controller.send(Command::Leading(leading));
-        self.company = None;
+        let leading = self.election.view().leading;
+        let _ = cx.notices.send(Notice::Leading(leading));
+        self.reported_peers = None;
         for &address in cx.wanted.keys().filter(|_| leading) {
-            if let Location::On(node) = self.machine.location(address) {
+            if let Location::On(node) = self.election.location(address) {
                 self.placed.push((address, Some(node)));
             }
         }
     }
 }
 
-impl Engine for OnLink {
-    fn hear(&mut self, cx: &mut Context, network: &mut Network, news: News) {
-        let events = match news {
-            News::Address(address) => match cx.wanted.get(&address) {
+impl Mode for OnLink {
+    fn apply(&mut self, cx: &mut Context, network: &mut Network, input: Input) {
+        let events = match input {
+            Input::Address(address) => match cx.wanted.get(&address) {
                 Some(want) => {
                     let wanted = Event::Wanted(address, want.eligible.clone());
                     let preferred = Event::Preferred(address, want.preferred.clone());
@@ -241,14 +241,14 @@ impl Engine for OnLink {
                     vec![Event::Unwanted(address)]
                 }
             },
-            News::Standing => {
+            Input::NodeState => {
                 let sync_state = (mem::replace(&mut self.sync_state, cx.sync_state) != cx.sync_state)
                     .then_some(Event::SyncState(cx.sync_state));
                 [Event::Excluded(cx.excluded), Event::Drain(cx.drained)].into_iter().chain(sync_state).collect()
             }
-            News::Rebalance => vec![Event::Rebalance],
-            News::Stop => vec![Event::Stop],
-            News::Resync => return self.resync(cx),
+            Input::Rebalance => vec![Event::Rebalance],
+            Input::Stop => vec![Event::Stop],
+            Input::Resync => return self.resync(cx),
         };
         events.into_iter().for_each(|event| self.handle(cx, network, event));
     }
@@ -264,7 +264,7 @@ impl Engine for OnLink {
         for event in events.drain(..) {
             match event {
                 Event::Link(state) => self.use_link(cx, network, state),
-                Event::Gone(address) if self.machine.holds(address) => cx.journal.missing(address),
+                Event::Gone(address) if self.election.holds(address) => cx.log.missing(address),
                 _ => {}
             }
             self.handle(cx, network, event);
@@ -283,43 +283,43 @@ impl Engine for OnLink {
 
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
         let now = boot_time();
-        if self.machine.deadline()? <= now {
+        if self.election.deadline()? <= now {
             self.handle(cx, network, Event::Timeout);
         }
         if !self.placed.is_empty() {
-            let _ = cx.controller.send(Command::Placed(mem::take(&mut self.placed)));
+            let _ = cx.notices.send(Notice::Placed(mem::take(&mut self.placed)));
         }
-        if self.chores_due <= now {
-            self.chores_due = now + CHORES_EVERY;
-            self.chores(cx, network);
+        if self.housekeeping_due <= now {
+            self.housekeeping_due = now + HOUSEKEEPING_EVERY;
+            self.housekeeping(cx, network);
         }
-        self.machine.deadline()
+        self.election.deadline()
     }
 
     fn location(&self, address: IpAddr) -> Location {
-        self.machine.location(address)
+        self.election.location(address)
     }
 
     fn snapshot(&self) -> Snapshot {
-        let (view, peers) = (self.machine.view(), self.peers.as_ref());
+        let (view, peers) = (self.election.view(), self.peers.as_ref());
         let mut problems = Vec::new();
         let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
         if let Some(leader) = view.leader.filter(|_| view.no_udp) {
             add("no_udp", Change::NoUdp(leader).to_string());
         }
-        for (name, address) in self.machine.unreachable_members() {
+        for (name, address) in self.election.unreachable_members() {
             add("service_unreachable", Change::Unreachable(name, address).to_string());
         }
-        if let Some(trouble) = peers.and_then(Peers::port_trouble) {
-            add("peer_port", trouble.to_owned());
+        if let Some(error) = peers.and_then(Peers::port_error) {
+            add("peer_port", error.to_owned());
         }
-        for (sender, trouble) in peers.into_iter().flat_map(|peers| peers.troubles(boot_time())) {
-            add(trouble.name(), format!("refusing datagrams from {sender}: {trouble}"));
+        for (sender, error) in peers.into_iter().flat_map(|peers| peers.rejections(boot_time())) {
+            add(error.name(), format!("refusing datagrams from {sender}: {error}"));
         }
         let traffic = peers.map(|peers| peers.traffic).unwrap_or_default();
         Snapshot {
             waiting: self.local.is_none().then(|| self.effects.links.obstacle()),
-            link: self.effects.links.meeting_link().map(str::to_owned),
+            link: self.effects.links.election_link().map(str::to_owned),
             held: view.held,
             view: Some(view),
             problems,

@@ -1,6 +1,6 @@
 //! What runs once for the whole process, beside the groups or with none.
 //!
-//! The supervisor owns the [`Parts`]. The control socket, the metrics and the watchdog see them through [`Handles`].
+//! The supervisor owns the [`Components`]. The control socket, the metrics and the watchdog see them through [`Handles`].
 
 use super::services::{self, Services};
 use crate::config::Settings;
@@ -9,14 +9,14 @@ use crate::proxy::local::{self, LocalProxy};
 use crate::status::{Instance, LocalProxyStatus, ProcessStatus};
 
 #[derive(Default)]
-pub struct Parts {
+pub struct Components {
     node_name: String,
     local_proxy: Option<LocalProxy>,
     services: Option<Services>,
 }
 
-impl Parts {
-    /// Starts, changes and stops parts until they are as `settings` says. It is called at the start and on each reload.
+impl Components {
+    /// Starts, changes and stops components until they are as `settings` says. It is called at the start and on each reload.
     pub async fn apply(&mut self, settings: &Settings, host: &Shared) -> Result<(), SetupError> {
         self.node_name.clone_from(&settings.node_name);
         LocalProxy::apply(&mut self.local_proxy, settings.local_proxy.as_ref())?;
@@ -32,9 +32,9 @@ impl Parts {
     }
 
     /// Runs before the groups stop, and is quick.
-    pub async fn make_way(&self) {
+    pub async fn hand_over_in_place(&self) {
         if let Some(services) = &self.services {
-            services.make_way().await;
+            services.hand_over_in_place().await;
         }
     }
 
@@ -68,7 +68,7 @@ impl Handles {
         self.local_proxy.is_none() && self.services.is_none()
     }
 
-    /// It lists each Service only if `listed`. The error names a part whose thread is stuck.
+    /// It lists each Service only if `listed`. The error names a component whose thread is stuck.
     pub async fn status(&self, listed: bool) -> Result<ProcessStatus, String> {
         let mut status = ProcessStatus { node: self.node_name.clone(), daemon: Instance::this(), ..Default::default() };
         if let Some(proxy) = &self.local_proxy {

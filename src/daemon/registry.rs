@@ -1,11 +1,11 @@
-//! The groups and parts that are running, as the control socket, the metrics and the watchdog see them.
+//! The groups and components that are running, as the control socket, the metrics and the watchdog see them.
 
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tokio::time::timeout;
 
-use super::parts::Handles;
+use super::components::Handles;
 use crate::config::Group;
 use crate::driver::group::GroupHandle;
 use crate::proxy::balancer;
@@ -36,38 +36,38 @@ impl Running {
 }
 
 #[derive(Clone, Default)]
-pub struct Roster {
+pub struct Registry {
     pub running: Vec<Running>,
     /// The names of the groups for which this instance is a spare.
     pub spare_for: Vec<String>,
-    pub parts: Handles,
+    pub components: Handles,
 }
 
-impl Roster {
+impl Registry {
     pub fn is_only_a_spare(&self) -> bool {
         self.running.is_empty() && !self.spare_for.is_empty()
     }
 
-    /// Asks every election and every part. The error names one whose thread is stuck.
+    /// Asks every election and every component. The error names one whose thread is stuck.
     pub async fn poll(self) -> Result<Statuses, String> {
         let stuck = |group: &Running| format!("the election of {}", group.settings.name);
         let asked = self.running.iter().map(async |group| group.status().await.ok_or_else(|| stuck(group)));
-        let (groups, process) = tokio::join!(join_all(asked), self.parts.status(false));
-        Ok(Statuses { groups: groups.into_iter().collect::<Result<_, _>>()?, process: process?, roster: self })
+        let (groups, process) = tokio::join!(join_all(asked), self.components.status(false));
+        Ok(Statuses { groups: groups.into_iter().collect::<Result<_, _>>()?, process: process?, registry: self })
     }
 }
 
-/// The status of everything in a roster.
+/// The status of everything in a registry.
 pub struct Statuses {
-    roster: Roster,
+    registry: Registry,
     groups: Vec<GroupStatus>,
     process: ProcessStatus,
 }
 
 impl Statuses {
     pub fn metrics(&self) -> String {
-        let settings = Vec::from_iter(self.roster.running.iter().map(|group| &*group.settings));
-        metrics::render(&self.groups, &settings, &self.process, &self.roster.spare_for)
+        let settings = Vec::from_iter(self.registry.running.iter().map(|group| &*group.settings));
+        metrics::render(&self.groups, &settings, &self.process, &self.registry.spare_for)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The Services' driver, on an event loop of its own. It remembers what it was told, so that new settings can replace its [`Engine`]
+//! The Services' driver, on an event loop of its own. It remembers what it was told, so that new settings can replace its [`Mode`]
 //! while the addresses stay in place.
 
 use std::collections::BTreeMap;
@@ -13,10 +13,10 @@ use tracing::{Span, error, info};
 
 use super::Plan;
 use super::Problem;
-use super::controller::{Command, Legacy};
+use super::event_log::EventLog;
 use super::filter::Filter;
-use super::journal::Journal;
 use super::local_network::LocalNetworkWatcher;
+use super::notice::{Handover, Notice};
 use super::on_link::{Leftovers, OnLink, link_settings};
 use super::routed::Routed;
 use super::status::Counters;
@@ -47,8 +47,8 @@ pub enum Mail {
         listed: bool,
         reply: oneshot::Sender<Snapshot>,
     },
-    Stop(oneshot::Sender<Legacy>),
-    StopInPlace(oneshot::Sender<Legacy>),
+    Stop(oneshot::Sender<Handover>),
+    StopInPlace(oneshot::Sender<Handover>),
 }
 
 /// The thread at one moment.
@@ -69,31 +69,31 @@ pub struct Snapshot {
     pub counters: Counters,
 }
 
-/// What outlasts an engine.
+/// What outlasts a mode.
 pub struct Context {
     pub wanted: BTreeMap<IpAddr, Want>,
     pub sync_state: SyncState,
     pub excluded: bool,
     pub drained: bool,
-    pub journal: Journal,
+    pub log: EventLog,
     pub filter: Filter,
     pub waker: Waker,
-    pub controller: mpsc::UnboundedSender<Command>,
+    pub notices: mpsc::UnboundedSender<Notice>,
 }
 
-/// What has just changed in the [`Context`], or is asked of the engine.
+/// What has just changed in the [`Context`], or is asked of the mode.
 #[derive(Clone, Copy)]
-pub enum News {
+pub enum Input {
     Address(IpAddr),
-    Standing,
+    NodeState,
     Rebalance,
     Resync,
     Stop,
 }
 
 /// One way of announcing Services.
-pub trait Engine: Send {
-    fn hear(&mut self, cx: &mut Context, network: &mut Network, news: News);
+pub trait Mode: Send {
+    fn apply(&mut self, cx: &mut Context, network: &mut Network, input: Input);
     /// These three do what those of [`Driver`] do.
     fn links_changed(&mut self);
     fn deliver(&mut self, _: &mut Context, _: &mut Network) {}
@@ -101,8 +101,8 @@ pub trait Engine: Send {
     fn location(&self, address: IpAddr) -> Location;
     /// Its own part of the snapshot.
     fn snapshot(&self) -> Snapshot;
-    /// Goes on with new settings. Returns `None` if it has ended, so that a new engine must start.
-    fn reconfigure(self: Box<Self>, _plan: &Plan) -> Option<Box<dyn Engine>> {
+    /// Goes on with new settings. Returns `None` if it has ended, so that a new mode must start.
+    fn reconfigure(self: Box<Self>, _plan: &Plan) -> Option<Box<dyn Mode>> {
         None
     }
     /// Ends at once, and leaves what it can to the next instance on this node.
@@ -110,7 +110,7 @@ pub trait Engine: Send {
 }
 
 pub fn start(
-    controller: mpsc::UnboundedSender<Command>,
+    notices: mpsc::UnboundedSender<Notice>,
     span: Span,
 ) -> Result<(Mailbox<Mail>, LocalNetworkWatcher), SetupError> {
     let event_loop = EventLoop::spawn("services")?;
@@ -121,80 +121,80 @@ pub fn start(
         sync_state: SyncState::Missing,
         excluded: false,
         drained: false,
-        journal: Journal::default(),
+        log: EventLog::default(),
         filter: Filter::start(waker.clone())?,
         waker,
-        controller,
+        notices,
     };
-    let runner = Runner {
+    let running = Running {
         cx,
         inbox,
         runtime: runtime::Handle::current(),
         plan: None,
         realm: None,
-        engine: None,
+        mode: None,
         leftovers: None,
         failure: None,
         stopping: None,
         exclusion_is_old: false,
     };
-    span.in_scope(|| drop(event_loop.add(token, |_| Ok(runner))));
+    span.in_scope(|| drop(event_loop.add(token, |_| Ok(running))));
     Ok((mailbox, LocalNetworkWatcher::start(&event_loop)))
 }
 
-struct Runner {
+struct Running {
     cx: Context,
     inbox: Receiver<Mail>,
     runtime: runtime::Handle,
     plan: Option<Box<Plan>>,
     realm: Option<u64>,
-    engine: Option<Box<dyn Engine>>,
-    /// What the last vipd left on the link, until the engine can confirm or release it.
+    mode: Option<Box<dyn Mode>>,
+    /// What the last vipd left on the link, until the mode can confirm or release it.
     leftovers: Option<Leftovers>,
-    /// Why the engine did not start, and when it may be tried again.
+    /// Why the mode did not start, and when it may be tried again.
     failure: Option<(String, BootTime)>,
-    stopping: Option<oneshot::Sender<Legacy>>,
+    stopping: Option<oneshot::Sender<Handover>>,
     /// The node was excluded before a reload, and the new cache has not said so. It says nothing of a node that is
     /// not excluded, so the exclusion ends when it has read everything.
     exclusion_is_old: bool,
 }
 
-impl Driver for Runner {
+impl Driver for Running {
     fn links_changed(&mut self, _: &[Change]) -> bool {
-        self.engine.iter_mut().for_each(|engine| engine.links_changed());
+        self.mode.iter_mut().for_each(|mode| mode.links_changed());
         self.leftovers.iter_mut().for_each(|leftovers| leftovers.is_outdated = true);
         true
     }
 
     fn deliver(&mut self, network: &mut Network) {
         self.read_mail(network);
-        if self.engine.is_none() && self.stopping.is_none() {
-            self.start_engine(network);
+        if self.mode.is_none() && self.stopping.is_none() {
+            self.start_mode(network);
         }
-        if let Some(engine) = &mut self.engine {
-            engine.deliver(&mut self.cx, network);
+        if let Some(mode) = &mut self.mode {
+            mode.deliver(&mut self.cx, network);
         }
     }
 
     fn advance(&mut self, network: &mut Network) -> Option<BootTime> {
-        let due = self.engine.as_mut().and_then(|engine| engine.advance(&mut self.cx, network));
+        let due = self.mode.as_mut().and_then(|mode| mode.advance(&mut self.cx, network));
         let due = due.or(self.stopping.is_none().then(|| boot_time() + RETRY_EVERY))?;
-        [Some(due), self.keep_leftovers(network), self.cx.journal.turn()].into_iter().flatten().min()
+        [Some(due), self.keep_leftovers(network), self.cx.log.turn()].into_iter().flatten().min()
     }
 
     /// The process may exit as soon as it has the reply, so all else ends first.
     fn finish(mut self: Box<Self>, _: &mut Network) {
-        self.engine = None;
+        self.mode = None;
         self.cx.filter.stop();
-        self.cx.journal.flush();
+        self.cx.log.flush();
         if let Some(plan) = &self.plan {
-            self.runtime.block_on(plan.host.local_sockets.clone().close());
+            self.runtime.block_on(plan.shared.local_sockets.clone().close());
         }
-        let _ = self.stopping.map(|reply| reply.send(Legacy { realm: self.realm, drained: self.cx.drained }));
+        let _ = self.stopping.map(|reply| reply.send(Handover { realm: self.realm, drained: self.cx.drained }));
     }
 }
 
-impl Runner {
+impl Running {
     fn read_mail(&mut self, network: &mut Network) {
         for _ in 0..BUDGET {
             let filter = &mut self.cx.filter;
@@ -214,35 +214,31 @@ impl Runner {
     /// Returns when they next need a turn.
     fn keep_leftovers(&mut self, network: &mut Network) -> Option<BootTime> {
         let first = self.leftovers.as_ref()?.addresses().next();
-        // The other nodes' ledger does as well as a list of this node's own.
-        let engine_knows = |address| {
-            self.engine
+        // The other nodes' table does as well as a list of this node's own.
+        let mode_knows = |address| {
+            self.mode
                 .as_ref()
                 .is_some_and(|it| self.cx.sync_state != SyncState::Missing || it.location(address) != Location::Pending)
         };
-        if first.is_none_or(engine_knows) {
+        if first.is_none_or(mode_knows) {
             self.leftovers = None;
         }
         let leftovers = self.leftovers.as_mut()?;
-        Some(if self.engine.is_some() { leftovers.turn_in_election(network) } else { leftovers.turn_alone(network) })
+        Some(if self.mode.is_some() { leftovers.turn_in_election(network) } else { leftovers.turn_alone(network) })
     }
 
-    fn start_engine(&mut self, network: &mut Network) {
+    fn start_mode(&mut self, network: &mut Network) {
         let (Some(plan), now) = (&self.plan, boot_time()) else { return };
         if self.failure.as_ref().is_some_and(|(_, retry_at)| now < *retry_at) {
             return;
         }
-        let started: Result<Box<dyn Engine>, SetupError> = match (&plan.settings.announcer, self.realm) {
-            (Some(announcer), _) => {
-                Routed::start(plan, announcer, &self.cx, network).map(|engine| Box::new(engine) as _)
-            }
-            (None, Some(realm)) => {
-                OnLink::start(plan, realm, &mut self.cx, network).map(|engine| Box::new(engine) as _)
-            }
+        let started: Result<Box<dyn Mode>, SetupError> = match (&plan.settings.announcer, self.realm) {
+            (Some(announcer), _) => Routed::start(plan, announcer, &self.cx, network).map(|mode| Box::new(mode) as _),
+            (None, Some(realm)) => OnLink::start(plan, realm, &mut self.cx, network).map(|mode| Box::new(mode) as _),
             (None, None) => return,
         };
         match started.map_err(one_line) {
-            Ok(engine) => (self.engine, self.failure) = (Some(engine), None),
+            Ok(mode) => (self.mode, self.failure) = (Some(mode), None),
             Err(why) => {
                 if self.failure.replace((why.clone(), now + RETRY_EVERY)).is_none() {
                     error!("{why}");
@@ -252,11 +248,11 @@ impl Runner {
     }
 
     fn read(&mut self, mail: Mail, network: &mut Network) {
-        let news = match mail {
+        let input = match mail {
             Mail::Plan(plan) => {
                 if self.plan.as_ref().is_some_and(|old| !announce_alike(old, &plan)) {
                     info!("restarting in place, as the settings have changed");
-                    self.engine = self.engine.take().and_then(|engine| engine.reconfigure(&plan));
+                    self.mode = self.mode.take().and_then(|mode| mode.reconfigure(&plan));
                 }
                 if plan.settings.announcer.is_some() {
                     self.leftovers = None;
@@ -270,80 +266,80 @@ impl Runner {
             Mail::Drain(drained) => {
                 info!("{}", if drained { "drained: other nodes come first" } else { "no longer drained" });
                 self.cx.drained = drained;
-                News::Standing
+                Input::NodeState
             }
-            Mail::Rebalance => News::Rebalance,
+            Mail::Rebalance => Input::Rebalance,
             Mail::Resync(reply) => {
                 let _ = reply.send(self.cx.wanted.keys().copied().collect());
                 if self.cx.sync_state == SyncState::Current {
                     self.update(Update::SyncState(SyncState::Stale), network);
                 }
                 self.exclusion_is_old = self.cx.excluded;
-                News::Resync
+                Input::Resync
             }
             Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
             Mail::Stop(reply) => {
-                if let Some(leftovers) = self.leftovers.take().filter(|_| self.engine.is_none()) {
+                if let Some(leftovers) = self.leftovers.take().filter(|_| self.mode.is_none()) {
                     leftovers.release_all(network);
                 }
                 self.stopping = Some(reply);
-                News::Stop
+                Input::Stop
             }
             Mail::StopInPlace(reply) => {
-                if let Some(engine) = self.engine.take() {
+                if let Some(mode) = self.mode.take() {
                     info!("leaving the addresses in place, for the spare");
-                    engine.abandon();
+                    mode.abandon();
                 }
                 return self.stopping = Some(reply);
             }
         };
-        self.tell(news, network);
+        self.apply(input, network);
     }
 
     fn update(&mut self, update: Update, network: &mut Network) {
         let cx = &mut self.cx;
-        let news = match update {
+        let input = match update {
             Update::Realm(realm) => {
                 let is_on_link = self.plan.as_ref().is_some_and(|plan| plan.settings.announcer.is_none());
                 if self.realm.replace(realm) != Some(realm) && is_on_link {
-                    self.engine = None;
+                    self.mode = None;
                 }
                 return;
             }
             Update::Wanted(address, want) => {
                 cx.wanted.insert(address, want);
-                News::Address(address)
+                Input::Address(address)
             }
             Update::Unwanted(address) => {
                 cx.wanted.remove(&address);
-                cx.journal.forget(address);
-                News::Address(address)
+                cx.log.forget(address);
+                Input::Address(address)
             }
             Update::SyncState(sync_state) => {
                 cx.sync_state = sync_state;
                 if sync_state == SyncState::Current && self.exclusion_is_old {
                     (cx.excluded, self.exclusion_is_old) = (false, false);
                 }
-                News::Standing
+                Input::NodeState
             }
             Update::Excluded(excluded) => {
                 (cx.excluded, self.exclusion_is_old) = (excluded, false);
-                News::Standing
+                Input::NodeState
             }
         };
-        self.tell(news, network);
+        self.apply(input, network);
     }
 
-    fn tell(&mut self, news: News, network: &mut Network) {
-        if let Some(engine) = &mut self.engine {
-            engine.hear(&mut self.cx, network, news);
+    fn apply(&mut self, input: Input, network: &mut Network) {
+        if let Some(mode) = &mut self.mode {
+            mode.apply(&mut self.cx, network, input);
         }
     }
 
     fn snapshot(&self, listed: bool) -> Snapshot {
-        let (cx, engine) = (&self.cx, self.engine.as_ref());
-        let mut snapshot = engine.map(|engine| engine.snapshot()).unwrap_or_default();
-        if let (None, Some(leftovers)) = (engine, &self.leftovers) {
+        let (cx, mode) = (&self.cx, self.mode.as_ref());
+        let mut snapshot = mode.map(|mode| mode.snapshot()).unwrap_or_default();
+        if let (None, Some(leftovers)) = (mode, &self.leftovers) {
             snapshot.held = leftovers.addresses().len();
         }
         if let Some((why, _)) = &self.failure {
@@ -351,23 +347,23 @@ impl Runner {
         } else if cx.sync_state == SyncState::Missing {
             snapshot.waiting.get_or_insert("the Services have not been listed yet".into());
         }
-        if let Some(engine) = engine.filter(|_| listed) {
-            let place = |&address: &IpAddr| (address, (engine.location(address), cx.journal.refusal(address)));
+        if let Some(mode) = mode.filter(|_| listed) {
+            let place = |&address: &IpAddr| (address, (mode.location(address), cx.log.refusal(address)));
             snapshot.places = cx.wanted.keys().map(place).collect();
         }
         (snapshot.drained, snapshot.excluded) = (cx.drained, cx.excluded);
-        cx.journal.fill_in(&mut snapshot);
+        cx.log.fill_in(&mut snapshot);
         snapshot.problems.extend(cx.filter.problem());
         snapshot
     }
 }
 
-/// Whether one engine serves both.
+/// Whether one mode serves both.
 fn announce_alike(old: &Plan, new: &Plan) -> bool {
-    let [old_key, new_key] = [old, new].map(|Plan { settings, host }| {
+    let [old_key, new_key] = [old, new].map(|Plan { settings, shared }| {
         let pool = settings.pools.first().filter(|_| settings.announcer.is_none()).map(|pool| pool.first);
         let on_link = (pool, &settings.fallback_interface, &settings.ignore_macs, settings.heartbeat, settings.rate);
-        (&settings.announcer, settings.routed_addresses, &settings.interface, on_link, Arc::as_ptr(&host.port))
+        (&settings.announcer, settings.routed_addresses, &settings.interface, on_link, Arc::as_ptr(&shared.port))
     });
     old_key == new_key
 }

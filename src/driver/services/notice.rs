@@ -6,16 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::election::assign::NodeName;
 
-pub enum Command {
+pub enum Notice {
     Leading(bool),
     Placed(Vec<(IpAddr, Option<NodeName>)>),
-    Company { own: IpAddr, peers: Vec<IpAddr> },
+    Peers { own: IpAddr, peers: Vec<IpAddr> },
 }
 
 /// What an instance tells the spare that takes over from it.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Legacy {
+pub struct Handover {
     /// With it, the spare can keep the addresses even while no API server answers.
     pub realm: Option<u64>,
     pub drained: bool,

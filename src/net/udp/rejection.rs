@@ -7,13 +7,13 @@ use std::time::Duration;
 use crate::base::BootTime;
 use crate::election::MAX_PEERS;
 
-/// Trouble that has not recurred for this long is over.
+/// A rejection that has not recurred for this long is over.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 /// A good datagram ends it sooner, but not so soon that a forger could fill the log.
 const CLEAR_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Trouble {
+pub enum Rejection {
     WrongKey,
     PeerHasNoKey,
     NoKeyHere,
@@ -21,7 +21,7 @@ pub enum Trouble {
     NotOnLink,
 }
 
-impl Trouble {
+impl Rejection {
     /// For JSON.
     pub fn name(self) -> &'static str {
         match self {
@@ -34,7 +34,7 @@ impl Trouble {
     }
 }
 
-impl fmt::Display for Trouble {
+impl fmt::Display for Rejection {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::WrongKey => "wrong key: it signs with a key that is not in this node's --key-file",
@@ -48,27 +48,27 @@ impl fmt::Display for Trouble {
 
 /// Anybody can send a datagram, so this is bounded, and logs a sender only when it enters.
 #[derive(Default)]
-pub struct Troubles(Vec<(IpAddr, Trouble, BootTime)>);
+pub struct Rejections(Vec<(IpAddr, Rejection, BootTime)>);
 
-impl Troubles {
-    pub fn record(&mut self, sender: IpAddr, trouble: Trouble, now: BootTime) {
+impl Rejections {
+    pub fn record(&mut self, sender: IpAddr, reason: Rejection, now: BootTime) {
         self.0.retain(|(.., last)| now - *last < FORGET_AFTER);
         if let Some(entry) = self.0.iter_mut().find(|(known, ..)| *known == sender) {
-            *entry = (sender, trouble, now);
+            *entry = (sender, reason, now);
         } else if self.0.len() < MAX_PEERS {
-            self.0.push((sender, trouble, now));
-            tracing::warn!("refusing datagrams from {sender}: {trouble}");
+            self.0.push((sender, reason, now));
+            tracing::warn!("refusing datagrams from {sender}: {reason}");
         }
     }
 
-    /// Returns whether the sender was in trouble.
+    /// Returns whether the sender was being refused.
     pub fn clear(&mut self, sender: IpAddr, now: BootTime) -> bool {
         let before = self.0.len();
         self.0.retain(|(known, _, last)| *known != sender || now - *last < CLEAR_AFTER);
         self.0.len() < before
     }
 
-    pub fn current(&self, now: BootTime) -> Vec<(IpAddr, Trouble)> {
+    pub fn current(&self, now: BootTime) -> Vec<(IpAddr, Rejection)> {
         self.0.iter().filter(|(.., last)| now - *last < FORGET_AFTER).map(|&(sender, why, _)| (sender, why)).collect()
     }
 }

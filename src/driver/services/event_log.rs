@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::Problem;
 use super::addresses;
-use super::thread::Snapshot;
+use super::running::Snapshot;
 use crate::base::BootTime;
 use crate::election::Loss;
 use crate::election::assign::Change;
@@ -22,7 +22,7 @@ const GATHER_FOR: Duration = Duration::from_millis(250);
 const NAMED: usize = 4;
 
 #[derive(Default)]
-pub struct Journal {
+pub struct EventLog {
     taken: Tally,
     released: Tally,
     restored: Tally,
@@ -38,20 +38,20 @@ pub struct Journal {
 #[derive(Default)]
 struct Tally {
     total: u64,
-    untold: usize,
-    first_untold: Vec<IpAddr>,
+    unlogged: usize,
+    first_unlogged: Vec<IpAddr>,
 }
 
 impl Tally {
     fn add(&mut self, addresses: &[IpAddr]) {
         self.total += addresses.len() as u64;
-        self.untold += addresses.len();
-        self.first_untold.extend(addresses.iter().take(NAMED - self.first_untold.len()));
+        self.unlogged += addresses.len();
+        self.first_unlogged.extend(addresses.iter().take(NAMED - self.first_unlogged.len()));
     }
 
-    fn tell(&mut self) -> Option<String> {
-        let names = Vec::from_iter(self.first_untold.drain(..).map(|address| address.to_string())).join(", ");
-        match std::mem::take(&mut self.untold) {
+    fn take_names(&mut self) -> Option<String> {
+        let names = Vec::from_iter(self.first_unlogged.drain(..).map(|address| address.to_string())).join(", ");
+        match std::mem::take(&mut self.unlogged) {
             0 => None,
             1..=NAMED => Some(names),
             count => Some(format!("{names} and {} more", count - NAMED)),
@@ -59,7 +59,7 @@ impl Tally {
     }
 }
 
-impl Journal {
+impl EventLog {
     pub fn taken(&mut self, addresses: &[IpAddr]) {
         addresses.iter().for_each(|address| self.forget(*address));
         self.taken.add(addresses);
@@ -67,7 +67,7 @@ impl Journal {
 
     pub fn released(&mut self, addresses: &[IpAddr]) {
         // Releases are written first, so earlier gains must not wait for them.
-        if self.taken.untold > 0 && !addresses.is_empty() {
+        if self.taken.unlogged > 0 && !addresses.is_empty() {
             self.flush();
         }
         self.released.add(addresses);
@@ -116,17 +116,17 @@ impl Journal {
         if self.line_due.take_if(|due| *due <= now).is_some() {
             self.flush();
         }
-        if [&self.taken, &self.released, &self.restored, &self.refused].iter().any(|tally| tally.untold > 0) {
+        if [&self.taken, &self.released, &self.restored, &self.refused].iter().any(|tally| tally.unlogged > 0) {
             self.line_due.get_or_insert(now + GATHER_FOR);
         }
         self.line_due
     }
 
     pub fn flush(&mut self) {
-        self.restored.tell().inspect(|which| warn!("{which} went missing from the link"));
-        self.refused.tell().inspect(|which| warn!("cannot hold {which}: {}", self.last_refusal));
-        self.released.tell().inspect(|which| info!("released {which}"));
-        self.taken.tell().inspect(|which| info!("holding {which}"));
+        self.restored.take_names().inspect(|which| warn!("{which} went missing from the link"));
+        self.refused.take_names().inspect(|which| warn!("cannot hold {which}: {}", self.last_refusal));
+        self.released.take_names().inspect(|which| info!("released {which}"));
+        self.taken.take_names().inspect(|which| info!("holding {which}"));
     }
 
     pub fn fill_in(&self, snapshot: &mut Snapshot) {

@@ -19,7 +19,7 @@ const GAP: Duration = Duration::from_millis(340);
 const READ_EVERY: Duration = Duration::from_millis(20);
 const MAX_HEARD: usize = 4096;
 
-pub struct Inquiry {
+pub struct Prober {
     link: u32,
     me: Node,
     group: GroupId,
@@ -31,7 +31,7 @@ pub struct Inquiry {
     pub nodes: Vec<(Node, Role)>,
 }
 
-impl Inquiry {
+impl Prober {
     /// Asks as `me`, and overhears the nodes of the `lead` VIP's group.
     pub fn open(link: u32, me: Node, lead: IpAddr) -> io::Result<Self> {
         let (ipv6, group) = (me.address.is_ipv6(), GroupId::of(lead));

@@ -13,8 +13,8 @@ use tracing::{error, info, warn};
 use super::control;
 use super::hooks::Hooks;
 use super::overlap::{self, Marks};
-use super::running::Running;
-use super::server::Desk;
+use super::registry::Running;
+use super::server::GroupServer;
 use super::takeover::group::Spare;
 use crate::base::Task;
 use crate::base::logging::{about, one_line};
@@ -28,14 +28,14 @@ const TIME_TO_MEET_PEERS: Duration = Duration::from_millis(700);
 
 /// What every group of the process runs with.
 #[derive(Clone)]
-pub struct Host {
+pub struct NodeContext {
     pub node_name: String,
     pub shared: Shared,
     /// The settings in effect, for `vipd doctor`.
     pub description: watch::Receiver<String>,
 }
 
-impl Host {
+impl NodeContext {
     async fn start(
         &self,
         settings: Arc<Group>,
@@ -48,18 +48,18 @@ impl Host {
     }
 }
 
-pub struct Seat {
-    desk: Arc<Desk>,
+pub struct ActiveGroup {
+    control_server: Arc<GroupServer>,
     server: Option<Task>,
     marks: Marks,
     hooks: Hooks,
     balancer: Option<Balancer>,
 }
 
-impl Seat {
+impl ActiveGroup {
     pub async fn take(
         settings: Arc<Group>,
-        host: &Host,
+        node: &NodeContext,
         listener: Option<UnixListener>,
         handover: Handover,
     ) -> Result<Self, SetupError> {
@@ -69,19 +69,19 @@ impl Seat {
             overlap::refuse(&[&settings], &[]).await?;
         }
         let mut balancer = None;
-        let running = host.start(settings, handover, &mut balancer).await?;
+        let running = node.start(settings, handover, &mut balancer).await?;
         let mut hooks = Hooks::default();
         hooks.follow(&running);
-        let desk = Desk::new(running, host.description.clone());
+        let control_server = GroupServer::new(running, node.description.clone());
         let server = match listener {
-            Some(listener) => Task::spawn(desk.clone().serve(listener)),
-            None => Task::spawn(serve_when_free(desk.clone())),
+            Some(listener) => Task::spawn(control_server.clone().serve(listener)),
+            None => Task::spawn(serve_when_free(control_server.clone())),
         };
-        Ok(Self { desk, server: Some(server), marks, hooks, balancer })
+        Ok(Self { control_server, server: Some(server), marks, hooks, balancer })
     }
 
     pub fn running(&self) -> Running {
-        self.desk.running()
+        self.control_server.running()
     }
 
     pub fn lead(&self) -> IpAddr {
@@ -92,30 +92,41 @@ impl Seat {
         self.running().handle.stop(stop_reason).await
     }
 
-    /// Runs the group again after [`Seat::stop`].
-    pub async fn restart(&mut self, settings: Arc<Group>, host: &Host, handover: Handover) -> Result<(), SetupError> {
-        let running = host.start(settings, handover, &mut self.balancer).await?;
+    /// Runs the group again after [`ActiveGroup::stop`].
+    pub async fn restart(
+        &mut self,
+        settings: Arc<Group>,
+        node: &NodeContext,
+        handover: Handover,
+    ) -> Result<(), SetupError> {
+        let running = node.start(settings, handover, &mut self.balancer).await?;
         self.hooks.follow(&running);
-        self.desk.replace(running);
+        self.control_server.replace(running);
         Ok(())
     }
 
     /// The newest spare that is awake and has the same VIPs. In a rollout, that is the new version.
     pub async fn find_successor(&self) -> Option<Spare> {
         let settings = self.running().settings;
-        let mut spares = std::mem::take(&mut *self.desk.spares());
+        let mut spares = std::mem::take(&mut *self.control_server.spares());
         let fit = spares.iter_mut().map(async |spare| spare.vips == settings.election.vips && spare.answers().await);
         let successor = join_all(fit).await.into_iter().rposition(|fit| fit).map(|index| spares.remove(index));
         if successor.is_none() && !spares.is_empty() {
             warn!(parent: &about(&settings.name), "not handing over in place: the spare does not answer, or has other VIPs");
         }
         // Closing their connections now would set them racing the successor for the socket's name.
-        self.desk.spares().extend(spares);
+        self.control_server.spares().extend(spares);
         successor
     }
 
     /// After a stop in place, passes the group to the spare. If that fails, passes the VIP to another node.
-    pub async fn bequeath(&mut self, mut successor: Spare, handover: Handover, host: &Host, stop_reason: StopReason) {
+    pub async fn hand_over_to(
+        &mut self,
+        mut successor: Spare,
+        handover: Handover,
+        node: &NodeContext,
+        stop_reason: StopReason,
+    ) {
         let settings = self.running().settings;
         self.close().await;
         if successor.hand_over(handover).await {
@@ -126,7 +137,7 @@ impl Seat {
         };
         warn!(parent: &about(&settings.name), "the spare did not take over");
         if handover.holder_state.is_some() {
-            match self.restart(settings.clone(), host, handover).await {
+            match self.restart(settings.clone(), node, handover).await {
                 Ok(()) => sleep(TIME_TO_MEET_PEERS).await,
                 Err(why) => error!(parent: &about(&settings.name), "the VIP is left to expire: {}", one_line(why)),
             }
@@ -143,9 +154,9 @@ impl Seat {
     }
 
     /// After a stop, makes way for any spare. The hooks may still be running.
-    pub async fn vacate(mut self) -> Hooks {
+    pub async fn remove(mut self) -> Hooks {
         self.close().await;
-        self.desk.spares().clear();
+        self.control_server.spares().clear();
         if let Some(balancer) = self.balancer {
             balancer.stop().await;
         }
@@ -153,13 +164,13 @@ impl Seat {
     }
 }
 
-async fn serve_when_free(desk: Arc<Desk>) {
-    let settings = desk.running().settings;
+async fn serve_when_free(control_server: Arc<GroupServer>) {
+    let settings = control_server.running().settings;
     loop {
         sleep(Duration::from_secs(1)).await;
         if let Ok(listener) = control::bind(settings.election.vips[0]) {
             info!(parent: &about(&settings.name), "the control socket is open again");
-            return desk.serve(listener).await;
+            return control_server.serve(listener).await;
         }
     }
 }
