@@ -213,7 +213,7 @@ impl Routed {
         });
     }
 
-    /// Why this node may not announce, whatever the store says.
+    /// Why this node may not announce, whichever node the store names.
     fn objection(&self, timer: &mut Timer) -> Option<Loss> {
         match self.healthy {
             _ if !timer.due(self.refused_until) => Some(Loss::AddressRefused),

@@ -52,7 +52,7 @@ fn marker_for(vip: IpAddr) -> Marker {
 }
 
 fn kind_of(frame: &[u8]) -> Option<Kind> {
-    frame::parse(frame).map(|heard| heard.kind)
+    frame::parse(frame).map(|parsed| parsed.kind)
 }
 
 // Running nodes exchange the bytes below. A change to them breaks a rolling upgrade.

@@ -245,7 +245,8 @@ impl World {
     }
 
     pub fn pause(&mut self, index: usize) {
-        // No guard can notice a pause in which the clock stands still, so none falls between a decision and its actions.
+        // No guard can notice a pause in which the clock stands still, so none falls between a decision and its
+        // actions.
         if self.hosts[index].has_postponed_actions() {
             self.set_stalled(index, false);
         }

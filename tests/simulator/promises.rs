@@ -87,7 +87,8 @@ impl World {
         }
     }
 
-    /// What the guards are for: a node reports neither that it has a VIP that it lacks, nor that it has released one that it has.
+    /// What the guards are for: a node reports neither that it has a VIP that it lacks, nor that it has released one
+    /// that it has.
     pub fn check_reports(&mut self, host: usize, action: Action) {
         let reports_holding = match action {
             Action::Frame { message, .. } | Action::Send { datagram: Datagram { message, .. }, .. } => {

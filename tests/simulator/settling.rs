@@ -90,7 +90,7 @@ impl World {
         if holders.is_empty() {
             return someone_can.then(|| "nobody has the VIP".to_owned());
         }
-        // Without a store to say otherwise, every part of the link has a holder.
+        // Without a store, every part of the link has a holder.
         let receives_from = |host: usize, other: usize| self.wire.between(other, host) != Block::Everything;
         let is_served = |host: usize| holders.iter().any(|&holder| receives_from(host, holder));
         let knows_of_holder = |host: usize| running().any(|other| is_served(other) && receives_from(host, other));

@@ -1,7 +1,7 @@
 //! Rule 11: whether this node still receives anything from the link.
 //!
-//! A node cannot distinguish a port that delivers nothing from a link on which it is alone. So it keeps the VIP, and reports
-//! that it is deaf. Any node that receives the report knows more than the sender does, and acts on it.
+//! A node cannot distinguish a port that delivers nothing from a link on which it is alone. So it keeps the VIP, and
+//! reports that it is deaf. Any node that receives the report knows more than the sender does, and acts on it.
 
 use std::time::Duration;
 

@@ -1,6 +1,7 @@
 //! Rules 3 and 4: finding out by probes whether anything answers for the VIP.
 //!
-//! A broadcast only finds a MAC, since a switch may answer it from a cache. A unicast probe to that MAC shows that the host is up.
+//! A broadcast only finds a MAC, since a switch may answer it from a cache. A unicast probe to that MAC shows that the
+//! host is up.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! The holder: refreshes the address, sends heartbeats and presence probes, and releases the VIP when a rule requires it.
+//! The holder: refreshes the address, sends heartbeats and presence probes, and releases the VIP when a rule requires
+//! it.
 
 mod announcements;
 mod handover;

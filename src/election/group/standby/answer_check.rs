@@ -40,7 +40,7 @@ pub struct AnswerCheck {
 }
 
 impl AnswerCheck {
-    /// `announced` are the VIPs that the holder announced before it said that it holds them.
+    /// `announced` are the VIPs that the holder announced before it reported that it holds them.
     pub fn new(cx: &Context, announced: VipSet) -> Self {
         let next_probe = cx.now() + UNPROVEN.gap;
         let mut check = Self { proven: announced, vip: VipIndex::LEAD, rotation: 0, unanswered: 0, next_probe };

@@ -40,7 +40,8 @@ impl Standby {
     fn on_holder_report(&mut self, cx: &mut Context, received: &Received) {
         let (now, holder) = (cx.now(), received.from);
         cx.lease.record_holder(holder.address);
-        // Rule 11: a beacon shows a holder that it is not deaf. If it still reports that, only its kernel's answers count.
+        // Rule 11: a beacon shows a holder that it is not deaf. If it still reports that, only its kernel's answers
+        // count.
         if !cx.peers.get(holder.address).is_some_and(Peer::is_deaf_holder) {
             self.accept_holder(cx, received);
             if received.report.deaf {
