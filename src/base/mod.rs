@@ -1,14 +1,21 @@
 //! Small types and helpers that any layer may use.
 
+mod backoff;
+pub mod children;
 mod family;
+mod first_answer;
 mod lock;
 pub mod logging;
 mod mac;
+mod registry;
 mod task;
 mod time;
 
+pub use backoff::{Backoff, jitter};
 pub use family::Family;
+pub use first_answer::first_answer;
 pub use lock::lock;
 pub use mac::Mac;
+pub use registry::Registry;
 pub use task::Task;
 pub use time::BootTime;

@@ -42,7 +42,11 @@ async fn read_annotations(sources: &mut Sources, access: &KubeAccess, node: &str
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut last_warning = String::new();
     loop {
-        let read = kubernetes::annotations(access, node).await;
+        let read = tokio::select! {
+            read = kubernetes::annotations(access, node) => read,
+            _ = terminate.recv() => return Ok(false),
+            _ = interrupt.recv() => return Ok(false),
+        };
         match read.and_then(|annotations| sources.annotate(annotations).map_err(|error| error.to_string())) {
             Ok(()) => return Ok(true),
             Err(why) if !wait => anyhow::bail!("cannot read the BGP settings of Node {node}: {why}"),

@@ -19,12 +19,12 @@ use super::registry::{Drains, Registry};
 use super::takeover::group::{self as spare, Claim, Takeover};
 use super::{added_vips, overlap, server, systemd};
 use crate::base::Task;
+use crate::base::children::reap_orphans;
 use crate::base::logging::{self, about, one_line};
 use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
 use crate::driver;
 use crate::driver::group::{Handover, StopReason};
 use crate::driver::{SetupError, Shared};
-use crate::health;
 use crate::net::Table;
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(3);
@@ -46,7 +46,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let (events, mut inbox) = mpsc::channel(1);
     let mut supervisor = Supervisor::new(loaded, events.clone());
     let _reader = Task::spawn(read_again(hangup, sources, supervisor.names.subscribe(), events));
-    let _reaper = Task::spawn(health::reap_orphans());
+    let _reaper = Task::spawn(reap_orphans());
     let _watchdog = Task::spawn(systemd::ping_watchdog(supervisor.registry.subscribe()));
     let _server =
         Task::spawn(server::serve_process(supervisor.registry.subscribe(), supervisor.description.subscribe()));

@@ -1,22 +1,20 @@
 //! Whether each API server's certificate names the endpoint that clients dial.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use kube::client::ConfigExt;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, Error};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
 use super::cluster::Cluster;
 use super::{Case, Finding, Report, list};
 use crate::config::{Group, KubeAccess};
-use crate::http::dial::{DialError, excerpt};
+use crate::http::dial::{DialError, excerpt, host_of};
+use crate::http::tls::{Tls, Trust};
 use crate::kubernetes::Credentials;
 
 const CHECK: &str = "the API servers' certificates";
@@ -60,8 +58,8 @@ pub async fn examine(case: &Case<'_>, group: &Group, cluster: Option<&Cluster>, 
 /// The VIPs, unless the settings or the kubeconfig show that clients know them by a DNS name.
 async fn endpoints(case: &Case<'_>, group: &Group, access: &KubeAccess) -> Vec<String> {
     let vips = &group.election.vips;
-    let url = Credentials::new(access).current().await.ok().and_then(|credential| credential.server.clone());
-    let host = url.as_ref().and_then(|url| url.host()).map(|host| host.trim_matches(['[', ']']));
+    let url = Credentials::new(access).current().ok().and_then(|credential| credential.server.clone());
+    let host = url.as_ref().map(host_of);
     if let Some(host) = host.filter(|host| host.parse::<IpAddr>().is_err())
         && let Ok(Ok(mut found)) = timeout(DEADLINE, lookup_host((host, 0))).await
         && found.any(|address| vips.contains(&address.ip()))
@@ -74,10 +72,8 @@ async fn endpoints(case: &Case<'_>, group: &Group, access: &KubeAccess) -> Vec<S
 
 /// Shakes hands as a client of the VIP would, with no server name. Nothing is sent, so nothing need be trusted.
 async fn fetch(server: SocketAddr) -> Result<CertificateDer<'static>, String> {
-    let mut config = kube::Config::new(hyper::Uri::default());
-    (config.root_cert, config.accept_invalid_certs) = (Some(Vec::new()), true);
-    let tls = TlsConnector::from(Arc::new(config.rustls_client_config().map_err(|error| error.to_string())?));
-    let handshake = async { tls.connect(server.ip().into(), TcpStream::connect(server).await?).await };
+    let (tls, name) = (Tls::new(Trust::Anyone, None), server.ip().to_string());
+    let handshake = async { tls.handshake(&name, TcpStream::connect(server).await?).await };
     let stream = timeout(DEADLINE, handshake).await.map_err(|_| "did not answer in time")?;
     let stream = stream.map_err(|error| DialError::from_cause(&error).to_string())?;
     Ok(stream.get_ref().1.peer_certificates().and_then(<[_]>::first).ok_or("showed no certificate")?.clone())

@@ -8,7 +8,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::Semaphore;
 
-use super::children::ProcessGroup;
+use crate::base::children::ProcessGroup;
 use crate::config::Command;
 use crate::http::dial::excerpt;
 
@@ -60,7 +60,7 @@ async fn run(command: &Command, env: &[(&str, String)]) -> io::Result<(ExitStatu
         status = group.wait() => status?,
         () = keep_tail(&mut output, &mut tail) => return Ok((group.wait().await?, tail)),
     };
-    // The last words may still be in the pipe, and a child left in the background may hold it open.
+    // The last output may still be in the pipe, and a child left in the background may hold it open.
     if tokio::time::timeout(Duration::from_millis(10), keep_tail(&mut output, &mut tail)).await.is_err()
         && let Ok(permit) = BACKGROUND_PIPES.try_acquire()
     {

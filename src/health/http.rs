@@ -2,22 +2,16 @@
 
 use std::path::PathBuf;
 
-use http_body_util::Empty;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{CONNECTION, LOCATION, USER_AGENT};
+use hyper::header::{CONNECTION, LOCATION};
 use hyper::{Request, Response, Uri};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
 use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
-use kube::client::ConfigExt;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
-use rustls::ClientConfig;
 
-use super::{Verdict, judge_status};
 use crate::election::Outcome;
-use crate::http::dial::{self, DialError, excerpt};
+use crate::http::dial::{Connection, DialError, authority_of, excerpt};
+use crate::http::status::CheckResult;
+use crate::http::tls::{self, Tls, Trust};
 
 /// For one check, with its redirects. The kubelet has the same limit.
 const MAX_REQUESTS: usize = 10;
@@ -25,80 +19,74 @@ const MAX_REQUESTS: usize = 10;
 const NOT_IN_A_URL: &AsciiSet =
     &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'\\').add(b'^').add(b'`').add(b'{').add(b'|').add(b'}');
 
-type HttpClient = Client<HttpsConnector<HttpConnector>, Empty<Bytes>>;
-
 pub struct Http {
     url: Uri,
     ca_file: Option<PathBuf>,
     insecure: bool,
-    client: Option<HttpClient>,
+    tls: Option<Tls>,
 }
 
 impl Http {
     pub fn new(url: Uri, ca_file: Option<PathBuf>, insecure: bool) -> Self {
-        Self { url, ca_file, insecure, client: None }
+        Self { url, ca_file, insecure, tls: None }
     }
 
     pub fn subject(&self) -> String {
         without_secrets(&self.url)
     }
 
-    pub async fn check(&mut self) -> Verdict {
+    pub async fn check(&mut self) -> CheckResult {
         let mut url = self.url.clone();
         for _ in 0..MAX_REQUESTS {
-            let Verdict(outcome, what) = match self.get(&url).await {
+            let mut result = match self.get(&url).await {
                 Ok(response) => match redirect(&url, &response) {
                     Some(next) => {
                         url = next;
                         continue;
                     }
-                    None => judge_status(response.status()),
+                    None => CheckResult::of_status(response.status()),
                 },
-                Err(why) => Verdict(Outcome::Down, why),
+                Err(why) => CheckResult::new(Outcome::Down, why),
             };
-            return match url == self.url {
-                true => Verdict(outcome, what),
-                false => Verdict(outcome, format!("redirects to {}, which {what}", excerpt(&without_secrets(&url)))),
-            };
+            if url != self.url {
+                result.reason = format!("redirects to {}, which {}", excerpt(&without_secrets(&url)), result.reason);
+            }
+            return result;
         }
-        Verdict(Outcome::Down, format!("redirected {MAX_REQUESTS} times without an answer"))
+        CheckResult::new(Outcome::Down, format!("redirected {MAX_REQUESTS} times without an answer"))
     }
 
+    /// It keeps no connection, as an old one would hide a closed listener. TLS sessions are resumed instead.
     async fn get(&mut self, url: &Uri) -> Result<Response<Incoming>, String> {
-        let client = match &self.client {
-            Some(client) => client,
-            None => self.client.insert(client(self.tls()?)),
+        let tls = match &self.tls {
+            Some(tls) => tls,
+            None => self.tls.insert(Tls::new(self.trust()?, None)),
         };
-        let request = Request::get(url).header(USER_AGENT, dial::USER_AGENT).header(CONNECTION, "close");
-        let request = request.body(Empty::new()).map_err(|error| format!("cannot be asked: {error}"))?;
-        let response = client.request(request).await.map_err(|error| DialError::from_cause(&error));
+        let request = Request::get(url).header(CONNECTION, "close");
+        let response = async { Connection::open(url, tls).await?.send(request, Bytes::new()).await }.await;
         if let Err(DialError::Tls(_)) = response {
             // The authority may have been replaced, so read its file again next time.
-            self.client = None;
+            self.tls = None;
         }
         response.map_err(|error| error.to_string())
     }
 
-    /// kube builds it, as rustls has no verifier for `insecure`.
-    fn tls(&self) -> Result<ClientConfig, String> {
-        let verified = self.url.scheme_str() == Some("https") && !self.insecure;
-        let mut roots = if verified { dial::system_roots() } else { Vec::new() };
-        if let Some(path) = self.ca_file.as_ref().filter(|_| verified) {
-            roots.extend(dial::read_roots(path).map_err(|why| format!("cannot be verified: {why}"))?);
-        }
-        let mut config = kube::Config::new(self.url.clone());
-        config.root_cert = Some(roots);
+    fn trust(&self) -> Result<Trust, String> {
         // An `http://` check trusts its server anyway, so it does too if that redirects to `https://`.
-        config.accept_invalid_certs = !verified;
-        config.rustls_client_config().map_err(|error| format!("cannot be asked: {error}"))
+        if self.insecure || self.url.scheme_str() != Some("https") {
+            return Ok(Trust::Anyone);
+        }
+        let mut roots = tls::system_roots();
+        if let Some(path) = &self.ca_file {
+            roots.extend(tls::read_roots(path).map_err(|why| format!("cannot be verified: {why}"))?);
+        }
+        Ok(Trust::Roots(roots))
     }
 }
 
 /// The URL without its user and query, which may be secret.
 fn without_secrets(url: &Uri) -> String {
-    let (scheme, host) = (url.scheme_str().unwrap_or("http"), url.host().unwrap_or_default());
-    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-    format!("{scheme}://{host}{port}{}", url.path())
+    format!("{}://{}{}", url.scheme_str().unwrap_or("http"), authority_of(url), url.path())
 }
 
 /// Where the response leads, if that is on the same host. Another host would say nothing about this node.
@@ -111,10 +99,4 @@ fn redirect(from: &Uri, response: &Response<Incoming>) -> Option<Uri> {
     let next: Uri = next.to_string().parse().ok()?;
     let is_local = next.host()?.eq_ignore_ascii_case(from.host()?);
     (is_local && matches!(next.scheme_str(), Some("http" | "https"))).then_some(next)
-}
-
-/// It keeps no connection, as an old one would hide a closed listener. TLS sessions are resumed instead.
-fn client(tls: ClientConfig) -> HttpClient {
-    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
-    Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector)
 }

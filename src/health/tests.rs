@@ -5,15 +5,15 @@ use tokio::net::TcpListener;
 
 use super::*;
 
-const PATIENT: Duration = Duration::from_secs(30);
-const HASTY: Duration = Duration::from_millis(300);
+const LONG: Duration = Duration::from_secs(30);
+const SHORT: Duration = Duration::from_millis(300);
 
 fn shell(script: &str) -> Command {
     Command { program: "sh".into(), arguments: vec!["-c".into(), script.into()] }
 }
 
 /// Checks a server that sends `answer` and then keeps the connection open.
-async fn check_http(answer: &'static str, deadline: Duration) -> Verdict {
+async fn check_http(answer: &'static str, deadline: Duration) -> CheckResult {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}/ready?token=hush", listener.local_addr().unwrap()).parse().unwrap();
     tokio::spawn(async move {
@@ -35,14 +35,14 @@ async fn http_statuses_are_ranked_and_an_endless_body_is_not_awaited() {
         ("HTTP/1.1 503 Service Unavailable\r\n\r\n", Outcome::Struggling),
         ("SSH-2.0-OpenSSH\r\n", Outcome::Down),
     ] {
-        let Verdict(outcome, why) = check_http(answer, PATIENT).await;
+        let CheckResult { outcome, reason: why } = check_http(answer, LONG).await;
         assert_eq!(outcome, expected, "{why}");
         assert!(!why.contains("hush"), "{why}");
     }
 }
 
 /// Checks a server whose `/app/ready` redirects to `location`, in which `PORT` stands for its port.
-async fn check_redirect(location: &str) -> Verdict {
+async fn check_redirect(location: &str) -> CheckResult {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let redirect = format!("302 Found\r\nlocation: {}", location.replace("PORT", &address.port().to_string()));
@@ -60,7 +60,7 @@ async fn check_redirect(location: &str) -> Verdict {
         }
     });
     let url = format!("http://{address}/app/ready").parse().unwrap();
-    Checker::new(CheckTarget::Http { url, ca_file: None, insecure: false }).check(PATIENT).await
+    Checker::new(CheckTarget::Http { url, ca_file: None, insecure: false }).check(LONG).await
 }
 
 #[tokio::test]
@@ -75,7 +75,7 @@ async fn a_redirect_on_the_same_host_is_followed() {
         ("ready", Outcome::Down, "redirected 10 times without an answer"),
         ("http://127.0.0.2:PORT/app/down", Outcome::Passed, "/app/ready answered 302 Found"),
     ] {
-        let Verdict(outcome, why) = check_redirect(location).await;
+        let CheckResult { outcome, reason: why } = check_redirect(location).await;
         assert_eq!(outcome, expected, "{location}: {why}");
         assert!(why.ends_with(ending) && !why.contains("hush"), "{location}: {why}");
     }
@@ -83,7 +83,7 @@ async fn a_redirect_on_the_same_host_is_followed() {
 
 #[tokio::test]
 async fn a_server_that_accepts_and_hangs_is_struggling() {
-    let Verdict(outcome, why) = check_http("", HASTY).await;
+    let CheckResult { outcome, reason: why } = check_http("", SHORT).await;
     assert_eq!(outcome, Outcome::Struggling);
     assert!(why.ends_with("/ready did not answer in 300ms"), "{why}");
 }
@@ -94,43 +94,24 @@ async fn a_port_passes_only_while_it_listens() {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let port = socket.local_addr().unwrap().port();
     let mut checker = Checker::new(CheckTarget::Tcp { host: "127.0.0.1".into(), port });
-    let Verdict(outcome, why) = checker.check(PATIENT).await;
+    let CheckResult { outcome, reason: why } = checker.check(LONG).await;
     assert_eq!((outcome, why), (Outcome::Down, format!("127.0.0.1:{port} refused the connection")));
     let _listener = socket.listen(1).unwrap();
-    assert_eq!(checker.check(PATIENT).await.0, Outcome::Passed);
-}
-
-#[test]
-fn a_server_that_is_shutting_down_is_down_and_one_without_etcd_is_struggling() {
-    let judge = |status, page| readyz::judge_page(StatusCode::from_u16(status).unwrap(), page);
-    assert_eq!(judge(500, "[+]ping ok\n[-]shutdown failed: reason withheld\n").0, Outcome::Down);
-    assert_eq!(judge(429, "The apiserver is shutting down, please try again later.").0, Outcome::Down);
-    let Verdict(outcome, why) = judge(500, "[-]etcd failed: reason withheld\n[+]shutdown ok\n");
-    assert_eq!((outcome, &*why), (Outcome::Struggling, "answered 500 Internal Server Error: etcd failed"));
-}
-
-#[test]
-fn a_listener_is_found_in_the_kernels_table() {
-    let listener = std::net::TcpListener::bind("127.0.0.9:0").unwrap();
-    let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
-    let found: Vec<_> = table.lines().skip(1).map_while(readyz::parse_listener).collect();
-    assert!(found.contains(&listener.local_addr().unwrap()), "{found:?}");
-    let any = "0: 00000000000000000000000000000000:192B 00000000000000000000000000000000:0000 0A 0";
-    assert_eq!(readyz::parse_listener(any), "[::1]:6443".parse().ok());
+    assert_eq!(checker.check(LONG).await.outcome, Outcome::Passed);
 }
 
 #[tokio::test]
 async fn a_failed_command_is_down_and_its_last_line_says_why() {
-    let Verdict(outcome, why) = execute(&shell("seq 100000; echo disk full >&2; exit 3"), PATIENT).await;
+    let CheckResult { outcome, reason: why } = execute(&shell("seq 100000; echo disk full >&2; exit 3"), LONG).await;
     assert_eq!((outcome, &*why), (Outcome::Down, "sh failed (exit status: 3): disk full"));
     let missing = Command { program: "/no/such/program".into(), arguments: Vec::new() };
-    assert_eq!(execute(&missing, PATIENT).await.0, Outcome::Down);
+    assert_eq!(execute(&missing, LONG).await.outcome, Outcome::Down);
 }
 
 #[tokio::test]
 async fn a_command_gets_its_variables_and_is_not_held_up_by_a_background_child() {
     let script = shell(r#"(while echo; do sleep 0.1; done) & test "$WORD" = 'a $b'"#);
-    run_command(&script, &[("WORD", "a $b".into())], PATIENT).await.unwrap();
+    run_command(&script, &[("WORD", "a $b".into())], LONG).await.unwrap();
 }
 
 #[tokio::test]
@@ -138,14 +119,14 @@ async fn a_command_that_overruns_is_killed_with_its_children() {
     let directory = tempfile::tempdir().unwrap();
     let file = directory.path().join("child");
     let script = shell(&format!("sleep 100 & echo $! > '{}'; wait", file.display()));
-    assert_eq!(execute(&script, Duration::from_secs(2)).await.0, Outcome::Struggling);
+    assert_eq!(execute(&script, Duration::from_secs(2)).await.outcome, Outcome::Struggling);
     let stat = format!("/proc/{}/stat", std::fs::read_to_string(file).unwrap().trim());
     let ended = async {
         while std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z ")) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENT, ended).await.expect("the child outlived the deadline");
+    timeout(LONG, ended).await.expect("the child outlived the deadline");
 }
 
 #[tokio::test]
@@ -153,7 +134,7 @@ async fn checks_never_overlap_however_short_the_interval() {
     let directory = tempfile::tempdir().unwrap();
     let script = format!("cd '{}' && mkdir busy && sleep 0.05 && rmdir busy", directory.path().display());
     let target = CheckTarget::Exec(shell(&script));
-    let check = Check { target, interval: Duration::from_millis(1), timeout: PATIENT };
+    let check = Check { target, interval: Duration::from_millis(1), timeout: LONG };
     let (sender, mut outcomes) = tokio::sync::mpsc::unbounded_channel();
     tokio::spawn(run(check, move |outcome, _| sender.send(outcome).unwrap()));
     for _ in 0..5 {

@@ -1,14 +1,27 @@
-//! What the checks and the stores share as clients: whom to trust, and plain words for a failed connection.
+//! HTTP/1.1 connections, and plain words for their failures. Callers set the deadlines.
 
 use std::error::Error;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-use rustls::RootCertStore;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::{Bytes, Incoming};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::header::{HOST, USER_AGENT};
+use hyper::http::request::Builder;
+use hyper::{Response, Uri};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, lookup_host};
 
-pub const USER_AGENT: &str = concat!("vipd/", env!("CARGO_PKG_VERSION"));
+use super::tls::{self, Tls};
+use crate::base::first_answer;
+
+/// Any one Kubernetes object fits. The API server sends at most 2 MiB to etcd, and JSON spells a byte such as `<` in six.
+pub const MAX_BODY_BYTES: usize = 16 << 20;
+/// How long one address of a name is tried alone. RFC 8305 recommends this value.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// Each reads as a sentence after the server's name.
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +30,8 @@ pub enum DialError {
     Refused,
     #[error("failed TLS: {0}")]
     Tls(String),
+    #[error("answered with more than 16 MiB")]
+    TooLarge,
     #[error("cannot be reached: {0}")]
     Other(String),
 }
@@ -29,8 +44,8 @@ impl DialError {
             if io.is_some_and(|io| io.kind() == ErrorKind::ConnectionRefused) {
                 return Self::Refused;
             }
-            if let Some(tls) = error.downcast_ref::<rustls::Error>() {
-                return Self::Tls(excerpt(&tls.to_string()));
+            if let Some(error) = error.downcast_ref::<rustls::Error>() {
+                return Self::Tls(tls::explain(error));
             }
             // `io::Error::source` skips the error that it wraps.
             let wrapped = io.and_then(io::Error::get_ref).map(|inner| inner as &(dyn Error + 'static));
@@ -40,28 +55,83 @@ impl DialError {
             }
         }
     }
+
+    fn new(error: impl Error + 'static) -> Self {
+        Self::from_cause(&error)
+    }
 }
 
-/// The system's certificate authorities, in DER. An image may have none.
-pub fn system_roots() -> Vec<Vec<u8>> {
-    usable(rustls_native_certs::load_native_certs().certs)
+/// It closes once it and the body of its last answer have been dropped.
+pub struct Connection {
+    sender: SendRequest<Full<Bytes>>,
+    pub peer: IpAddr,
 }
 
-/// The certificate authorities in a PEM file, in DER.
-pub fn read_roots(path: &Path) -> Result<Vec<Vec<u8>>, String> {
-    let roots = usable(CertificateDer::pem_slice_iter(&read_pem(path)?).map_while(Result::ok));
-    if roots.is_empty() { Err(format!("{} holds no PEM certificate", path.display())) } else { Ok(roots) }
+impl Connection {
+    /// Connects to the URL's host, and uses TLS unless the scheme is `http`.
+    pub async fn open(url: &Uri, tls: &Tls) -> Result<Self, DialError> {
+        let addresses = lookup_host((host_of(url), port_of(url))).await.map_err(DialError::new)?;
+        Self::open_at(&Vec::from_iter(addresses), url, tls, host_of(url)).await
+    }
+
+    /// Connects to the first of the addresses that accepts. Its certificate must be valid for `tls_name`.
+    pub async fn open_at(addresses: &[SocketAddr], url: &Uri, tls: &Tls, tls_name: &str) -> Result<Self, DialError> {
+        let attempts = Vec::from_iter(addresses.iter().copied().map(TcpStream::connect));
+        let (index, tcp) = first_answer(attempts, HEAD_START).await.map_err(|errors| {
+            errors.into_iter().next().map_or(DialError::Other("its name has no address".into()), DialError::new)
+        })?;
+        tcp.set_nodelay(true).map_err(DialError::new)?;
+        let sender = match url.scheme_str() {
+            Some("http") => start(tcp).await?,
+            _ => start(tls.handshake(tls_name, tcp).await.map_err(DialError::new)?).await?,
+        };
+        Ok(Self { sender, peer: addresses[index].ip().to_canonical() })
+    }
+
+    /// Whether it can take another request. Call it only after the last answer has been read to its end.
+    pub async fn is_open(&mut self) -> bool {
+        self.sender.ready().await.is_ok()
+    }
+
+    /// The request has a whole URL, from which the `Host` header is taken.
+    pub async fn send(&mut self, request: Builder, body: Bytes) -> Result<Response<Incoming>, DialError> {
+        let url = request.uri_ref().cloned().unwrap_or_default();
+        let request = request.uri(url.path_and_query().map_or("/", |path| path.as_str()));
+        let request = request.header(HOST, authority_of(&url));
+        let request = request.header(USER_AGENT, concat!("vipd/", env!("CARGO_PKG_VERSION")));
+        self.sender.send_request(request.body(Full::new(body)).map_err(DialError::new)?).await.map_err(DialError::new)
+    }
 }
 
-/// The file's bytes, without a byte-order mark.
-pub fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
-    let bytes = std::fs::read(path).map_err(|error| format!("{} cannot be read ({error})", path.display()))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+async fn start(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> Result<SendRequest<Full<Bytes>>, DialError> {
+    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(DialError::new)?;
+    tokio::spawn(connection);
+    Ok(sender)
 }
 
-fn usable(certificates: impl IntoIterator<Item = CertificateDer<'static>>) -> Vec<Vec<u8>> {
-    let parses = |certificate: &CertificateDer| RootCertStore::empty().add(certificate.clone()).is_ok();
-    certificates.into_iter().filter(parses).map(|certificate| certificate.to_vec()).collect()
+pub async fn read_body(response: Response<Incoming>) -> Result<Response<Bytes>, DialError> {
+    let (head, body) = response.into_parts();
+    match Limited::new(body, MAX_BODY_BYTES).collect().await {
+        Ok(body) => Ok(Response::from_parts(head, body.to_bytes())),
+        Err(error) if error.is::<LengthLimitError>() => Err(DialError::TooLarge),
+        Err(error) => Err(DialError::from_cause(&*error)),
+    }
+}
+
+/// The host, without the brackets of an IPv6 address.
+pub fn host_of(url: &Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+pub fn port_of(url: &Uri) -> u16 {
+    url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 })
+}
+
+/// The host and any port, without the user and password.
+pub fn authority_of(url: &Uri) -> &str {
+    url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default()
 }
 
 /// Another program's text, made fit for one line of a log or a terminal.

@@ -1,218 +1,202 @@
-//! Finds the credential, and notices when its files change. Having none is a normal state.
+//! Who vipd is to the API, and which servers it trusts. A kubeconfig's fields mean here what they mean to client-go.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use hyper::Uri;
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use hyper::body::{Bytes, Incoming};
+use hyper::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use hyper::http::request::Builder;
+use hyper::{HeaderMap, Response, StatusCode, Uri};
+use k8s_openapi::ByteString;
+use k8s_openapi::jiff::Timestamp;
+use kube::config::AuthInfo;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+use tokio::time::timeout;
 
-use crate::config::KubeAccess;
+use super::plugin::Plugin;
+use super::pool::Pool;
+use super::{ApiError, Target};
+use crate::base::{Registry, lock};
+use crate::http::dial::Connection;
+use crate::http::tls::{self, Certificate, Tls, Trust};
 
-const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-/// A kubeconfig for a few hundred clusters is smaller than this.
-const MAX_KUBECONFIG_BYTES: u64 = 4 << 20;
+/// How long a health check waits for a credential plugin.
+const CHECK_PATIENCE: Duration = Duration::from_millis(500);
 
-/// Who vipd is to the API, and which authority it trusts.
+/// What a kubeconfig or a service account says about the servers.
+pub struct Cluster {
+    pub server: Option<Uri>,
+    pub authority: Option<Certificate>,
+    pub trust: Trust,
+    pub tls_name: Option<String>,
+}
+
+/// The one API client of all who log in this way: it owns their connections, and runs their plugin.
 pub struct Credential {
-    pub(super) config: kube::Config,
     /// The server that came with the credential. It is often the VIP or the ClusterIP.
     pub server: Option<Uri>,
+    /// The first certificate authority that it names.
+    pub authority: Option<Certificate>,
+    trust: Trust,
+    tls_name: Option<String>,
+    /// Or why the user's entry cannot be used. The server and its authority are still of use then.
+    login: Result<Arc<Login>, String>,
+    plugin: Option<Plugin>,
+    pools: Registry<Target, Pool>,
 }
 
 impl Credential {
-    /// No identity and no trust. It has no secret to lose, and `/readyz` is public by default.
-    pub fn anonymous() -> Self {
-        let mut config = unaddressed();
-        config.root_cert = Some(Vec::new());
-        config.accept_invalid_certs = true;
-        Self { config, server: None }
+    pub(super) fn new(Cluster { server, authority, trust, tls_name }: Cluster, user: &AuthInfo) -> Self {
+        let login = Login::of_user(user, &trust).map(Arc::new);
+        // A plugin is not run if the user has any other credential.
+        let anonymous = login.as_ref().ok().filter(|login| !login.is_identified);
+        let plugin =
+            user.exec.clone().zip(anonymous).map(|(exec, base)| Plugin::new(exec, base.clone(), trust.clone()));
+        Self { server, authority, trust, tls_name, login, plugin, pools: Registry::new() }
     }
 
-    /// The first certificate authority that it trusts, in DER. It is empty if there is none.
-    pub fn authority(&self) -> &[u8] {
-        self.config.root_cert.iter().flatten().next().map_or(&[], Vec::as_slice)
+    /// No identity and no trust. It has no secret to lose, and `/readyz` is public by default.
+    pub fn anonymous() -> Self {
+        Self::new(Cluster { server: None, authority: None, trust: Trust::Anyone, tls_name: None }, &AuthInfo::default())
     }
 
     /// Whether an impostor would be found out before it saw the credential.
     pub fn verifies_servers(&self) -> bool {
-        !self.config.accept_invalid_certs
-    }
-}
-
-/// [`Api`](super::Api) fills in the address.
-fn unaddressed() -> kube::Config {
-    kube::Config::new(Uri::default())
-}
-
-/// The places where a credential may appear.
-pub struct Credentials {
-    access: KubeAccess,
-    service_account: PathBuf,
-    /// Every file that `current` came from or would have, as it was just before it was read.
-    files: Vec<(PathBuf, Option<Stamp>)>,
-    current: Option<Result<Arc<Credential>, String>>,
-}
-
-impl Credentials {
-    pub fn new(access: &KubeAccess) -> Self {
-        Self { access: access.clone(), service_account: SERVICE_ACCOUNT.into(), files: Vec::new(), current: None }
+        matches!(self.trust, Trust::Roots(_))
     }
 
-    /// The credential, or why there is none. It is the same `Arc` until a file changes.
-    pub async fn current(&mut self) -> Result<Arc<Credential>, String> {
-        if let Some(current) = &self.current
-            && self.files.iter().all(|(path, stamp)| Stamp::of(path) == *stamp)
-        {
-            return current.clone();
+    pub(super) fn pool(&self, target: &Target) -> Arc<Pool> {
+        self.pools.get_or_create(&target.server(), || Pool::new(self.tls_name.clone()))
+    }
+
+    pub(super) async fn login(&self) -> Result<Arc<Login>, ApiError> {
+        match &self.plugin {
+            Some(plugin) => plugin.login().await.map_err(ApiError::Setup),
+            None => self.without_plugin(),
         }
-        self.files.clear();
-        let loaded = self.load().await.map(|mut credential| {
-            credential.server = self.access.server.clone().or(credential.server);
-            Arc::new(credential)
-        });
-        self.current.insert(loaded).clone()
     }
 
-    async fn load(&mut self) -> Result<Credential, String> {
-        let mut reasons = Vec::new();
-        for path in self.access.kubeconfigs.clone() {
-            match self.load_kubeconfig(&path).await {
-                Ok(credential) => return Ok(credential),
-                Err(why) => reasons.push(format!("{} {why}", path.display())),
+    /// A slow plugin says nothing about a server's health, so a check goes ahead without it.
+    pub(super) async fn login_for_check(&self) -> Result<Arc<Login>, ApiError> {
+        timeout(CHECK_PATIENCE, self.login()).await.unwrap_or_else(|_| self.without_plugin())
+    }
+
+    fn without_plugin(&self) -> Result<Arc<Login>, ApiError> {
+        self.login.clone().map_err(|why| ApiError::Setup(format!("the credential is not usable: {why}")))
+    }
+}
+
+/// What a request presents to the server.
+pub struct Login {
+    pub tls: Tls,
+    pub headers: HeaderMap,
+    pub expires: Option<Timestamp>,
+    is_identified: bool,
+    token_file: Option<PathBuf>,
+    /// The last token that was read from the file. It is used while the file cannot be read.
+    file_token: Mutex<Option<HeaderValue>>,
+    was_refused: AtomicBool,
+}
+
+impl Login {
+    pub fn new(tls: Tls, headers: HeaderMap, expires: Option<Timestamp>) -> Self {
+        let (file_token, was_refused) = Default::default();
+        Self { tls, headers, expires, is_identified: false, token_file: None, file_token, was_refused }
+    }
+
+    fn of_user(user: &AuthInfo, trust: &Trust) -> Result<Self, String> {
+        let mut headers = impersonation(user).ok_or("a name in `as` or the fields like it is not valid")?;
+        // kube reveals the secret fields only by serialising them. An empty field counts as absent.
+        let user = json!(user);
+        let field = |name: &str| user[name].as_str().filter(|text| !text.is_empty());
+        let provider = &user["auth-provider"]["config"];
+        let token = field("token").or(provider["id-token"].as_str()).or(provider["access-token"].as_str());
+        if let Some(token) = token {
+            headers.insert(AUTHORIZATION, authorization("Bearer", token)?);
+        } else if let Some(name) = field("username") {
+            let pair = ByteString(format!("{name}:{}", field("password").unwrap_or_default()).into());
+            headers.insert(AUTHORIZATION, authorization("Basic", json!(pair).as_str().unwrap_or_default())?);
+        } else if !user["auth-provider"].is_null() {
+            return Err("its auth-provider has no token. Replace it with an exec plugin".into());
+        }
+        let identity = match pem(&user, "client-certificate")? {
+            Some(certificate) => {
+                let name = field("client-certificate").unwrap_or("in the kubeconfig");
+                let identity = tls::identity(&certificate, &pem(&user, "client-key")?.unwrap_or_default());
+                Some(identity.map_err(|why| format!("the client certificate {name} {why}"))?)
+            }
+            None => None,
+        };
+        let token_file = field("tokenFile").map(PathBuf::from);
+        let is_identified = identity.is_some() || token_file.is_some() || headers.contains_key(AUTHORIZATION);
+        Ok(Self { is_identified, token_file, ..Self::new(Tls::new(trust.clone(), identity), headers, None) })
+    }
+
+    /// Whether a server has answered it with 401.
+    pub fn was_refused(&self) -> bool {
+        self.was_refused.load(Ordering::Relaxed)
+    }
+
+    pub async fn send(
+        &self,
+        connection: &mut Connection,
+        mut request: Builder,
+        body: Bytes,
+    ) -> Result<Response<Incoming>, ApiError> {
+        if let Some(headers) = request.headers_mut() {
+            headers.extend(self.headers.clone());
+            if let Some(path) = &self.token_file {
+                match self.read_token(path) {
+                    Ok(token) => _ = headers.insert(AUTHORIZATION, token),
+                    Err(_) if headers.contains_key(AUTHORIZATION) => {}
+                    Err(why) => return Err(ApiError::Setup(why)),
+                }
             }
         }
-        self.load_service_account().map_err(|why| {
-            reasons.push(why);
-            format!("no credential: {}", reasons.join(", and "))
-        })
+        let response = connection.send(request, body).await?;
+        self.was_refused.fetch_or(response.status() == StatusCode::UNAUTHORIZED, Ordering::Relaxed);
+        Ok(response)
     }
 
-    async fn load_kubeconfig(&mut self, path: &Path) -> Result<Credential, String> {
-        self.follow(path);
-        match fs::metadata(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Err("does not exist".into()),
-            Err(error) => return Err(format!("cannot be read ({error})")),
-            Ok(file) if file.is_dir() => return Err("is a directory (it was mounted before it existed)".into()),
-            Ok(file) if !file.is_file() => return Err("is not a regular file".into()),
-            Ok(file) if file.len() == 0 => return Err("is empty".into()),
-            Ok(file) if file.len() > MAX_KUBECONFIG_BYTES => return Err("is larger than 4 MiB".into()),
-            Ok(_) => {}
-        }
-        let kubeconfig = Kubeconfig::read_from(path).map_err(describe)?;
-        let clusters = kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref());
-        let users = kubeconfig.auth_infos.iter().filter_map(|named| named.auth_info.as_ref());
-        let authorities = clusters.map(|cluster| &cluster.certificate_authority);
-        let identities = users.flat_map(|user| [&user.client_certificate, &user.client_key, &user.token_file]);
-        for named_file in authorities.chain(identities).flatten() {
-            self.follow(Path::new(named_file));
-        }
-        let options = KubeConfigOptions::default();
-        let config = kube::Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(describe)?;
-        Ok(Credential { server: Some(config.cluster_url.clone()), config })
-    }
-
-    fn load_service_account(&mut self) -> Result<Credential, String> {
-        let (token, authority) = (self.service_account.join("token"), self.service_account.join("ca.crt"));
-        self.follow(&token);
-        self.follow(&authority);
-        if !token.is_file() {
-            return Err("no service account is mounted".into());
-        }
-        let mut config = unaddressed();
-        config.root_cert = Some(crate::http::dial::read_roots(&authority)?);
-        config.auth_info.token_file = Some(token.to_string_lossy().into_owned());
-        Ok(Credential { config, server: cluster_ip() })
-    }
-
-    fn follow(&mut self, path: &Path) {
-        self.files.push((path.to_owned(), Stamp::of(path)));
+    /// The file is read for each request, so a new token is used at once and no watch has to end for it.
+    fn read_token(&self, path: &Path) -> Result<HeaderValue, String> {
+        let token = tls::read_pem(path).and_then(|bytes| authorization("Bearer", &String::from_utf8_lossy(&bytes)));
+        let mut last = lock(&self.file_token);
+        token.map(|token| last.insert(token).clone()).or_else(|why| last.clone().ok_or(why))
     }
 }
 
-fn cluster_ip() -> Option<Uri> {
-    let host = std::env::var("KUBERNETES_SERVICE_HOST").ok()?;
-    let port = std::env::var("KUBERNETES_SERVICE_PORT").unwrap_or_else(|_| "443".into());
-    let host = if host.contains(':') { format!("[{host}]") } else { host };
-    format!("https://{host}:{port}").parse().ok()
+pub fn authorization(scheme: &str, token: &str) -> Result<HeaderValue, String> {
+    let value = HeaderValue::try_from(format!("{scheme} {}", token.trim())).ok().filter(|_| !token.trim().is_empty());
+    let mut value = value.ok_or("the token is empty, or is more than one line")?;
+    value.set_sensitive(true);
+    Ok(value)
 }
 
-fn describe(error: KubeconfigError) -> String {
-    match error {
-        KubeconfigError::ReadConfig(error, _) => format!("cannot be read ({error})"),
-        // The parser's message quotes the file, which holds a private key.
-        KubeconfigError::Parse(_) => "is not a kubeconfig".into(),
-        other => format!("is not usable ({other})"),
-    }
-}
-
-/// Differs after a write, a rename over the file, or a change of its owner or mode.
-#[derive(PartialEq, Eq)]
-struct Stamp {
-    inode: (u64, u64),
-    length: u64,
-    changed: (i64, i64),
-}
-
-impl Stamp {
-    fn of(path: &Path) -> Option<Self> {
-        let file = fs::metadata(path).ok()?;
-        Some(Self { inode: (file.dev(), file.ino()), length: file.len(), changed: (file.ctime(), file.ctime_nsec()) })
+/// What the field `NAME-data` holds in base64, or else the file that the field `NAME` names.
+fn pem(user: &Value, name: &str) -> Result<Option<Vec<u8>>, String> {
+    let data = serde_json::from_value(json!(user[format!("{name}-data")].as_str().map(|text| text.replace('\n', ""))));
+    let ByteString(data) = data.map_err(|_| format!("{name}-data is not base64"))?;
+    match user[name].as_str().filter(|path| !path.is_empty()) {
+        _ if !data.is_empty() => Ok(Some(data)),
+        path => path.map(|path| tls::read_pem(Path::new(path))).transpose(),
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn kubeconfig(server: &str) -> String {
-        format!(
-            "current-context: c\ncontexts: [{{name: c, context: {{cluster: c, user: u}}}}]\n\
-             clusters: [{{name: c, cluster: {{server: '{server}'}}}}]\nusers: [{{name: u, user: {{token: hush}}}}]\n"
-        )
+fn impersonation(user: &AuthInfo) -> Option<HeaderMap> {
+    let mut headers = HeaderMap::new();
+    let mut add = |name: &str, values: &[String]| {
+        let name = HeaderName::try_from(format!("impersonate-{name}")).ok()?;
+        values.iter().try_for_each(|value| headers.try_append(&name, value.parse().ok()?).ok().map(drop))
+    };
+    add("user", user.impersonate.as_slice())?;
+    add("uid", user.impersonate_uid.as_slice())?;
+    add("group", user.impersonate_groups.as_deref().unwrap_or_default())?;
+    for (key, values) in user.impersonate_user_extra.iter().flatten() {
+        add(&format!("extra-{}", utf8_percent_encode(key, NON_ALPHANUMERIC)), values)?;
     }
-
-    fn looking_in(directory: &Path, names: &[&str]) -> Credentials {
-        let kubeconfigs = names.iter().map(|name| directory.join(name)).collect();
-        let access = KubeAccess { kubeconfigs, server: None, port: 6443, control_plane: true };
-        Credentials { service_account: directory.join("account"), ..Credentials::new(&access) }
-    }
-
-    async fn server_of(credentials: &mut Credentials) -> String {
-        credentials.current().await.unwrap().server.as_ref().unwrap().to_string()
-    }
-
-    #[tokio::test]
-    async fn each_unusable_file_is_explained_without_quoting_it() {
-        let directory = tempfile::tempdir().unwrap();
-        fs::create_dir(directory.path().join("directory")).unwrap();
-        fs::write(directory.path().join("empty"), "").unwrap();
-        fs::write(directory.path().join("broken"), "users: [{token: hush").unwrap();
-        let mut credentials = looking_in(directory.path(), &["missing", "directory", "empty", "broken"]);
-        let why = credentials.current().await.err().unwrap();
-        for part in ["missing does not exist", "directory is a directory", "empty is empty", "broken is not a kube"] {
-            assert!(why.contains(part), "{why}");
-        }
-        assert!(!why.contains("hush"), "{why}");
-    }
-
-    #[tokio::test]
-    async fn a_file_is_read_again_only_when_it_appears_or_is_replaced() {
-        let directory = tempfile::tempdir().unwrap();
-        let file = |name: &str| directory.path().join(name);
-        let mut credentials = looking_in(directory.path(), &["first", "second"]);
-        assert!(credentials.current().await.is_err());
-
-        fs::write(file("second"), format!("\u{feff}{}", kubeconfig("https://a.test").replace('\n', "\r\n"))).unwrap();
-        assert_eq!(server_of(&mut credentials).await, "https://a.test/");
-        assert!(Arc::ptr_eq(&credentials.current().await.unwrap(), &credentials.current().await.unwrap()));
-
-        for server in ["https://b.test/", "https://c.test/"] {
-            fs::write(file("new"), kubeconfig(server)).unwrap();
-            fs::rename(file("new"), file("first")).unwrap();
-            assert_eq!(server_of(&mut credentials).await, server);
-        }
-    }
+    Some(headers)
 }

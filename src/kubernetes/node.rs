@@ -1,36 +1,68 @@
-//! A Node's metadata: the annotations that hold settings, which are read before any store runs, and labels' values.
+//! A Node's addresses, its labels, and the annotations that hold settings.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use tokio::time::timeout;
+use hyper::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-use super::{Api, Credentials, Target};
+use super::{Api, ApiError, Credentials, NoBody, Object, Target, escape, within};
+use crate::base::first_answer;
 use crate::config::KubeAccess;
 
 const DEADLINE: Duration = Duration::from_secs(3);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct NodeBody {
+    status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    r#type: String,
+    address: String,
+}
+
+impl NodeBody {
+    /// Each IP address in the status, after its type.
+    pub fn addresses(&self) -> impl Iterator<Item = (&str, IpAddr)> {
+        self.status.addresses.iter().filter_map(|listed| Some((&*listed.r#type, listed.address.parse().ok()?)))
+    }
+}
 
 /// Asks the local API server, and then the credential's own. The error says what each answered.
 pub async fn annotations(access: &KubeAccess, node_name: &str) -> Result<BTreeMap<String, String>, String> {
     if !node_name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte)) {
         return Err(format!("{node_name} cannot be the name of a Node"));
     }
-    let credential = Credentials::new(access).current().await?;
+    let (credential, path) = (&Credentials::new(access).current()?, &format!("/api/v1/nodes/{node_name}"));
     let local = Target::Address((Ipv4Addr::LOCALHOST, access.port).into());
     let configured = credential.server.clone().map(|url| Target::Configured { url, avoid: Vec::new() });
-    let mut failures = Vec::new();
-    for target in [local].into_iter().chain(configured) {
+    // A plugin may take longer than a server is given. If it fails, the requests say why.
+    let _ = credential.login().await;
+    let ask = |target| async move {
         let api = Api::new(target, credential.clone());
-        match timeout(DEADLINE, api.get(&format!("/api/v1/nodes/{node_name}"))).await {
-            Ok(Ok(node)) => {
-                return Ok(serde_json::from_value(node["metadata"]["annotations"].clone()).unwrap_or_default());
-            }
-            Ok(Err(error)) => failures.push(format!("{} {error}", api.target)),
-            Err(_) => failures.push(format!("{} did not answer in time", api.target)),
-        }
-    }
-    Err(failures.join("; "))
+        within(DEADLINE, api.get_as::<Object<NoBody>>(path)).await.map_err(|why| format!("{} {why}", api.target))
+    };
+    let attempts = [local].into_iter().chain(configured).map(ask).collect();
+    let (_, node) = first_answer(attempts, DEADLINE).await.map_err(|errors| errors.join("; "))?;
+    Ok(node.metadata.annotations.into_iter().collect())
+}
+
+/// Sets these labels on a Node, and removes those whose value is null.
+pub async fn patch_labels(api: &Api, node_name: &str, labels: Value) -> Result<(), ApiError> {
+    let patch = json!({ "metadata": { "labels": labels } });
+    api.write(Method::PATCH, &format!("/api/v1/nodes/{}", escape(node_name)), &patch).await.map(drop)
 }
 
 /// A label's value cannot hold a colon.

@@ -2,64 +2,48 @@
 
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::Response;
 use hyper::body::Bytes;
-use hyper::header::{ACCEPT, CONTENT_TYPE, LOCATION, USER_AGENT};
+use hyper::header::{ACCEPT, CONTENT_TYPE, LOCATION};
 use hyper::http::request::Builder;
-use hyper::{Response, Uri};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
-use kube::client::ConfigExt;
-use rustls::ClientConfig;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::credentials::Credentials;
 use super::error::{Error, Refusal};
 use crate::config::ConfigError;
-use crate::http::dial::{self, DialError, excerpt};
+use crate::http::dial::{Connection, DialError, authority_of, excerpt, read_body};
+use crate::http::tls::{self, Tls, Trust};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(30);
-const MAX_BODY: usize = 16 << 20;
 const JSON: &str = "application/json";
 
-pub struct Http(Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+pub struct Http(Tls);
 
 impl Http {
     /// Reads files, so it may block. It keeps no connection, as servers close idle ones just as they are used again.
     pub fn new(credentials: &Credentials) -> Result<Self, ConfigError> {
         let tls = tls(credentials)
             .map_err(|why| ConfigError::new(format!("cannot set up TLS for {}", credentials.origin)).note(why))?;
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_connect_timeout(Some(CONNECT_DEADLINE));
-        let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1();
-        Ok(Self(Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector.wrap_connector(tcp))))
+        Ok(Self(tls))
     }
 
     /// Any status but success is an error. `service` is a name such as Neutron.
     pub async fn send(&self, service: &str, request: Builder, body: Bytes) -> Result<Answer, Error> {
-        let service =
-            format!("{service} at {}", request.uri_ref().and_then(Uri::authority).map_or("", |at| at.as_str()));
+        let url = request.uri_ref().cloned().unwrap_or_default();
+        let service = format!("{service} at {}", authority_of(&url));
         let unavailable = |why: String| Error::Unavailable(format!("{service} {why}"));
-        let request = request.header(USER_AGENT, dial::USER_AGENT).header(ACCEPT, JSON);
+        let request = request.header(ACCEPT, JSON);
         let request = if body.is_empty() { request } else { request.header(CONTENT_TYPE, JSON) };
-        let request =
-            request.body(Full::new(body)).map_err(|error| unavailable(format!("cannot be asked: {error}")))?;
         let exchange = async {
-            let (head, body) = self.0.request(request).await.map_err(|error| explain(&error))?.into_parts();
-            let body =
-                Limited::new(body, MAX_BODY).collect().await.map_err(|error| match error.is::<LengthLimitError>() {
-                    true => format!("answered with more than {} MiB", MAX_BODY >> 20),
-                    false => explain(&*error),
-                })?;
-            Ok(Response::from_parts(head, body.to_bytes()))
+            let connection = timeout(CONNECT_DEADLINE, Connection::open(&url, &self.0)).await;
+            let mut connection = connection.unwrap_or(Err(DialError::Other("connecting timed out".into())))?;
+            read_body(connection.send(request, body).await?).await
         };
         let late = |_| Err(format!("did not answer in {}", humantime::format_duration(DEADLINE)));
-        let response = timeout(DEADLINE, exchange).await.unwrap_or_else(late).map_err(unavailable)?;
+        let response =
+            timeout(DEADLINE, exchange).await.map_or_else(late, |it| it.map_err(explain)).map_err(unavailable)?;
         match response.headers().get(LOCATION).and_then(|to| to.to_str().ok()) {
             _ if response.status().is_success() => Ok(Answer { service, response }),
             Some(to) => Err(unavailable(format!("redirects to {}. Use that address in its place", excerpt(to)))),
@@ -87,8 +71,8 @@ impl Answer {
     }
 }
 
-fn explain(error: &(dyn std::error::Error + 'static)) -> String {
-    match DialError::from_cause(error) {
+fn explain(error: DialError) -> String {
+    match error {
         DialError::Tls(why) if why.contains("UnknownIssuer") => {
             "has a certificate from an unknown authority. Name the authority's file: --openstack-ca-file FILE".into()
         }
@@ -96,18 +80,14 @@ fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     }
 }
 
-/// kube builds it, as rustls has no verifier for `insecure`.
-fn tls(credentials: &Credentials) -> Result<ClientConfig, String> {
-    let (tls, mut config) = (&credentials.tls, kube::Config::new(credentials.auth_url.clone()));
-    let mut roots = dial::system_roots();
-    if let Some(file) = tls.ca_file.as_ref().filter(|_| !tls.insecure) {
-        roots.extend(dial::read_roots(file)?);
+fn tls(Credentials { tls: files, .. }: &Credentials) -> Result<Tls, String> {
+    let mut roots = tls::system_roots();
+    if let Some(file) = files.ca_file.as_ref().filter(|_| !files.insecure) {
+        roots.extend(tls::read_roots(file)?);
     }
-    if let Some((certificate, key)) = &tls.identity {
-        config.auth_info.client_certificate = Some(certificate.display().to_string());
-        config.auth_info.client_key = Some(key.display().to_string());
-    }
-    config.root_cert = Some(roots);
-    config.accept_invalid_certs = tls.insecure;
-    config.rustls_client_config().map_err(|error| error.to_string())
+    let identity = files.identity.as_ref().map(|(certificate, key)| {
+        let identity = tls::identity(&tls::read_pem(certificate)?, &tls::read_pem(key)?);
+        identity.map_err(|why| format!("{} {why}", certificate.display()))
+    });
+    Ok(Tls::new(if files.insecure { Trust::Anyone } else { Trust::Roots(roots) }, identity.transpose()?))
 }

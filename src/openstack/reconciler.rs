@@ -10,9 +10,10 @@ use super::credentials::Credentials;
 use super::report::{Entry, Pairing, Piece, Report, State};
 use super::{Cloud, Error, Mode, Pass, Wanted, find_credentials};
 use crate::base::logging::one_line;
+use crate::base::{Backoff, jitter};
 use crate::config::OpenStack;
 
-const FIRST_RETRY: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_secs(2);
 /// Keystone may lock an account after a few failed logins, so refused credentials wait this long unless they change.
 const AFTER_REFUSED_LOGIN: Duration = Duration::from_secs(300);
 
@@ -72,23 +73,22 @@ impl Reconciler {
 
     /// Runs until dropped. Calls `announce_again` when the cloud may have lost this node's announcements.
     pub async fn run(mut self, announce_again: impl Fn() + Send + Sync) {
-        let (interval, mut retry) = (self.settings.interval, FIRST_RETRY);
+        let interval = self.settings.interval;
+        let mut backoff = Backoff::new(FIRST_RETRY, interval);
         loop {
             let pause = match self.round(&announce_again).await {
                 Ok(()) => {
-                    retry = FIRST_RETRY;
-                    interval
+                    backoff.reset();
+                    jitter(interval)
                 }
                 Err(error) => {
                     // The next round starts afresh, as an authority or an endpoint may have been replaced.
                     self.cloud = None;
                     self.set_trouble(Some(Trouble::Failed(one_line(error))));
-                    retry = interval.min(retry * 2);
-                    retry
+                    backoff.next_pause()
                 }
             };
-            // The jitter keeps nodes that started together from calling the cloud together.
-            sleep(pause.mul_f64(0.9 + fastrand::f64() / 10.0)).await;
+            sleep(pause).await;
         }
     }
 

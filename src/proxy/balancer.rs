@@ -5,7 +5,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 use tracing::{Instrument, Span, error, info};
 
 use super::{Health, Mode, Relay, RelayHandle, Search, Server, Servers, View};
-use crate::base::Task;
 use crate::base::logging::about;
+use crate::base::{Task, lock};
 use crate::config::{Balance, Group};
 use crate::net::{Keepalive, Redirect};
 
@@ -26,7 +26,7 @@ const BLOCKED: &str = "cannot balance: a UDP datagram cannot be sent to 127.0.0.
 pub struct Balancer {
     handle: Handle,
     relay: Relay,
-    _servers: Servers,
+    _servers: Arc<Servers>,
     _keepalive: Task,
     /// The rules go when this does.
     _rules: mpsc::Sender<()>,
@@ -73,7 +73,7 @@ impl Balancer {
     fn start(vips: &[IpAddr], settings: &Balance) -> io::Result<Self> {
         let (redirect, listeners, keepalive) = Redirect::open(vips, settings.port)?;
         let search = Search { access: settings.access.clone(), seeds: Vec::new(), cache: None, proxy: None };
-        let servers = Servers::start(search);
+        let servers = Servers::shared(&search);
         let mode = Mode::Balance { fronts: vips.iter().map(|vip| SocketAddr::new(*vip, settings.port)).collect() };
         let relay = Relay::start_on(listeners, mode.clone(), settings.max_connections, servers.view())?;
         let handle = Handle {
@@ -119,7 +119,7 @@ impl Handle {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn servers(&self) -> Vec<Server> {

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::{FuturesUnordered, StreamExt};
 use ring::digest::{Context, SHA256};
-use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::cache::{Owner, Source};
-use super::shared::{Part, Server, Shared};
-use super::watches::Nothing;
+use super::shared::{Part, Shared};
+use crate::base::{Backoff, first_answer};
 use crate::config::Services;
-use crate::kubernetes::{self, Api, ApiError, Credential, Credentials, Discovered, List, within};
+use crate::http::dial::host_of;
+use crate::kubernetes::{Api, ApiError, Candidate, Credential, InUse, List, NoBody, ServerList, patiently, within};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// A watch cannot tell a quiet server from a dead one, so one small read does.
@@ -25,81 +24,67 @@ pub async fn keep(shared: Arc<Shared>) {
     if let Some(name) = &shared.settings.realm {
         shared.set_realm(digest([name.as_bytes()]));
     }
-    let (found, discovered) = watch::channel(Discovered::default());
-    tokio::join!(kubernetes::discover(shared.server.subscribe(), found, |_| {}), connect(&shared, discovered));
-}
-
-async fn connect(shared: &Shared, discovered: watch::Receiver<Discovered>) {
-    let settings = &shared.settings;
-    let mut credentials = Credentials::new(&settings.access);
-    let mut pause = FIRST_PAUSE;
+    let mut servers = ServerList::new(&shared.settings.access);
+    let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
     loop {
-        let found = async {
-            let credential = credentials.current().await?;
-            let addresses = shared.addresses.borrow().clone();
-            let targets = kubernetes::targets(&settings.access, &credential, &addresses, &discovered.borrow());
-            let apis = targets.into_iter().map(|(target, _)| Api::new(target, credential.clone()));
-            let (api, answer) = first_answer(apis.collect(), settings).await?;
-            if !shared.knows_realm() {
-                let missing = || format!("{} has not created the Service default/kubernetes yet", api.target);
-                shared.set_realm(realm(settings, &api.credential, &answer).ok_or_else(missing)?);
-            }
-            Ok::<_, String>((api, answer))
-        };
-        match found.await {
-            Ok((api, answer)) => {
-                let api = Arc::new(api);
-                let host = api.credential.server.as_ref().and_then(|url| url.host());
-                let address = host.and_then(|host| host.trim_matches(['[', ']']).parse().ok());
+        match connect(&shared, &mut servers).await {
+            Ok(server) => {
+                let address = server.api.credential.server.as_ref().and_then(|url| host_of(url).parse().ok());
                 shared.lock().cache.set_owned(Source::Kubeconfig, Owner::ApiUrl.of(address).collect());
                 shared.set_trouble(Part::Connection, None);
-                shared.server.send_replace(Some(Server { api: api.clone(), version: answer.metadata.version() }));
-                pause = FIRST_PAUSE;
-                while is_still_good(&api, &mut credentials, settings).await {}
+                shared.server.send_replace(Some(server.clone()));
+                backoff.reset();
+                stay(&server.api, &servers, &shared.settings).await;
+                server.api.disconnect();
             }
             Err(why) => {
                 shared.set_trouble(Part::Connection, Some(format!("cannot read the Services: {why}")));
                 shared.server.send_if_modified(|server| server.take().is_some());
-                sleep(pause).await;
-                pause = LONGEST_PAUSE.min(2 * pause);
+                sleep(backoff.next_pause()).await;
             }
         }
     }
 }
 
+async fn connect(shared: &Shared, servers: &mut ServerList) -> Result<InUse, String> {
+    let (settings, addresses) = (&shared.settings, shared.addresses.borrow().clone());
+    let candidates = servers.candidates(&addresses)?;
+    let attempts = candidates.iter().map(|server| within(DEADLINE, ask(&server.api, settings))).collect();
+    let (index, answer) = first_answer(attempts, HEAD_START).await.map_err(|errors| {
+        candidates.iter().for_each(|server| server.api.disconnect());
+        // A refusal says more than silence.
+        let best = candidates.iter().zip(errors).min_by_key(|(_, error)| error.status().is_none());
+        best.map_or("no API server is known".into(), |(Candidate { api, .. }, why)| format!("{} {why}", api.target))
+    })?;
+    let api = candidates[index].api.clone();
+    if !shared.knows_realm() {
+        let missing = || format!("{} has not created the Service default/kubernetes yet", api.target);
+        shared.set_realm(realm(settings, &api.credential, &answer).ok_or_else(missing)?);
+    }
+    Ok(InUse { api, version: answer.metadata.version() })
+}
+
+/// Returns when the server fails or the credential is replaced. A busy server is waited for, so its watches stay open.
 /// A credential that has vanished is used for as long as it works.
-async fn is_still_good(api: &Api, credentials: &mut Credentials, settings: &Services) -> bool {
-    sleep(ASK_EVERY).await;
-    let is_replaced = credentials.current().await.is_ok_and(|current| !Arc::ptr_eq(&current, &api.credential));
-    !is_replaced && ask(api, settings).await.is_ok()
-}
-
-async fn ask(api: &Api, settings: &Services) -> Result<List<Nothing>, ApiError> {
-    let namespace = settings.namespace.as_deref().unwrap_or("default");
-    let path = format!("/api/v1/namespaces/{namespace}/services?fieldSelector=metadata.name%3Dkubernetes");
-    within(DEADLINE, api.get_as(&path)).await
-}
-
-async fn first_answer(apis: Vec<Api>, settings: &Services) -> Result<(Api, List<Nothing>), String> {
-    let ask_in_turn = |(turn, api): (u32, Api)| async move {
-        sleep(turn * HEAD_START).await;
-        let answer = ask(&api, settings).await;
-        (turn, api, answer)
-    };
-    let mut asked: FuturesUnordered<_> = (0..).zip(apis).map(ask_in_turn).collect();
-    let mut failures = Vec::new();
-    while let Some((turn, api, answer)) = asked.next().await {
-        match answer {
-            Ok(answer) => return Ok((api, answer)),
-            // A refusal says more than silence.
-            Err(error) => failures.push((error.status().is_none(), turn, format!("{} {error}", api.target))),
+async fn stay(api: &Arc<Api>, servers: &ServerList, settings: &Services) {
+    loop {
+        servers.discovery.server_answered(api);
+        sleep(ASK_EVERY).await;
+        let is_replaced = servers.credentials.current().is_ok_and(|current| !Arc::ptr_eq(&current, &api.credential));
+        if is_replaced || patiently(DEADLINE, || ask(api, settings)).await.is_err() {
+            return;
         }
     }
-    Err(failures.into_iter().min().map_or("no API server is known".into(), |(.., why)| why))
 }
 
-fn realm(settings: &Services, credential: &Credential, answer: &List<Nothing>) -> Option<u64> {
-    let cluster = cluster_id(settings.namespace.as_deref(), credential.authority(), answer)?;
+async fn ask(api: &Api, settings: &Services) -> Result<List<NoBody>, ApiError> {
+    let namespace = settings.namespace.as_deref().unwrap_or("default");
+    api.get_as(&format!("/api/v1/namespaces/{namespace}/services?fieldSelector=metadata.name%3Dkubernetes")).await
+}
+
+fn realm(settings: &Services, credential: &Credential, answer: &List<NoBody>) -> Option<u64> {
+    let authority = credential.authority.as_deref().unwrap_or_default();
+    let cluster = cluster_id(settings.namespace.as_deref(), authority, answer)?;
     let names = [&settings.namespace].into_iter().chain(&settings.classes);
     Some(digest([cluster].into_iter().chain(names.map(|name| name.as_deref().unwrap_or_default().as_bytes()))))
 }
@@ -109,7 +94,7 @@ fn realm(settings: &Services, credential: &Credential, answer: &List<Nothing>) -
 ///
 /// A new API server answers before it has created that Service. A node that went by anything else then would never
 /// meet the nodes that start later, and both would hold every address.
-fn cluster_id<'a>(namespace: Option<&str>, authority: &'a [u8], answer: &'a List<Nothing>) -> Option<&'a [u8]> {
+fn cluster_id<'a>(namespace: Option<&str>, authority: &'a [u8], answer: &'a List<NoBody>) -> Option<&'a [u8]> {
     match namespace {
         Some(_) => Some(authority),
         None => answer.items.iter().flatten().next().map(|service| service.metadata.uid.as_bytes()),

@@ -8,39 +8,30 @@
 //! in that list, void, or still in the Lease, where it stays reserved. If another leader makes an entry meanwhile, the
 //! next compare-and-swap fails.
 
-use hyper::StatusCode;
-use serde_json::{Value, json};
+use std::time::Duration;
+
+use serde_json::json;
 
 use super::cache::Grants;
-use super::lease;
-use crate::kubernetes::{Api, ApiError};
+use crate::kubernetes::{Api, ApiError, Lease, patiently};
 
 const GRANTS: &str = "vipd/grants";
+const DEADLINE: Duration = Duration::from_secs(5);
 
-#[derive(PartialEq, Eq)]
-pub struct Journal {
-    key: String,
-    lease: Value,
-}
+pub struct Journal(Lease);
 
 impl Journal {
-    pub async fn read(api: &Api, key: String) -> Result<Self, ApiError> {
-        let lease = match api.get(&lease::path(&key)).await {
-            Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => lease::blank(&key),
-            lease => lease?,
-        };
-        Ok(Self { key, lease })
+    pub async fn read(api: &Api, key: &str) -> Result<Self, ApiError> {
+        patiently(DEADLINE, || Lease::read(api, key)).await.map(Self)
     }
 
     pub fn grants(&self) -> Grants {
-        let text = self.lease["metadata"]["annotations"][GRANTS].as_str().unwrap_or_default();
-        serde_json::from_str(text).unwrap_or_default()
+        self.0.metadata.annotations.get(GRANTS).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
-    /// After a failure the Lease may or may not have been written, so the journal must be read again.
+    /// After a failure the Lease may or may not have been written, so it must be read again.
     pub async fn record(mut self, api: &Api, grants: &Grants) -> Result<Self, ApiError> {
-        lease::annotate(&mut self.lease, GRANTS, json!(grants).to_string());
-        self.lease = lease::put(api, &self.key, &self.lease).await?;
-        Ok(self)
+        self.0.metadata.annotations.insert(GRANTS.into(), json!(grants).to_string());
+        patiently(DEADLINE, || self.0.write(api)).await.map(Self)
     }
 }

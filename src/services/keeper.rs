@@ -11,9 +11,11 @@ use tokio::time::{sleep, timeout};
 use super::cache::Chore;
 use super::lease::{Holder, Lease, Step};
 use super::shared::{Part, Shared};
-use super::watches::{self, News};
+use super::watches;
+use crate::base::jitter;
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Change, within};
+use crate::http::dial::excerpt;
+use crate::kubernetes::{self, Event, within};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 const RESIGN_DEADLINE: Duration = Duration::from_secs(2);
@@ -37,8 +39,7 @@ async fn carry_out(shared: &Shared, chores: Vec<Chore>) -> bool {
     let write = |Chore { key, over, step }| async move {
         let error = within(DEADLINE, signatory.write(api, &key, over, step)).await.err()?;
         let is_race = error.status() == Some(StatusCode::CONFLICT) || over.is_some() && error.is_not_found();
-        (!is_race)
-            .then(|| format!("cannot write the Lease {}: {} {error}", crate::http::dial::excerpt(&key), api.target))
+        (!is_race).then(|| format!("cannot write the Lease {}: {} {error}", excerpt(&key), api.target))
     };
     let outcomes: Vec<Option<String>> = stream::iter(chores).map(write).buffer_unordered(AT_ONCE).collect().await;
     let failure = outcomes.into_iter().flatten().next();
@@ -58,7 +59,7 @@ async fn contend(shared: &Shared) {
                 chores
             };
             if *shared.leading.borrow() && !chores.is_empty() {
-                sleep(if carry_out(shared, chores).await { SETTLE } else { tick }).await;
+                sleep(if carry_out(shared, chores).await { SETTLE } else { jitter(tick) }).await;
             } else {
                 shared.set_trouble(Part::Keeper, None);
                 sleep(SETTLE).await;
@@ -75,10 +76,10 @@ async fn campaign(shared: &Shared) {
     // `None` while the watch is down. Otherwise the Lease, if there is one, and when its spec last changed.
     let (seen, mut changes) = watch::channel(None::<(Option<Lease>, Instant)>);
     let mut latest = None;
-    let mut tell = |news| match news {
-        News::Change(Change::Put(_, object)) => latest = Some(shared.signatory().read(&object)),
-        News::Change(Change::Gone(_)) => latest = None,
-        News::Change(Change::Whole) => {
+    let mut handle = |event| match event {
+        Event::Put(_, object) => latest = Some(shared.signatory().read(&object)),
+        Event::Deleted(_) => latest = None,
+        Event::Synced(_) => {
             shared.lock().cache.set_every_node_leads(false);
             shared.set_leading(latest.as_ref().is_some_and(|lease: &Lease| lease.holder == Holder::ThisNode));
             shared.set_trouble(Part::Leases(0), None);
@@ -89,13 +90,13 @@ async fn campaign(shared: &Shared) {
             });
         }
         // kube-vip needs no Lease in these modes. Without pools there is nothing to give out, so every node may write.
-        News::Lost(loss) if loss.forbidden && shared.settings.pools.is_empty() => {
+        Event::Lost(error) if error.forbidden && shared.settings.pools.is_empty() => {
             shared.lock().cache.set_every_node_leads(true);
             shared.set_leading(true);
             seen.send_replace(None);
         }
-        News::Lost(loss) => {
-            shared.set_trouble(Part::Leases(0), loss.why.map(|why| format!("cannot watch the Lease {name}: {why}")));
+        Event::Lost(error) => {
+            shared.set_trouble(Part::Leases(0), error.why.map(|why| format!("cannot watch the Lease {name}: {why}")));
             seen.send_replace(None);
         }
     };
@@ -116,15 +117,15 @@ async fn campaign(shared: &Shared) {
             let _ = timeout(if wait.is_zero() { renew_every } else { wait }, changes.changed()).await;
         }
     };
-    let mut mirror = watches::one_lease(name);
-    tokio::join!(watches::follow(shared, &mut mirror, &mut tell), writing);
+    let mut reflector = watches::one_lease(name);
+    tokio::join!(reflector.follow(shared.server.subscribe(), &mut handle), writing);
 }
 
 pub async fn resign(shared: &Shared) {
     let releasing = async {
         if shared.settings.announcer.is_some() && *shared.leading.borrow() {
             let key = shared.settings.lease.to_string();
-            let object = shared.api()?.get_as(&super::lease::path(&key)).await.ok()?;
+            let object = kubernetes::Lease::read(&*shared.api()?, &key).await.ok()?;
             let lease = Some(shared.signatory().read(&object)).filter(|lease| lease.holder == Holder::ThisNode)?;
             carry_out(shared, vec![Chore { key: key.into(), over: Some(lease.version), step: Step::Release }]).await;
         } else if shared.addresses.borrow().peers.is_empty() {

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::Method;
 use serde_json::{Map, Value, json};
 use tokio::time::sleep;
 
 use super::shared::{Part, Shared};
-use super::watches::Nothing;
+use crate::base::jitter;
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Api, ApiError, List, escape, label_value, within};
+use crate::kubernetes::{Api, ApiError, List, NoBody, escape, label_value, patch_labels, within};
 
 const PREFIX: &str = "service-provided.kube-vip.io/";
 /// Kubernetes allows no longer a name after the prefix.
@@ -36,7 +35,7 @@ pub async fn keep(shared: Arc<Shared>) {
         shared
             .set_trouble(Part::Labels, failure.map(|error| format!("cannot label this Node: {} {error}", api.target)));
         if written.is_none() {
-            sleep(RETRY_EVERY).await;
+            sleep(jitter(RETRY_EVERY)).await;
         }
     }
 }
@@ -61,16 +60,13 @@ fn wanted(shared: &Shared) -> Labels {
 }
 
 async fn write(api: &Api, node_name: &str, wanted: &Labels) -> Result<(), ApiError> {
-    let node_name = escape(&node_name.to_ascii_lowercase());
-    let nodes: List<Nothing> = api.get_as(&format!("/api/v1/nodes?fieldSelector=metadata.name%3D{node_name}")).await?;
+    let node_name = node_name.to_ascii_lowercase();
+    let path = format!("/api/v1/nodes?fieldSelector=metadata.name%3D{}", escape(&node_name));
+    let nodes: List<NoBody> = api.get_as(&path).await?;
     let present = nodes.items.into_iter().flatten().next().map(|node| node.metadata.labels).unwrap_or_default();
     let stale = present.keys().filter(|name| name.starts_with(PREFIX) && !wanted.contains_key(*name));
     let missing = wanted.iter().filter(|(name, value)| present.get(*name) != Some(value));
     let mut changes = Map::from_iter(stale.map(|name| (name.clone(), Value::Null)));
     changes.extend(missing.map(|(name, value)| (name.clone(), json!(value))));
-    if !changes.is_empty() {
-        let patch = json!({ "metadata": { "labels": changes } });
-        api.write(Method::PATCH, &format!("/api/v1/nodes/{node_name}"), &patch).await?;
-    }
-    Ok(())
+    if changes.is_empty() { Ok(()) } else { patch_labels(api, &node_name, changes.into()).await }
 }

@@ -2,25 +2,22 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use futures_util::future::join_all;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::Notify;
-use tokio::time::sleep;
 
 use super::cache::{Owned, Owner, Source};
-use super::lease;
 use super::shared::{Part, Shared};
-use super::watches::{self, Loss, News, Nothing};
+use super::watches;
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Change, ENDPOINTS, GROUP_LABEL, GROUP_VIPS, Key, Mirror, Object, endpoints_of, escape};
+use crate::kubernetes::{
+    ENDPOINTS, Event, GROUP_LABEL, GROUP_VIPS, Key, NoBody, NodeBody, Object, Reflector, WatchError, endpoints_of,
+    escape, leases_in,
+};
 
 /// Where groups keep their Leases by default.
 const SYSTEM_NAMESPACE: &str = "kube-system";
-const RETRY_FORBIDDEN_EVERY: Duration = Duration::from_secs(60);
 /// The most addresses that are read from one Node or Lease.
 const MAX_ADDRESSES: usize = 1024;
 
@@ -43,7 +40,7 @@ pub async fn run(shared: &Shared) {
     // A tenant can write Leases in its own namespace, so only those in the administrator's are believed.
     let namespaces = BTreeSet::from([SYSTEM_NAMESPACE, &shared.settings.lease.namespace]);
     let leases = namespaces.into_iter().enumerate().map(|(index, namespace)| {
-        let selection = format!("{}?labelSelector={}", lease::collection(namespace), escape(GROUP_LABEL));
+        let selection = format!("{}?labelSelector={}", leases_in(namespace), escape(GROUP_LABEL));
         follow(shared, Part::GroupLeases(index), selection, Source::Lease, vips_of)
     });
     tokio::join!(
@@ -92,66 +89,34 @@ async fn follow<Body: DeserializeOwned>(
     read: fn(Object<Body>) -> Vec<Owned>,
 ) {
     shared.lock().sights.insert(part, SyncState::Missing);
-    let mut mirror = Mirror::new(&selection);
-    loop {
-        let forbidden = Notify::new();
-        let mut tell = |news| match news {
-            News::Change(Change::Put(key, object)) => shared.lock().cache.set_owned(source(key), read(object)),
-            News::Change(Change::Gone(key)) => shared.lock().cache.set_owned(source(key), Vec::new()),
-            News::Change(Change::Whole) => _ = watches::whole(shared, part),
-            News::Lost(Loss { forbidden: true, .. }) => {
-                watches::whole(shared, part);
-                forbidden.notify_one();
-            }
-            News::Lost(Loss { why, .. }) => {
-                shared.set_trouble(part, why.map(|why| format!("cannot watch {selection}: {why}")));
-            }
-        };
-        tokio::select! {
-            () = watches::follow(shared, &mut mirror, &mut tell) => {}
-            () = forbidden.notified() => {}
+    let mut handle = |event| match event {
+        Event::Put(key, object) => shared.lock().cache.set_owned(source(key), read(object)),
+        Event::Deleted(key) => shared.lock().cache.set_owned(source(key), Vec::new()),
+        Event::Synced(_) | Event::Lost(WatchError { forbidden: true, .. }) => _ = watches::whole(shared, part),
+        Event::Lost(WatchError { why, .. }) => {
+            shared.set_trouble(part, why.map(|why| format!("cannot watch {selection}: {why}")));
         }
-        sleep(RETRY_FORBIDDEN_EVERY).await;
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Node {
-    status: NodeStatus,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeStatus {
-    addresses: Vec<NodeAddress>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct NodeAddress {
-    r#type: String,
-    address: String,
+    };
+    Reflector::optional(&selection).follow(shared.server.subscribe(), &mut handle).await;
 }
 
 /// A kubelet without `--node-ip` reports the first address of its link. Linux lists the newest IPv6 address first, so
 /// that may be one that the node only holds for a Service.
-fn addresses_of(node: Object<Node>) -> Vec<Owned> {
+fn addresses_of(node: Object<NodeBody>) -> Vec<Owned> {
     let mut owned: Vec<Owned> = Vec::new();
-    for listed in node.body.status.addresses.iter().take(MAX_ADDRESSES) {
-        let Ok(address) = listed.address.parse::<IpAddr>() else { continue };
+    for (kind, address) in node.body.addresses().take(MAX_ADDRESSES) {
         let is_first_ipv4 = address.is_ipv4() && !owned.iter().any(|it| it.owner == Owner::Node);
-        let owner = if listed.r#type == "InternalIP" && is_first_ipv4 { Owner::Node } else { Owner::NodeAlias };
+        let owner = if kind == "InternalIP" && is_first_ipv4 { Owner::Node } else { Owner::NodeAlias };
         owned.push(Owned { address, owner });
     }
     owned
 }
 
 fn api_servers_of(endpoints: Object<Value>) -> Vec<Owned> {
-    Owner::ApiServer.of(endpoints_of(endpoints.body).iter().map(|server| server.ip())).collect()
+    Owner::ApiServer.of(endpoints_of(&endpoints.body).iter().map(|server| server.ip())).collect()
 }
 
-fn vips_of(lease: Object<Nothing>) -> Vec<Owned> {
+fn vips_of(lease: Object<NoBody>) -> Vec<Owned> {
     let vips = lease.metadata.annotations.get(GROUP_VIPS).into_iter().flat_map(|list| list.split(','));
     Owner::Group.of(vips.filter_map(|vip| vip.parse().ok()).take(MAX_ADDRESSES)).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
@@ -10,23 +10,10 @@ use tracing::{info, warn};
 use super::cache::Cache;
 use super::lease::Signatory;
 use super::{LocalNetwork, Report, Update};
+use crate::base::lock;
 use crate::config::Services;
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Addresses, Api};
-
-/// A server that answered.
-#[derive(Clone)]
-pub struct Server {
-    pub api: Arc<Api>,
-    /// Its store's version when it did.
-    pub version: u64,
-}
-
-impl AsRef<Api> for Server {
-    fn as_ref(&self) -> &Api {
-        &self.api
-    }
-}
+use crate::kubernetes::{Addresses, Api, InUse};
 
 /// What can be in trouble, the most telling first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +37,7 @@ pub enum Part {
 pub struct Shared {
     pub settings: Services,
     pub node_name: String,
-    pub server: watch::Sender<Option<Server>>,
+    pub server: watch::Sender<Option<InUse>>,
     pub addresses: watch::Sender<Addresses>,
     /// `None` until it has first been read.
     pub local_network: watch::Receiver<Option<LocalNetwork>>,
@@ -109,7 +96,7 @@ impl Shared {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn api(&self) -> Option<Arc<Api>> {

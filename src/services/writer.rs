@@ -14,11 +14,11 @@ use tracing::{debug, info, warn};
 
 use super::cache::{Grants, Job};
 use super::journal::Journal;
-use super::lease::{annotate, field};
 use super::service::{CONDITION, HOST, JOINED, Problem};
 use super::shared::{Part, Shared};
+use crate::base::Backoff;
 use crate::election::assign::{NodeName, SyncState};
-use crate::kubernetes::{Api, ApiError, Key, escape, resource_version, within};
+use crate::kubernetes::{Api, ApiError, Key, escape, patiently};
 
 const BATCH: usize = 64;
 const AT_ONCE: usize = 8;
@@ -50,7 +50,7 @@ pub async fn run(shared: Arc<Shared>, mut placed: mpsc::UnboundedReceiver<(IpAdd
 async fn lead(shared: &Shared) {
     // Otherwise a pool could give out the VIP of a group that has not been heard yet.
     let _ = shared.has_listened.subscribe().wait_for(|has_listened| *has_listened).await;
-    let mut pause = Duration::ZERO;
+    let mut backoff = Backoff::new(FIRST_PAUSE, DEADLINE);
     loop {
         let started = Instant::now();
         let Err(error) = term(shared).await;
@@ -61,13 +61,11 @@ async fn lead(shared: &Shared) {
             let why = format!("cannot give out addresses: asked for the Lease {lease}, the API server {error}");
             shared.set_trouble(Part::Writer, Some(why));
         }
-        pause = if started.elapsed() > LONGEST_PAUSE { Duration::ZERO } else { longer(pause).min(DEADLINE) };
-        sleep(pause).await;
+        match started.elapsed() > LONGEST_PAUSE {
+            true => backoff.reset(),
+            false => sleep(backoff.next_pause()).await,
+        }
     }
-}
-
-fn longer(pause: Duration) -> Duration {
-    (2 * pause).clamp(FIRST_PAUSE, LONGEST_PAUSE)
 }
 
 /// Waits until the cache is current.
@@ -87,14 +85,15 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
     if !shared.settings.pools.is_empty() {
         let key = shared.settings.pools_lease().to_string();
         let api = api(shared).await;
-        journal = Some(within(DEADLINE, Journal::read(&api, key)).await?);
+        journal = Some(Journal::read(&api, &key).await?);
         shared.lists_asked.send_modify(|asked| *asked += 1);
         let asked = *shared.lists_asked.borrow();
         let _ = shared.lists_done.subscribe().wait_for(|done| *done >= asked).await;
     }
     shared.lock().cache.take_over(journal.as_ref().map_or_else(Grants::new, Journal::grants));
 
-    let (mut failed, mut pause, mut retry_at) = (Vec::<Key>::new(), Duration::ZERO, Instant::now());
+    let (mut failed, mut retry_at) = (Vec::<Key>::new(), Instant::now());
+    let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
     loop {
         let api = api(shared).await;
         let (jobs, grants) = {
@@ -108,7 +107,7 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
         };
         if jobs.is_empty() {
             if failed.is_empty() {
-                pause = Duration::ZERO;
+                backoff.reset();
                 shared.set_trouble(Part::Writer, None);
             }
             tokio::select! {
@@ -120,10 +119,11 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
         if let Some(grants) = grants
             && let Some(last) = journal.take()
         {
-            journal = Some(within(DEADLINE, last.record(&api, &grants)).await?);
+            journal = Some(last.record(&api, &grants).await?);
         }
         let (api, node_name) = (&*api, &shared.node_name);
-        let attempt = |job: Job| async move { (within(DEADLINE, write(api, &job, node_name)).await, job.key) };
+        let attempt =
+            |job: Job| async move { (patiently(DEADLINE, || write(api, &job, node_name)).await, job.key.clone()) };
         let mut outcomes = stream::iter(jobs).map(attempt).buffer_unordered(AT_ONCE);
         while let Some((outcome, key)) = outcomes.next().await {
             // After a conflict or a deletion, the watch brings the Service up again.
@@ -134,8 +134,7 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
             };
             shared.set_trouble(Part::Writer, Some(format!("cannot write to Service {key}: {} {error}", api.target)));
             if failed.is_empty() {
-                pause = longer(pause);
-                retry_at = Instant::now() + pause;
+                retry_at = Instant::now() + backoff.next_pause();
             }
             failed.push(key);
         }
@@ -148,7 +147,7 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
     let in_namespace = format!("/api/v1/namespaces/{}", escape(namespace));
     let path = format!("{in_namespace}/services/{}", escape(name));
     let mut service = api.get(&path).await?;
-    if resource_version(&service)? != job.version {
+    if service["metadata"]["resourceVersion"] != job.version.to_string() {
         return Ok(());
     }
     if job.ingress.is_some() || job.problem_is_news {
@@ -164,10 +163,18 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
         let _ = api.write(Method::POST, &format!("{in_namespace}/events"), &event(&service, problem, node_name)).await;
     }
     if let Some(host) = &job.host {
-        annotate(&mut service, HOST, host.to_string());
+        *field(field(field(&mut service, "metadata"), "annotations"), HOST) = host.to_string().into();
         api.write(Method::PUT, &path, &service).await?;
     }
     Ok(())
+}
+
+/// The field of that name, which is made if need be. Unlike indexing, it cannot panic on what a server sent.
+fn field<'a>(object: &'a mut Value, name: &str) -> &'a mut Value {
+    if !object.is_object() {
+        *object = json!({});
+    }
+    &mut object[name]
 }
 
 fn now() -> String {

@@ -1,19 +1,18 @@
 //! Follows a store and writes to it: which server to use, when to ask, and what to tell the election.
 //!
 //! Reads and writes take turns, so each result is at least as new as all that was told before it. Only a watch can
-//! lag, and the ledger drops what it brings late.
+//! lag, and what it brings late is dropped.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use futures_util::stream::{self, BoxStream, FuturesUnordered, StreamExt};
+use futures_util::stream::{self, StreamExt};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::backend::{Backend, Claim, Entry, Failure, Place, Server};
-use super::ledger::Ledger;
-use super::state::Shared;
+use super::backend::{Backend, Changes, Claim, Entry, Failure, Latest, Server};
+use super::state::SharedState;
+use crate::base::{Backoff, first_answer};
 use crate::election::{Record, StoreEvent, Write};
 use crate::http::dial::excerpt;
 
@@ -30,49 +29,41 @@ const HEAD_START: Duration = Duration::from_millis(500);
 const REVIEW_EVERY: Duration = Duration::from_secs(10);
 
 type Basis<B> = <<B as Backend>::Server as Server>::Basis;
-/// Each place's entry, or `None` where it may not be read.
-type Reading<Basis> = Vec<Option<Entry<Basis>>>;
 
 pub struct Driver<B: Backend> {
     backend: B,
-    places: Vec<String>,
-    ledger: Ledger<Basis<B>>,
-    shared: Arc<Shared>,
-    tell: Box<dyn Fn(StoreEvent) + Send + Sync>,
+    latest: Latest<Basis<B>>,
+    shared: Arc<SharedState>,
+    report: Box<dyn Fn(StoreEvent) + Send + Sync>,
     renew_every: Duration,
     /// The server that last answered, unless the store is unavailable.
     server: Option<B::Server>,
     /// Tried last at the next read.
     suspect: Option<B::Server>,
-    watch: Option<Watch<Basis<B>>>,
+    watch: Option<Changes<Basis<B>>>,
     /// Changes that reads found and watches did not, since a watch last worked.
     missed: u32,
-    /// The record's revision when a write failed. The store counts as troubled until some write lands.
+    /// The record's revision when a write failed. The store counts as failing until some write succeeds.
     write_failed_at: Option<u64>,
     read_at: Instant,
     review_at: Instant,
-    /// The pause before the next read after a failure. It doubles until the store has been calm for a while.
-    pause: Duration,
+    backoff: Backoff,
     failed_at: Instant,
 }
-
-/// Yields `None` when the watch of any place ends.
-type Watch<Basis> = BoxStream<'static, Option<(Place, Entry<Basis>)>>;
 
 impl<B: Backend> Driver<B> {
     pub fn new(
         backend: B,
         renew_every: Duration,
-        shared: Arc<Shared>,
-        tell: impl Fn(StoreEvent) + Send + Sync + 'static,
+        shared: Arc<SharedState>,
+        report: impl Fn(StoreEvent) + Send + Sync + 'static,
     ) -> Self {
-        let (places, now) = (backend.places(), Instant::now());
+        let now = Instant::now();
         Self {
-            ledger: Ledger::new(places.len()),
+            latest: Latest::default(),
             backend,
-            places,
             shared,
-            tell: Box::new(tell),
+            report: Box::new(report),
             renew_every,
             server: None,
             suspect: None,
@@ -81,7 +72,7 @@ impl<B: Backend> Driver<B> {
             write_failed_at: None,
             read_at: now,
             review_at: now + REVIEW_EVERY,
-            pause: Duration::ZERO,
+            backoff: Backoff::new(FIRST_PAUSE, READ_EVERY),
             failed_at: now,
         }
     }
@@ -101,14 +92,14 @@ impl<B: Backend> Driver<B> {
         }
     }
 
-    fn on_watch(&mut self, change: Option<(Place, Entry<Basis<B>>)>) {
+    fn on_watch(&mut self, change: Option<Entry<Basis<B>>>) {
         let now = Instant::now();
-        let Some((place, entry)) = change else {
+        let Some(entry) = change else {
             self.watch = None;
             self.read_at = self.read_at.min(now + self.next_pause());
             return;
         };
-        if self.ledger.offer(place, entry, now) {
+        if self.latest.is_older_than(&entry) && self.latest.set(Some(entry)) {
             self.missed = 0;
             self.read_at = now + self.renew_every + RENEWAL_GRACE;
             self.publish(StoreEvent::Read);
@@ -119,7 +110,7 @@ impl<B: Backend> Driver<B> {
         self.review_at = Instant::now() + REVIEW_EVERY;
         let Some(current) = self.server.clone() else { return };
         // A credential that has vanished is used for as long as it works.
-        let Ok(servers) = self.backend.servers().await else { return };
+        let Ok(servers) = self.backend.servers() else { return };
         let local_first = servers.first().is_some_and(Server::is_local);
         if !servers.contains(&current) || local_first && !current.is_local() {
             self.read(true).await;
@@ -129,39 +120,37 @@ impl<B: Backend> Driver<B> {
     /// Ends in `Read` or `Unavailable`. The server in use is asked first, unless `afresh`.
     async fn read(&mut self, afresh: bool) {
         let started = Instant::now();
-        let answer = match self.backend.servers().await {
+        let answer = match self.backend.servers() {
             Ok(mut servers) => {
                 let (current, suspect) = (self.server.as_ref().filter(|_| !afresh), self.suspect.take());
                 servers.sort_by_key(|server| (Some(server) == suspect.as_ref(), Some(server) != current));
-                first_answer(servers, self.places.len()).await
+                read_any(servers).await
             }
-            Err(why) => Err(why),
+            Err(why) => Err(Failure::Broken(why)),
         };
         match answer {
-            Ok((server, reading)) => self.on_reading(server, reading),
-            Err(why) => {
-                (self.server, self.watch) = (None, None);
+            Ok((server, entry)) => self.on_read(server, entry),
+            Err(failure) => {
+                // A busy server still serves its watches.
+                if !matches!(failure, Failure::Busy(_)) {
+                    (self.server, self.watch) = (None, None);
+                }
                 self.read_at = started + self.next_pause().max(FIRST_PAUSE);
-                self.shared.report_trouble(why);
-                (self.tell)(StoreEvent::Unavailable);
+                self.shared.report_failure(failure.to_string());
+                (self.report)(StoreEvent::Unavailable);
             }
         }
     }
 
-    fn on_reading(&mut self, server: B::Server, reading: Reading<Basis<B>>) {
-        let now = Instant::now();
-        let mut changed = false;
-        for (place, entry) in reading.into_iter().enumerate() {
-            changed |= self.ledger.set(place, entry, now);
-        }
+    fn on_read(&mut self, server: B::Server, entry: Entry<Basis<B>>) {
+        let (now, changed) = (Instant::now(), self.latest.set(Some(entry)));
         let same_server = self.server.as_ref() == Some(&server);
         self.missed = if same_server { self.missed + u32::from(changed && self.watch.is_some()) } else { 0 };
         if self.missed >= 2 {
             self.suspect = Some(server.clone());
         }
         if changed || !same_server || self.watch.is_none() {
-            let readable = (0..self.places.len()).filter(|&place| self.ledger.entry(place).is_some());
-            self.watch = Some(stream::select_all(readable.map(|place| watch(server.clone(), place))).boxed());
+            self.watch = Some(watch(server.clone()));
         }
         if let Some(former) = self.server.replace(server).filter(|_| !same_server) {
             former.disconnect();
@@ -175,139 +164,102 @@ impl<B: Backend> Driver<B> {
             Write::Hold { over, address, term, duration } => (over, Some(Claim { address, term, duration })),
             Write::Release { over } => (over, None),
         };
-        let Some(server) = self.server.clone() else {
-            return (self.tell)(StoreEvent::WriteFailed);
+        let (Some(server), Some(entry)) = (self.server.clone(), &self.latest.entry) else {
+            return (self.report)(StoreEvent::WriteFailed);
         };
-        if over != self.ledger.revision() {
-            (self.tell)(StoreEvent::Conflict);
+        if over != self.latest.revision {
+            (self.report)(StoreEvent::Conflict);
             return self.publish(StoreEvent::Read);
         }
-        let written = timeout(WRITE_DEADLINE, write_in_use(&server, &mut self.ledger, claim)).await;
+        let written = timeout(WRITE_DEADLINE, server.write(entry, claim)).await;
         match written.unwrap_or_else(|_| Err(too_slow(WRITE_DEADLINE))) {
-            Ok(()) => {
+            Ok(entry) => {
+                self.latest.set(Some(entry));
                 (self.write_failed_at, self.missed) = (None, 0);
                 self.read_at = Instant::now() + self.renew_every + RENEWAL_GRACE;
                 self.publish(StoreEvent::Written);
             }
             Err(Failure::Conflict) => {
-                (self.tell)(StoreEvent::Conflict);
+                (self.report)(StoreEvent::Conflict);
                 self.read(false).await;
             }
             Err(failure) => {
-                self.write_failed_at = Some(self.ledger.revision());
-                self.shared.report_trouble(format!("asked to write, {server} {failure}"));
+                self.write_failed_at = Some(self.latest.revision);
+                self.shared.report_failure(format!("asked to write, {server} {failure}"));
                 if let Failure::Broken(_) = failure {
                     server.disconnect();
-                    self.suspect = Some(server);
                 }
-                (self.tell)(StoreEvent::WriteFailed);
+                self.suspect = Some(server).filter(|_| !matches!(failure, Failure::Denied(_)));
+                (self.report)(StoreEvent::WriteFailed);
                 self.read(false).await;
             }
         }
     }
 
     fn publish(&mut self, event: fn(Record) -> StoreEvent) {
-        let now = Instant::now();
-        let (Some(server), Some((record, holder))) = (&self.server, self.ledger.record(now)) else { return };
-        let names: Vec<_> = self.ledger.in_use(now).iter().map(|(place, _)| &*self.places[*place]).collect();
+        let (Some(server), Some(entry)) = (&self.server, &self.latest.entry) else { return };
+        let Entry { renewal, owner, term, duration, .. } = *entry;
+        let (record, name) =
+            (Record { revision: self.latest.revision, renewal, owner, term, duration }, self.backend.name());
         {
-            let state = &mut self.shared.lock().state;
-            (state.name, state.holder, state.term) = (names.join(" and "), holder.map(excerpt), Some(record.term));
+            let mut shared = self.shared.lock();
+            shared.server_is_remote = !server.is_local();
+            let state = &mut shared.state;
+            (state.name, state.holder, state.term) = (name, entry.holder.as_deref().map(excerpt), Some(term));
         }
-        self.shared.lock().server_is_remote = !server.is_local();
         if self.write_failed_at != Some(record.revision) {
             self.shared.report_answering(server.to_string());
         }
-        (self.tell)(event(record));
+        (self.report)(event(record));
         self.backend.observe(server, &record);
     }
 
+    /// The first failure after a calm spell is retried at once.
     fn next_pause(&mut self) -> Duration {
         let now = Instant::now();
-        let calm = now - std::mem::replace(&mut self.failed_at, now) > REVIEW_EVERY;
-        self.pause = if calm { Duration::ZERO } else { (self.pause * 2).clamp(FIRST_PAUSE, READ_EVERY) };
-        self.pause
+        if now - std::mem::replace(&mut self.failed_at, now) > REVIEW_EVERY {
+            self.backoff.reset();
+            return Duration::ZERO;
+        }
+        self.backoff.next_pause()
     }
 }
 
-/// Every node writes the places in one order, so the first of them settles a race.
-async fn write_in_use<S: Server>(
-    server: &S,
-    ledger: &mut Ledger<S::Basis>,
-    claim: Option<Claim>,
-) -> Result<(), Failure> {
-    let in_use: Vec<_> = ledger.in_use(Instant::now()).into_iter().map(|(place, over)| (place, over.clone())).collect();
-    for (place, over) in in_use {
-        let entry = server.write(place, &over, claim).await?;
-        ledger.set(place, Some(entry), Instant::now());
-    }
-    Ok(())
-}
-
-/// Asks the servers in order, each as soon as the one before has failed or has had its head start.
-async fn first_answer<S: Server>(servers: Vec<S>, places: usize) -> Result<(S, Reading<S::Basis>), String> {
+/// Reads from whichever server answers first. The failure begins with a server's name.
+async fn read_any<S: Server>(servers: Vec<S>) -> Result<(S, Entry<S::Basis>), Failure> {
     let deadline = Instant::now() + READ_DEADLINE;
     let head_start = HEAD_START.min(READ_DEADLINE.div_f32(2.0 * servers.len().max(1) as f32));
-    let mut failures: Vec<_> = servers.iter().map(|_| too_slow(READ_DEADLINE)).collect();
-    let mut waiting = servers.iter().cloned().enumerate();
-    let mut asked = FuturesUnordered::new();
-    let answer = loop {
-        asked.extend(waiting.next().map(|(index, server)| async move { (index, read_all(&server, places).await) }));
-        tokio::select! {
-            biased;
-            answer = asked.next() => match answer {
-                Some((index, Ok(reading))) => break Some((index, reading)),
-                Some((index, Err(failure))) => failures[index] = failure,
-                None => break None,
-            },
-            () = sleep_until(deadline) => break None,
-            () = sleep(head_start), if waiting.len() > 0 => {}
+    let read =
+        |server: S| async move { timeout_at(deadline, server.read()).await.unwrap_or(Err(too_slow(READ_DEADLINE))) };
+    let failures = match first_answer(servers.iter().cloned().map(read).collect(), head_start).await {
+        Ok((index, entry)) => {
+            servers[..index].iter().for_each(S::disconnect);
+            return Ok((servers[index].clone(), entry));
         }
+        Err(failures) => Vec::from_iter(servers.iter().zip(failures)),
     };
-    let tried = servers.len() - waiting.len();
-    for (index, server) in servers.iter().enumerate().take(tried) {
-        if answer.as_ref().is_none_or(|(winner, _)| *winner != index) && !matches!(failures[index], Failure::Denied(_))
-        {
-            server.disconnect();
-        }
-    }
-    if let Some((index, reading)) = answer {
-        return Ok((servers[index].clone(), reading));
-    }
+    let is_broken = |failure: &Failure| matches!(failure, Failure::Broken(_));
+    failures.iter().filter(|(_, failure)| is_broken(failure)).for_each(|(server, _)| server.disconnect());
     // A refusal says more than silence.
-    let telling = servers.iter().zip(&failures).min_by_key(|(_, failure)| !matches!(failure, Failure::Denied(_)));
-    Err(telling.map_or("no server is known but the VIP".into(), |(server, failure)| format!("{server} {failure}")))
+    Err(match failures.into_iter().min_by_key(|(_, failure)| is_broken(failure)) {
+        Some((server, Failure::Busy(why))) => Failure::Busy(format!("{server} {why}")),
+        Some((server, failure)) => Failure::Broken(format!("{server} {failure}")),
+        None => Failure::Broken("no server is known but the VIP".into()),
+    })
 }
 
-/// A role may cover only one of the places, and that is enough.
-async fn read_all<S: Server>(server: &S, places: usize) -> Result<Reading<S::Basis>, Failure> {
-    let results = join_all((0..places).map(|place| server.read(place))).await;
-    let any_read = results.iter().any(Result::is_ok);
-    let tolerate = |result| match result {
-        Ok(entry) => Ok(Some(entry)),
-        Err(Failure::Denied(_)) if any_read => Ok(None),
-        Err(failure) => Err(failure),
-    };
-    results.into_iter().map(tolerate).collect()
-}
-
-fn watch<S: Server>(server: S, place: Place) -> Watch<S::Basis> {
+fn watch<S: Server>(server: S) -> Changes<S::Basis> {
     let opening = async move {
-        match timeout(2 * READ_DEADLINE, server.watch(place)).await.unwrap_or_else(|_| Err(too_slow(2 * READ_DEADLINE)))
-        {
-            Ok(changes) => changes,
-            Err(failure) => {
-                tracing::debug!("asked to watch, {server} {failure}");
-                stream::empty().boxed()
-            }
-        }
+        let opened = timeout(2 * READ_DEADLINE, server.watch()).await.unwrap_or(Err(too_slow(2 * READ_DEADLINE)));
+        opened.inspect_err(|failure| tracing::debug!("asked to watch, {server} {failure}")).ok()
     };
-    stream::once(opening).flatten().map(move |entry| Some((place, entry))).chain(stream::once(async { None })).boxed()
+    stream::once(opening).flat_map(stream::iter).flatten().boxed()
 }
 
-async fn next_change<Basis>(watch: &mut Option<Watch<Basis>>) -> Option<(Place, Entry<Basis>)> {
+/// `None` when the watch ends.
+async fn next_change<Basis>(watch: &mut Option<Changes<Basis>>) -> Option<Entry<Basis>> {
     match watch {
-        Some(watch) => watch.next().await.flatten(),
+        Some(watch) => watch.next().await,
         None => std::future::pending().await,
     }
 }

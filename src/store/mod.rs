@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! StoreHandle --Write--> Driver --read, watch, write--> Server (kubernetes or etcd)
-//!    election <--StoreEvent--+-- Ledger: the latest Entry of each place, as one Record
+//!    election <--StoreEvent--+-- the latest Entry, as a Record
 //! ```
 
 mod backend;
@@ -11,62 +11,85 @@ mod driver;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod kubernetes;
-mod ledger;
 mod state;
 #[cfg(test)]
 mod tests;
+mod two_leases;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tracing::Instrument;
 
 use crate::config;
 use crate::election::{StoreEvent, Write};
-use crate::kubernetes::Addresses;
+use crate::kubernetes::{Addresses, Discovery};
+use backend::Backend;
 use driver::Driver;
-use state::Shared;
+use state::SharedState;
 pub use state::{StoreKind, StoreState};
+use two_leases::TwoLeases;
 
 /// Starts following the store, on the current runtime. `renew_every` is how often a holder writes.
 pub fn start(
     store: &config::Store,
     node_name: &str,
     renew_every: Duration,
-    tell: impl Fn(StoreEvent) + Send + Sync + 'static,
+    report: impl Fn(StoreEvent) + Send + Sync + 'static,
 ) -> StoreHandle {
     let (writes, queue) = mpsc::unbounded_channel();
     let shared = Arc::new(match store {
-        config::Store::Kubernetes { lease, .. } => Shared::new(StoreKind::Kubernetes, lease.to_string()),
-        config::Store::Etcd(etcd) => Shared::new(StoreKind::Etcd, etcd.election.clone()),
+        config::Store::Kubernetes { lease, .. } => SharedState::new(StoreKind::Kubernetes, lease.to_string()),
+        config::Store::Etcd(etcd) => SharedState::new(StoreKind::Etcd, etcd.election.clone()),
     });
+    let mut discovery = None;
     match store {
         config::Store::Kubernetes { access, lease, older_lease, node_label } => {
-            let leases = [lease].into_iter().chain(older_lease).cloned().collect();
-            let backend = kubernetes::Kubernetes::start(access, leases, *node_label, node_name, shared.clone());
-            tokio::spawn(Driver::new(backend, renew_every, shared.clone(), tell).run(queue).in_current_span());
+            discovery = Some(Discovery::shared(access));
+            let backend = |lease, label| kubernetes::Kubernetes::start(access, lease, label, node_name, shared.clone());
+            let older = older_lease.as_ref().map(|lease| backend(lease, None));
+            spawn(backend(lease, *node_label), older, renew_every, shared.clone(), report, queue);
         }
         #[cfg(feature = "etcd")]
         config::Store::Etcd(settings) => {
-            let backend = etcd::Etcd::new(settings, node_name, shared.clone());
-            tokio::spawn(Driver::new(backend, renew_every, shared.clone(), tell).run(queue).in_current_span());
+            let backend = |election: &String| etcd::Etcd::new(settings, election, node_name, shared.clone());
+            let older = settings.older_election.as_ref().map(backend);
+            spawn(backend(&settings.election), older, renew_every, shared.clone(), report, queue);
         }
         #[cfg(not(feature = "etcd"))]
         config::Store::Etcd(_) => {
-            shared.report_trouble("this vipd was built without the etcd feature".into());
-            tell(StoreEvent::Unavailable);
+            shared.report_failure("this vipd was built without the etcd feature".into());
+            report(StoreEvent::Unavailable);
         }
     }
-    StoreHandle { writes, shared }
+    StoreHandle { writes, shared, node_name: node_name.to_owned(), discovery }
+}
+
+fn spawn<B: Backend>(
+    backend: B,
+    older: Option<B>,
+    renew_every: Duration,
+    shared: Arc<SharedState>,
+    report: impl Fn(StoreEvent) + Send + Sync + 'static,
+    writes: mpsc::UnboundedReceiver<Write>,
+) {
+    let driver = match older {
+        Some(older) => Driver::new(TwoLeases::new(backend, older), renew_every, shared, report).run(writes).boxed(),
+        None => Driver::new(backend, renew_every, shared, report).run(writes).boxed(),
+    };
+    tokio::spawn(driver.in_current_span());
 }
 
 /// No method blocks. The store's tasks end when the last handle is dropped and its writes are done.
 #[derive(Clone)]
 pub struct StoreHandle {
     writes: mpsc::UnboundedSender<Write>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
+    node_name: String,
+    discovery: Option<Arc<Discovery>>,
 }
 
 impl StoreHandle {
@@ -83,13 +106,19 @@ impl StoreHandle {
 
     /// Whether this was the only control-plane Node when the API last answered.
     pub fn only_control_plane(&self) -> bool {
-        self.shared.lock().only_control_plane
+        let own = self.shared.lock().addresses.own.clone();
+        self.discovery.as_ref().is_some_and(|discovery| match &discovery.found().nodes[..] {
+            [node] => {
+                node.name.eq_ignore_ascii_case(&self.node_name) || node.addresses.iter().any(|it| own.contains(it))
+            }
+            _ => false,
+        })
     }
 
     /// Whether the last answer came from another node's API server, which is asked when this node's does not answer.
     pub fn uses_another_control_plane(&self) -> bool {
-        let facts = self.shared.lock();
-        facts.state.kind == StoreKind::Kubernetes && facts.server_is_remote
+        let shared = self.shared.lock();
+        shared.state.kind == StoreKind::Kubernetes && shared.server_is_remote
     }
 
     pub fn state(&self) -> StoreState {

@@ -1,9 +1,10 @@
 //! What the store's tasks share with its handles.
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
+use crate::base::lock;
 use crate::kubernetes::Addresses;
 
 /// However often the reason changes, one outage logs at most this many.
@@ -44,51 +45,44 @@ pub struct Trouble {
     pub since: Instant,
 }
 
-pub struct Shared(Mutex<Facts>);
+pub struct SharedState(Mutex<Fields>);
 
-pub struct Facts {
+pub struct Fields {
     pub state: StoreState,
     pub addresses: Addresses,
-    pub only_control_plane: bool,
     /// The server that last answered is not on this node.
     pub server_is_remote: bool,
     logged: Vec<String>,
 }
 
-impl Shared {
+impl SharedState {
     pub fn new(kind: StoreKind, name: String) -> Self {
         let state = StoreState { kind, name, holder: None, term: None, server: None, trouble: None };
-        Self(Mutex::new(Facts {
-            state,
-            addresses: Addresses::default(),
-            only_control_plane: false,
-            server_is_remote: false,
-            logged: Vec::new(),
-        }))
+        Self(Mutex::new(Fields { state, addresses: Addresses::default(), server_is_remote: false, logged: Vec::new() }))
     }
 
     /// The election's thread takes this lock too, so it is never held across I/O.
-    pub fn lock(&self) -> MutexGuard<'_, Facts> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> MutexGuard<'_, Fields> {
+        lock(&self.0)
     }
 
-    pub fn report_trouble(&self, why: String) {
-        let mut facts = self.lock();
-        let since = facts.state.trouble.as_ref().map_or_else(Instant::now, |trouble| trouble.since);
-        facts.state.trouble = Some(Trouble { why: why.clone(), since });
-        if facts.logged.len() < MAX_REASONS_LOGGED && !facts.logged.contains(&why) {
-            facts.logged.push(why.clone());
-            drop(facts);
+    pub fn report_failure(&self, why: String) {
+        let mut fields = self.lock();
+        let since = fields.state.trouble.as_ref().map_or_else(Instant::now, |trouble| trouble.since);
+        fields.state.trouble = Some(Trouble { why: why.clone(), since });
+        if fields.logged.len() < MAX_REASONS_LOGGED && !fields.logged.contains(&why) {
+            fields.logged.push(why.clone());
+            drop(fields);
             tracing::warn!("the store does not answer: {why}");
         }
     }
 
     pub fn report_answering(&self, server: String) {
-        let mut facts = self.lock();
-        let first = facts.state.server.replace(server.clone()).is_none();
-        let recovered = facts.state.trouble.take().is_some();
-        facts.logged.clear();
-        drop(facts);
+        let mut fields = self.lock();
+        let first = fields.state.server.replace(server.clone()).is_none();
+        let recovered = fields.state.trouble.take().is_some();
+        fields.logged.clear();
+        drop(fields);
         if first || recovered {
             tracing::info!("the store answers at {server}");
         }

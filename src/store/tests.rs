@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use futures_util::stream::{self, StreamExt};
 use tokio::sync::{broadcast, mpsc};
 
-use super::backend::{Backend, Changes, Claim, Entry, Failure, Place, Server};
+use super::backend::{Backend, Changes, Claim, Entry, Failure, Server};
 use super::driver::Driver;
-use super::state::{Shared, StoreKind};
+use super::state::{SharedState, StoreKind};
 use crate::election::{Owner, Record, StoreEvent, Write};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -17,7 +17,7 @@ enum Fault {
     None,
     Hangs,
     ClosesWatches,
-    WatchesAreMute,
+    WatchesAreSilent,
     WritesHang,
 }
 
@@ -65,22 +65,22 @@ impl Server for Fake {
 
     fn disconnect(&self) {}
 
-    async fn read(&self, _: Place) -> Result<Entry<()>, Failure> {
+    async fn read(&self) -> Result<Entry<()>, Failure> {
         self.request(Fault::Hangs).await;
         Ok(entry(*self.store.term.lock().unwrap()))
     }
 
-    async fn watch(&self, _: Place) -> Result<Changes<()>, Failure> {
+    async fn watch(&self) -> Result<Changes<()>, Failure> {
         self.request(Fault::Hangs).await;
         let next = async |mut events: broadcast::Receiver<u64>| Some((entry(events.recv().await.ok()?), events));
         Ok(match self.fault {
             Fault::ClosesWatches => stream::empty().boxed(),
-            Fault::WatchesAreMute => stream::pending().boxed(),
+            Fault::WatchesAreSilent => stream::pending().boxed(),
             _ => stream::unfold(self.store.events.subscribe(), next).boxed(),
         })
     }
 
-    async fn write(&self, _: Place, over: &Entry<()>, _: Option<Claim>) -> Result<Entry<()>, Failure> {
+    async fn write(&self, over: &Entry<()>, _: Option<Claim>) -> Result<Entry<()>, Failure> {
         self.request(Fault::WritesHang).await;
         let mut term = self.store.term.lock().unwrap();
         if *term != over.term {
@@ -94,36 +94,36 @@ impl Server for Fake {
 impl Backend for Vec<Fake> {
     type Server = Fake;
 
-    fn places(&self) -> Vec<String> {
-        vec!["lock".into()]
+    fn name(&self) -> String {
+        "lock".into()
     }
 
-    async fn servers(&mut self) -> Result<Vec<Fake>, String> {
+    fn servers(&mut self) -> Result<Vec<Fake>, String> {
         Ok(self.clone())
     }
 }
 
-struct Rig {
+struct Fixture {
     store: Arc<Store>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
     writes: mpsc::UnboundedSender<Write>,
-    told: mpsc::UnboundedReceiver<StoreEvent>,
+    events: mpsc::UnboundedReceiver<StoreEvent>,
 }
 
-impl Rig {
+impl Fixture {
     fn start(faults: &[Fault]) -> Self {
         let store = Arc::new(Store { term: Mutex::new(5), events: broadcast::Sender::new(8), requests: Mutex::new(0) });
         let server = |(name, &fault)| Fake { name, fault, store: store.clone() };
         let servers: Vec<_> = faults.iter().enumerate().map(server).collect();
-        let shared = Arc::new(Shared::new(StoreKind::Kubernetes, "lock".into()));
-        let ((writes, queue), (tell, told)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let tell = move |event| tell.send(event).unwrap();
-        tokio::spawn(Driver::new(servers, Duration::from_millis(100), shared.clone(), tell).run(queue));
-        Self { store, shared, writes, told }
+        let shared = Arc::new(SharedState::new(StoreKind::Kubernetes, "lock".into()));
+        let ((writes, queue), (report, events)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let report = move |event| report.send(event).unwrap();
+        tokio::spawn(Driver::new(servers, Duration::from_millis(100), shared.clone(), report).run(queue));
+        Self { store, shared, writes, events }
     }
 
     async fn next(&mut self) -> StoreEvent {
-        tokio::time::timeout(Duration::from_secs(30), self.told.recv()).await.unwrap().unwrap()
+        tokio::time::timeout(Duration::from_secs(30), self.events.recv()).await.unwrap().unwrap()
     }
 
     async fn read(&mut self) -> Record {
@@ -150,59 +150,59 @@ impl Rig {
 
 #[tokio::test]
 async fn a_watch_that_lags_behind_a_write_never_brings_an_older_record() {
-    let mut rig = Rig::start(&[Fault::None]);
-    let first = rig.read().await;
-    assert!(matches!(rig.write_over(first).await, StoreEvent::Written(Record { term: 6, .. })));
-    rig.store.events.send(5).unwrap();
-    assert_eq!(rig.read().await.term, 6);
-    assert_eq!(rig.write_over(first).await, StoreEvent::Conflict);
-    assert_eq!(rig.read().await.term, 6);
+    let mut fixture = Fixture::start(&[Fault::None]);
+    let first = fixture.read().await;
+    assert!(matches!(fixture.write_over(first).await, StoreEvent::Written(Record { term: 6, .. })));
+    fixture.store.events.send(5).unwrap();
+    assert_eq!(fixture.read().await.term, 6);
+    assert_eq!(fixture.write_over(first).await, StoreEvent::Conflict);
+    assert_eq!(fixture.read().await.term, 6);
 }
 
 #[tokio::test]
 async fn a_write_that_loses_a_race_is_followed_by_the_winners_record() {
-    let mut rig = Rig::start(&[Fault::WatchesAreMute]);
-    let first = rig.read().await;
-    *rig.store.term.lock().unwrap() = 9;
-    assert_eq!(rig.write_over(first).await, StoreEvent::Conflict);
-    assert_eq!(rig.read().await.term, 9);
+    let mut fixture = Fixture::start(&[Fault::WatchesAreSilent]);
+    let first = fixture.read().await;
+    *fixture.store.term.lock().unwrap() = 9;
+    assert_eq!(fixture.write_over(first).await, StoreEvent::Conflict);
+    assert_eq!(fixture.read().await.term, 9);
 }
 
 #[tokio::test]
 async fn a_server_whose_watches_miss_changes_is_left_for_the_next() {
-    let mut rig = Rig::start(&[Fault::WatchesAreMute, Fault::None]);
+    let mut fixture = Fixture::start(&[Fault::WatchesAreSilent, Fault::None]);
     for _ in 0..4 {
-        rig.read().await;
-        *rig.store.term.lock().unwrap() += 1;
+        fixture.read().await;
+        *fixture.store.term.lock().unwrap() += 1;
     }
-    assert_eq!(rig.server(), "1");
+    assert_eq!(fixture.server(), "1");
 }
 
 #[tokio::test]
 async fn hung_servers_are_passed_over_within_one_read() {
-    let mut rig = Rig::start(&[Fault::Hangs, Fault::Hangs, Fault::Hangs, Fault::Hangs, Fault::None]);
-    while rig.next().await == StoreEvent::Unavailable {}
-    assert_eq!(rig.server(), "4");
-    let mut rig = Rig::start(&[Fault::Hangs]);
-    assert_eq!(rig.next().await, StoreEvent::Unavailable);
-    assert_eq!(rig.shared.lock().state.trouble.as_ref().unwrap().why, "0 did not answer in 2s");
+    let mut fixture = Fixture::start(&[Fault::Hangs, Fault::Hangs, Fault::Hangs, Fault::Hangs, Fault::None]);
+    while fixture.next().await == StoreEvent::Unavailable {}
+    assert_eq!(fixture.server(), "4");
+    let mut fixture = Fixture::start(&[Fault::Hangs]);
+    assert_eq!(fixture.next().await, StoreEvent::Unavailable);
+    assert_eq!(fixture.shared.lock().state.trouble.as_ref().unwrap().why, "0 did not answer in 2s");
 }
 
 #[tokio::test]
 async fn after_a_write_hangs_the_next_goes_to_another_server() {
-    let mut rig = Rig::start(&[Fault::WritesHang, Fault::None]);
-    let record = rig.read().await;
-    assert_eq!(rig.write_over(record).await, StoreEvent::WriteFailed);
-    let record = rig.read().await;
-    assert!(matches!(rig.write_over(record).await, StoreEvent::Written(_)));
+    let mut fixture = Fixture::start(&[Fault::WritesHang, Fault::None]);
+    let record = fixture.read().await;
+    assert_eq!(fixture.write_over(record).await, StoreEvent::WriteFailed);
+    let record = fixture.read().await;
+    assert!(matches!(fixture.write_over(record).await, StoreEvent::Written(_)));
 }
 
 #[tokio::test]
 async fn watches_that_close_at_once_are_reopened_ever_more_slowly() {
-    let (mut rig, start) = (Rig::start(&[Fault::ClosesWatches]), Instant::now());
+    let (mut fixture, start) = (Fixture::start(&[Fault::ClosesWatches]), Instant::now());
     while start.elapsed() < Duration::from_secs(4) {
-        rig.read().await;
+        fixture.read().await;
     }
-    let requests = *rig.store.requests.lock().unwrap();
+    let requests = *fixture.store.requests.lock().unwrap();
     assert!(requests <= 20, "{requests} requests");
 }

@@ -15,8 +15,7 @@ use super::progress::{Missing, Progress};
 use crate::base::logging::one_line;
 use crate::cli::groups;
 use crate::config::{ADMIN_CONF, KUBELET_CONF, KubeAccess, parse};
-use crate::health;
-use crate::kubernetes::{Api, Credential, Credentials, Target};
+use crate::kubernetes::{Api, Credential, Credentials, Target, judge_page};
 use crate::net::ping::{Echo, ping};
 use crate::status::{GroupStatus, Role};
 
@@ -158,17 +157,15 @@ impl<'a> Waiter<'a> {
     /// Without `--kubeconfig`, a credential is tried only if the server wants one, as it may be another cluster's.
     async fn readyz(&mut self, address: SocketAddr) -> Result<(), String> {
         if self.arguments.kubeconfig.is_some() {
-            return ask(address, self.credentials.current().await?).await.map_err(|(_, why)| why);
+            return ask(address, self.credentials.current()?).await.map_err(|(_, why)| why);
         }
         match ask(address, Arc::new(Credential::anonymous())).await {
-            Err((Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN), why)) => {
-                match self.credentials.current().await {
-                    Ok(credential) if credential.verifies_servers() => {
-                        ask(address, credential).await.map_err(|(_, why)| why)
-                    }
-                    _ => Err(format!("{why}. If that lasts, it wants a credential: give --kubeconfig")),
+            Err((Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN), why)) => match self.credentials.current() {
+                Ok(credential) if credential.verifies_servers() => {
+                    ask(address, credential).await.map_err(|(_, why)| why)
                 }
-            }
+                _ => Err(format!("{why}. If that lasts, it wants a credential: give --kubeconfig")),
+            },
             answer => answer.map_err(|(_, why)| why),
         }
     }
@@ -225,7 +222,7 @@ async fn knock(address: SocketAddr) -> Result<Result<(), String>, String> {
 async fn ask(address: SocketAddr, credential: Arc<Credential>) -> Result<(), (Option<StatusCode>, String)> {
     match timeout(DEADLINE, Api::new(Target::Address(address), credential).probe("/readyz")).await {
         Ok(Ok((StatusCode::OK, _))) => Ok(()),
-        Ok(Ok((status, page))) => Err((Some(status), format!("/readyz {}", health::explain_readyz(status, &page)))),
+        Ok(Ok((status, page))) => Err((Some(status), format!("/readyz {}", judge_page(status, &page).reason))),
         Ok(Err(error)) => Err((None, format!("the server {error}"))),
         Err(_) => Err((None, "the server did not answer in time".into())),
     }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use self::nodes::Node;
 use super::{Case, Finding, Report};
 use crate::config::{Group, KubeAccess, LeaseName, Store};
-use crate::kubernetes::{Api, ApiError, Credentials, ENDPOINTS, Target, endpoints_of, within};
+use crate::kubernetes::{Api, ApiError, Credentials, ENDPOINTS, Lease, Target, endpoints_of, within};
 
 const CHECK: &str = "the cluster";
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ impl Clusters {
 impl Cluster {
     /// Before `kubeadm init` there is no credential and no server, so neither is a finding.
     async fn reach(case: &Case<'_>, access: &KubeAccess, report: &mut Report) -> Option<Self> {
-        let credential = Credentials::new(access).current().await;
+        let credential = Credentials::new(access).current();
         let credential =
             credential.inspect_err(|why| report.skipped(CHECK, format!("{why}. Give --kubeconfig"))).ok()?;
         let mut failures = Vec::new();
@@ -113,19 +113,19 @@ impl Cluster {
     /// Whoever is renewing the group's Lease. It waits to see a renewal, as no two machines' clocks are compared.
     pub async fn lease_holder(&self, group: &Group) -> Option<String> {
         let read = async || {
-            let mut specs = Vec::new();
-            for LeaseName { namespace, name } in leases(group) {
-                let lease =
-                    self.get(&format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}")).await;
-                specs.extend(lease.ok().map(|lease| lease["spec"].clone()));
+            let mut found = Vec::new();
+            for name in leases(group) {
+                found.extend(
+                    within(DEADLINE, Lease::read(&self.api, &name.to_string())).await.ok().filter(Lease::exists),
+                );
             }
-            specs
+            found
         };
         let (first, until) = (read().await, Instant::now() + RENEWAL_WAIT);
         while !first.is_empty() && Instant::now() < until {
             sleep(Duration::from_millis(500)).await;
-            if let Some(renewed) = read().await.into_iter().find(|spec| !first.contains(spec)) {
-                return renewed["holderIdentity"].as_str().filter(|name| !name.is_empty()).map(str::to_owned);
+            if let Some(renewed) = read().await.into_iter().find(|new| first.iter().all(|old| old.body != new.body)) {
+                return renewed.holder().map(str::to_owned);
             }
         }
         None
@@ -161,5 +161,5 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn servers(endpoints: &Value) -> Vec<SocketAddr> {
-    items(&endpoints["items"]).cloned().flat_map(endpoints_of).collect()
+    items(&endpoints["items"]).flat_map(endpoints_of).collect()
 }

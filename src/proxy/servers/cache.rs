@@ -24,8 +24,7 @@ pub fn read(directory: &Path) -> Vec<SocketAddr> {
     if path.is_file() {
         let _ = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
     }
-    let text = String::from_utf8_lossy(&bytes);
-    text.trim_start_matches('\u{feff}').lines().filter_map(|line| line.trim().parse().ok()).collect()
+    String::from_utf8_lossy(&bytes).lines().filter_map(|line| line.trim().parse().ok()).collect()
 }
 
 /// A power cut leaves the old file or the new.
@@ -83,7 +82,7 @@ mod tests {
         assert_eq!(read(&directory), []);
         write(&directory, &servers).unwrap();
         assert_eq!(read(&directory), servers);
-        let edited = b"\xef\xbb\xbf192.0.2.1:6443 \r\n# note\r\n\0\xff\r\n\r\n\t[2001:db8::1]:443";
+        let edited = b"192.0.2.1:6443 \r\n# note\r\n\0\xff\r\n\r\n\t[2001:db8::1]:443";
         fs::write(directory.join(FILE), edited).unwrap();
         assert_eq!(read(&directory), servers);
     }

@@ -11,9 +11,8 @@ use tracing::info;
 use super::survey::Board;
 use super::{Health, Server, Source};
 use crate::election::Outcome;
-use crate::health::{Verdict, judge_page};
 use crate::http::dial::DialError;
-use crate::kubernetes::{Api, ApiError, Credential, Target};
+use crate::kubernetes::{Api, ApiError, Credential, Target, judge_page};
 
 const EVERY: Duration = Duration::from_secs(1);
 /// The local server has all of this node's connections, and only this node asks it so often.
@@ -33,7 +32,7 @@ pub async fn follow(address: SocketAddr, board: Board) {
         recheck.mark_unchanged();
         let server = board.found.borrow().servers.iter().find(|server| server.address == address).cloned();
         let Some(server) = server else { return };
-        checker.use_credential(board.credential_for(&server).ok());
+        checker.known = board.credential_for(&server).ok().map(|it| Api::new(Target::Address(address), it));
 
         let started = Instant::now();
         let (mut health, why) = match timeout(DEADLINE, checker.ask_if_ready()).await {
@@ -88,14 +87,6 @@ struct Checker {
 }
 
 impl Checker {
-    fn use_credential(&mut self, credential: Option<Arc<Credential>>) {
-        let kept = self.known.take();
-        self.known = credential.map(|credential| {
-            let kept = kept.filter(|api| Arc::ptr_eq(&api.credential, &credential));
-            kept.unwrap_or_else(|| Api::new(self.anonymous.target.clone(), credential))
-        });
-    }
-
     async fn ask_if_ready(&self) -> (Health, String) {
         if let Some(api) = &self.known {
             match api.page("/readyz").await {
@@ -116,12 +107,15 @@ impl Checker {
 
 fn judge(answer: Result<(StatusCode, String), ApiError>) -> (Health, String) {
     match answer {
-        Ok((status, page)) => match judge_page(status, &page) {
-            Verdict(Outcome::Passed, _) => (Health::Ready, "is ready".into()),
-            Verdict(Outcome::Unauthorised, why) => (Health::Unsure, why),
-            Verdict(Outcome::Down, _) if status.is_server_error() => (Health::ShuttingDown, "is shutting down".into()),
-            Verdict(_, why) => (Health::Unready, why),
-        },
+        Ok((status, page)) => {
+            let result = judge_page(status, &page);
+            match result.outcome {
+                Outcome::Passed => (Health::Ready, "is ready".into()),
+                Outcome::Unauthorised => (Health::Unsure, result.reason),
+                Outcome::Down if status.is_server_error() => (Health::ShuttingDown, "is shutting down".into()),
+                _ => (Health::Unready, result.reason),
+            }
+        }
         Err(error @ ApiError::Dial(DialError::Tls(_))) => (Health::Untrusted, error.to_string()),
         Err(error @ ApiError::Dial(_)) => (Health::Unreachable, error.to_string()),
         Err(error) => (Health::Unready, error.to_string()),

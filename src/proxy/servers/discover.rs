@@ -1,25 +1,21 @@
 //! Reads the cluster's own list of its API servers, from the best one known.
 
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use hyper::StatusCode;
+use serde_json::Value;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::members::Members;
 use super::survey::Board;
 use super::{Found, Health, Server};
-use crate::kubernetes::{Api, ApiError, ENDPOINTS, Target, endpoints_of};
+use crate::base::jitter;
+use crate::kubernetes::{Api, ApiError, Event, Reflector, Target, endpoints_of};
 
-const THE_ONE_OBJECT: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
-const DEADLINE: Duration = Duration::from_secs(10);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
+/// For a credential that may get the list but not watch it, such as a kubelet's.
 const POLL_EVERY: Duration = Duration::from_secs(5);
-/// The right to watch may have been granted by then.
-const POLLS_BEFORE_WATCHING: usize = 60;
 
 pub async fn follow(board: &Board, members: &watch::Sender<Members>) {
     let (mut found, mut credential) = (board.found.subscribe(), board.credential.clone());
@@ -44,15 +40,15 @@ pub async fn follow(board: &Board, members: &watch::Sender<Members>) {
             continue;
         };
         let reading = async {
-            let outcome = match board.credential_for(&server) {
+            let why = match board.credential_for(&server) {
                 Ok(credential) => {
-                    let api = Api::new(Target::Address(server.address), credential);
-                    read(&api, &hear).await.map_err(|why| format!("{} {why}", server.address))
+                    let error = read(&Api::new(Target::Address(server.address), credential), &hear).await;
+                    format!("{} {error}", server.address)
                 }
-                Err(why) => Err(why),
+                Err(why) => why,
             };
-            board.update(|found| found.discovery_error = outcome.err());
-            sleep(RETRY_EVERY).await;
+            board.update(|found| found.discovery_error = Some(why));
+            sleep(jitter(RETRY_EVERY)).await;
         };
         let is_lost = |found: &Found| !found.servers.iter().any(|it| it.address == server.address && can_tell(it));
         tokio::select! {
@@ -74,26 +70,14 @@ fn choose(found: &Found, turn: usize) -> Option<Server> {
     Some(able[turn.checked_rem(able.len())?].clone())
 }
 
-/// Watches the list, or polls it with a credential that may only get it, as a kubelet's.
-async fn read(api: &Api, hear: impl Fn(&[SocketAddr])) -> Result<(), ApiError> {
-    match in_time(api.follow(ENDPOINTS, endpoints_of)).await {
-        Ok(changes) => {
-            let mut changes = pin!(changes);
-            while let Some((_, lists)) = changes.next().await {
-                hear(&lists.concat());
-            }
-        }
-        Err(error) if error.status() == Some(StatusCode::FORBIDDEN) => {
-            for _ in 0..POLLS_BEFORE_WATCHING {
-                hear(&endpoints_of(in_time(api.get(THE_ONE_OBJECT)).await?));
-                sleep(POLL_EVERY).await;
-            }
-        }
-        Err(error) => return Err(error),
-    }
-    Ok(())
-}
-
-async fn in_time<T>(request: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
-    timeout(DEADLINE, request).await.unwrap_or(Err(ApiError::Garbled("did not arrive in time")))
+/// Passes on the list after each change, until the server fails.
+async fn read(api: &Api, update: impl Fn(&[SocketAddr]) + Send + Sync) -> ApiError {
+    let mut list = Vec::new();
+    let mut handle = |event: Event<Value>| match event {
+        Event::Put(_, object) => list = endpoints_of(&object.body),
+        Event::Deleted(_) | Event::Lost(_) => list.clear(),
+        Event::Synced(_) => update(&list),
+    };
+    let mut reflector = Reflector::of_one("/api/v1/namespaces/default/endpoints", "kubernetes", Some(POLL_EVERY));
+    reflector.run(api, &mut handle).await
 }

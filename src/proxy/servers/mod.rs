@@ -9,12 +9,12 @@ mod survey;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
-use tracing::Instrument;
 
+use crate::base::{Registry, Task};
 use crate::config::{KubeAccess, Seed};
 
 /// Where to look for API servers.
@@ -97,7 +97,7 @@ pub struct Found {
 pub struct Servers {
     view: View,
     search: watch::Sender<Search>,
-    task: JoinHandle<()>,
+    _task: Task,
 }
 
 impl Servers {
@@ -105,8 +105,14 @@ impl Servers {
         let (found, recheck) = (watch::Sender::<Found>::default(), watch::Sender::default());
         let view = View { found: found.subscribe(), recheck: recheck.clone() };
         let search = watch::Sender::new(search);
-        let task = tokio::spawn(survey::run(search.subscribe(), found, recheck).in_current_span());
-        Self { view, search, task }
+        let task = Task::spawn(survey::run(search.subscribe(), found, recheck));
+        Self { view, search, _task: task }
+    }
+
+    /// One for all callers that have the same settings. None of them may [change](Self::change) it.
+    pub fn shared(search: &Search) -> Arc<Self> {
+        static RUNNING: Registry<Search, Servers> = Registry::new();
+        RUNNING.get_or_create(search, || Self::start(search.clone()))
     }
 
     /// What has been learnt so far is kept.
@@ -116,12 +122,6 @@ impl Servers {
 
     pub fn view(&self) -> View {
         self.view.clone()
-    }
-}
-
-impl Drop for Servers {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
 

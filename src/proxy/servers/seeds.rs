@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::survey::Board;
 use super::{Health, Search};
 use crate::config::Seed;
+use crate::http::dial::{host_of, port_of};
 
 const MAX_ADDRESSES_OF_A_NAME: usize = 8;
 const LOOK_UP_EVERY: Duration = Duration::from_secs(30);
@@ -61,6 +62,5 @@ pub async fn follow(search: &Search, board: &Board, addresses: &watch::Sender<Ve
 }
 
 fn seed_at(url: Uri) -> Option<Seed> {
-    let host = url.host().filter(|_| url.scheme_str() == Some("https"))?;
-    Some(Seed { host: host.trim_matches(['[', ']']).to_owned(), port: url.port_u16().unwrap_or(443) })
+    (url.scheme_str() == Some("https")).then(|| Seed { host: host_of(&url).to_owned(), port: port_of(&url) })
 }

@@ -53,8 +53,8 @@ pub async fn run(mut searches: watch::Receiver<Search>, found: watch::Sender<Fou
         let remembered = search.cache.as_deref().map(cache::read).unwrap_or_default();
         members.send_modify(|members| members.remember(&remembered, Instant::now()));
 
-        let mut credentials = Credentials::new(&search.access);
-        let credential = watch::Sender::new(credentials.current().await);
+        let credentials = Credentials::new(&search.access);
+        let credential = watch::Sender::new(credentials.current());
         let board = Board { found: found.clone(), recheck: recheck.clone(), credential: credential.subscribe() };
         let seeds = watch::Sender::default();
         tokio::select! {
@@ -69,10 +69,10 @@ pub async fn run(mut searches: watch::Receiver<Search>, found: watch::Sender<Fou
     }
 }
 
-async fn follow_files(mut credentials: Credentials, shared: &watch::Sender<Result<Arc<Credential>, String>>) {
+async fn follow_files(credentials: Credentials, shared: &watch::Sender<Result<Arc<Credential>, String>>) {
     loop {
         tokio::time::sleep(LOOK_AT_FILES_EVERY).await;
-        let new = credentials.current().await;
+        let new = credentials.current();
         shared.send_if_modified(|old| {
             let is_same = old.as_ref().map(Arc::as_ptr) == new.as_ref().map(Arc::as_ptr);
             *old = new;

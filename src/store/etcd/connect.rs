@@ -7,7 +7,8 @@ use std::time::Duration;
 use etcd_client::{Certificate, Client, ConnectOptions, Error, Identity, TlsOptions};
 
 use crate::config;
-use crate::http::dial::{self, DialError, excerpt};
+use crate::http::dial::{DialError, excerpt};
+use crate::http::tls::{read_pem, system_roots};
 use crate::store::backend::Failure;
 
 /// Pings end a watch whose member has vanished. etcd hangs up on a client that pings more often than every 5 s.
@@ -36,7 +37,7 @@ fn tls(settings: &config::Etcd) -> Result<TlsOptions, Failure> {
         Some(authority) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(authority)?)),
         None => {
             let mut trusted = rustls::RootCertStore::empty();
-            trusted.add_parsable_certificates(dial::system_roots().into_iter().map(Into::into));
+            trusted.add_parsable_certificates(system_roots());
             TlsOptions::new().trust_anchors(trusted.roots)
         }
     };
@@ -47,7 +48,7 @@ fn tls(settings: &config::Etcd) -> Result<TlsOptions, Failure> {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, Failure> {
-    dial::read_pem(path).map_err(|why| Failure::Broken(format!("cannot be asked: {why}")))
+    read_pem(path).map_err(|why| Failure::Broken(format!("cannot be asked: {why}")))
 }
 
 impl From<Error> for Failure {

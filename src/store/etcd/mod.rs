@@ -1,7 +1,7 @@
 //! An etcd election, shared with kube-vip's.
 //!
 //! Standbys do not queue. A successor writes its own name and etcd lease into the leading key, which keeps the
-//! key's place at the head, so a kube-vip that is queued behind it is not woken by a move between vipd nodes.
+//! key's position at the head, so a kube-vip that is queued behind it is not woken by a move between vipd nodes.
 //!
 //! The holder writes once, and then only renews its etcd lease. So an election at rest adds nothing to etcd's history.
 
@@ -10,7 +10,7 @@ mod keys;
 mod renewals;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use etcd_client::{
@@ -19,10 +19,12 @@ use etcd_client::{
 use futures_util::stream::{self, StreamExt};
 use tokio::time::{Instant, sleep};
 
-use super::backend::{Backend, Changes, Claim, Entry, Failure, Place, Server};
-use super::state::Shared;
+use super::backend::{Backend, Changes, Claim, Entry, Failure, Server};
+use super::state::SharedState;
+use crate::base::lock;
 use crate::config;
 use crate::election::Owner;
+use crate::http::dial::host_of;
 use keys::{Keys, Name, Stored};
 use renewals::{Renewals, Sample};
 
@@ -32,26 +34,23 @@ const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 pub struct Etcd {
     members: Vec<Member>,
     common: Arc<Common>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedState>,
 }
 
 struct Common {
     settings: config::Etcd,
-    elections: Vec<Name>,
+    election: Name,
     node_name: String,
-    /// The etcd lease that this node's key hangs on, and its time to live.
+    /// The etcd lease that this node's key is attached to, and its time to live.
     lease: Mutex<Option<(i64, i32)>>,
-    /// One for each election.
-    renewals: Vec<Mutex<Renewals>>,
+    renewals: Mutex<Renewals>,
 }
 
 impl Etcd {
-    pub fn new(settings: &config::Etcd, node_name: &str, shared: Arc<Shared>) -> Self {
-        let elections: Vec<_> =
-            [&settings.election].into_iter().chain(&settings.older_election).cloned().map(Name).collect();
-        let (settings, node_name) = (settings.clone(), node_name.to_owned());
-        let renewals = elections.iter().map(|_| Mutex::default()).collect();
-        let common = Arc::new(Common { settings, elections, node_name, lease: Mutex::new(None), renewals });
+    pub fn new(settings: &config::Etcd, election: &str, node_name: &str, shared: Arc<SharedState>) -> Self {
+        let (settings, election, node_name) = (settings.clone(), Name(election.to_owned()), node_name.to_owned());
+        let (lease, renewals) = Default::default();
+        let common = Arc::new(Common { settings, election, node_name, lease, renewals });
         let member = |url: &String| Member { url: url.clone(), client: Arc::default(), common: common.clone() };
         Self { members: common.settings.endpoints.iter().map(member).collect(), common, shared }
     }
@@ -60,13 +59,13 @@ impl Etcd {
 impl Backend for Etcd {
     type Server = Member;
 
-    fn places(&self) -> Vec<String> {
-        self.common.elections.iter().map(|name| name.0.clone()).collect()
+    fn name(&self) -> String {
+        self.common.election.0.clone()
     }
 
-    async fn servers(&mut self) -> Result<Vec<Member>, String> {
+    fn servers(&mut self) -> Result<Vec<Member>, String> {
         let vips = self.shared.lock().addresses.vips.clone();
-        let address = |url: &str| url.parse::<hyper::Uri>().ok()?.host()?.trim_matches(['[', ']']).parse().ok();
+        let address = |url: &str| host_of(&url.parse().ok()?).parse().ok();
         let usable = |member: &&Member| address(&member.url).is_none_or(|address| !vips.contains(&address));
         Ok(self.members.iter().filter(usable).cloned().collect())
     }
@@ -102,23 +101,23 @@ impl Member {
         Ok(client)
     }
 
-    fn entry(&self, place: Place, keys: Keys, as_of: u64) -> Entry<Keys> {
-        let mut entry = keys.interpret(&self.common.elections[place], &self.common.node_name, as_of);
+    fn entry(&self, keys: Keys, as_of: u64) -> Entry<Keys> {
+        let mut entry = keys.interpret(&self.common.election, &self.common.node_name, as_of);
         if let Owner::Vipd(_) = entry.owner {
-            entry.renewal = entry.renewal.wrapping_add(lock(&self.common.renewals[place]).count);
+            entry.renewal = entry.renewal.wrapping_add(lock(&self.common.renewals).count);
         }
         entry
     }
 
-    async fn get(&self, place: Place) -> Result<Entry<Keys>, Failure> {
-        let name = &self.common.elections[place];
+    async fn get(&self) -> Result<Entry<Keys>, Failure> {
+        let name = &self.common.election;
         let range = self.client().await?.get(name.mark(), Some(GetOptions::new().with_range(name.end()))).await?;
-        Ok(self.entry(place, Keys(range.kvs().iter().map(stored).collect()), revision(range.header())))
+        Ok(self.entry(Keys(range.kvs().iter().map(stored).collect()), revision(range.header())))
     }
 
     /// How long the leading key has left, if it is another vipd's and its lease is alive.
-    async fn sample(&self, place: Place, entry: &Entry<Keys>) -> Result<Option<Sample>, Failure> {
-        let lease = entry.basis.leader(&self.common.elections[place]).map_or(0, |(_, leader)| leader.lease);
+    async fn sample(&self, entry: &Entry<Keys>) -> Result<Option<Sample>, Failure> {
+        let lease = entry.basis.leader(&self.common.election).map_or(0, |(_, leader)| leader.lease);
         let is_own = lock(&self.common.lease).is_some_and(|(own, _)| own == lease);
         if lease == 0 || is_own || !matches!(entry.owner, Owner::Vipd(_)) {
             return Ok(None);
@@ -129,25 +128,25 @@ impl Member {
     }
 
     /// Whether another vipd has renewed the leading key since the last look.
-    async fn is_renewed(&self, place: Place, entry: &Entry<Keys>) -> Result<bool, Failure> {
-        let sample = self.sample(place, entry).await?;
-        Ok(sample.is_some_and(|sample| lock(&self.common.renewals[place]).observe(sample)))
+    async fn is_renewed(&self, entry: &Entry<Keys>) -> Result<bool, Failure> {
+        let sample = self.sample(entry).await?;
+        Ok(sample.is_some_and(|sample| lock(&self.common.renewals).observe(sample)))
     }
 
     /// A failure counts as no renewal, upon which the driver reads and finds out why.
-    async fn until_renewed(&self, place: Place, entry: &Entry<Keys>) {
+    async fn until_renewed(&self, entry: &Entry<Keys>) {
         loop {
             sleep(SAMPLE_EVERY).await;
-            if let Ok(true) = self.is_renewed(place, entry).await {
+            if let Ok(true) = self.is_renewed(entry).await {
                 return;
             }
         }
     }
 
     /// After this node has renewed its lease, checks with a quorum of etcd that its key still leads.
-    async fn confirm_renewal(&self, place: Place, over: &Entry<Keys>) -> Result<Entry<Keys>, Failure> {
-        lock(&self.common.renewals[place]).count += 1;
-        let entry = self.get(place).await?;
+    async fn confirm_renewal(&self, over: &Entry<Keys>) -> Result<Entry<Keys>, Failure> {
+        lock(&self.common.renewals).count += 1;
+        let entry = self.get().await?;
         if (entry.written, entry.owner) == (over.written, over.owner) { Ok(entry) } else { Err(Failure::Conflict) }
     }
 
@@ -175,15 +174,15 @@ impl Server for Member {
         *lock(&self.client) = None;
     }
 
-    async fn read(&self, place: Place) -> Result<Entry<Keys>, Failure> {
-        let entry = self.get(place).await?;
-        self.is_renewed(place, &entry).await?;
-        Ok(self.entry(place, entry.basis, entry.as_of))
+    async fn read(&self) -> Result<Entry<Keys>, Failure> {
+        let entry = self.get().await?;
+        self.is_renewed(&entry).await?;
+        Ok(self.entry(entry.basis, entry.as_of))
     }
 
-    async fn watch(&self, place: Place) -> Result<Changes<Keys>, Failure> {
-        let name = &self.common.elections[place];
-        let first = self.read(place).await?;
+    async fn watch(&self) -> Result<Changes<Keys>, Failure> {
+        let name = &self.common.election;
+        let first = self.read().await?;
         let options = WatchOptions::new().with_range(name.end()).with_start_revision(first.as_of.cast_signed() + 1);
         let responses = self.client().await?.watch(name.mark(), Some(options)).await?;
         let start = (self.clone(), responses, first.clone());
@@ -192,7 +191,7 @@ impl Server for Member {
             while as_of.is_none() {
                 let response = tokio::select! {
                     response = responses.message() => response.ok()?.filter(|response| !response.canceled())?,
-                    () = member.until_renewed(place, &last) => break,
+                    () = member.until_renewed(&last) => break,
                 };
                 for event in response.events() {
                     let (key, value) = stored(event.kv()?);
@@ -203,14 +202,14 @@ impl Server for Member {
                     };
                 }
             }
-            let entry = member.entry(place, keys, as_of.unwrap_or(last.as_of));
+            let entry = member.entry(keys, as_of.unwrap_or(last.as_of));
             Some((entry.clone(), (member, responses, entry)))
         });
         Ok(stream::iter([first]).chain(changes).boxed())
     }
 
-    async fn write(&self, place: Place, over: &Entry<Keys>, claim: Option<Claim>) -> Result<Entry<Keys>, Failure> {
-        let name = &self.common.elections[place];
+    async fn write(&self, over: &Entry<Keys>, claim: Option<Claim>) -> Result<Entry<Keys>, Failure> {
+        let name = &self.common.election;
         let leader = over.basis.leader(name);
         let waits_for_expiry = self.common.settings.waits_for_expiry;
         let mark = keys::mark_value(claim, over.term, waits_for_expiry);
@@ -219,14 +218,14 @@ impl Server for Member {
             (Some(claim), owner, _) if owner != Owner::Foreign => {
                 let is_mine = owner == Owner::Vipd(claim.address);
                 // The comparison below cannot notice that the other node has just renewed its lease.
-                if waits_for_expiry && !is_mine && self.sample(place, over).await?.is_some() {
+                if waits_for_expiry && !is_mine && self.sample(over).await?.is_some() {
                     return Err(Failure::Conflict);
                 }
                 let lease = self.live_lease(&mut client, claim.seconds()).await?;
                 let same_mark =
                     over.basis.0.get(name.mark().as_bytes()).is_some_and(|old| old.value == mark.as_bytes());
                 if is_mine && same_mark && leader.is_some_and(|(_, leader)| leader.lease == lease) {
-                    return self.confirm_renewal(place, over).await;
+                    return self.confirm_renewal(over).await;
                 }
                 let key = leader.map_or_else(|| name.candidate(lease), |(key, _)| key.clone());
                 Some(TxnOp::put(key, &*self.common.node_name, Some(PutOptions::new().with_lease(lease))))
@@ -245,7 +244,7 @@ impl Server for Member {
         let done = client.txn(Txn::new().when([unchanged]).and_then(steps)).await?;
         match done.op_responses().pop() {
             Some(etcd_client::TxnOpResponse::Get(range)) if done.succeeded() => {
-                Ok(self.entry(place, Keys(range.kvs().iter().map(stored).collect()), revision(done.header())))
+                Ok(self.entry(Keys(range.kvs().iter().map(stored).collect()), revision(done.header())))
             }
             _ => Err(Failure::Conflict),
         }
@@ -259,8 +258,4 @@ fn stored(pair: &KeyValue) -> (Vec<u8>, Stored) {
 
 fn revision(header: Option<&ResponseHeader>) -> u64 {
     header.map_or(0, |header| header.revision().unsigned_abs())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

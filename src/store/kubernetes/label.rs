@@ -1,64 +1,60 @@
 //! kube-vip's node label, which follows the Lease. The VIP never waits for it.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use super::{InUse, escape};
-use crate::kubernetes::{Api, ApiError, label_value};
+use crate::base::Backoff;
+use crate::kubernetes::{Api, ApiError, List, NoBody, escape, label_value, patch_labels, within};
 
 const LABEL: &str = "kube-vip.io/has-ip";
 const DEADLINE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-pub async fn keep(mut in_use: InUse, mut holds_lease: watch::Receiver<bool>, node_name: String, vip: IpAddr) {
+/// What the store last read, and where.
+#[derive(Clone)]
+pub struct Observed {
+    pub api: Arc<Api>,
+    pub holds_lease: bool,
+}
+
+pub async fn run(mut observed: watch::Receiver<Option<Observed>>, node_name: String, vip: IpAddr) {
     let (node_name, value) = (node_name.to_ascii_lowercase(), label_value(vip));
-    let mut pause = None;
+    let (mut backoff, mut is_failing) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), false);
     loop {
-        let changed = tokio::select! {
-            changed = in_use.changed() => changed,
-            changed = holds_lease.changed() => changed,
-            () = sleep(pause.unwrap_or_default()), if pause.is_some() => Ok(()),
-        };
-        let (Ok(()), Some(server)) = (changed, in_use.borrow_and_update().clone()) else { return };
-        let holds = *holds_lease.borrow_and_update();
-        let why = match timeout(DEADLINE, relabel(&server.api, &node_name, &value, holds)).await {
-            Ok(Ok(())) => {
-                pause = None;
-                continue;
-            }
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "did not answer".into(),
-        };
-        if pause.is_none() {
-            tracing::warn!("cannot update the node label {LABEL}, and will try again: {server} {why}");
+        let pause = async { sleep(backoff.next_pause()).await };
+        tokio::select! {
+            changed = observed.changed() => if changed.is_err() { return },
+            () = pause, if is_failing => {}
         }
-        pause = Some(pause.map_or(FIRST_PAUSE, |pause| LONGEST_PAUSE.min(pause * 2)));
+        let Some(Observed { api, holds_lease }) = observed.borrow_and_update().clone() else { return };
+        let result = within(DEADLINE, relabel(&api, &node_name, &value, holds_lease)).await;
+        match &result {
+            Ok(()) => backoff.reset(),
+            Err(_) if is_failing => {}
+            Err(why) => {
+                tracing::warn!("cannot update the node label {LABEL}, and will try again: {} {why}", api.target)
+            }
+        }
+        is_failing = result.is_err();
     }
 }
 
 /// A holder that lost power cannot remove its own label, so its successor does.
 async fn relabel(api: &Api, node_name: &str, value: &str, holds: bool) -> Result<(), ApiError> {
-    let list = api.get(&format!("/api/v1/nodes?labelSelector={}", escape(&format!("{LABEL}={value}")))).await?;
-    let nodes = list["items"].as_array().into_iter().flatten();
-    let labelled: Vec<_> = nodes.filter_map(|node| node["metadata"]["name"].as_str()).collect();
-    for &name in &labelled {
-        if holds != (name == node_name) {
-            set_label(api, name, Value::Null).await?;
-        }
+    let path = format!("/api/v1/nodes?labelSelector={}", escape(&format!("{LABEL}={value}")));
+    let nodes: List<NoBody> = api.get_as(&path).await?;
+    let labelled = Vec::from_iter(nodes.items.iter().flatten().map(|node| &*node.metadata.name));
+    for &name in labelled.iter().filter(|name| holds != (**name == node_name)) {
+        patch_labels(api, name, json!({ LABEL: null })).await?;
     }
     if holds && !labelled.contains(&node_name) {
-        set_label(api, node_name, value.into()).await?;
+        patch_labels(api, node_name, json!({ LABEL: value })).await?;
     }
     Ok(())
-}
-
-async fn set_label(api: &Api, node_name: &str, value: Value) -> Result<Value, ApiError> {
-    let patch = json!({ "metadata": { "labels": { LABEL: value } } });
-    api.write(Method::PATCH, &format!("/api/v1/nodes/{}", escape(node_name)), &patch).await
 }

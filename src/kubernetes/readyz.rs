@@ -7,17 +7,19 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 
-use super::{Verdict, judge_status};
+use super::api::SHUTTING_DOWN;
+use super::{Api, ApiError, Credential, Credentials, Target};
 use crate::config::KubeAccess;
 use crate::election::Outcome;
-use crate::http::dial::{DialError, excerpt};
-use crate::kubernetes::{Api, ApiError, Credential, Credentials, Target};
+use crate::http::dial::{DialError, excerpt, host_of};
+use crate::http::status::CheckResult;
 
 pub struct Readyz {
     credentials: Credentials,
     anonymous: Arc<Credential>,
     /// The server that the settings name, or else where the local one was last found.
     target: Target,
+    /// Keeps what the server's name resolved to between checks.
     api: Option<Api>,
 }
 
@@ -38,8 +40,8 @@ impl Readyz {
         Self { target: Target::Configured { url, avoid: Vec::new() }, ..local }
     }
 
-    pub async fn check(&mut self) -> Verdict {
-        let credential = self.credentials.current().await.unwrap_or_else(|_| self.anonymous.clone());
+    pub async fn check(&mut self) -> CheckResult {
+        let credential = self.credentials.current().unwrap_or_else(|_| self.anonymous.clone());
         let mut answer = self.ask(credential.clone()).await;
         if let Err(ApiError::Dial(DialError::Refused | DialError::Other(_))) = answer
             && let Target::Address(address) = self.target
@@ -51,46 +53,45 @@ impl Readyz {
         }
         match answer {
             Ok((status, page)) => judge_page(status, &page),
-            // The fault may lie with vipd's files. The server can still show that it is worse than unsure.
+            // The fault may lie with vipd's files. An anonymous request can still show that the server is failing.
             Err(error @ (ApiError::Setup(_) | ApiError::Dial(DialError::Tls(_)))) => {
                 match self.ask(self.anonymous.clone()).await.map(|(status, page)| judge_page(status, &page)) {
-                    Ok(Verdict(Outcome::Passed | Outcome::Unauthorised, _)) => {
-                        Verdict(Outcome::Unauthorised, error.to_string())
+                    Ok(CheckResult { outcome: Outcome::Passed | Outcome::Unauthorised, .. }) => {
+                        CheckResult::new(Outcome::Unauthorised, error)
                     }
                     Ok(worse) => worse,
-                    Err(error) => Verdict(Outcome::Down, error.to_string()),
+                    Err(error) => CheckResult::new(Outcome::Down, error),
                 }
             }
-            Err(error) => Verdict(Outcome::Down, error.to_string()),
+            Err(error) => CheckResult::new(Outcome::Down, error),
         }
     }
 
     async fn ask(&mut self, credential: Arc<Credential>) -> Result<(StatusCode, String), ApiError> {
-        let target = self.target.clone();
-        let kept = self.api.take().filter(|api| api.target == target && Arc::ptr_eq(&api.credential, &credential));
-        self.api.insert(kept.unwrap_or_else(|| Api::new(target, credential))).probe("/readyz").await
+        self.api.insert(Api::new(self.target.clone(), credential)).probe("/readyz").await
     }
 }
 
 /// A failing page has a line such as `[-]etcd failed: reason withheld` for each check that failed.
-pub fn judge_page(status: StatusCode, page: &str) -> Verdict {
-    let Verdict(outcome, answered) = judge_status(status);
+pub fn judge_page(status: StatusCode, page: &str) -> CheckResult {
+    let mut result = CheckResult::of_status(status);
     let failed: Vec<_> = page.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
-    if outcome == Outcome::Passed {
-        Verdict(outcome, answered)
-    } else if failed.contains(&"shutdown") || page.contains("is shutting down") {
-        Verdict(Outcome::Down, "says that the server is shutting down".into())
-    } else if failed.is_empty() {
-        Verdict(outcome, answered)
-    } else {
-        Verdict(outcome, format!("{answered}: {} failed", excerpt(&failed.join(", "))))
+    if result.outcome == Outcome::Passed {
+        return result;
     }
+    if failed.contains(&"shutdown") || page.contains(SHUTTING_DOWN) {
+        return CheckResult::new(Outcome::Down, "says that the server is shutting down");
+    }
+    if !failed.is_empty() {
+        result.reason += &format!(": {} failed", excerpt(&failed.join(", ")));
+    }
+    result
 }
 
 /// Finds a server that was given a `--bind-address`. The credential's own server comes last, as a balancer may be
 /// listening there.
 fn find_listener(port: u16, credential: &Credential) -> Option<SocketAddr> {
-    let configured = credential.server.as_ref().and_then(|url| url.host()?.trim_matches(['[', ']']).parse().ok());
+    let configured = credential.server.as_ref().and_then(|url| host_of(url).parse().ok());
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().filter_map(|table| File::open(table).ok());
     // Listeners are listed first, so a busy node's many connections are never read.
     let listeners =
@@ -99,7 +100,7 @@ fn find_listener(port: u16, credential: &Credential) -> Option<SocketAddr> {
 }
 
 /// Where to dial the socket in a row of `/proc/net/tcp`, if it is listening.
-pub(super) fn parse_listener(row: &str) -> Option<SocketAddr> {
+fn parse_listener(row: &str) -> Option<SocketAddr> {
     const LISTEN: &str = "0A";
     let [_, local, _, LISTEN, ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { return None };
     let (address, port) = local.split_once(':')?;
@@ -117,4 +118,28 @@ pub(super) fn parse_listener(row: &str) -> Option<SocketAddr> {
         bound => bound,
     };
     Some((address, u16::from_str_radix(port, 16).ok()?).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_is_shutting_down_is_down_and_one_without_etcd_is_struggling() {
+        let judge = |status, page| judge_page(StatusCode::from_u16(status).unwrap(), page);
+        assert_eq!(judge(500, "[+]ping ok\n[-]shutdown failed: reason withheld\n").outcome, Outcome::Down);
+        assert_eq!(judge(429, "The apiserver is shutting down, please try again later.").outcome, Outcome::Down);
+        let CheckResult { outcome, reason } = judge(500, "[-]etcd failed: reason withheld\n[+]shutdown ok\n");
+        assert_eq!((outcome, &*reason), (Outcome::Struggling, "answered 500 Internal Server Error: etcd failed"));
+    }
+
+    #[test]
+    fn a_listener_is_found_in_the_kernels_table() {
+        let listener = std::net::TcpListener::bind("127.0.0.9:0").unwrap();
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let found: Vec<_> = table.lines().skip(1).map_while(parse_listener).collect();
+        assert!(found.contains(&listener.local_addr().unwrap()), "{found:?}");
+        let any = "0: 00000000000000000000000000000000:192B 00000000000000000000000000000000:0000 0A 0";
+        assert_eq!(parse_listener(any), "[::1]:6443".parse().ok());
+    }
 }
