@@ -50,7 +50,7 @@ impl Search<'_> {
     async fn run(&self, report: &mut Report) -> io::Result<()> {
         let me = self.home.me.ok_or(io::ErrorKind::NetworkDown)?;
         let mut prober = Prober::open(self.home.index, me, self.group.election.vips[0])?;
-        let mut lead = self.overhear_the_election()?;
+        let mut lead = self.listen_to_the_election()?;
         for _ in 0..2 {
             prober.ask(None, self.vip).await?;
         }
@@ -68,14 +68,14 @@ impl Search<'_> {
             if self.answers_for_anything(mac, &mut prober).await? {
                 report.found(self.proxy(mac, &mut prober).await?);
             } else if !self.holds_the_lease(mac, &mut prober).await? && !self.is_expected(mac, &prober) {
-                report.found(self.stranger(mac, &mut prober).await?);
+                report.found(self.foreign_host(mac, &mut prober).await?);
             }
         }
         Ok(())
     }
 
     /// Nodes say what they are only on the lead VIP's link, and in its family.
-    fn overhear_the_election(&self) -> io::Result<Option<Prober>> {
+    fn listen_to_the_election(&self) -> io::Result<Option<Prober>> {
         let lead = self.group.election.vips[0];
         let home = self.links.home(lead).filter(|_| lead != self.vip);
         home.and_then(|home| Some(Prober::open(home.index, home.me?, lead))).transpose()
@@ -168,7 +168,7 @@ impl Search<'_> {
         Ok(finding)
     }
 
-    async fn stranger(&self, mac: Mac, prober: &mut Prober) -> io::Result<Finding> {
+    async fn foreign_host(&self, mac: Mac, prober: &mut Prober) -> io::Result<Finding> {
         let fix = match self.known_node(mac) {
             Some(node) => {
                 format!("Run `vipd doctor` on {}, to see whether kube-proxy or a leftover is the cause.", node.name)

@@ -15,7 +15,7 @@ use super::{Case, Finding, Report, list};
 use crate::config::{Group, KubeAccess};
 use crate::http::dial::{DialError, excerpt, host_of};
 use crate::http::tls::{Tls, Trust};
-use crate::kubernetes::Credentials;
+use crate::kubernetes::CredentialLoader;
 
 const CHECK: &str = "the API servers' certificates";
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -58,7 +58,7 @@ pub async fn examine(case: &Case<'_>, group: &Group, cluster: Option<&Cluster>, 
 /// The VIPs, unless the settings or the kubeconfig show that clients know them by a DNS name.
 async fn endpoints(case: &Case<'_>, group: &Group, access: &KubeAccess) -> Vec<String> {
     let vips = &group.election.vips;
-    let url = Credentials::new(access).current().ok().and_then(|credential| credential.server.clone());
+    let url = CredentialLoader::new(access).current().ok().and_then(|credential| credential.server.clone());
     let host = url.as_ref().map(host_of);
     if let Some(host) = host.filter(|host| host.parse::<IpAddr>().is_err())
         && let Ok(Ok(mut found)) = timeout(DEADLINE, lookup_host((host, 0))).await

@@ -6,15 +6,15 @@
 mod answerers;
 mod certificate;
 mod cluster;
+pub mod components;
 pub mod daemon;
+mod leftovers;
 mod node;
 mod openstack;
-pub mod parts;
 mod processes;
 mod ranges;
 mod report;
 mod services;
-mod strays;
 
 use self::cluster::Clusters;
 pub use self::ranges::{Range, Use};
@@ -50,7 +50,7 @@ pub async fn examine(case: &Case<'_>, report: &mut Report) {
     for group in case.groups() {
         let cluster = clusters.reach(case, group.kube_access(), report).await;
         if let Some(links) = node::examine(case, group, report) {
-            strays::examine(case, group, &links, cluster, report).await;
+            leftovers::examine(case, group, &links, cluster, report).await;
             answerers::examine(case, group, &links, cluster, report).await;
         }
         let vips = Vec::from_iter(group.election.vips.iter().map(|&vip| (vip.to_string(), vip..=vip)));
@@ -68,8 +68,10 @@ pub async fn examine(case: &Case<'_>, report: &mut Report) {
     }
     if !case.has_daemon {
         let settings = &case.loaded.settings;
-        let absent =
-            [settings.local_proxy.as_ref().map(|_| parts::PROXY), settings.services.as_ref().map(|_| parts::SERVICES)];
+        let absent = [
+            settings.local_proxy.as_ref().map(|_| components::PROXY),
+            settings.services.as_ref().map(|_| components::SERVICES),
+        ];
         absent.into_iter().flatten().for_each(|check| report.skipped(check, "no vipd runs here"));
     }
     openstack::examine(case, report).await;

@@ -48,7 +48,7 @@ impl Report {
         add(&mut self.findings, finding);
     }
 
-    /// A daemon that has just started, or a move, shows troubles for a moment. This keeps those that have lasted.
+    /// A daemon that has just started, or a move, shows problems for a moment. This keeps those that have lasted.
     pub fn found_twice(&mut self, before: &[Finding], now: Vec<Finding>) {
         let lasting = now.into_iter().filter(|now| before.iter().any(|before| before.summary == now.summary));
         lasting.for_each(|finding| self.found(finding));

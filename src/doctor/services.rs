@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::cluster::Cluster;
-use super::{Case, Report, node, ranges, strays};
+use super::{Case, Report, leftovers, node, ranges};
 use crate::config::Services;
 use crate::net::{self, Inspection};
 
@@ -28,9 +28,9 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
     {
         report.found(node::explained("no_link", &refusal));
     }
-    if services.announcer.is_none() && links.has_link(strays::IPVS_LINK) {
+    if services.announcer.is_none() && links.has_link(leftovers::IPVS_LINK) {
         let home = firsts.first().and_then(|first| links.home(*first)).map(|home| home.name);
-        strays::strict_arp(
+        leftovers::strict_arp(
             "the Services' addresses",
             home.or(services.interface.clone()).as_deref().unwrap_or("all"),
             report,

@@ -18,7 +18,7 @@ use tokio::net::{TcpStream, lookup_host};
 use super::tls::{self, Tls};
 use crate::base::first_answer;
 
-/// Any one Kubernetes object fits. The API server sends at most 2 MiB to etcd, and JSON spells a byte such as `<` in six.
+/// Any one Kubernetes object fits. At most 2 MiB go to etcd, and JSON spells a byte such as `<` in six.
 pub const MAX_BODY_BYTES: usize = 16 << 20;
 /// How long one address of a name is tried alone. RFC 8305 recommends this value.
 const HEAD_START: Duration = Duration::from_millis(250);

@@ -75,7 +75,7 @@ pub fn identity(certificate: &[u8], key: &[u8]) -> Result<CertifiedKey, String> 
     let key = ring::sign::any_supported_type(&key)
         .map_err(|_| format!("has a key that vipd cannot use. Issue it again with {SUPPORTED_KEYS}"))?;
     let identity = CertifiedKey::new(chain, key);
-    // rustls cannot parse some certificates that servers accept, such as X.509 v1. Those are left for the server to judge.
+    // rustls cannot parse some certificates that servers accept, such as X.509 v1. The server judges those.
     match identity.keys_match() {
         Err(Error::InconsistentKeys(InconsistentKeys::KeyMismatch)) => Err("does not match its key".into()),
         _ => Ok(identity),

@@ -18,7 +18,7 @@ use super::{Credential, Target};
 use crate::base::{jitter, lock};
 use crate::http::dial::{Connection, DialError, excerpt, read_body};
 
-/// How often [`patiently`] asks a busy server again. client-go has the same limit.
+/// How often [`retry_while_busy`] asks a busy server again. client-go has the same limit.
 const MAX_RETRIES: usize = 10;
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 /// What a server that was told to stop says with its 429. Another server should be asked at once.
@@ -82,7 +82,7 @@ pub async fn within<T>(deadline: Duration, call: impl Future<Output = Result<T, 
 }
 
 /// Like [`within`], but if the server is busy, waits for as long as it asks and calls again.
-pub async fn patiently<T, Call: Future<Output = Result<T, ApiError>>>(
+pub async fn retry_while_busy<T, Call: Future<Output = Result<T, ApiError>>>(
     deadline: Duration,
     call: impl Fn() -> Call,
 ) -> Result<T, ApiError> {

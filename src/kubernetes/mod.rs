@@ -1,16 +1,16 @@
 //! The client for the Kubernetes API. It reaches a server without the VIP, the ClusterIP or DNS.
 //!
 //! ```text
-//! Credentials ──► Credential ──► Pool, one for each server      shared by the whole process
-//!                                  ▲
-//! ServerList ───────────────────► Api ◄── Reflector, Lease, Readyz      one for each user, with its own deadlines
+//! CredentialLoader ──► Credential ──► Pool, one for each server      shared by the whole process
+//!                                      ▲
+//! ServerList ───────────────────────► Api ◄── Reflector, Lease, Readyz      one for each user
 //! ```
 
 mod api;
 mod credential;
-mod credentials;
 mod discovery;
 mod lease;
+mod loader;
 mod node;
 mod object;
 mod plugin;
@@ -19,11 +19,11 @@ mod readyz;
 mod reflector;
 mod servers;
 
-pub use api::{Api, ApiError, escape, patiently, within};
+pub use api::{Api, ApiError, escape, retry_while_busy, within};
 pub use credential::Credential;
-pub use credentials::Credentials;
 pub use discovery::{Discovery, ENDPOINTS, endpoints_of};
 pub use lease::{GROUP_LABEL, GROUP_MARK, GROUP_VIPS, Lease, leases_in};
+pub use loader::CredentialLoader;
 pub use node::{NodeBody, annotations, label_value, patch_labels};
 pub use object::{Key, List, Metadata, NoBody, Object};
 pub use pool::Target;

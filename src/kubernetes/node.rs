@@ -8,7 +8,7 @@ use hyper::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Api, ApiError, Credentials, NoBody, Object, Target, escape, within};
+use super::{Api, ApiError, CredentialLoader, NoBody, Object, Target, escape, within};
 use crate::base::first_answer;
 use crate::config::KubeAccess;
 
@@ -45,7 +45,7 @@ pub async fn annotations(access: &KubeAccess, node_name: &str) -> Result<BTreeMa
     if !node_name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte)) {
         return Err(format!("{node_name} cannot be the name of a Node"));
     }
-    let (credential, path) = (&Credentials::new(access).current()?, &format!("/api/v1/nodes/{node_name}"));
+    let (credential, path) = (&CredentialLoader::new(access).current()?, &format!("/api/v1/nodes/{node_name}"));
     let local = Target::Address((Ipv4Addr::LOCALHOST, access.port).into());
     let configured = credential.server.clone().map(|url| Target::Configured { url, avoid: Vec::new() });
     // A plugin may take longer than a server is given. If it fails, the requests say why.

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use hyper::StatusCode;
 
 use super::api::SHUTTING_DOWN;
-use super::{Api, ApiError, Credential, Credentials, Target};
+use super::{Api, ApiError, Credential, CredentialLoader, Target};
 use crate::config::KubeAccess;
 use crate::election::Outcome;
 use crate::http::dial::{DialError, excerpt, host_of};
 use crate::http::status::CheckResult;
 
 pub struct Readyz {
-    credentials: Credentials,
+    credentials: CredentialLoader,
     anonymous: Arc<Credential>,
     /// The server that the settings name, or else where the local one was last found.
     target: Target,
@@ -26,7 +26,7 @@ pub struct Readyz {
 impl Readyz {
     pub fn new(access: &KubeAccess) -> Self {
         Self {
-            credentials: Credentials::new(access),
+            credentials: CredentialLoader::new(access),
             anonymous: Arc::new(Credential::anonymous()),
             target: Target::Address((Ipv4Addr::LOCALHOST, access.port).into()),
             api: None,

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::warn;
 
-use super::{Api, ApiError, Key, List, Object, escape, patiently};
+use super::{Api, ApiError, Key, List, Object, escape, retry_while_busy};
 use crate::base::{Backoff, jitter};
 use crate::http::dial::{DialError, MAX_BODY_BYTES};
 
@@ -163,7 +163,7 @@ impl Reflector {
         handle: Handler<'_, Body>,
     ) -> Result<(), ApiError> {
         for _ in 0..POLLS_BEFORE_WATCHING {
-            match patiently(OPEN_DEADLINE, || api.get_as(&polling.path)).await {
+            match retry_while_busy(OPEN_DEADLINE, || api.get_as(&polling.path)).await {
                 Ok(object) => self.put(object, handle),
                 Err(error) if error.is_not_found() => self.known.drain().for_each(|it| handle(Event::Deleted(it.0))),
                 Err(error) => return Err(error),
@@ -179,7 +179,7 @@ impl Reflector {
         let (mut limit, mut next) = (PAGE, String::new());
         loop {
             let path = format!("{}limit={limit}&continue={}", self.selection, escape(&next));
-            let page: List<Option<Body>> = match patiently(PAGE_DEADLINE, || api.get_as(&path)).await {
+            let page: List<Option<Body>> = match retry_while_busy(PAGE_DEADLINE, || api.get_as(&path)).await {
                 Err(ApiError::Dial(DialError::TooLarge)) if limit > 1 => {
                     limit = limit.div_ceil(4);
                     continue;
@@ -206,7 +206,8 @@ impl Reflector {
         let path = format!(
             "{selection}allowWatchBookmarks=true&watch=true&resourceVersion={version}&timeoutSeconds={seconds}"
         );
-        let mut lines = Lines { body: patiently(OPEN_DEADLINE, || api.stream(&path)).await?, unread: Vec::new() };
+        let mut lines =
+            Lines { body: retry_while_busy(OPEN_DEADLINE, || api.stream(&path)).await?, unread: Vec::new() };
         let until = Instant::now() + WATCH_FOR + WATCH_GRACE;
         handle(Event::Synced(version));
         while let Ok(Some(line)) = timeout_at(until, lines.next()).await {

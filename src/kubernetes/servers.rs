@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use super::discovery::Discovered;
-use super::{Api, Credential, Credentials, Discovery, Target};
+use super::{Api, Credential, CredentialLoader, Discovery, Target};
 use crate::config::KubeAccess;
 use crate::http::dial::host_of;
 
@@ -30,18 +30,18 @@ pub struct Candidate {
 /// One user's list of servers.
 pub struct ServerList {
     access: KubeAccess,
-    pub credentials: Credentials,
+    pub credentials: CredentialLoader,
     pub discovery: Arc<Discovery>,
     candidates: Vec<Candidate>,
 }
 
 impl ServerList {
     pub fn new(access: &KubeAccess) -> Self {
-        let (credentials, discovery) = (Credentials::new(access), Discovery::shared(access));
+        let (credentials, discovery) = (CredentialLoader::new(access), Discovery::shared(access));
         Self { access: access.clone(), credentials, discovery, candidates: Vec::new() }
     }
 
-    /// The servers to try, best first, or why there is no credential. Each keeps its `Arc` until the credential changes.
+    /// The servers to try, best first, or why there is no credential. Each keeps its `Arc` while the credential lasts.
     pub fn candidates(&mut self, addresses: &Addresses) -> Result<&[Candidate], String> {
         let credential = self.credentials.current()?;
         let candidate = |(target, is_local)| {

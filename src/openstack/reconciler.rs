@@ -24,13 +24,13 @@ pub struct Knowledge {
     /// What is missing or cannot be made.
     pub wrong: Vec<Entry>,
     pub checked: Option<Instant>,
-    pub trouble: Option<Trouble>,
+    pub trouble: Option<CheckError>,
     /// The changes that were made.
     pub repairs: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Trouble {
+pub enum CheckError {
     /// This is not an error if something else manages the pairs.
     NoCredentials,
     Failed(String),
@@ -84,7 +84,7 @@ impl Reconciler {
                 Err(error) => {
                     // The next round starts afresh, as an authority or an endpoint may have been replaced.
                     self.cloud = None;
-                    self.set_trouble(Some(Trouble::Failed(one_line(error))));
+                    self.set_trouble(Some(CheckError::Failed(one_line(error))));
                     backoff.next_pause()
                 }
             };
@@ -96,7 +96,7 @@ impl Reconciler {
         let Some(credentials) = find_credentials(&self.settings.access).await? else {
             // The last result could never be updated, so it is dropped.
             self.knowledge.send_modify(|known| (known.pairing, known.wrong) = (None, Vec::new()));
-            self.set_trouble(Some(Trouble::NoCredentials));
+            self.set_trouble(Some(CheckError::NoCredentials));
             return Ok(());
         };
         let Some(mut cloud) = self.log_in(credentials).await? else { return Ok(()) };
@@ -175,13 +175,15 @@ impl Reconciler {
         }
     }
 
-    fn set_trouble(&self, trouble: Option<Trouble>) {
+    fn set_trouble(&self, trouble: Option<CheckError>) {
         self.knowledge.send_modify(|known| {
             match &trouble {
                 same if *same == known.trouble => {}
                 None => info!("OpenStack: the cloud answers"),
-                Some(Trouble::NoCredentials) => warn!("OpenStack: found no credentials, so the pairs are not checked"),
-                Some(Trouble::Failed(why)) => warn!("OpenStack: cannot check the pairs, and the VIP stays: {why}"),
+                Some(CheckError::NoCredentials) => {
+                    warn!("OpenStack: found no credentials, so the pairs are not checked")
+                }
+                Some(CheckError::Failed(why)) => warn!("OpenStack: cannot check the pairs, and the VIP stays: {why}"),
             }
             known.trouble = trouble;
         });

@@ -45,17 +45,17 @@ pub struct Handle {
 #[derive(Default)]
 struct State {
     has_rules: bool,
-    pace: Pace,
+    activity: Activity,
     /// Why the kernel refuses the rules.
-    trouble: Option<String>,
+    rules_error: Option<String>,
 }
 
-/// What became of the last beat.
+/// The result of the last keepalive.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Pace {
+enum Activity {
     #[default]
     Idle,
-    Diverting,
+    Redirecting,
     Blocked,
 }
 
@@ -84,9 +84,9 @@ impl Balancer {
             relay: relay.handle(),
             state: Arc::default(),
         };
-        let ((rules, dropped), keeper, span) = (mpsc::channel(), handle.clone(), Span::current());
-        let keep_rules = move || span.in_scope(|| keeper.keep_rules(&redirect, &dropped));
-        thread::Builder::new().name("balancer rules".into()).spawn(keep_rules)?;
+        let ((rules, dropped), for_thread, span) = (mpsc::channel(), handle.clone(), Span::current());
+        let maintain_rules = move || span.in_scope(|| for_thread.maintain_rules(&redirect, &dropped));
+        thread::Builder::new().name("balancer rules".into()).spawn(maintain_rules)?;
         let keepalive = Task::spawn(handle.clone().renew_keepalive(keepalive).in_current_span());
         Ok(Self { handle, relay, _servers: servers, _keepalive: keepalive, _rules: rules })
     }
@@ -109,13 +109,13 @@ impl Handle {
 
     /// Whether new connections are spread whenever this node holds the VIP.
     pub fn is_active(&self) -> bool {
-        self.state().pace == Pace::Diverting
+        self.state().activity == Activity::Redirecting
     }
 
     /// Why the balancer cannot work.
     pub fn error(&self) -> Option<String> {
         let state = self.state();
-        state.trouble.clone().or((state.pace == Pace::Blocked).then(|| BLOCKED.into()))
+        state.rules_error.clone().or((state.activity == Activity::Blocked).then(|| BLOCKED.into()))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -130,44 +130,44 @@ impl Handle {
         self.servers().iter().any(|server| !server.local && server.health <= at_worst)
     }
 
-    /// A beat takes both the relay's thread and this one, on which the servers are checked.
+    /// A keepalive needs both the relay's thread and this one, on which the servers are checked.
     async fn renew_keepalive(self, keepalive: Keepalive) {
         let port = self.settings.port;
         while self.relay.report().await.is_some() {
             // With nothing to spread over, as while a cluster is bootstrapped, clients are better off without vipd.
             let is_useful = !self.settings.shares_the_servers_port() || self.has_other(Health::Unsure);
-            let beat = is_useful && self.state().has_rules;
-            let pace = match beat.then(|| keepalive.beat()) {
-                None => Pace::Idle,
-                Some(Ok(())) => Pace::Diverting,
-                Some(Err(_)) => Pace::Blocked,
+            let should_redirect = is_useful && self.state().has_rules;
+            let activity = match should_redirect.then(|| keepalive.beat()) {
+                None => Activity::Idle,
+                Some(Ok(())) => Activity::Redirecting,
+                Some(Err(_)) => Activity::Blocked,
             };
-            match pace {
-                _ if std::mem::replace(&mut self.state().pace, pace) == pace => {}
-                Pace::Idle => info!("not balancing: no other node's API server is ready"),
-                Pace::Diverting => info!("balancing port {port} whenever this node holds the VIP"),
-                Pace::Blocked => error!("{BLOCKED}"),
+            match activity {
+                _ if std::mem::replace(&mut self.state().activity, activity) == activity => {}
+                Activity::Idle => info!("not balancing: no other node's API server is ready"),
+                Activity::Redirecting => info!("balancing port {port} whenever this node holds the VIP"),
+                Activity::Blocked => error!("{BLOCKED}"),
             }
             sleep(Keepalive::PERIOD).await;
         }
-        self.state().pace = Pace::Idle;
+        self.state().activity = Activity::Idle;
     }
 
     /// A refusal is no reason to give up the VIP, whose connections then reach the local server.
-    fn keep_rules(&self, redirect: &Redirect, dropped: &mpsc::Receiver<()>) {
+    fn maintain_rules(&self, redirect: &Redirect, dropped: &mpsc::Receiver<()>) {
         let mut table = None;
         loop {
             let outcome = match &table {
                 Some(table) => redirect.move_to_front(table),
                 None => redirect.install().map(|new| table = Some(new)),
             };
-            let trouble = outcome.err().map(|refusal| format!("cannot balance: {refusal}"));
-            let pause = if trouble.is_some() { RETRY_AFTER } else { MOVE_TO_FRONT_EVERY };
+            let rules_error = outcome.err().map(|refusal| format!("cannot balance: {refusal}"));
+            let pause = if rules_error.is_some() { RETRY_AFTER } else { MOVE_TO_FRONT_EVERY };
             let mut state = self.state();
-            if let Some(trouble) = trouble.as_ref().filter(|_| trouble != state.trouble) {
-                error!("{trouble}");
+            if let Some(rules_error) = rules_error.as_ref().filter(|_| rules_error != state.rules_error) {
+                error!("{rules_error}");
             }
-            (state.has_rules, state.trouble) = (table.is_some(), trouble);
+            (state.has_rules, state.rules_error) = (table.is_some(), rules_error);
             drop(state);
             if dropped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                 return;

@@ -7,11 +7,13 @@ use ring::digest::{Context, SHA256};
 use tokio::time::sleep;
 
 use super::cache::{Owner, Source};
-use super::shared::{Part, Shared};
+use super::shared::{Component, Shared};
 use crate::base::{Backoff, first_answer};
 use crate::config::Services;
 use crate::http::dial::host_of;
-use crate::kubernetes::{Api, ApiError, Candidate, Credential, InUse, List, NoBody, ServerList, patiently, within};
+use crate::kubernetes::{
+    Api, ApiError, Candidate, Credential, InUse, List, NoBody, ServerList, retry_while_busy, within,
+};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// A watch cannot tell a quiet server from a dead one, so one small read does.
@@ -20,7 +22,7 @@ const HEAD_START: Duration = Duration::from_millis(100);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-pub async fn keep(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>) {
     if let Some(name) = &shared.settings.realm {
         shared.set_realm(digest([name.as_bytes()]));
     }
@@ -31,14 +33,14 @@ pub async fn keep(shared: Arc<Shared>) {
             Ok(server) => {
                 let address = server.api.credential.server.as_ref().and_then(|url| host_of(url).parse().ok());
                 shared.lock().cache.set_owned(Source::Kubeconfig, Owner::ApiUrl.of(address).collect());
-                shared.set_trouble(Part::Connection, None);
+                shared.set_error(Component::Connection, None);
                 shared.server.send_replace(Some(server.clone()));
                 backoff.reset();
                 stay(&server.api, &servers, &shared.settings).await;
                 server.api.disconnect();
             }
             Err(why) => {
-                shared.set_trouble(Part::Connection, Some(format!("cannot read the Services: {why}")));
+                shared.set_error(Component::Connection, Some(format!("cannot read the Services: {why}")));
                 shared.server.send_if_modified(|server| server.take().is_some());
                 sleep(backoff.next_pause()).await;
             }
@@ -71,7 +73,7 @@ async fn stay(api: &Arc<Api>, servers: &ServerList, settings: &Services) {
         servers.discovery.server_answered(api);
         sleep(ASK_EVERY).await;
         let is_replaced = servers.credentials.current().is_ok_and(|current| !Arc::ptr_eq(&current, &api.credential));
-        if is_replaced || patiently(DEADLINE, || ask(api, settings)).await.is_err() {
+        if is_replaced || retry_while_busy(DEADLINE, || ask(api, settings)).await.is_err() {
             return;
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 use tokio::time::sleep;
 
-use super::shared::{Part, Shared};
+use super::shared::{Component, Shared};
 use crate::base::jitter;
 use crate::election::assign::SyncState;
 use crate::kubernetes::{Api, ApiError, List, NoBody, escape, label_value, patch_labels, within};
@@ -21,7 +21,7 @@ const RETRY_EVERY: Duration = Duration::from_secs(10);
 
 type Labels = BTreeMap<String, String>;
 
-pub async fn keep(shared: Arc<Shared>) {
+pub async fn run(shared: Arc<Shared>) {
     let mut written = None;
     loop {
         sleep(REVIEW_EVERY).await;
@@ -32,8 +32,10 @@ pub async fn keep(shared: Arc<Shared>) {
         }
         let failure = within(DEADLINE, write(&api, &shared.node_name, &wanted)).await.err();
         written = failure.is_none().then_some(wanted);
-        shared
-            .set_trouble(Part::Labels, failure.map(|error| format!("cannot label this Node: {} {error}", api.target)));
+        shared.set_error(
+            Component::Labels,
+            failure.map(|error| format!("cannot label this Node: {} {error}", api.target)),
+        );
         if written.is_none() {
             sleep(jitter(RETRY_EVERY)).await;
         }

@@ -6,11 +6,11 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::kubernetes::{self, Api, ApiError, GROUP_MARK, GROUP_VIPS};
 
-/// kube-vip keeps annotations that it does not know, so this repeats the time of the renewal, and is void after the next.
+/// kube-vip keeps annotations that it does not know, so this repeats the renewal's time, and is void after the next.
 const MARK: &str = "vipd/services";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lease {
+pub struct LeaseState {
     pub version: u64,
     /// Differs after any change of the spec.
     pub renewal: u64,
@@ -36,8 +36,8 @@ pub enum Holder {
     AnotherNode,
 }
 
-/// This node, as it signs a Lease.
-pub struct Signatory<'a> {
+/// Reads and writes Leases in the name of this node.
+pub struct LeaseWriter<'a> {
     pub node_name: &'a str,
     pub realm: u64,
     pub duration: Duration,
@@ -49,14 +49,14 @@ pub enum Step {
     Release,
 }
 
-impl Signatory<'_> {
+impl LeaseWriter<'_> {
     fn mark(&self, lease: &kubernetes::Lease) -> String {
         format!("{:016x} {}", self.realm, lease.renew_time().unwrap_or("never"))
     }
 
-    pub fn read(&self, lease: &kubernetes::Lease) -> Lease {
+    pub fn read(&self, lease: &kubernetes::Lease) -> LeaseState {
         let annotations = &lease.metadata.annotations;
-        Lease {
+        LeaseState {
             version: lease.metadata.version(),
             renewal: lease.renewal(),
             author: match (annotations.get(MARK), annotations.get(GROUP_MARK)) {

@@ -4,18 +4,18 @@
 //!              watches                    Update
 //! API server ───────────► Cache ───────────────► the daemon, on every node
 //!     ▲                       │
-//!     └── writer, keeper ◄────┘  on the leader: addresses from the pools, status, and kube-vip's Leases
+//!     └── writer, renewer ◄───┘  on the leader: addresses from the pools, status, and kube-vip's Leases
 //! ```
 //!
 //! The [`cache`] does no I/O. A Service's status is the only lasting record of its address.
 
+mod allocation_record;
 mod cache;
 mod connection;
 mod ignored;
-mod journal;
-mod keeper;
 mod labels;
 mod lease;
+mod lease_renewer;
 mod owned;
 mod report;
 mod service;
@@ -43,12 +43,12 @@ use shared::Shared;
 pub enum Update {
     /// The same on all nodes that serve the same Services, and on no others. It comes once, before all else.
     Realm(u64),
-    /// Told again whenever it changes. An address that belongs to something else, such as a VIP, is never wanted.
+    /// Sent again whenever it changes. An address that belongs to something else, such as a VIP, is never wanted.
     Wanted(IpAddr, Want),
     Unwanted(IpAddr),
-    /// It is [`SyncState::Missing`] until told, and leaves that after the first list's addresses.
+    /// It is [`SyncState::Missing`] at first, and changes after the first list's addresses.
     SyncState(SyncState),
-    /// It is false until told.
+    /// It is false at first.
     Excluded(bool),
 }
 
@@ -63,25 +63,25 @@ pub struct Want {
     pub ports: Option<Vec<Port>>,
 }
 
-/// Starts following the Services, on the current runtime. `tell` must neither block nor call the handle.
+/// Starts following the Services, on the current runtime. `notify` must neither block nor call the handle.
 ///
-/// Those of `already_wanted` that no Service has are told as unwanted once the Services have been listed.
+/// Those of `already_wanted` that no Service has are reported as unwanted once the Services have been listed.
 pub fn start(
     settings: &Services,
     node_name: &str,
     already_wanted: Vec<IpAddr>,
     local_network: watch::Receiver<Option<LocalNetwork>>,
-    tell: impl Fn(Update) + Send + Sync + 'static,
+    notify: impl Fn(Update) + Send + Sync + 'static,
 ) -> ServicesHandle {
-    let shared = Arc::new(Shared::new(settings, node_name, already_wanted, local_network, Box::new(tell)));
+    let shared = Arc::new(Shared::new(settings, node_name, already_wanted, local_network, Box::new(notify)));
     let (placements, placed) = mpsc::unbounded_channel();
     let mut tasks = JoinSet::new();
-    tasks.spawn(connection::keep(shared.clone()).in_current_span());
+    tasks.spawn(connection::run(shared.clone()).in_current_span());
     tasks.spawn(watches::run(shared.clone()).in_current_span());
-    tasks.spawn(keeper::run(shared.clone()).in_current_span());
+    tasks.spawn(lease_renewer::run(shared.clone()).in_current_span());
     tasks.spawn(writer::run(shared.clone(), placed).in_current_span());
     if settings.labels_node {
-        tasks.spawn(labels::keep(shared.clone()).in_current_span());
+        tasks.spawn(labels::run(shared.clone()).in_current_span());
     }
     ServicesHandle { shared, placements, tasks }
 }
@@ -94,7 +94,8 @@ pub struct ServicesHandle {
 }
 
 impl ServicesHandle {
-    /// On a link, the leader is the leader. With BGP or a routing table a Lease decides, and this is not called.
+    /// On a link, the node that assigns the addresses also writes to Services. With BGP or a routing table a
+    /// Lease decides, and this is not called.
     pub fn set_leading(&self, leading: bool) {
         self.shared.set_leading(leading);
     }
@@ -129,6 +130,6 @@ impl ServicesHandle {
     /// Releases the Leases that no other vipd will carry on with. Call it once the addresses are gone from this node.
     pub async fn stop(mut self) {
         self.tasks.shutdown().await;
-        tokio::join!(keeper::resign(&self.shared), labels::remove(&self.shared));
+        tokio::join!(lease_renewer::resign(&self.shared), labels::remove(&self.shared));
     }
 }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::cache::{Owned, Owner, Source};
-use super::shared::{Part, Shared};
+use super::shared::{Component, Shared};
 use super::watches;
 use crate::election::assign::SyncState;
 use crate::kubernetes::{
@@ -41,18 +41,18 @@ pub async fn run(shared: &Shared) {
     let namespaces = BTreeSet::from([SYSTEM_NAMESPACE, &shared.settings.lease.namespace]);
     let leases = namespaces.into_iter().enumerate().map(|(index, namespace)| {
         let selection = format!("{}?labelSelector={}", leases_in(namespace), escape(GROUP_LABEL));
-        follow(shared, Part::GroupLeases(index), selection, Source::Lease, vips_of)
+        follow(shared, Component::GroupLeases(index), selection, Source::Lease, vips_of)
     });
     tokio::join!(
         this_node(shared),
-        follow(shared, Part::Nodes, "/api/v1/nodes".into(), Source::Node, addresses_of),
-        follow(shared, Part::ApiServers, ENDPOINTS.into(), Source::Endpoints, api_servers_of),
+        follow(shared, Component::Nodes, "/api/v1/nodes".into(), Source::Node, addresses_of),
+        follow(shared, Component::ApiServers, ENDPOINTS.into(), Source::Endpoints, api_servers_of),
         join_all(Vec::from_iter(leases)),
     );
 }
 
 async fn this_node(shared: &Shared) {
-    shared.lock().sights.insert(Part::LocalNetwork, SyncState::Missing);
+    shared.lock().sync_states.insert(Component::LocalNetwork, SyncState::Missing);
     let (mut local, mut sync_state) = (shared.local_network.clone(), shared.sync_state.subscribe());
     let mut vips = BTreeSet::new();
     loop {
@@ -70,7 +70,7 @@ async fn this_node(shared: &Shared) {
                 .chain(Owner::GroupOnLink.of(vips.clone()));
             shared.lock().cache.set_owned(Source::ThisNode, owned.collect());
             shared.lock().cache.set_ipvs_mode(network.ipvs_mode);
-            watches::whole(shared, Part::LocalNetwork);
+            watches::mark_synced(shared, Component::LocalNetwork);
             shared.has_listened.send_replace(network.has_listened);
         }
         tokio::select! {
@@ -83,18 +83,20 @@ async fn this_node(shared: &Shared) {
 /// Keeps the addresses in one selection of objects up to date. The role need not allow it to be read.
 async fn follow<Body: DeserializeOwned>(
     shared: &Shared,
-    part: Part,
+    component: Component,
     selection: String,
     source: fn(Key) -> Source,
     read: fn(Object<Body>) -> Vec<Owned>,
 ) {
-    shared.lock().sights.insert(part, SyncState::Missing);
+    shared.lock().sync_states.insert(component, SyncState::Missing);
     let mut handle = |event| match event {
         Event::Put(key, object) => shared.lock().cache.set_owned(source(key), read(object)),
         Event::Deleted(key) => shared.lock().cache.set_owned(source(key), Vec::new()),
-        Event::Synced(_) | Event::Lost(WatchError { forbidden: true, .. }) => _ = watches::whole(shared, part),
+        Event::Synced(_) | Event::Lost(WatchError { forbidden: true, .. }) => {
+            _ = watches::mark_synced(shared, component)
+        }
         Event::Lost(WatchError { why, .. }) => {
-            shared.set_trouble(part, why.map(|why| format!("cannot watch {selection}: {why}")));
+            shared.set_error(component, why.map(|why| format!("cannot watch {selection}: {why}")));
         }
     };
     Reflector::optional(&selection).follow(shared.server.subscribe(), &mut handle).await;

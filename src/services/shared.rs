@@ -1,4 +1,4 @@
-//! What the tasks share, and the one place from which updates are told.
+//! What the tasks share, and the one place from which updates are sent.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -8,16 +8,16 @@ use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::cache::Cache;
-use super::lease::Signatory;
+use super::lease::LeaseWriter;
 use super::{LocalNetwork, Report, Update};
 use crate::base::lock;
 use crate::config::Services;
 use crate::election::assign::SyncState;
 use crate::kubernetes::{Addresses, Api, InUse};
 
-/// What can be in trouble, the most telling first.
+/// What can fail. The first one that does is shown in the status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum Component {
     Connection,
     Services,
     Endpoints,
@@ -29,7 +29,7 @@ pub enum Part {
     LocalNetwork,
     /// One watch of kube-vip's Leases.
     Leases(usize),
-    Keeper,
+    LeaseRenewer,
     Writer,
     Labels,
 }
@@ -51,19 +51,19 @@ pub struct Shared {
     pub lists_asked: watch::Sender<u64>,
     pub lists_done: watch::Sender<u64>,
     pub wake_writer: Notify,
-    pub wake_keeper: Notify,
+    pub wake_renewer: Notify,
     realm: OnceLock<u64>,
     state: Mutex<State>,
-    tell: Box<dyn Fn(Update) + Send + Sync>,
+    notify: Box<dyn Fn(Update) + Send + Sync>,
 }
 
 pub struct State {
     pub cache: Cache,
-    /// Of each watch that the addresses depend on.
-    pub sights: BTreeMap<Part, SyncState>,
+    /// The state of each watch that the addresses depend on.
+    pub sync_states: BTreeMap<Component, SyncState>,
     /// The Services are partly those of an old list and partly of a new one.
-    pub torn: bool,
-    troubles: BTreeMap<Part, String>,
+    pub is_relisting: bool,
+    errors: BTreeMap<Component, String>,
 }
 
 impl Shared {
@@ -72,7 +72,7 @@ impl Shared {
         node_name: &str,
         already_wanted: Vec<IpAddr>,
         local_network: watch::Receiver<Option<LocalNetwork>>,
-        tell: Box<dyn Fn(Update) + Send + Sync>,
+        notify: Box<dyn Fn(Update) + Send + Sync>,
     ) -> Self {
         let cache = Cache::new(settings, already_wanted);
         Self {
@@ -88,10 +88,15 @@ impl Shared {
             lists_asked: watch::Sender::new(0),
             lists_done: watch::Sender::new(0),
             wake_writer: Notify::new(),
-            wake_keeper: Notify::new(),
+            wake_renewer: Notify::new(),
             realm: OnceLock::new(),
-            state: Mutex::new(State { cache, sights: BTreeMap::new(), torn: false, troubles: BTreeMap::new() }),
-            tell,
+            state: Mutex::new(State {
+                cache,
+                sync_states: BTreeMap::new(),
+                is_relisting: false,
+                errors: BTreeMap::new(),
+            }),
+            notify,
         }
     }
 
@@ -110,55 +115,55 @@ impl Shared {
     /// Only the first counts.
     pub fn set_realm(&self, realm: u64) {
         if self.realm.set(realm).is_ok() {
-            (self.tell)(Update::Realm(realm));
+            (self.notify)(Update::Realm(realm));
         }
     }
 
     /// The realm is known before any server is.
-    pub fn signatory(&self) -> Signatory<'_> {
+    pub fn lease_writer(&self) -> LeaseWriter<'_> {
         let realm = self.realm.get().copied().unwrap_or_default();
-        Signatory { node_name: &self.node_name, realm, duration: self.settings.lease_times.duration }
+        LeaseWriter { node_name: &self.node_name, realm, duration: self.settings.lease_times.duration }
     }
 
     pub fn set_leading(&self, leading: bool) {
         if self.leading.send_if_modified(|was| std::mem::replace(was, leading) != leading) {
-            self.wake_keeper.notify_one();
+            self.wake_renewer.notify_one();
         }
     }
 
-    pub fn tell_excluded(&self, excluded: bool) {
-        (self.tell)(Update::Excluded(excluded));
+    pub fn notify_excluded(&self, excluded: bool) {
+        (self.notify)(Update::Excluded(excluded));
     }
 
-    /// Tells what has changed. Nothing is told before every watch has been heard from.
+    /// Sends what has changed. Nothing is sent before every watch has synced once.
     pub fn publish(&self, state: &mut State) {
-        let any = |sync_state| state.sights.values().any(|it| *it == sync_state);
+        let any = |sync_state| state.sync_states.values().any(|it| *it == sync_state);
         if any(SyncState::Missing) {
             return;
         }
         let sync_state = if any(SyncState::Stale) { SyncState::Stale } else { SyncState::Current };
-        if !state.torn {
-            state.cache.updates().into_iter().for_each(&self.tell);
+        if !state.is_relisting {
+            state.cache.updates().into_iter().for_each(&self.notify);
             self.wake_writer.notify_one();
         }
-        let may_tell = !state.torn || *self.sync_state.borrow() != SyncState::Missing;
-        if may_tell && self.sync_state.send_if_modified(|told| std::mem::replace(told, sync_state) != sync_state) {
-            (self.tell)(Update::SyncState(sync_state));
-            self.wake_keeper.notify_one();
+        let may_notify = !state.is_relisting || *self.sync_state.borrow() != SyncState::Missing;
+        if may_notify && self.sync_state.send_if_modified(|sent| std::mem::replace(sent, sync_state) != sync_state) {
+            (self.notify)(Update::SyncState(sync_state));
+            self.wake_renewer.notify_one();
         }
     }
 
-    /// Logs the beginning and the end of each spell.
-    pub fn set_trouble(&self, part: Part, why: Option<String>) {
-        let troubles = &mut self.lock().troubles;
+    /// Logs the beginning and the end of each outage.
+    pub fn set_error(&self, component: Component, why: Option<String>) {
+        let errors = &mut self.lock().errors;
         match why {
             Some(why) => {
-                if troubles.is_empty() || part == Part::Connection && !troubles.contains_key(&part) {
+                if errors.is_empty() || component == Component::Connection && !errors.contains_key(&component) {
                     warn!("{why}");
                 }
-                troubles.insert(part, why);
+                errors.insert(component, why);
             }
-            None if troubles.remove(&part).is_some() && troubles.is_empty() => {
+            None if errors.remove(&component).is_some() && errors.is_empty() => {
                 info!("the API serves the Services again")
             }
             None => {}
@@ -169,7 +174,7 @@ impl Shared {
         let server = self.api().map(|api| api.target.to_string());
         let leading = *self.leading.borrow();
         let state = self.lock();
-        let trouble = state.troubles.values().next().cloned();
+        let trouble = state.errors.values().next().cloned();
         Report { server, trouble, leading, ..state.cache.report(lists_services) }
     }
 }

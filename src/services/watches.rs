@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::owned;
 use super::service::Service;
-use super::shared::{Part, Shared};
+use super::shared::{Component, Shared};
 use super::slice::Slice;
 use crate::base::jitter;
 use crate::config::LeaseName;
@@ -41,8 +41,9 @@ pub async fn run(shared: Arc<Shared>) {
             common.chain(own).collect()
         }
     };
-    let parts = [Part::Services, Part::Endpoints].into_iter().chain((0..leases.len()).map(Part::Leases));
-    shared.lock().sights.extend(parts.map(|part| (part, SyncState::Missing)));
+    let components =
+        [Component::Services, Component::Endpoints].into_iter().chain((0..leases.len()).map(Component::Leases));
+    shared.lock().sync_states.extend(components.map(|component| (component, SyncState::Missing)));
     let leases =
         leases.into_iter().enumerate().map(|(index, (reflector, name))| self::leases(shared, index, reflector, name));
     let leases = join_all(Vec::from_iter(leases));
@@ -57,23 +58,23 @@ fn collection(shared: &Shared, group: &str, kind: &str) -> String {
 }
 
 /// Returns whether the watch was not current before.
-pub fn whole(shared: &Shared, part: Part) -> bool {
-    let is_news = {
+pub fn mark_synced(shared: &Shared, component: Component) -> bool {
+    let is_change = {
         let mut state = shared.lock();
-        let before = state.sights.insert(part, SyncState::Current);
+        let before = state.sync_states.insert(component, SyncState::Current);
         shared.publish(&mut state);
         before != Some(SyncState::Current)
     };
-    shared.set_trouble(part, None);
-    is_news
+    shared.set_error(component, None);
+    is_change
 }
 
-fn lost(shared: &Shared, part: Part, what: &str, error: WatchError) {
+fn mark_lost(shared: &Shared, component: Component, what: &str, error: WatchError) {
     if let Some(why) = error.why {
-        shared.set_trouble(part, Some(format!("cannot watch the {what}: {why}")));
+        shared.set_error(component, Some(format!("cannot watch the {what}: {why}")));
     }
     let mut state = shared.lock();
-    if let Some(sync_state @ SyncState::Current) = state.sights.get_mut(&part) {
+    if let Some(sync_state @ SyncState::Current) = state.sync_states.get_mut(&component) {
         *sync_state = SyncState::Stale;
     }
     shared.publish(&mut state);
@@ -90,18 +91,18 @@ async fn services(shared: &Shared) {
                 let service = Service::read(object, &shared.settings);
                 let mut state = shared.lock();
                 state.cache.set_service(&key, service);
-                state.torn = true;
+                state.is_relisting = true;
             }
             Event::Deleted(key) => shared.lock().cache.set_service(&key, None),
             Event::Synced(_) => {
-                shared.lock().torn = false;
-                whole(shared, Part::Services);
+                shared.lock().is_relisting = false;
+                mark_synced(shared, Component::Services);
                 shared.lists_done.send_if_modified(|done| std::mem::replace(done, asked) != asked);
-                if shared.lock().cache.is_contested() {
-                    shared.wake_keeper.notify_one();
+                if shared.lock().cache.is_contended() {
+                    shared.wake_renewer.notify_one();
                 }
             }
-            Event::Lost(error) => lost(shared, Part::Services, "Services", error),
+            Event::Lost(error) => mark_lost(shared, Component::Services, "Services", error),
         };
         tokio::select! {
             () = reflector.follow(shared.server.subscribe(), &mut handle) => {}
@@ -124,7 +125,7 @@ async fn endpoints(shared: &Shared) {
             Event::Synced(_) => {
                 has_read = true;
                 shared.lock().cache.set_endpoints_forbidden(false);
-                whole(shared, Part::Endpoints);
+                mark_synced(shared, Component::Endpoints);
             }
             Event::Lost(error) if error.forbidden && !has_read => {
                 shared.lock().cache.clear_slices();
@@ -134,11 +135,11 @@ async fn endpoints(shared: &Shared) {
                          may go to a node without its pods. Allow list and watch on EndpointSlices"
                     );
                     shared.lock().cache.set_endpoints_forbidden(true);
-                    whole(shared, Part::Endpoints);
+                    mark_synced(shared, Component::Endpoints);
                 }
                 refused.notify_one();
             }
-            Event::Lost(error) => lost(shared, Part::Endpoints, kind, error),
+            Event::Lost(error) => mark_lost(shared, Component::Endpoints, kind, error),
         };
         tokio::select! {
             () = reflector.follow(shared.server.subscribe(), &mut handle) => {}
@@ -155,20 +156,20 @@ async fn own_node(shared: &Shared) {
     if shared.settings.on_excluded_nodes {
         return;
     }
-    shared.lock().sights.insert(Part::OwnNode, SyncState::Missing);
+    shared.lock().sync_states.insert(Component::OwnNode, SyncState::Missing);
     let mut reflector = Reflector::of_one("/api/v1/nodes", &shared.node_name, None);
-    let mut told = false;
+    let mut sent = false;
     let mut handle = |event: Event<NoBody>| {
         let excluded = match event {
             Event::Put(_, node) => node.metadata.labels.contains_key(EXCLUDED),
             Event::Deleted(_) => false,
             Event::Synced(_) | Event::Lost(WatchError { why: Some(_), .. }) => {
-                whole(shared, Part::OwnNode);
+                mark_synced(shared, Component::OwnNode);
                 return;
             }
             Event::Lost(_) => return,
         };
-        match (std::mem::replace(&mut told, excluded), excluded) {
+        match (std::mem::replace(&mut sent, excluded), excluded) {
             (false, true) => warn!(
                 "this node holds no Service's address, as its Node has the label {EXCLUDED}. \
                  Remove that, or add --services-on-excluded-nodes"
@@ -176,42 +177,42 @@ async fn own_node(shared: &Shared) {
             (true, false) => info!("this node is no longer excluded from load balancers"),
             _ => return,
         }
-        shared.tell_excluded(excluded);
+        shared.notify_excluded(excluded);
     };
     reflector.follow(shared.server.subscribe(), &mut handle).await;
 }
 
 async fn leases(shared: &Shared, index: usize, mut reflector: Reflector, name: Option<&LeaseName>) {
-    let part = Part::Leases(index);
+    let component = Component::Leases(index);
     let set = |key, lease| {
         if shared.lock().cache.set_lease(Instant::now(), &key, lease) {
-            shared.wake_keeper.notify_one();
+            shared.wake_renewer.notify_one();
         }
     };
     let mut has_read = false;
     let mut handle = |event| match (event, name) {
-        (Event::Put(key, object), _) => set(key, Some(shared.signatory().read(&object))),
+        (Event::Put(key, object), _) => set(key, Some(shared.lease_writer().read(&object))),
         (Event::Deleted(key), _) => set(key, None),
         (Event::Synced(_), _) => {
             has_read = true;
-            if whole(shared, part) {
+            if mark_synced(shared, component) {
                 shared.lock().cache.resume_leases(Instant::now());
             }
         }
         // The later ones are where older versions keep it, and a role may cover only the first.
         (Event::Lost(error), Some(name)) if error.forbidden && !has_read && index > 0 => {
-            shared.lock().cache.waive_lease(&name.to_string());
-            whole(shared, part);
+            shared.lock().cache.ignore_lease(&name.to_string());
+            mark_synced(shared, component);
         }
         (Event::Lost(error), None) if error.forbidden && !has_read => {
-            if whole(shared, part) {
+            if mark_synced(shared, component) {
                 warn!(
                     "the role does not allow Leases to be watched, so vipd cannot see which Services a kube-vip \
                      serves. If one still runs, allow list and watch on Leases"
                 );
             }
         }
-        (Event::Lost(error), _) => lost(shared, part, "Leases of kube-vip", error),
+        (Event::Lost(error), _) => mark_lost(shared, component, "Leases of kube-vip", error),
     };
     reflector.follow(shared.server.subscribe(), &mut handle).await;
 }

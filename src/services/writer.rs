@@ -1,4 +1,4 @@
-//! The leader's work: it records grants in the journal, and writes each Service's status.
+//! The leader's work: it adds grants to the allocation record, and writes each Service's status.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, info, warn};
 
+use super::allocation_record::AllocationRecord;
 use super::cache::{Grants, Job};
-use super::journal::Journal;
 use super::service::{CONDITION, HOST, JOINED, Problem};
-use super::shared::{Part, Shared};
+use super::shared::{Component, Shared};
 use crate::base::Backoff;
 use crate::election::assign::{NodeName, SyncState};
-use crate::kubernetes::{Api, ApiError, Key, escape, patiently};
+use crate::kubernetes::{Api, ApiError, Key, escape, retry_while_busy};
 
 const BATCH: usize = 64;
 const AT_ONCE: usize = 8;
@@ -41,7 +41,7 @@ pub async fn run(shared: Arc<Shared>, mut placed: mpsc::UnboundedReceiver<(IpAdd
                 _ = leading.wait_for(|leading| !leading) => {}
             }
             shared.lock().cache.step_down();
-            shared.set_trouble(Part::Writer, None);
+            shared.set_error(Component::Writer, None);
         }
     };
     tokio::join!(placing, writing);
@@ -59,7 +59,7 @@ async fn lead(shared: &Shared) {
         } else {
             let lease = shared.settings.pools_lease();
             let why = format!("cannot give out addresses: asked for the Lease {lease}, the API server {error}");
-            shared.set_trouble(Part::Writer, Some(why));
+            shared.set_error(Component::Writer, Some(why));
         }
         match started.elapsed() > LONGEST_PAUSE {
             true => backoff.reset(),
@@ -73,24 +73,24 @@ async fn api(shared: &Shared) -> Arc<Api> {
     loop {
         let _ = shared.sync_state.subscribe().wait_for(|sync_state| *sync_state == SyncState::Current).await;
         match shared.api() {
-            Some(api) if !shared.lock().torn => return api,
+            Some(api) if !shared.lock().is_relisting => return api,
             _ => shared.wake_writer.notified().await,
         }
     }
 }
 
-/// Lasts for as long as this node is sure to have made the journal's last entry.
+/// Lasts for as long as this node is sure to have made the allocation record's last entry.
 async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
-    let mut journal = None;
+    let mut record = None;
     if !shared.settings.pools.is_empty() {
         let key = shared.settings.pools_lease().to_string();
         let api = api(shared).await;
-        journal = Some(Journal::read(&api, &key).await?);
+        record = Some(AllocationRecord::read(&api, &key).await?);
         shared.lists_asked.send_modify(|asked| *asked += 1);
         let asked = *shared.lists_asked.borrow();
         let _ = shared.lists_done.subscribe().wait_for(|done| *done >= asked).await;
     }
-    shared.lock().cache.take_over(journal.as_ref().map_or_else(Grants::new, Journal::grants));
+    shared.lock().cache.take_over(record.as_ref().map_or_else(Grants::new, AllocationRecord::grants));
 
     let (mut failed, mut retry_at) = (Vec::<Key>::new(), Instant::now());
     let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
@@ -108,7 +108,7 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
         if jobs.is_empty() {
             if failed.is_empty() {
                 backoff.reset();
-                shared.set_trouble(Part::Writer, None);
+                shared.set_error(Component::Writer, None);
             }
             tokio::select! {
                 () = shared.wake_writer.notified() => {}
@@ -117,13 +117,14 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
             continue;
         }
         if let Some(grants) = grants
-            && let Some(last) = journal.take()
+            && let Some(last) = record.take()
         {
-            journal = Some(last.record(&api, &grants).await?);
+            record = Some(last.write(&api, &grants).await?);
         }
         let (api, node_name) = (&*api, &shared.node_name);
-        let attempt =
-            |job: Job| async move { (patiently(DEADLINE, || write(api, &job, node_name)).await, job.key.clone()) };
+        let attempt = |job: Job| async move {
+            (retry_while_busy(DEADLINE, || write(api, &job, node_name)).await, job.key.clone())
+        };
         let mut outcomes = stream::iter(jobs).map(attempt).buffer_unordered(AT_ONCE);
         while let Some((outcome, key)) = outcomes.next().await {
             // After a conflict or a deletion, the watch brings the Service up again.
@@ -132,7 +133,7 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
             else {
                 continue;
             };
-            shared.set_trouble(Part::Writer, Some(format!("cannot write to Service {key}: {} {error}", api.target)));
+            shared.set_error(Component::Writer, Some(format!("cannot write to Service {key}: {} {error}", api.target)));
             if failed.is_empty() {
                 retry_at = Instant::now() + backoff.next_pause();
             }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{GroupStatus, Problem, seconds};
-use crate::openstack::{Knowledge, Pairing, Trouble};
+use crate::openstack::{CheckError, Knowledge, Pairing};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -32,12 +32,12 @@ pub enum Pair {
 
 impl GroupStatus {
     pub fn add_openstack(&mut self, known: &Knowledge) {
-        let trouble = if let Some(Trouble::Failed(why)) = &known.trouble { Some(why.clone()) } else { None };
+        let trouble = if let Some(CheckError::Failed(why)) = &known.trouble { Some(why.clone()) } else { None };
         let unchecked = trouble.iter().map(|why| format!("the pairs cannot be checked: {why}"));
         self.problems.extend(unchecked.map(|message| Problem::new("openstack_api", message)));
         self.problems.extend(known.wrong.iter().map(|it| Problem::new("openstack_drift", it.in_full())));
         self.openstack = Some(OpenStackStatus {
-            has_credentials: known.trouble != Some(Trouble::NoCredentials),
+            has_credentials: known.trouble != Some(CheckError::NoCredentials),
             answers: known.trouble.is_none() && known.checked.is_some(),
             trouble,
             pair: match known.pairing {

@@ -1,6 +1,6 @@
 //! Follows a store and writes to it: which server to use, when to ask, and what to tell the election.
 //!
-//! Reads and writes take turns, so each result is at least as new as all that was told before it. Only a watch can
+//! Reads and writes take turns, so each result is at least as new as all that was reported before it. Only a watch can
 //! lag, and what it brings late is dropped.
 
 use std::sync::Arc;
@@ -214,7 +214,7 @@ impl<B: Backend> Driver<B> {
         self.backend.observe(server, &record);
     }
 
-    /// The first failure after a calm spell is retried at once.
+    /// The first failure after a time without any is retried at once.
     fn next_pause(&mut self) -> Duration {
         let now = Instant::now();
         if now - std::mem::replace(&mut self.failed_at, now) > REVIEW_EVERY {

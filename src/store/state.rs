@@ -36,11 +36,11 @@ pub struct StoreState {
     pub term: Option<u64>,
     pub server: Option<String>,
     /// Present while the store does not answer.
-    pub trouble: Option<Trouble>,
+    pub trouble: Option<Outage>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Trouble {
+pub struct Outage {
     pub why: String,
     pub since: Instant,
 }
@@ -68,8 +68,8 @@ impl SharedState {
 
     pub fn report_failure(&self, why: String) {
         let mut fields = self.lock();
-        let since = fields.state.trouble.as_ref().map_or_else(Instant::now, |trouble| trouble.since);
-        fields.state.trouble = Some(Trouble { why: why.clone(), since });
+        let since = fields.state.trouble.as_ref().map_or_else(Instant::now, |outage| outage.since);
+        fields.state.trouble = Some(Outage { why: why.clone(), since });
         if fields.logged.len() < MAX_REASONS_LOGGED && !fields.logged.contains(&why) {
             fields.logged.push(why.clone());
             drop(fields);

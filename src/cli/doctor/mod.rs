@@ -87,7 +87,7 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
     }
     for (socket, status) in &now.processes {
         let before = before.processes.iter().find(|(before, _)| before == socket).map_or(status, |(_, before)| before);
-        doctor::parts::examine(before, status, &mut report);
+        doctor::components::examine(before, status, &mut report);
     }
     for error in now.errors {
         report.found(

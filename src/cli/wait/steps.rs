@@ -15,7 +15,7 @@ use super::progress::{Missing, Progress};
 use crate::base::logging::one_line;
 use crate::cli::groups;
 use crate::config::{ADMIN_CONF, KUBELET_CONF, KubeAccess, parse};
-use crate::kubernetes::{Api, Credential, Credentials, Target, judge_page};
+use crate::kubernetes::{Api, Credential, CredentialLoader, Target, judge_page};
 use crate::net::ping::{Echo, ping};
 use crate::status::{GroupStatus, Role};
 
@@ -38,7 +38,7 @@ enum Goal {
 pub struct Waiter<'a> {
     arguments: &'a Arguments,
     /// Those of `--kubeconfig`, or else those that nodes usually have.
-    credentials: Credentials,
+    credentials: CredentialLoader,
     /// The servers that have been seen to listen. One that goes away again is still waited for.
     apis: HashSet<SocketAddr>,
 }
@@ -65,7 +65,7 @@ impl<'a> Waiter<'a> {
             None => USUAL_KUBECONFIGS.map(Into::into).into(),
         };
         let access = KubeAccess { kubeconfigs, server: None, port: API_PORT, control_plane: false };
-        Self { arguments, credentials: Credentials::new(&access), apis: HashSet::new() }
+        Self { arguments, credentials: CredentialLoader::new(&access), apis: HashSet::new() }
     }
 
     /// Returns what to say of each goal if this is the last round.
@@ -141,7 +141,7 @@ impl<'a> Waiter<'a> {
     async fn reach(&mut self, goal: Goal, round: &mut Round<'_>) -> Result<String, Missing> {
         let (Goal::Address(address) | Goal::Port(address) | Goal::Api(address)) = goal;
         let vip = address.ip();
-        let listens = round.step(format!("{vip} answers"), knock(address)).await?;
+        let listens = round.step(format!("{vip} answers"), try_connect(address)).await?;
         if let (Goal::Address(_), Err(_)) = (goal, &listens) {
             return Ok(format!("{vip} answers. No API server listens there; --control-plane would wait for one."));
         }
@@ -198,7 +198,7 @@ fn holder(group: &GroupStatus) -> Result<(), String> {
 }
 
 /// Fails if nothing has the address. Otherwise, tells whether the port is open.
-async fn knock(address: SocketAddr) -> Result<Result<(), String>, String> {
+async fn try_connect(address: SocketAddr) -> Result<Result<(), String>, String> {
     let echo = async || ping(address.ip(), CONNECT_DEADLINE / 2).await;
     let why = match timeout(CONNECT_DEADLINE, TcpStream::connect(address)).await {
         Ok(Ok(_)) => return Ok(Ok(())),

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use self::nodes::Node;
 use super::{Case, Finding, Report};
 use crate::config::{Group, KubeAccess, LeaseName, Store};
-use crate::kubernetes::{Api, ApiError, Credentials, ENDPOINTS, Lease, Target, endpoints_of, within};
+use crate::kubernetes::{Api, ApiError, CredentialLoader, ENDPOINTS, Lease, Target, endpoints_of, within};
 
 const CHECK: &str = "the cluster";
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ impl Clusters {
 impl Cluster {
     /// Before `kubeadm init` there is no credential and no server, so neither is a finding.
     async fn reach(case: &Case<'_>, access: &KubeAccess, report: &mut Report) -> Option<Self> {
-        let credential = Credentials::new(access).current();
+        let credential = CredentialLoader::new(access).current();
         let credential =
             credential.inspect_err(|why| report.skipped(CHECK, format!("{why}. Give --kubeconfig"))).ok()?;
         let mut failures = Vec::new();

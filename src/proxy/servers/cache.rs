@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::members::Members;
-use super::survey::Board;
+use super::search::SearchState;
 
 const FILE: &str = "api-servers";
 const MAX_BYTES: u64 = 16 << 10;
@@ -43,10 +43,10 @@ fn write(directory: &Path, servers: &[SocketAddr]) -> io::Result<()> {
 pub async fn keep(
     directory: Option<&Path>,
     mut saved: Vec<SocketAddr>,
-    board: &Board,
+    state: &SearchState,
     mut members: watch::Receiver<Members>,
 ) {
-    board.update(|found| found.cache_error = None);
+    state.update(|found| found.cache_error = None);
     let Some(directory) = directory else { return std::future::pending().await };
     loop {
         let mut servers: Vec<_> = members.borrow_and_update().all().map(|(address, _)| address).collect();
@@ -56,16 +56,16 @@ pub async fn keep(
             let written = spawn_blocking(move || write(&place, &list)).await.unwrap_or_else(|error| Err(error.into()));
             if let Err(error) = written {
                 let why = format!("{} cannot be written: {error}", directory.display());
-                if board.found.borrow().cache_error.is_none() {
+                if state.found.borrow().cache_error.is_none() {
                     warn!("after a reboot only the seeds will be known, as {why}. See --local-proxy-cache.");
                 }
-                board.update(|found| found.cache_error = Some(why));
+                state.update(|found| found.cache_error = Some(why));
                 sleep(RETRY_EVERY).await;
                 continue;
             }
             saved = servers;
         }
-        board.update(|found| found.cache_error = None);
+        state.update(|found| found.cache_error = None);
         let _ = members.changed().await;
     }
 }

@@ -8,7 +8,7 @@ use hyper::StatusCode;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
-use super::survey::Board;
+use super::search::SearchState;
 use super::{Health, Server, Source};
 use crate::election::Outcome;
 use crate::http::dial::DialError;
@@ -23,16 +23,16 @@ const DEADLINE: Duration = Duration::from_secs(3);
 const PING_DEADLINE: Duration = Duration::from_secs(2);
 const DEAD_AFTER: Duration = Duration::from_secs(5);
 
-pub async fn follow(address: SocketAddr, board: Board) {
+pub async fn follow(address: SocketAddr, state: SearchState) {
     let anonymous = Api::new(Target::Address(address), Arc::new(Credential::anonymous()));
     let mut checker = Checker { anonymous, known: None };
-    let mut recheck = board.recheck.subscribe();
+    let mut recheck = state.recheck.subscribe();
     let mut unreachable_since = None;
     loop {
         recheck.mark_unchanged();
-        let server = board.found.borrow().servers.iter().find(|server| server.address == address).cloned();
+        let server = state.found.borrow().servers.iter().find(|server| server.address == address).cloned();
         let Some(server) = server else { return };
-        checker.known = board.credential_for(&server).ok().map(|it| Api::new(Target::Address(address), it));
+        checker.known = state.credential_for(&server).ok().map(|it| Api::new(Target::Address(address), it));
 
         let started = Instant::now();
         let (mut health, why) = match timeout(DEADLINE, checker.ask_if_ready()).await {
@@ -41,7 +41,7 @@ pub async fn follow(address: SocketAddr, board: Board) {
                 let why = "does not answer".to_owned();
                 // New connections should not wait for the ping.
                 if server.health == Health::Ready {
-                    report(&board, address, Health::Unreachable, why.clone());
+                    report(&state, address, Health::Unreachable, why.clone());
                 }
                 match checker.is_alive().await {
                     true => (Health::Unready, "is slow to answer /readyz".into()),
@@ -54,7 +54,7 @@ pub async fn follow(address: SocketAddr, board: Board) {
         } else if unreachable_since.get_or_insert(started).elapsed() >= DEAD_AFTER {
             health = Health::Dead;
         }
-        report(&board, address, health, why);
+        report(&state, address, health, why);
 
         let period = if server.local && health < Health::Unreachable { LOCAL_EVERY } else { EVERY };
         sleep(LEAST_PAUSE).await;
@@ -62,18 +62,18 @@ pub async fn follow(address: SocketAddr, board: Board) {
     }
 }
 
-fn report(board: &Board, address: SocketAddr, health: Health, why: String) {
-    board.update(|found| {
+fn report(state: &SearchState, address: SocketAddr, health: Health, why: String) {
+    state.update(|found| {
         let Some(server) = found.servers.iter_mut().find(|server| server.address == address) else { return };
-        if is_news(server, health) {
+        if is_worth_logging(server, health) {
             info!("the API server {address} {why}");
         }
         (server.health, server.why) = (health, why);
     });
 }
 
-/// It is no news that a worker has no API server of its own.
-fn is_news(server: &Server, health: Health) -> bool {
+/// A worker is expected to have no API server of its own.
+fn is_worth_logging(server: &Server, health: Health) -> bool {
     match (server.health, health) {
         (Health::Unchecked, Health::Unreachable) => server.source != Source::Loopback,
         (Health::Unreachable, Health::Dead) => false,

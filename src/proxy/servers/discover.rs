@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::members::Members;
-use super::survey::Board;
+use super::search::SearchState;
 use super::{Found, Health, Server};
 use crate::base::jitter;
 use crate::kubernetes::{Api, ApiError, Event, Reflector, Target, endpoints_of};
@@ -17,40 +17,40 @@ const RETRY_EVERY: Duration = Duration::from_secs(2);
 /// For a credential that may get the list but not watch it, such as a kubelet's.
 const POLL_EVERY: Duration = Duration::from_secs(5);
 
-pub async fn follow(board: &Board, members: &watch::Sender<Members>) {
-    let (mut found, mut credential) = (board.found.subscribe(), board.credential.clone());
-    let hear = |list: &[SocketAddr]| {
-        board.update(|found| found.discovery_error = None);
+pub async fn follow(state: &SearchState, members: &watch::Sender<Members>) {
+    let (mut found, mut credential) = (state.found.subscribe(), state.credential.clone());
+    let update = |list: &[SocketAddr]| {
+        state.update(|found| found.discovery_error = None);
         let has_changed = members.send_if_modified(|members| {
             let before = members.clone();
-            members.hear(list, Instant::now());
+            members.set_listed(list, Instant::now());
             *members != before
         });
         // A server takes itself off the list as soon as it is told to stop.
         if has_changed {
-            board.recheck.send_replace(());
+            state.recheck.send_replace(());
         }
     };
     for turn in 0.. {
         credential.mark_unchanged();
         let chosen = choose(&found.borrow_and_update(), turn);
         let Some(server) = chosen else {
-            board.update(|found| found.discovery_error = Some("no API server is ready".into()));
-            let _ = found.wait_for(|found| found.servers.iter().any(can_tell)).await;
+            state.update(|found| found.discovery_error = Some("no API server is ready".into()));
+            let _ = found.wait_for(|found| found.servers.iter().any(can_list)).await;
             continue;
         };
         let reading = async {
-            let why = match board.credential_for(&server) {
+            let why = match state.credential_for(&server) {
                 Ok(credential) => {
-                    let error = read(&Api::new(Target::Address(server.address), credential), &hear).await;
+                    let error = read(&Api::new(Target::Address(server.address), credential), &update).await;
                     format!("{} {error}", server.address)
                 }
                 Err(why) => why,
             };
-            board.update(|found| found.discovery_error = Some(why));
+            state.update(|found| found.discovery_error = Some(why));
             sleep(jitter(RETRY_EVERY)).await;
         };
-        let is_lost = |found: &Found| !found.servers.iter().any(|it| it.address == server.address && can_tell(it));
+        let is_lost = |found: &Found| !found.servers.iter().any(|it| it.address == server.address && can_list(it));
         tokio::select! {
             () = reading => {}
             _ = found.wait_for(is_lost) => {}
@@ -59,13 +59,13 @@ pub async fn follow(board: &Board, members: &watch::Sender<Members>) {
     }
 }
 
-fn can_tell(server: &Server) -> bool {
+fn can_list(server: &Server) -> bool {
     server.health <= Health::Unsure
 }
 
-/// Each takes its turn, so that one which is ready and yet cannot tell does not hide the others.
+/// Each takes its turn, so that one which is ready and yet cannot list them does not hide the others.
 fn choose(found: &Found, turn: usize) -> Option<Server> {
-    let mut able: Vec<&Server> = found.servers.iter().filter(|server| can_tell(server)).collect();
+    let mut able: Vec<&Server> = found.servers.iter().filter(|server| can_list(server)).collect();
     able.sort_by_key(|server| server.rank());
     Some(able[turn.checked_rem(able.len())?].clone())
 }

@@ -1,7 +1,7 @@
 //! The servers that the cluster lists, and those that it listed lately.
 //!
 //! A server leaves the list while it restarts, and a cluster that shuts down ends with an empty one. So a server is
-//! forgotten only when the cluster has long been heard to do without it.
+//! forgotten only when the cluster has not listed it for a long time.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -35,7 +35,7 @@ impl Members {
     }
 
     /// Takes the cluster's whole list.
-    pub fn hear(&mut self, list: &[SocketAddr], now: Instant) {
+    pub fn set_listed(&mut self, list: &[SocketAddr], now: Instant) {
         let mut list: Vec<_> = list.iter().copied().filter(can_be_dialled).collect();
         list.sort();
         list.dedup();
@@ -63,18 +63,18 @@ mod tests {
     #[test]
     fn a_server_is_forgotten_only_when_the_cluster_has_long_done_without_it() {
         let (mut members, start) = (Members::default(), Instant::now());
-        members.hear(&[server(1), server(2)], start);
-        members.hear(&[server(2)], start);
-        members.hear(&[], start + FORGET_AFTER);
+        members.set_listed(&[server(1), server(2)], start);
+        members.set_listed(&[server(2)], start);
+        members.set_listed(&[], start + FORGET_AFTER);
         assert_eq!(Vec::from_iter(members.all()), [(server(2), Source::Cache), (server(1), Source::Cache)]);
-        members.hear(&[server(3)], start + FORGET_AFTER);
+        members.set_listed(&[server(3)], start + FORGET_AFTER);
         assert_eq!(Vec::from_iter(members.all()), [(server(3), Source::Cluster), (server(2), Source::Cache)]);
     }
 
     #[test]
     fn the_oldest_make_room_when_machines_keep_being_replaced() {
         let (mut members, now) = (Members::default(), Instant::now());
-        (1..=200).for_each(|number| members.hear(&[server(number), ([0; 4], 6443).into()], now));
+        (1..=200).for_each(|number| members.set_listed(&[server(number), ([0; 4], 6443).into()], now));
         assert!(members.all().map(|(address, _)| address).eq((169..=200).rev().map(server)));
     }
 }

@@ -4,8 +4,8 @@ mod cache;
 mod check;
 mod discover;
 mod members;
+mod search;
 mod seeds;
-mod survey;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -105,7 +105,7 @@ impl Servers {
         let (found, recheck) = (watch::Sender::<Found>::default(), watch::Sender::default());
         let view = View { found: found.subscribe(), recheck: recheck.clone() };
         let search = watch::Sender::new(search);
-        let task = Task::spawn(survey::run(search.subscribe(), found, recheck));
+        let task = Task::spawn(search::run(search.subscribe(), found, recheck));
         Self { view, search, _task: task }
     }
 

@@ -9,7 +9,7 @@ use tokio::net::lookup_host;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::survey::Board;
+use super::search::SearchState;
 use super::{Health, Search};
 use crate::config::Seed;
 use crate::http::dial::{host_of, port_of};
@@ -18,8 +18,8 @@ const MAX_ADDRESSES_OF_A_NAME: usize = 8;
 const LOOK_UP_EVERY: Duration = Duration::from_secs(30);
 const LOOK_UP_IN_NEED_EVERY: Duration = Duration::from_secs(2);
 
-pub async fn follow(search: &Search, board: &Board, addresses: &watch::Sender<Vec<SocketAddr>>) {
-    let (mut credential, mut found) = (board.credential.clone(), board.found.subscribe());
+pub async fn follow(search: &Search, state: &SearchState, addresses: &watch::Sender<Vec<SocketAddr>>) {
+    let (mut credential, mut found) = (state.credential.clone(), state.found.subscribe());
     // A name keeps its last answer while the resolver is away.
     let mut answers = BTreeMap::<Seed, Vec<SocketAddr>>::new();
     let publish = |answers: &BTreeMap<Seed, Vec<SocketAddr>>| {

@@ -18,7 +18,7 @@ impl Cache {
         let mut updates = Vec::new();
         for address in std::mem::take(&mut self.dirty_addresses) {
             match self.want(address) {
-                Some(want) if self.wanted.get(&address).is_some_and(|told| told.as_ref() == Some(&want)) => {}
+                Some(want) if self.wanted.get(&address).is_some_and(|sent| sent.as_ref() == Some(&want)) => {}
                 Some(want) => {
                     self.wanted.insert(address, Some(want.clone()));
                     updates.push(Update::Wanted(address, want));

@@ -8,7 +8,7 @@ use crate::election::assign::NodeName;
 use crate::kubernetes::Key;
 use crate::services::service::{Port, Problem, Role, Service};
 
-/// Keeps the journal far below the size of an object, however many writes fail.
+/// Keeps the allocation record far below the size of an object, however many writes fail.
 const MAX_GRANTS: usize = 512;
 /// When its addresses have been overwritten this often, vipd leaves a Service's status to the other writer.
 const MAX_OVERWRITES: u32 = 3;
@@ -24,7 +24,7 @@ pub struct Job {
     pub problem: Option<Problem>,
     /// The Service does not show this problem, or its absence, yet.
     pub problem_is_news: bool,
-    /// It gives the Service an address, and so must wait until the journal has the grants.
+    /// It gives the Service an address, and so must wait until the allocation record has the grants.
     pub is_grant: bool,
     /// `None` leaves the annotation as it is.
     pub host: Option<NodeName>,
@@ -37,7 +37,7 @@ impl Cache {
         &self.grants
     }
 
-    /// Takes the journal's grants in place of its own, and looks at every Service again.
+    /// Takes the allocation record's grants in place of its own, and looks at every Service again.
     pub fn take_over(&mut self, mut grants: Grants) {
         grants.retain(|key, grant| self.services.get(key.as_str()).is_some_and(|it| it.version == grant.version));
         let keys: Vec<Key> = self.services.keys().cloned().collect();

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use super::remove_from;
 use crate::config::Services;
 use crate::kubernetes::Key;
-use crate::services::lease::{Author, Holder, Lease, Step};
+use crate::services::lease::{Author, Holder, LeaseState, Step};
 use crate::services::service::Service;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Chore {
+pub struct LeaseWrite {
     pub key: Key,
     /// The version to write over. `None` creates the Lease.
     pub over: Option<u64>,
@@ -22,7 +22,7 @@ pub struct Chore {
 }
 
 struct Observed {
-    lease: Lease,
+    lease: LeaseState,
     /// When its spec last changed.
     since: Instant,
     /// When it last showed that a kube-vip may be running.
@@ -110,7 +110,7 @@ impl KubeVipLeases {
         }
     }
 
-    pub fn observe(&mut self, now: Instant, key: &Key, lease: Option<Lease>) {
+    pub fn observe(&mut self, now: Instant, key: &Key, lease: Option<LeaseState>) {
         let old = self.seen.remove(key);
         let Some(lease) = lease else {
             if !self.concerns(key) {
@@ -140,7 +140,7 @@ impl KubeVipLeases {
         self.seen.insert(key.clone(), seen);
     }
 
-    pub fn waive(&mut self, key: &str) {
+    pub fn ignore(&mut self, key: &str) {
         if !self.seen.contains_key(key) {
             self.set_blocking(&key.into(), false);
         }
@@ -166,11 +166,11 @@ impl KubeVipLeases {
     }
 
     pub fn held_here(&self) -> impl Iterator<Item = (Key, u64)> {
-        let is_held = |lease: &Lease| lease.author == Author::Realm && lease.holder == Holder::ThisNode;
+        let is_held = |lease: &LeaseState| lease.author == Author::Realm && lease.holder == Holder::ThisNode;
         self.seen.iter().filter(move |(_, seen)| is_held(&seen.lease)).map(|(key, it)| (key.clone(), it.lease.version))
     }
 
-    pub fn chores(&mut self, now: Instant) -> Vec<Chore> {
+    pub fn lease_writes(&mut self, now: Instant) -> Vec<LeaseWrite> {
         let own = || self.seen.iter().filter(|(key, _)| self.users.contains_key(*key));
         self.kube_vip_seen_at = own().filter_map(|(_, seen)| seen.kube_vip_seen_at).chain(self.kube_vip_seen_at).max();
         self.phase = match self.kube_vip_seen_at.map(|then| now.saturating_duration_since(then)) {
@@ -183,12 +183,12 @@ impl KubeVipLeases {
         let missing = self.users.keys().take_while(|_| self.is_contended()).chain(&self.blocking);
         let missing: HashSet<&Key> = missing.chain(&self.common).filter(|key| !self.seen.contains_key(*key)).collect();
 
-        let chore = |key: &Key| {
+        let write = |key: &Key| {
             let contended = self.users.contains_key(key) && self.is_contended() && on_trial != Some(key);
             let step = self.step(now, key, contended || self.common.contains(key))?;
-            Some(Chore { key: key.clone(), over: self.seen.get(key).map(|seen| seen.lease.version), step })
+            Some(LeaseWrite { key: key.clone(), over: self.seen.get(key).map(|seen| seen.lease.version), step })
         };
-        self.seen.keys().chain(missing).filter(|key| !self.of_groups.contains(key)).filter_map(chore).collect()
+        self.seen.keys().chain(missing).filter(|key| !self.of_groups.contains(key)).filter_map(write).collect()
     }
 
     fn step(&self, now: Instant, key: &Key, to_hold: bool) -> Option<Step> {

@@ -19,15 +19,15 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::Want;
-use super::lease::{Lease, Step};
+use super::lease::{LeaseState, Step};
 use super::service::{Role, Service};
 use super::slice::Slice;
 use crate::config::Services;
 use crate::election::assign::NodeName;
 use crate::kubernetes::Key;
 pub use jobs::Job;
-pub use kube_vip_leases::Chore;
 use kube_vip_leases::KubeVipLeases;
+pub use kube_vip_leases::LeaseWrite;
 use owners::Owners;
 pub use owners::{Owned, Owner, Source};
 
@@ -165,15 +165,15 @@ impl Cache {
     }
 
     /// Returns whether vipd may have to write this Lease.
-    pub fn set_lease(&mut self, now: Instant, key: &Key, lease: Option<Lease>) -> bool {
+    pub fn set_lease(&mut self, now: Instant, key: &Key, lease: Option<LeaseState>) -> bool {
         self.kube_vip_leases.observe(now, key, lease);
         self.apply_blocks();
         self.kube_vip_leases.concerns(key)
     }
 
     /// Stops waiting for a Lease that this node may not read.
-    pub fn waive_lease(&mut self, key: &str) {
-        self.kube_vip_leases.waive(key);
+    pub fn ignore_lease(&mut self, key: &str) {
+        self.kube_vip_leases.ignore(key);
         self.apply_blocks();
     }
 
@@ -182,21 +182,21 @@ impl Cache {
         self.kube_vip_leases.resume(now);
     }
 
-    pub fn is_contested(&self) -> bool {
+    pub fn is_contended(&self) -> bool {
         self.kube_vip_leases.is_contended()
     }
 
     /// The writes that a leader must make to kube-vip's Leases. Every node calls this, so that it is ready to lead.
-    pub fn chores(&mut self, now: Instant) -> Vec<Chore> {
-        let chores = self.kube_vip_leases.chores(now);
+    pub fn lease_writes(&mut self, now: Instant) -> Vec<LeaseWrite> {
+        let writes = self.kube_vip_leases.lease_writes(now);
         self.apply_blocks();
-        chores
+        writes
     }
 
-    pub fn releases(&self) -> Vec<Chore> {
+    pub fn releases(&self) -> Vec<LeaseWrite> {
         self.kube_vip_leases
             .held_here()
-            .map(|(key, over)| Chore { key, over: Some(over), step: Step::Release })
+            .map(|(key, over)| LeaseWrite { key, over: Some(over), step: Step::Release })
             .collect()
     }
 

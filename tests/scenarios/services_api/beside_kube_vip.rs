@@ -68,10 +68,10 @@ fn the_one_lease_for_all_services_keeps_either_program_off_the_others_addresses(
 fn a_lease_for_each_service_is_held_for_as_long_as_kube_vip_contends() {
     let cluster = three_nodes();
     let (lab, a) = (&cluster.lab, cluster.lab.node("a"));
-    let [bait, other] = migrate(&cluster, true);
+    let [on_trial, other] = migrate(&cluster, true);
     lab.assert_never_two_answerers();
 
-    // A kube-vip that only waits is found by the bait, and gets that one Service.
+    // A kube-vip that only waits is found by the trial release, and gets that one Service.
     let (guard, since) = (holder(lab, ADDRESSES[1]), Instant::now());
     start(&a, KubeVip, true);
     wait_until_on(lab, ADDRESSES[0], &a);
@@ -82,7 +82,7 @@ fn a_lease_for_each_service_is_held_for_as_long_as_kube_vip_contends() {
 
     a.terminate();
     wait_for_within(secs(60), "both Leases are released for good", || {
-        let are_free = [&bait, &other].iter().all(|service| lease_holder(&cluster, &service.lease()) == "");
+        let are_free = [&on_trial, &other].iter().all(|service| lease_holder(&cluster, &service.lease()) == "");
         are_free.then_some(())
     });
     assert!(ADDRESSES.iter().all(|address| holder(lab, *address) != a));

@@ -381,16 +381,16 @@ impl LeaseHarness {
     }
 
     fn written(&mut self, second: u64, key: &str, author: Author, holder: Holder) {
-        let lease = Lease { version: second, renewal: second, author, holder, duration: Duration::from_secs(15) };
+        let lease = LeaseState { version: second, renewal: second, author, holder, duration: Duration::from_secs(15) };
         self.cluster.cache.set_lease(self.start + Duration::from_secs(second), &key.into(), Some(lease));
         self.cluster.settle();
     }
 
-    /// Carries out the chores, and names them.
+    /// Makes the writes, and names them.
     fn lead(&mut self, second: u64) -> String {
-        let mut chores = self.cluster.cache.chores(self.start + Duration::from_secs(second));
-        chores.sort_by_key(|chore| chore.key.clone());
-        for Chore { key, step, .. } in &chores {
+        let mut writes = self.cluster.cache.lease_writes(self.start + Duration::from_secs(second));
+        writes.sort_by_key(|write| write.key.clone());
+        for LeaseWrite { key, step, .. } in &writes {
             self.written(
                 second,
                 key,
@@ -398,7 +398,7 @@ impl LeaseHarness {
                 if *step == Step::Hold { Holder::ThisNode } else { Holder::Nobody },
             );
         }
-        Vec::from_iter(chores.iter().map(|Chore { key, step, .. }| format!("{step:?} {key}"))).join(", ")
+        Vec::from_iter(writes.iter().map(|LeaseWrite { key, step, .. }| format!("{step:?} {key}"))).join(", ")
     }
 }
 

@@ -141,7 +141,7 @@ fn nothing_in_a_second_service_changes_how_the_firsts_address_is_held() {
         for (edit, shown) in &edits {
             let mut cluster = Cluster::new(&format!("SERVICES_PORT_FILTER=true KUBE_VIP_SERVICE_ELECTION=all {pool}"));
             let (author, holder) = (Author::Other, Holder::AnotherNode);
-            let held = Lease { version: 1, renewal: 1, author, holder, duration: Duration::from_secs(15) };
+            let held = LeaseState { version: 1, renewal: 1, author, holder, duration: Duration::from_secs(15) };
             cluster.cache.set_lease(Instant::now(), &"y/held".into(), Some(held));
             if is_older {
                 cluster.apply("y/second", asking("192.0.2.2"));

@@ -11,7 +11,7 @@ use crate::base::Family;
 struct Store {
     services: BTreeMap<Key, Service>,
     history: Vec<(Key, Option<Service>)>,
-    journal: (u64, Grants),
+    record: (u64, Grants),
     in_flight: Vec<Job>,
 }
 
@@ -40,13 +40,13 @@ impl Store {
 struct Leader {
     cache: Cache,
     watched: usize,
-    /// The journal as it was read, and whether the Services have been listed since.
-    journal: Option<((u64, Grants), bool)>,
+    /// The allocation record as it was read, and whether the Services have been listed since.
+    record: Option<((u64, Grants), bool)>,
 }
 
 impl Leader {
     fn new(settings: &Services) -> Self {
-        Self { cache: Cache::new(settings, Vec::new()), watched: 0, journal: None }
+        Self { cache: Cache::new(settings, Vec::new()), watched: 0, record: None }
     }
 
     fn watch(&mut self, store: &Store, most: usize) {
@@ -56,32 +56,32 @@ impl Leader {
         }
     }
 
-    fn step(&mut self, store: &mut Store, honours_journal: bool) {
-        match self.journal.take() {
-            None => self.journal = Some((store.journal.clone(), false)),
-            Some((journal, false)) => {
+    fn step(&mut self, store: &mut Store, honours_record: bool) {
+        match self.record.take() {
+            None => self.record = Some((store.record.clone(), false)),
+            Some((record, false)) => {
                 self.watch(store, usize::MAX);
-                self.cache.take_over(if honours_journal { journal.1.clone() } else { Grants::new() });
-                self.journal = Some((journal, true));
+                self.cache.take_over(if honours_record { record.1.clone() } else { Grants::new() });
+                self.record = Some((record, true));
             }
-            Some((mut journal, true)) => {
+            Some((mut record, true)) => {
                 let jobs = self.cache.jobs(2);
                 if jobs.iter().any(|job| job.is_grant) {
-                    if store.journal.0 != journal.0 {
+                    if store.record.0 != record.0 {
                         return;
                     }
-                    journal = (journal.0 + 1, self.cache.grants().clone());
-                    store.journal = journal.clone();
+                    record = (record.0 + 1, self.cache.grants().clone());
+                    store.record = record.clone();
                 }
                 store.in_flight.extend(jobs);
-                self.journal = Some((journal, true));
+                self.record = Some((record, true));
             }
         }
     }
 }
 
 /// Returns the store at rest, unless an address was ever given out twice.
-fn race(settings: &Services, moves: &[(u8, u8)], honours_journal: bool) -> Option<Store> {
+fn race(settings: &Services, moves: &[(u8, u8)], honours_record: bool) -> Option<Store> {
     let (mut store, mut leaders) = (Store::default(), [(); 3].map(|()| Leader::new(settings)));
     for &(kind, choice) in moves {
         let (leader, key) = (&mut leaders[usize::from(choice) % 3], Key::from(format!("x/{}", choice % 7)));
@@ -98,7 +98,7 @@ fn race(settings: &Services, moves: &[(u8, u8)], honours_journal: bool) -> Optio
             }
             3 => store.set(key, None),
             4..7 => leader.watch(&store, 2),
-            7..15 => leader.step(&mut store, honours_journal),
+            7..15 => leader.step(&mut store, honours_record),
             15..18 => job(&mut store).into_iter().for_each(|job| store.land(job)),
             18 => drop(job(&mut store)),
             _ => *leader = Leader::new(settings),
@@ -107,7 +107,7 @@ fn race(settings: &Services, moves: &[(u8, u8)], honours_journal: bool) -> Optio
     }
     let mut last = Leader::new(settings);
     for _ in 0..30 {
-        last.step(&mut store, honours_journal);
+        last.step(&mut store, honours_record);
         while let Some(job) = store.in_flight.pop() {
             store.land(job);
             store.is_sound().then_some(())?;
@@ -138,7 +138,7 @@ fn racing_leaders_never_give_out_an_address_twice_and_leave_none_unused() {
 }
 
 #[test]
-fn leaders_that_forget_the_journals_grants_are_caught() {
+fn leaders_that_forget_the_recorded_grants_are_caught() {
     let settings = settings("POOL=192.0.2.1-192.0.2.4");
     assert!(schedules().any(|moves| race(&settings, &moves, false).is_none()));
 }

@@ -20,7 +20,7 @@ const MAX_KUBECONFIG_BYTES: u64 = 4 << 20;
 
 /// The places where a credential may appear. All values for the same places return the same [`Credential`].
 #[derive(Clone)]
-pub struct Credentials(Arc<Mutex<Loader>>);
+pub struct CredentialLoader(Arc<Mutex<Loaded>>);
 
 #[derive(Clone, PartialEq)]
 struct Sources {
@@ -30,43 +30,43 @@ struct Sources {
     server: Option<Uri>,
 }
 
-struct Loader {
+struct Loaded {
     sources: Sources,
     /// Every file that `current` came from or would have, as it was just before it was read.
     files: Vec<(PathBuf, Option<Stamp>)>,
     current: Option<Result<Arc<Credential>, String>>,
 }
 
-impl Credentials {
+impl CredentialLoader {
     pub fn new(access: &KubeAccess) -> Self {
         let KubeAccess { kubeconfigs, server, .. } = access.clone();
         Self::of(Sources { kubeconfigs, service_account: SERVICE_ACCOUNT.into(), server })
     }
 
     fn of(sources: Sources) -> Self {
-        static LOADERS: Registry<Sources, Mutex<Loader>> = Registry::new();
-        let loader = || Mutex::new(Loader { sources: sources.clone(), files: Vec::new(), current: None });
-        Self(LOADERS.get_or_create(&sources, loader))
+        static LOADERS: Registry<Sources, Mutex<Loaded>> = Registry::new();
+        let state = || Mutex::new(Loaded { sources: sources.clone(), files: Vec::new(), current: None });
+        Self(LOADERS.get_or_create(&sources, state))
     }
 
     /// The credential, or why there is none. It is the same `Arc` until a file changes.
     pub fn current(&self) -> Result<Arc<Credential>, String> {
-        let mut loader = lock(&self.0);
-        if let Some(current) = &loader.current
-            && loader.files.iter().all(|(path, stamp)| Stamp::of(path) == *stamp)
+        let mut state = lock(&self.0);
+        if let Some(current) = &state.current
+            && state.files.iter().all(|(path, stamp)| Stamp::of(path) == *stamp)
         {
             return current.clone();
         }
-        loader.files.clear();
-        let loaded = loader.load().map(|mut credential| {
-            credential.server = loader.sources.server.clone().or(credential.server);
+        state.files.clear();
+        let loaded = state.load().map(|mut credential| {
+            credential.server = state.sources.server.clone().or(credential.server);
             Arc::new(credential)
         });
-        loader.current.insert(loaded).clone()
+        state.current.insert(loaded).clone()
     }
 }
 
-impl Loader {
+impl Loaded {
     fn load(&mut self) -> Result<Credential, String> {
         let mut reasons = Vec::new();
         for path in self.sources.kubeconfigs.clone() {
@@ -177,12 +177,12 @@ mod tests {
         )
     }
 
-    fn looking_in(directory: &Path, names: &[&str]) -> Credentials {
+    fn looking_in(directory: &Path, names: &[&str]) -> CredentialLoader {
         let kubeconfigs = names.iter().map(|name| directory.join(name)).collect();
-        Credentials::of(Sources { kubeconfigs, service_account: directory.join("account"), server: None })
+        CredentialLoader::of(Sources { kubeconfigs, service_account: directory.join("account"), server: None })
     }
 
-    fn server_of(credentials: &Credentials) -> String {
+    fn server_of(credentials: &CredentialLoader) -> String {
         credentials.current().unwrap().server.as_ref().unwrap().to_string()
     }
 

@@ -8,9 +8,9 @@ use hyper::StatusCode;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::cache::Chore;
-use super::lease::{Holder, Lease, Step};
-use super::shared::{Part, Shared};
+use super::cache::LeaseWrite;
+use super::lease::{Holder, LeaseState, Step};
+use super::shared::{Component, Shared};
 use super::watches;
 use crate::base::jitter;
 use crate::election::assign::SyncState;
@@ -28,62 +28,62 @@ pub async fn run(shared: Arc<Shared>) {
     if settings.announcer.is_some() && settings.writes_status {
         campaign(&shared).await;
     } else if kube_vip.own_leases.is_some() || !kube_vip.leases.is_empty() {
-        contend(&shared).await;
+        hold_kube_vip_leases(&shared).await;
     }
 }
 
 /// Returns whether all went well. Losing a race is no failure: the watch brings the winner's write.
-async fn carry_out(shared: &Shared, chores: Vec<Chore>) -> bool {
+async fn write_leases(shared: &Shared, writes: Vec<LeaseWrite>) -> bool {
     let Some(api) = shared.api() else { return false };
-    let (api, signatory) = (&*api, &shared.signatory());
-    let write = |Chore { key, over, step }| async move {
-        let error = within(DEADLINE, signatory.write(api, &key, over, step)).await.err()?;
+    let (api, lease_writer) = (&*api, &shared.lease_writer());
+    let write = |LeaseWrite { key, over, step }| async move {
+        let error = within(DEADLINE, lease_writer.write(api, &key, over, step)).await.err()?;
         let is_race = error.status() == Some(StatusCode::CONFLICT) || over.is_some() && error.is_not_found();
         (!is_race).then(|| format!("cannot write the Lease {}: {} {error}", excerpt(&key), api.target))
     };
-    let outcomes: Vec<Option<String>> = stream::iter(chores).map(write).buffer_unordered(AT_ONCE).collect().await;
+    let outcomes: Vec<Option<String>> = stream::iter(writes).map(write).buffer_unordered(AT_ONCE).collect().await;
     let failure = outcomes.into_iter().flatten().next();
     let went_well = failure.is_none();
-    shared.set_trouble(Part::Keeper, failure);
+    shared.set_error(Component::LeaseRenewer, failure);
     went_well
 }
 
-async fn contend(shared: &Shared) {
+async fn hold_kube_vip_leases(shared: &Shared) {
     let tick = shared.settings.lease_times.renew_every / 4;
     loop {
         if *shared.sync_state.borrow() == SyncState::Current {
-            let chores = {
+            let writes = {
                 let mut state = shared.lock();
-                let chores = state.cache.chores(Instant::now());
+                let writes = state.cache.lease_writes(Instant::now());
                 shared.publish(&mut state);
-                chores
+                writes
             };
-            if *shared.leading.borrow() && !chores.is_empty() {
-                sleep(if carry_out(shared, chores).await { SETTLE } else { jitter(tick) }).await;
+            if *shared.leading.borrow() && !writes.is_empty() {
+                sleep(if write_leases(shared, writes).await { SETTLE } else { jitter(tick) }).await;
             } else {
-                shared.set_trouble(Part::Keeper, None);
+                shared.set_error(Component::LeaseRenewer, None);
                 sleep(SETTLE).await;
             }
         }
-        let _ = timeout(tick, shared.wake_keeper.notified()).await;
+        let _ = timeout(tick, shared.wake_renewer.notified()).await;
     }
 }
 
-/// The leader only writes to Services, and the journal makes two at once harmless. So it leads for as long as the Lease
-/// names it, and needs no deadline of its own.
+/// The leader only writes to Services, and the allocation record makes two at once harmless. So it leads for as
+/// long as the Lease names it, and needs no deadline of its own.
 async fn campaign(shared: &Shared) {
     let (name, renew_every) = (&shared.settings.lease, shared.settings.lease_times.renew_every);
     // `None` while the watch is down. Otherwise the Lease, if there is one, and when its spec last changed.
-    let (seen, mut changes) = watch::channel(None::<(Option<Lease>, Instant)>);
+    let (seen, mut changes) = watch::channel(None::<(Option<LeaseState>, Instant)>);
     let mut latest = None;
     let mut handle = |event| match event {
-        Event::Put(_, object) => latest = Some(shared.signatory().read(&object)),
+        Event::Put(_, object) => latest = Some(shared.lease_writer().read(&object)),
         Event::Deleted(_) => latest = None,
         Event::Synced(_) => {
             shared.lock().cache.set_every_node_leads(false);
-            shared.set_leading(latest.as_ref().is_some_and(|lease: &Lease| lease.holder == Holder::ThisNode));
-            shared.set_trouble(Part::Leases(0), None);
-            let renewal = |lease: &Option<Lease>| lease.as_ref().map(|lease| lease.renewal);
+            shared.set_leading(latest.as_ref().is_some_and(|lease: &LeaseState| lease.holder == Holder::ThisNode));
+            shared.set_error(Component::Leases(0), None);
+            let renewal = |lease: &Option<LeaseState>| lease.as_ref().map(|lease| lease.renewal);
             seen.send_modify(|seen| {
                 let unchanged = seen.take().filter(|(old, _)| renewal(old) == renewal(&latest));
                 *seen = Some((latest.clone(), unchanged.map_or_else(Instant::now, |(_, since)| since)));
@@ -96,7 +96,8 @@ async fn campaign(shared: &Shared) {
             seen.send_replace(None);
         }
         Event::Lost(error) => {
-            shared.set_trouble(Part::Leases(0), error.why.map(|why| format!("cannot watch the Lease {name}: {why}")));
+            shared
+                .set_error(Component::Leases(0), error.why.map(|why| format!("cannot watch the Lease {name}: {why}")));
             seen.send_replace(None);
         }
     };
@@ -106,13 +107,15 @@ async fn campaign(shared: &Shared) {
                 changes.borrow_and_update().clone().filter(|_| *shared.sync_state.borrow() == SyncState::Current);
             let wait = match &seen {
                 None => renew_every / 4,
-                Some((None | Some(Lease { holder: Holder::Nobody, .. }), _)) => Duration::ZERO,
-                Some((Some(Lease { holder: Holder::ThisNode, .. }), at)) => renew_every.saturating_sub(at.elapsed()),
+                Some((None | Some(LeaseState { holder: Holder::Nobody, .. }), _)) => Duration::ZERO,
+                Some((Some(LeaseState { holder: Holder::ThisNode, .. }), at)) => {
+                    renew_every.saturating_sub(at.elapsed())
+                }
                 Some((Some(lease), at)) => lease.duration.saturating_sub(at.elapsed()),
             };
             if let Some((lease, _)) = seen.filter(|_| wait.is_zero()) {
                 let over = lease.map(|lease| lease.version);
-                carry_out(shared, vec![Chore { key: name.to_string().into(), over, step: Step::Hold }]).await;
+                write_leases(shared, vec![LeaseWrite { key: name.to_string().into(), over, step: Step::Hold }]).await;
             }
             let _ = timeout(if wait.is_zero() { renew_every } else { wait }, changes.changed()).await;
         }
@@ -126,11 +129,12 @@ pub async fn resign(shared: &Shared) {
         if shared.settings.announcer.is_some() && *shared.leading.borrow() {
             let key = shared.settings.lease.to_string();
             let object = kubernetes::Lease::read(&*shared.api()?, &key).await.ok()?;
-            let lease = Some(shared.signatory().read(&object)).filter(|lease| lease.holder == Holder::ThisNode)?;
-            carry_out(shared, vec![Chore { key: key.into(), over: Some(lease.version), step: Step::Release }]).await;
+            let lease = Some(shared.lease_writer().read(&object)).filter(|lease| lease.holder == Holder::ThisNode)?;
+            write_leases(shared, vec![LeaseWrite { key: key.into(), over: Some(lease.version), step: Step::Release }])
+                .await;
         } else if shared.addresses.borrow().peers.is_empty() {
             let releases = shared.lock().cache.releases();
-            carry_out(shared, releases).await;
+            write_leases(shared, releases).await;
         }
         Some(())
     };

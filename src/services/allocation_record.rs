@@ -1,8 +1,8 @@
 //! Keeps two leaders from giving out one address.
 //!
 //! Kubernetes has no transaction across Services, so a leader first records its grants in one Lease, by
-//! compare-and-swap, and only then writes them to the Services. A grant is for one version of its Service, and the write
-//! names that version, so it is void once the Service has changed.
+//! compare-and-swap, and only then writes them to the Services. A grant is for one version of its Service, and the
+//! write names that version, so it is void once the Service has changed.
 //!
 //! A leader that did not make the last entry reads the Lease and then lists the Services. Every earlier grant is then
 //! in that list, void, or still in the Lease, where it stays reserved. If another leader makes an entry meanwhile, the
@@ -13,16 +13,16 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::cache::Grants;
-use crate::kubernetes::{Api, ApiError, Lease, patiently};
+use crate::kubernetes::{Api, ApiError, Lease, retry_while_busy};
 
 const GRANTS: &str = "vipd/grants";
 const DEADLINE: Duration = Duration::from_secs(5);
 
-pub struct Journal(Lease);
+pub struct AllocationRecord(Lease);
 
-impl Journal {
+impl AllocationRecord {
     pub async fn read(api: &Api, key: &str) -> Result<Self, ApiError> {
-        patiently(DEADLINE, || Lease::read(api, key)).await.map(Self)
+        retry_while_busy(DEADLINE, || Lease::read(api, key)).await.map(Self)
     }
 
     pub fn grants(&self) -> Grants {
@@ -30,8 +30,8 @@ impl Journal {
     }
 
     /// After a failure the Lease may or may not have been written, so it must be read again.
-    pub async fn record(mut self, api: &Api, grants: &Grants) -> Result<Self, ApiError> {
+    pub async fn write(mut self, api: &Api, grants: &Grants) -> Result<Self, ApiError> {
         self.0.metadata.annotations.insert(GRANTS.into(), json!(grants).to_string());
-        patiently(DEADLINE, || self.0.write(api)).await.map(Self)
+        retry_while_busy(DEADLINE, || self.0.write(api)).await.map(Self)
     }
 }

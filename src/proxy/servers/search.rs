@@ -12,21 +12,21 @@ use tracing::{Instrument, info};
 
 use super::members::Members;
 use super::{Found, Health, Search, Server, Source, cache, check, discover, seeds};
-use crate::kubernetes::{Credential, Credentials};
+use crate::kubernetes::{Credential, CredentialLoader};
 
 const LOOK_AT_FILES_EVERY: Duration = Duration::from_secs(1);
 const LOOK_AT_LINKS_EVERY: Duration = Duration::from_secs(10);
 
 /// What the tasks of one search share.
 #[derive(Clone)]
-pub struct Board {
+pub struct SearchState {
     pub found: watch::Sender<Found>,
     pub recheck: watch::Sender<()>,
     /// Or why there is none.
     pub credential: watch::Receiver<Result<Arc<Credential>, String>>,
 }
 
-impl Board {
+impl SearchState {
     /// The credential, unless an impostor at an address that the user did not give could steal it.
     pub fn credential_for(&self, server: &Server) -> Result<Arc<Credential>, String> {
         let credential = self.credential.borrow().clone()?;
@@ -53,23 +53,23 @@ pub async fn run(mut searches: watch::Receiver<Search>, found: watch::Sender<Fou
         let remembered = search.cache.as_deref().map(cache::read).unwrap_or_default();
         members.send_modify(|members| members.remember(&remembered, Instant::now()));
 
-        let credentials = Credentials::new(&search.access);
+        let credentials = CredentialLoader::new(&search.access);
         let credential = watch::Sender::new(credentials.current());
-        let board = Board { found: found.clone(), recheck: recheck.clone(), credential: credential.subscribe() };
+        let state = SearchState { found: found.clone(), recheck: recheck.clone(), credential: credential.subscribe() };
         let seeds = watch::Sender::default();
         tokio::select! {
             biased;
             _ = searches.changed() => {}
             () = follow_files(credentials, &credential) => {}
-            () = seeds::follow(&search, &board, &seeds) => {}
-            () = keep_list(&search, &board, members.subscribe(), seeds.subscribe()) => {}
-            () = discover::follow(&board, &members) => {}
-            () = cache::keep(search.cache.as_deref(), remembered, &board, members.subscribe()) => {}
+            () = seeds::follow(&search, &state, &seeds) => {}
+            () = keep_list(&search, &state, members.subscribe(), seeds.subscribe()) => {}
+            () = discover::follow(&state, &members) => {}
+            () = cache::keep(search.cache.as_deref(), remembered, &state, members.subscribe()) => {}
         }
     }
 }
 
-async fn follow_files(credentials: Credentials, shared: &watch::Sender<Result<Arc<Credential>, String>>) {
+async fn follow_files(credentials: CredentialLoader, shared: &watch::Sender<Result<Arc<Credential>, String>>) {
     loop {
         tokio::time::sleep(LOOK_AT_FILES_EVERY).await;
         let new = credentials.current();
@@ -83,7 +83,7 @@ async fn follow_files(credentials: Credentials, shared: &watch::Sender<Result<Ar
 
 async fn keep_list(
     search: &Search,
-    board: &Board,
+    state: &SearchState,
     mut members: watch::Receiver<Members>,
     mut seeds: watch::Receiver<Vec<SocketAddr>>,
 ) {
@@ -99,10 +99,10 @@ async fn keep_list(
         });
         while tasks.try_join_next().is_some() {}
         for &Server { address, .. } in &servers {
-            let check = || tasks.spawn(check::follow(address, board.clone()).in_current_span());
+            let check = || tasks.spawn(check::follow(address, state.clone()).in_current_span());
             checks.entry(address).or_insert_with(check);
         }
-        board.update(|found| {
+        state.update(|found| {
             for server in &mut servers {
                 match found.servers.iter().find(|old| server.is_at(old.address)) {
                     Some(old) => (server.health, server.why) = (old.health, old.why.clone()),
@@ -166,7 +166,7 @@ mod tests {
         let access = KubeAccess { kubeconfigs: Vec::new(), server: None, port: 6443, control_plane: false };
         let search = Search { access, seeds: Vec::new(), cache: None, proxy: proxy.parse().ok() };
         let mut members = Members::default();
-        members.hear(&parse(cluster), Instant::now());
+        members.set_listed(&parse(cluster), Instant::now());
         let own = ["192.0.2.11", "192.0.2.100"].map(|text| text.parse().unwrap());
         let servers = list(&search, &members, &parse(seeds), &own);
         servers.iter().map(|it| format!("{}{}", it.address, if it.local { " local" } else { "" })).collect()

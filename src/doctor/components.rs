@@ -1,4 +1,4 @@
-//! What a running daemon knows to be wrong with the parts that belong to no group.
+//! What a running daemon knows to be wrong with the components that belong to no group.
 
 use super::daemon::of_problems;
 use super::{Finding, Report};
