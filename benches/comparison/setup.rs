@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::lab::{Host, VIP, secs, vipd_path};
+use crate::lab::{Host, VIP, find_program, secs, vipd_path};
 use crate::testbed::Testbed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -85,10 +85,7 @@ impl Setup {
     pub fn binary(self) -> Option<PathBuf> {
         match self.program() {
             Program::Vipd => Some(vipd_path()),
-            Program::Keepalived => {
-                let path = format!("{}:/usr/sbin", env::var("PATH").unwrap_or_default());
-                env::split_paths(&path).map(|directory| directory.join("keepalived")).find(|file| file.is_file())
-            }
+            Program::Keepalived => find_program("keepalived"),
             Program::KubeVip => env::var_os("KUBE_VIP_BIN").filter(|path| !path.is_empty()).map(|path| {
                 Path::new(&path).canonicalize().unwrap_or_else(|error| panic!("KUBE_VIP_BIN is {path:?}: {error}"))
             }),

@@ -4,7 +4,6 @@
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;
 
-mod scanner;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -17,7 +16,6 @@ use clap::{Parser, ValueEnum};
 use serde_json::Value;
 
 use lab::*;
-use scanner::Scanner;
 use workload::Workload;
 
 const AT_REST_FOR: Duration = secs(4);

@@ -1,5 +1,6 @@
 //! Waiting for a holder, and checking the promises against what the observer and the switch saw.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::{Frame, Host, Lab, MacAddr, Round, secs, wait_for, wait_until};
 
 /// P9: the most ARP frames that a node may send in any second.
-const FRAME_BUDGET: usize = 12;
+pub const FRAME_BUDGET: usize = 12;
 
 impl Lab {
     /// The MACs that answer a question asked from now on.
@@ -143,9 +144,14 @@ impl Lab {
 
     /// The node's ARP frames in the second in which it sent most. Those that serve the client do not count.
     pub fn busiest_second(&self, node: &Host) -> Vec<Frame> {
+        self.busiest_second_since(node, self.world.timeline.start())
+    }
+
+    pub fn busiest_second_since(&self, node: &Host, since: Instant) -> Vec<Frame> {
         let for_client = |frame: &Frame| frame.to == self.client.mac() || frame.subject == self.client.address();
         let mut frames = self.frames();
-        frames.retain(|frame| frame.from == node.mac() && frame.subject.is_ipv4() && !for_client(frame));
+        frames.retain(|frame| frame.at >= since && frame.from == node.mac());
+        frames.retain(|frame| frame.subject.is_ipv4() && !for_client(frame));
         frames.sort_by_key(|frame| frame.at);
         let seconds = (0..frames.len()).map(|first| {
             let rest = &frames[first..];
@@ -159,6 +165,17 @@ impl Lab {
         let mut frames = self.frames();
         frames.retain(|frame| frame.at >= since && frame.from == node.mac() && frame.announces(vip));
         frames
+    }
+
+    /// When the node first announced each address since then.
+    pub fn first_announcements(&self, node: &Host, since: Instant) -> BTreeMap<IpAddr, Instant> {
+        let mut first = BTreeMap::new();
+        for frame in self.frames() {
+            if frame.at >= since && frame.from == node.mac() && frame.announces(frame.subject) {
+                first.entry(frame.subject).or_insert(frame.at);
+            }
+        }
+        first
     }
 
     fn is_vacant(&self) -> bool {

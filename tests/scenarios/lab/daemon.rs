@@ -10,7 +10,9 @@ use super::{Finished, Host, Lab, Process, wait_for};
 
 /// The binary under test: the one that Cargo built, unless `LAB_VIPD` names another.
 pub fn vipd_path() -> PathBuf {
-    env::var_os("LAB_VIPD").map_or(env!("CARGO_BIN_EXE_vipd").into(), PathBuf::from)
+    // Programs start in the lab's directory, where a relative path would mean another file.
+    let absolute = |path| std::path::absolute(path).expect("LAB_VIPD must be a path");
+    env::var_os("LAB_VIPD").map_or(env!("CARGO_BIN_EXE_vipd").into(), absolute)
 }
 
 impl Lab {

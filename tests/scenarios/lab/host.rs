@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex, Weak};
 use std::{env, fmt, fs};
@@ -187,6 +188,11 @@ fn set_sysctl(path: &str, value: &str) {
 
 pub(super) fn mac_of(number: u8) -> MacAddr {
     MacAddr::new(2, 0, 0, 0, 0, number)
+}
+
+/// Where [`Host::command`] would find this program.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    env::split_paths(&search_path()).map(|directory| directory.join(name)).find(|file| file.is_file())
 }
 
 /// Ordinary users often lack the directories with `nft` and `keepalived`.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::lab::*;
+use super::{Frame, Host, Kind, Lab, MacAddr, PacketSocket, millis};
 
 const AT_ONCE: usize = 8;
 /// The pause after questions of which none was answered.
@@ -13,28 +13,28 @@ const PAUSE: Duration = millis(2);
 
 pub struct Scanner {
     host: Host,
-    wire: PacketSocket,
+    socket: PacketSocket,
     timeout: Duration,
 }
 
 impl Scanner {
     pub fn new(lab: &Lab, timeout: Duration) -> Self {
         let host = lab.observer().host().clone();
-        Self { wire: PacketSocket::on_link(&host, "eth0"), host, timeout }
+        Self { socket: PacketSocket::on_link(&host, "eth0"), host, timeout }
     }
 
     /// Returns once each address has answered a question of this call's, with the MAC that did.
     pub fn until_answered(&self, addresses: &[IpAddr]) -> Option<BTreeMap<IpAddr, MacAddr>> {
         let (began, mut silent, mut answers) = (Instant::now(), VecDeque::from(addresses.to_vec()), BTreeMap::new());
-        while self.wire.receive().is_some() {}
+        while self.socket.receive().is_some() {}
         while !silent.is_empty() && began.elapsed() < self.timeout {
             let asked = Vec::from_iter(silent.drain(..silent.len().min(AT_ONCE)));
             for address in &asked {
-                self.wire.send(&Frame::question(self.host.mac(), self.host.address(), *address));
+                self.socket.send(&Frame::question(self.host.mac(), self.host.address(), *address));
             }
             // The kernel carries a question and its answer across the lab within the call that sends it.
             let known = answers.len();
-            while let Some((frame, _)) = self.wire.receive() {
+            while let Some((frame, _)) = self.socket.receive() {
                 if frame.kind == Kind::Answer && frame.to == self.host.mac() && asked.contains(&frame.subject) {
                     answers.insert(frame.subject, frame.from);
                 }
