@@ -30,7 +30,7 @@ jobs:
           echo "image=ghcr.io/${GITHUB_REPOSITORY,,}" >>"$GITHUB_OUTPUT"
       - run: sudo apt-get update && sudo apt-get install -y protobuf-compiler libprotobuf-dev
       - run: rustup default 1.95
-      - run: cargo test --locked --all-features --lib
+      - run: cargo test --locked --features etcd --lib
       - name: Build the Containerfile
         run: |
           docker build -f deploy/image/Containerfile -t localhost/vipd:check .

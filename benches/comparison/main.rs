@@ -83,7 +83,9 @@ fn main() {
     }
 
     let is_full = options.trials >= FULL_TRIALS && options.only.is_empty() && options.faults.is_empty();
-    let directory = if options.write || (is_full && !options.no_idle) {
+    // The daemon that Cargo builds for a benchmark is not the one that is shipped.
+    let is_chosen_build = env::var_os("LAB_VIPD").is_some();
+    let directory = if options.write || (is_full && !options.no_idle && is_chosen_build) {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("docs")
     } else {
         PathBuf::from(env!("CARGO_TARGET_TMPDIR"))

@@ -48,10 +48,11 @@ pub fn objects(yaml: &str) -> Vec<Value> {
     serde_saphyr::from_multiple(yaml).unwrap_or_else(|error| panic!("{error}\n{yaml}"))
 }
 
-/// The release binary for the image, unless `LAB_STATIC_VIPD` names another.
+/// The binary for the image: a debug build, unless `LAB_STATIC_VIPD` names another.
 fn static_vipd() -> &'static Path {
     static PATH: OnceLock<PathBuf> = OnceLock::new();
-    let compile = || run(&mut Command::new(source_path("deploy/image/compile"))).expect_success().trim().into();
+    let script = source_path("deploy/image/compile");
+    let compile = || run(Command::new(script).arg("--debug")).expect_success().trim().into();
     PATH.get_or_init(|| env::var_os("LAB_STATIC_VIPD").map_or_else(compile, PathBuf::from))
 }
 
@@ -59,5 +60,7 @@ fn static_vipd() -> &'static Path {
 fn build_image(tag: &str, date: u32, archive: &Path) {
     let mut build = Command::new(source_path("deploy/image/build"));
     build.env("SOURCE_DATE_EPOCH", date.to_string());
+    // The usual limit is for the build that is shipped.
+    build.env("MAX_IMAGE_BYTES", "200000000");
     run(build.args(["--tag", tag, "--binary"]).arg(static_vipd()).arg("--output").arg(archive)).expect_success();
 }

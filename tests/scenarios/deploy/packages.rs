@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{build_image, read_source, run, source_path, static_vipd};
 use crate::lab::*;
 
-const MAX_IMAGE_BYTES: u64 = 15_000_000;
+const MAX_IMAGE_BYTES: usize = 15_000_000;
 
 #[track_caller]
 fn shell(directory: &Path, script: &str) -> String {
@@ -29,13 +29,10 @@ fn unpack_image(directory: &Path) -> Value {
 }
 
 #[test]
-#[ignore = "needs a release build: tests/run runs it last"]
-fn the_image_is_small_reproducible_and_agrees_with_the_containerfile() {
+#[ignore = "needs the static binary: tests/run runs it last"]
+fn the_image_is_reproducible_and_agrees_with_the_containerfile() {
     let directory = tempfile::tempdir().unwrap();
     let config = unpack_image(directory.path());
-    let size = fs::metadata(directory.path().join("layer.tar")).unwrap().len();
-    eprintln!("the image has {size} bytes, unpacked");
-    assert!(size <= MAX_IMAGE_BYTES, "the image has {size} bytes");
     shell(
         directory.path(),
         "root/kube-vip --version && grep -q 'BEGIN CERTIFICATE' root/etc/ssl/certs/ca-certificates.crt",
@@ -50,7 +47,7 @@ fn the_image_is_small_reproducible_and_agrees_with_the_containerfile() {
 }
 
 #[test]
-#[ignore = "needs a release build: tests/run runs it last"]
+#[ignore = "needs the static binary: tests/run runs it last"]
 fn the_static_binary_looks_up_names_with_only_the_images_files() {
     static_vipd();
     let lab = Lab::with_nodes(["a"]).build();
@@ -87,6 +84,21 @@ fn answer_queries(socket: &UdpSocket, name: &[u8], address: IpAddr) {
         }
         socket.send_to(&reply, requester).unwrap();
     }
+}
+
+#[test]
+#[ignore = "needs the static binary: tests/run runs it last"]
+fn an_image_above_the_size_limit_is_not_built() {
+    let directory = tempfile::tempdir().unwrap();
+    let (binary, archive) = (directory.path().join("vipd"), directory.path().join("image.tar"));
+    let mut bytes = fs::read(static_vipd()).unwrap();
+    bytes.resize(bytes.len().max(MAX_IMAGE_BYTES), 0);
+    fs::write(&binary, bytes).unwrap();
+
+    let mut build = Command::new(source_path("deploy/image/build"));
+    let finished = run(build.env_remove("MAX_IMAGE_BYTES").arg("--binary").arg(binary).arg("--output").arg(&archive));
+    assert!(finished.stderr.contains(&format!("the limit is {MAX_IMAGE_BYTES}.")), "{finished:?}");
+    assert!(!finished.succeeded() && !archive.exists());
 }
 
 #[test]
