@@ -19,8 +19,8 @@ mod status;
 mod store;
 mod wire;
 
-#[doc(hidden)]
+#[cfg(feature = "bench")]
 pub use bgp::bench as bgp_bench;
 pub use cli::main;
-#[doc(hidden)]
+#[cfg(feature = "bench")]
 pub use driver::group::bench;

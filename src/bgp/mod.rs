@@ -9,6 +9,7 @@
 //!                          └─────► sockets
 //! ```
 
+#[cfg(feature = "bench")]
 pub mod bench;
 mod bfd;
 mod decode;

@@ -25,6 +25,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use self::mail::Mail;
 use self::on_link::OnLink;
+#[cfg(feature = "bench")]
 pub use self::on_link::bench;
 use self::routed::Routed;
 use self::running::{Context, Mode, Running};

@@ -1,6 +1,7 @@
 //! A group that is announced by ARP or NDP: feeds its election from the link and the peers.
 
 mod actions;
+#[cfg(any(test, feature = "bench"))]
 pub mod bench;
 mod frames;
 #[cfg(test)]
