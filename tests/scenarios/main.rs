@@ -28,6 +28,7 @@ mod readiness;
 mod release;
 mod reload;
 mod routed;
+mod scale;
 mod services_api;
 mod services_on_kubernetes;
 mod soak;
