@@ -10,6 +10,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
+use super::host::program_path;
 use super::{Authority, Etcd, Host, Lab, Plan, Process, VIP, VIP6, secs, wait_for, wait_for_within, wait_until};
 
 pub const API_PORT: u16 = 6443;
@@ -165,7 +166,7 @@ impl Cluster {
 
     /// Asks as `admin`, from this host to this address. An answer that is not JSON comes as null.
     pub fn request_at(&self, from: &Host, to: IpAddr, method: &str, path: &str, body: &Value) -> Option<Value> {
-        let mut curl = from.command("curl");
+        let mut curl = from.command(program_path("curl"));
         curl.args(["--disable", "--silent", "--fail", "--globoff", "--max-time", "3", "--request", method])
             .args(["--cacert", "ca.crt", "--cert", "admin.crt", "--key", "admin.key"])
             .args(["--connect-to", &format!("::{}", SocketAddr::new(to, API_PORT))])

@@ -94,15 +94,15 @@ impl Host {
     /// Runs `ip` once for each line, and returns what it printed. It must succeed.
     pub fn ip(&self, lines: &str) -> String {
         if lines.contains('\n') {
-            self.tool(Command::new("ip").args(["-batch", "-"]), lines)
+            self.tool(tool_command("ip").args(["-batch", "-"]), lines)
         } else {
-            self.tool(Command::new("ip").args(lines.split_whitespace()), "")
+            self.tool(tool_command("ip").args(lines.split_whitespace()), "")
         }
     }
 
     /// Runs an `nft` script, which must succeed.
     pub fn nft(&self, script: &str) -> String {
-        self.tool(Command::new("nft").arg(script), "")
+        self.tool(tool_command("nft").arg(script), "")
     }
 
     /// Sets a value under `/proc/sys`, such as `net/ipv4/ip_forward`.
@@ -142,7 +142,7 @@ impl Host {
     }
 
     fn tool(&self, command: &mut Command, input: &str) -> String {
-        let finished = Finished::run(self, command.env("PATH", search_path()), input);
+        let finished = Finished::run(self, command, input);
         assert!(
             finished.succeeded(),
             "on {self}, {:?} {input} failed: {}",
@@ -188,6 +188,15 @@ fn set_sysctl(path: &str, value: &str) {
 
 pub(super) fn mac_of(number: u8) -> MacAddr {
     MacAddr::new(2, 0, 0, 0, 0, number)
+}
+
+fn tool_command(name: &str) -> Command {
+    Command::new(program_path(name))
+}
+
+/// To start a program by its bare name on another `PATH`, Rust must fork, which is slow in a process with many labs.
+pub(super) fn program_path(name: &str) -> PathBuf {
+    find_program(name).unwrap_or_else(|| panic!("{name} is not installed. tests/run installs it."))
 }
 
 /// Where [`Host::command`] would find this program.
