@@ -6,6 +6,7 @@ mod credentials;
 mod doctor_and_wait;
 mod kube_vip_settings;
 mod local_proxy;
+mod logins;
 mod real_manifests;
 mod sharing;
 

@@ -3,6 +3,7 @@
 mod beside_kube_vip;
 mod lifecycle;
 mod manager;
+mod overload;
 mod owners;
 mod roles;
 
