@@ -74,7 +74,8 @@ fn replayed_heartbeats_do_not_keep_a_dead_holder_in_office() {
         wire.send(replays.next().unwrap());
         assert!(start.elapsed() < TIMEOUT, "b still believes in a");
     }
-    assert!(b.status()["groups"][0]["counters"]["datagrams_refused"].as_u64() > Some(0));
+    heartbeats.iter().for_each(|heartbeat| wire.send(heartbeat));
+    wait_until("b counts the replays", || b.status()["groups"][0]["counters"]["datagrams_refused"].as_u64() > Some(0));
 
     // A daemon that has just started remembers no datagram, and must not believe them either.
     b.terminate();

@@ -189,7 +189,7 @@ fn a_daemon_that_can_start_no_more_threads_keeps_its_vip_through_reloads_and_mov
     daemon.wait_for_log("reloaded the settings");
     lab.write("vipd.yaml", format!("vip: {VIP}\npriority: 7"));
     daemon.signal(Signal::HUP);
-    wait_until("the reload applies", || b.status()["groups"][0]["nodes"][0]["priority"] == 7);
+    wait_until("the reload applies", || b.status()["groups"][0]["nodes"][1]["priority"] == 7);
     lab.assert_held_since(&a, since);
 
     b.vipd(["move", "b"]).expect_success();
