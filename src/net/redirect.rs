@@ -145,6 +145,7 @@ mod in_a_namespace {
     }
 
     #[test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     fn connections_are_diverted_only_while_the_keepalive_beats_and_outlast_it() {
         sandbox::enter();
         let vips: [IpAddr; 2] = ["192.0.2.100", "2001:db8::64"].map(|vip| vip.parse().unwrap());
@@ -182,6 +183,7 @@ mod in_a_namespace {
     }
 
     #[test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     fn a_saved_ruleset_loads_with_or_without_vipd_and_leaves_no_copy_of_its_rules() {
         sandbox::enter();
         let vips: [IpAddr; 2] = ["192.0.2.100", "2001:db8::64"].map(|vip| vip.parse().unwrap());

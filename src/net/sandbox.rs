@@ -1,5 +1,5 @@
 //! A network of its own for a unit test that needs the kernel. Such tests go in a module named `in_a_namespace`,
-//! which `tests/run` leaves out where it leaves out the labs.
+//! and are marked `#[ignore]`, as plain `cargo test` must need no privilege. `tests/run` runs them.
 //!
 //! A socket that a test drops may close a moment later, as a program that another test is starting has a copy until
 //! its `exec`. So wait for what follows from a close.

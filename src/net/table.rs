@@ -181,6 +181,7 @@ mod in_a_namespace {
     use crate::net::sandbox::{self, ip};
 
     #[test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     fn the_tun_links_address_is_not_the_source_of_an_unnumbered_nodes_traffic() {
         sandbox::enter();
         let settings = RouteTable { id: 198, protocol: 248, kind: RouteKind::Unicast };

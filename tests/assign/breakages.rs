@@ -3,6 +3,7 @@
 use crate::runs::assert_caught;
 
 #[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn not_waiting_for_a_dead_daemons_addresses_to_end() {
     assert_caught(
         "assign/leader/member_state.rs",
@@ -13,6 +14,7 @@ fn not_waiting_for_a_dead_daemons_addresses_to_end() {
 }
 
 #[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn assigning_an_address_before_it_is_released() {
     assert_caught(
         "assign/leader/assignment.rs",
@@ -23,6 +25,7 @@ fn assigning_an_address_before_it_is_released() {
 }
 
 #[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn following_a_leader_that_hears_nobody() {
     assert_caught(
         "assign/leader/mod.rs",
@@ -33,6 +36,7 @@ fn following_a_leader_that_hears_nobody() {
 }
 
 #[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn releasing_addresses_when_the_api_is_gone() {
     assert_caught(
         "assign/machine.rs",
@@ -43,16 +47,19 @@ fn releasing_addresses_when_the_api_is_gone() {
 }
 
 #[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn taking_an_address_late() {
     assert_caught("guards.rs", "self.may_take(addresses, *by, now)", "true", "P2");
 }
 
 #[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn refreshing_an_address_late() {
     assert_caught("guards.rs", "self.check_refresh(*by, now)", "true", "P2");
 }
 
 #[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn reporting_a_release_that_failed() {
     assert_caught("guards.rs", "&& self.unreleased.is_empty()", "", "P2");
 }

@@ -11,7 +11,7 @@ use crate::random::Random;
 use crate::runs::assert_no_seed_fails;
 use crate::world::{MS, SECOND, World, service};
 
-const QUICK_SEEDS: Range<u64> = 0..300;
+const USUAL_SEEDS: Range<u64> = 0..300;
 const KINDS: usize = 19;
 const KINDS_IN_PINNED_RUNS: usize = 17;
 
@@ -194,7 +194,7 @@ fn assert_kept(runs: &[(u64, u64)]) {
 #[test]
 fn no_seed_breaks_a_promise() {
     let explain = |seed| play(seed, true).timeline.unwrap_or_default();
-    assert_no_seed_fails(QUICK_SEEDS, |seed| play(seed, false).checker.broken, explain);
+    assert_no_seed_fails(USUAL_SEEDS, |seed| play(seed, false).checker.broken, explain);
 }
 
 /// In each, a former leader still holds an address, unknown to the table, when that address is assigned again.

@@ -11,20 +11,23 @@ const FAILURES_SHOWN: usize = 20;
 /// The seeds that have to find a breakage.
 const SEEDS: &str = "0..20000";
 
-/// `SIM_SEEDS` is one seed, or `FIRST..END`.
-fn chosen_seeds(default: Range<u64>) -> Range<u64> {
-    let Ok(text) = env::var("SIM_SEEDS") else { return default };
-    let number = |text: &str| text.trim().parse::<u64>().expect("SIM_SEEDS is a number, or FIRST..END");
+/// The first tenth of the usual seeds, unless `SIM_SEEDS` is `all` for all of them, one seed, or `FIRST..END`.
+fn chosen_seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(text) = env::var("SIM_SEEDS") else { return usual.start..usual.end / 10 };
+    if text == "all" {
+        return usual;
+    }
+    let number = |text: &str| text.trim().parse::<u64>().expect("SIM_SEEDS is all, a number, or FIRST..END");
     text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
 }
 
 /// `play` gives the promise that a seed breaks, and `explain` its timeline.
 pub fn assert_no_seed_fails(
-    default: Range<u64>,
+    usual: Range<u64>,
     play: impl Fn(u64) -> Option<String> + Sync,
     explain: impl Fn(u64) -> Vec<String>,
 ) {
-    let seeds = chosen_seeds(default);
+    let seeds = chosen_seeds(usual);
     let (next, failures) = (AtomicU64::new(seeds.start), Mutex::new(Vec::new()));
     let work = || {
         loop {

@@ -8,8 +8,8 @@ use crate::plan::{Plan, Profile};
 use crate::runs::assert_no_seed_fails;
 use crate::world::SECOND;
 
-const DEFAULT_SEEDS: Range<u64> = 0..2000;
-const DEFAULT_SEEDS_ON_A_SHARED_PORT: Range<u64> = 0..100;
+const USUAL_SEEDS: Range<u64> = 0..2000;
+const USUAL_SEEDS_ON_A_SHARED_PORT: Range<u64> = 0..100;
 
 fn play(seed: u64, count: u32, explained: bool) -> Groups {
     let plan = Plan::new(seed);
@@ -55,12 +55,12 @@ fn assert_promises_hold(default: Range<u64>, count: fn(u64) -> u32) {
 
 #[test]
 fn no_seed_breaks_a_promise() {
-    assert_promises_hold(DEFAULT_SEEDS, |_| 1);
+    assert_promises_hold(USUAL_SEEDS, |_| 1);
 }
 
 #[test]
 fn groups_on_a_shared_port_keep_the_promises() {
-    assert_promises_hold(DEFAULT_SEEDS_ON_A_SHARED_PORT, |seed| [2, 3, 4, 6, 9][seed as usize % 5]);
+    assert_promises_hold(USUAL_SEEDS_ON_A_SHARED_PORT, |seed| [2, 3, 4, 6, 9][seed as usize % 5]);
 }
 
 #[test]

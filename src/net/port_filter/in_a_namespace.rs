@@ -71,6 +71,7 @@ fn abandon(filter: PortFilter) {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn only_the_listed_ports_of_the_held_addresses_answer() {
     serve();
     let filter = filter_with(LONG);
@@ -97,6 +98,7 @@ fn only_the_listed_ports_of_the_held_addresses_answer() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn ports_are_judged_before_kube_proxy_rewrites_them() {
     serve();
     let _filter = filter_with(LONG);
@@ -126,6 +128,7 @@ fn ports_are_judged_before_kube_proxy_rewrites_them() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn the_filter_outlasts_its_process_and_then_lapses() {
     serve();
     let filter = filter_with(LONG);
@@ -150,6 +153,7 @@ fn the_filter_outlasts_its_process_and_then_lapses() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_flush_opens_nothing_and_a_saved_ruleset_loads_and_is_put_right() {
     serve();
     let filter = filter_with(Duration::from_secs(300));
@@ -187,6 +191,7 @@ fn a_flush_opens_nothing_and_a_saved_ruleset_loads_and_is_put_right() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn ten_thousand_services_need_no_more_rules_and_a_takeover_needs_no_transaction() {
     serve();
     let services = |from| (from..10_000).flat_map(|index| [v4(index), v6(index)]);
@@ -214,6 +219,7 @@ fn ten_thousand_services_need_no_more_rules_and_a_takeover_needs_no_transaction(
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_refusal_is_reported_with_its_fix_and_holds_nothing_up() {
     sandbox::enter();
     let mut sets = capabilities(None).unwrap();

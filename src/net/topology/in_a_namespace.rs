@@ -62,6 +62,7 @@ fn add_many_routes() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn default_routes_are_found_among_few_routes_and_among_many() {
     for has_many in [false, true] {
         two_links();
@@ -96,6 +97,7 @@ fn default_routes_are_found_among_few_routes_and_among_many() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn default_routes_with_several_next_hops_or_a_nexthop_object_are_found() {
     for has_many in [false, true] {
         two_links();
@@ -120,6 +122,7 @@ fn default_routes_with_several_next_hops_or_a_nexthop_object_are_found() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_node_that_has_never_had_a_route_can_be_read() {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
     assert_eq!(Topology::read().unwrap().default_routes, []);
@@ -127,6 +130,7 @@ fn a_node_that_has_never_had_a_route_can_be_read() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn routes_are_found_by_their_link_and_protocol_or_by_their_destination() {
     two_links();
     let link = Topology::read().unwrap().link_named("eth1").unwrap().index;
@@ -141,6 +145,7 @@ fn routes_are_found_by_their_link_and_protocol_or_by_their_destination() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn only_real_changes_are_reported_and_the_indexes_follow_them() {
     two_links();
     let mut node = Follower::start();

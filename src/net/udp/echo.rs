@@ -111,6 +111,7 @@ mod in_a_namespace {
     use super::*;
 
     #[test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     fn a_request_counts_only_if_it_has_crossed_no_router() {
         crate::net::sandbox::enter();
         for address in ["127.0.0.1", "::1"].map(|text| text.parse::<IpAddr>().unwrap()) {

@@ -113,6 +113,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn every_byte_and_each_end_arrives_whatever_the_sizes() {
         let harness = Harness::start(&[Health::Ready], 9).await;
         let listener = listen(0).await;
@@ -133,6 +134,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn large_transfers_do_not_mix_though_some_clients_break_off() {
         const LENGTH: usize = 12 << 20;
         let _harness = Harness::start(&[Health::Ready], 9).await;
@@ -147,6 +149,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn the_local_server_comes_first_and_the_other_ready_ones_take_turns() {
         let harness = Harness::start(&[Health::Ready, Health::Ready, Health::Ready, Health::Unready], 99).await;
         let _listeners = [listen(0).await, listen(1).await, listen(2).await, listen(3).await];
@@ -159,6 +162,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn a_client_notices_no_server_that_fails_before_it_has_answered() {
         let healths = [Health::Ready, Health::Unsure, Health::Unready, Health::Unchecked, Health::Dead];
         let harness = Harness::start(&healths, 9).await;
@@ -178,6 +182,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn a_client_is_reset_when_no_server_is_left_or_its_own_breaks_off() {
         let harness = Harness::start(&[Health::Ready, Health::Ready], 9).await;
         expect_rejection().await;
@@ -190,6 +195,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn a_dead_server_loses_its_connections_only_if_another_answers() {
         let harness = Harness::start(&[Health::Ready, Health::Ready], 9).await;
         let [local, other] = [listen(0).await, listen(1).await];
@@ -208,6 +214,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn connections_beyond_the_limit_are_reset_and_the_rest_go_on() {
         let harness = Harness::start(&[Health::Ready], 2).await;
         let listener = listen(0).await;
@@ -221,6 +228,7 @@ mod in_a_namespace {
     }
 
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn a_stop_ends_though_a_watch_never_does() {
         let harness = Harness::start(&[Health::Ready], 9).await;
         let (mut client, _server) = established(&listen(0).await).await;
@@ -231,6 +239,7 @@ mod in_a_namespace {
 
     /// The clients have threads of their own, so that some of them are always arriving.
     #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
     async fn no_client_is_reset_when_the_older_of_two_relays_stops() {
         let mut harness = Harness::start(&[Health::Ready], 99).await;
         let server = std::net::TcpListener::bind(address(0)).unwrap();

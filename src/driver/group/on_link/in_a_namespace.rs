@@ -39,6 +39,7 @@ fn run_until(node: &mut Node, done: impl Fn(&Node) -> bool) {
 }
 
 #[tokio::test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 async fn a_vip_that_the_kernel_refused_is_not_reported_as_gained() {
     let (mut node, mut hook_events) = lone_node();
     allow_changes(false);
@@ -51,6 +52,7 @@ async fn a_vip_that_the_kernel_refused_is_not_reported_as_gained() {
 }
 
 #[tokio::test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 async fn a_node_whose_release_failed_is_silent_until_a_later_try_works() {
     let (mut node, _) = lone_node();
     run_until(&mut node, |node| node.mode.effects.links.frames_sent > 0);
@@ -73,6 +75,7 @@ async fn a_node_whose_release_failed_is_silent_until_a_later_try_works() {
 }
 
 #[tokio::test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 async fn the_hot_path_does_not_allocate() {
     let dual_stack = ["192.0.2.100", "2001:db8::100"].map(|vip| vip.parse::<IpAddr>().unwrap());
     for (vips, key) in [(&dual_stack[..1], None), (&dual_stack[1..], None), (&dual_stack, Some([7; 32].as_slice()))] {

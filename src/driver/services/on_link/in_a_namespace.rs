@@ -88,6 +88,7 @@ fn copies(address: IpAddr) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn each_address_goes_on_its_own_link_and_follows_its_service_to_another() {
     let (mut node, _) = start(&[]);
     let all @ [_, _, elsewhere, _] = ["192.0.2.50", "198.51.100.50", "203.0.113.50", "2001:db8::50"].map(address);
@@ -107,6 +108,7 @@ fn each_address_goes_on_its_own_link_and_follows_its_service_to_another() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn an_address_that_auto_finds_no_subnet_for_goes_on_the_link_in_the_settings() {
     let all = ["192.0.2.50", "203.0.113.50"].map(address);
     let (mut node, _) = start_with(&[], |settings| settings.fallback_interface = Some("eth1".into()));
@@ -121,6 +123,7 @@ fn an_address_that_auto_finds_no_subnet_for_goes_on_the_link_in_the_settings() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn the_port_filter_covers_no_address_that_the_node_has_for_another_purpose() {
     let (mut node, _) = start(&[
         "link add name kube-ipvs0 type bridge",
@@ -143,6 +146,7 @@ fn the_port_filter_covers_no_address_that_the_node_has_for_another_purpose() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn an_address_whose_subnet_has_gone_is_refused_and_not_put_on_the_default_link() {
     let (mut node, _) = start(&[]);
     let held = address("198.51.100.50");
@@ -153,6 +157,7 @@ fn an_address_whose_subnet_has_gone_is_refused_and_not_put_on_the_default_link()
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn leftovers_are_taken_or_cleared_and_what_is_not_vipds_stays() {
     let (mut node, events) = start(&[
         "address add 192.0.2.50/32 dev lo metric 7446 valid_lft 60 preferred_lft 0",
@@ -176,6 +181,7 @@ fn leftovers_are_taken_or_cleared_and_what_is_not_vipds_stays() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn only_the_addresses_that_the_kernel_refuses_are_refused() {
     let (mut node, _) = start(&[]);
     let mut addresses = Vec::from_iter((20..220).map(|host| IpAddr::from([192, 0, 2, host])));
@@ -186,6 +192,7 @@ fn only_the_addresses_that_the_kernel_refuses_are_refused() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_groups_election_is_not_woken_by_the_services_refreshes() {
     let (mut node, _) = start(&[]);
     let addresses = ["192.0.2.50", "2001:db8::50"].map(address);
@@ -205,6 +212,7 @@ fn a_groups_election_is_not_woken_by_the_services_refreshes() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_node_with_its_fill_of_ipv6_addresses_renews_them_and_takes_only_ipv4() {
     let (Node { mut network, filter, .. }, _) = start(&[]);
     let mut addresses = ServiceAddresses::new(2, filter.held_addresses(), &mut network).unwrap();
@@ -218,6 +226,7 @@ fn a_node_with_its_fill_of_ipv6_addresses_renews_them_and_takes_only_ipv4() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_spare_finds_the_addresses_that_were_added_while_it_waited() {
     let (Node { mut network, filter, .. }, _) = start(&[]);
     ip("address add 192.0.2.50/32 dev eth0 metric 7446 valid_lft 60 preferred_lft 0");
@@ -226,6 +235,7 @@ fn a_spare_finds_the_addresses_that_were_added_while_it_waited() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn an_address_that_somebody_else_adds_is_never_taken_for_a_leftover() {
     let (mut node, _) = start(&[]);
     ip("address add 192.0.2.12/24 dev eth0");
@@ -241,6 +251,7 @@ fn an_address_that_somebody_else_adds_is_never_taken_for_a_leftover() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_leftover_that_ends_is_reported() {
     let (mut node, _) = start(&["address add 192.0.2.50/32 dev eth0 metric 7446 valid_lft 60 preferred_lft 0"]);
     ip("address del 192.0.2.50/32 dev eth0");
@@ -248,6 +259,7 @@ fn a_leftover_that_ends_is_reported() {
 }
 
 #[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
 fn a_member_that_cannot_be_asked_does_not_seem_silent() {
     let (mut node, _) = start(&[]);
     let (address, mac, mut events) = (address("192.0.2.50"), Mac([2, 0, 0, 0, 0, 12]), Vec::new());
