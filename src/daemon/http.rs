@@ -36,26 +36,26 @@ const RETRY_EVERY: Duration = Duration::from_secs(1);
 const SUCCESSORS_HEAD_START: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Site {
+struct Endpoint {
     address: SocketAddr,
     has_metrics: bool,
 }
 
 #[derive(Default)]
 pub struct Listeners {
-    sites: Vec<Site>,
+    endpoints: Vec<Endpoint>,
     tasks: Vec<Task>,
 }
 
 impl Listeners {
     pub async fn update(&mut self, settings: &Settings, registry: watch::Receiver<Registry>) {
         let wanted = [(settings.metrics_address, true), (settings.health_address, false)].into_iter();
-        let sites: Vec<Site> =
-            wanted.filter_map(|(at, has_metrics)| Some(Site { address: at?, has_metrics })).collect();
-        if sites != self.sites {
+        let endpoints: Vec<Endpoint> =
+            wanted.filter_map(|(at, has_metrics)| Some(Endpoint { address: at?, has_metrics })).collect();
+        if endpoints != self.endpoints {
             self.close().await;
-            self.tasks = sites.iter().map(|site| Task::spawn(serve(*site, registry.clone()))).collect();
-            self.sites = sites;
+            self.tasks = endpoints.iter().map(|endpoint| Task::spawn(serve(*endpoint, registry.clone()))).collect();
+            self.endpoints = endpoints;
         }
     }
 
@@ -83,7 +83,10 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-async fn bind_patiently(Site { address, has_metrics }: Site, registry: &mut watch::Receiver<Registry>) -> TcpListener {
+async fn bind_when_free(
+    Endpoint { address, has_metrics }: Endpoint,
+    registry: &mut watch::Receiver<Registry>,
+) -> TcpListener {
     let paths = if has_metrics { "/metrics and /healthz" } else { "/healthz" };
     let (mut has_warned, mut was_busy) = (false, false);
     loop {
@@ -113,8 +116,8 @@ async fn bind_patiently(Site { address, has_metrics }: Site, registry: &mut watc
     }
 }
 
-async fn serve(site: Site, mut registry: watch::Receiver<Registry>) {
-    let listener = bind_patiently(site, &mut registry).await;
+async fn serve(endpoint: Endpoint, mut registry: watch::Receiver<Registry>) {
+    let listener = bind_when_free(endpoint, &mut registry).await;
     let polls = Arc::new(Polls { registry, latest: Mutex::default() });
     let mut connections: Vec<Connection> = Vec::new();
     loop {
@@ -125,7 +128,7 @@ async fn serve(site: Site, mut registry: watch::Receiver<Registry>) {
             continue;
         };
         make_room(&mut connections).await;
-        connections.push(Connection::serve(stream, site, polls.clone()));
+        connections.push(Connection::serve(stream, endpoint, polls.clone()));
     }
 }
 
@@ -150,13 +153,13 @@ struct Connection {
 }
 
 impl Connection {
-    fn serve(stream: TcpStream, site: Site, polls: Arc<Polls>) -> Self {
+    fn serve(stream: TcpStream, endpoint: Endpoint, polls: Arc<Polls>) -> Self {
         let is_a_probe = Arc::new(AtomicBool::new(false));
         let flag = is_a_probe.clone();
         let service = service_fn(move |request: hyper::Request<_>| {
             flag.store(request.uri().path() == "/healthz", Relaxed);
             let polls = polls.clone();
-            async move { Ok::<_, Infallible>(respond(request.method(), request.uri().path(), site, &polls).await) }
+            async move { Ok::<_, Infallible>(respond(request.method(), request.uri().path(), endpoint, &polls).await) }
         });
         let mut builder = http1::Builder::new();
         let connection =
@@ -193,9 +196,9 @@ impl Polls {
 }
 
 /// `/healthz` says only that the elections run. Restarting vipd would cure neither a store nor a failed check.
-async fn respond(method: &Method, path: &str, site: Site, polls: &Polls) -> Response<Full<Bytes>> {
+async fn respond(method: &Method, path: &str, endpoint: Endpoint, polls: &Polls) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
-    let wants_metrics = path == "/metrics" && site.has_metrics;
+    let wants_metrics = path == "/metrics" && endpoint.has_metrics;
     let (status, content_type, body) = if !wants_metrics && path != "/healthz" {
         (StatusCode::NOT_FOUND, TEXT, "not found\n".into())
     } else if method != Method::GET && method != Method::HEAD {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, mem};
 
 use tokio::{runtime, task};
 use tracing::{Instrument, debug, info};
 
 use super::effects::{Effect, Request, Step};
+use crate::base::lock;
 use crate::net;
 
 /// One walk through the kernel's sockets serves all addresses that have left since the last walk.
@@ -40,7 +41,7 @@ impl LocalSockets {
     }
 
     fn departed(&self) -> MutexGuard<'_, BTreeSet<IpAddr>> {
-        self.departed.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.departed)
     }
 }
 

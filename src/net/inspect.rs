@@ -41,12 +41,7 @@ pub struct Stray {
 impl Inspection {
     /// Reads all of the main table's routes, which may take a second.
     pub fn read(settings: Settings) -> io::Result<Self> {
-        Ok(Self { routes: routes::leading_to(&settings.vips)?, ..Self::without_routes(settings)? })
-    }
-
-    /// Returns quickly, but finds no subnet or link that only a route shows.
-    pub fn without_routes(settings: Settings) -> io::Result<Self> {
-        Ok(Self { settings, topology: Topology::read()?, routes: Vec::new() })
+        Ok(Self { routes: routes::leading_to(&settings.vips)?, topology: Topology::read()?, settings })
     }
 
     /// Why the daemon would refuse to start, its privileges aside.

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::nftables::{Family, Field, Filled, Hook, Refusal, Rule, Table, Transaction};
+use super::nftables::{Field, Filled, Hook, Refusal, Rule, Table, Transaction};
+use crate::base::Family;
 
 const CHAIN: &str = "divert";
 /// Has one element while the keepalive beats: the packet type `host`, which the keepalive and a connection have in common.

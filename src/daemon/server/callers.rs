@@ -2,11 +2,12 @@
 //!
 //! Any local user may call. Each connection costs a descriptor, and each status costs an election's thread some time.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
+use crate::base::lock;
 use crate::daemon::control::Peer;
 
 const MAX_PER_USER: usize = 16;
@@ -46,7 +47,7 @@ impl Drop for Admission {
 }
 
 fn connected() -> MutexGuard<'static, Vec<u32>> {
-    CONNECTED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&CONNECTED)
 }
 
 pub struct RateLimit {
@@ -67,7 +68,7 @@ impl RateLimit {
     }
 
     fn take_over(&self) -> Instant {
-        let mut next = self.next.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut next = lock(&self.next);
         let lock = next.unwrap_or_else(Instant::now).max(Instant::now());
         *next = Some(lock + self.interval);
         lock

@@ -1,7 +1,7 @@
 //! Answers calls to a group's control socket.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::net::UnixListener;
@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use super::{accept, callers, may_not_move, not_understood, read_request, settings};
+use crate::base::lock;
 use crate::base::logging::about;
 use crate::daemon::control::{Connection, Peer, Reply, Request};
 use crate::daemon::registry::Running;
@@ -33,16 +34,16 @@ impl GroupServer {
     }
 
     pub fn running(&self) -> Running {
-        self.running.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.running).clone()
     }
 
     pub fn replace(&self, running: Running) {
-        *self.running.lock().unwrap_or_else(PoisonError::into_inner) = running;
+        *lock(&self.running) = running;
     }
 
     /// The spares that are still connected, the longest-waiting first.
     pub fn spares(&self) -> MutexGuard<'_, Vec<Spare>> {
-        let mut spares = self.spares.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut spares = lock(&self.spares);
         spares.retain(|spare| spare.connection.is_open());
         spares
     }

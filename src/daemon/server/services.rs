@@ -44,8 +44,8 @@ pub async fn rebalance(services: &Handle) -> Result<String, String> {
     Ok(format!("rebalanced {}: each node has {each}", addresses(shares().sum())))
 }
 
-/// Waits until nothing is on its way, and either that is as `hoped` or it has been so for a while.
-async fn settle(services: &Handle, hoped: impl Fn(&View) -> bool) -> Result<View, String> {
+/// Waits until nothing is on its way, and either that is as `expected` or it has been so for a while.
+async fn settle(services: &Handle, expected: impl Fn(&View) -> bool) -> Result<View, String> {
     const AT_REST_FOR: Duration = Duration::from_secs(2);
     let (began, mut changed, mut held) = (Instant::now(), Instant::now(), None);
     while began.elapsed() < MOVES_WITHIN {
@@ -53,7 +53,7 @@ async fn settle(services: &Handle, hoped: impl Fn(&View) -> bool) -> Result<View
         if held.replace(view.held) != Some(view.held) || !view.settled {
             changed = Instant::now();
         }
-        if view.settled && (hoped(&view) || changed.elapsed() > AT_REST_FOR) {
+        if view.settled && (expected(&view) || changed.elapsed() > AT_REST_FOR) {
             return Ok(view);
         }
         sleep(Duration::from_millis(20)).await;

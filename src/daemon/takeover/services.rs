@@ -2,7 +2,7 @@
 //!
 //! The acting instance has the socket `vipd/services`. A spare connects to it and waits for it to close.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -11,7 +11,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use crate::base::Task;
+use crate::base::{Task, lock};
 use crate::daemon::control::{Connection, PREFIX, Peer};
 
 const MAX_SPARES: usize = 16;
@@ -57,7 +57,7 @@ impl ServicesLock {
     }
 
     pub fn has_spare(&self) -> bool {
-        self.spares.lock().unwrap_or_else(PoisonError::into_inner).iter().any(Connection::is_open)
+        lock(&self.spares).iter().any(Connection::is_open)
     }
 
     /// Makes way for a spare.
@@ -65,7 +65,7 @@ impl ServicesLock {
         if let Some(acceptor) = self.acceptor {
             acceptor.end().await;
         }
-        let spares = std::mem::take(&mut *self.spares.lock().unwrap_or_else(PoisonError::into_inner));
+        let spares = std::mem::take(&mut *lock(&self.spares));
         for mut spare in spares.into_iter().rev() {
             let _ = timeout(RETRY_AFTER, spare.send(handover)).await;
         }
@@ -82,7 +82,7 @@ async fn accept_spares(listener: UnixListener, spares: Arc<Mutex<Vec<Connection>
             sleep(RETRY_AFTER).await;
             continue;
         };
-        let mut spares = spares.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut spares = lock(&spares);
         spares.retain(Connection::is_open);
         if spares.len() < MAX_SPARES && is_a_daemon(&stream) {
             spares.push(Connection::new(stream));

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::{io, mem};
 
 use super::Target;
+use crate::base::lock;
 use crate::bgp::{Ending, Speaker};
 use crate::config::{self, Bgp, Settings};
 use crate::net::Table;
@@ -97,7 +98,7 @@ impl Sessions {
     }
 
     fn users(&self) -> MutexGuard<'_, Users> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::attributes::Attributes;
-use super::{Family, octets};
+use super::octets;
+use crate::base::Family;
 
 /// The first of the registers of four bytes. A longer value runs on into the next ones.
 const REGISTER: u32 = libc::NFT_REG32_00 as u32;
@@ -61,7 +62,7 @@ impl Rule {
     }
 
     pub fn family(self, family: Family) -> Self {
-        self.with(Field::Family, &[family.number()])
+        self.with(Field::Family, &[protocol_family(family)])
     }
 
     pub fn protocol(self, protocol: i32) -> Self {
@@ -154,7 +155,7 @@ impl Rule {
     pub fn divert(self, to: SocketAddr) -> Self {
         let [family, address, port] = [1, 2, 3];
         let port_register = REGISTER + 4;
-        let tproxy = Attributes::new().number(family, Family::of(to.ip()).number().into());
+        let tproxy = Attributes::new().number(family, protocol_family(Family::of(to.ip())).into());
         self.constant(REGISTER, &octets(to.ip()))
             .constant(port_register, &to.port().to_be_bytes())
             .then("tproxy", tproxy.number(address, REGISTER).number(port, port_register))
@@ -216,4 +217,8 @@ impl Rule {
         let [name, data] = [1, 2];
         Self(self.0.item(Attributes::new().text(name, expression).nested(data, attributes)))
     }
+}
+
+fn protocol_family(family: Family) -> u8 {
+    (if family == Family::V4 { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 }) as u8
 }

@@ -11,7 +11,7 @@ pub use self::sites::Sites;
 pub use self::view::View;
 use super::topology::{Address, Link, Topology};
 use super::{Error, Settings};
-use crate::base::Mac;
+use crate::base::{Family, Mac};
 use crate::election::{LinkState, Node};
 
 /// A VIP and the link chosen for it.
@@ -113,7 +113,7 @@ impl Placement {
 
     /// What keeps the VIP off its link, in words.
     pub fn obstacle(&self) -> Option<String> {
-        let (vip, family) = (self.vip, if self.vip.is_ipv6() { "IPv6" } else { "IPv4" });
+        let (vip, family) = (self.vip, Family::of(self.vip));
         let Some(Choice { name, .. }) = &self.choice else {
             return Some(format!("no link's subnet contains {vip}, and there is no default route"));
         };

@@ -7,12 +7,13 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::{Shared, describe};
+use crate::base::lock;
 
 /// A failure is reported for longer than the time between two refreshes.
 const REPORT_FOR: Duration = Duration::from_secs(5);
@@ -93,12 +94,11 @@ impl Signals {
             Err(error) => *error,
         };
         let message = describe(format!("cannot send to {loopback}, which the loopback link must have: {error}"));
-        *self.last_failure.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some(Failure { at: Instant::now(), message });
+        *lock(&self.last_failure) = Some(Failure { at: Instant::now(), message });
     }
 
     pub fn error(&self) -> Option<String> {
-        let failure = self.last_failure.lock().unwrap_or_else(PoisonError::into_inner);
+        let failure = lock(&self.last_failure);
         failure.as_ref().filter(|failure| failure.at.elapsed() < REPORT_FOR).map(|failure| failure.message.clone())
     }
 }

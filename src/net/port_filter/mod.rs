@@ -131,7 +131,7 @@ impl Drop for PortFilter {
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn change(&self, edit: impl FnOnce(&mut Changes)) {
@@ -176,3 +176,4 @@ impl Shared {
         }
     }
 }
+use crate::base::lock;

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::held::Signal;
 use super::{OpenPorts, Port};
-use crate::net::nftables::{Family, Field, Filled, Hook, MAX_ELEMENTS, Refusal, Rule, Table, Transaction, octets};
+use crate::base::Family;
+use crate::net::nftables::{Field, Filled, Hook, MAX_ELEMENTS, Refusal, Rule, Table, Transaction, octets};
 
 /// After connection tracking, which puts fragments together, and before kube-proxy rewrites the destination. Later,
 /// every NodePort and host port would be open on the address.

@@ -5,11 +5,12 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use ring::hmac;
 use socket2::{Domain, Socket, Type};
 
+use crate::base::lock;
 use crate::net::bpf::{Field, Filter};
 use crate::net::poller::{Token, Waker};
 use crate::net::sys::{self, Received};
@@ -95,11 +96,6 @@ impl Readers {
 
 fn receive_buffer(members: &[Member]) -> usize {
     members.iter().map(|member| member.buffer).sum::<usize>().min(MAX_RECEIVE_BUFFER)
-}
-
-/// No lock here is held across anything that can wait or panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Port {
