@@ -8,18 +8,20 @@ use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::timing::Intervals;
 use super::{Action, Change, Event, StoreEvent, assign};
 use crate::base::BootTime;
 
 /// A packet that was decided on longer ago than this is dropped, as another node may be the holder by now. The
 /// elections expect packets to be lost, while a false one can depose a holder or give an address two.
 const STALE_AFTER: Duration = Duration::from_secs(1);
-/// A decision to take a group's VIPs is valid for as long as a "go" is at the default heartbeat.
+/// A decision to take a group's VIPs is valid for as long as a "go" is, and at most this long.
 const TAKE_WITHIN: Duration = Duration::from_millis(50);
 
 /// The guard for one group. It never allocates.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct GroupGuard {
+    take_within: Duration,
     decided: BootTime,
     /// Why the current actions have left a VIP off its link.
     address_failure: Option<Event>,
@@ -31,6 +33,12 @@ pub struct GroupGuard {
 }
 
 impl GroupGuard {
+    pub fn new(heartbeat: Duration) -> Self {
+        let take_within = Intervals { heartbeat }.go_valid().min(TAKE_WITHIN);
+        let (decided, no_take_until) = Default::default();
+        Self { take_within, decided, address_failure: None, write_dropped: false, unreleased: false, no_take_until }
+    }
+
     /// The election has decided on the next actions at this time.
     pub fn begin(&mut self, decided: BootTime) {
         self.decided = decided;
@@ -44,7 +52,7 @@ impl GroupGuard {
                 self.address_failure = Some(Event::RefreshLate);
                 false
             }
-            Action::Take => self.is_in_time(self.decided + TAKE_WITHIN, now),
+            Action::Take => self.is_in_time(self.decided + self.take_within, now),
             Action::Refresh { by } => self.is_in_time(by, now),
             Action::Frame { .. } | Action::Send { .. } if self.unreleased => {
                 self.no_take_until = now + STALE_AFTER;

@@ -80,7 +80,7 @@ fn never_checking_that_the_holder_answers() {
 #[test]
 #[ignore = "compiles a broken simulator: tests/run runs it"]
 fn taking_the_vip_late() {
-    assert_caught("guards.rs", "self.decided + TAKE_WITHIN", "now", "P2");
+    assert_caught("guards.rs", "self.decided + self.take_within", "now", "P2");
 }
 
 #[test]

@@ -203,7 +203,7 @@ impl World {
         host.daemon = Some(Box::new(Daemon {
             election: Election::new(self.setup.settings(index), start, run, host.clock(now)),
             run,
-            guard: GroupGuard::default(),
+            guard: GroupGuard::new(self.setup.settings(index).heartbeat),
             postponed: Vec::new(),
             next_retry: now,
             inbox: VecDeque::new(),

@@ -63,6 +63,12 @@ fn groups_on_a_shared_port_keep_the_promises() {
     assert_promises_hold(USUAL_SEEDS_ON_A_SHARED_PORT, |seed| [2, 3, 4, 6, 9][seed as usize % 5]);
 }
 
+/// In this seed a daemon with a heartbeat of 10 ms stalls for less than 50 ms, just before it adds the VIP.
+#[test]
+fn a_short_stall_before_a_take_makes_no_second_holder_at_a_short_heartbeat() {
+    assert_eq!(play(4945, 2, false).broken().and_then(|world| world.checker.broken.clone()), None);
+}
+
 #[test]
 fn a_seed_always_gives_the_same_run() {
     for seed in 0..20 {

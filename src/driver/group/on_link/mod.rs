@@ -85,7 +85,7 @@ impl OnLink {
             echoes,
             local: None,
             has_stopped: false,
-            guard: GroupGuard::default(),
+            guard: GroupGuard::new(settings.heartbeat),
             unconfirmed_vips: Some(digests.vips()),
             housekeeping_due: BootTime::default(),
         };
