@@ -27,20 +27,73 @@ struct Request {
     was_refused: bool,
 }
 
-fn start_proxy(router: &Host, traffic: &Arc<Mutex<Traffic>>) -> Ticker {
-    let arguments = ["proxy", "--kubeconfig=vip.conf", "--accept-hosts=.*"];
-    router.spawn(router.command(kubernetes_program("kubectl")).args(arguments)).wait_for_log("Starting to serve");
-    let listener = router.enter(|| TcpListener::bind((router.address(), 8080))).unwrap();
-    listener.set_nonblocking(true).unwrap();
-    let (router, traffic) = (router.clone(), traffic.clone());
-    Ticker::start(millis(10), move || {
-        while let Ok((client, _)) = listener.accept() {
-            let (Ok(server), traffic) = (router.enter(|| TcpStream::connect(UPSTREAM)), traffic.clone()) else {
-                return;
-            };
-            thread::spawn(move || relay(&client, &server, &traffic));
-        }
-    })
+struct Proxy {
+    traffic: Arc<Mutex<Traffic>>,
+    _ticker: Ticker,
+}
+
+impl Proxy {
+    /// Starts it on the router, and writes the kubeconfig `proxied.conf`.
+    fn start(lab: &Lab) -> Self {
+        let (router, traffic) = (lab.router().clone(), Arc::<Mutex<Traffic>>::default());
+        let arguments = ["proxy", "--kubeconfig=vip.conf", "--accept-hosts=.*"];
+        router.spawn(router.command(kubernetes_program("kubectl")).args(arguments)).wait_for_log("Starting to serve");
+        let listener = router.enter(|| TcpListener::bind((router.address(), 8080))).unwrap();
+        listener.set_nonblocking(true).unwrap();
+
+        // Without verification, vipd keeps to the kubeconfig's server.
+        let mut kubeconfig: Value = serde_json::from_slice(&fs::read(lab.path("vip.conf")).unwrap()).unwrap();
+        kubeconfig["clusters"][0]["cluster"] =
+            json!({ "server": format!("http://{HOST}"), "insecure-skip-tls-verify": true });
+        lab.write("proxied.conf", kubeconfig.to_string());
+        lab.write("hosts", format!("{} api.test\n", router.address()));
+
+        let shared = traffic.clone();
+        let accept = move || {
+            while let Ok((client, _)) = listener.accept() {
+                let Ok(server) = router.enter(|| TcpStream::connect(UPSTREAM)) else { return };
+                let traffic = shared.clone();
+                thread::spawn(move || relay(&client, &server, &traffic));
+            }
+        };
+        Self { traffic, _ticker: Ticker::start(millis(10), accept) }
+    }
+
+    fn requests(&self) -> Vec<Request> {
+        self.traffic.lock().unwrap().requests.clone()
+    }
+
+    fn open_watches(&self) -> usize {
+        self.traffic.lock().unwrap().open_watches
+    }
+
+    /// Refuses every request from before `work` until one has been refused.
+    fn overload<T>(&self, work: impl FnOnce() -> T) -> T {
+        let before = self.requests().len();
+        self.traffic.lock().unwrap().is_overloaded = true;
+        let result = work();
+        wait_until("a request is refused", || self.requests()[before..].iter().any(|request| request.was_refused));
+        self.traffic.lock().unwrap().is_overloaded = false;
+        result
+    }
+
+    /// Waits for a time in which vipd makes only its routine requests. It then refuses one, and checks that vipd
+    /// waits, keeps its watches and lists nothing.
+    #[track_caller]
+    fn assert_backs_off(&self, least_watches: usize, is_routine: impl Fn(&Request) -> bool) {
+        wait_until("vipd is at rest", || self.requests().iter().rev().take_while(|it| is_routine(it)).count() >= 3);
+        let (at_rest, watches) = (self.requests().len(), self.open_watches());
+        assert!(watches >= least_watches, "{watches} watches");
+        self.overload(|| ());
+        let since_refusal = || Vec::from_iter(self.requests().into_iter().skip_while(|request| !request.was_refused));
+        wait_until("vipd asks again and again", || since_refusal().len() >= 4);
+
+        let later = self.requests().split_off(at_rest);
+        assert!(later.iter().all(is_routine), "something was listed or watched again: {later:#?}");
+        assert_eq!(self.open_watches(), watches);
+        // A busy machine can only lengthen the wait.
+        assert!(since_refusal()[1].at - since_refusal()[0].at >= RETRY_AFTER, "{later:#?}");
+    }
 }
 
 /// Passes on one connection's requests. vipd waits for each answer, so every request begins a read.
@@ -80,49 +133,38 @@ fn relay(mut client: &TcpStream, mut server: &TcpStream, traffic: &Mutex<Traffic
 }
 
 #[test]
-fn a_busy_server_is_left_alone_for_as_long_as_it_asks_and_the_watches_stay_open() {
+fn the_services_wait_for_a_busy_server_and_keep_their_watches() {
     let web = [ipv4(110), ipv4(111)];
     let cluster = cluster(Lab::with_nodes(["a"]).vips(web));
-    let (lab, a, router) = (&cluster.lab, cluster.lab.node("a"), cluster.lab.router());
     cluster.grant(kube_vips_rules(true));
-    let traffic = Arc::<Mutex<Traffic>>::default();
-    let _proxy = start_proxy(router, &traffic);
-    let requests = || traffic.lock().unwrap().requests.clone();
-    let open_watches = || traffic.lock().unwrap().open_watches;
-
-    // Without verification, vipd keeps to the kubeconfig's server.
-    let mut kubeconfig: Value = serde_json::from_slice(&fs::read(lab.path("vip.conf")).unwrap()).unwrap();
-    kubeconfig["clusters"][0]["cluster"] =
-        json!({ "server": format!("http://{HOST}"), "insecure-skip-tls-verify": true });
-    lab.write("proxied.conf", kubeconfig.to_string());
-    lab.write("hosts", format!("{} api.test\n", router.address()));
+    let (lab, a, proxy) = (&cluster.lab, cluster.lab.node("a"), Proxy::start(&cluster.lab));
     a.start_daemon(a.pod_command(vipd_path(), None).args(["run", "--services", "--kubeconfig=proxied.conf"]));
     LoadBalancer::create(&cluster, "x", "first", 80, asking(web[0])).wait_until_at(&web[..1]);
     wait_until_on(lab, web[0], &a);
-    let is_heartbeat = |request: &Request| request.path.contains("/services?fieldSelector=metadata.name%3Dkubernetes");
-    wait_until("vipd is at rest", || requests().iter().rev().take(2).all(is_heartbeat));
 
-    let (at_rest, watches, since) = (requests().len(), open_watches(), Instant::now());
-    assert!(watches >= 6, "{watches} watches");
-    traffic.lock().unwrap().is_overloaded = true;
-    wait_until("a request is refused", || requests().iter().any(|request| request.was_refused));
-    traffic.lock().unwrap().is_overloaded = false;
-    wait_until("vipd asks again and again", || requests()[at_rest..].iter().filter(|it| !it.was_refused).count() >= 3);
-
-    let later = requests().split_off(at_rest);
-    assert!(later.iter().all(is_heartbeat), "something was listed or watched again: {later:#?}");
-    assert_eq!(open_watches(), watches);
-    // A busy machine can only lengthen the wait.
-    let refused = later.iter().position(|request| request.was_refused).unwrap();
-    assert!(later[refused + 1].at - later[refused].at >= RETRY_AFTER, "{later:#?}");
+    let since = Instant::now();
+    proxy.assert_backs_off(6, |request| request.path.ends_with("/services?fieldSelector=metadata.name%3Dkubernetes"));
     assert_stayed(lab, web[0], &a, since);
 
-    // A write that is refused is made when the server is ready for it, from what the watch brought meanwhile.
-    traffic.lock().unwrap().is_overloaded = true;
-    let second = LoadBalancer::create(&cluster, "x", "second", 80, asking(web[1]));
-    wait_until("another request is refused", || requests().iter().filter(|it| it.was_refused).count() >= 2);
-    traffic.lock().unwrap().is_overloaded = false;
+    // The watch brings a new Service meanwhile, and its status is written when the server is ready.
+    let before = proxy.requests().len();
+    let second = proxy.overload(|| LoadBalancer::create(&cluster, "x", "second", 80, asking(web[1])));
     second.wait_until_at(&web[1..]);
     wait_until_on(lab, web[1], &a);
-    assert!(!requests()[at_rest..].iter().any(|request| request.path.contains("watch=true")));
+    assert!(!proxy.requests()[before..].iter().any(|request| request.path.contains("watch=true")));
+}
+
+#[test]
+fn a_groups_holder_waits_for_a_busy_server_and_keeps_its_watches_and_the_vip() {
+    let cluster = cluster(Lab::with_nodes(["a"]));
+    cluster.grant(Cluster::kube_vip_rules());
+    let (lab, a, proxy) = (&cluster.lab, cluster.lab.node("a"), Proxy::start(&cluster.lab));
+    a.start_pod(&["--kubeconfig=proxied.conf", "--lease=kube-system/plndr-cp-lock"]);
+    lab.wait_until_held_by(&a);
+    cluster.wait_until_lease_names(&a);
+
+    let since = Instant::now();
+    proxy.assert_backs_off(3, |request| request.path == LEASE);
+    cluster.wait_until_lease_names(&a);
+    lab.assert_held_since(&a, since);
 }
