@@ -44,13 +44,12 @@ impl ServerList {
     /// The servers to try, best first, or why there is no credential. Each keeps its `Arc` while the credential lasts.
     pub fn candidates(&mut self, addresses: &Addresses) -> Result<&[Candidate], String> {
         let credential = self.credentials.current()?;
-        let candidate = |(target, is_local)| {
+        let candidate = |target| {
+            let is_local = is_local(&target, &self.access, addresses);
             let mut apis = self.candidates.iter().map(|known| &known.api);
             let known = apis.find(|api| api.target == target && Arc::ptr_eq(&api.credential, &credential));
-            Candidate {
-                api: known.cloned().unwrap_or_else(|| Arc::new(Api::new(target, credential.clone()))),
-                is_local,
-            }
+            let api = known.cloned().unwrap_or_else(|| Arc::new(Api::new(target, credential.clone())));
+            Candidate { api, is_local }
         };
         let targets = targets(&self.access, &credential, addresses, &self.discovery.found());
         self.candidates = targets.into_iter().map(candidate).collect();
@@ -58,23 +57,16 @@ impl ServerList {
     }
 }
 
-/// Each comes with whether it is on this node.
-fn targets(
-    access: &KubeAccess,
-    credential: &Credential,
-    addresses: &Addresses,
-    discovered: &Discovered,
-) -> Vec<(Target, bool)> {
-    let on_port = |address: &IpAddr| SocketAddr::new(*address, access.port);
-    let is_local = |address: &SocketAddr| address.ip().is_loopback() || addresses.own.contains(&address.ip());
+fn is_local(target: &Target, access: &KubeAccess, addresses: &Addresses) -> bool {
+    let is_own = |address: IpAddr| address.is_loopback() || addresses.own.contains(&address);
+    access.control_plane && matches!(target, Target::Address(address) if is_own(address.ip()))
+}
 
+fn targets(access: &KubeAccess, credential: &Credential, addresses: &Addresses, found: &Discovered) -> Vec<Target> {
+    let on_port = |address: &IpAddr| SocketAddr::new(*address, access.port);
     let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
     let local = loopback[..1].iter().chain(&addresses.own).chain(&loopback[1..]).map(on_port);
-    let known = discovered
-        .endpoints
-        .iter()
-        .copied()
-        .chain(discovered.nodes.iter().flat_map(|node| &node.addresses).map(on_port));
+    let known = found.endpoints.iter().copied().chain(found.nodes.iter().flat_map(|node| &node.addresses).map(on_port));
     let peers = addresses.peers.iter().map(on_port);
     let candidates: Vec<_> = match access.control_plane {
         true => local.chain(known).chain(peers).collect(),
@@ -83,9 +75,9 @@ fn targets(
 
     let mut targets = Vec::new();
     for address in candidates {
+        let target = Target::Address(address);
         // Anyone on the link can pose as a peer, so only a verified server is shown the credential.
-        let trusted = credential.verifies_servers() || is_local(&address) && access.control_plane;
-        let target = (Target::Address(address), is_local(&address) && access.control_plane);
+        let trusted = credential.verifies_servers() || is_local(&target, access, addresses);
         if trusted && !addresses.vips.contains(&address.ip()) && !targets.contains(&target) {
             targets.push(target);
         }
@@ -95,7 +87,7 @@ fn targets(
         && host_of(url).parse().ok().is_none_or(|host| !addresses.vips.contains(&host))
     {
         let position = if access.control_plane { targets.len() } else { 0 };
-        targets.insert(position, (Target::Configured { url: url.clone(), avoid: addresses.vips.clone() }, false));
+        targets.insert(position, Target::Configured { url: url.clone(), avoid: addresses.vips.clone() });
     }
     targets
 }
