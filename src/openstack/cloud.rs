@@ -114,7 +114,7 @@ impl Cloud {
         for _ in 0..MAX_PAGES {
             let answer = self.call(&Call::new::<T>(Method::GET, &format!("?{query}"), None)).await?;
             let page: Value = answer.json()?;
-            let more = Vec::<T>::deserialize(&page[&plural]).map_err(|error| answer.senseless(error))?;
+            let more = Vec::<T>::deserialize(&page[&plural]).map_err(|error| answer.malformed(error))?;
             let next = next_query(&page[format!("{plural}_links")]);
             items.extend(more);
             match next {

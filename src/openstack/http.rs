@@ -59,10 +59,10 @@ pub struct Answer {
 
 impl Answer {
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_json::from_slice(self.response.body()).map_err(|error| self.senseless(error))
+        serde_json::from_slice(self.response.body()).map_err(|error| self.malformed(error))
     }
 
-    pub fn senseless(&self, why: impl ToString) -> Error {
+    pub fn malformed(&self, why: impl ToString) -> Error {
         Error::Unavailable(format!(
             "{} gave an answer that is not its API's: {}",
             self.service,

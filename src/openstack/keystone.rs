@@ -25,7 +25,7 @@ impl Session {
             other => other?,
         };
         let token = answer.response.headers().get("x-subject-token");
-        let mut token = token.cloned().ok_or_else(|| answer.senseless("it has no token"))?;
+        let mut token = token.cloned().ok_or_else(|| answer.malformed("it has no token"))?;
         token.set_sensitive(true);
         Ok(Self { token, catalog: Catalog::read(&answer.json::<Value>()?["token"]["catalog"]) })
     }

@@ -24,7 +24,7 @@ use self::credentials::{Credentials, Environment};
 pub use self::credentials::{SYSTEM_DIRECTORY, none_found};
 pub use self::error::Error;
 pub use self::placement::Members;
-pub use self::reconciler::{CheckError, Knowledge, Reconciler};
+pub use self::reconciler::{CheckError, CloudState, Reconciler};
 pub use self::report::{Entry, Pairing, Piece, Report, State};
 pub use self::requirements::{Mode, Pass};
 use crate::config::{CloudAccess, FloatingSource, Group};

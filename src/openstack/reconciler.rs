@@ -19,7 +19,7 @@ const AFTER_REFUSED_LOGIN: Duration = Duration::from_secs(300);
 
 /// The result of the last check. It is kept while the cloud does not answer.
 #[derive(Clone, Debug, Default)]
-pub struct Knowledge {
+pub struct CloudState {
     pub pairing: Option<Pairing>,
     /// What is missing or cannot be made.
     pub wrong: Vec<Entry>,
@@ -36,9 +36,9 @@ pub enum CheckError {
     Failed(String),
 }
 
-impl Knowledge {
+impl CloudState {
     /// Why the cloud may drop the VIP's traffic on this node, if that is known.
-    pub fn handicap(&self) -> Option<(Pairing, String)> {
+    pub fn missing_pair(&self) -> Option<(Pairing, String)> {
         let pairing = self.pairing.filter(|pairing| *pairing != Pairing::Present)?;
         let how = if pairing == Pairing::Cidr { "has only a CIDR for" } else { "lacks the pair for" };
         Some((pairing, format!("this node's OpenStack port {how} the VIP")))
@@ -48,7 +48,7 @@ impl Knowledge {
 pub struct Reconciler {
     settings: OpenStack,
     wanted: Wanted,
-    knowledge: watch::Sender<Knowledge>,
+    state: watch::Sender<CloudState>,
     cloud: Option<Cloud>,
     /// The credentials that Keystone last refused, and when.
     refused: Option<(Credentials, Instant)>,
@@ -60,13 +60,13 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(settings: OpenStack, mut wanted: Wanted) -> (Self, watch::Receiver<Knowledge>) {
+    pub fn new(settings: OpenStack, mut wanted: Wanted) -> (Self, watch::Receiver<CloudState>) {
         // Without a group to repair, the daemon need not read any: it detects blocked peer UDP itself.
         wanted.peer_port.take_if(|_| wanted.security_group.is_none());
         let (warnings, last_warnings) = Default::default();
-        let (knowledge, watched) = watch::channel(Knowledge::default());
+        let (state, watched) = watch::channel(CloudState::default());
         (
-            Self { settings, wanted, knowledge, cloud: None, refused: None, last_seen: None, warnings, last_warnings },
+            Self { settings, wanted, state, cloud: None, refused: None, last_seen: None, warnings, last_warnings },
             watched,
         )
     }
@@ -95,7 +95,7 @@ impl Reconciler {
     async fn round(&mut self, announce_again: &(impl Fn() + Sync)) -> Result<(), Error> {
         let Some(credentials) = find_credentials(&self.settings.access).await? else {
             // The last result could never be updated, so it is dropped.
-            self.knowledge.send_modify(|known| (known.pairing, known.wrong) = (None, Vec::new()));
+            self.state.send_modify(|known| (known.pairing, known.wrong) = (None, Vec::new()));
             self.set_trouble(Some(CheckError::NoCredentials));
             return Ok(());
         };
@@ -138,7 +138,7 @@ impl Reconciler {
             self.set_trouble(None);
         }
         entries.iter().for_each(|entry| self.log(entry));
-        self.knowledge.send_modify(|known| {
+        self.state.send_modify(|known| {
             known.repairs += changes().count() as u64;
             known.pairing = pairing.or(known.pairing);
             // A check's plain "missing" would hide why the last repair failed.
@@ -176,7 +176,7 @@ impl Reconciler {
     }
 
     fn set_trouble(&self, trouble: Option<CheckError>) {
-        self.knowledge.send_modify(|known| {
+        self.state.send_modify(|known| {
             match &trouble {
                 same if *same == known.trouble => {}
                 None => info!("OpenStack: the cloud answers"),

@@ -44,7 +44,7 @@ pub enum Update {
     /// The same on all nodes that serve the same Services, and on no others. It comes once, before all else.
     Realm(u64),
     /// Sent again whenever it changes. An address that belongs to something else, such as a VIP, is never wanted.
-    Wanted(IpAddr, Want),
+    Wanted(IpAddr, DesiredState),
     Unwanted(IpAddr),
     /// It is [`SyncState::Missing`] at first, and changes after the first list's addresses.
     SyncState(SyncState),
@@ -53,7 +53,7 @@ pub enum Update {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Want {
+pub struct DesiredState {
     pub eligible: Eligible,
     /// The nodes that also suit the Services of other namespaces on this address, if that is a narrower choice.
     pub preferred: Vec<NodeName>,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{GroupStatus, Problem, seconds};
-use crate::openstack::{CheckError, Knowledge, Pairing};
+use crate::openstack::{CheckError, CloudState, Pairing};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -31,7 +31,7 @@ pub enum Pair {
 }
 
 impl GroupStatus {
-    pub fn add_openstack(&mut self, known: &Knowledge) {
+    pub fn add_openstack(&mut self, known: &CloudState) {
         let trouble = if let Some(CheckError::Failed(why)) = &known.trouble { Some(why.clone()) } else { None };
         let unchecked = trouble.iter().map(|why| format!("the pairs cannot be checked: {why}"));
         self.problems.extend(unchecked.map(|message| Problem::new("openstack_api", message)));

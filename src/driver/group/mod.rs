@@ -37,7 +37,7 @@ use crate::base::{Task, logging};
 use crate::config::Group;
 use crate::election::{Event, HolderState, MoveError, Node, Stop};
 use crate::net::{self, Network};
-use crate::openstack::{Knowledge, Members, Reconciler, Wanted};
+use crate::openstack::{CloudState, Members, Reconciler, Wanted};
 use crate::proxy::balancer;
 use crate::store;
 
@@ -150,18 +150,18 @@ fn reconcile_openstack(
     group: &Group,
     shared: &Shared,
     mailbox: Mailbox<Mail>,
-) -> Option<(Task, watch::Receiver<Knowledge>)> {
+) -> Option<(Task, watch::Receiver<CloudState>)> {
     let settings = group.openstack.clone()?;
     let wanted = Wanted::new(group, Members::ThisNode(link_settings(group)), shared.port.number);
-    let (reconciler, knowledge) = Reconciler::new(settings, wanted);
-    Some((Task::spawn(reconciler.run(move || mailbox.post(Mail::Event(Event::Rewired)))), knowledge))
+    let (reconciler, cloud_state) = Reconciler::new(settings, wanted);
+    Some((Task::spawn(reconciler.run(move || mailbox.post(Mail::Event(Event::Rewired)))), cloud_state))
 }
 
 /// The way to talk to a running group. Every method may also be called after it has stopped.
 #[derive(Clone)]
 pub struct GroupHandle {
     mailbox: Mailbox<Mail>,
-    cloud: Option<watch::Receiver<Knowledge>>,
+    cloud: Option<watch::Receiver<CloudState>>,
     /// Set before the group stops reading its mail.
     last: Arc<OnceLock<(Snapshot, Handover)>>,
     transitions: Arc<Mutex<Option<mpsc::Receiver<HookEvent>>>>,
@@ -173,7 +173,7 @@ impl GroupHandle {
     }
 
     /// What OpenStack last said, with `--openstack`.
-    pub fn cloud(&self) -> Option<Knowledge> {
+    pub fn cloud(&self) -> Option<CloudState> {
         Some(self.cloud.as_ref()?.borrow().clone())
     }
 

@@ -10,7 +10,7 @@ use crate::config::{Check, CheckTarget};
 use crate::driver::Mailbox;
 use crate::election::Outcome;
 use crate::health;
-use crate::openstack::{Knowledge, Pairing};
+use crate::openstack::{CloudState, Pairing};
 use crate::proxy::balancer;
 
 /// How often a node without a check says how its pair is.
@@ -18,7 +18,7 @@ const PAIR_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn report(
     check: Option<Check>,
-    cloud: Option<watch::Receiver<Knowledge>>,
+    cloud: Option<watch::Receiver<CloudState>>,
     balancer: Option<balancer::Handle>,
     mailbox: Mailbox<Mail>,
 ) {
@@ -26,7 +26,7 @@ pub async fn report(
         (Some(check), cloud) => {
             let balancer = balancer.filter(|_| matches!(check.target, CheckTarget::Readyz(_)));
             let tell = move |outcome, why: &str| {
-                let handicap = cloud.as_ref().and_then(|cloud| cloud.borrow().handicap());
+                let handicap = cloud.as_ref().and_then(|cloud| cloud.borrow().missing_pair());
                 let for_a_holder =
                     result_for_balancing_holder(outcome, why, balancer.as_ref()).map(|it| worse(it, handicap.clone()));
                 mailbox
@@ -36,12 +36,12 @@ pub async fn report(
         }
         (None, Some(mut cloud)) => {
             // Such a node is ready until it is told otherwise.
-            if cloud.wait_for(|known| known.handicap().is_some()).await.is_err() {
+            if cloud.wait_for(|known| known.missing_pair().is_some()).await.is_err() {
                 return;
             }
             loop {
                 let passed = (Outcome::Passed, "this node's OpenStack port no longer lacks a pair".to_owned());
-                let outcome = worse(passed, cloud.borrow().handicap());
+                let outcome = worse(passed, cloud.borrow().missing_pair());
                 mailbox.post(Mail::Check(Checked { outcome, for_a_holder: None }));
                 sleep(PAIR_EVERY).await;
             }

@@ -10,7 +10,7 @@ use super::Problem;
 use super::running::Mail;
 use crate::net::poller::Waker;
 use crate::net::{self, HeldAddresses, OpenPorts, PortFilter};
-use crate::services::{Port, Protocol, Update, Want};
+use crate::services::{DesiredState, Port, Protocol, Update};
 
 pub struct Filter {
     kernel: PortFilter,
@@ -47,7 +47,7 @@ impl Filter {
     }
 
     /// The next queued mail, if the kernel is ready for it. `wanted` must reflect all that was returned before.
-    pub fn next_ready(&mut self, wanted: &BTreeMap<IpAddr, Want>) -> Option<Mail> {
+    pub fn next_ready(&mut self, wanted: &BTreeMap<IpAddr, DesiredState>) -> Option<Mail> {
         if self.submitted.is_empty() {
             self.submit(wanted);
         }
@@ -55,7 +55,7 @@ impl Filter {
         if self.is_waiting { None } else { self.submitted.pop_front() }
     }
 
-    fn submit(&mut self, wanted: &BTreeMap<IpAddr, Want>) {
+    fn submit(&mut self, wanted: &BTreeMap<IpAddr, DesiredState>) {
         for address in self.unwanted.drain(..).filter(|address| !wanted.contains_key(address)) {
             self.kernel.forget(address);
         }

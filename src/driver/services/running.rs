@@ -29,7 +29,7 @@ use crate::net::Network;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
-use crate::services::{Update, Want};
+use crate::services::{DesiredState, Update};
 
 /// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
 const BUDGET: usize = 1024;
@@ -71,7 +71,7 @@ pub struct Snapshot {
 
 /// What outlasts a mode.
 pub struct Context {
-    pub wanted: BTreeMap<IpAddr, Want>,
+    pub wanted: BTreeMap<IpAddr, DesiredState>,
     pub sync_state: SyncState,
     pub excluded: bool,
     pub drained: bool,

@@ -10,7 +10,7 @@ use crate::election::assign::{Eligible, NodeName};
 use crate::kubernetes::Key;
 use crate::services::service::{Role, Service};
 use crate::services::slice::Endpoint;
-use crate::services::{PoolReport, Report, ServiceReport, Update, Want};
+use crate::services::{DesiredState, PoolReport, Report, ServiceReport, Update};
 
 impl Cache {
     /// What has changed since the last call.
@@ -61,7 +61,7 @@ impl Cache {
     }
 
     /// The first Service on an address decides how it is held, so that a later one cannot disturb it.
-    fn want(&self, address: IpAddr) -> Option<Want> {
+    fn want(&self, address: IpAddr) -> Option<DesiredState> {
         let sharers = self.sharers(address);
         let (_, first) = sharers.first()?;
         if self.is_vip(address) || self.kube_vip_leases.blocks(first) {
@@ -75,7 +75,7 @@ impl Cache {
             Eligible::Only(nodes) if suits_all != eligible => nodes.clone(),
             _ => Vec::new(),
         };
-        Some(Want {
+        Some(DesiredState {
             eligible,
             preferred,
             interface: first.interface.clone(),

@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::Want;
+use super::DesiredState;
 use super::lease::{LeaseState, Step};
 use super::service::{Role, Service};
 use super::slice::Slice;
@@ -60,7 +60,7 @@ pub struct Cache {
     overwrites: HashMap<Key, u32>,
 
     /// The last update for each address. `None` is an address that was desired before this cache was made.
-    wanted: HashMap<IpAddr, Option<Want>>,
+    wanted: HashMap<IpAddr, Option<DesiredState>>,
     dirty_addresses: BTreeSet<IpAddr>,
 
     /// The Services that the leader must look at again.

@@ -27,8 +27,8 @@ fn a_lone_node_keeps_the_vip_whatever_its_credential_and_across_a_restart() {
     lab.write("admin.conf", "");
     a.wait_for_status("admin.conf is empty");
 
-    Authority::new(&a, "other-ca").issue("stranger", "/CN=vip", "DNS:vip");
-    cluster.write_kubeconfig("admin.conf", "stranger", VIP);
+    Authority::new(&a, "other-ca").issue("impostor", "/CN=vip", "DNS:vip");
+    cluster.write_kubeconfig("admin.conf", "impostor", VIP);
     a.wait_for_status("401 Unauthorized");
     let good = fs::read_to_string(cluster.write_kubeconfig("good.conf", "vip", VIP)).unwrap();
     lab.write("admin.conf", good.replace("/ca.crt", "/other-ca.crt"));

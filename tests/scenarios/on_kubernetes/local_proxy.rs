@@ -172,17 +172,17 @@ fn the_cache_is_enough_after_a_reboot(cluster: &Cluster) {
 
 /// One old address is silent, and the other has gone to a server of another cluster.
 fn a_seed_is_enough_when_every_cached_server_has_gone(cluster: &Cluster) {
-    let (worker, stranger) = (cluster.lab.node("worker"), cluster.lab.client());
+    let (worker, impostor) = (cluster.lab.node("worker"), cluster.lab.client());
     worker.kill();
-    Authority::new(stranger, "other-ca").issue("other", "/CN=kube-apiserver", "DNS:kubernetes");
+    Authority::new(impostor, "other-ca").issue("other", "/CN=kube-apiserver", "DNS:kubernetes");
     let serve = ["s_server", "-www", "-accept", "6443", "-cert", "other.crt", "-key", "other.key"];
-    stranger.spawn(stranger.command("openssl").args(serve)).wait_for_log("ACCEPT");
-    cluster.lab.write("worker-cache/api-servers", format!("{}:6443\n{}:6443\n", ipv4(50), stranger.address()));
+    impostor.spawn(impostor.command("openssl").args(serve)).wait_for_log("ACCEPT");
+    cluster.lab.write("worker-cache/api-servers", format!("{}:6443\n{}:6443\n", ipv4(50), impostor.address()));
     cluster.lab.write("hosts", format!("{} api.example\n", cluster.lab.node("b").address()));
 
     start_worker(cluster, "local-proxy-seed: api.example");
     wait_until_all_are_ready(cluster, &worker);
-    wait_until_seen_as(&worker, stranger, "untrusted");
+    wait_until_seen_as(&worker, impostor, "untrusted");
     api_client(cluster, &worker).keep_calling().assert_none_failed();
     let cache = || fs::read_to_string(cluster.lab.path("worker-cache/api-servers")).unwrap();
     wait_until("the cache has the new servers", || cache().contains("192.0.2.13:6443"));

@@ -44,7 +44,7 @@ fn annotated(name: &str, text: &str) -> Value {
 struct Cluster {
     cache: Cache,
     objects: BTreeMap<String, Value>,
-    wanted: BTreeMap<IpAddr, Want>,
+    wanted: BTreeMap<IpAddr, DesiredState>,
     version: u64,
 }
 
