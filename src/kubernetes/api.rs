@@ -52,7 +52,7 @@ pub struct Busy {
 impl ApiError {
     /// As for client-go, `retry_after` counts only with 429 or a server's error. A 429 without it means one second.
     pub(super) fn of_status(status: StatusCode, message: Option<&str>, retry_after: Option<u64>) -> Self {
-        let message = excerpt(message.unwrap_or("no reason given"));
+        let message = excerpt(message.filter(|text| !text.is_empty()).unwrap_or("no reason given"));
         let seconds = match status {
             StatusCode::TOO_MANY_REQUESTS => retry_after.or(Some(1)),
             _ => retry_after.filter(|_| status.is_server_error()),

@@ -26,7 +26,7 @@ use tracing::Instrument;
 
 use crate::config;
 use crate::election::{StoreEvent, Write};
-use crate::kubernetes::{Addresses, Discovery};
+use crate::kubernetes::Discovery;
 use backend::Backend;
 use driver::Driver;
 use state::SharedState;
@@ -34,9 +34,11 @@ pub use state::{StoreKind, StoreState};
 use two_leases::TwoLeases;
 
 /// Starts following the store, on the current runtime. `renew_every` is how often a holder writes.
+/// No server is ever dialled at one of the `vips`.
 pub fn start(
     store: &config::Store,
     node_name: &str,
+    vips: &[IpAddr],
     renew_every: Duration,
     report: impl Fn(StoreEvent) + Send + Sync + 'static,
 ) -> StoreHandle {
@@ -45,6 +47,7 @@ pub fn start(
         config::Store::Kubernetes { lease, .. } => SharedState::new(StoreKind::Kubernetes, lease.to_string()),
         config::Store::Etcd(etcd) => SharedState::new(StoreKind::Etcd, etcd.election.clone()),
     });
+    shared.lock().addresses.vips = vips.to_vec();
     let mut discovery = None;
     match store {
         config::Store::Kubernetes { access, lease, older_lease, node_label } => {
@@ -99,9 +102,10 @@ impl StoreHandle {
         let _ = self.writes.send(write);
     }
 
-    /// A VIP is never dialled. This node and its peers may run API servers.
-    pub fn set_addresses(&self, vips: &[IpAddr], own: &[IpAddr], peers: &[IpAddr]) {
-        self.shared.lock().addresses = Addresses { vips: vips.to_vec(), own: own.to_vec(), peers: peers.to_vec() };
+    /// This node and its peers may run API servers.
+    pub fn set_addresses(&self, own: &[IpAddr], peers: &[IpAddr]) {
+        let addresses = &mut self.shared.lock().addresses;
+        (addresses.own, addresses.peers) = (own.to_vec(), peers.to_vec());
     }
 
     /// Whether this was the only control-plane Node when the API last answered.

@@ -124,7 +124,8 @@ fn add_to_loop<M: Mode + 'static>(
     let store = group.store.as_ref().map(|store| {
         let mailbox = mailbox.clone();
         let renew_every = group.election.lease.map_or(DEFAULT_RENEWAL, |lease| lease.renew_every);
-        store::start(store, &shared.node_name, renew_every, move |event| mailbox.post(Mail::Event(Event::Store(event))))
+        let report = move |event| mailbox.post(Mail::Event(Event::Store(event)));
+        store::start(store, &shared.node_name, &group.election.vips, renew_every, report)
     });
     let (reconciler, cloud) = reconcile_openstack(group, shared, mailbox.clone()).unzip();
     let check = Task::spawn(readiness::report(group.check.clone(), cloud.clone(), balancer, mailbox.clone()));

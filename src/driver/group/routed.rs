@@ -89,7 +89,7 @@ impl Routed {
 
     fn publish_identity(&mut self, cx: &Context) {
         if let Some(store) = &cx.store {
-            store.set_addresses(&cx.vips, self.me.as_slice(), &[]);
+            store.set_addresses(self.me.as_slice(), &[]);
         }
         self.me.into_iter().for_each(|me| self.election.set_identity(me));
     }

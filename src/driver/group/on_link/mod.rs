@@ -132,7 +132,7 @@ impl OnLink {
     fn tell_store_of_addresses(&self, cx: &Context) {
         let Some(store) = &cx.store else { return };
         let peers: Vec<_> = self.view().peers.iter().map(|peer| peer.node.address).collect();
-        store.set_addresses(&cx.vips, &self.effects.links.own_addresses(), &peers);
+        store.set_addresses(&self.effects.links.own_addresses(), &peers);
     }
 }
 
