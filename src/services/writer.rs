@@ -148,7 +148,7 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
     let in_namespace = format!("/api/v1/namespaces/{}", escape(namespace));
     let path = format!("{in_namespace}/services/{}", escape(name));
     let mut service = api.get(&path).await?;
-    if service["metadata"]["resourceVersion"] != job.version.to_string() {
+    if service["metadata"]["resourceVersion"].as_str() != Some(&job.version.to_string()) {
         return Ok(());
     }
     if job.ingress.is_some() || job.problem_is_news {
