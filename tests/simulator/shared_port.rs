@@ -115,12 +115,31 @@ fn six_groups_of_32_vips_start_within_five_seconds() {
 }
 
 #[test]
+fn a_planned_stop_moves_the_groups_one_after_another_and_each_within_p6() {
+    let mut groups = Groups::settled(&Setup::of(2), 256, 0, &[]);
+    groups.inject(Fault::Stop(0));
+    for _ in 0..270 {
+        let served_before = Vec::from_iter(groups.0.iter().map(|world| world.holders().eq([0])));
+        groups.run_until(groups.now() + MS);
+        let is_served = |world: &World| world.holders().eq(world.wire.last_announcer);
+        let released = groups.0.iter().zip(served_before).filter(|(world, was)| *was && !world.holders().eq([0]));
+        assert!(released.count() <= 3);
+        // The groups move in order, so one that stayed unserved for 10 ms would leave more than this many behind.
+        let unserved = Vec::from_iter((0..256).filter(|&index| !is_served(&groups.0[index])));
+        let moved = groups.0.iter().filter(|world| !world.holders().eq([0])).count();
+        assert!(unserved.first().is_none_or(|first| first + 10 > moved), "{unserved:?} of {moved}");
+    }
+    groups.assert_holder_after(1, 0);
+}
+
+#[test]
 fn p6_bounds_the_takeover_of_every_vip_of_every_group() {
+    // After a stop, a group is served until its turn comes. The test above bounds its outage.
     let cases: [(&[Fault], Fault, Nanos); 4] = [
         (&[], Fault::PowerOff(0), 350 * MS),
-        (&[], Fault::Stop(0), 10 * MS),
+        (&[], Fault::Stop(0), 75 * MS),
         (&[NO_UDP], Fault::PowerOff(0), 1500 * MS),
-        (&[NO_UDP], Fault::Stop(0), 10 * MS),
+        (&[NO_UDP], Fault::Stop(0), 75 * MS),
     ];
     for (before, fault, bound) in cases {
         for (count, vips, seeds) in [(2, 32, 4), (6, 32, 12), (64, 1, 2)] {

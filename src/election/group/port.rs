@@ -19,6 +19,9 @@ const BATCHES_APART: Duration = Duration::from_millis(25);
 /// The groups of a batch spread their work of each second over ten steps, so that it delays no heartbeat for long.
 const STEP: Duration = Duration::from_millis(100);
 
+/// A successor needs about a fifth of this to take one group's VIPs.
+const OFFERS_APART: Duration = Duration::from_millis(1);
+
 /// A group's position among the groups of its process that send through one switch port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PortShare {
@@ -72,6 +75,12 @@ impl PortShare {
             Slot::Probe | Slot::GatewayLookup => TURN_LENGTH / 2,
         };
         first_after(last + interval.saturating_sub(period), period, period * self.index / self.groups + offset)
+    }
+
+    /// How long this group waits before it offers its VIPs. Groups that all let go at once would each be unanswered
+    /// until the successor had taken those before it.
+    pub(super) fn offer_delay(self) -> Duration {
+        OFFERS_APART * self.index
     }
 
     /// When to repeat work that sends no frame, such as a heartbeat. It is at most `interval` after `last`.

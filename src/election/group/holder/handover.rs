@@ -30,6 +30,8 @@ pub struct Offer {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Handover {
     offer: Option<Offer>,
+    /// Set while there is a reason for a move: the earliest time for an offer.
+    offer_from: Option<BootTime>,
     /// `vipd move`: to whom, and until when the request stands.
     request: Option<(Option<Tag>, BootTime)>,
     last_unanswered_note: Option<BootTime>,
@@ -119,10 +121,11 @@ impl Handover {
                 peer.rank(),
             )
         });
-        let Some((peer, cause)) = best else { return false };
+        self.offer_from = best.map(|_| self.offer_from.unwrap_or(now + cx.port.offer_delay()));
+        let Some(((peer, cause), offer_from)) = best.zip(self.offer_from) else { return false };
         let by_udp = peer.confirmed.is_some_and(|sent| now - sent < cx.intervals.reply_window());
         let via = if by_udp { Via::Udp } else { Via::Link };
-        if cx.due(peer.passed_over_until) && (by_udp || cx.has_room(2, Urgency::Urgent)) {
+        if cx.due(peer.passed_over_until.max(offer_from)) && (by_udp || cx.has_room(2, Urgency::Urgent)) {
             let ticket = Ticket((cx.transmitter.stamp(now).0 >> 20) as u16);
             let expires = now + SHORTEST_OFFER.max(cx.intervals.heartbeat);
             cx.send_to(peer.node, via, Some(Note::Offer(ticket)));
