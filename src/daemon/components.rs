@@ -17,10 +17,10 @@ pub struct Components {
 
 impl Components {
     /// Starts, changes and stops components until they are as `settings` says. It is called at the start and on each reload.
-    pub async fn apply(&mut self, settings: &Settings, host: &Shared) -> Result<(), SetupError> {
+    pub async fn apply(&mut self, settings: &Settings, shared: &Shared) -> Result<(), SetupError> {
         self.node_name.clone_from(&settings.node_name);
         LocalProxy::apply(&mut self.local_proxy, settings.local_proxy.as_ref())?;
-        Services::apply(&mut self.services, settings.services.as_ref(), host).await
+        Services::apply(&mut self.services, settings.services.as_ref(), shared).await
     }
 
     pub fn handles(&self) -> Handles {

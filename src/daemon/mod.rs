@@ -1,6 +1,6 @@
 //! The running daemon. [`run`] is the way in.
 //!
-//! The elections have threads of their own. Everything here shares the main thread. For each group, the `supervisor`
+//! Everything here runs on the main thread, apart from the elections. For each group, the `supervisor`
 //! either runs an `active_group` or waits as a spare for a `takeover`. The Services and the local proxy belong to no
 //! group, and are the `components`.
 

@@ -266,6 +266,8 @@ impl Supervisor {
         if let Err(why) = self.start_groups(&drains).await {
             error!("a new group did not start, and will be tried at the next reload: {}", one_line(why));
         }
+        // A new routed group that did not start has parked its routes.
+        self.node.shared.sessions.withdraw_parked();
         if let Err(why) = self.components.apply(&self.settings, &self.node.shared).await {
             error!("not everything started, and the rest will be tried at the next reload: {}", one_line(why));
         }

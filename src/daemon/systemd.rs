@@ -29,7 +29,7 @@ pub fn stopping() {
     notify("STOPPING=1");
 }
 
-/// Feeds the watchdog for as long as every election's and part's thread answers.
+/// Feeds the watchdog for as long as every election's and component's thread answers.
 pub async fn ping_watchdog(registry: watch::Receiver<Registry>) {
     let number = |name| env::var(name).ok()?.parse::<u64>().ok();
     let is_for_this_process = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(process::id()));

@@ -7,10 +7,7 @@ use super::cluster::Cluster;
 use super::node::sysctl;
 use super::{Case, Finding, Report, processes};
 use crate::config::Group;
-use crate::net::{Inspection, Stray};
-
-/// Where kube-proxy in IPVS mode keeps every Service's addresses, on every node.
-pub const IPVS_LINK: &str = "kube-ipvs0";
+use crate::net::{IPVS_LINK, Inspection, Stray};
 
 pub async fn examine(
     case: &Case<'_>,

@@ -28,7 +28,7 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
     {
         report.found(node::explained("no_link", &refusal));
     }
-    if services.announcer.is_none() && links.has_link(leftovers::IPVS_LINK) {
+    if services.announcer.is_none() && links.has_link(net::IPVS_LINK) {
         let home = firsts.first().and_then(|first| links.home(*first)).map(|home| home.name);
         leftovers::strict_arp(
             "the Services' addresses",

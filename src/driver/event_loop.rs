@@ -22,7 +22,7 @@ const READ_LASTS: Duration = Duration::from_millis(2);
 const SLACK_PER_DRIVER: Duration = Duration::from_micros(20);
 const IDLE: Duration = Duration::from_secs(3600);
 
-/// Connects one election to the node. No method may wait for the network or for another thread.
+/// Connects one election to the node. A group's driver must never wait, as all groups share its thread.
 pub trait Driver: Send {
     /// Notes what has changed on the node's links. Returns whether that calls for a turn.
     fn links_changed(&mut self, changes: &[Change]) -> bool;
@@ -61,8 +61,8 @@ impl EventLoop {
     pub fn spawn(name: &str) -> Result<Self, SetupError> {
         let poller = Poller::new()?;
         let (network, waker, (additions, inbox)) = (Network::open(&poller)?, poller.waker(), mpsc::channel());
-        let (entries, ready, changes) = Default::default();
-        let mut state = Loop { poller, network, inbox, entries, ready, changes, read_at: BootTime::default() };
+        let (entries, ready, changes, read_at, read_again_at) = Default::default();
+        let mut state = Loop { poller, network, inbox, entries, ready, changes, read_at, read_again_at };
         let run = move || {
             // A daemon that lived on without its elections would look healthy and never hold a VIP again.
             match panic::catch_unwind(panic::AssertUnwindSafe(|| state.run())) {
@@ -107,6 +107,7 @@ struct Loop {
     inbox: mpsc::Receiver<Addition>,
     entries: Vec<Entry>,
     read_at: BootTime,
+    read_again_at: BootTime,
     /// These two are kept between reads only for their memory.
     ready: Vec<Token>,
     changes: Vec<Change>,
@@ -118,14 +119,17 @@ impl Loop {
             loop {
                 match self.inbox.try_recv() {
                     Ok(addition) => {
-                        self.read(BootTime::default())?;
+                        self.read()?;
                         self.entries.extend(addition(&mut self.network));
                     }
                     Err(TryRecvError::Disconnected) if self.entries.is_empty() => return Ok(()),
                     Err(_) => break,
                 }
             }
-            self.read(self.wake_at())?;
+            if !self.network.has_unreported_changes() {
+                self.poller.wait(self.wake_at(), &mut self.ready)?;
+            }
+            self.read()?;
             let mut index = 0;
             while let Some(entry) = self.entries.get(index) {
                 let keeps_running = entry.due > self.read_at || self.turn(index)?;
@@ -140,11 +144,21 @@ impl Loop {
         self.entries.iter().map(latest).min().unwrap_or_else(|| boot_time() + IDLE)
     }
 
-    /// Waits for input until that time at most, reads the shared sockets, and makes due each driver that has input.
-    fn read(&mut self, until: BootTime) -> io::Result<()> {
-        let until = if self.network.has_unreported_changes() { BootTime::default() } else { until };
-        self.poller.wait(until, &mut self.ready)?;
+    /// Reads the shared sockets, and makes due each driver that has input.
+    fn read(&mut self) -> io::Result<()> {
+        let mut took = self.read_once()?;
+        if took > READ_LASTS {
+            took = self.read_once()?;
+        }
+        // A flood makes every read slow, and the drivers must still get their share of the time.
+        self.read_again_at = boot_time() + took.max(READ_LASTS);
+        Ok(())
+    }
+
+    /// Returns how long it took. Whatever arrived before `read_at` has been read, even if the thread is stalled here.
+    fn read_once(&mut self) -> io::Result<Duration> {
         self.read_at = boot_time();
+        self.poller.wait(BootTime::default(), &mut self.ready)?;
         self.network.read(&self.ready, &mut self.changes);
         self.poller.take_woken(&mut self.ready);
         for entry in &mut self.entries {
@@ -155,14 +169,13 @@ impl Loop {
         }
         self.ready.clear();
         self.changes.clear();
-        Ok(())
+        Ok(boot_time() - self.read_at)
     }
 
     /// An election that was told the time before a heartbeat that had arrived would take its own delay for the holder's
     /// silence. So the sockets are read again after turns that took long. Returns whether they were.
     fn read_if_old(&mut self) -> io::Result<bool> {
-        let is_old = boot_time() - self.read_at > READ_LASTS;
-        if is_old { self.read(BootTime::default()).map(|()| true) } else { Ok(false) }
+        if boot_time() > self.read_again_at { self.read().map(|()| true) } else { Ok(false) }
     }
 
     /// Returns false if the driver has stopped and is removed.

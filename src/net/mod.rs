@@ -20,6 +20,7 @@ mod redirect;
 #[cfg(test)]
 pub mod sandbox;
 mod sender;
+pub mod socket;
 mod survey;
 pub mod sys;
 mod table;
@@ -45,6 +46,9 @@ pub use self::survey::Survey;
 pub use self::table::Table;
 use self::topology::Topology;
 use crate::base::Mac;
+
+/// The link on which kube-proxy keeps the Services' addresses in IPVS mode.
+pub const IPVS_LINK: &str = "kube-ipvs0";
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {

@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use libc::{RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_IFADDR, RTMGRP_IPV6_ROUTE, RTMGRP_LINK};
 use rustix::io::Errno;
-use rustix::net::sockopt;
 
 use super::netlink::{BUFFER_LEN, Message, Netlink};
 use super::topology::{Change, IFA_RT_PRIORITY, SERVICE_METRIC, Topology};
 use crate::net::bpf::{Field, Filter};
+use crate::net::socket::set_receive_buffer;
 
 /// Room for the events of a node that starts a hundred pods at once. It costs nothing while it is empty.
 const RECEIVE_BUFFER: usize = 1 << 20;
@@ -31,9 +31,8 @@ impl Monitor {
     pub fn open() -> io::Result<Self> {
         let groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE;
         let events = Netlink::route_events(groups as u32)?;
-        sockopt::set_socket_recv_buffer_size_force(&events, RECEIVE_BUFFER)
-            .or_else(|_| sockopt::set_socket_recv_buffer_size(&events, RECEIVE_BUFFER))?;
-        without_the_noise().attach(&events)?;
+        set_receive_buffer(&events, RECEIVE_BUFFER)?;
+        relevant_events().attach(&events)?;
         Ok(Self {
             topology: Topology::read()?,
             changes: Vec::with_capacity(8),
@@ -77,7 +76,7 @@ impl Monitor {
 
 /// A CNI or a routing daemon may change thousands of other routes than the default a second, and vipd refreshes
 /// thousands of Services' addresses.
-fn without_the_noise() -> Filter {
+fn relevant_events() -> Filter {
     const MESSAGE_TYPE: Field = Field::Half(4);
     const PREFIX_LEN: Field = Field::Byte(17);
     const ADDRESS_ATTRIBUTES: u32 = 24;

@@ -2,10 +2,10 @@
 
 use std::io;
 
-use rustix::net::sockopt;
 use socket2::{Domain, Socket, Type};
 
 use super::sys;
+use crate::net::socket::set_send_buffer;
 use crate::wire::frame::Frame;
 
 /// A takeover's announcements are written faster than a link sends them.
@@ -17,8 +17,7 @@ pub struct FrameSender(Socket);
 impl FrameSender {
     pub fn open() -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
-        sockopt::set_socket_send_buffer_size_force(&socket, SEND_BUFFER)
-            .or_else(|_| socket.set_send_buffer_size(SEND_BUFFER))?;
+        set_send_buffer(&socket, SEND_BUFFER)?;
         Ok(Self(socket))
     }
 

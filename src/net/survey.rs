@@ -7,6 +7,7 @@ use ipnet::IpNet;
 
 use super::listener::{self, MAX_FRAME_LEN, Receiver};
 use super::placement::View;
+use super::socket::close_in_background;
 use super::topology::Topology;
 use crate::election::Role;
 use crate::net::bpf::{Field, Filter};
@@ -23,6 +24,8 @@ const MAX_SOCKETS: usize = 64;
 #[derive(Default)]
 pub struct Survey {
     segments: BTreeMap<SegmentId, Segment>,
+    /// The largest [`Report::slowdown`](crate::election::Report::slowdown) of a holder.
+    pub slowdown: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +58,7 @@ impl Survey {
                 self.segments.insert(id, Segment { link_name: link.name.clone(), own, subnets, marked_frames });
             }
         }
+        close_in_background(old.into_values());
     }
 
     pub fn own_addresses(&self) -> BTreeSet<IpAddr> {
@@ -79,18 +83,23 @@ impl Survey {
             let Some(socket) = &segment.marked_frames else { continue };
             let is_uplink = interface == Some(&segment.link_name)
                 || topology.default_routes.iter().any(|route| route.link == id.link);
-            let heard = (0..BUDGET).map_while(|_| socket.receive(&mut buffer).map(vip_in)).flatten();
-            vips.extend(heard.filter(|vip| is_uplink || segment.subnets.iter().any(|net| net.contains(vip))));
+            for (vip, slowdown) in (0..BUDGET).map_while(|_| socket.receive(&mut buffer).map(holders_probe)).flatten() {
+                if is_uplink || segment.subnets.iter().any(|net| net.contains(&vip)) {
+                    vips.insert(vip);
+                    self.slowdown = self.slowdown.max(slowdown);
+                }
+            }
         }
         vips
     }
 }
 
-/// Only a holder's probe counts. Any other node may be asking about an address that it was given by mistake.
-fn vip_in(frame: &[u8]) -> Option<IpAddr> {
+/// The VIP and the slowdown in a holder's probe. Any other node may be asking about an address that it was given by mistake.
+fn holders_probe(frame: &[u8]) -> Option<(IpAddr, u8)> {
     let heard = frame::parse(frame)?;
     let Kind::Question { about, marker: Some(marker), .. } = heard.kind else { return None };
-    (marker.message.report.role == Role::Holder && about != heard.sender.address).then_some(about)
+    (marker.message.report.role == Role::Holder && about != heard.sender.address)
+        .then_some((about, marker.message.report.slowdown))
 }
 
 fn filter(SegmentId { link, ipv6 }: SegmentId) -> Filter {

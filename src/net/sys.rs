@@ -207,7 +207,7 @@ pub fn set_pipe_size(pipe: impl AsFd, bytes: usize) -> io::Result<()> {
 
 /// Turns an open `/dev/net/tun` into a tap link that lasts until it is closed, and returns the link's index.
 /// The kernel puts a free number in place of a `%d` in the name.
-pub fn create_tun(device: impl AsFd, name: &CStr) -> io::Result<u32> {
+pub fn create_tap(device: impl AsFd, name: &CStr) -> io::Result<u32> {
     // SAFETY: all zeros is a valid `ifreq`: an empty name, and a union of integers and a null pointer.
     let mut request: libc::ifreq = unsafe { mem::zeroed() };
     for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.to_bytes()) {

@@ -24,7 +24,7 @@ pub struct Routes {
     sessions: Sessions,
     target: Target,
     complete: bool,
-    /// The index of the addresses' link, which a table's routes go through if there can be no tun link.
+    /// The index of the addresses' link, which a table's routes go through if there can be no tap link.
     pub link: u32,
 }
 
@@ -149,7 +149,8 @@ impl Target {
         match self {
             Self::Bgp { speaker, attributes, addresses, announced } => {
                 let new = Vec::from_iter(vips.iter().copied().filter(|vip| announced.insert(*vip)));
-                if !new.is_empty() {
+                // The speaker dials its peers once it has been given routes, or told that there are none.
+                if !new.is_empty() || announced.is_empty() {
                     addresses.extend(&new);
                     speaker.announce(&new, attributes);
                 }

@@ -63,7 +63,7 @@ impl Sessions {
         let mut tables = Vec::new();
         for routes in parked.into_values() {
             match routes {
-                Target::Table(table) if table.has_tun_link() => tables.push(table),
+                Target::Table(table) if table.has_tap_link() => tables.push(table),
                 // Nothing would ever remove these if the spare had other settings.
                 routes => routes.discard(),
             }

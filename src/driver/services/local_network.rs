@@ -9,16 +9,15 @@ use tokio::sync::watch;
 
 use crate::base::BootTime;
 use crate::driver::event_loop::{Driver, EventLoop};
+use crate::election::timing::PRESENCE_EVERY;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
-use crate::net::{Network, Survey};
+use crate::net::{IPVS_LINK, Network, Survey};
 use crate::services::LocalNetwork;
 
-/// The link on which kube-proxy keeps the Services' addresses in IPVS mode.
-const IPVS_LINK: &str = "kube-ipvs0";
 const READ_EVERY: Duration = Duration::from_millis(400);
-/// A group's holder probes twice a second, and one probe may be lost.
-const LISTEN_FOR: Duration = Duration::from_millis(1100);
+/// The node listens this much longer than the time between a holder's probes, as one probe may be lost.
+const LISTEN_MARGIN: Duration = Duration::from_millis(600);
 /// A VIP is most at risk while its group has no holder, so it is remembered for long after it was last heard.
 const REMEMBER_FOR: Duration = Duration::from_secs(600);
 const MAX_VIPS: usize = 4096;
@@ -78,7 +77,7 @@ impl Driver for Surveyor {
             broadcasts: self.survey.broadcasts(),
             vips: self.last_heard.keys().copied().collect(),
             ipvs_mode: topology.link_named(IPVS_LINK).is_some(),
-            has_listened: now - self.started > LISTEN_FOR,
+            has_listened: now - self.started > PRESENCE_EVERY * (1 << self.survey.slowdown) + LISTEN_MARGIN,
         });
         self.found.send_if_modified(|told| mem::replace(told, found) != *told);
         (!self.found.is_closed()).then_some(now + READ_EVERY)

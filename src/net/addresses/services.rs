@@ -12,10 +12,10 @@ use crate::config::AddressRules;
 use crate::net::netlink::{Batch, Failure, Netlink, PER_CALL};
 use crate::net::placement::{self, Placement};
 use crate::net::topology::{Address, Topology};
-use crate::net::{Error, HeldAddresses, Network, Settings};
+use crate::net::{Error, HeldAddresses, IPVS_LINK, Network, Settings};
 
 /// Where kube-proxy and kube-router keep every Service's address, for IPVS.
-const IPVS_LINKS: [&str; 2] = ["kube-ipvs0", "kube-dummy-if"];
+const IPVS_LINKS: [&str; 2] = [IPVS_LINK, "kube-dummy-if"];
 
 /// Why an address cannot be added or removed.
 #[derive(Debug, thiserror::Error)]

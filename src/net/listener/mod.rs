@@ -3,15 +3,17 @@
 mod services;
 mod socket;
 
-use std::collections::VecDeque;
-use std::io;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
+use std::{io, mem};
 
 use socket2::{Domain, Socket, Type};
 
 pub use self::services::{ServiceReceiver, Topic};
 pub use self::socket::*;
 use super::poller::{Token, Waker};
+use super::socket::close_in_background;
 use crate::base::Mac;
 use crate::wire::frame::{self, Kind, Parsed};
 use crate::wire::marker::GroupId;
@@ -21,8 +23,7 @@ use crate::wire::octets;
 pub const MAX_FRAME_LEN: usize = 512;
 /// The kernel doubles it, and then has room for about 300 frames.
 const RECEIVE_BUFFER: usize = 128 * 1024;
-/// This is more than such a buffer holds, so one read takes all that had arrived, and few enough that a flood delays
-/// the timers by a millisecond or so.
+/// This is more than such a buffer holds, so one read takes all that had arrived.
 const FRAMES_PER_BUFFER: usize = 512;
 /// A socket gets one more such buffer for this many groups.
 const GROUPS_PER_BUFFER: usize = 16;
@@ -68,14 +69,13 @@ pub struct Received {
 
 pub struct Listeners {
     waker: Waker,
-    /// Closing a packet socket blocks for tens of milliseconds, so each stays open for as long as its link exists.
-    sockets: Vec<SharedSocket>,
+    /// By their link, and whether they are for IPv6. Each stays open for as long as its link exists.
+    sockets: BTreeMap<(u32, bool), SharedSocket>,
     subscribers: Vec<Subscriber>,
 }
 
 struct SharedSocket {
-    link: u32,
-    ipv6: bool,
+    token: Token,
     receiver: Receiver,
     selection: Selection,
     buffers: usize,
@@ -84,6 +84,8 @@ struct SharedSocket {
 struct Subscriber {
     waker: Waker,
     interests: Vec<Interest>,
+    /// The sockets serve those interests.
+    is_applied: bool,
     queue: VecDeque<Received>,
     /// Keeps the node in the VIPs' solicited-node groups while it is a standby, past NICs and snooping bridges.
     _memberships: Option<Socket>,
@@ -91,7 +93,7 @@ struct Subscriber {
 
 impl Listeners {
     pub(super) fn new(waker: Waker) -> Self {
-        Self { waker, sockets: Vec::new(), subscribers: Vec::new() }
+        Self { waker, sockets: BTreeMap::new(), subscribers: Vec::new() }
     }
 
     /// Queues the frames that match `interests` for this waker, in place of those that it asked for before.
@@ -99,45 +101,67 @@ impl Listeners {
         let known = self.subscribers.iter().position(|other| other.waker.token() == waker.token());
         let index = known.unwrap_or_else(|| {
             let (waker, queue) = (waker.clone(), VecDeque::with_capacity(8));
-            self.subscribers.push(Subscriber { waker, interests: Vec::new(), queue, _memberships: None });
+            self.subscribers.push(Subscriber {
+                waker,
+                interests: Vec::new(),
+                is_applied: false,
+                queue,
+                _memberships: None,
+            });
             self.subscribers.len() - 1
         });
         let subscriber = &mut self.subscribers[index];
+        if subscriber.is_applied && subscriber.interests == interests {
+            return Ok(());
+        }
         if !ipv6_vips(&subscriber.interests).eq(ipv6_vips(interests)) {
             subscriber._memberships = join_solicited_node_groups(interests)?;
         }
-        subscriber.interests = interests.to_vec();
-        for &Interest { link, ipv6, .. } in interests {
-            if !self.sockets.iter().any(|socket| (socket.link, socket.ipv6) == (link, ipv6)) {
-                let selection = Selection::default();
-                let receiver = Receiver::open(link, ipv6, selection.filter(link, ipv6), RECEIVE_BUFFER)?;
-                self.waker.watch(&receiver)?;
-                self.sockets.push(SharedSocket { link, ipv6, receiver, selection, buffers: 1 });
-            }
-        }
-        self.update_sockets()
+        subscriber.is_applied = false;
+        let old = mem::replace(&mut subscriber.interests, interests.to_vec());
+        self.narrow_sockets(&old);
+        interests.iter().try_for_each(|interest| self.update_socket(interest))?;
+        self.subscribers[index].is_applied = true;
+        Ok(())
     }
 
     pub fn unsubscribe(&mut self, waker: &Waker) {
-        self.subscribers.retain(|subscriber| subscriber.waker.token() != waker.token());
-        // A filter that cannot be narrowed only lets more frames through.
-        let _ = self.update_sockets();
+        let gone = self.subscribers.extract_if(.., |subscriber| subscriber.waker.token() == waker.token()).next();
+        self.narrow_sockets(&gone.map(|subscriber| subscriber.interests).unwrap_or_default());
     }
 
-    fn update_sockets(&mut self) -> io::Result<()> {
-        for socket in &mut self.sockets {
-            let interests = self.subscribers.iter().flat_map(|subscriber| &subscriber.interests);
-            let interests = interests.filter(|interest| interest.is_for(socket.link, socket.ipv6));
-            let (selection, buffers) =
-                (Selection::of(interests.clone()), interests.count().div_ceil(GROUPS_PER_BUFFER));
-            if buffers > socket.buffers {
-                socket.receiver.set_buffer(buffers * RECEIVE_BUFFER)?;
-                socket.buffers = buffers;
+    /// A filter that cannot be narrowed only lets more frames through.
+    fn narrow_sockets(&mut self, ended: &[Interest]) {
+        for interest in ended {
+            if self.sockets.contains_key(&(interest.link, interest.ipv6)) {
+                let _ = self.update_socket(interest);
             }
-            if selection != socket.selection {
-                selection.filter(socket.link, socket.ipv6).attach(&socket.receiver)?;
-                socket.selection = selection;
+        }
+    }
+
+    /// Opens the socket for this interest's link and family, and makes it serve all who have an interest there.
+    fn update_socket(&mut self, &Interest { link, ipv6, .. }: &Interest) -> io::Result<()> {
+        let socket = match self.sockets.entry((link, ipv6)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let (selection, waker) = (Selection::default(), self.waker.sibling());
+                let receiver = Receiver::open(link, ipv6, selection.filter(link, ipv6), RECEIVE_BUFFER)?;
+                waker.watch(&receiver)?;
+                place.insert(SharedSocket { token: waker.token(), receiver, selection, buffers: 1 })
             }
+        };
+        let interests = self.subscribers.iter().flat_map(|subscriber| &subscriber.interests);
+        let interests = interests.filter(|interest| interest.is_for(link, ipv6));
+        let (selection, buffers) = (Selection::of(interests.clone()), interests.count().div_ceil(GROUPS_PER_BUFFER));
+        if buffers > socket.buffers {
+            socket.receiver.set_buffer(buffers * RECEIVE_BUFFER)?;
+            socket.buffers = buffers;
+        }
+        if selection != socket.selection {
+            // The kernel may lack the memory for a long filter beside the old one.
+            let attach = |selection: &Selection| selection.filter(link, ipv6).attach(&socket.receiver);
+            attach(&selection).or_else(|_| attach(&Selection::AnyAddress))?;
+            socket.selection = selection;
         }
         Ok(())
     }
@@ -148,16 +172,16 @@ impl Listeners {
     }
 
     pub(super) fn close_unless(&mut self, link_exists: impl Fn(u32) -> bool) {
-        self.sockets.retain(|socket| link_exists(socket.link));
+        close_in_background(self.sockets.extract_if(.., |(link, _), _| !link_exists(*link)));
     }
 
     pub(super) fn read(&mut self, ready: &[Token]) {
         let mut buffer = [0; MAX_FRAME_LEN];
-        for socket in self.sockets.iter().filter(|_| ready.contains(&self.waker.token())) {
+        for (&(link, ipv6), socket) in self.sockets.iter().filter(|(_, socket)| ready.contains(&socket.token)) {
             for _ in 0..socket.buffers * FRAMES_PER_BUFFER {
                 let Some(bytes) = socket.receiver.receive(&mut buffer) else { break };
                 let Some(source) = bytes.get(6..).and_then(<[u8]>::first_chunk).map(|mac| Mac(*mac)) else { continue };
-                let frame = Received { link: socket.link, ipv6: socket.ipv6, source, heard: frame::parse(bytes) };
+                let frame = Received { link, ipv6, source, heard: frame::parse(bytes) };
                 for Subscriber { waker, interests, queue, .. } in &mut self.subscribers {
                     if queue.len() < FRAMES_PER_BUFFER && interests.iter().any(|interest| interest.matches(&frame)) {
                         queue.push_back(frame);

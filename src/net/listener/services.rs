@@ -34,10 +34,10 @@ pub struct ServiceReceiver {
 }
 
 impl ServiceReceiver {
-    pub fn open(link: u32, ipv6: bool, topic: Topic, poller: &Waker) -> io::Result<Self> {
+    pub fn open(link: u32, ipv6: bool, topic: Topic, waker: &Waker) -> io::Result<Self> {
         // The kernel doubles it, and then has room for about 5,000 frames. It costs nothing while it is empty.
         let socket = Receiver::open(link, ipv6, filter(link, ipv6, topic), 2 << 20)?;
-        poller.watch(&socket)?;
+        waker.watch(&socket)?;
         Ok(Self { link, ipv6, topic, socket, hosts: HashSet::new() })
     }
 

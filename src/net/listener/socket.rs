@@ -4,11 +4,12 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::net::{self, RecvFlags, sockopt};
+use rustix::net::{self, RecvFlags};
 use socket2::{Domain, Socket, Type};
 
 use super::Interest;
 use crate::net::bpf::{Field, Filter};
+use crate::net::socket::set_receive_buffer;
 use crate::net::sys;
 use crate::wire::frame::MARKER_OPTION;
 use crate::wire::marker::{self, GroupId};
@@ -42,7 +43,7 @@ impl Receiver {
     }
 
     pub fn set_buffer(&self, size: usize) -> io::Result<()> {
-        sockopt::set_socket_recv_buffer_size_force(self, size).or_else(|_| self.0.set_recv_buffer_size(size))
+        set_receive_buffer(self, size)
     }
 
     /// Takes one waiting frame.

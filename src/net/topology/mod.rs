@@ -14,8 +14,7 @@ use rtnetlink::packet_route::address::AddressFlags;
 use rtnetlink::packet_route::link::LinkFlags;
 
 pub use self::messages::{IFA_RT_PRIORITY, service_lifetimes};
-pub use self::routes::{HEADER_LEN as ROUTE_HEADER_LEN, Route};
-pub use super::netlink::number;
+pub use self::routes::Route;
 use crate::base::Mac;
 use crate::election::MAX_VIPS;
 

@@ -114,7 +114,6 @@ pub fn leading_to(addresses: &[IpAddr]) -> io::Result<Vec<Route>> {
 }
 
 /// Whether a table has a route of this protocol through this link.
-#[cfg(test)]
 pub fn any_through(link: u32, table: u32, protocol: u8) -> io::Result<bool> {
     let mut filter = RouteMessage::default();
     filter.header.protocol = protocol.into();

@@ -12,18 +12,18 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 
 use ring::rand::{self, SystemRandom};
-use rustix::net::sockopt;
 use socket2::Socket;
 
 pub use self::echo::Echoes;
 use self::endpoint::{Endpoint, Origin, Outcome};
-use self::port::Queue;
+use self::port::{BYTES_PER_DATAGRAM, Queue};
 pub use self::port::{Port, Readers};
 pub use self::rejection::Rejection;
 use self::rejection::Rejections;
 use crate::base::BootTime;
 use crate::election::{self, Datagram, Node, assign};
 use crate::net::poller::Waker;
+use crate::net::socket::{set_receive_buffer, set_send_buffer};
 use crate::net::sys;
 use crate::wire::datagram::{Body, Digests, ROOM};
 
@@ -60,8 +60,7 @@ fn use_hop_limit(socket: &socket2::Socket, ipv6: bool) -> std::io::Result<()> {
 }
 
 fn size_buffers(socket: &Socket) -> io::Result<()> {
-    sockopt::set_socket_send_buffer_size_force(socket, SEND_BUFFER)
-        .or_else(|_| socket.set_send_buffer_size(SEND_BUFFER))?;
+    set_send_buffer(socket, SEND_BUFFER)?;
     socket.set_recv_buffer_size(RECEIVE_BUFFER)
 }
 
@@ -70,7 +69,7 @@ fn grow_receive_buffer(socket: &Socket, size: usize) -> io::Result<()> {
     if socket.recv_buffer_size()? >= 2 * size {
         return Ok(());
     }
-    sockopt::set_socket_recv_buffer_size_force(socket, size).or_else(|_| socket.set_recv_buffer_size(size))
+    set_receive_buffer(socket, size)
 }
 
 pub fn random() -> u64 {
@@ -106,6 +105,9 @@ pub struct Peers<B = Datagram> {
     port: Arc<Port>,
     socket: Option<Arc<Socket>>,
     queue: Arc<Queue>,
+    waker: Waker,
+    /// How many datagrams have been taken since [`Self::next`] last returned `None`.
+    taken: usize,
     endpoint: Endpoint<B>,
     rejections: Rejections,
     /// A sender that is no longer refused. It is logged on the next call, to keep the log off the hot path.
@@ -118,9 +120,20 @@ impl<B: Protocol> Peers<B> {
     /// `group` is the lead VIP, and `listed` is `--peers`.
     pub fn new(port: Arc<Port>, waker: Waker, group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
         let endpoint = Endpoint::new(group, name, listed);
-        let queue = port.join(group, waker, B::RECEIVE_BUFFER);
+        let queue = port.join(group, waker.clone(), B::RECEIVE_BUFFER);
         let (rejections, traffic) = Default::default();
-        Self { port, socket: None, queue, endpoint, rejections, recovered: None, port_error: None, traffic }
+        Self {
+            port,
+            socket: None,
+            queue,
+            waker,
+            taken: 0,
+            endpoint,
+            rejections,
+            recovered: None,
+            port_error: None,
+            traffic,
+        }
     }
 
     /// Tells the peers of this node's settings, in every datagram.
@@ -180,14 +193,22 @@ impl<B: Protocol> Peers<B> {
             tracing::info!("accepting datagrams from {sender} again");
         }
         let mut buffer = [0; ROOM + 1];
-        loop {
-            let received = self.queue.pop(&mut buffer)?;
+        while self.taken < B::RECEIVE_BUFFER / BYTES_PER_DATAGRAM {
+            let Some(received) = self.queue.pop(&mut buffer) else {
+                self.taken = 0;
+                return None;
+            };
+            self.taken += 1;
             if let Some((from, datagram)) =
                 local.and_then(|local| self.authenticate(local, received, &buffer[..received.len]))
             {
                 return Some((from, received.from.port(), datagram));
             }
         }
+        // Another thread can fill the queue as fast as this one empties it, so the rest wait for the next turn.
+        self.taken = 0;
+        self.waker.wake();
+        None
     }
 
     fn authenticate(&mut self, local: LocalEndpoint, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {

@@ -19,7 +19,7 @@ use crate::wire::datagram::{self, MAGIC, ROOM};
 const UDP_HEADER_LEN: u32 = 8;
 
 /// What a small datagram takes of a socket's buffer, at the least.
-const BYTES_PER_DATAGRAM: usize = 256;
+pub(super) const BYTES_PER_DATAGRAM: usize = 256;
 /// It holds 3 s of heartbeats for 256 groups, and costs nothing while it is empty.
 const MAX_RECEIVE_BUFFER: usize = 4 << 20;
 

@@ -9,8 +9,6 @@ const CONTROL_PLANE: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 100));
 #[test]
 fn every_eligible_node_announces_a_service() {
     let cluster = Lab::with_nodes(["a", "b"]).vips([ROUTED, ROUTED6]).ask_every(secs(60)).cluster_for_services();
-    cluster.add_service("web", &[ROUTED, ROUTED6]);
-    cluster.add_local_service("local", LOCAL);
     by_bgp(&cluster);
     through_a_table(&cluster);
 }
@@ -26,6 +24,10 @@ fn by_bgp(cluster: &Cluster) {
     // BIRD accepts one session from a node, so the routes of `a` show that its VIP and its Services share it.
     a.start_services(&format!("{EBGP} --vip {CONTROL_PLANE}"));
     b.start_services(EBGP);
+    // With nothing to announce, `b` opens its session all the same.
+    b.daemon().wait_for_log("BGP session established");
+    cluster.add_service("web", &[ROUTED, ROUTED6]);
+    cluster.add_local_service("local", LOCAL);
     router.wait_for_announcers(lab, [&a, &b]);
     wait_for_announcers(CONTROL_PLANE, &[&a]);
     b.wait_for_status("2 Services: this node announces 2 addresses by BGP");

@@ -15,7 +15,7 @@ use crate::wire::marker::{GroupId, Marker};
 
 impl Links {
     /// Asks for the group's frames from each link and family in use.
-    pub(super) fn listen(&mut self, network: &mut Network) -> io::Result<()> {
+    pub(super) fn listen(&mut self, has_carrier: bool, network: &mut Network) -> io::Result<()> {
         let mut interests: Vec<Interest> = Vec::new();
         for (index, placement) in self.placements.iter().enumerate() {
             let (vip, lead) = (placement.vip, index == 0);
@@ -28,7 +28,7 @@ impl Links {
                     vips: vec![vip],
                     group: lead.then(|| GroupId::of(vip)),
                     gateway: site.gateway.filter(|_| lead),
-                    everything: lead && !self.host_heard,
+                    everything: lead && has_carrier && !self.host_heard,
                 }),
             }
         }
@@ -52,7 +52,7 @@ impl Links {
             if interest.everything && self.has_carrier() {
                 self.host_heard = true;
                 // If the filter cannot be narrowed, it only lets more frames through.
-                let _ = self.listen(network);
+                let _ = self.listen(true, network);
                 return Some(Event::HostSeen);
             }
         }

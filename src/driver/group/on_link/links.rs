@@ -103,6 +103,8 @@ impl Links {
                 self.moving_to = Some(placements);
             } else if placements != self.placements {
                 self.adopt(placements, network);
+            } else {
+                self.check_presence();
             }
         }
     }
@@ -130,9 +132,12 @@ impl Links {
         self.placements = placements;
         let state = placement::state(&self.placements);
         self.host_heard &= state != LinkState::NoCarrier;
-        self.listen_error = self.listen(network).err();
+        self.listen_error = self.listen(state != LinkState::NoCarrier, network).err();
         self.set_state(if self.listen_error.is_some() { LinkState::NoCarrier } else { state }, network);
+        self.check_presence();
+    }
 
+    fn check_presence(&mut self) {
         // The monitor has read every message, so a VIP that is missing is not one that vipd removed and put back.
         let now = Presence { on_its_link: self.vips_where(Placement::is_on_its_link), on_any_link: self.present() };
         let before = mem::replace(&mut self.seen, now);

@@ -13,6 +13,7 @@ use crate::net::addresses::ServiceAddresses;
 use crate::net::listener::{ServiceReceiver, Topic};
 use crate::net::placement::{Site, Sites};
 use crate::net::poller::Waker;
+use crate::net::socket::close_in_background;
 use crate::net::topology::Topology;
 use crate::net::{Error, HeldAddresses, Network, Refusal};
 use crate::wire::assign::Realm;
@@ -93,7 +94,7 @@ impl ServiceLinks {
             return;
         }
         let moved = self.sites.update(topology);
-        self.receivers.retain(|receiver| topology.links.contains_key(&receiver.link));
+        close_in_background(self.receivers.extract_if(.., |receiver| !topology.links.contains_key(&receiver.link)));
         self.update_election_site(events);
         if first {
             self.found.extend(self.writer.leftovers(topology));
@@ -124,7 +125,7 @@ impl ServiceLinks {
             if self.election_site.is_some() {
                 self.set_state(LinkState::NoCarrier, events);
             }
-            self.receivers.retain(|receiver| !is_beacons(receiver));
+            close_in_background(self.receivers.extract_if(.., |receiver| is_beacons(receiver)));
         }
         self.listen_error = site.as_ref().and_then(|site| self.listen_for_beacons(site.index, ipv6).err());
         self.election_site = site.filter(|_| self.listen_error.is_none());
