@@ -24,7 +24,7 @@ use crate::http::dial::Connection;
 use crate::http::tls::{self, Certificate, Tls, Trust};
 
 /// How long a health check waits for a credential plugin.
-const CHECK_PATIENCE: Duration = Duration::from_millis(500);
+const CHECK_LOGIN_DEADLINE: Duration = Duration::from_millis(500);
 
 /// What a kubeconfig or a service account says about the servers.
 pub struct Cluster {
@@ -81,7 +81,7 @@ impl Credential {
 
     /// A slow plugin says nothing about a server's health, so a check goes ahead without it.
     pub(super) async fn login_for_check(&self) -> Result<Arc<Login>, ApiError> {
-        timeout(CHECK_PATIENCE, self.login()).await.unwrap_or_else(|_| self.without_plugin())
+        timeout(CHECK_LOGIN_DEADLINE, self.login()).await.unwrap_or_else(|_| self.without_plugin())
     }
 
     fn without_plugin(&self) -> Result<Arc<Login>, ApiError> {

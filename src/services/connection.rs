@@ -36,7 +36,7 @@ pub async fn run(shared: Arc<Shared>) {
                 shared.set_error(Component::Connection, None);
                 shared.server.send_replace(Some(server.clone()));
                 backoff.reset();
-                stay(&server.api, &servers, &shared.settings).await;
+                monitor(&server.api, &servers, &shared.settings).await;
                 server.api.disconnect();
             }
             Err(why) => {
@@ -68,7 +68,7 @@ async fn connect(shared: &Shared, servers: &mut ServerList) -> Result<InUse, Str
 
 /// Returns when the server fails or the credential is replaced. A busy server is waited for, so its watches stay open.
 /// A credential that has vanished is used for as long as it works.
-async fn stay(api: &Arc<Api>, servers: &ServerList, settings: &Services) {
+async fn monitor(api: &Arc<Api>, servers: &ServerList, settings: &Services) {
     loop {
         servers.discovery.server_answered(api);
         sleep(ASK_EVERY).await;
