@@ -1,4 +1,4 @@
-//! Who vipd is to the API, and which servers it trusts. A kubeconfig's fields mean here what they mean to client-go.
+//! Who vipd is to the API, and which servers it trusts. The user's fields are read as client-go reads them.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -70,9 +70,9 @@ impl fmt::Display for Target {
 
 pub struct Pool {
     pub requests: Semaphore,
-    /// Replaces the name for which the server's certificate is verified.
+    /// The kubeconfig's `tls-server-name`. If it is set, the server's certificate is verified for this name.
     tls_name: Option<String>,
-    /// What the server's name resolved to. It is kept while the server answers, so DNS may fail meanwhile.
+    /// What the server's name resolved to. It is kept until any user of the pool disconnects or fails to connect.
     addresses: Mutex<Option<Vec<SocketAddr>>>,
     idle: Mutex<Vec<Idle>>,
 }

@@ -54,7 +54,7 @@ async fn connect(shared: &Shared, servers: &mut ServerList) -> Result<InUse, Str
     let attempts = candidates.iter().map(|server| within(DEADLINE, ask(&server.api, settings))).collect();
     let (index, answer) = first_answer(attempts, HEAD_START).await.map_err(|errors| {
         candidates.iter().for_each(|server| server.api.disconnect());
-        // A refusal says more than silence.
+        // An error with an HTTP status is reported in preference to a failed connection.
         let best = candidates.iter().zip(errors).min_by_key(|(_, error)| error.status().is_none());
         best.map_or("no API server is known".into(), |(Candidate { api, .. }, why)| format!("{} {why}", api.target))
     })?;

@@ -61,7 +61,7 @@ pub struct State {
     pub cache: Cache,
     /// The state of each watch that the addresses depend on.
     pub sync_states: BTreeMap<Component, SyncState>,
-    /// The Services are partly those of an old list and partly of a new one.
+    /// A Service has been put in the cache since the watch last synced, so a list may be incomplete.
     pub is_relisting: bool,
     errors: BTreeMap<Component, String>,
 }

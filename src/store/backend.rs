@@ -1,4 +1,4 @@
-//! What a kind of store must provide. Deadlines, retries and ordering are the driver's.
+//! What a kind of store must provide. The driver chooses the server, orders the calls and gives each a deadline.
 
 use std::fmt::Display;
 use std::net::IpAddr;

@@ -240,7 +240,7 @@ async fn read_any<S: Server>(servers: Vec<S>) -> Result<(S, Entry<S::Basis>), Fa
     };
     let is_broken = |failure: &Failure| matches!(failure, Failure::Broken(_));
     failures.iter().filter(|(_, failure)| is_broken(failure)).for_each(|(server, _)| server.disconnect());
-    // A refusal says more than silence.
+    // A server's own error is reported in preference to a failed connection.
     Err(match failures.into_iter().min_by_key(|(_, failure)| is_broken(failure)) {
         Some((server, Failure::Busy(why))) => Failure::Busy(format!("{server} {why}")),
         Some((server, failure)) => Failure::Broken(format!("{server} {failure}")),
