@@ -96,7 +96,8 @@ impl Connection {
     /// The request has a whole URL, from which the `Host` header is taken.
     pub async fn send(&mut self, request: Builder, body: Bytes) -> Result<Response<Incoming>, DialError> {
         let url = request.uri_ref().cloned().unwrap_or_default();
-        let request = request.uri(url.path_and_query().map_or("/", |path| path.as_str()));
+        // Unlike `as_str`, `to_string` puts a slash before a query that has no path.
+        let request = request.uri(url.path_and_query().map_or("/".into(), ToString::to_string));
         let request = request.header(HOST, authority_of(&url));
         let request = request.header(USER_AGENT, concat!("vipd/", env!("CARGO_PKG_VERSION")));
         self.sender.send_request(request.body(Full::new(body)).map_err(DialError::new)?).await.map_err(DialError::new)
@@ -137,4 +138,25 @@ pub fn authority_of(url: &Uri) -> &str {
 /// Another program's text, made fit for one line of a log or a terminal.
 pub fn excerpt(text: &str) -> String {
     text.trim().chars().take(300).map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, duplex};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_query_without_a_path_is_sent_after_a_slash() {
+        let (client, server) = duplex(1024);
+        let server = tokio::spawn(async move {
+            let (mut server, mut line) = (BufReader::new(server), String::new());
+            server.read_line(&mut line).await.unwrap();
+            server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+            line
+        });
+        let mut connection = Connection { sender: start(client).await.unwrap(), peer: [192, 0, 2, 1].into() };
+        connection.send(Builder::new().uri("http://192.0.2.1:8080?full=1"), Bytes::new()).await.unwrap();
+        assert_eq!(server.await.unwrap(), "GET /?full=1 HTTP/1.1\r\n");
+    }
 }
