@@ -102,10 +102,17 @@ pub fn escape(name: &str) -> String {
     utf8_percent_encode(name, RESERVED).to_string()
 }
 
+/// Each class has its own queue, and its own pause after a busy answer, so that a list does not hold up a renewal.
+#[derive(Clone, Copy)]
+pub(super) enum Class {
+    /// A request for a single Lease.
+    Lease,
+    Other,
+}
+
 /// One user's handle on one server. It connects when first used.
 ///
-/// After a busy answer, its requests fail at once until the time that the server named. Requests for a single Lease
-/// wait apart from all others, so that a refused list does not hold up a renewal.
+/// After a busy answer, its requests of that [`Class`] fail at once until the pause ends. Health pages are exempt.
 pub struct Api {
     pub target: Target,
     pub credential: Arc<Credential>,
@@ -150,23 +157,27 @@ impl Api {
     }
 
     pub async fn get_as<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
-        self.call(Method::GET, path, Bytes::new()).await
+        self.call(Class::Other, Method::GET, path, Bytes::new()).await
     }
 
     /// A `PATCH` is a JSON merge patch.
     pub async fn write(&self, method: Method, path: &str, object: &Value) -> Result<Value, ApiError> {
-        self.call::<Map<_, _>>(method, path, object.to_string().into()).await.map(Value::Object)
+        self.call::<Map<_, _>>(Class::Other, method, path, object.to_string().into()).await.map(Value::Object)
     }
 
     pub(super) async fn call<T: DeserializeOwned>(
         &self,
+        class: Class,
         method: Method,
         path: &str,
         body: Bytes,
     ) -> Result<T, ApiError> {
         let login = self.credential.login().await?;
-        let _turn = self.pool.requests.acquire().await;
-        let (connection, response) = self.begin(&login, method, path, body).await?;
+        let _turn = match class {
+            Class::Lease => self.pool.lease_requests.acquire().await,
+            Class::Other => self.pool.other_requests.acquire().await,
+        };
+        let (connection, response) = self.begin(class, &login, method, path, body).await?;
         let response = self.finish(&login, connection, response).await?;
         serde_json::from_slice(response.body()).map_err(|_| ApiError::Garbled("is not of the kind asked for"))
     }
@@ -174,13 +185,23 @@ impl Api {
     /// Opens a watch, which keeps its connection to itself.
     pub(super) async fn stream(&self, path: &str) -> Result<Incoming, ApiError> {
         let login = self.credential.login().await?;
-        let _turn = self.pool.requests.acquire().await;
-        Ok(self.begin(&login, Method::GET, path, Bytes::new()).await?.1.into_body())
+        let _turn = self.pool.other_requests.acquire().await;
+        Ok(self.begin(Class::Other, &login, Method::GET, path, Bytes::new()).await?.1.into_body())
     }
 
     /// Sends a request for JSON. Any status but success is an error.
-    async fn begin(&self, login: &Login, method: Method, path: &str, body: Bytes) -> Result<Exchange, ApiError> {
-        let busy = if path.contains("/leases/") { &self.lease_busy } else { &self.other_busy };
+    async fn begin(
+        &self,
+        class: Class,
+        login: &Login,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> Result<Exchange, ApiError> {
+        let busy = match class {
+            Class::Lease => &self.lease_busy,
+            Class::Other => &self.other_busy,
+        };
         if let Some(busy) = lock(busy).clone().filter(|busy| busy.until > Instant::now()) {
             return Err(ApiError::Busy(busy));
         }

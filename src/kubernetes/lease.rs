@@ -4,10 +4,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use hyper::Method;
+use hyper::body::Bytes;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::api::Class;
 use super::{Api, ApiError, Object, escape};
 
 /// The annotation which says that a group's holder wrote the spec.
@@ -41,7 +43,7 @@ impl Lease {
     /// A Lease that is not found is [absent](Self::absent).
     pub async fn read(api: &Api, key: &str) -> Result<Self, ApiError> {
         let absent = Self::absent(key);
-        match api.get_as(&absent.path()).await {
+        match api.call(Class::Lease, Method::GET, &absent.path(), Bytes::new()).await {
             Err(error) if error.is_not_found() => Ok(absent),
             answer => answer.and_then(Self::checked),
         }
@@ -54,7 +56,7 @@ impl Lease {
             json!({ "apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec });
         let (method, path) =
             if self.exists() { (Method::PUT, self.path()) } else { (Method::POST, leases_in(&metadata.namespace)) };
-        api.call(method, &path, object.to_string().into()).await.and_then(Self::checked)
+        api.call(Class::Lease, method, &path, object.to_string().into()).await.and_then(Self::checked)
     }
 
     fn checked(self) -> Result<Self, ApiError> {

@@ -16,7 +16,7 @@ use crate::http::tls::Tls;
 
 /// Every distribution puts this name in its API servers' certificates. Few put 127.0.0.1 there.
 const TLS_NAME: &str = "kubernetes";
-/// Each request under way takes a descriptor. The Services alone never reach this, so they cannot hold up a group.
+/// The limit for each class of request. Each request under way takes a descriptor.
 const MAX_REQUESTS: usize = 32;
 /// An API server closes an idle connection after 90 s, and a request that crossed that would fail.
 const MAX_IDLE: Duration = Duration::from_secs(60);
@@ -69,7 +69,8 @@ impl fmt::Display for Target {
 }
 
 pub struct Pool {
-    pub requests: Semaphore,
+    pub lease_requests: Semaphore,
+    pub other_requests: Semaphore,
     /// The kubeconfig's `tls-server-name`. If it is set, the server's certificate is verified for this name.
     tls_name: Option<String>,
     /// What the server's name resolved to. It is kept until any user of the pool disconnects or fails to connect.
@@ -85,7 +86,8 @@ struct Idle {
 
 impl Pool {
     pub fn new(tls_name: Option<String>) -> Self {
-        Self { requests: Semaphore::new(MAX_REQUESTS), tls_name, addresses: Mutex::default(), idle: Mutex::default() }
+        let [lease_requests, other_requests] = [MAX_REQUESTS; 2].map(Semaphore::new);
+        Self { lease_requests, other_requests, tls_name, addresses: Mutex::default(), idle: Mutex::default() }
     }
 
     /// Closes the idle connections, and forgets what the name resolved to.

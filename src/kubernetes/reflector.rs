@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use hyper::StatusCode;
-use hyper::body::Incoming;
+use hyper::body::{Bytes, Incoming};
+use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::warn;
 
+use super::api::Class;
 use super::{Api, ApiError, Key, List, Object, escape, retry_while_busy};
 use crate::base::{Backoff, jitter};
 use crate::http::dial::{DialError, MAX_BODY_BYTES};
@@ -162,8 +163,10 @@ impl Reflector {
         polling: &Polling,
         handle: Handler<'_, Body>,
     ) -> Result<(), ApiError> {
+        // The object may be a Lease, whose renewal depends on this read.
+        let read = || api.call(Class::Lease, Method::GET, &polling.path, Bytes::new());
         for _ in 0..POLLS_BEFORE_WATCHING {
-            match retry_while_busy(OPEN_DEADLINE, || api.get_as(&polling.path)).await {
+            match retry_while_busy(OPEN_DEADLINE, read).await {
                 Ok(object) => self.put(object, handle),
                 Err(error) if error.is_not_found() => self.known.drain().for_each(|it| handle(Event::Deleted(it.0))),
                 Err(error) => return Err(error),
