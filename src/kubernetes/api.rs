@@ -19,7 +19,7 @@ use crate::base::{jitter, lock};
 use crate::http::dial::{Connection, DialError, excerpt, read_body};
 
 /// How often [`retry_while_busy`] asks a busy server again. client-go has the same limit.
-const MAX_RETRIES: usize = 10;
+pub const MAX_RETRIES: usize = 10;
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 /// What a server that was told to stop says with its 429. Another server should be asked at once.
 pub(super) const SHUTTING_DOWN: &str = "is shutting down";
@@ -33,7 +33,7 @@ pub enum ApiError {
     Dial(#[from] DialError),
     #[error("answered {status}: {message}")]
     Status { status: StatusCode, message: String },
-    #[error("answered {}: {}", .0.status, .0.message)]
+    #[error(transparent)]
     Busy(Busy),
     #[error("sent an answer that {0}")]
     Garbled(&'static str),
@@ -42,7 +42,8 @@ pub enum ApiError {
 }
 
 /// An answer that asks the client to come back later.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("answered {status}: {message}")]
 pub struct Busy {
     status: StatusCode,
     message: String,
@@ -86,12 +87,22 @@ pub async fn retry_while_busy<T, Call: Future<Output = Result<T, ApiError>>>(
     deadline: Duration,
     call: impl Fn() -> Call,
 ) -> Result<T, ApiError> {
+    retry_and_report(deadline, call, |_| {}).await
+}
+
+/// Like [`retry_while_busy`], and calls `report` before each wait.
+pub(super) async fn retry_and_report<T, Call: Future<Output = Result<T, ApiError>>>(
+    deadline: Duration,
+    call: impl Fn() -> Call,
+    mut report: impl FnMut(&Busy),
+) -> Result<T, ApiError> {
     for _ in 0..MAX_RETRIES {
-        let until = match within(deadline, call()).await {
-            Err(ApiError::Busy(busy)) => busy.until,
+        let busy = match within(deadline, call()).await {
+            Err(ApiError::Busy(busy)) => busy,
             answer => return answer,
         };
-        sleep_until(until).await;
+        report(&busy);
+        sleep_until(busy.until).await;
     }
     within(deadline, call()).await
 }

@@ -19,7 +19,7 @@ mod readyz;
 mod reflector;
 mod servers;
 
-pub use api::{Api, ApiError, escape, retry_while_busy, within};
+pub use api::{Api, ApiError, MAX_RETRIES, escape, retry_while_busy, within};
 pub use credential::Credential;
 pub use discovery::{Discovery, ENDPOINTS, endpoints_of};
 pub use lease::{GROUP_LABEL, GROUP_MARK, GROUP_VIPS, Lease, leases_in};

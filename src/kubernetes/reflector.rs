@@ -14,8 +14,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tracing::warn;
 
-use super::api::Class;
-use super::{Api, ApiError, Key, List, Object, escape, retry_while_busy};
+use super::api::{Busy, Class, retry_and_report};
+use super::{Api, ApiError, Key, List, Object, escape};
 use crate::base::{Backoff, jitter};
 use crate::http::dial::{DialError, MAX_BODY_BYTES};
 
@@ -39,7 +39,7 @@ pub enum Event<Body> {
     Deleted(Key),
     /// The events so far add up to the whole collection as it was at this resource version, and the watch is open.
     Synced(u64),
-    /// The watch is down, and will be opened again. Only [`Reflector::follow`] reports this.
+    /// The watch is down, and will be opened again. The objects reported so far still count.
     Lost(WatchError),
 }
 
@@ -47,6 +47,8 @@ pub struct WatchError {
     /// `None` while there is no server to ask.
     pub why: Option<String>,
     pub forbidden: bool,
+    /// The server has asked for a pause, after which the reflector goes on where it was.
+    pub busy: bool,
 }
 
 type Handler<'a, Body> = &'a mut (dyn FnMut(Event<Body>) + Send);
@@ -121,7 +123,7 @@ impl Reflector {
         let Some(InUse { api, .. }) = server else {
             // A resumed watch cannot say when it has caught up.
             self.list_again();
-            handle(Event::Lost(WatchError { why: None, forbidden: false }));
+            handle(Event::Lost(WatchError { why: None, forbidden: false, busy: false }));
             return std::future::pending().await;
         };
         let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
@@ -129,7 +131,7 @@ impl Reflector {
             let started = Instant::now();
             let error = self.run(&api, handle).await;
             let forbidden = error.status() == Some(StatusCode::FORBIDDEN);
-            handle(Event::Lost(WatchError { why: Some(format!("{} {error}", api.target)), forbidden }));
+            handle(Event::Lost(WatchError { why: Some(format!("{} {error}", api.target)), forbidden, busy: false }));
             if started.elapsed() > LONGEST_PAUSE {
                 backoff.reset();
             }
@@ -139,7 +141,7 @@ impl Reflector {
     }
 
     /// Runs until the server fails, and lists again when next called. If it is cancelled instead, it resumes.
-    /// It waits for a busy server, and then goes on where it was.
+    /// While it waits for a busy server it reports the watch as lost, and then goes on where it was.
     pub async fn run<Body: DeserializeOwned>(&mut self, api: &Api, handle: Handler<'_, Body>) -> ApiError {
         loop {
             let reopen_at = Instant::now() + REOPEN_AT_MOST_EVERY;
@@ -166,7 +168,7 @@ impl Reflector {
         // The object may be a Lease, whose renewal depends on this read.
         let read = || api.call(Class::Lease, Method::GET, &polling.path, Bytes::new());
         for _ in 0..POLLS_BEFORE_WATCHING {
-            match retry_while_busy(OPEN_DEADLINE, read).await {
+            match retry_and_report(OPEN_DEADLINE, read, |busy| handle(paused(api, busy))).await {
                 Ok(object) => self.put(object, handle),
                 Err(error) if error.is_not_found() => self.known.drain().for_each(|it| handle(Event::Deleted(it.0))),
                 Err(error) => return Err(error),
@@ -182,7 +184,8 @@ impl Reflector {
         let (mut limit, mut next) = (PAGE, String::new());
         loop {
             let path = format!("{}limit={limit}&continue={}", self.selection, escape(&next));
-            let page: List<Option<Body>> = match retry_while_busy(PAGE_DEADLINE, || api.get_as(&path)).await {
+            let page = retry_and_report(PAGE_DEADLINE, || api.get_as(&path), |busy| handle(paused(api, busy))).await;
+            let page: List<Option<Body>> = match page {
                 Err(ApiError::Dial(DialError::TooLarge)) if limit > 1 => {
                     limit = limit.div_ceil(4);
                     continue;
@@ -209,8 +212,8 @@ impl Reflector {
         let path = format!(
             "{selection}allowWatchBookmarks=true&watch=true&resourceVersion={version}&timeoutSeconds={seconds}"
         );
-        let mut lines =
-            Lines { body: retry_while_busy(OPEN_DEADLINE, || api.stream(&path)).await?, unread: Vec::new() };
+        let body = retry_and_report(OPEN_DEADLINE, || api.stream(&path), |busy| handle(paused(api, busy))).await?;
+        let mut lines = Lines { body, unread: Vec::new() };
         let until = Instant::now() + WATCH_FOR + WATCH_GRACE;
         handle(Event::Synced(version));
         while let Ok(Some(line)) = timeout_at(until, lines.next()).await {
@@ -218,6 +221,7 @@ impl Reflector {
             let Some(Line { r#type, object }) = parsed else {
                 // It is usually 410: the server has forgotten the changes since this version.
                 let ApiError::Busy(busy) = error_in(&line) else { return Err(ApiError::Garbled("ends the watch")) };
+                handle(paused(api, &busy));
                 sleep_until(busy.until).await;
                 break;
             };
@@ -243,6 +247,10 @@ impl Reflector {
             None => warn!("skipping {} in {}, as a field has an unexpected type", entry.key(), self.selection),
         }
     }
+}
+
+fn paused<Body>(api: &Api, busy: &Busy) -> Event<Body> {
+    Event::Lost(WatchError { why: Some(format!("{} {busy}", api.target)), forbidden: false, busy: true })
 }
 
 /// One line of a watch.

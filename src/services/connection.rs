@@ -4,16 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ring::digest::{Context, SHA256};
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 
 use super::cache::{Owner, Source};
 use super::shared::{Component, Shared};
 use crate::base::{Backoff, first_answer};
 use crate::config::Services;
 use crate::http::dial::host_of;
-use crate::kubernetes::{
-    Api, ApiError, Candidate, Credential, InUse, List, NoBody, ServerList, retry_while_busy, within,
-};
+use crate::kubernetes::{Api, ApiError, Candidate, Credential, InUse, List, MAX_RETRIES, NoBody, ServerList, within};
 
 const DEADLINE: Duration = Duration::from_secs(3);
 /// A watch cannot tell a quiet server from a dead one, so one small read does.
@@ -28,15 +26,20 @@ pub async fn run(shared: Arc<Shared>) {
     }
     let mut servers = ServerList::new(&shared.settings.access);
     let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
+    let mut next = None;
     loop {
-        match connect(&shared, &mut servers).await {
+        let connected = match next.take() {
+            Some(server) => Ok(server),
+            None => connect(&shared, &mut servers).await,
+        };
+        match connected {
             Ok(server) => {
                 let address = server.api.credential.server.as_ref().and_then(|url| host_of(url).parse().ok());
                 shared.lock().cache.set_owned(Source::Kubeconfig, Owner::ApiUrl.of(address).collect());
                 shared.set_error(Component::Connection, None);
                 shared.server.send_replace(Some(server.clone()));
                 backoff.reset();
-                monitor(&server.api, &servers, &shared.settings).await;
+                next = monitor(&shared, &server.api, &mut servers).await;
                 server.api.disconnect();
             }
             Err(why) => {
@@ -53,7 +56,8 @@ async fn connect(shared: &Shared, servers: &mut ServerList) -> Result<InUse, Str
     let candidates = servers.candidates(&addresses)?;
     let attempts = candidates.iter().map(|server| within(DEADLINE, ask(&server.api, settings))).collect();
     let (index, answer) = first_answer(attempts, HEAD_START).await.map_err(|errors| {
-        candidates.iter().for_each(|server| server.api.disconnect());
+        let failed = candidates.iter().zip(&errors).filter(|(_, error)| !matches!(error, ApiError::Busy(_)));
+        failed.for_each(|(server, _)| server.api.disconnect());
         // An error with an HTTP status is reported in preference to a failed connection.
         let best = candidates.iter().zip(errors).min_by_key(|(_, error)| error.status().is_none());
         best.map_or("no API server is known".into(), |(Candidate { api, .. }, why)| format!("{} {why}", api.target))
@@ -66,15 +70,29 @@ async fn connect(shared: &Shared, servers: &mut ServerList) -> Result<InUse, Str
     Ok(InUse { api, version: answer.metadata.version() })
 }
 
-/// Returns when the server fails or the credential is replaced. A busy server is waited for, so its watches stay open.
-/// A credential that has vanished is used for as long as it works.
-async fn monitor(api: &Arc<Api>, servers: &ServerList, settings: &Services) {
+/// Returns when the server fails or the credential is replaced. One that has vanished is used for as long as it works.
+///
+/// A busy server is waited for, so its watches stay open. If it is still busy after that, the other servers are asked,
+/// and the first that answers is returned.
+async fn monitor(shared: &Shared, api: &Arc<Api>, servers: &mut ServerList) -> Option<InUse> {
     loop {
         servers.discovery.server_answered(api);
         sleep(ASK_EVERY).await;
-        let is_replaced = servers.credentials.current().is_ok_and(|current| !Arc::ptr_eq(&current, &api.credential));
-        if is_replaced || retry_while_busy(DEADLINE, || ask(api, settings)).await.is_err() {
-            return;
+        if servers.credentials.current().is_ok_and(|current| !Arc::ptr_eq(&current, &api.credential)) {
+            return None;
+        }
+        for retries in 0.. {
+            let busy = match within(DEADLINE, ask(api, &shared.settings)).await {
+                Ok(_) => break,
+                Err(ApiError::Busy(busy)) if retries < MAX_RETRIES => busy,
+                Err(_) => return None,
+            };
+            if retries > 0
+                && let Ok(other) = connect(shared, servers).await
+            {
+                return Some(other);
+            }
+            sleep_until(busy.until).await;
         }
     }
 }

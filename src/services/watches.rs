@@ -163,7 +163,7 @@ async fn own_node(shared: &Shared) {
         let excluded = match event {
             Event::Put(_, node) => node.metadata.labels.contains_key(EXCLUDED),
             Event::Deleted(_) => false,
-            Event::Synced(_) | Event::Lost(WatchError { why: Some(_), .. }) => {
+            Event::Synced(_) | Event::Lost(WatchError { why: Some(_), busy: false, .. }) => {
                 mark_synced(shared, Component::OwnNode);
                 return;
             }

@@ -75,7 +75,8 @@ async fn read(api: &Api, update: impl Fn(&[SocketAddr]) + Send + Sync) -> ApiErr
     let mut list = Vec::new();
     let mut handle = |event: Event<Value>| match event {
         Event::Put(_, object) => list = endpoints_of(&object.body),
-        Event::Deleted(_) | Event::Lost(_) => list.clear(),
+        Event::Deleted(_) => list.clear(),
+        Event::Lost(_) => {}
         Event::Synced(_) => update(&list),
     };
     let mut reflector = Reflector::of_one("/api/v1/namespaces/default/endpoints", "kubernetes", Some(POLL_EVERY));

@@ -117,7 +117,8 @@ impl Server for ApiServer {
             let mut latest = None;
             let mut handle = |event| match event {
                 Event::Put(_, lease) => latest = Some(mark::interpret(lease, &common.node_name)),
-                Event::Deleted(_) | Event::Lost(_) => latest = None,
+                Event::Deleted(_) => latest = None,
+                Event::Lost(_) => {}
                 Event::Synced(version) => _ = sender.send(latest.clone().unwrap_or_else(|| Entry::absent(version))),
             };
             let mut reflector = Reflector::of_one(&leases_in(&common.lease.namespace), &common.lease.name, None);

@@ -18,6 +18,8 @@ struct Traffic {
     is_overloaded: bool,
     requests: Vec<Request>,
     open_watches: usize,
+    /// Every connection on which a watch was opened.
+    watch_sockets: Vec<TcpStream>,
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +67,10 @@ impl Proxy {
 
     fn open_watches(&self) -> usize {
         self.traffic.lock().unwrap().open_watches
+    }
+
+    fn end_watches(&self) {
+        self.traffic.lock().unwrap().watch_sockets.drain(..).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 
     /// Refuses every request from before `work` until one has been refused.
@@ -120,6 +126,7 @@ fn relay(mut client: &TcpStream, mut server: &TcpStream, traffic: &Mutex<Traffic
                 });
                 watches = usize::from(refusal.is_none() && path.contains("watch=true"));
                 traffic.open_watches += watches;
+                traffic.watch_sockets.extend((watches > 0).then(|| client.try_clone().unwrap()));
             }
             drop(traffic);
             let _ = match refusal {
@@ -138,7 +145,8 @@ fn the_services_wait_for_a_busy_server_and_keep_their_watches() {
     let cluster = cluster(Lab::with_nodes(["a"]).vips(web));
     cluster.grant(kube_vips_rules(true));
     let (lab, a, proxy) = (&cluster.lab, cluster.lab.node("a"), Proxy::start(&cluster.lab));
-    a.start_daemon(a.pod_command(vipd_path(), None).args(["run", "--services", "--kubeconfig=proxied.conf"]));
+    let daemon =
+        a.start_daemon(a.pod_command(vipd_path(), None).args(["run", "--services", "--kubeconfig=proxied.conf"]));
     LoadBalancer::create(&cluster, "x", "first", 80, asking(web[0])).wait_until_at(&web[..1]);
     wait_until_on(lab, web[0], &a);
 
@@ -152,6 +160,19 @@ fn the_services_wait_for_a_busy_server_and_keep_their_watches() {
     second.wait_until_at(&web[1..]);
     wait_until_on(lab, web[1], &a);
     assert!(!proxy.requests()[before..].iter().any(|request| request.path.contains("watch=true")));
+
+    // Watches that cannot be opened again are reported as down, and resume without a list.
+    let (before, watches) = (proxy.requests().len(), proxy.open_watches());
+    proxy.overload(|| {
+        proxy.end_watches();
+        daemon.wait_for_log("cannot watch");
+    });
+    wait_until("the watches resume", || {
+        let opened = |request: &&Request| request.path.contains("watch=true") && !request.was_refused;
+        proxy.requests()[before..].iter().filter(opened).count() >= watches
+    });
+    assert!(!proxy.requests()[before..].iter().any(|request| request.path.contains("limit=")));
+    assert_stayed(lab, web[0], &a, since);
 }
 
 #[test]
