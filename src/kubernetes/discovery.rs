@@ -72,6 +72,11 @@ impl Discovery {
         });
     }
 
+    /// Ends the watches on this server, as their connections may be dead. The next answer restarts them.
+    pub fn server_left(&self, api: &Api) {
+        self.in_use.send_if_modified(|in_use| in_use.take_if(|current| current.api.is_same(api)).is_some());
+    }
+
     pub fn found(&self) -> watch::Ref<'_, Discovered> {
         self.found.borrow()
     }

@@ -40,6 +40,7 @@ pub async fn run(shared: Arc<Shared>) {
                 shared.server.send_replace(Some(server.clone()));
                 backoff.reset();
                 next = monitor(&shared, &server.api, &mut servers).await;
+                servers.discovery.server_left(&server.api);
                 server.api.disconnect();
             }
             Err(why) => {
