@@ -93,7 +93,7 @@ impl Credential {
 pub struct Login {
     pub tls: Tls,
     pub headers: HeaderMap,
-    pub expires: Option<Timestamp>,
+    expires: Option<Timestamp>,
     is_identified: bool,
     token_file: Option<PathBuf>,
     /// The last token that was read from the file. It is used while the file cannot be read.
@@ -133,6 +133,10 @@ impl Login {
         let token_file = field("tokenFile").map(PathBuf::from);
         let is_identified = identity.is_some() || token_file.is_some() || headers.contains_key(AUTHORIZATION);
         Ok(Self { is_identified, token_file, ..Self::new(Tls::new(trust.clone(), identity), headers, None) })
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|at| at <= Timestamp::now())
     }
 
     /// Whether a server has answered it with 401.
@@ -199,4 +203,31 @@ fn impersonation(user: &AuthInfo) -> Option<HeaderMap> {
         add(&format!("extra-{}", utf8_percent_encode(key, NON_ALPHANUMERIC)), values)?;
     }
     Some(headers)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_refused_login_is_used_until_a_run_of_the_plugin_replaces_it() {
+        let directory = tempfile::tempdir().unwrap();
+        // The second run fails.
+        let script = r#"cd "$0"; echo >> runs; n=$(wc -l < runs); [ $n != 2 ] && echo "status: {token: t$n}""#;
+        let user = json!({ "exec": { "command": "sh", "args": ["-c", script, directory.path()] } });
+        let cluster = Cluster { server: None, authority: None, trust: Trust::Anyone, tls_name: None };
+        let credential = Credential::new(cluster, &serde_json::from_value(user).unwrap());
+        let first = credential.login().await.unwrap();
+        first.was_refused.store(true, Ordering::Relaxed);
+        for _ in 0..3000 {
+            let login = credential.login().now_or_never().expect("it waited for the plugin").unwrap();
+            if !Arc::ptr_eq(&login, &first) {
+                return assert_eq!(login.headers[AUTHORIZATION], "Bearer t3");
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        panic!("the login was never replaced");
+    }
 }

@@ -1,14 +1,14 @@
 //! A kubeconfig's `exec` credential plugin.
 //!
 //! One run serves the whole process, and goes on when the request that started it gives up. As in client-go, the plugin
-//! runs again when its credential has expired or a server has refused it, and at no other time.
+//! runs again when its credential has expired or a server has refused it, and at no other time. One server's
+//! refusal need not be another's, so a login is used until it expires or a run replaces it.
 
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use hyper::header::AUTHORIZATION;
-use k8s_openapi::jiff::Timestamp;
 use kube::config::ExecConfig;
 use serde::Deserialize;
 use serde_json::json;
@@ -16,6 +16,7 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tracing::warn;
 
 use super::credential::{Login, authorization};
 use crate::base::children::ProcessGroup;
@@ -35,6 +36,8 @@ pub struct Plugin {
     trust: Trust,
     /// `None` before the first run, and during each.
     last: watch::Sender<Option<Run>>,
+    /// The login of the latest successful run before `last`.
+    previous: Mutex<Option<Arc<Login>>>,
     task: Mutex<Option<Task>>,
     backoff: Mutex<Backoff>,
 }
@@ -49,7 +52,7 @@ struct Run {
 impl Run {
     fn is_outdated(&self) -> bool {
         match &self.login {
-            Ok(login) if login.expires.is_some_and(|at| at <= Timestamp::now()) => self.ended.elapsed() > FIRST_PAUSE,
+            Ok(login) if login.has_expired() => self.ended.elapsed() > FIRST_PAUSE,
             Ok(login) if !login.was_refused() => false,
             _ => self.ended.elapsed() > self.pause,
         }
@@ -59,12 +62,24 @@ impl Run {
 impl Plugin {
     pub fn new(exec: ExecConfig, base: Arc<Login>, trust: Trust) -> Self {
         let backoff = Mutex::new(Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
-        Self { exec, base, trust, last: watch::Sender::new(None), task: Mutex::default(), backoff }
+        Self {
+            exec,
+            base,
+            trust,
+            last: watch::Sender::new(None),
+            previous: Mutex::default(),
+            task: Mutex::default(),
+            backoff,
+        }
     }
 
     pub async fn login(&self) -> Result<Arc<Login>, String> {
         self.start_if_due();
         let mut last = self.last.subscribe();
+        let has_succeeded = last.borrow().as_ref().is_some_and(|run| run.login.is_ok());
+        if let Some(login) = lock(&self.previous).clone().filter(|login| !has_succeeded && !login.has_expired()) {
+            return Ok(login);
+        }
         let run = last.wait_for(Option::is_some).await.ok();
         run.and_then(|run| Some(run.as_ref()?.login.clone())).unwrap_or(Err("the credential plugin has stopped".into()))
     }
@@ -74,15 +89,21 @@ impl Plugin {
         if task.is_some() && !self.last.borrow().as_ref().is_some_and(Run::is_outdated) {
             return;
         }
-        if self.last.send_replace(None).is_some_and(|run| run.ended.elapsed() > 2 * LONGEST_PAUSE) {
+        let (replaced, mut previous) = (self.last.send_replace(None), lock(&self.previous));
+        if replaced.as_ref().is_some_and(|run| run.ended.elapsed() > 2 * LONGEST_PAUSE) {
             backoff.reset();
         }
+        *previous = replaced.and_then(|run| run.login.ok()).or(previous.take()).filter(|login| !login.has_expired());
+        let has_previous = previous.is_some();
         let (exec, base, trust) = (self.exec.clone(), self.base.clone(), self.trust.clone());
         let (last, pause) = (self.last.clone(), backoff.next_pause());
         *task = Some(Task::spawn(async move {
             let output = timeout(DEADLINE, run(&exec)).await.unwrap_or(Err("did not finish, and was killed".into()));
             let login = output.and_then(|output| parse(&output, &base, trust)).map(Arc::new);
             let login = login.map_err(|why| format!("the credential plugin {why}"));
+            if has_previous && let Err(why) = &login {
+                warn!("{why}, so its last credential is still used");
+            }
             last.send_replace(Some(Run { login, ended: Instant::now(), pause }));
         }));
     }
