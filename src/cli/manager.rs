@@ -40,10 +40,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 async fn read_annotations(sources: &mut Sources, access: &KubeAccess, node: &str, wait: bool) -> anyhow::Result<bool> {
     // The first process of a container ignores signals that it has no handler for.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut last_warning = String::new();
+    let (credentials, mut last_warning) = (kubernetes::CredentialLoader::new(access), String::new());
     loop {
         let read = tokio::select! {
-            read = kubernetes::annotations(access, node) => read,
+            read = kubernetes::annotations(&credentials, access.port, node) => read,
             _ = terminate.recv() => return Ok(false),
             _ = interrupt.recv() => return Ok(false),
         };

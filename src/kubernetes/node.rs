@@ -7,12 +7,13 @@ use std::time::Duration;
 use hyper::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::{Api, ApiError, CredentialLoader, NoBody, Object, Target, escape, within};
 use crate::base::first_answer;
-use crate::config::KubeAccess;
 
 const DEADLINE: Duration = Duration::from_secs(3);
+const PLUGIN_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -41,15 +42,17 @@ impl NodeBody {
 }
 
 /// Asks the local API server, and then the credential's own. The error says what each answered.
-pub async fn annotations(access: &KubeAccess, node_name: &str) -> Result<BTreeMap<String, String>, String> {
-    if !node_name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte)) {
-        return Err(format!("{node_name} cannot be the name of a Node"));
-    }
-    let (credential, path) = (&CredentialLoader::new(access).current()?, &format!("/api/v1/nodes/{node_name}"));
-    let local = Target::Address((Ipv4Addr::LOCALHOST, access.port).into());
+/// A slow credential plugin goes on running for the next call, as long as `credentials` is kept.
+pub async fn annotations(
+    credentials: &CredentialLoader,
+    local_port: u16,
+    node_name: &str,
+) -> Result<BTreeMap<String, String>, String> {
+    let (credential, path) = (&credentials.current()?, &format!("/api/v1/nodes/{}", escape(node_name)));
+    let local = Target::Address((Ipv4Addr::LOCALHOST, local_port).into());
     let configured = credential.server.clone().map(|url| Target::Configured { url, avoid: Vec::new() });
     // A plugin may take longer than a server is given. If it fails, the requests say why.
-    let _ = credential.login().await;
+    let _ = timeout(PLUGIN_DEADLINE, credential.login()).await.map_err(|_| "the credential plugin has not finished")?;
     let ask = |target| async move {
         let api = Api::new(target, credential.clone());
         within(DEADLINE, api.get_as::<Object<NoBody>>(path)).await.map_err(|why| format!("{} {why}", api.target))

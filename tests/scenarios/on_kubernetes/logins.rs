@@ -178,3 +178,19 @@ fn a_slow_plugin_runs_again_when_its_credential_expires_and_only_then() {
     assert_eq!(runs(), 3);
     assert!(!daemon.log().contains("vip-token") && !daemon.log().contains("PRIVATE KEY"));
 }
+
+#[test]
+fn the_manager_reports_a_plugin_that_has_not_finished_and_lets_it_run_on() {
+    let (cluster, a) = lone_node(|_| {}, &[]);
+    cluster.add_node_object(&a);
+    let script = r#"echo >> runs; until [ -e go ]; do sleep 0.1; done; echo '{"status": {"token": "vip-token"}}'"#;
+    let exec = json!({ "apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script] });
+    write_kubeconfig(&cluster, json!({ "exec": exec }), Value::Null);
+    let settings = "cp_enable=true bgp_enable=true address=203.0.113.1 annotation=example.com k8s_config_file=vip.conf";
+    let variables = settings.split(' ').filter_map(|word| word.split_once('='));
+    let daemon = a.start_daemon(a.pod_command(vipd_path(), None).arg("manager").envs(variables));
+    daemon.wait_for_log("the credential plugin has not finished");
+    cluster.lab.write("go", "");
+    daemon.wait_for_log("example.com/node-asn is missing");
+    assert_eq!(fs::read_to_string(cluster.lab.path("runs")).unwrap(), "\n");
+}
