@@ -3,4 +3,3 @@ mod message;
 pub mod assign;
 
 pub use message::*;
-use crate::base::{BootTime, Mac};

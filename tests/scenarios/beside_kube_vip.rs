@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::lab::Manager::{KubeVip, Vipd};
 use crate::lab::*;
 
-/// The longest that a takeover may wait: a Lease, and then a stranger.
+/// The longest that a takeover may wait: a Lease, and then a foreign host.
 const LONG: Duration = secs(90);
 
 /// A client's view of each step.

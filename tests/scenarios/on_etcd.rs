@@ -81,9 +81,9 @@ fn the_election_outlives_killed_and_black_holed_members() {
     let since = Instant::now();
 
     // Whichever member the holder uses, its turn comes.
-    for (member, witness) in [(&x, &y), (&y, &z), (&z, &x)] {
+    for (member, other) in [(&x, &y), (&y, &z), (&z, &x)] {
         etcd.member(member).kill();
-        wait_until_leader(&etcd, witness, &holder, &[]);
+        wait_until_leader(&etcd, other, &holder, &[]);
         etcd.start_member(member);
         wait_until_leader(&etcd, member, &holder, &[]);
     }
@@ -100,12 +100,12 @@ fn the_election_outlives_killed_and_black_holed_members() {
     lab.assert_held_since(&holder, since);
 
     // A watched member vanishes without a reset, and so does the holder.
-    for (member, witness) in [(&x, &y), (&y, &z), (&z, &x)] {
+    for (member, other) in [(&x, &y), (&y, &z), (&z, &x)] {
         let old = lab.wait_for_holder();
         member.cut_off();
         old.power_off();
         let new = lab.wait_for_holder_other_than(&old);
-        wait_until_leader(&etcd, witness, &new, &[]);
+        wait_until_leader(&etcd, other, &new, &[]);
         member.reconnect();
         old.power_on();
         old.start_with(etcd.vipd_flags());

@@ -237,8 +237,8 @@ fn flood(lab: &Lab, mut random: Random) -> Ticker {
     let mut pairs = 0..300_000;
     Ticker::start(millis(20), move || {
         for _ in pairs.by_ref().take(10) {
-            let stranger = ipv4(101 + random.below(100) as u8);
-            let question = Frame::question(mac, address, random.pick(&[VIP, stranger]));
+            let other_host = ipv4(101 + random.below(100) as u8);
+            let question = Frame::question(mac, address, random.pick(&[VIP, other_host]));
             wire.send(&[question, random.junk(40)].concat());
             socket.send_to(&random.junk(300), (random.pick(&nodes), PEER_PORT)).ok();
         }

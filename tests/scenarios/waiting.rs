@@ -39,7 +39,7 @@ fn a_daemon_with_only_services_is_nothing_to_wait_for() {
 }
 
 #[test]
-fn a_stranger_is_not_a_holder_and_a_firewall_is_not_the_vip() {
+fn a_foreign_host_is_not_a_holder_and_a_firewall_is_not_the_vip() {
     let lab = Lab::with_nodes(["a"]).build();
     let (a, client) = (lab.node("a"), lab.client());
     client.ip(&format!("address add {VIP}/32 dev eth0"));

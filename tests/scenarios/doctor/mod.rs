@@ -96,7 +96,7 @@ fn healthy_nodes_have_no_finding_before_or_after_installing_and_nothing_changes(
     let since = std::time::Instant::now();
     a.wait_for_findings(&[]).assert_healthy();
     b.doctor("").assert_healthy();
-    // The holder is no stranger to a node that is about to join.
+    // The holder is no foreign host to a node that is about to join.
     c.doctor(&vips).assert_nothing();
 
     assert_eq!(state(&c), before);

@@ -81,7 +81,7 @@ fn wait_until_settled(node: &Host, count: usize) {
     });
 }
 
-/// Asks until every node has four addresses, as one that has only just joined is dealt nothing.
+/// Asks until every node has four addresses, as one that has only just joined is assigned nothing.
 #[track_caller]
 fn rebalance(lab: &Lab, node: &Host) -> Spread {
     lab.nodes().iter().for_each(|node| wait_until_settled(node, 3));

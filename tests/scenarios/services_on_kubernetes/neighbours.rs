@@ -16,7 +16,7 @@ fn services_make_do_with_what_is_on_the_node_and_the_link() {
         a_group_in_another_process_keeps_its_port_and_its_vip,
         a_vip_that_only_the_leaders_node_holds_is_not_dealt,
         addresses_that_every_node_answers_for_are_reported_and_served,
-        a_strangers_address_is_left_to_it,
+        another_hosts_address_is_left_to_it,
         without_ipv4_the_nodes_meet_over_ipv6,
     ];
 }
@@ -105,18 +105,18 @@ fn addresses_that_every_node_answers_for_are_reported_and_served(cluster: &Clust
     assert!(lab.nodes().iter().all(|node| node.has_address(address)));
 }
 
-fn a_strangers_address_is_left_to_it(cluster: &Cluster) {
+fn another_hosts_address_is_left_to_it(cluster: &Cluster) {
     let (lab, address) = (&cluster.lab, ipv4(180));
-    let (stranger, since) = (lab.client(), Instant::now());
-    stranger.ip(&format!("address add {address}/32 dev eth0"));
+    let (other_host, since) = (lab.client(), Instant::now());
+    other_host.ip(&format!("address add {address}/32 dev eth0"));
     lab.observer().watch(address);
     cluster.add_service("typo", &[address]);
-    lab.node("b").wait_for_status(&format!("{} answers for it", stranger.mac()));
+    lab.node("b").wait_for_status(&format!("{} answers for it", other_host.mac()));
     let rounds = lab.observer().rounds_since(since);
-    assert!(rounds.iter().filter(|round| round.vip == address).all(|round| round.answerers == [stranger.mac()]));
+    assert!(rounds.iter().filter(|round| round.vip == address).all(|round| round.answerers == [other_host.mac()]));
 
-    stranger.ip(&format!("address del {address}/32 dev eth0"));
-    wait_for("a node takes it", || lab.holder_of(address).filter(|holder| holder != stranger));
+    other_host.ip(&format!("address del {address}/32 dev eth0"));
+    wait_for("a node takes it", || lab.holder_of(address).filter(|holder| holder != other_host));
     cluster.delete_service("typo");
 }
 
