@@ -55,6 +55,7 @@ struct Entry {
     token: Token,
     span: Span,
     due: BootTime,
+    tolerance: Duration,
 }
 
 impl EventLoop {
@@ -87,10 +88,12 @@ impl EventLoop {
         token: Token,
         build: F,
     ) -> oneshot::Receiver<Result<(), SetupError>> {
-        let ((reply, outcome), span) = (oneshot::channel(), Span::current());
+        let ((reply, outcome), span, due) = (oneshot::channel(), Span::current(), BootTime::default());
         let _ = self.additions.send(Box::new(move |network| {
             let (entry, outcome) = match span.in_scope(|| build(network)) {
-                Ok(driver) => (Some(Entry { driver: Box::new(driver), token, span, due: BootTime::default() }), Ok(())),
+                Ok(driver) => {
+                    (Some(Entry { tolerance: driver.tolerance(), driver: Box::new(driver), token, span, due }), Ok(()))
+                }
                 Err(error) => (None, Err(error)),
             };
             let _ = reply.send(outcome);
@@ -140,7 +143,7 @@ impl Loop {
 
     fn wake_at(&self) -> BootTime {
         let slack = SLACK_PER_DRIVER * self.entries.len().saturating_sub(1) as u32;
-        let latest = |entry: &Entry| entry.due + slack.min(entry.driver.tolerance());
+        let latest = |entry: &Entry| entry.due + slack.min(entry.tolerance);
         self.entries.iter().map(latest).min().unwrap_or_else(|| boot_time() + IDLE)
     }
 
