@@ -73,6 +73,10 @@ impl Context {
         }
         self.link.record_traffic(now);
         let known = self.peers.get(from.address).map(|peer| (peer.report.instance, peer.report.epoch));
+        // A listed peer may send before it has seen this node's MAC, and then its kernel asks this node's for it.
+        if known.is_none() && !self.settings.peers.is_empty() {
+            self.count_reply(from.address.is_ipv4());
+        }
         self.peers.record(now, from, report)?.extra_gap = extra_gap;
         if let Some(quorum) = self.quorum.as_mut().filter(|_| report.role == Role::Holder) {
             quorum.reserve_vote(now, from.address);
