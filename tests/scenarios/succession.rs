@@ -31,7 +31,9 @@ fn a_node_that_loses_both_others_at_once_takes_the_vip() {
     lab.let_frame_budgets_refill();
     lab.drop_frames(&format!("iifname {{ {a}, {b} }}"));
     lab.wait_until_held_by(&c);
-    lab.assert_promises_kept();
+    // The frame budget does not hold for a kernel whose replies are being lost, as it is asked again.
+    lab.assert_never_two_answerers();
+    assert!(lab.busiest_second(&c).len() <= FRAME_BUDGET);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! A relay between real sockets. The servers are stand-ins, as a real one cannot be made to fail at a chosen byte.
 
 mod in_a_namespace {
-    use std::io::{Write, read_to_string};
+    use std::fs::File;
+    use std::io::{BufRead, BufReader, Write, read_to_string};
     use std::net::SocketAddr;
     use std::thread;
     use std::time::Duration;
@@ -65,6 +66,12 @@ mod in_a_namespace {
             })
             .await
         }
+    }
+
+    /// The kernel lists the listeners before all connections.
+    fn proxy_listeners() -> usize {
+        let sockets = BufReader::new(File::open("/proc/thread-self/net/tcp").unwrap()).lines().take(8);
+        sockets.filter(|line| line.as_ref().unwrap().contains(&format!(":{:04X} 00000000:0000 0A", 7445))).count()
     }
 
     async fn listen(number: usize) -> TcpListener {
@@ -258,6 +265,7 @@ mod in_a_namespace {
             let older = std::mem::replace(&mut harness.relay, newer);
             harness.until(|report| report.counters.accepted > 0).await;
             soon(older.stop()).await;
+            sandbox::wait_until("the older listener has closed", || proxy_listeners() == 1);
         }
         drop(calling);
         assert!(clients.into_iter().all(|client| client.join().is_ok()));

@@ -113,7 +113,7 @@ fn writers_that_race_for_one_port_lose_no_pair() {
     assert_eq!(project.member.port(&first)["allowed_address_pairs"][0]["ip_address"], json!(VIP));
     assert_eq!(project.member.port(&second)["allowed_address_pairs"], json!([]));
     expect(openstack(&a, &format!("check --vip {VIP} --port {second}")), 2, &["on no network that has a subnet"]);
-    expect(openstack(&a, &format!("check --vip {VIP} --server cp-1")), 2, &["no compute service", "a server's ID"]);
+    expect(openstack(&a, &format!("check --vip {VIP} --server cp-1")), 2, &["no compute service", "the server's ID"]);
 
     // Only the last page of this list has the port whose pair must keep the reservation.
     let listed = format!("ports?network_id={}&sort_key=id&sort_dir=desc", project.network);
