@@ -40,6 +40,8 @@ impl Program {
         let instances = String::from_iter(groups.iter().zip(1..).map(instance));
         let file =
             lab.write(node.name(), format!("global_defs {{\n router_id {node}\n vrrp_version 3\n}}\n{instances}"));
+        // The child of a killed keepalived may not have been reaped yet, and would pass for a running one.
+        let _ = std::fs::remove_file(format!("{file}.vrrp.pid"));
         let mut command = node.command("prlimit");
         command.args([&format!("--nofile={DESCRIPTOR_LIMIT}"), "keepalived"]);
         command.args(["--dont-fork", "--log-console", "--no-syslog", "--vrrp", "--use-file", &file]);
