@@ -20,10 +20,6 @@ const READ_LASTS: Duration = Duration::from_millis(2);
 /// A wake-up costs more than a turn. So for each further driver, the loop may sleep this much past a deadline, and
 /// then serves all that have come due. One driver alone is never late.
 const SLACK_PER_DRIVER: Duration = Duration::from_micros(20);
-/// The datagrams of many groups come in bursts, and would each wake the loop. So with this many drivers, it pauses
-/// after each pass, and then reads them together.
-const PAUSES_FROM_DRIVERS: usize = 64;
-const PAUSE: Duration = Duration::from_micros(700);
 const IDLE: Duration = Duration::from_secs(3600);
 
 /// Connects one election to the node. A group's driver must never wait, as all groups share its thread.
@@ -134,11 +130,7 @@ impl Loop {
                 }
             }
             if !self.network.has_unreported_changes() {
-                let wake_at = self.wake_at();
-                if self.entries.len() >= PAUSES_FROM_DRIVERS && wake_at > boot_time() + PAUSE {
-                    thread::sleep(PAUSE);
-                }
-                self.poller.wait(wake_at, &mut self.ready)?;
+                self.poller.wait(self.wake_at(), &mut self.ready)?;
             }
             self.read()?;
             let mut index = 0;
