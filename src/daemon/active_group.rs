@@ -29,7 +29,6 @@ const TIME_TO_MEET_PEERS: Duration = Duration::from_millis(700);
 /// What every group of the process runs with.
 #[derive(Clone)]
 pub struct NodeContext {
-    pub node_name: String,
     pub shared: Shared,
     /// The settings in effect, for `vipd doctor`.
     pub description: watch::Receiver<String>,
@@ -44,7 +43,7 @@ impl NodeContext {
     ) -> Result<Running, SetupError> {
         let balancer = Balancer::apply(balancer, &settings)?;
         let handle = group::start(&settings, &self.shared, handover, balancer.clone()).await?;
-        Ok(Running { settings, node_name: self.node_name.clone(), handle, balancer })
+        Ok(Running { settings, node_name: self.shared.node_name.clone(), handle, balancer })
     }
 }
 

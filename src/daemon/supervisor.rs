@@ -138,7 +138,7 @@ struct Supervisor {
 
 fn node(settings: &Settings, description: &watch::Sender<String>) -> NodeContext {
     let shared = Shared::new(&settings.node_name, settings.peer_port, &settings.keys);
-    NodeContext { node_name: settings.node_name.clone(), shared, description: description.subscribe() }
+    NodeContext { shared, description: description.subscribe() }
 }
 
 fn find(settings: &Settings, lead: IpAddr) -> Option<&Group> {
@@ -248,7 +248,6 @@ impl Supervisor {
         }
         let identity_changed = (&old.node_name, old.peer_port) != (&self.settings.node_name, self.settings.peer_port);
         if identity_changed {
-            self.node.node_name = self.settings.node_name.clone();
             self.node.shared.set_identity(&self.settings.node_name, self.settings.peer_port);
         }
         self.node.shared.sessions.expect(&self.settings);
