@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -64,7 +64,7 @@ impl DialError {
 /// It closes once it and the body of its last answer have been dropped.
 pub struct Connection {
     sender: SendRequest<Full<Bytes>>,
-    pub peer: IpAddr,
+    pub peer: SocketAddr,
 }
 
 impl Connection {
@@ -85,7 +85,7 @@ impl Connection {
             Some("http") => start(tcp).await?,
             _ => start(tls.handshake(tls_name, tcp).await.map_err(DialError::new)?).await?,
         };
-        Ok(Self { sender, peer: addresses[index].ip().to_canonical() })
+        Ok(Self { sender, peer: addresses[index] })
     }
 
     /// Whether it can take another request. Call it only after the last answer has been read to its end.
@@ -155,7 +155,7 @@ mod tests {
             server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
             line
         });
-        let mut connection = Connection { sender: start(client).await.unwrap(), peer: [192, 0, 2, 1].into() };
+        let mut connection = Connection { sender: start(client).await.unwrap(), peer: ([192, 0, 2, 1], 8080).into() };
         connection.send(Builder::new().uri("http://192.0.2.1:8080?full=1"), Bytes::new()).await.unwrap();
         assert_eq!(server.await.unwrap(), "GET /?full=1 HTTP/1.1\r\n");
     }

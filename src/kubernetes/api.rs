@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{ACCEPT, CONNECTION, CONTENT_TYPE, RETRY_AFTER};
+use hyper::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
 use hyper::http::request::Builder;
 use hyper::{Method, Request, Response, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -17,6 +17,7 @@ use super::pool::Pool;
 use super::{Credential, Target};
 use crate::base::{jitter, lock};
 use crate::http::dial::{Connection, DialError, excerpt, read_body};
+use crate::http::tls::Tls;
 
 /// How often [`retry_while_busy`] asks a busy server again. client-go has the same limit.
 pub const MAX_RETRIES: usize = 10;
@@ -151,9 +152,22 @@ impl Api {
     /// Asks for a health page on a new connection, since a kept one would hide a closed listener.
     pub async fn probe(&self, path: &str) -> Result<(StatusCode, String), ApiError> {
         let login = self.credential.login_for_check().await?;
-        let mut connection = self.pool.connect(&self.target, &login.tls).await?;
-        let request = self.request(Method::GET, path)?.header(CONNECTION, "close");
-        Ok(text(&read_body(login.send(&mut connection, request, Bytes::new()).await?).await?))
+        self.page_on(&mut self.connect(&login.tls).await?, &login, path).await
+    }
+
+    /// A new connection, which is not returned to the pool.
+    pub(super) async fn connect(&self, tls: &Tls) -> Result<Connection, ApiError> {
+        self.pool.connect(&self.target, tls).await
+    }
+
+    pub(super) async fn page_on(
+        &self,
+        connection: &mut Connection,
+        login: &Login,
+        path: &str,
+    ) -> Result<(StatusCode, String), ApiError> {
+        let response = login.send(connection, self.request(Method::GET, path)?, Bytes::new()).await?;
+        Ok(text(&read_body(response).await?))
     }
 
     /// Asks for a health page, and keeps the connection. It never queues behind other requests.

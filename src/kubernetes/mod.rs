@@ -9,6 +9,7 @@
 mod api;
 mod credential;
 mod discovery;
+mod kept_connection;
 mod lease;
 mod loader;
 mod node;

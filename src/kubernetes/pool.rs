@@ -109,7 +109,7 @@ impl Pool {
     fn take_idle(&self, target: &Target, tls: &Tls) -> Option<Connection> {
         let mut idle = lock(&self.idle);
         idle.retain(|idle| idle.tls == *tls && idle.since.elapsed() < MAX_IDLE);
-        let newest = idle.iter().rposition(|idle| !target.avoids(idle.connection.peer))?;
+        let newest = idle.iter().rposition(|idle| !target.avoids(idle.connection.peer.ip()))?;
         Some(idle.remove(newest).connection)
     }
 

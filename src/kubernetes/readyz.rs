@@ -8,6 +8,7 @@ use std::sync::Arc;
 use hyper::StatusCode;
 
 use super::api::SHUTTING_DOWN;
+use super::kept_connection::KeptConnection;
 use super::{Api, ApiError, Credential, CredentialLoader, Target};
 use crate::config::KubeAccess;
 use crate::election::Outcome;
@@ -21,6 +22,7 @@ pub struct Readyz {
     target: Target,
     /// Keeps what the server's name resolved to between checks.
     api: Option<Api>,
+    connection: KeptConnection,
 }
 
 impl Readyz {
@@ -30,6 +32,7 @@ impl Readyz {
             anonymous: Arc::new(Credential::anonymous()),
             target: Target::Address((Ipv4Addr::LOCALHOST, access.port).into()),
             api: None,
+            connection: KeptConnection::default(),
         }
     }
 
@@ -68,7 +71,8 @@ impl Readyz {
     }
 
     async fn ask(&mut self, credential: Arc<Credential>) -> Result<(StatusCode, String), ApiError> {
-        self.api.insert(Api::new(self.target.clone(), credential)).probe("/readyz").await
+        let api = self.api.insert(Api::new(self.target.clone(), credential));
+        self.connection.ask(api, "/readyz").await
     }
 }
 

@@ -7,6 +7,7 @@ mod doctor_and_wait;
 mod kube_vip_settings;
 mod local_proxy;
 mod logins;
+mod readyz;
 mod real_manifests;
 mod sharing;
 
