@@ -5,24 +5,17 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::client::{CLIENT_TCP_PORTS, CLIENT_UDP_PORTS};
-use super::{Cluster, Host, Plan, Process, vipd_path, wait_for};
+use super::{Cluster, Host, Plan, Process, kubernetes_program, secs, vipd_path, wait_for, wait_for_within};
 
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
-const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 
 impl Plan {
     /// A cluster whose dual-stack API server is on the router. The kubeconfig `vip.conf` has kube-vip's rights.
     pub fn cluster_for_services(self) -> Cluster {
         let cluster = self.cluster();
-        // With `WatchList` and Debian's etcd, kube-vip's watches of EndpointSlices deliver nothing.
-        let flags = ["--service-cluster-ip-range=10.96.0.0/16,2001:db8:5::/112", "--feature-gates=WatchList=false"];
-        cluster.start_api_with(cluster.lab.router(), &flags);
-        cluster.write_kubeconfig("vip.conf", "vip", cluster.lab.router().address());
-        let verbs = ["get", "list", "watch", "update"];
-        let mut rules = Cluster::kube_vip_rules().as_array().unwrap().clone();
-        rules.push(json!({ "apiGroups": [""], "resources": ["services", "services/status"], "verbs": verbs }));
-        rules.push(json!({ "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs }));
-        cluster.grant(rules.into());
+        cluster.start_api_for_services(cluster.lab.router());
+        cluster.admit_services_daemons(cluster.lab.router());
         cluster
     }
 }
@@ -55,6 +48,35 @@ pub fn with_client_ports(mut service: Value) -> Value {
 }
 
 impl Cluster {
+    /// Starts a dual-stack API server.
+    pub fn start_api_for_services(&self, host: &Host) {
+        // With `WatchList` and Debian's etcd, kube-vip's watches of EndpointSlices deliver nothing.
+        let flags = ["--service-cluster-ip-range=10.96.0.0/16,2001:db8:5::/112", "--feature-gates=WatchList=false"];
+        self.start_api_with(host, &flags);
+    }
+
+    /// Writes the kubeconfig `vip.conf` for the API server on this host, and gives its user kube-vip's rights.
+    pub fn admit_services_daemons(&self, server: &Host) {
+        self.write_kubeconfig("vip.conf", "vip", server.address());
+        let verbs = ["get", "list", "watch", "update"];
+        let mut rules = Self::kube_vip_rules().as_array().unwrap().clone();
+        rules.push(json!({ "apiGroups": [""], "resources": ["services", "services/status"], "verbs": verbs }));
+        rules.push(json!({ "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs }));
+        self.grant(rules.into());
+    }
+
+    /// Starts kube-proxy on a host that has a Node, and waits for its first rules. It is told to leave the conntrack
+    /// settings alone, as some of them are the whole machine's.
+    pub fn start_kube_proxy(&self, node: &Host, server: IpAddr) {
+        self.write_kubeconfig("kube-proxy.conf", "admin", server);
+        let mut command = node.command(kubernetes_program("kube-proxy"));
+        command.args(["--kubeconfig=kube-proxy.conf", "--proxy-mode=nftables", "--conntrack-max-per-core=0"]);
+        node.spawn(command.args(["--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0"]));
+        wait_for_within(secs(90), "kube-proxy has written its rules", || {
+            node.nft("list ruleset").contains("default/kubernetes").then_some(())
+        });
+    }
+
     pub fn add_service(&self, name: &str, addresses: &[IpAddr]) {
         self.insist("POST", SERVICES, &with_client_ports(load_balancer(name, addresses)));
         self.lab.note(format!("* created the Service {name}"));

@@ -40,7 +40,8 @@ fn connections_to_the_vip_are_spread_over_the_ready_servers() {
         node.start_daemon(&mut confined(node, &node.run_command()));
         start_api(&cluster, node);
     }
-    start_kube_proxy(&cluster, &a);
+    cluster.add_node_object(&a);
+    cluster.start_kube_proxy(&a, VIP);
     wait_until_balancing(&a, 3);
     for from in [lab.client(), &a, &b, &pods[0], &pods[1]] {
         expect_spread(&cluster, from, api(VIP), &a);
@@ -191,18 +192,6 @@ fn attach_pod(lab: &Lab, node: &Host, subnet: u8) -> Host {
     let rule = format!("ip saddr {net}.2 masquerade;");
     node.nft(&format!("table ip cni {{ chain out {{ type nat hook postrouting priority 100; {rule} }}; }}"));
     pod
-}
-
-/// It is told to leave the conntrack settings alone, as some of them are the whole machine's.
-fn start_kube_proxy(cluster: &Cluster, node: &Host) {
-    cluster.add_node_object(node);
-    cluster.write_kubeconfig("kube-proxy.conf", "admin", VIP);
-    let mut command = node.command(kubernetes_program("kube-proxy"));
-    command.args(["--kubeconfig=kube-proxy.conf", "--proxy-mode=nftables", "--conntrack-max-per-core=0"]);
-    node.spawn(command.args(["--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0"]));
-    wait_for_within(secs(90), "kube-proxy has written its rules", || {
-        node.nft("list ruleset").contains("default/kubernetes").then_some(())
-    });
 }
 
 fn wait_until_balancing(node: &Host, servers: usize) {
