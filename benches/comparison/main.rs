@@ -4,8 +4,10 @@
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;
 
+mod clients;
 mod idle;
 mod plot;
+mod relay;
 mod report;
 mod results;
 mod setup;
@@ -45,6 +47,12 @@ struct Options {
     /// Leave out memory, idle CPU and API requests
     #[arg(long)]
     no_idle: bool,
+    /// Leave out the waits of idle TCP clients and watches
+    #[arg(long)]
+    no_clients: bool,
+    /// Leave out the outage of datagrams, the time with two answerers, and the start
+    #[arg(long)]
+    no_outage: bool,
     /// Rewrite docs/benchmarks.md even after a partial run
     #[arg(long)]
     write: bool,
@@ -73,19 +81,28 @@ fn main() {
 
     let faults = chosen(&options.faults);
     let cells = setups.iter().flat_map(|&setup| faults.iter().map(move |&fault| (setup, fault)));
-    let cells = cells.filter(|&(setup, fault)| fault.concerns(setup));
+    let cells = cells.filter(|&(setup, fault)| fault.concerns(setup) && !options.no_outage);
     let (quick, slow): (Vec<_>, Vec<_>) = cells.partition(|&(setup, fault)| fault.needs_quiet(setup));
     for (cells, labs) in [(quick, QUIET_LABS), (slow, BUSY_LABS)] {
         // Round by round, so that whatever else the machine does falls on all the programs alike.
         let trials = cells.repeat(options.trials);
         eprintln!("{:4.0} s: {} trials, {labs} at a time", start.elapsed().as_secs_f32(), trials.len());
-        run_side_by_side(&trials, labs, api.as_ref(), &results);
+        run_side_by_side(&trials, labs, api.as_ref(), |testbed, setup, fault| {
+            let trial = trial::run(testbed, setup, fault);
+            results.lock().unwrap().record(setup, fault, trial);
+        });
+    }
+    if !options.no_clients {
+        eprintln!("{:4.0} s: idle clients and watches", start.elapsed().as_secs_f32());
+        let api = api.unwrap_or_else(Api::start);
+        results.lock().unwrap().clients = clients::measure(&setups, &faults, options.trials, &api);
     }
 
     let is_full = options.trials >= FULL_TRIALS && options.only.is_empty() && options.faults.is_empty();
+    let has_every_part = !(options.no_idle || options.no_clients || options.no_outage);
     // The daemon that Cargo builds for a benchmark is not the one that is shipped.
     let is_chosen_build = env::var_os("LAB_VIPD").is_some();
-    let directory = if options.write || (is_full && !options.no_idle && is_chosen_build) {
+    let directory = if options.write || (is_full && has_every_part && is_chosen_build) {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("docs")
     } else {
         PathBuf::from(env!("CARGO_TARGET_TMPDIR"))
@@ -99,8 +116,14 @@ fn chosen<T: ValueEnum>(choice: &[T]) -> Vec<T> {
     if choice.is_empty() { T::value_variants() } else { choice }.to_vec()
 }
 
-fn run_side_by_side(trials: &[(Setup, Fault)], labs: usize, api: Option<&Api>, results: &Mutex<Results>) {
+fn run_side_by_side(
+    trials: &[(Setup, Fault)],
+    labs: usize,
+    api: Option<&Api>,
+    run: impl Fn(&Testbed, Setup, Fault) + Sync,
+) {
     let queue = Mutex::new(trials.iter());
+    let run = &run;
     let next = || queue.lock().unwrap().next().copied();
     thread::scope(|scope| {
         // Building a lab takes CPU, so all are built before the first trial.
@@ -108,8 +131,7 @@ fn run_side_by_side(trials: &[(Setup, Fault)], labs: usize, api: Option<&Api>, r
         for testbed in testbeds {
             scope.spawn(move || {
                 while let Some((setup, fault)) = next() {
-                    let trial = trial::run(&testbed, setup, fault);
-                    results.lock().unwrap().record(setup, fault, trial);
+                    run(&testbed, setup, fault);
                 }
             });
         }

@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use crate::results::{Idle, Results, Summary};
 use crate::setup::Setup;
 use crate::trial::Fault;
-use crate::{plot, targets};
+use crate::{clients, plot, targets};
 
 const BEGIN: &str = "<!-- The benchmark rewrites everything from here... -->\n";
 const END: &str = "<!-- ...to here. -->\n";
@@ -22,6 +22,8 @@ pub fn publish(results: &Results, trials: usize, directory: &Path) {
         "![The outage that the client saw, for each fault and program](benchmarks.svg)\n".to_owned(),
         "## Outage\n\nMedian / worst. 0 means that no datagram was lost or late.\n".to_owned(),
         fault_table(|setup, fault| results.outage(setup, fault)),
+        "## Clients that send nothing\n\nThe wait from the fault on, median / worst.\n".to_owned(),
+        client_table(results),
         "## Time with two answerers\n\nMedian / worst.\n".to_owned(),
         fault_table(|setup, fault| results.two_answerers(setup, fault)),
         "## Start and idle cost\n".to_owned(),
@@ -53,11 +55,15 @@ fn setting(results: &Results, trials: usize) -> String {
     let versions = [Setup::Vipd, Setup::Keepalived, Setup::KubeVip].map(version).join(", ");
 
     let mut text = format!(
-        "Trials in each cell: {trials}. Measured on {machine} with {cores} cores ({cpu}) and Linux {kernel},\n"
+        "Trials in each cell, unless its table says: {trials}. Measured on {machine} with {cores} cores ({cpu}) and Linux {kernel},\n"
     );
     text += &format!("with {versions}.\n");
-    for (setup, fault) in &results.unsettled {
-        text += &format!("A trial ({}: {}) is left out, as no holder settled.\n", setup.label(), fault.label());
+    for (setup, fault) in results.unsettled.iter().chain(&results.clients.unsettled) {
+        text += &format!(
+            "A trial ({}: {}) is left out, as it did not settle before the fault.\n",
+            setup.label(),
+            fault.label()
+        );
     }
     text
 }
@@ -81,6 +87,21 @@ fn fault_table(summary: impl Fn(Setup, Fault) -> Option<Summary>) -> String {
     setup_table(faults.iter().map(|fault| fault.label()), |setup| {
         faults.iter().map(|&fault| cell(setup, fault)).collect()
     })
+}
+
+fn client_table(results: &Results) -> String {
+    let results = &results.clients;
+    let row = |client: &str, setup: Setup, summary: &dyn Fn(Fault) -> Option<Summary>| {
+        let summaries = clients::FAULTS.map(summary);
+        let trials = summaries.iter().flatten().map(|summary| summary.trials).min().unwrap_or(0);
+        let names = [client.to_owned(), setup.label().to_owned()];
+        names.into_iter().chain(summaries.map(median_and_worst)).chain([trials.to_string()]).collect()
+    };
+    let watches = clients::SETUPS.map(|setup| row("client-go watch", setup, &|fault| results.watch(setup, fault)));
+    let idle = clients::SETUPS.map(|setup| row("Idle TCP client", setup, &|fault| results.idle(setup, fault)));
+    let crowd = row("The last of 10,000 connections", Setup::Vipd, &|fault| results.crowd(fault));
+    let headings = ["Client", "Program"].into_iter().chain(clients::FAULTS.map(Fault::label)).chain(["Trials"]);
+    table(headings, watches.into_iter().chain(idle).chain([crowd]))
 }
 
 fn cost_table(results: &Results) -> String {
@@ -117,8 +138,8 @@ fn loss_table(results: &Results) -> String {
 
 fn median_and_worst(summary: Option<Summary>) -> String {
     match summary {
-        Some(Summary { median, worst }) if median == worst => median.to_string(),
-        Some(Summary { median, worst }) => format!("{median} / {worst}"),
+        Some(Summary { median, worst, .. }) if median == worst => median.to_string(),
+        Some(Summary { median, worst, .. }) => format!("{median} / {worst}"),
         None => NOT_MEASURED.to_owned(),
     }
 }

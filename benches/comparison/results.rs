@@ -59,6 +59,15 @@ pub struct Summary {
     /// The higher of the middle two, when the count is even.
     pub median: Span,
     pub worst: Span,
+    pub trials: usize,
+}
+
+impl Summary {
+    fn of(spans: impl IntoIterator<Item = Span>) -> Option<Self> {
+        let mut spans = Vec::from_iter(spans);
+        spans.sort();
+        Some(Self { worst: *spans.last()?, median: spans[spans.len() / 2], trials: spans.len() })
+    }
 }
 
 #[derive(Default)]
@@ -67,6 +76,7 @@ pub struct Results {
     /// Trials in which the daemons did not settle before the fault.
     pub unsettled: Vec<(Setup, Fault)>,
     pub idle: BTreeMap<Setup, Idle>,
+    pub clients: ClientResults,
 }
 
 impl Results {
@@ -91,8 +101,52 @@ impl Results {
     }
 
     fn summarise(&self, setup: Setup, fault: Fault, span: fn(&Trial) -> Span) -> Option<Summary> {
-        let mut spans: Vec<_> = self.trials.get(&(setup, fault))?.iter().map(span).collect();
-        spans.sort();
-        Some(Summary { median: spans[spans.len() / 2], worst: *spans.last()? })
+        Summary::of(self.trials.get(&(setup, fault))?.iter().map(span))
+    }
+}
+
+/// How long two clients that send nothing waited, from the fault on.
+#[derive(Clone, Copy)]
+pub struct Waits {
+    /// Until the new holder had answered a bare TCP client.
+    pub idle: Span,
+    /// Until a client-go informer had a Pod that was written after the failover.
+    pub watch: Span,
+}
+
+#[derive(Default)]
+pub struct ClientResults {
+    waits: BTreeMap<(Setup, Fault), Vec<Waits>>,
+    crowds: BTreeMap<Fault, Vec<Span>>,
+    /// Trials in which the daemons or the clients did not settle before the fault.
+    pub unsettled: Vec<(Setup, Fault)>,
+}
+
+impl ClientResults {
+    pub fn record(&mut self, setup: Setup, fault: Fault, waits: Option<Waits>) {
+        match waits {
+            Some(waits) => self.waits.entry((setup, fault)).or_default().push(waits),
+            None => self.unsettled.push((setup, fault)),
+        }
+    }
+
+    pub fn record_crowd(&mut self, fault: Fault, span: Option<Span>) {
+        match span {
+            Some(span) => self.crowds.entry(fault).or_default().push(span),
+            None => self.unsettled.push((Setup::Vipd, fault)),
+        }
+    }
+
+    pub fn idle(&self, setup: Setup, fault: Fault) -> Option<Summary> {
+        Summary::of(self.waits.get(&(setup, fault))?.iter().map(|waits| waits.idle))
+    }
+
+    pub fn watch(&self, setup: Setup, fault: Fault) -> Option<Summary> {
+        Summary::of(self.waits.get(&(setup, fault))?.iter().map(|waits| waits.watch))
+    }
+
+    /// Until vipd had reset the last of 10,000 connections.
+    pub fn crowd(&self, fault: Fault) -> Option<Summary> {
+        Summary::of(self.crowds.get(&fault)?.iter().copied())
     }
 }

@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 
-use crate::results::{Idle, Results, Span, Summary};
+use crate::results::{ClientResults, Idle, Results, Span, Summary};
 use crate::setup::Setup::{self, *};
 use crate::testbed::ASK_EVERY;
 use crate::trial::Fault::{self, PlannedStop, PowerLoss};
@@ -20,6 +20,8 @@ const COMPARED: [(Setup, Setup); 6] = [
     (VipdControlPlane, KubeVipTuned),
 ];
 
+type Wait = fn(&ClientResults, Setup, Fault) -> Option<Summary>;
+
 pub struct Target {
     pub description: String,
     /// What was measured, and whether it meets the target.
@@ -30,6 +32,14 @@ pub fn targets(results: &Results) -> Vec<Target> {
     let at_most = |fault: Fault, limit: f64| Target {
         description: format!("{}: worst outage at most {limit} ms", fault.label()),
         outcome: results.outage(Vipd, fault).map(|outage| (outage.worst.to_string(), outage.worst.millis() <= limit)),
+    };
+    let waits_at_most = |client: &str, fault: Fault, limit: f64, wait: Wait| Target {
+        description: format!("{}: {client} waits at most {limit} ms", fault.label()),
+        outcome: [Vipd, VipdControlPlane]
+            .into_iter()
+            .filter_map(|ours| Some(wait(&results.clients, ours, fault)?.worst))
+            .max()
+            .map(|worst| (worst.to_string(), worst.millis() <= limit)),
     };
     let medians = |fault, ours, peer| Some((results.outage(ours, fault)?.median, results.outage(peer, fault)?.median));
     let faster = |fault: Fault, peer: Setup, factor: f64| Target {
@@ -55,6 +65,10 @@ pub fn targets(results: &Results) -> Vec<Target> {
         at_most(PowerLoss, 350.0),
         at_most(Fault::Kill, 1000.0),
         at_most(Fault::Freeze, 1000.0),
+        waits_at_most("an idle TCP client", PlannedStop, 100.0, ClientResults::idle),
+        waits_at_most("an idle TCP client", PowerLoss, 500.0, ClientResults::idle),
+        waits_at_most("a client-go watch", PlannedStop, 1000.0, ClientResults::watch),
+        waits_at_most("a client-go watch", PowerLoss, 1000.0, ClientResults::watch),
         faster(PlannedStop, Keepalived, 30.0),
         faster(PowerLoss, Keepalived, 8.0),
         faster(PowerLoss, KubeVip, 40.0),
@@ -89,6 +103,8 @@ fn losses_against(results: &Results, ours: Setup, peer: Setup) -> Vec<String> {
     for &fault in Fault::value_variants() {
         compare(format!("{}, outage", fault.label()), RESOLUTION_MS, &|who| results.outage(who, fault));
         compare(format!("{}, two answerers", fault.label()), asked, &|who| results.two_answerers(who, fault));
+        compare(format!("{}, idle client", fault.label()), RESOLUTION_MS, &|who| results.clients.idle(who, fault));
+        compare(format!("{}, watch", fault.label()), RESOLUTION_MS, &|who| results.clients.watch(who, fault));
     }
     compare("Start to VIP".into(), asked, &|who| results.start_to_vip(who));
 

@@ -4,14 +4,16 @@ use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
-use crate::lab::{API_PORT, Cluster, Host, Lab, millis};
+use crate::lab::{API_PORT, Cluster, Host, Lab, VIP, millis};
 
 /// How often the observer asks, and so the resolution of what it measures.
 pub const ASK_EVERY: Duration = millis(10);
 
 /// A real kube-apiserver and etcd, in a lab of their own.
 pub struct Api {
-    cluster: Cluster,
+    pub cluster: Cluster,
+    /// A kubeconfig for clients, which names the VIP as its server.
+    pub admin_through_vip: String,
     kubeconfig: String,
     uplinks: AtomicU8,
 }
@@ -23,7 +25,8 @@ impl Api {
         cluster.start_api(cluster.lab.router());
         cluster.grant(Cluster::kube_vip_rules());
         let kubeconfig = cluster.write_kubeconfig("vip.conf", "vip", cluster.lab.router().address());
-        Self { cluster, kubeconfig, uplinks: AtomicU8::new(0) }
+        let admin_through_vip = cluster.write_kubeconfig("admin.conf", "admin", VIP);
+        Self { cluster, admin_through_vip, kubeconfig, uplinks: AtomicU8::new(0) }
     }
 
     /// Makes the server answer at the lab's router, and on each node's loopback as if it ran there.

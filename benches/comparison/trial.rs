@@ -56,23 +56,32 @@ impl Fault {
 
 /// `None` if the daemons never settled, so that there was no holder to fail.
 pub fn run(testbed: &Testbed, setup: Setup, fault: Fault) -> Option<Trial> {
-    let quiet = fault.needs_quiet(setup);
-    let current = TrialRun { lab: &testbed.lab, deployment: setup.deploy(testbed), setup, fault, quiet };
-    testbed.lab.note(format!("* a trial of {}: {}", setup.label(), fault.label()));
-    let trial = catch_unwind(AssertUnwindSafe(|| current.measure())).ok();
-    current.alone(|| testbed.reset());
-    trial
+    TrialRun { quiet: fault.needs_quiet(setup), ..TrialRun::quiet(testbed, setup, fault) }.attempt(TrialRun::measure)
 }
 
-struct TrialRun<'a> {
-    lab: &'a Lab,
+pub struct TrialRun<'a> {
+    pub lab: &'a Lab,
+    pub setup: Setup,
+    testbed: &'a Testbed<'a>,
     deployment: Deployment<'a>,
-    setup: Setup,
     fault: Fault,
     quiet: bool,
 }
 
-impl TrialRun<'_> {
+impl<'a> TrialRun<'a> {
+    /// A trial that takes turns with the other quiet ones. See [`TrialRun::alone`].
+    pub fn quiet(testbed: &'a Testbed, setup: Setup, fault: Fault) -> Self {
+        Self { lab: &testbed.lab, setup, testbed, deployment: setup.deploy(testbed), fault, quiet: true }
+    }
+
+    /// Measures, and leaves the lab ready for the next trial. `None` if a wait timed out.
+    pub fn attempt<T>(&self, measure: impl FnOnce(&Self) -> T) -> Option<T> {
+        self.lab.note(format!("* a trial of {}: {}", self.setup.label(), self.fault.label()));
+        let outcome = catch_unwind(AssertUnwindSafe(|| measure(self))).ok();
+        self.alone(|| self.testbed.reset());
+        outcome
+    }
+
     fn measure(&self) -> Trial {
         let start_to_vip = self.start();
         sleep(Random::unseeded().time_below(self.setup.cycle()));
@@ -98,7 +107,7 @@ impl TrialRun<'_> {
     }
 
     /// Returns the time until the VIP was first answered for.
-    fn start(&self) -> Duration {
+    pub fn start(&self) -> Duration {
         let start = self.alone(|| {
             let start = Instant::now();
             self.lab.nodes().iter().for_each(|node| self.deployment.start(node));
@@ -116,7 +125,7 @@ impl TrialRun<'_> {
         first.asked - start
     }
 
-    fn inject_fault(&self, holder: &Host) {
+    pub fn inject_fault(&self, holder: &Host) {
         match self.fault {
             Fault::PlannedStop => holder.daemon().signal(Signal::TERM),
             Fault::PowerLoss => holder.power_off(),
@@ -172,7 +181,7 @@ impl TrialRun<'_> {
     }
 
     /// In a quiet trial, does `work` and waits out its effects while no other lab starts, stops or fails anything.
-    fn alone<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn alone<T>(&self, work: impl FnOnce() -> T) -> T {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = self.quiet.then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner));
         let outcome = work();

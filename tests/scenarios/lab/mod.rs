@@ -67,6 +67,7 @@ pub use scale::DESCRIPTOR_LIMIT;
 pub use scanner::Scanner;
 pub use service::{CHECK_SERVICE, Service};
 pub use sites::{Site, Tracking};
+pub use sockets::{OpenSockets, Registry, tcp_socket};
 pub use wait::{TIMEOUT, Ticker, millis, secs, wait_for, wait_for_within, wait_until};
 
 use namespace::PidNamespace;
