@@ -3,6 +3,7 @@
 mod base;
 mod bgp;
 mod cli;
+mod clients;
 mod config;
 mod daemon;
 mod doctor;

@@ -2,6 +2,7 @@
 
 mod backoff;
 pub mod children;
+mod connection;
 mod family;
 mod first_answer;
 mod lock;
@@ -12,6 +13,7 @@ mod task;
 mod time;
 
 pub use backoff::{Backoff, jitter};
+pub use connection::Connection;
 pub use family::Family;
 pub use first_answer::first_answer;
 pub use lock::lock;

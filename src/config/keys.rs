@@ -322,6 +322,8 @@ sections! {
         KEY_FILE = files("key-file"),
             "A shared key of 32 bytes or more that authenticates peers. \
              Give two during a rotation: the first signs, and both are accepted";
+        WAKE_CLIENTS = switch("wake-clients").default("true"),
+            "After a move, tell the old holder's TCP clients at once that their connections are gone";
         METRICS_ADDRESS = one("metrics-address", "[IP]:PORT"),
             "Serve /metrics and /healthz here";
         HEALTH_ADDRESS = one("health-address", "[IP]:PORT"),

@@ -147,6 +147,7 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         node_name: values.get_or(&NODE_NAME, Some(&host_name), parse::word(253))?,
         peer_port: values.get(&PEER_PORT, parse::port)?,
         keys,
+        wake_clients: values.switch(&WAKE_CLIENTS)?,
         metrics_address,
         health_address: values.optional(&HEALTH_ADDRESS, parse::listener)?.filter(|at| Some(*at) != metrics_address),
         log: Log {

@@ -18,6 +18,7 @@ pub struct Settings {
     pub peer_port: u16,
     /// The first key signs peer datagrams, and any of them is accepted. There are at most two.
     pub keys: Vec<Secret>,
+    pub wake_clients: bool,
     /// Where `/metrics` and `/healthz` are served.
     pub metrics_address: Option<SocketAddr>,
     /// Where `/healthz` alone is served.

@@ -21,6 +21,7 @@ use super::{added_vips, overlap, server, systemd};
 use crate::base::Task;
 use crate::base::children::reap_orphans;
 use crate::base::logging::{self, about, one_line};
+use crate::clients::Progress;
 use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
 use crate::driver;
 use crate::driver::group::{Handover, StopReason};
@@ -138,6 +139,7 @@ struct Supervisor {
 
 fn node(settings: &Settings, description: &watch::Sender<String>) -> NodeContext {
     let shared = Shared::new(&settings.node_name, settings.peer_port, &settings.keys);
+    shared.set_wakes_clients(settings.wake_clients);
     NodeContext { shared, description: description.subscribe() }
 }
 
@@ -252,6 +254,7 @@ impl Supervisor {
         }
         self.node.shared.sessions.expect(&self.settings);
         self.node.shared.set_keys(&self.settings.keys);
+        self.node.shared.set_wakes_clients(self.settings.wake_clients);
 
         let drains = Drains::of(self.active.values().map(ActiveGroup::running)).await;
         let new = &self.settings;
@@ -344,5 +347,6 @@ impl Supervisor {
         tokio::join!(self.stop_groups(active, stop_reason), components.stop());
         components.finish().await;
         self.last_hooks.join_all().await;
+        self.node.shared.wait_for_clients(Progress::Woken).await;
     }
 }

@@ -6,8 +6,8 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::Shared;
-use super::local_sockets::LocalSockets;
+use super::clients::ClientEvents;
+use super::{SetupError, Shared};
 use crate::net::{Network, Refusal};
 
 /// What is happening to some addresses, in the order of their life on a node.
@@ -70,18 +70,19 @@ pub struct Effects<L, R = NoRoutes> {
     /// The addresses on their links. On a link it also sends the announcements, and for Services it filters the ports.
     pub links: L,
     pub routes: R,
-    local_sockets: LocalSockets,
+    /// Wakes idle TCP clients after a move, and closes the local sockets of an address that has left.
+    pub clients: ClientEvents,
 }
 
 impl<L: Effect, R: Effect> Effects<L, R> {
-    pub fn new(links: L, routes: R, shared: &Shared) -> Self {
-        Self { links, routes, local_sockets: shared.local_sockets.clone() }
+    pub fn new(links: L, routes: R, shared: &Shared) -> Result<Self, SetupError> {
+        Ok(Self { links, routes, clients: ClientEvents::new(shared.clients()?.register()) })
     }
 
     /// Applies the step to every effect, even after one has failed, and returns the first error.
     fn apply(&mut self, request: &mut Request) -> io::Result<()> {
         // Each effect may rely on those before it, so they are undone in reverse.
-        let mut effects: [&mut dyn Effect; _] = [&mut self.links, &mut self.routes, &mut self.local_sockets];
+        let mut effects: [&mut dyn Effect; _] = [&mut self.links, &mut self.routes, &mut self.clients];
         if matches!(request.step, Step::Withdraw | Step::Release | Step::Depart) {
             effects.reverse();
         }

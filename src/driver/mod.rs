@@ -1,10 +1,10 @@
 //! Runs the elections: gives them what happens on the node, and carries out their actions.
 
 pub mod agreement;
+mod clients;
 mod effects;
 mod event_loop;
 pub mod group;
-mod local_sockets;
 mod mailbox;
 mod routes;
 pub mod services;

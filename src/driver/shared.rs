@@ -1,12 +1,13 @@
 //! What the groups and the Services of one process have in common.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::event_loop::EventLoop;
 use super::group::SwitchPorts;
-use super::local_sockets::LocalSockets;
 use super::routes::Sessions;
+use crate::clients::{Clients, Progress};
 use crate::config::{ConfigError, Secret};
 use crate::net;
 use crate::net::udp::Port;
@@ -16,21 +17,23 @@ pub struct Shared {
     pub node_name: String,
     pub port: Arc<Port>,
     pub sessions: Sessions,
-    pub(super) local_sockets: LocalSockets,
     pub(super) switch_ports: SwitchPorts,
     group_loop: Arc<OnceLock<EventLoop>>,
+    clients: Arc<OnceLock<Clients>>,
+    wakes_clients: Arc<AtomicBool>,
 }
 
 impl Shared {
-    /// Opens nothing: the peer port is open only while an election runs. Call it within the tokio runtime.
+    /// Opens nothing: the peer port is open only while an election runs.
     pub fn new(node_name: &str, peer_port: u16, keys: &[Secret]) -> Self {
         let shared = Self {
             node_name: node_name.to_owned(),
             port: Arc::new(Port::new(peer_port)),
             sessions: Sessions::default(),
-            local_sockets: LocalSockets::new(),
             switch_ports: SwitchPorts::default(),
             group_loop: Arc::default(),
+            clients: Arc::default(),
+            wakes_clients: Arc::new(true.into()),
         };
         shared.set_keys(keys);
         shared
@@ -44,6 +47,28 @@ impl Shared {
     /// Takes effect at once in every running election.
     pub fn set_keys(&self, keys: &[Secret]) {
         self.port.set_keys(keys.iter().map(Secret::expose));
+    }
+
+    pub fn set_wakes_clients(&self, is_on: bool) {
+        self.wakes_clients.store(is_on, Ordering::Relaxed);
+        self.clients.get().inspect(|clients| clients.set_enabled(is_on));
+    }
+
+    /// Waits for the thread that wakes idle clients, if there is one.
+    pub async fn wait_for_clients(&self, progress: Progress) {
+        if let Some(clients) = self.clients.get() {
+            clients.wait_for(progress).await;
+        }
+    }
+
+    /// The thread starts with the first election, and then stays.
+    pub(super) fn clients(&self) -> Result<&Clients, SetupError> {
+        if let Some(running) = self.clients.get() {
+            return Ok(running);
+        }
+        let started = Clients::spawn().map_err(SetupError::Thread)?;
+        started.set_enabled(self.wakes_clients.load(Ordering::Relaxed));
+        Ok(self.clients.get_or_init(|| started))
     }
 
     /// The groups' loop. Its thread starts with the first group and then stays, so a reload needs no new thread.

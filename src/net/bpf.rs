@@ -17,6 +17,8 @@ pub enum Field {
     Byte(u32),
     Half(u32),
     Word(u32),
+    /// Only for [`Filter::drop_unless_any_bit`], in a packet that begins with an IPv4 header of any length.
+    ByteAfterIpv4Header(u32),
     /// One of the `PACKET_*` values.
     PacketType,
     Link,
@@ -43,6 +45,13 @@ impl Filter {
 
     pub fn drop_unless(&mut self, field: Field, value: u32) -> &mut Self {
         self.0.extend([load(field), compare(value, 1, 0), keep(0)]);
+        self
+    }
+
+    pub fn drop_unless_any_bit(&mut self, field: Field, bits: u32) -> &mut Self {
+        let has_any = SockFilter::new((BPF_JMP | libc::BPF_JSET | BPF_K) as u16, 1, 0, bits);
+        let header_len = step(BPF_LDX | BPF_B | libc::BPF_MSH, 0);
+        self.0.extend([header_len, load(field), has_any, keep(0)]);
         self
     }
 
@@ -83,6 +92,7 @@ fn load(field: Field) -> SockFilter {
         Field::Byte(offset) => (BPF_B, offset),
         Field::Half(offset) => (BPF_H, offset),
         Field::Word(offset) => (BPF_W, offset),
+        Field::ByteAfterIpv4Header(offset) => return step(BPF_LD | BPF_B | BPF_IND, offset),
         Field::PacketType => (BPF_W, (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32),
         Field::Link => (BPF_W, (libc::SKF_AD_OFF + libc::SKF_AD_IFINDEX) as u32),
     };

@@ -1,8 +1,7 @@
-//! The kernel: links, addresses, routes, ARP and NDP, nftables, and the peers' UDP. It knows nothing of elections' events.
+//! The kernel: links, addresses, routes, ARP and NDP, TCP, nftables, and the peers' UDP. It knows nothing of elections' events.
 
 pub mod addresses;
 pub mod bpf;
-mod connections;
 mod error;
 mod inspect;
 pub mod listener;
@@ -24,6 +23,7 @@ pub mod socket;
 mod survey;
 pub mod sys;
 mod table;
+pub mod tcp;
 pub mod topology;
 pub mod udp;
 
@@ -33,7 +33,6 @@ use std::net::IpAddr;
 use rustix::thread::CapabilitySet;
 
 pub use self::addresses::{Refusal, lasting_addresses_beside};
-pub use self::connections::reset_connections;
 pub use self::error::Error;
 pub use self::inspect::{Home, Inspection, Stray};
 pub use self::neighbours::Reach;

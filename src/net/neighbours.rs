@@ -1,5 +1,7 @@
-//! Keeps the kernel from spending ARP frames on peers whose MACs vipd knows, and on peers that are absent (P9).
+//! Keeps the kernel from spending ARP frames on peers and clients whose MACs vipd knows, and on peers that are absent (P9).
 
+use std::collections::HashMap;
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -8,9 +10,10 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourHeader, NeighbourMessage, NeighbourState,
 };
+use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
 use rustix::io::Errno;
 
-use super::netlink::{Batch, Netlink, attribute};
+use super::netlink::{Batch, Netlink, attribute, ip_address, number};
 use super::topology::Link;
 use crate::base::{BootTime, Mac};
 use crate::election::MAX_PEERS;
@@ -20,6 +23,7 @@ const HEARD_LATELY: Duration = Duration::from_secs(3);
 /// The kernel's entry is read again after this long, as it may have been dropped or changed.
 const CHECK_LASTS: Duration = Duration::from_secs(3);
 const NEIGHBOUR_HEADER_LEN: usize = 12;
+const ROUTE_HEADER_LEN: usize = 12;
 /// The kernel asks three times, a second apart.
 const LOOKUP_LASTS: Duration = Duration::from_secs(3);
 /// Longer than the election leaves between its datagrams to an absent peer.
@@ -99,19 +103,56 @@ fn costs_a_lookup(netlink: &Netlink, link: &Link, address: IpAddr) -> bool {
 
 /// Gives the kernel's entry this MAC, unless it is an operator's. Confirming one with another MAC would keep it for ever.
 fn align_entry(netlink: &Netlink, link: u32, address: IpAddr, mac: Mac) -> Reach {
-    let mut entry = entry(link, address);
-    let flags = match netlink.get(libc::RTM_GETNEIGH, &entry, &mut [0; 512]) {
+    let flags = match netlink.get(libc::RTM_GETNEIGH, &entry(link, address), &mut [0; 512]) {
         Ok(found) if mac_in(found) == Some(mac) => return Reach::Confirmed,
         Ok(found) if is_static(found) => return Reach::Unconfirmed,
         Ok(_) => NLM_F_REPLACE,
         Err(_) => NLM_F_EXCL,
     };
+    // If this fails, the kernel asks for the MAC as usual.
+    write_entry(netlink, link, address, mac, flags).map_or(Reach::Unconfirmed, |()| Reach::Confirmed)
+}
+
+/// Gives the kernel the MAC of a host on one of its links, unless it has an entry. If the MAC is wrong, or this fails,
+/// the kernel asks as usual.
+pub fn add_if_missing(netlink: &Netlink, address: IpAddr, mac: Mac) {
+    if let Some(link) = link_of(netlink, address) {
+        let _ = write_entry(netlink, link, address, mac, NLM_F_EXCL);
+    }
+}
+
+/// The link on which a host is reached without a gateway.
+fn link_of(netlink: &Netlink, address: IpAddr) -> Option<u32> {
+    let (mut request, mut buffer) = (RouteMessage::default(), [0; 1024]);
+    request.header.address_family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    request.attributes = vec![RouteAttribute::Destination(address.into())];
+    let route = netlink.get(libc::RTM_GETROUTE, &request, &mut buffer).ok()?;
+    let (header, attributes) = route.split_first_chunk::<ROUTE_HEADER_LEN>()?;
+    let is_direct = header[7] == libc::RTN_UNICAST && attribute(attributes, libc::RTA_GATEWAY).is_none();
+    attribute(attributes, libc::RTA_OIF).and_then(number).filter(|_| is_direct)
+}
+
+/// The MACs that the kernel knows, on all links.
+pub fn macs() -> io::Result<HashMap<IpAddr, Mac>> {
+    let mut macs = HashMap::new();
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        let mut request = [0; NEIGHBOUR_HEADER_LEN];
+        request[0] = family as u8;
+        Netlink::route()?.dump(libc::RTM_GETNEIGH, &request, |message| {
+            let address = message.payload.get(NEIGHBOUR_HEADER_LEN..).and_then(|it| attribute(it, libc::NDA_DST));
+            macs.extend(address.and_then(ip_address).zip(mac_in(message.payload).filter(|mac| mac.0 != [0; 6])));
+        })?;
+    }
+    Ok(macs)
+}
+
+fn write_entry(netlink: &Netlink, link: u32, address: IpAddr, mac: Mac, flags: u16) -> io::Result<()> {
+    let mut entry = entry(link, address);
     entry.header.state = NeighbourState::Stale;
     entry.attributes.push(NeighbourAttribute::LinkLayerAddress(mac.0.to_vec()));
     let mut batch = Batch::default();
     batch.push(libc::RTM_NEWNEIGH, NLM_F_CREATE | flags, &entry);
-    // If this fails, the kernel asks for the MAC as usual.
-    netlink.execute(&batch, |_, _| false).map_or(Reach::Unconfirmed, |()| Reach::Confirmed)
+    netlink.execute(&batch, |_, _| false)
 }
 
 fn mac_in(entry: &[u8]) -> Option<Mac> {

@@ -128,6 +128,11 @@ impl Waker {
         Ok(epoll::add(&self.shared.epoll, socket, EventData::new_u64(self.token.0), EventFlags::IN)?)
     }
 
+    /// Reports the token each time that input arrives, even if earlier input is left unread.
+    pub fn watch_arrivals(&self, socket: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.shared.epoll, socket, EventData::new_u64(self.token.0), EventFlags::IN | EventFlags::ET)?)
+    }
+
     /// Reports the token once.
     pub fn wake(&self) {
         let mut state = self.shared.state();

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::{BalancerStatus, Instance, OpenStackStatus, Problem, RoutingStatus, routing, seconds};
+use crate::clients;
 use crate::config::{Group, Store};
 use crate::driver::agreement;
 use crate::driver::group::{Counters, Snapshot, Transition};
@@ -39,6 +40,7 @@ pub struct GroupStatus {
     pub daemon: Instance,
     pub spares: Vec<Instance>,
     pub counters: Counters,
+    pub clients: clients::Counts,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -184,6 +186,7 @@ impl GroupStatus {
             daemon: Instance::this(),
             spares: Vec::new(),
             counters: snapshot.counters,
+            clients: snapshot.clients,
         }
     }
 }

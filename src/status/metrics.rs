@@ -11,6 +11,7 @@ use super::{
     ServicesStatus, SessionStatus,
 };
 use crate::base::logging;
+use crate::clients;
 use crate::config::Group;
 use crate::proxy::Health;
 use crate::services::PoolReport;
@@ -69,6 +70,8 @@ pub fn render(groups: &[GroupStatus], settings: &[&Group], process: &ProcessStat
     for (name, help, value) in COUNTERS {
         page.counter(name, help, by_group(*value));
     }
+    let clients = groups.iter().map(|group| (vec![("group", group.name.clone())], group.clients));
+    idle_clients(&mut page, "vipd", &Vec::from_iter(clients));
     bgp(&mut page, groups);
     balancers(&mut page, groups);
     if let Some(proxy) = &process.local_proxy {
@@ -85,6 +88,15 @@ pub fn render(groups: &[GroupStatus], settings: &[&Group], process: &ProcessStat
     // Writing to a String cannot fail.
     let _ = encode(&mut text, &page.0);
     text
+}
+
+fn idle_clients(page: &mut Page, prefix: &str, counts: &[(Labels, clients::Counts)]) {
+    let each = |value: fn(&clients::Counts) -> u64| counts.iter().map(move |(labels, it)| (labels.clone(), value(it)));
+    let name = |name| format!("{prefix}_clients_{name}");
+    page.gauge(&name("local"), "TCP connections to the addresses that this node holds", each(|it| it.local));
+    page.gauge(&name("replicated"), "TCP connections that other nodes have listed", each(|it| it.replicated));
+    page.counter(&name("woken"), "TCP connections whose clients this node woke", each(|it| it.woken_total));
+    page.counter(&name("dropped"), "TCP connections left out by a limit", each(|it| it.dropped_total));
 }
 
 fn bgp(page: &mut Page, groups: &[GroupStatus]) {
@@ -182,6 +194,8 @@ fn services(page: &mut Page, status: &ServicesStatus) {
     for (name, help, value) in counters {
         page.counter(name, help, [(vec![], value)]);
     }
+
+    idle_clients(page, "vipd_services", &[(vec![], status.clients)]);
 
     let by_pool = |value: fn(&PoolReport) -> u64| {
         status.pools.iter().map(move |pool| {

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::{Problem, RoutingStatus, routing};
+use crate::clients;
 use crate::driver::services::{Counters, Plan, Snapshot};
 use crate::election::assign::Location;
 use crate::net::sys::boot_time;
@@ -41,6 +42,7 @@ pub struct ServicesStatus {
     pub pools: Vec<PoolReport>,
     pub problems: Vec<Problem>,
     pub counters: Counters,
+    pub clients: clients::Counts,
     pub services: Vec<ServiceStatus>,
 }
 
@@ -116,6 +118,7 @@ impl ServicesStatus {
             pools: report.pools,
             problems: snapshot.problems,
             counters: snapshot.counters,
+            clients: snapshot.clients,
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The bytes that nodes exchange, as `docs/protocol.md` describes them. Nothing here does I/O, and nothing
-//! allocates but the reading of a Services' datagram.
+//! allocates but the reading of a Services' datagram or of a list of connections.
 
 pub mod assign;
+pub mod clients;
 pub mod datagram;
 pub mod frame;
 pub mod marker;

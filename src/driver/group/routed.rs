@@ -78,7 +78,7 @@ impl Routed {
         let mut mode = Self {
             election: routed::Routed::new(&group.election, rules, start, handover.drained, boot_time()),
             me: source.or(on_node.own_address(topology)),
-            effects: Effects::new(Addresses { on_node, lifetime: routes.address_lifetime() }, routes, shared),
+            effects: Effects::new(Addresses { on_node, lifetime: routes.address_lifetime() }, routes, shared)?,
             refusal: None,
             unreleased: false,
             stop: None,
@@ -204,6 +204,7 @@ impl Mode for Routed {
         Snapshot {
             view: View { link: LinkState::Up { me, gateway: false }, holder, ..snapshot.view },
             link: self.effects.links.on_node.link(network.topology()).map(|link| link.name.clone()),
+            clients: self.effects.clients.registration.counts(),
             routing: Some(self.effects.routes.snapshot(self.refusal.clone())),
             ..snapshot
         }

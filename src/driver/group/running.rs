@@ -14,6 +14,7 @@ use super::event_log::EventLog;
 use super::mail::Mail;
 use super::{Handover, HookEvent, Snapshot};
 use crate::base::{BootTime, Task};
+use crate::clients::Progress;
 use crate::driver::Shared;
 use crate::driver::effects::{Effect, Effects, Step};
 use crate::driver::event_loop::Driver;
@@ -131,6 +132,7 @@ impl<M: Mode> Running<M> {
             store: store.as_ref().map(StoreHandle::state),
             last_move: log.last_move,
             counters: log.counters,
+            clients: Default::default(),
             routing: None,
         };
         self.mode.complete_snapshot(snapshot, network)
@@ -172,7 +174,7 @@ impl<M: Mode> Driver for Running<M> {
             if let Some(routes) = routes {
                 let _ = task::spawn_blocking(move || drop(routes)).await;
             }
-            shared.local_sockets.close().await;
+            shared.wait_for_clients(Progress::CleanedUp).await;
             stoppers.into_iter().for_each(|reply| _ = reply.send(handover));
         });
     }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::base::BootTime;
+use crate::clients;
 use crate::driver::Routing;
 use crate::election::{Gain, Loss, View};
 use crate::net::udp::Rejection;
@@ -33,6 +34,7 @@ pub struct Snapshot {
     /// This node's last gain or loss.
     pub last_move: Option<(Transition, BootTime)>,
     pub counters: Counters,
+    pub clients: clients::Counts,
     /// `None` for a group on a link. A routed group's view has no peers, and names a holder only when that is this node.
     pub routing: Option<Routing>,
 }

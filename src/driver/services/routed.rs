@@ -91,7 +91,7 @@ impl Routed {
         let (interface, lifetime) = (plan.settings.interface.clone(), routes.address_lifetime());
         Ok(Self {
             name: plan.shared.node_name.as_str().into(),
-            effects: Effects::new(Addresses { writer, interface, named, lifetime }, routes, &plan.shared),
+            effects: Effects::new(Addresses { writer, interface, named, lifetime }, routes, &plan.shared)?,
             announced: BTreeSet::new(),
             leaving: leftovers.iter().map(|address| (*address, BootTime::default())).collect(),
             leftovers: Some(leftovers),
@@ -235,6 +235,7 @@ impl Mode for Routed {
         Snapshot {
             link: Some(self.effects.links.interface.clone().unwrap_or("lo".into())),
             held: self.announced.len(),
+            clients: self.effects.clients.registration.counts(),
             routing: Some(self.effects.routes.snapshot(self.error.clone())),
             ..Snapshot::default()
         }

@@ -22,6 +22,7 @@ use super::routed::Routed;
 use super::status::Counters;
 use crate::base::BootTime;
 use crate::base::logging::one_line;
+use crate::clients::{self, Progress};
 use crate::driver::event_loop::{Driver, EventLoop};
 use crate::driver::{Mailbox, Routing, SetupError};
 use crate::election::assign::{Location, SyncState, View};
@@ -67,6 +68,7 @@ pub struct Snapshot {
     pub places: BTreeMap<IpAddr, (Location, Option<Arc<str>>)>,
     pub problems: Vec<Problem>,
     pub counters: Counters,
+    pub clients: clients::Counts,
 }
 
 /// What outlasts a mode.
@@ -188,7 +190,7 @@ impl Driver for Running {
         self.cx.filter.stop();
         self.cx.log.flush();
         if let Some(plan) = &self.plan {
-            self.runtime.block_on(plan.shared.local_sockets.clone().close());
+            self.runtime.block_on(plan.shared.wait_for_clients(Progress::CleanedUp));
         }
         let _ = self.stopping.map(|reply| reply.send(Handover { realm: self.realm, drained: self.cx.drained }));
     }

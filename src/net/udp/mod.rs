@@ -25,6 +25,7 @@ use crate::election::{self, Datagram, Node, assign};
 use crate::net::poller::Waker;
 use crate::net::socket::{set_receive_buffer, set_send_buffer};
 use crate::net::sys;
+use crate::wire::clients;
 use crate::wire::datagram::{Body, Digests, ROOM};
 
 /// The kernel doubles it, and then has room for about 300 packets.
@@ -53,6 +54,12 @@ impl Protocol for assign::Datagram {
     const RECEIVE_BUFFER: usize = 1 << 20;
 }
 
+impl Protocol for clients::Datagram {
+    const MAX_PEERS: usize = election::MAX_PEERS;
+    /// A peer sends one update at a time.
+    const RECEIVE_BUFFER: usize = RECEIVE_BUFFER;
+}
+
 /// Makes the socket send with [`ON_LINK`], and report what each packet arrives with.
 fn use_hop_limit(socket: &socket2::Socket, ipv6: bool) -> std::io::Result<()> {
     if ipv6 { socket.set_unicast_hops_v6(ON_LINK.into()) } else { socket.set_ttl_v4(ON_LINK.into()) }?;
@@ -77,7 +84,7 @@ pub fn random() -> u64 {
 }
 
 /// This node, and the index of the lead VIP's link.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct LocalEndpoint {
     pub me: Node,
     pub link: u32,
@@ -142,8 +149,8 @@ impl<B: Protocol> Peers<B> {
         self
     }
 
-    pub fn port(&self) -> u16 {
-        self.port.number
+    pub fn port(&self) -> &Arc<Port> {
+        &self.port
     }
 
     /// Opens the port in this family, unless it is open. Call it now and then.
@@ -168,6 +175,16 @@ impl<B: Protocol> Peers<B> {
             }
             Err(_) => {}
         }
+    }
+
+    /// Uses the port if an election has opened it, and leaves the reading to that election's thread.
+    pub fn share_port(&mut self, ipv6: bool) {
+        self.socket = self.port.open_socket(ipv6);
+    }
+
+    /// Reads a shared port on this thread.
+    pub fn read_port(&self) {
+        self.socket.iter().for_each(|socket| self.port.read(socket));
     }
 
     pub fn send(&mut self, local: LocalEndpoint, to: IpAddr, datagram: B, confirm: bool, now: BootTime) {

@@ -130,6 +130,10 @@ impl Port {
         Ok(socket)
     }
 
+    pub(super) fn open_socket(&self, ipv6: bool) -> Option<Arc<Socket>> {
+        lock(&self.sockets)[usize::from(ipv6)].upgrade()
+    }
+
     /// Returns the queue for this group's datagrams, of which `buffer` bytes may wait.
     pub(super) fn join(&self, group: IpAddr, waker: Waker, buffer: usize) -> Arc<Queue> {
         let queue = Arc::new(Queue(Mutex::new((VecDeque::with_capacity(8), VecDeque::with_capacity(ROOM)))));
@@ -142,7 +146,7 @@ impl Port {
     }
 
     /// Reads a little more than the socket can hold: all that had arrived, but not a flood without end.
-    fn read(&self, socket: &Socket) {
+    pub(super) fn read(&self, socket: &Socket) {
         let (limit, mut buffer) = (receive_buffer(&lock(&self.members)) / BYTES_PER_DATAGRAM, [0; ROOM + 1]);
         for _ in 0..=limit {
             let Ok(received) = sys::receive(socket, &mut buffer) else { return };

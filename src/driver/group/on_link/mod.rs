@@ -16,6 +16,7 @@ use super::mail::Mail;
 use super::running::{Context, Mode};
 use super::{Counters, Handover, Snapshot, SwitchPorts, link_settings};
 use crate::base::BootTime;
+use crate::clients::{Channel, Membership};
 use crate::config::Group;
 use crate::driver::effects::{Effects, NoRoutes};
 use crate::driver::routes::Routes;
@@ -77,7 +78,7 @@ impl OnLink {
             election: Election::new(settings.clone(), start, udp::random(), boot_time()),
             actions: Vec::with_capacity(MAX_ACTIONS),
             announced: Vec::with_capacity(settings.vips.len()),
-            effects: Effects::new(links, NoRoutes, shared),
+            effects: Effects::new(links, NoRoutes, shared)?,
             peers: Peers::new(shared.port.clone(), waker, lead, &shared.node_name, &settings.peers)
                 .with_digests(digests),
             mailbox,
@@ -99,7 +100,9 @@ impl OnLink {
         self.finish_release(cx, network);
         self.effects.links.repair(network);
         cx.log.foreign_copies(self.effects.links.foreign_copies());
-        cx.log.link_faults(self.view().link_faults, self.local.map(|local| local.me.address), &self.peers);
+        let view = self.view();
+        self.tell_clients_of_peers(cx, &view);
+        cx.log.link_faults(view.link_faults, self.local.map(|local| local.me.address), &self.peers);
         self.tell_store_of_addresses(cx);
     }
 
@@ -127,6 +130,14 @@ impl OnLink {
             self.unconfirmed_vips = None;
             self.handle(cx, network, Event::HolderHasSameVips);
         }
+    }
+
+    fn tell_clients_of_peers(&mut self, cx: &Context, view: &View) {
+        let (Some(local), port) = (self.local, self.peers.port()) else { return };
+        let peers = view.peers.iter().filter(|peer| peer.live && peer.udp).map(|peer| peer.node.address).collect();
+        let channel = Channel { port: port.clone(), peer_ports: port.number..=port.number, election: cx.vips[0] };
+        let is_alone = !view.peers.iter().any(|peer| peer.live);
+        self.effects.clients.registration.set_members(Membership { channel, local, peers, is_alone });
     }
 
     fn tell_store_of_addresses(&self, cx: &Context) {
@@ -203,6 +214,7 @@ impl Mode for OnLink {
             peer_digests: self.peers.digests().collect(),
             rejected_peers: self.peers.rejections(snapshot.now),
             port_error: self.peers.port_error().map(str::to_owned),
+            clients: self.effects.clients.registration.counts(),
             counters: Counters {
                 frames_sent: self.effects.links.frames_sent,
                 datagrams_sent: traffic.sent,

@@ -22,6 +22,7 @@ use super::notice::Notice;
 use super::running::{Context, Input, Mode, Snapshot};
 use super::status::Counters;
 use crate::base::BootTime;
+use crate::clients::{Channel, Membership};
 use crate::driver::SetupError;
 use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::election::LinkState;
@@ -44,6 +45,8 @@ pub struct OnLink {
     realm: Realm,
     effects: Effects<ServiceLinks>,
     port: Arc<Port>,
+    /// That port or the next, from when the link was first up.
+    port_in_use: Option<Arc<Port>>,
     /// Both are present while the link is up.
     local: Option<LocalEndpoint>,
     peers: Option<Peers<Datagram>>,
@@ -79,8 +82,9 @@ impl OnLink {
         let mut mode = Self {
             election: Election::new(rules, udp::random() as u32, boot_time()),
             realm,
-            effects: Effects::new(links, NoRoutes, shared),
+            effects: Effects::new(links, NoRoutes, shared)?,
             port: shared.port.clone(),
+            port_in_use: None,
             local: None,
             peers: None,
             ports: HashMap::new(),
@@ -112,7 +116,8 @@ impl OnLink {
         self.peers = None;
         let Some(me) = me else { return warn!("waiting for the link: {}", self.effects.links.obstacle()) };
         info!("using {} as {}", self.effects.links.election_link().unwrap_or("the link"), me.address);
-        let port = self.port.or_next(me.address.is_ipv6());
+        // The lists of connections may be keeping the last one open.
+        let port = self.port_in_use.get_or_insert_with(|| self.port.or_next(me.address.is_ipv6())).clone();
         if port.number != self.port.number {
             info!("another process has UDP port {}, so the Services use {}", self.port.number, port.number);
         }
@@ -164,7 +169,7 @@ impl OnLink {
             Action::Announce(addresses) => _ = self.effects.run_each(Step::Announce, &addresses, network),
             Action::Probe(probes) => self.effects.links.probe(&probes, network, answers),
             Action::Beacon(beacon) => {
-                let port = self.peers.as_ref().map_or(self.port.number, Peers::port);
+                let port = self.peers.as_ref().map_or(&self.port, Peers::port).number;
                 self.effects.links.beacon(BeaconPayload { realm: self.realm, port, beacon }, network);
             }
             Action::AskGateway => self.effects.links.ask_gateway(network),
@@ -180,7 +185,7 @@ impl OnLink {
                 }
                 cx.log.change(change);
             }
-            Action::Stopped => {}
+            Action::Stopped => self.depart(network),
         }
     }
 
@@ -195,8 +200,18 @@ impl OnLink {
         if let (Some(local), Some(peers)) = (self.local, &mut self.peers) {
             let own = local.me.address;
             peers.open_port(own.is_ipv6(), &mut network.udp);
-            let members = self.election.view().members.into_iter().map(|member| member.address);
-            let peers = Vec::from_iter(members.filter(|member| *member != own).take(PEERS_TO_DIAL));
+            let view = self.election.view();
+            let others = Vec::from_iter(view.members.iter().map(|member| member.address).filter(|it| *it != own));
+            let peer_ports = self.port.number..=self.port.number.saturating_add(1);
+            let channel = Channel { port: peers.port().clone(), peer_ports, election: self.realm.group() };
+            let peers = Vec::from_iter(others.iter().copied().take(PEERS_TO_DIAL));
+            // Nodes that datagrams do not reach are no members, and one of them may still take over.
+            self.effects.clients.registration.set_members(Membership {
+                channel,
+                local,
+                peers: others,
+                is_alone: false,
+            });
             if self.reported_peers.replace((own, peers.clone())) != self.reported_peers {
                 let _ = cx.notices.send(Notice::Peers { own, peers });
             }
@@ -206,7 +221,10 @@ impl OnLink {
                 self.guard.release_failed(address);
             }
         }
+        self.depart(network);
+    }
 
+    fn depart(&mut self, network: &mut Network) {
         let mut departed = mem::take(&mut self.departed);
         departed.retain(|address| !self.election.holds(*address));
         self.effects.run_each(Step::Depart, &departed, network);
@@ -323,6 +341,7 @@ impl Mode for OnLink {
             held: view.held,
             view: Some(view),
             problems,
+            clients: self.effects.clients.registration.counts(),
             counters: Counters {
                 frames_sent: self.effects.links.frames_sent,
                 datagrams_sent: traffic.sent,
