@@ -6,7 +6,7 @@ mod error;
 mod inspect;
 pub mod listener;
 mod monitor;
-mod neighbours;
+pub mod neighbours;
 pub mod netlink;
 mod network;
 mod nftables;

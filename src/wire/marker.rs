@@ -56,6 +56,7 @@ impl Marker {
             Some(Note::AnnounceAgain) => (6, 0),
             Some(Note::Unanswered) => (7, 0),
             Some(Note::Answered) => (8, 0),
+            Some(Note::SecondHolder) => (9, 0),
         };
         let mut packet = Packet::<LEN>::default();
         packet
@@ -95,6 +96,7 @@ impl Marker {
             (6, _) => Some(Note::AnnounceAgain),
             (7, _) => Some(Note::Unanswered),
             (8, _) => Some(Note::Answered),
+            (9, _) => Some(Note::SecondHolder),
             _ => None,
         };
         let report = Report {

@@ -221,10 +221,10 @@ fn an_impossible_heartbeat_is_refused_and_overlong_support_is_cut() {
 fn any_message() -> impl Strategy<Value = Message> {
     let role = sample::select(&[Role::Standby, Role::Claimant, Role::Holder][..]);
     let readiness = sample::select(&[Readiness::Failed, Readiness::Unsure, Readiness::Ready][..]);
-    let note = (0..9usize, any::<u16>()).prop_map(|(kind, number)| {
+    let note = (0..10usize, any::<u16>()).prop_map(|(kind, number)| {
         let (ticket, tag) = (Ticket(number), Some(Tag(number)));
         let notes = [Note::Offer(ticket), Note::Accept(ticket), Note::Go(ticket), Note::Move(None), Note::Move(tag)];
-        notes.into_iter().chain([Note::AnnounceAgain, Note::Unanswered, Note::Answered]).nth(kind)
+        notes.into_iter().chain([Note::AnnounceAgain, Note::Unanswered, Note::Answered, Note::SecondHolder]).nth(kind)
     });
     let numbers = any::<([u8; 4], [u16; 2], Option<u32>, Option<u16>, u8)>();
     (role, readiness, any::<[bool; 7]>(), numbers, note).prop_map(|(role, readiness, flags, numbers, note)| {

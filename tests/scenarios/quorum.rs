@@ -114,3 +114,15 @@ fn a_lone_survivor_lets_go_says_why_and_recovers_with_a_majority() {
     lab.assert_clients_reach(&lab.wait_for_holder());
     lab.assert_promises_kept();
 }
+
+#[test]
+fn seven_voters_replace_a_holder_that_has_just_announced() {
+    let lab = Lab::with_nodes(["a", "b", "c", "d", "e", "f", "g"]).quorum().start();
+    let old = lab.settle();
+    lab.let_frame_budgets_refill();
+    let since = Instant::now();
+    wait_until("the holder repeats its announcement", || !lab.announcements(&old, VIP, since).is_empty());
+    old.power_off();
+    lab.assert_clients_reach(&lab.wait_for_holder_other_than(&old));
+    lab.assert_promises_kept();
+}

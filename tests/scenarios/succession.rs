@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::IpAddr;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
@@ -217,4 +217,50 @@ fn listed_peers_that_are_absent_do_not_break_the_frame_budget() {
     let holder = lab.settle();
     lab.assert_holder_stays_for(&holder, secs(6));
     lab.assert_frame_budget_kept();
+}
+
+#[test]
+fn a_power_loss_is_survived_while_the_second_standby_is_stalled() {
+    let lab = Lab::with_nodes(["a", "b", "c"]).build();
+    let [a, b, c] = lab.each_node();
+    lab.start_with_holder(&a);
+    lab.let_frame_budgets_refill();
+    c.freeze();
+    lab.assert_holder_stays_for(&a, secs(1));
+    a.power_off();
+    lab.wait_until_held_by(&b);
+    // The old holder's last heartbeats are still in its socket.
+    c.thaw();
+    lab.assert_holder_stays(&b);
+    lab.assert_promises_kept();
+}
+
+#[test]
+fn a_standby_that_wakes_to_two_holders_that_do_not_hear_each_other_leaves_the_first() {
+    let lab = Lab::with_nodes(["a", "b", "c"]).build();
+    let [a, b, c] = lab.each_node();
+    lab.start_with_holder(&a);
+    lab.let_frame_budgets_refill();
+    c.freeze();
+    lab.partition([&a], [&b]);
+    wait_until("both answer", || lab.answerers(VIP).len() == 2);
+    c.thaw();
+    lab.wait_until_held_by(&a);
+    lab.assert_clients_reach(&a);
+    lab.assert_holder_stays(&a);
+}
+
+#[test]
+fn carrier_flaps_of_any_length_leave_one_holder_that_clients_reach() {
+    let lab = Lab::with_nodes(["a", "b", "c"]).start();
+    for millis in [0, 50, 120, 190, 300] {
+        let holder = lab.settle();
+        lab.let_frame_budgets_refill();
+        holder.lose_carrier();
+        std::thread::sleep(Duration::from_millis(millis));
+        holder.regain_carrier();
+        lab.let_frame_budgets_refill();
+        lab.assert_clients_reach(&lab.wait_for_holder());
+    }
+    lab.assert_promises_kept();
 }

@@ -391,7 +391,7 @@ impl World {
         }
     }
 
-    fn stall_for(&mut self, index: usize, time: Nanos) {
+    pub fn stall_for(&mut self, index: usize, time: Nanos) {
         self.inject(Fault::Stall(index));
         self.after(time, Pending::Unstall { host: index });
     }

@@ -28,5 +28,7 @@ mod one_way;
 mod plan;
 mod rules;
 mod runs;
+mod scenario;
 mod seeds;
 mod shared_port;
+mod speed;

@@ -2,7 +2,7 @@
 
 use crate::election::{LinkFault, LinkFaultKind, Outcome};
 use crate::fault::{EVERYONE, Fault};
-use crate::rules::{NO_UDP, Scenario};
+use crate::scenario::{NO_UDP, Scenario};
 use crate::wire::{Block, Noise};
 use crate::world::{MS, Nanos, SECOND, Setup};
 

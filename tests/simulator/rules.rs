@@ -1,122 +1,11 @@
-//! One rule at a time, in situations that random seeds do not arrange or cannot time. Time here is simulated,
-//! so these may check how long things take.
+//! One rule at a time, in situations that random seeds do not arrange.
 
-use crate::election::{Outcome, Require, VipIndex, Wait};
+use crate::election::{Outcome, VipIndex, Wait};
 use crate::fault::{EVERYONE, Fault};
-use crate::host::{Program, Vip};
+use crate::scenario::{NO_UDP, Scenario, with_quorum, with_store};
 use crate::store::Access;
 use crate::wire::Block;
-use crate::world::{MS, NEVER, Nanos, SECOND, Setup, World};
-
-pub const NO_UDP: Fault = Fault::Block { from: EVERYONE, to: EVERYONE, block: Block::Ip };
-
-/// A world that fails its test when a promise breaks, and then shows its timeline.
-pub struct Scenario(pub World);
-
-impl Scenario {
-    fn unstarted(setup: Setup, seed: u64) -> Self {
-        let mut world = World::new(setup, seed);
-        world.timeline = Some(Vec::new());
-        (0..world.hosts.len()).for_each(|host| world.inject(Fault::PowerOn(host)));
-        Self(world)
-    }
-
-    /// n0 holds the VIP, and the seed chooses where in its heartbeat and its lifetime the scenario begins.
-    pub fn settled(setup: Setup, seed: u64, before: &[Fault]) -> Self {
-        let mut scenario = Self::unstarted(setup, seed);
-        scenario.inject(before);
-        (0..scenario.0.hosts.len()).for_each(|host| scenario.start(host));
-        let phase = scenario.0.random.within(0..2 * SECOND);
-        assert_eq!(scenario.holders_after(10 * SECOND + phase), [0]);
-        scenario
-    }
-
-    pub fn start(&mut self, host: usize) {
-        self.0.inject(Fault::Start(host, Program::Vipd));
-    }
-
-    pub fn inject(&mut self, faults: &[Fault]) {
-        faults.iter().for_each(|&fault| self.0.inject(fault));
-    }
-
-    pub fn holders_after(&mut self, time: Nanos) -> Vec<usize> {
-        self.0.run_until(self.0.now + time);
-        assert_eq!(self.0.checker.broken, None);
-        self.0.holders().collect()
-    }
-
-    /// For how long no reachable machine has the VIP, from now until another than n0 has it.
-    fn outage(&mut self) -> Nanos {
-        let (began, mut outage) = (self.0.now, 0);
-        loop {
-            let holders = self.holders_after(MS / 4);
-            if holders.iter().any(|&holder| holder != 0) {
-                return outage;
-            }
-            outage += if holders.is_empty() { MS / 4 } else { 0 };
-            assert!(self.0.now < began + 30 * SECOND, "nobody took over");
-        }
-    }
-
-    fn waiting(&self, host: usize) -> Option<Wait> {
-        self.0.hosts[host].view(self.0.now)?.waiting
-    }
-
-    /// A host with no daemon has the address.
-    fn add_foreign_address(&mut self, host: usize) {
-        self.0.set_vip(host, Some(Vip { ends: NEVER, is_vipds: false, is_stuck: false }));
-    }
-}
-
-impl Drop for Scenario {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            println!("{}", self.0.timeline.take().unwrap_or_default().join("\n"));
-        }
-    }
-}
-
-fn with_store(machines: usize) -> Setup {
-    Setup { store: true, ..Setup::of(machines) }
-}
-
-#[test]
-fn p6_bounds_every_outage_whatever_the_phase() {
-    let lease = Setup { require: Some(Require::Lease), ..with_store(3) };
-    let quorum = Setup { require: Some(Require::Quorum), ..Setup::of(3) };
-    let cases: [(Setup, &[Fault], Fault, Nanos); 11] = [
-        (with_store(3), &[], Fault::Stop(0), 10 * MS),
-        (with_store(3), &[NO_UDP], Fault::Stop(0), 10 * MS),
-        (with_store(3), &[], Fault::Service(0, Outcome::Down), 10 * MS),
-        (with_store(3), &[], Fault::PowerOff(0), 350 * MS),
-        (with_store(7), &[], Fault::PowerOff(0), 350 * MS),
-        (with_store(3), &[], Fault::Kill(0), SECOND),
-        (with_store(3), &[], Fault::Stall(0), SECOND),
-        (with_store(3), &[NO_UDP], Fault::PowerOff(0), 1500 * MS),
-        (quorum.clone(), &[], Fault::Stop(0), 10 * MS),
-        (quorum, &[], Fault::PowerOff(0), 350 * MS),
-        (lease, &[], Fault::PowerOff(0), 15_200 * MS),
-    ];
-    for (setup, before, fault, bound) in cases {
-        for seed in 0..8 {
-            let mut scenario = Scenario::settled(setup.clone(), seed, before);
-            scenario.inject(&[fault]);
-            let outage = scenario.outage();
-            assert!(outage <= bound, "{fault:?} after {before:?} cost {} ms on {setup:?}", outage / MS);
-        }
-    }
-}
-
-#[test]
-fn p6_a_late_heartbeat_does_not_slow_the_detection_of_a_failure_just_after_it() {
-    let mut scenario = Scenario::settled(Setup { heartbeat: 10 * MS, ..Setup::of(3) }, 0, &[]);
-    scenario.inject(&[Fault::Stall(0)]);
-    scenario.holders_after(25 * MS);
-    scenario.inject(&[Fault::Unstall(0)]);
-    scenario.holders_after(15 * MS);
-    scenario.inject(&[Fault::PowerOff(0)]);
-    assert!(scenario.outage() < 35 * MS);
-}
+use crate::world::{MS, SECOND, Setup};
 
 #[test]
 fn p1_an_unready_first_node_takes_the_vip_with_no_store_and_ends_on_the_lease() {
@@ -149,7 +38,7 @@ fn p2_the_longer_serving_holder_announces_again_when_a_partition_heals() {
 
 #[test]
 fn p3_a_stalled_majority_does_not_cost_the_holder_its_quorum() {
-    let mut scenario = Scenario::settled(Setup { require: Some(Require::Quorum), ..Setup::of(3) }, 0, &[]);
+    let mut scenario = Scenario::settled(with_quorum(3), 0, &[]);
     scenario.0.checker.steady = true;
     for stalled in [[1, 2], [0, 0]] {
         scenario.inject(&stalled.map(Fault::Stall));
@@ -213,7 +102,7 @@ fn rule_5_an_objection_stands_while_the_objector_is_slow() {
 #[test]
 fn rule_5_a_slow_standby_or_a_late_heartbeat_makes_no_second_holder() {
     // n1 claims between 110 and 210 ms after the block.
-    for (slow, stall) in [(2, 400 * MS), (0, 90 * MS)] {
+    for (slow, stall) in [(2, 100 * MS), (0, 90 * MS)] {
         for (seed, wait) in (0..40).zip((0..).step_by(5 * MS as usize)) {
             let mut scenario = Scenario::settled(Setup::of(3), seed, &[]);
             scenario.0.checker.steady = true;
@@ -228,11 +117,19 @@ fn rule_5_a_slow_standby_or_a_late_heartbeat_makes_no_second_holder() {
 }
 
 #[test]
-fn rule_5_a_standby_that_fails_with_the_holder_costs_half_a_second() {
-    for seed in 0..8 {
-        let mut scenario = Scenario::settled(Setup::of(3), seed, &[]);
-        scenario.inject(&[Fault::PowerOff(0), Fault::PowerOff(2)]);
-        assert!(scenario.outage() <= 850 * MS);
+fn rule_5_an_objection_that_comes_after_the_take_leaves_one_holder() {
+    let (n0, n1) = (1 << 0, 1 << 1);
+    for (from, to) in [(n0, n1), (n0 | n1, n0 | n1)] {
+        for (seed, stall) in (0..).zip([400 * MS, SECOND, 3 * SECOND]) {
+            let mut scenario = Scenario::settled(Setup::of(3), seed, &[]);
+            scenario.inject(&[Fault::Block { from, to, block: Block::Everything }, Fault::Stall(2)]);
+            assert_eq!(scenario.holders_after(stall), [0, 1]);
+            scenario.inject(&[Fault::Unstall(2)]);
+            assert_eq!(scenario.holders_after(400 * MS), [0]);
+            scenario.0.checker.steady = true;
+            scenario.holders_after(10 * SECOND);
+            assert_eq!(scenario.0.wire.last_announcer, Some(0));
+        }
     }
 }
 

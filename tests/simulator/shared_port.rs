@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::fault::Fault;
 use crate::groups::Groups;
 use crate::host::{Program, Vip};
-use crate::rules::NO_UDP;
+use crate::scenario::NO_UDP;
 use crate::wire::Block;
 use crate::world::{MS, NEVER, Nanos, SECOND, Setup, World};
 

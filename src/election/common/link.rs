@@ -73,9 +73,17 @@ impl Link {
         }
     }
 
+    pub fn has_seen_traffic(&self) -> bool {
+        self.first_traffic.is_some()
+    }
+
+    pub fn listening_since(&self) -> BootTime {
+        self.forwards_from().max(self.up_since)
+    }
+
     /// The time by which a holder would have been seen, if there is one.
     pub fn listened_by(&self) -> BootTime {
-        self.forwards_from().max(self.up_since) + LISTEN
+        self.listening_since() + LISTEN
     }
 
     /// A foreign host answers for the VIP. It may be the gateway with a new MAC, so the gateway is looked up again.

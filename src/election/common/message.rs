@@ -122,6 +122,8 @@ pub enum Note {
     Unanswered,
     /// Successor to a holder that reports itself unreachable: it answers for every VIP.
     Answered,
+    /// Standby to holder: another node goes on reporting that it holds the VIP too.
+    SecondHolder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

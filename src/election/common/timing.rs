@@ -21,6 +21,8 @@ pub const PRESENCE_EVERY: Duration = millis(500);
 pub const PRESENCE_OVERDUE: Duration = millis(750);
 /// A node that joins the link listens for one presence probe before it sends probes of its own.
 pub const LISTEN: Duration = millis(600);
+/// Other nodes answer a newcomer's beacon within this time, and nodes that start together meet.
+pub const SHORT_LISTEN: Duration = millis(100);
 /// How long a switch port may have carrier without forwarding.
 pub const FRESH_LINK: Duration = millis(40_000);
 
@@ -41,8 +43,6 @@ pub const GATEWAY_TIMEOUT: Duration = millis(2000);
 pub const KERNEL_PROBE_EVERY: Duration = millis(300);
 /// Each standby waits this much longer than the one ranked above it.
 pub const RANK_DELAY: Duration = millis(500);
-/// How much longer a claim lasts when no other standby answers it.
-pub const CLAIM_REPLY_WAIT: Duration = millis(500);
 
 /// A peer that the Lease names has this long to report whether it holds the VIP.
 pub const OWNER_MAY_EXPLAIN: Duration = millis(1200);
@@ -74,6 +74,16 @@ impl Intervals {
     /// The time that others have to object to a claim.
     pub fn claim_wait(self) -> Duration {
         self.tenths(3)
+    }
+
+    /// How much longer a claim lasts when no other standby answers it. P6 leaves no more.
+    pub fn claim_reply_wait(self) -> Duration {
+        self.tenths(8).max(millis(50))
+    }
+
+    /// How much longer a claim lasts while votes are missing. A voter that has just started or voted is free by then.
+    pub fn claim_vote_wait(self) -> Duration {
+        self.tenths(40)
     }
 
     /// The pause after a failed claim. It lets the votes for that claim expire, and limits the frames that claims cost.

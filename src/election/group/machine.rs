@@ -257,6 +257,9 @@ impl Election {
         self.as_holder(|holder, cx| holder.on_message(cx, &received));
         // A holder that has just released the VIP handles the same message again, as a standby.
         self.as_standby(|standby, cx| standby.on_message(cx, &received));
+        if received.is_newcomer {
+            self.cx.greet(&received);
+        }
     }
 
     fn on_answer(&mut self, from: Target) {
@@ -285,11 +288,10 @@ impl Election {
             return;
         }
         cx.identify_gateway();
-        if !matches!(self.state, State::Standby(_)) {
-            return;
-        }
+        let State::Standby(standby) = &self.state else { return };
         if cx.link.me().is_some() {
-            if cx.udp_report_is_due() {
+            // A claimant would take a routine report for the reply that it is waiting for.
+            if !standby.owes_reply() && cx.udp_report_is_due() {
                 cx.send_to_all(None);
             }
             cx.report_on_link();

@@ -116,6 +116,10 @@ impl Quorum {
         self.members.iter_mut().for_each(|member| member.voted = false);
     }
 
+    pub fn last_asked(&self) -> Option<BootTime> {
+        self.asked
+    }
+
     pub fn count_vote(&mut self, now: BootTime, from: IpAddr, asked: BootTime) {
         let in_time = self.asked == Some(asked) && now - asked <= self.intervals.tenths(4);
         if let Some(member) = self.member(from).filter(|_| in_time) {
@@ -137,7 +141,11 @@ impl Quorum {
     }
 
     pub fn stop_holding(&mut self, now: BootTime) {
-        (self.asked, self.supported_until, self.handed_over_until) = (None, now, now + silence(self.intervals));
+        (self.asked, self.supported_until) = (None, now);
+    }
+
+    pub fn hand_over(&mut self, now: BootTime) {
+        self.handed_over_until = now + silence(self.intervals);
     }
 
     /// Notes that `from` answered what this node sent at `sent`. This never renews support that has expired, because

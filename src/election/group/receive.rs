@@ -9,6 +9,9 @@ use super::transmit::Via;
 use crate::election::timing::{BEACON_TIMEOUT, UDP_WORKS_FOR};
 use crate::election::{Ballot, Datagram, Message, Node, Note, Report, Role, Stamp};
 
+/// A peer whose readiness is newer than this has most likely just started, and has not looked for absent peers yet.
+const JUST_STARTED_TENTHS: u8 = 10;
+
 /// A peer's message that is neither out of date nor from a node outside `--peers`.
 #[derive(Clone, Copy, Debug)]
 pub struct Received {
@@ -21,20 +24,26 @@ pub struct Received {
     pub heartbeat: Option<Duration>,
     /// This is the first message from the sender in its current role.
     pub is_new_role: bool,
+    /// This is the first frame of a node that has just started, or has just released the VIP.
+    pub is_newcomer: bool,
 }
 
 impl Context {
     pub fn receive_frame(&mut self, from: Node, message: Message) -> Option<Received> {
         let was_live = self.peers.get(from.address).is_some_and(|peer| peer.is_live(self.now()));
         let received = self.admit(from, Via::Link, message)?;
-        if !was_live {
-            self.send(from.address, None, None);
-        }
         let misses_me = self.transmitter.role == Role::Holder && !received.report.sees_holder && !received.report.deaf;
         if self.port.is_shared() && (!was_live || received.is_new_role || misses_me) {
             self.report_before_slot();
         }
-        Some(received)
+        let is_newcomer = !was_live || (received.is_new_role && received.report.role == Role::Standby);
+        Some(Received { is_newcomer, ..received })
+    }
+
+    /// Rule 3: tells a newcomer whether there is a holder.
+    pub fn greet(&mut self, newcomer: &Received) {
+        self.send(newcomer.from.address, None, None);
+        self.transmitter.owes_beacon |= !newcomer.report.sees_holder && self.transmitter.sees_holder(self.now());
     }
 
     pub fn receive_datagram(&mut self, from: Node, datagram: &Datagram) -> Option<Received> {
@@ -42,6 +51,7 @@ impl Context {
         if let Some(quorum) = &mut self.quorum {
             quorum.learn_heartbeat(from.address, datagram.heartbeat);
         }
+        let saw_holder = self.peers.get(from.address).is_some_and(|peer| peer.report.sees_holder);
         let received = self.admit(from, Via::Udp, datagram.message)?;
         let sent = datagram.echo.and_then(|echo| self.transmitter.sent(now, echo));
         let peer = self.peers.get_mut(from.address)?;
@@ -50,7 +60,9 @@ impl Context {
             peer.stamp.replace((datagram.stamp, now)).is_some_and(|(_, at)| now - at < UDP_WORKS_FOR);
         peer.confirmed = sent.map(|sent| peer.confirmed.map_or(sent, |known| known.max(sent)));
         // Reply at once until UDP is confirmed in both directions, so that it takes only two round trips.
-        if !had_recent_datagram || peer.udp_works(now) != worked {
+        let is_confirming = !had_recent_datagram || peer.udp_works(now) != worked;
+        let doubts_me = self.transmitter.role == Role::Holder && saw_holder && !received.report.sees_holder;
+        if is_confirming || doubts_me {
             self.send(from.address, None, None);
         }
         if let (Some(quorum), Some(sent)) = (&mut self.quorum, sent) {
@@ -73,16 +85,19 @@ impl Context {
         }
         self.link.record_traffic(now);
         let known = self.peers.get(from.address).map(|peer| (peer.report.instance, peer.report.epoch));
-        // A listed peer may send before it has seen this node's MAC, and then its kernel asks this node's for it.
-        if known.is_none() && !self.settings.peers.is_empty() {
-            self.count_reply(from.address.is_ipv4());
+        if known.is_none() {
+            self.transmitter.met_peer(now);
+            // A listed peer may have sent before it saw this node's MAC, and then its kernel asked this node's for it.
+            if !self.settings.peers.is_empty() && report.steady_for >= JUST_STARTED_TENTHS {
+                self.count_reply(from.address.is_ipv4());
+            }
         }
         self.peers.record(now, from, report)?.extra_gap = extra_gap;
         if let Some(quorum) = self.quorum.as_mut().filter(|_| report.role == Role::Holder) {
             quorum.reserve_vote(now, from.address);
         }
         let is_new_role = known != Some((report.instance, report.epoch));
-        Some(Received { from, via, report, note, ballot: None, heartbeat: None, is_new_role })
+        Some(Received { from, via, report, note, ballot: None, heartbeat: None, is_new_role, is_newcomer: false })
     }
 
     pub fn on_echo_reply(&mut self, from: IpAddr, stamp: Stamp) {

@@ -39,6 +39,14 @@ pub struct Turn {
     pub delay: Duration,
     /// After a probe that was answered.
     pub period: Duration,
+    /// A claimant is waiting for this node's vote, so the first probe waits for nothing.
+    pub is_for_vote: bool,
+}
+
+impl Turn {
+    pub fn new(delay: Duration, period: Duration) -> Self {
+        Self { delay, period, is_for_vote: false }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -162,7 +170,7 @@ impl Search {
     }
 
     /// Sends the next probe if it is due.
-    pub fn advance(&mut self, cx: &mut Context, Turn { delay, period }: Turn, uses_slots: bool) {
+    pub fn advance(&mut self, cx: &mut Context, Turn { delay, period, is_for_vote }: Turn, uses_slots: bool) {
         let vips = cx.settings.vips.len() as u8;
         // A broadcast search asks once for each of the other VIPs too.
         let needed = if self.target.is_some() { PROBES } else { PROBES + vips - 1 };
@@ -170,6 +178,7 @@ impl Search {
         let next = match self.probed {
             Some(probed) if self.finding == Finding::Silence => probed + period.max(REPORT_EVERY),
             Some(probed) if self.unanswered > 0 => probed + cx.intervals.probe_wait(),
+            _ if is_for_vote => cx.now(),
             // A foreign host may keep the VIP indefinitely, so these probes count as routine (rule 13).
             Some(probed) if uses_slots => cx.port.next_frame(Slot::Presence, probed, period),
             _ => (self.not_before + delay).max(self.next_answer_allowed(cx.now(), period)),

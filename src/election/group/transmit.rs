@@ -8,11 +8,14 @@ use super::context::Context;
 use super::peers::Peer;
 use super::port::{PortShare, Slot};
 use crate::base::{BootTime, Mac};
+use crate::election::common::timer::Timer;
 use crate::election::timing::{BEACON_EVERY, PRESENCE_EVERY, REPORT_EVERY};
 use crate::election::{Action, Ask, Ballot, Datagram, Message, Node, Note, Rank, Report, Role, Stamp, Tag, VipIndex};
 
 /// Two nodes that have just met have exchanged datagrams after this long, if UDP works.
 const UDP_CONFIRMED_WITHIN: Duration = Duration::from_millis(200);
+/// They have usually done so after this long, so a frame that is only for peers without UDP waits until then.
+const UDP_TRIAL: Duration = Duration::from_millis(40);
 
 /// The path by which a message came, and by which its reply goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +38,11 @@ pub struct Transmitter {
     pub serving_frozen_at: Option<BootTime>,
     pub successor: Option<Tag>,
     pub sees_holder_until: BootTime,
+    /// The holder's last message waited in a socket and may be old, so until then this node does not vouch for it.
+    pub doubts_holder_until: BootTime,
+    /// A newcomer does not know yet that this node sees a holder.
+    pub owes_beacon: bool,
+    udp_trial_ends: BootTime,
     last_by_udp: Option<Report>,
     last_on_link: Option<(Report, BootTime)>,
     /// From then, a peer that UDP does not reach is sent a frame without waiting for the group's slot.
@@ -54,6 +62,9 @@ impl Transmitter {
             serving_frozen_at: None,
             successor: None,
             sees_holder_until: now,
+            doubts_holder_until: now,
+            owes_beacon: false,
+            udp_trial_ends: now,
             last_by_udp: None,
             last_on_link: None,
             early_on_link: None,
@@ -73,6 +84,16 @@ impl Transmitter {
             (self.serving_frozen_at, self.successor) = (None, None);
         }
         (self.role, self.epoch) = (role, self.epoch.wrapping_add(1));
+    }
+
+    pub fn sees_holder(&self, now: BootTime) -> bool {
+        (self.doubts_holder_until..self.sees_holder_until).contains(&now)
+    }
+
+    pub fn met_peer(&mut self, now: BootTime) {
+        if now >= self.udp_trial_ends {
+            self.udp_trial_ends = now + UDP_TRIAL;
+        }
     }
 
     pub fn stamp(&self, now: BootTime) -> Stamp {
@@ -107,7 +128,7 @@ impl Context {
             drained: self.drained,
             able: self.is_able(),
             wants: !holding && self.settings.preempt_after.is_some_and(|delay| settled_for >= delay),
-            sees_holder: now < transmitter.sees_holder_until,
+            sees_holder: transmitter.sees_holder(now),
             has_quorum: holding && self.quorum.as_ref().is_some_and(|quorum| now < quorum.supported_until),
             deaf: self.is_deaf(),
             unreachable: self.unreachable,
@@ -130,7 +151,7 @@ impl Context {
         self.budget.spend(now, 1);
         if to.is_none() && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD)) {
             self.transmitter.last_on_link = Some((report, now));
-            self.transmitter.early_on_link = None;
+            (self.transmitter.early_on_link, self.transmitter.owes_beacon) = (None, false);
         }
         self.act(Action::Frame { to, ask, message: Message { report, note } });
     }
@@ -212,11 +233,15 @@ impl Context {
         if early && !needed {
             self.transmitter.early_on_link = None;
         }
+        self.transmitter.owes_beacon &= needed;
         let due = self.transmitter.last_on_link.is_none_or(|(last, sent)| {
             let next =
                 if early && needed { sent + PRESENCE_EVERY } else { port.next_frame(Slot::Presence, sent, period) };
             let took_over = report.role == Role::Holder && last.role != Role::Holder;
-            self.timer.due(next) || took_over || (needed && has_changed(&last, &report))
+            let has_news = needed && (has_changed(&last, &report) || self.transmitter.owes_beacon);
+            let has_tried_udp =
+                |timer: &mut Timer| self.stopping.is_some() || timer.due(self.transmitter.udp_trial_ends);
+            self.timer.due(next) || took_over || (has_news && has_tried_udp(&mut self.timer))
         });
         if due && self.has_room(1, urgency) {
             self.frame(None, ask, None);

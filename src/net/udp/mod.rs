@@ -26,7 +26,7 @@ use crate::net::poller::Waker;
 use crate::net::socket::{set_receive_buffer, set_send_buffer};
 use crate::net::sys;
 use crate::wire::clients;
-use crate::wire::datagram::{Body, Digests, ROOM};
+use crate::wire::datagram::{Body, Digests, Envelope, ROOM};
 
 /// The kernel doubles it, and then has room for about 300 packets.
 const RECEIVE_BUFFER: usize = 128 * 1024;
@@ -206,6 +206,15 @@ impl<B: Protocol> Peers<B> {
     /// The next datagram that passes authentication, with its sender and the port that it came from.
     /// With no `local` endpoint the node is out of the election, and all are dropped.
     pub fn next(&mut self, local: Option<LocalEndpoint>) -> Option<(Node, u16, B)> {
+        self.next_introducing(local, |_| {})
+    }
+
+    /// The same, and calls `introduce` with a sender before it is sent a part of the first exchange.
+    pub fn next_introducing(
+        &mut self,
+        local: Option<LocalEndpoint>,
+        introduce: impl Fn(Node),
+    ) -> Option<(Node, u16, B)> {
         if let Some(sender) = self.recovered.take() {
             tracing::info!("accepting datagrams from {sender} again");
         }
@@ -217,7 +226,7 @@ impl<B: Protocol> Peers<B> {
             };
             self.taken += 1;
             if let Some((from, datagram)) =
-                local.and_then(|local| self.authenticate(local, received, &buffer[..received.len]))
+                local.and_then(|local| self.authenticate(local, received, &buffer[..received.len], &introduce))
             {
                 return Some((from, received.from.port(), datagram));
             }
@@ -228,7 +237,13 @@ impl<B: Protocol> Peers<B> {
         None
     }
 
-    fn authenticate(&mut self, local: LocalEndpoint, received: sys::Received, bytes: &[u8]) -> Option<(Node, B)> {
+    fn authenticate(
+        &mut self,
+        local: LocalEndpoint,
+        received: sys::Received,
+        bytes: &[u8],
+        introduce: impl Fn(Node),
+    ) -> Option<(Node, B)> {
         let (origin, now) = (Origin { address: received.from.ip(), hop_limit: received.hop_limit }, sys::boot_time());
         match self.endpoint.open(&self.port.keys(), local.me, origin, bytes, now) {
             Outcome::Accepted(from, datagram) => {
@@ -236,7 +251,10 @@ impl<B: Protocol> Peers<B> {
                 self.recovered = self.rejections.clear(origin.address, now).then_some(origin.address);
                 return Some((from, datagram));
             }
-            Outcome::Reply(reply) => self.transmit(local, received.from, &reply, false),
+            Outcome::Reply(reply) => {
+                Envelope::<B>::decode(bytes).into_iter().for_each(|envelope| introduce(envelope.from));
+                self.transmit(local, received.from, &reply, false);
+            }
             Outcome::Settled => {}
             Outcome::Dropped => self.traffic.refused += 1,
             Outcome::Refused(reason) => {

@@ -22,11 +22,11 @@ use crate::driver::effects::{Effects, NoRoutes};
 use crate::driver::routes::Routes;
 use crate::driver::{Mailbox, SetupError, Shared, agreement};
 use crate::election::guards::GroupGuard;
-use crate::election::{Action, Election, Event, LinkState, Require, Role, Start, View};
-use crate::net::Network;
+use crate::election::{Action, Datagram, Election, Event, LinkState, Node, Require, Role, Start, View};
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
 use crate::net::udp::{self, Echoes, LocalEndpoint, Peers};
+use crate::net::{Network, neighbours};
 
 /// The most echoes read in one turn. It is more than their socket holds.
 const MAX_ECHOES: usize = 512;
@@ -124,6 +124,13 @@ impl OnLink {
         self.handle(cx, network, event);
     }
 
+    /// A challenge would cost both kernels an ARP frame (P9). What it answers may be a replay with an old MAC, so a
+    /// neighbour entry that exists is left alone.
+    fn next_datagram(&mut self, network: &Network) -> Option<(Node, Datagram)> {
+        let introduce = |peer: Node| neighbours::add_if_missing(&network.netlink, peer.address, peer.mac);
+        self.peers.next_introducing(self.local, introduce).map(|(from, _, datagram)| (from, datagram))
+    }
+
     fn compare_vips_with(&mut self, cx: &mut Context, network: &mut Network, holder: IpAddr) {
         let Some(mine) = self.unconfirmed_vips else { return };
         if self.peers.digests().any(|(peer, digests)| peer == holder && digests.vips() == mine) {
@@ -178,7 +185,7 @@ impl Mode for OnLink {
         while let Some(event) = self.effects.links.next_frame(network) {
             self.receive(cx, network, event);
         }
-        while let Some((from, _, datagram)) = self.peers.next(self.local) {
+        while let Some((from, datagram)) = self.next_datagram(network) {
             self.receive(cx, network, Event::Datagram { from, datagram });
             if datagram.message.report.role == Role::Holder {
                 self.compare_vips_with(cx, network, from.address);

@@ -21,7 +21,7 @@ use super::transmit::Via;
 use crate::base::{BootTime, Mac};
 use crate::election::timing::{BEACON_TIMEOUT, LAPSES_AFTER, REFRESH_EVERY};
 use crate::election::{
-    Action, Ask, Ballot, Change, Gain, HolderState, Loss, Note, Owner, Role, Tag, VipIndex, Warning,
+    Action, Ask, Ballot, Change, Gain, HolderState, Loss, Node, Note, Owner, Role, Tag, VipIndex, Warning,
 };
 
 /// The frames that a new holder sends at once: both forms of announcement, and a presence probe.
@@ -40,6 +40,8 @@ pub struct Holder {
     asking_until: Option<BootTime>,
     /// The Lease's owner and term when this holder last had no reason to yield. Any other pair is newer.
     lease_found: Option<(Owner, u64)>,
+    /// The holder whose silence made this node take the VIP.
+    silent_predecessor: Option<Node>,
     rival_seen: Option<BootTime>,
     /// When another node last reported that it holds the VIP, or that it had until now.
     contested: Option<BootTime>,
@@ -66,6 +68,7 @@ impl Holder {
             acknowledged: None,
             asking_until: None,
             lease_found: cx.lease.tenure(),
+            silent_predecessor: None,
             rival_seen: None,
             contested: None,
             challenger: None,
@@ -80,6 +83,9 @@ impl Holder {
         let announcements =
             if gain == Gain::Adopted { Announcements::routine(now) } else { Announcements::urgent(now) };
         let mut holder = Self::new(cx, announcements, supported_until);
+        if let Gain::Silence(predecessor) = gain {
+            holder.silent_predecessor = Some(predecessor);
+        }
         cx.act(Action::Take);
         holder.announcements.advance(cx);
         holder.send_reports(cx);
@@ -124,6 +130,9 @@ impl Holder {
         }
         if let Some(quorum) = &mut cx.quorum {
             quorum.stop_holding(now);
+            if self.acknowledged.is_some() {
+                quorum.hand_over(now);
+            }
         }
         // A vipd successor overwrites the Lease, and releasing it would let a kube-vip in first.
         let succeeded = self.acknowledged.is_some() || cx.peers.candidates(now).next().is_some();
@@ -206,6 +215,7 @@ impl Holder {
             Some(Note::AnnounceAgain) => self.announce_again(cx),
             Some(Note::Move(to)) => self.request_move(cx, to),
             Some(Note::Unanswered) => self.handover.on_unanswered(cx),
+            Some(Note::SecondHolder) => return self.on_late_objection(cx),
             Some(Note::Answered) => self.handover.on_answered(cx),
             _ => {}
         }

@@ -17,6 +17,8 @@ use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
 use crate::election::{Ask, Change, Loss, Owner, Report, VipIndex, Warning};
 
 const RIVALRY_LASTS: Duration = Duration::from_millis(1500);
+/// Longer than the stall that P4 allows a standby.
+const LATE_OBJECTIONS_FOR: Duration = Duration::from_secs(4);
 
 const CHALLENGES: u8 = 3;
 
@@ -61,6 +63,14 @@ impl Holder {
             }
         }
         None
+    }
+
+    /// A standby still hears the holder that this node found silent, and was too slow to object to the claim. A Lease or
+    /// a quorum ends that by itself, and both holders would let go if this one did too.
+    pub(super) fn on_late_objection(&self, cx: &Context) -> Option<Loss> {
+        let is_new = cx.now() - cx.transmitter.tenure_changed < LATE_OBJECTIONS_FOR;
+        let has_no_arbiter = cx.settings.require.is_none() && !cx.lease.answers(cx.now());
+        self.silent_predecessor.filter(|_| is_new && has_no_arbiter).map(Loss::Rival)
     }
 
     pub fn on_announcement(&mut self, cx: &mut Context, from: Target) {

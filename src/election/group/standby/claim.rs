@@ -9,13 +9,16 @@ use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::holder::FIRST_FRAMES;
 use crate::election::group::peers::Peer;
+use crate::election::group::quorum::Quorum;
 use crate::election::group::receive::Received;
 use crate::election::group::search::PROBES;
-use crate::election::timing::{CLAIM_REPLY_WAIT, OWNER_MAY_EXPLAIN, UNREADY_WAIT};
+use crate::election::timing::{OWNER_MAY_EXPLAIN, UNREADY_WAIT};
 use crate::election::{Ask, Ballot, Gain, Role, Wait};
 
 /// A better-ranked node that has not taken a vacant VIP after this many rounds is not going to.
 const DEFERRALS: u32 = 4;
+/// A claim stays open this long for the write that wins the Lease.
+const PROMPT_WRITE: Duration = Duration::from_millis(100);
 
 /// What the Lease allows a node that has found the VIP vacant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +58,32 @@ fn back_off(cx: &Context, failures: u8) -> Duration {
     unit + unit * u32::from(failures.min(4)) * chance as u32 / 256
 }
 
+/// Whether the claim must wait for votes. A voter may not have been free yet, or may still be probing, so the claimant
+/// asks again. That costs no frames.
+fn awaits_votes(cx: &mut Context, ends: BootTime) -> bool {
+    let Some(asked) = cx.quorum.as_ref().filter(|quorum| quorum.elected().is_none()).and_then(Quorum::last_asked)
+    else {
+        return false;
+    };
+    if cx.due(ends + cx.intervals.claim_vote_wait()) {
+        return false;
+    }
+    if cx.due(asked + cx.intervals.claim_wait()) {
+        send_claim(cx);
+    }
+    true
+}
+
+fn send_claim(cx: &mut Context) {
+    let now = cx.now();
+    let ballot = cx.quorum.as_mut().map(|quorum| {
+        quorum.ask(now);
+        Ballot::Ask
+    });
+    cx.send_to_all(ballot);
+    cx.due(now + cx.intervals.claim_wait());
+}
+
 impl Standby {
     pub(super) fn found_silence(&mut self, cx: &mut Context) {
         self.lose_holder(cx);
@@ -73,7 +102,8 @@ impl Standby {
             return self.adopt(cx);
         }
         if let Some(ends) = self.claim {
-            return if cx.due(ends) && !self.awaits_reply(cx, ends) { self.conclude(cx) } else { None };
+            let is_over = cx.due(ends) && !self.awaits_reply(cx, ends) && !awaits_votes(cx, ends);
+            return if is_over { self.conclude(cx, ends) } else { None };
         }
         if self.may_claim(cx) {
             self.start_claim(cx);
@@ -146,16 +176,10 @@ impl Standby {
 
     fn start_claim(&mut self, cx: &mut Context) {
         let now = cx.now();
-        let ends = now + cx.intervals.claim_wait();
-        self.claim = Some(ends);
-        cx.due(ends);
+        self.claim = Some(now + cx.intervals.claim_wait());
         cx.transmitter.set_role(now, Role::Claimant);
         self.search.probe_for_claim(cx);
-        let ballot = cx.quorum.as_mut().map(|quorum| {
-            quorum.ask(now);
-            Ballot::Ask
-        });
-        cx.send_to_all(ballot);
+        send_claim(cx);
     }
 
     pub fn withdraw_claim(&mut self, cx: &mut Context) {
@@ -165,7 +189,7 @@ impl Standby {
     }
 
     /// Whether the claim must wait for a reply. Only this node may have lost the holder, and a slow objection would
-    /// then leave two holders for good. So the claim lasts until some standby has replied, if any can. With a quorum,
+    /// then leave two holders for a while. So the claim lasts until some standby has replied, if any can. With a quorum,
     /// votes do the same.
     fn awaits_reply(&self, cx: &mut Context, ends: BootTime) -> bool {
         if cx.quorum.is_some() || self.precedence == Precedence::Invited || !matches!(self.cause, Gain::Silence(_)) {
@@ -174,22 +198,27 @@ impl Standby {
         let (now, began) = (cx.now(), ends - cx.intervals.claim_wait());
         let standbys = cx.peers.candidates(now).filter(|peer| peer.udp_works(now));
         let last_message = standbys.map(|peer| peer.last_seen).max();
-        last_message.is_some_and(|seen| seen < began) && !cx.due(ends + CLAIM_REPLY_WAIT)
+        last_message.is_some_and(|seen| seen < began) && !cx.due(ends + cx.intervals.claim_reply_wait())
+    }
+
+    pub fn owes_reply(&self) -> bool {
+        self.pending_reply.is_some()
     }
 
     /// Reports to a claimant whether this node sees the holder. It denies that only after as long a silence as the
     /// claimant found, because a heartbeat may be merely late.
     pub(super) fn reply_to_claim(&mut self, cx: &mut Context) {
         let overdue = cx.transmitter.sees_holder_until;
-        let is_sure =
-            |cx: &mut Context| cx.now() < overdue || cx.due(overdue + cx.intervals.probe_wait() * PROBES.into());
+        let is_sure = |cx: &mut Context| {
+            cx.transmitter.sees_holder(cx.now()) || cx.due(overdue + cx.intervals.probe_wait() * PROBES.into())
+        };
         if let Some(claimant) = self.pending_reply.take_if(|_| is_sure(cx)) {
             cx.send(claimant, None, None);
         }
     }
 
     /// Ends a claim that nobody objected to.
-    fn conclude(&mut self, cx: &mut Context) -> Option<Promotion> {
+    fn conclude(&mut self, cx: &mut Context, ends: BootTime) -> Option<Promotion> {
         let now = cx.now();
         let supported_until = cx.quorum.as_ref().and_then(|quorum| quorum.elected()).filter(|until| now < *until);
         if cx.quorum.is_some() && supported_until.is_none() {
@@ -204,10 +233,13 @@ impl Standby {
                     let gain = self.host_to_override(cx).map_or(self.cause, Gain::OverrodeForeignHost);
                     return Some(Promotion { gain, supported_until });
                 }
-                // The link's silence will be stale when the store has answered, so a second claim follows the write.
+                // If the store is slow, the link's silence is stale when it has answered, and a second claim follows.
                 Permission::WriteFirst => {
                     cx.hold_lease();
                     self.precedence = Precedence::Invited;
+                    if !cx.due(ends + PROMPT_WRITE) {
+                        return None;
+                    }
                 }
                 Permission::Wait(_) => {}
             }
@@ -226,9 +258,10 @@ impl Standby {
             let defers = self.precedence < Precedence::Invited
                 && self.deferring_since.is_none_or(|since| now - since < cx.intervals.claim_again() * DEFERRALS);
             let could_serve = received.report.able && !received.report.unreachable;
+            let sees_other_holder = received.report.sees_holder && !self.listening.is_still_seen(cx);
             if is_better && claims {
                 self.withdraw_claim(cx);
-            } else if received.report.sees_holder || (is_better && could_serve && defers) {
+            } else if sees_other_holder || (is_better && could_serve && defers) {
                 self.withdraw_claim(cx);
                 self.deferring_since.get_or_insert(now);
                 self.holds_off_until = now + cx.intervals.claim_again();
@@ -260,7 +293,7 @@ impl Standby {
         if !claims || !received.is_new_role {
             return;
         }
-        if sees_holder || would_be_better {
+        if cx.transmitter.sees_holder(now) || would_be_better {
             cx.send_to(received.from, cx.way_to(received.from.address), None);
         } else if cx.quorum.is_none() {
             self.pending_reply = Some(received.from.address);

@@ -2,12 +2,17 @@
 
 mod answer_check;
 mod claim;
+mod listening;
 mod receive;
+mod two_holders;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use self::answer_check::AnswerCheck;
+use self::listening::Listening;
+use self::two_holders::TwoHolders;
+use super::budget::WINDOW;
 use super::context::Context;
 use super::peers::Answerer;
 use super::search::{Finding, Search, Target, Turn};
@@ -31,6 +36,8 @@ pub struct Followed {
     pub since: BootTime,
     /// Its heartbeats come by UDP, and the next is not overdue until then.
     udp_until: BootTime,
+    /// This node was running when the holder's next message became overdue, so the delay is not its own.
+    is_overdue: bool,
     check: AnswerCheck,
 }
 
@@ -49,7 +56,11 @@ enum Precedence {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Standby {
     search: Search,
+    listening: Listening,
     pub followed: Option<Followed>,
+    /// When a node last reported that it had become the holder.
+    holder_changed: Option<BootTime>,
+    two_holders: Option<TwoHolders>,
     /// What a host other than the holder announced last. A new holder announces before it reports that it is one.
     announced: Option<(Mac, VipSet)>,
     /// The reason that this node will give if it takes the VIP.
@@ -58,6 +69,8 @@ pub struct Standby {
     precedence: Precedence,
     /// Another node asked for votes, so this one probes the holder's kernel without waiting for its rank.
     vote_requested: bool,
+    /// When such a probe was last answered.
+    vote_refused: Option<BootTime>,
     /// When some host was last seen to have the VIP.
     last_in_use: BootTime,
     /// How long after one presence probe of the last holder the next is overdue.
@@ -79,8 +92,6 @@ pub struct Standby {
     override_pending: Option<(Mac, BootTime)>,
     /// This node had the VIP without the next holder knowing, so clients may have the wrong MAC.
     needs_reannouncement: bool,
-    /// When the VIP was released because the node lost its own address.
-    lost_address: Option<BootTime>,
     pub waiting: Option<Wait>,
 }
 
@@ -88,12 +99,16 @@ impl Standby {
     pub fn new(now: BootTime) -> Self {
         Self {
             search: Search::new(now),
+            listening: Listening::AT_START,
             followed: None,
+            holder_changed: None,
+            two_holders: None,
             announced: None,
             cause: Gain::Vacant,
             successor: None,
             precedence: Precedence::InTurn,
             vote_requested: false,
+            vote_refused: None,
             last_in_use: now,
             presence_overdue: PRESENCE_OVERDUE,
             verified_at: now,
@@ -106,7 +121,6 @@ impl Standby {
             adopting: false,
             override_pending: None,
             needs_reannouncement: false,
-            lost_address: None,
             waiting: None,
         }
     }
@@ -128,7 +142,7 @@ impl Standby {
                 standby.search.assume_silence(now);
                 (standby.precedence, standby.holds_off_until) = (Precedence::Preferred, now + cx.intervals.heartbeat);
             }
-            Loss::NoAddress => standby.lost_address = Some(now),
+            Loss::NoAddress | Loss::NoCarrier => standby.listening = Listening::after_link_loss(Some(now)),
             Loss::ForeignHost(mac) => standby.search.expect(Some(Target { mac, vip: VipIndex::LEAD }), now),
             _ => standby.search.expect(None, now + PRESENCE_OVERDUE),
         }
@@ -139,20 +153,19 @@ impl Standby {
         let now = cx.now();
         if cx.link.me().is_none() {
             self.clear_leftover(cx);
-            let (needs_reannouncement, lost_address, waiting) =
-                (self.needs_reannouncement, self.lost_address, self.waiting);
-            *self = Self { needs_reannouncement, lost_address, waiting, ..Self::new(now) };
+            let listening = Listening::after_link_loss(self.listening.link_lost);
+            let (needs_reannouncement, waiting) = (self.needs_reannouncement, self.waiting);
+            *self = Self { listening, needs_reannouncement, waiting, ..Self::new(now) };
             cx.transmitter.set_role(now, Role::Standby);
             cx.transmitter.sees_holder_until = now;
-        } else if self.lost_address.take().is_some_and(|lost| now - lost < cx.intervals.tenths(20)) {
-            // A network manager flushed the link and put the node's address back before anybody else could act.
-            self.search.assume_silence(now);
-            self.precedence = Precedence::Invited;
+        } else {
+            self.make_way_for_successor(cx);
         }
     }
 
     pub fn stalled(&mut self, cx: &mut Context) {
         self.search.forget_silence(cx.now());
+        self.forget_second_holder();
         self.withdraw_claim(cx);
     }
 
@@ -174,7 +187,7 @@ impl Standby {
     /// Some host has the VIP, so any claim is cancelled.
     fn on_vip_in_use(&mut self, cx: &mut Context) {
         self.withdraw_claim(cx);
-        self.vote_requested = false;
+        (self.vote_requested, self.listening.link_lost) = (false, None);
         (self.last_in_use, self.claims_failed, self.deferring_since) = (cx.now(), 0, None);
         if !self.adopting {
             self.precedence = Precedence::InTurn;
@@ -210,14 +223,27 @@ impl Standby {
         };
         match place {
             // A foreign host may answer indefinitely, and to many nodes that do not know of each other.
-            0 if self.foreign_holder().is_some() => Turn { delay: Duration::ZERO, period: REPORT_EVERY },
-            0 => Turn { delay: Duration::ZERO, period: KERNEL_PROBE_EVERY },
-            // Voters all ask at once, and a holder that has just announced can afford only a few answers.
-            _ if self.vote_requested && (place <= 2 || !self.search.is_delayed(cx.now())) => {
-                Turn { delay: Duration::ZERO, period: KERNEL_PROBE_EVERY * standbys }
+            0 if self.foreign_holder().is_some() => Turn::new(Duration::ZERO, REPORT_EVERY),
+            0 => Turn {
+                is_for_vote: self.may_probe_for_vote(cx, 0, WINDOW),
+                ..Turn::new(Duration::ZERO, KERNEL_PROBE_EVERY)
+            },
+            _ if self.may_probe_for_vote(cx, place, WINDOW.max(KERNEL_PROBE_EVERY * standbys)) => {
+                Turn { is_for_vote: true, ..Turn::new(Duration::ZERO, KERNEL_PROBE_EVERY * standbys) }
             }
-            _ => Turn { delay: RANK_DELAY * place, period: RANK_DELAY * standbys.max(2) },
+            _ => Turn::new(RANK_DELAY * place, RANK_DELAY * standbys.max(2)),
         }
+    }
+
+    /// Voters all probe at once, and a holder that is alive answers each. After announcing it can afford answers to a
+    /// majority and one more, and after taking the VIP only two.
+    fn may_probe_for_vote(&self, cx: &Context, place: u32, pause: Duration) -> bool {
+        let (now, Some(quorum)) = (cx.now(), &cx.quorum) else { return false };
+        let has_new_holder = self.holder_changed.is_some_and(|changed| now - changed < WINDOW);
+        let affordable = if has_new_holder { 2 } else { quorum.needed() as u32 + 1 };
+        self.vote_requested
+            && self.vote_refused.is_none_or(|refused| now - refused >= pause)
+            && (place <= affordable || !self.search.is_delayed(now))
     }
 
     /// Does whatever is due.
@@ -226,6 +252,9 @@ impl Standby {
             self.wait(cx, Wait::Link);
             return None;
         };
+        if let Some(followed) = &mut self.followed {
+            followed.is_overdue = cx.due(cx.transmitter.sees_holder_until);
+        }
         self.reply_to_claim(cx);
         if !self.adopting && !cx.due(cx.link.forwards_from()) {
             // On a working link the gateway answers before this wait is worth reporting.
@@ -235,12 +264,12 @@ impl Standby {
             return None;
         }
         self.waiting.take_if(|wait| matches!(wait, Wait::Link | Wait::FreshLink));
-        let informed = self.followed.is_some() || self.precedence == Precedence::Invited;
-        if cx.stopping.is_some() || !(informed || cx.due(cx.link.listened_by())) {
+        self.resume_after_link_loss(cx);
+        let turn = self.turn(cx, me);
+        if cx.stopping.is_some() || !self.has_listened(cx, turn) {
             return None;
         }
         self.check_holder(cx, me);
-        let turn = self.turn(cx, me);
         let before = self.search.finding;
         // While another node claims, one probe is enough to vote on. More would cost the new holder its budget.
         let yields = self.search.is_under_way() && !cx.due(self.holds_off_until);

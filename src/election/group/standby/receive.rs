@@ -49,9 +49,10 @@ impl Standby {
             }
         }
         if received.via == Via::Udp && received.note.is_none() {
+            let note = self.note_second_holder(cx, holder);
             let confirms = received.ballot == Some(Ballot::Ask)
                 && cx.quorum.as_ref().is_some_and(|quorum| now >= quorum.free_to_confirm_at(Some(holder.address)));
-            cx.send(holder.address, None, confirms.then_some(Ballot::Vote));
+            cx.send(holder.address, note, confirms.then_some(Ballot::Vote));
         }
     }
 
@@ -59,6 +60,7 @@ impl Standby {
         let (now, holder) = (cx.now(), received.from);
         if received.is_new_role {
             self.search.began_to_hold(now, holder.mac);
+            self.holder_changed = Some(now);
         }
         self.clear_leftover(cx);
         self.on_vip_in_use(cx);
@@ -78,11 +80,13 @@ impl Standby {
         if self.followed.is_some_and(|followed| followed.node != holder) {
             self.lose_holder(cx);
         }
+        let is_read_late = self.followed.is_some_and(|it| !it.is_overdue && now >= cx.transmitter.sees_holder_until);
+        weigh_backlog(cx, holder, is_read_late);
         let mut followed = self.followed.unwrap_or_else(|| {
             cx.log(Change::Following(holder));
             let announced = self.announced.take().filter(|(mac, _)| *mac == holder.mac);
             let check = AnswerCheck::new(cx, announced.map(|(_, vips)| vips).unwrap_or_default());
-            Followed { node: holder, since: now, udp_until: now, check }
+            Followed { node: holder, since: now, udp_until: now, is_overdue: false, check }
         });
         // A holder that does not see this node will soon stop sending it heartbeats.
         if let Some(heartbeat) = heartbeat.filter(|_| cx.way_to(holder.address) == Via::Udp) {
@@ -93,7 +97,7 @@ impl Standby {
         let overdue = if now < followed.udp_until { followed.udp_until } else { now + self.presence_overdue };
         cx.transmitter.sees_holder_until = overdue;
         self.search.expect(Some(Target { mac: holder.mac, vip: VipIndex::LEAD }), overdue);
-        (self.followed, self.cause) = (Some(followed), Gain::Silence(holder));
+        (self.followed, self.cause) = (Some(Followed { is_overdue: false, ..followed }), Gain::Silence(holder));
         (self.waiting, self.override_pending) = (None, None);
     }
 
@@ -122,9 +126,11 @@ impl Standby {
 
     fn holder_resigned(&mut self, cx: &mut Context) {
         let now = cx.now();
+        // Leave a successor the time for which its "go" is valid, but do not put off a search that is due or under way.
+        if !self.search.is_under_way() {
+            self.search.expect(None, cx.transmitter.sees_holder_until.clamp(now, now + cx.intervals.heartbeat));
+        }
         (self.followed, self.cause, cx.transmitter.sees_holder_until) = (None, Gain::Vacant, now);
-        // Leave a successor the time for which its "go" is valid.
-        self.search.expect(None, now + cx.intervals.heartbeat);
         let successor =
             cx.peers.iter().find(|peer| peer.is_working_holder() && now - peer.last_seen < cx.intervals.heartbeat);
         if let Some(&successor) = successor {
@@ -185,7 +191,11 @@ impl Standby {
         note_owner(cx, from);
         // An answer to a broadcast stops a claim. It may come from a cache, so it does not show that the host is up.
         self.withdraw_claim(cx);
+        self.listen_in_full(cx);
         if matches!(self.search.finding, Finding::Alive(_)) {
+            if self.vote_requested {
+                self.vote_refused = Some(cx.now());
+            }
             self.on_vip_in_use(cx);
             self.clear_leftover(cx);
         }
@@ -221,6 +231,19 @@ impl Standby {
             Answerer::ForeignHost => self.host_to_override(cx).is_none(),
             Answerer::ProxyingStandby(_) | Answerer::Gateway => false,
         }
+    }
+}
+
+/// Messages that this node was too slow to read may be the last of a holder that has failed since. It objects to no
+/// claim on their strength, until the holder has answered its reply.
+fn weigh_backlog(cx: &mut Context, holder: Node, is_read_late: bool) {
+    let (now, lasts) = (cx.now(), cx.intervals.tenths(20));
+    let confirmed = cx.peers.get(holder.address).and_then(|peer| peer.confirmed);
+    let doubts_until = &mut cx.transmitter.doubts_holder_until;
+    if now >= *doubts_until && is_read_late {
+        *doubts_until = now + lasts;
+    } else if confirmed.is_some_and(|sent| sent + lasts >= *doubts_until) {
+        *doubts_until = now.min(*doubts_until);
     }
 }
 
