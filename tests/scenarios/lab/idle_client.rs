@@ -151,11 +151,19 @@ pub fn assert_served_in_turn<'a>(clients: impl IntoIterator<Item = &'a IdleClien
 }
 
 impl Host {
+    /// One of the numbers under `clients` in `vipd status --json`, summed over the groups and the Services.
+    pub fn client_count(&self, name: &str) -> usize {
+        let status = self.status();
+        let groups = status["groups"].as_array().into_iter().flatten();
+        let services = status["processes"].as_array().into_iter().flatten().map(|process| &process["services"]);
+        groups.chain(services).filter_map(|election| election["clients"][name].as_u64()).sum::<u64>() as usize
+    }
+
     /// Waits until this node's daemon knows of this many connections to other nodes, which it can then wake.
     #[track_caller]
     pub fn wait_until_replicated(&self, connections: usize) {
         wait_until(&format!("{self} knows of {connections} connections to other nodes"), || {
-            self.status()["clients"]["replicated"].as_u64() >= Some(connections as u64)
+            self.client_count("replicated") >= connections
         });
     }
 }

@@ -15,7 +15,7 @@ impl Plan {
     pub fn cluster_for_services(self) -> Cluster {
         let cluster = self.cluster();
         cluster.start_api_for_services(cluster.lab.router());
-        cluster.admit_services_daemons(cluster.lab.router());
+        cluster.admit_services_daemons(cluster.lab.router().address());
         cluster
     }
 }
@@ -55,9 +55,9 @@ impl Cluster {
         self.start_api_with(host, &flags);
     }
 
-    /// Writes the kubeconfig `vip.conf` for the API server on this host, and gives its user kube-vip's rights.
-    pub fn admit_services_daemons(&self, server: &Host) {
-        self.write_kubeconfig("vip.conf", "vip", server.address());
+    /// Writes the kubeconfig `vip.conf` for the API server at this address, and gives its user kube-vip's rights.
+    pub fn admit_services_daemons(&self, server: IpAddr) {
+        self.write_kubeconfig("vip.conf", "vip", server);
         let verbs = ["get", "list", "watch", "update"];
         let mut rules = Self::kube_vip_rules().as_array().unwrap().clone();
         rules.push(json!({ "apiGroups": [""], "resources": ["services", "services/status"], "verbs": verbs }));

@@ -19,7 +19,7 @@ mod manager;
 mod on_kubernetes;
 mod restarts;
 mod restarts_on_kubernetes;
-mod router;
+pub mod router;
 mod services_on_kubernetes;
 mod table;
 mod trouble;
