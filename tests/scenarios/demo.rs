@@ -36,11 +36,12 @@ fn an_ordinary_user_sees_four_failovers_and_the_host_is_untouched() {
     let monitor = laptop.spawn(laptop.command("ip").args(["-4", "monitor", "address", "route"]));
     let screen = laptop.run(&mut demo_without_privilege(&laptop, &lab, "")).expect_success();
 
-    let (timeline, summary) = screen.split_once("What the client saw").unwrap();
+    let (timeline, summary) = screen.split_once("What the clients saw").unwrap();
     assert_eq!(timeline.matches("takes the VIP").count(), 5, "{screen}");
     for fault in ["Planned stop", "Crash", "Freeze", "Power loss"] {
-        assert!(summary.lines().any(|line| line.contains(fault) && line.contains(" ms")), "{screen}");
+        assert!(summary.lines().any(|line| line.contains(fault) && line.matches(" ms").count() == 2), "{screen}");
     }
+    assert_eq!(timeline.matches("the idle client is reset").count(), 4, "{screen}");
     assert!(!screen.contains('\x1b'), "a pipe got colours");
     assert!(screen.lines().all(|line| line.chars().count() <= 80), "{screen}");
     assert_eq!(copies_running(&lab), 0);
@@ -58,7 +59,7 @@ fn an_interrupted_demo_leaves_no_process_behind() {
         assert_eq!(copies_running(&lab), 5);
         demo.signal(signal);
         wait_until("every process is gone", || copies_running(&lab) == 0);
-        assert!(!demo.log().contains("What the client saw"));
+        assert!(!demo.log().contains("What the clients saw"));
     }
 }
 

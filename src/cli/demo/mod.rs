@@ -1,6 +1,7 @@
-//! `vipd demo`: three real daemons and a client on a private network, and four ways for the holder to fail.
+//! `vipd demo`: three real daemons and two clients on a private network, and four ways for the holder to fail.
 
 mod client;
+mod idle_client;
 mod network;
 mod sandbox;
 mod screen;
@@ -15,14 +16,16 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 
 use client::{Client, Switch};
+use idle_client::IdleClient;
 use network::Network;
-use screen::{Lane, Screen};
+use screen::{Lane, Move, Screen};
 
 const VIP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 100);
 const NODES: [&str; 3] = ["a", "b", "c"];
 /// Time for a node that has just started to meet the others, and for the user to read.
 const PAUSE: Duration = Duration::from_millis(1500);
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(30);
+const WAKE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fault {
@@ -41,9 +44,11 @@ pub fn run() -> Result<()> {
     let mut demo = Demo::start()?;
     let mut holder = demo.wait_for_server()?.server;
     demo.screen.first_holder(holder)?;
+    let idle_client = IdleClient::start(&demo.network)?;
+    idle_client.served_by(holder, TAKEOVER_TIMEOUT).context("the TCP client cannot connect to the VIP")?;
     for fault in [Fault::Stop, Fault::Kill, Fault::Freeze, Fault::PowerOff] {
         thread::sleep(PAUSE);
-        holder = demo.inject(fault, holder)?;
+        holder = demo.inject(fault, holder, &idle_client)?;
     }
     Ok(demo.screen.summary()?)
 }
@@ -69,7 +74,7 @@ impl Demo {
     }
 
     /// Makes the holder fail and then brings it back. Returns its successor.
-    fn inject(&mut self, fault: Fault, holder: usize) -> Result<usize> {
+    fn inject(&mut self, fault: Fault, holder: usize, idle_client: &IdleClient) -> Result<usize> {
         self.screen.fault(fault, holder)?;
         match fault {
             Fault::Stop => self.signal(holder, Signal::TERM)?,
@@ -87,7 +92,10 @@ impl Demo {
         }
 
         let switch = self.wait_for_server()?;
-        self.screen.moved(fault, holder, switch)?;
+        // Until the outage began, the old holder's kernel still had the connection.
+        let served_at = idle_client.served_by(switch.server, WAKE_TIMEOUT);
+        let idle_wait = served_at.map(|at| at.saturating_duration_since(switch.at - switch.outage));
+        self.screen.moved(Move { fault, from: holder, switch, idle_wait })?;
 
         match fault {
             Fault::Stop | Fault::Kill => {

@@ -10,7 +10,7 @@ use anstyle::Style;
 use super::{Fault, NODES, Switch, VIP};
 use crate::cli::style::{BAD, BOLD, DIM, GOOD, PLAIN, WARNING};
 
-const BAR_WIDTH: u32 = 30;
+const BAR_WIDTH: u32 = 18;
 
 #[derive(Clone, Copy)]
 pub enum Lane {
@@ -40,17 +40,28 @@ impl Display for Lane {
     }
 }
 
+/// A fault, and what the two clients saw of it.
+#[derive(Clone, Copy)]
+pub struct Move {
+    pub fault: Fault,
+    pub from: usize,
+    pub switch: Switch,
+    /// From the start of the outage until the new holder served the idle client, if it did.
+    pub idle_wait: Option<Duration>,
+}
+
 pub struct Screen {
     start: Instant,
     lanes: [Lane; NODES.len()],
-    moves: Vec<(Fault, usize, Switch)>,
+    moves: Vec<Move>,
 }
 
 impl Screen {
     pub fn open() -> io::Result<Self> {
         print(format_args!(
-            "\n  Three vipd daemons keep {BOLD}{VIP}{BOLD:#} on a private network, and a client\n  \
-             calls it 1,000 times a second. Nothing on this machine is changed.\n\n\
+            "\n  Three vipd daemons keep {BOLD}{VIP}{BOLD:#} on a private network. One client sends\n  \
+             it 1,000 datagrams a second. Another sits on an idle TCP connection, as a\n  \
+             Kubernetes watch does. Nothing on this machine is changed.\n\n\
              {:11}{BOLD}{}{BOLD:#}    {} {DIM}holder{DIM:#}   {} {DIM}standby{DIM:#}",
             "",
             NODES.join("  "),
@@ -81,16 +92,23 @@ impl Screen {
         self.row(None, format_args!("{DIM}{note}{DIM:#}"))
     }
 
-    pub fn moved(&mut self, fault: Fault, from: usize, switch: Switch) -> io::Result<()> {
-        self.moves.push((fault, from, switch));
+    pub fn moved(&mut self, moved: Move) -> io::Result<()> {
+        self.moves.push(moved);
+        let Move { from, switch, idle_wait, .. } = moved;
         self.lanes[from] = Lane::Gone;
         let (name, style) = (NODES[switch.server], outage_style(switch));
         let outage = match switch.outage {
             Duration::ZERO => "no outage".to_owned(),
             outage => format!("an outage of {}", milliseconds(outage)),
         };
-        let text = format_args!("{name} takes the VIP; the client saw {style}{outage}{style:#}");
-        self.change(switch.at, switch.server, [Lane::Takes, Lane::Holder], text)
+        let text = format_args!("{name} takes the VIP; datagrams saw {style}{outage}{style:#}");
+        self.change(switch.at, switch.server, [Lane::Takes, Lane::Holder], text)?;
+        match idle_wait.map(milliseconds) {
+            Some(wait) => {
+                self.row(None, format_args!("the idle client is reset, and is on {name} after {BOLD}{wait}{BOLD:#}"))
+            }
+            None => self.row(None, format_args!("{BAD}the idle client has not reached {name}{BAD:#}")),
+        }
     }
 
     pub fn back(&mut self, node: usize, how: &str) -> io::Result<()> {
@@ -99,9 +117,9 @@ impl Screen {
     }
 
     pub fn summary(&self) -> io::Result<()> {
-        print(format_args!("\n  {BOLD}What the client saw{BOLD:#}      {DIM}lost    outage{DIM:#}"))?;
-        let longest = self.moves.iter().map(|(_, _, switch)| switch.outage).max().unwrap_or_default();
-        for &(fault, from, switch) in &self.moves {
+        print(format_args!("\n  {BOLD}What the clients saw{BOLD:#}  {DIM}idle TCP   datagrams lost    outage{DIM:#}"))?;
+        let longest = self.moves.iter().map(|moved| moved.switch.outage).max().unwrap_or_default();
+        for &Move { fault, from, switch, idle_wait } in &self.moves {
             let share = switch.outage.div_duration_f32(longest.max(Duration::from_millis(100)));
             let bar = match (share * BAR_WIDTH as f32).round() as usize {
                 0 => "▏".to_owned(),
@@ -109,7 +127,8 @@ impl Screen {
             };
             let (title, from, to, style) = (title(fault), NODES[from], NODES[switch.server], outage_style(switch));
             let (lost, outage) = (switch.lost, milliseconds(switch.outage));
-            print(format_args!("  {title:14}{from} → {to}  {lost:8}  {outage:>8}  {style}{bar}{style:#}"))?;
+            let idle = idle_wait.map_or("waits".to_owned(), milliseconds);
+            print(format_args!("  {title:14}{from} → {to}  {idle:>9}  {lost:15}  {outage:>8}  {style}{bar}{style:#}"))?;
         }
         print(format_args!(
             "\n  To keep an address of your own, run on each node: {BOLD}vipd run --vip ADDRESS{BOLD:#}\n"
