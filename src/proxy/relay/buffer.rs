@@ -6,7 +6,10 @@ use socket2::Socket;
 
 use crate::net::sys;
 
-pub const BUFFER_BYTES: usize = 256 << 10;
+/// A flow that fills the buffer goes on through the pipe.
+const BUFFER_BYTES: usize = 64 << 10;
+/// The most that Linux grants by default without a capability. An empty pipe holds no pages.
+pub const PIPE_BYTES: usize = 1 << 20;
 
 pub struct SharedBuffer {
     bytes: Box<[u8]>,
@@ -19,22 +22,24 @@ impl SharedBuffer {
     pub fn new() -> io::Result<Self> {
         let pipe = io::pipe()?;
         // A smaller pipe is only slower.
-        let _ = sys::set_pipe_size(&pipe.1, BUFFER_BYTES);
-        Ok(Self { bytes: vec![0; BUFFER_BYTES].into(), pipe, limit: BUFFER_BYTES })
+        let _ = sys::set_pipe_size(&pipe.1, PIPE_BYTES);
+        Ok(Self { bytes: vec![0; BUFFER_BYTES].into(), pipe, limit: PIPE_BYTES })
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
-        &mut self.bytes[..self.limit]
+        &mut self.bytes[..self.limit.min(BUFFER_BYTES)]
     }
 
-    /// Moves bytes without copying them. Returns how many were read from `from`, and those that `to` did not accept for
-    /// any reason. An error is always from reading.
-    pub fn splice(&mut self, from: &Socket, to: &Socket) -> io::Result<(usize, &[u8])> {
-        let count = sys::splice(from, &self.pipe.1, self.limit)?;
+    /// Moves bytes without copying them, and returns how many were read from `from`. Those that `to` does not accept,
+    /// for any reason, are added to `kept`. An error is always from reading.
+    pub fn splice(&mut self, from: &Socket, to: &Socket, at_most: usize, kept: &mut Vec<u8>) -> io::Result<usize> {
+        let count = sys::splice(from, &self.pipe.1, at_most.min(self.limit))?;
         let taken = if count == 0 { 0 } else { sys::splice(&self.pipe.0, to, count).unwrap_or(0) };
-        let rest = &mut self.bytes[..count - taken];
         // Whatever stayed in the pipe would go to another client.
-        self.pipe.0.read_exact(rest).expect("a pipe gives back what it was given");
-        Ok((count, rest))
+        let start = kept.len();
+        kept.reserve_exact(count - taken);
+        kept.resize(start + count - taken, 0);
+        self.pipe.0.read_exact(&mut kept[start..]).expect("a pipe gives back what it was given");
+        Ok(count)
     }
 }

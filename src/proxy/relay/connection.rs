@@ -15,7 +15,7 @@ use super::Counters;
 use super::buffer::SharedBuffer;
 use super::flow::{Broken, Flow, Side};
 use super::picker::ServerPicker;
-use super::port::{KEEPALIVE, reset_on_close, tcp_socket};
+use super::port::{KEEPALIVE, delay_acks, reset_on_close, tcp_socket};
 
 /// The timeout for each server in the first round. If none accepts the connection, a second round waits longer.
 const DIAL_DEADLINE: Duration = Duration::from_millis(500);
@@ -113,6 +113,7 @@ impl Attempts {
 
 fn connect(address: SocketAddr, token: Token, epoll: &OwnedFd) -> io::Result<Socket> {
     let socket = tcp_socket(address)?;
+    delay_acks(&socket);
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => token.watch(epoll, &socket).map(|()| socket),

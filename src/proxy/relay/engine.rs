@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use super::budget::DescriptorBudget;
-use super::buffer::{BUFFER_BYTES, SharedBuffer};
+use super::buffer::{PIPE_BYTES, SharedBuffer};
 use super::connection::{Connection, Context, Next, Token};
 use super::flow::OWN_BYTES;
 use super::picker::ServerPicker;
@@ -165,7 +165,7 @@ impl Engine {
         act: impl FnOnce(&mut Connection, &mut SharedBuffer, &mut Context) -> Next,
     ) -> bool {
         let Some(connection) = &mut self.slots[slot] else { return false };
-        self.buffer.limit = if self.kept_bytes < SHARED_BYTES { BUFFER_BYTES } else { OWN_BYTES };
+        self.buffer.limit = if self.kept_bytes < SHARED_BYTES { PIPE_BYTES } else { OWN_BYTES };
         self.kept_bytes -= connection.memory();
         let next = act(connection, &mut self.buffer, &mut self.context);
         if next == Next::Close {

@@ -16,6 +16,8 @@ use super::buffer::SharedBuffer;
 pub const OWN_BYTES: usize = 4 << 10;
 /// After a read of this size, the next is likely to be large enough to gain from not being copied.
 const BULK_BYTES: usize = 32 << 10;
+/// How much a socket that is writable is taken to have room for, however small its send buffer.
+const LEAST_ROOM: usize = 256 << 10;
 /// After this many reads, the other connections have their turn.
 const READS_PER_TURN: usize = 4;
 
@@ -25,11 +27,13 @@ pub struct Side {
     readable: bool,
     writable: bool,
     hung_up: bool,
+    /// How much can be spliced to it before the kernel must be asked again.
+    room: usize,
 }
 
 impl Side {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, readable: false, writable: true, hung_up: false }
+        Self { socket, readable: false, writable: true, hung_up: false, room: 0 }
     }
 
     pub fn set_ready(&mut self, events: EventFlags) {
@@ -38,10 +42,15 @@ impl Side {
         self.writable |= events.intersects(EventFlags::OUT | EventFlags::HUP | EventFlags::ERR);
     }
 
-    /// Whether a third of its send buffer is free, or it has failed. If not, epoll will tell when.
+    /// Whether it is worth splicing to, or has failed. If not, epoll will tell when.
     fn has_room(&mut self) -> bool {
-        let mut asked = [PollFd::new(&self.socket, PollFlags::OUT)];
-        self.writable = self.writable && poll(&mut asked, Some(&Timespec::default())) != Ok(0);
+        if self.writable && self.room < LEAST_ROOM {
+            // The kernel calls a socket writable while a third of its send buffer is free.
+            self.writable = poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], Some(&Timespec::default())) != Ok(0);
+            if self.writable {
+                self.room = (self.socket.send_buffer_size().unwrap_or(0) / 3).max(LEAST_ROOM);
+            }
+        }
         self.writable
     }
 
@@ -54,7 +63,7 @@ impl Side {
             Err(Errno::AGAIN) => 0,
             count => count.map_err(|_| Broken::Receiver)?,
         };
-        self.writable = count == bytes.len();
+        (self.writable, self.room) = (count == bytes.len(), 0);
         Ok(count)
     }
 }
@@ -134,33 +143,25 @@ impl Flow {
             if self.has_ended || !from.readable || (self.is_bulk && !to.has_room()) {
                 return Ok(false);
             }
-            let read = if self.is_bulk { Self::splice(from, to, shared) } else { self.copy(from, to, shared) };
-            let (count, rest) = read?;
+            let count = if self.is_bulk { self.splice(from, to, shared)? } else { self.copy(from, to, shared)? };
             // A sender with nothing to read just now may be in the middle of a large transfer.
             if count > 0 || from.readable {
                 self.is_bulk = count >= BULK_BYTES;
             }
             self.has_begun |= count > 0;
             *total += count as u64;
-            self.kept.reserve_exact(rest.len());
-            self.kept.extend_from_slice(rest);
         }
         Ok(true)
     }
 
-    /// Returns how much was read, and what the receiver has not taken of it.
-    fn copy<'a>(
-        &mut self,
-        from: &mut Side,
-        to: &mut Side,
-        shared: &'a mut SharedBuffer,
-    ) -> Result<(usize, &'a [u8]), Broken> {
+    /// Returns how much was read, and keeps what the receiver has not taken of it.
+    fn copy(&mut self, from: &mut Side, to: &mut Side, shared: &mut SharedBuffer) -> Result<usize, Broken> {
         let buffer = shared.bytes();
         let room = if self.is_recording { OWN_BYTES - self.kept.len() } else { buffer.len() };
         let count = match recv(&from.socket, &mut buffer[..room], RecvFlags::empty()) {
             Err(Errno::AGAIN) => {
                 from.readable = false;
-                return Ok((0, &[]));
+                return Ok(0);
             }
             count => count.map_err(|_| Broken::Sender)?.0,
         };
@@ -168,18 +169,22 @@ impl Flow {
         from.readable = count == room || from.hung_up;
         self.has_ended = count == 0;
         let taken = if self.is_recording || count == 0 { 0 } else { to.write(&buffer[..count])? };
-        Ok((count, &buffer[taken..count]))
+        self.kept.reserve_exact(count - taken);
+        self.kept.extend_from_slice(&buffer[taken..count]);
+        Ok(count)
     }
 
     /// Like [`Self::copy`], but it leaves the sender's EOF to that function, and a receiver's error to the next write.
-    fn splice<'a>(from: &mut Side, to: &Side, shared: &'a mut SharedBuffer) -> Result<(usize, &'a [u8]), Broken> {
-        match shared.splice(&from.socket, &to.socket) {
+    fn splice(&mut self, from: &mut Side, to: &mut Side, shared: &mut SharedBuffer) -> Result<usize, Broken> {
+        let count = match shared.splice(&from.socket, &to.socket, to.room, &mut self.kept) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 from.readable = false;
-                Ok((0, &[]))
+                return Ok(0);
             }
-            moved => moved.map_err(|_| Broken::Sender),
-        }
+            count => count.map_err(|_| Broken::Sender)?,
+        };
+        to.room -= count;
+        Ok(count)
     }
 
     /// Sends EOF to the receiver once the flow is over.
