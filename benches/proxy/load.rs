@@ -12,7 +12,7 @@ use crate::backend::DOWNLOAD;
 
 pub const CHUNK: usize = 256 << 10;
 const MESSAGE: [u8; 64] = [b'e'; 64];
-const LENGTH: Duration = Duration::from_millis(700);
+const LENGTH: Duration = Duration::from_millis(200);
 
 pub struct Done {
     pub count: f64,

@@ -1,132 +1,142 @@
 //! Measures the local proxy beside HAProxy in TCP mode. `docs/local-proxy.md` describes the method and has the results.
 
 mod backend;
+mod contender;
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;
 mod load;
+mod table;
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpStream};
-use std::{env, thread};
+use std::{env, fs, thread};
 
+use contender::{BACKEND, Contender, Setup};
 use lab::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use table::{Measure, Table};
 
-const BACKEND: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, API_PORT));
-const PROXY: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 7445));
 const IDLE_CONNECTIONS: u64 = 10_000;
-const DEFAULT_ROUNDS: usize = 7;
+const DEFAULT_ROUNDS: usize = 25;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Setup {
-    Direct,
-    Vipd,
-    Haproxy,
-    TunedHaproxy,
+const GBITS: Measure = Measure::more_is_better("Gbit/s", 1);
+const CPU_FOR_A_GB: Measure = Measure::less_is_better("CPU for a GB, ms", 0);
+const CONNECTIONS: Measure = Measure::more_is_better("Connections a second", 0);
+const CPU_FOR_A_CONNECTION: Measure = Measure::less_is_better("CPU for a connection, µs", 0);
+const ROUND_TRIP: Measure = Measure::less_is_better("Round trip, µs", 1);
+const SLOW_ROUND_TRIP: Measure = Measure::less_is_better("Its p99, µs", 0);
+const MEMORY: Measure = Measure::less_is_better("With no connection, MiB", 1);
+const MEMORY_WHEN_FULL: Measure = Measure::less_is_better("With them, MiB", 1);
+
+#[derive(Clone, Copy)]
+enum Load {
+    Downloads,
+    Connections,
+    RoundTrips,
 }
 
-const CONTENDERS: [Setup; 4] = [Setup::Direct, Setup::Vipd, Setup::Haproxy, Setup::TunedHaproxy];
+impl Load {
+    const ALL: [Self; 3] = [Self::Downloads, Self::Connections, Self::RoundTrips];
 
-impl Setup {
     fn name(self) -> &'static str {
-        ["No proxy", "vipd", "HAProxy", "HAProxy, tuned"][self as usize]
+        ["downloads", "connections", "round-trips"][self as usize]
     }
 
-    /// Returns once it passes connections on. HAProxy starts a thread for each of the `cores`.
-    fn start(self, lab: &Lab, cores: &[usize], connections: u64) -> Option<Process> {
-        let node = lab.node("a");
-        let mut command = node.pod_command("taskset", None);
-        command.arg("--cpu-list").arg(Vec::from_iter(cores.iter().map(usize::to_string)).join(","));
-        let limit = connections + 16;
+    /// Runs one round's load through a contender.
+    fn measure(self, lab: &Lab, contender: &Contender, table: &mut Table) {
+        let (node, address, cpu_before) = (lab.node("a"), contender.address, contender.cpu_seconds());
+        let cpu_used = || Some(contender.cpu_seconds()? - cpu_before?);
+        let mut record = |measure, figure| table.record(contender.name, measure, figure);
         match self {
-            Self::Direct => return None,
-            Self::Vipd => command.arg(vipd_path()).args([
-                "run".into(),
-                "--local-proxy-cache=none".into(),
-                format!("--local-proxy={PROXY}"),
-                format!("--local-proxy-max-connections={limit}"),
-            ]),
-            Self::Haproxy | Self::TunedHaproxy => {
-                let tuning = "option splice-request\n option splice-response\n option tcp-smart-connect";
-                let (pipes, tuning) = if self == Self::Haproxy { ("", "") } else { ("tune.pipesize 262144", tuning) };
-                let settings = format!(
-                    "global\n maxconn {limit}\n maxpipes 64\n {pipes}\n\
-                     listen api\n mode tcp\n bind {PROXY}\n timeout connect 5s\n timeout client 1h\n \
-                     timeout server 1h\n {tuning}\n server local {BACKEND} check\n"
-                );
-                command.args(["haproxy", "-db", "-f", &lab.write("haproxy.cfg", settings)])
+            Self::Downloads => {
+                let bytes = node.enter(|| load::downloads(address));
+                record(GBITS, bytes.count * 8e-9 / bytes.seconds);
+                if let Some(seconds) = cpu_used() {
+                    record(CPU_FOR_A_GB, seconds * 1e12 / bytes.count);
+                }
             }
-        };
-        let process = node.spawn(&mut command);
-        wait_until(&format!("{} listens", self.name()), || node.enter(|| TcpStream::connect(PROXY)).is_ok());
-        if self == Self::Vipd {
-            process.wait_for_log("is ready");
+            Self::Connections => {
+                let connections = node.enter(|| load::connections(address));
+                record(CONNECTIONS, connections.count / connections.seconds);
+                if let Some(seconds) = cpu_used() {
+                    record(CPU_FOR_A_CONNECTION, seconds * 1e6 / connections.count);
+                }
+            }
+            Self::RoundTrips => {
+                let trips = node.enter(|| load::round_trips(address));
+                let percentile = |percent: usize| trips[trips.len() * percent / 100].as_secs_f64() * 1e6;
+                record(ROUND_TRIP, percentile(50));
+                record(SLOW_ROUND_TRIP, percentile(99));
+            }
         }
-        Some(process)
     }
 }
 
-/// Gbit/s, connections a second, the median and 99th percentile of a round trip in µs, and the proxy's processor time
-/// in ms for each GB and in µs for each connection.
-fn measure(lab: &Lab, setup: Setup, cores: &[usize], connections: u64) -> [f64; 6] {
-    let proxy = setup.start(lab, cores, connections);
-    let (node, address) = (lab.node("a"), if proxy.is_some() { PROXY } else { BACKEND });
-    let cpu = || proxy.as_ref().map_or(0.0, |proxy| proxy.cpu_time().as_secs_f64());
-    let with_cost = |load: fn(SocketAddr) -> load::Done| {
-        let before = cpu();
-        let done = node.enter(|| load(address));
-        (done.count / done.seconds, (cpu() - before) / done.count)
-    };
-    let trips = node.enter(|| load::round_trips(address));
-    let (rate, per_connection) = with_cost(load::connections);
-    let (bytes, per_byte) = with_cost(load::downloads);
-    proxy.iter().for_each(Process::kill);
-    let trip = |percent: usize| trips[trips.len() * percent / 100].as_secs_f64() * 1e6;
-    [bytes * 8e-9, rate, trip(50), trip(99), per_byte * 1e12, per_connection * 1e6]
+/// Which cores the load and the proxy run on.
+struct Layout<'a> {
+    name: &'static str,
+    title: &'static str,
+    load: &'a [usize],
+    proxy: &'a [usize],
 }
 
-fn speed_table(lab: &Lab, load_cores: &[usize], proxy_cores: &[usize], connections: u64) {
-    let mut set = CpuSet::new();
-    load_cores.iter().for_each(|core| set.set(*core));
-    sched_setaffinity(None, &set).unwrap();
+impl Layout<'_> {
+    /// Moves this thread, and those that it starts from now on.
+    fn move_to_load_cores(&self) {
+        let mut set = CpuSet::new();
+        self.load.iter().for_each(|core| set.set(*core));
+        sched_setaffinity(None, &set).unwrap();
+    }
+}
+
+/// `CELLS` lists parts of names such as `shared/downloads`, with commas between them.
+fn is_chosen(name: &str) -> bool {
+    env::var("CELLS").unwrap_or_default().split(',').any(|part| name.contains(part))
+}
+
+fn speed_table(lab: &Lab, layout: &Layout, connections: u64) -> Option<Table> {
+    let mut loads = Load::ALL.to_vec();
+    loads.retain(|load| is_chosen(&format!("{}/{}", layout.name, load.name())));
+    if loads.is_empty() {
+        return None;
+    }
+    layout.move_to_load_cores();
     let _backend = backend::start(lab, BACKEND);
+    let setups = [Setup::Direct].into_iter().chain(Setup::PROXIES);
+    let mut contenders = Vec::from_iter(setups.map(|setup| setup.start(lab, layout.proxy, connections)));
+    let mut table = Table::new(layout.title, contenders.iter().map(|contender| contender.name));
 
-    // They take turns, so that a change in the machine's speed falls on all.
-    let rounds = env::var("ROUNDS").map_or(DEFAULT_ROUNDS, |rounds| rounds.parse().expect("ROUNDS is a number"));
-    let rounds = Vec::from_iter((0..rounds).map(|_| CONTENDERS.map(|it| measure(lab, it, proxy_cores, connections))));
-    let medians = |setup: Setup| -> [f64; 6] {
-        std::array::from_fn(|figure| {
-            let mut all = Vec::from_iter(rounds.iter().map(|round| round[setup as usize][figure]));
-            all.sort_by(f64::total_cmp);
-            all[all.len() / 2]
-        })
-    };
-    println!(
-        "| | Gbit/s | Connections a second | Added round trip, median / p99 | CPU for a GB | CPU for a connection |"
-    );
-    println!("|---|---|---|---|---|---|");
-    let [bits, rate, base, base_tail, ..] = medians(Setup::Direct);
-    println!("| No proxy | {bits:.1} | {rate:.0} | (of {base:.0} / {base_tail:.0} µs) | | |");
-    for setup in &CONTENDERS[1..] {
-        let [bits, rate, trip, tail, per_gb, per_connection] = medians(*setup);
-        let (name, trip, tail) = (setup.name(), trip - base, tail - base_tail);
-        println!(
-            "| {name} | {bits:.1} | {rate:.0} | {trip:.1} / {tail:.0} µs | {per_gb:.0} ms | {per_connection:.0} µs |"
-        );
+    // Short turns in a random order let a change in the machine's speed fall on all alike.
+    for _ in 0..env::var("ROUNDS").map_or(DEFAULT_ROUNDS, |rounds| rounds.parse().expect("ROUNDS is a number")) {
+        for load in &loads {
+            fastrand::shuffle(&mut contenders);
+            contenders.iter().for_each(|contender| load.measure(lab, contender, &mut table));
+        }
     }
+    Some(table)
 }
 
-fn memory_table(lab: &Lab, cores: &[usize], connections: u64) {
-    println!("| | Resident memory with no connection | With {connections} idle ones |\n|---|---|---|");
-    for setup in &CONTENDERS[1..] {
+fn memory_table(lab: &Lab, layout: &Layout, connections: u64) -> Table {
+    layout.move_to_load_cores();
+    let title = format!("Resident memory, before and with {connections} idle connections");
+    let mut table = Table::new(title, Setup::PROXIES.map(Setup::name));
+    for setup in Setup::PROXIES {
         let _backend = backend::start(lab, BACKEND);
-        let proxy = setup.start(lab, cores, connections).unwrap();
-        let mib = || proxy.memory_kib("Rss") as f64 / 1024.0;
-        let before = mib();
-        let _idle = lab.node("a").enter(|| Vec::from_iter((0..connections).map(|_| load::used_once(PROXY))));
+        let proxy = setup.start(lab, layout.proxy, connections);
+        let mib = || proxy.process.as_ref().unwrap().memory_kib("Rss") as f64 / 1024.0;
+        table.record(proxy.name, MEMORY, mib());
+        let _idle = lab.node("a").enter(|| Vec::from_iter((0..connections).map(|_| load::used_once(proxy.address))));
         thread::sleep(secs(2));
-        println!("| {} | {before:.1} MiB | {:.1} MiB |", setup.name(), mib());
-        proxy.kill();
+        table.record(proxy.name, MEMORY_WHEN_FULL, mib());
+    }
+    table
+}
+
+fn print(tables: &[Table]) {
+    tables.iter().for_each(|table| println!("{table}"));
+    let losses = Vec::from_iter(tables.iter().flat_map(Table::losses));
+    match losses.is_empty() {
+        true => println!("vipd loses no cell."),
+        false => println!("vipd loses these cells:\n\n- {}", losses.join("\n- ")),
     }
 }
 
@@ -149,15 +159,24 @@ fn main() {
     let node = lab.node("a");
     let version = node.run(node.command("sh").args(["-c", "haproxy -v"]));
     assert!(version.succeeded(), "HAProxy is not installed: apt-get install haproxy");
-    println!("{}", version.stdout.split(" - ").next().unwrap());
     // The ports would run out within seconds.
     node.sysctl("net/ipv4/tcp_max_tw_buckets", "0");
+    if let Ok(name) = env::var("CONGESTION") {
+        node.sysctl("net/ipv4/tcp_congestion_control", &name);
+    }
+    let congestion = node.enter(|| fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control")).unwrap();
+    let version = version.stdout.split(" - ").next().unwrap();
+    println!("{version}, with `{}` as the host's congestion control.\n", congestion.trim());
     Authority::new(&node, "ca").issue("api", "/CN=kube-apiserver", "DNS:kubernetes");
 
-    println!("\nThe proxy on one core, and the load on the other:\n");
-    speed_table(&lab, &cores[..1], &cores[1..], connections);
-    println!("\nThe proxy and the load sharing both cores:\n");
-    speed_table(&lab, &cores, &cores, connections);
-    println!();
-    memory_table(&lab, &cores, connections);
+    let title = "The proxy on one core, and the load on the other";
+    let own = Layout { name: "own", title, load: &cores[..1], proxy: &cores[1..] };
+    let title = "The proxy and the load sharing both cores";
+    let shared = Layout { name: "shared", title, load: &cores, proxy: &cores };
+
+    let speed = [&own, &shared].into_iter().filter_map(|layout| speed_table(&lab, layout, connections));
+    let mut tables = Vec::from_iter(speed);
+    tables.extend(is_chosen("memory").then(|| memory_table(&lab, &shared, connections)));
+    assert!(!tables.is_empty(), "CELLS names no cell. Try `own`, `shared/downloads`, `round-trips` or `memory`");
+    print(&tables);
 }
