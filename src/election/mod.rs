@@ -12,6 +12,7 @@ mod group;
 pub mod guards;
 pub mod routed;
 
+pub use common::expiry::*;
 pub use common::message::*;
 pub use common::settings::*;
 pub(crate) use common::timing;

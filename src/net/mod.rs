@@ -2,6 +2,7 @@
 
 pub mod addresses;
 pub mod bpf;
+mod echoes;
 mod error;
 mod inspect;
 pub mod listener;
@@ -33,6 +34,7 @@ use std::net::IpAddr;
 use rustix::thread::CapabilitySet;
 
 pub use self::addresses::{Refusal, lasting_addresses_beside};
+pub use self::echoes::Echoes;
 pub use self::error::Error;
 pub use self::inspect::{Home, Inspection, Stray};
 pub use self::neighbours::Reach;

@@ -9,7 +9,7 @@ use super::netlink::Netlink;
 use super::poller::{Poller, Token};
 use super::sender::FrameSender;
 use super::topology::{Change, Topology};
-use super::{Error, udp};
+use super::{Echoes, Error, udp};
 
 pub struct Network {
     pub monitor: Monitor,
@@ -17,6 +17,7 @@ pub struct Network {
     pub netlink: Netlink,
     pub sender: FrameSender,
     pub listeners: Listeners,
+    pub echoes: Echoes,
     pub udp: udp::Readers,
     /// By the index of their link.
     pub neighbours: BTreeMap<u32, Neighbours>,
@@ -34,6 +35,7 @@ impl Network {
             netlink: Netlink::route().map_err(Error::during("open a netlink socket"))?,
             sender: FrameSender::open().map_err(Error::during("open a packet socket"))?,
             listeners: Listeners::new(poller.waker()),
+            echoes: Echoes::new(poller.waker()),
             udp: udp::Readers::new(poller.waker()),
             neighbours: BTreeMap::new(),
             monitor_token: waker.token(),
@@ -68,6 +70,7 @@ impl Network {
             self.neighbours.retain(|link, _| links.contains_key(link));
         }
         self.listeners.read(ready);
+        self.echoes.read(ready);
         self.udp.read(ready);
     }
 }

@@ -130,7 +130,7 @@ fn multicast_mac(group: Ipv6Addr) -> Mac {
     Mac([0x33, 0x33, a, b, c, d])
 }
 
-fn ethernet(to: Mac, from: Mac, ether_type: EtherType) -> Frame {
+pub(super) fn ethernet(to: Mac, from: Mac, ether_type: EtherType) -> Frame {
     let mut frame = Frame::default();
     frame.put(to.0).put(from.0).put(ether_type.0.to_be_bytes());
     frame

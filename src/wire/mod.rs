@@ -4,6 +4,7 @@
 pub mod assign;
 pub mod clients;
 pub mod datagram;
+pub mod echo;
 pub mod frame;
 pub mod marker;
 #[cfg(test)]

@@ -12,6 +12,7 @@ use crate::election::assign::{
 use crate::election::guards::ServicesGuard;
 use crate::election::{ADDRESS_LIFETIME, LinkState};
 use crate::fault::{ActionKind, Fault};
+use crate::kernel::ExpiryTimer;
 use crate::random::Random;
 use crate::world::{MS, Step, World, host_at, node};
 
@@ -36,9 +37,13 @@ pub struct Daemon {
 pub struct Host {
     pub name: NodeName,
     pub daemon: Option<Daemon>,
-    /// When each address ends.
+    /// When the kernel removes each address.
     pub addresses: BTreeMap<IpAddr, u64>,
-    /// None ends before this.
+    /// When the lifetime of each ends.
+    lifetimes: BTreeMap<IpAddr, u64>,
+    /// For IPv4 and for IPv6.
+    expiry_timers: [ExpiryTimer; 2],
+    /// None is removed before this.
     first_end: u64,
     pub powered: bool,
     pub carrier: bool,
@@ -54,17 +59,21 @@ pub struct Host {
     pub filtered: BTreeSet<IpAddr>,
     pub blocks_udp: bool,
     pub blocks_inbound_udp: bool,
+    pub drops_echoes: bool,
     pub reaches_api: bool,
     /// Its clock's nanoseconds in one true microsecond.
     clock_rate: u64,
 }
 
 impl Host {
-    pub fn new(number: usize, random: &mut Random) -> Self {
+    pub fn new(number: usize, seed: u64, random: &mut Random) -> Self {
+        let mut kernel = Random::new(seed.rotate_left(20) ^ number as u64);
         Self {
             name: format!("n{number}").into(),
             daemon: None,
             addresses: BTreeMap::new(),
+            lifetimes: BTreeMap::new(),
+            expiry_timers: [(); 2].map(|()| ExpiryTimer::new(&mut kernel)),
             first_end: u64::MAX,
             powered: true,
             carrier: true,
@@ -78,6 +87,7 @@ impl Host {
             filtered: BTreeSet::new(),
             blocks_udp: false,
             blocks_inbound_udp: false,
+            drops_echoes: false,
             reaches_api: true,
             clock_rate: random.within(995..1006),
         }
@@ -93,6 +103,20 @@ impl Host {
 
     pub fn answers_for(&self, address: IpAddr, now: u64) -> bool {
         self.is_attached() && self.addresses.get(&address).is_some_and(|end| now < *end)
+    }
+
+    /// An address of this family has changed, so the kernel checks them all and sets its timer anew.
+    fn schedule_removals(&mut self, now: u64, ipv6: bool) {
+        self.lifetimes.retain(|address, _| self.addresses.get(address).is_some_and(|removal| now < *removal));
+        let of_family = self.lifetimes.iter().filter(|(address, _)| address.is_ipv6() == ipv6);
+        let mut by_end = Vec::from_iter(of_family.map(|(address, end)| (*end, *address)));
+        by_end.sort();
+        let mut checked = now;
+        for (end, address) in by_end {
+            checked = self.expiry_timers[usize::from(ipv6)].removal(checked, end);
+            self.addresses.insert(address, checked);
+            self.first_end = self.first_end.min(checked);
+        }
     }
 
     fn clock(&self, now: u64) -> BootTime {
@@ -239,13 +263,18 @@ impl World {
     }
 
     fn add(&mut self, host: usize, addresses: &[IpAddr]) {
-        let end = self.now + ADDRESS_LIFETIME.as_micros() as u64;
+        let mut end = self.now + ADDRESS_LIFETIME.as_micros() as u64;
         for &address in addresses {
             self.check_adding(host, address);
-            self.hosts[host].addresses.insert(address, end + self.random.within(0..400 * MS));
+            // Each request takes the kernel a moment, so a long batch may expire in two parts.
+            end += self.random.within(0..400);
+            self.hosts[host].addresses.insert(address, end);
+            self.hosts[host].lifetimes.insert(address, end);
             self.given.entry(address).or_default().insert(host);
         }
-        self.hosts[host].first_end = self.hosts[host].first_end.min(end);
+        for ipv6 in BTreeSet::from_iter(addresses.iter().map(IpAddr::is_ipv6)) {
+            self.hosts[host].schedule_removals(self.now, ipv6);
+        }
     }
 
     fn release(&mut self, host: usize, address: IpAddr) {
@@ -277,6 +306,7 @@ impl World {
             Action::Release(addresses) => addresses.into_iter().for_each(|address| self.release(host, address)),
             Action::Announce(addresses) => addresses.into_iter().for_each(|address| self.announce(host, address)),
             Action::Probe(probes) => probes.into_iter().for_each(|probe| self.send_probe(host, probe)),
+            Action::Echo(to) => self.send_echo(host, to),
             Action::Beacon(beacon) => {
                 self.traffic.beacons += 1;
                 (0..self.hosts.len())

@@ -16,10 +16,12 @@ mod checker;
 mod client;
 mod fault;
 mod host;
+mod kernel;
 mod world;
 
 // The runs.
 mod breakages;
+mod expiry;
 mod one_way;
 mod scenarios;
 mod seeds;

@@ -46,7 +46,7 @@ impl World {
         self.hosts.iter().position(|host| host.daemon.as_ref().is_some_and(|it| it.election.view().leading)).unwrap()
     }
 
-    fn traffic_in(&mut self, span: u64) -> Traffic {
+    pub fn traffic_in(&mut self, span: u64) -> Traffic {
         self.traffic = Traffic::default();
         self.run_for(span);
         self.traffic
@@ -119,17 +119,6 @@ fn power_loss_costs_six_probes_and_moves_only_that_nodes_addresses() {
             world.all_holders().iter().all(|(address, at)| (before[address] == [lost]) != (before[address] == *at))
         );
         assert_eq!(world.counts()[lost], 0, "a returning node takes nothing back");
-    }
-}
-
-#[test]
-fn a_killed_or_frozen_nodes_addresses_move_when_they_have_ended() {
-    for host in 0..3 {
-        for fault in [Fault::Kill(host), Fault::Stall(host, 20 * SECOND)] {
-            let mut world = cluster(3, 9);
-            world.inject(fault);
-            assert!(world.longest_gap(8 * SECOND) < 2200 * MS);
-        }
     }
 }
 
@@ -309,9 +298,11 @@ fn the_rate_setting_bounds_announcements_and_probes() {
 #[test]
 fn traffic_at_rest_grows_with_the_nodes_and_not_with_the_services() {
     for (hosts, services) in [(3, 10), (3, 3000), (30, 300)] {
-        let Traffic { datagrams, beacons, probes, announcements } = cluster(hosts, services).traffic_in(5 * SECOND);
+        let Traffic { datagrams, beacons, probes, echoes, announcements } =
+            cluster(hosts, services).traffic_in(5 * SECOND);
         assert!(datagrams <= (hosts - 1) * 2 * 51 && beacons <= 11, "{datagrams} datagrams, {beacons} beacons");
         assert!(probes <= 12 && announcements == 0, "{probes} probes, {announcements} announcements");
+        assert_eq!(echoes, 0);
     }
 }
 

@@ -39,6 +39,8 @@ pub enum Step {
     Wake(usize),
     /// A probe from this host reaches the kernels.
     Probe(usize, Probe),
+    /// An echo from this host reaches the one with that MAC.
+    Echo(usize, Node),
     /// A watch shows this host the present state of an address.
     Watch(usize, IpAddr),
 }
@@ -49,6 +51,7 @@ pub struct Traffic {
     pub datagrams: usize,
     pub beacons: usize,
     pub probes: usize,
+    pub echoes: usize,
     pub announcements: usize,
 }
 
@@ -86,7 +89,7 @@ impl World {
         let mut random = Random::new(seed);
         Self {
             now: 0,
-            hosts: (0..hosts).map(|host| Host::new(host, &mut random)).collect(),
+            hosts: (0..hosts).map(|host| Host::new(host, seed, &mut random)).collect(),
             random,
             services: (0..services).map(|number| (service(number), Eligible::AnyNode)).collect(),
             given: BTreeMap::new(),
@@ -130,6 +133,7 @@ impl World {
                 Step::Arrival(host, event) => self.deliver(host, event),
                 Step::Wake(host) => self.wake(host),
                 Step::Probe(from, probe) => self.answer(from, probe),
+                Step::Echo(from, to) => self.reply_to_echo(from, to),
                 Step::Watch(host, address) => self.show(host, address),
             }
         }
@@ -195,8 +199,11 @@ impl World {
     }
 
     fn answer(&mut self, from: usize, Probe { address, to }: Probe) {
-        let answerers: Vec<_> =
-            if self.all_answer { (0..self.hosts.len()).collect() } else { self.holders(address).collect() };
+        let answerers: Vec<_> = match (0..self.hosts.len()).find(|host| node(*host).address == address) {
+            Some(owner) => vec![owner],
+            None if self.all_answer => (0..self.hosts.len()).collect(),
+            None => self.holders(address).collect(),
+        };
         for host in answerers {
             let (mac, answer) = (node(host).mac, Event::Answer { mac: node(host).mac, address });
             if host == from && self.all_answer {
@@ -208,6 +215,20 @@ impl World {
             {
                 self.send_frame(host, from, answer);
             }
+        }
+    }
+
+    pub fn send_echo(&mut self, from: usize, to: Node) {
+        self.traffic.echoes += 1;
+        let latency = self.latency();
+        self.schedule(latency, Step::Echo(from, to));
+    }
+
+    fn reply_to_echo(&mut self, from: usize, Node { address, mac }: Node) {
+        let Some(host) = self.holders(address).find(|host| node(*host).mac == mac) else { return };
+        let replies = !self.hosts[host].drops_echoes && self.hosts[host].can_send_from(address);
+        if replies && self.reaches(from, host) && !self.random.percent(self.frame_loss) {
+            self.send_frame(host, from, Event::EchoReply(address));
         }
     }
 

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use super::{Beacon, Change, Datagram, NodeName};
 use crate::base::{BootTime, Mac};
+use crate::election::Node;
 
 /// The most addresses in one action, so that heartbeats go out between batches.
 pub const BATCH: usize = 256;
@@ -27,6 +28,8 @@ pub enum Action {
     /// Send both forms of gratuitous ARP, or an unsolicited NA, for each.
     Announce(Vec<IpAddr>),
     Probe(Vec<Probe>),
+    /// Send an ICMP echo for this address to this MAC, and report the reply as [`EchoReply`](super::Event::EchoReply).
+    Echo(Node),
     /// Broadcast a marked frame on the link where the nodes meet.
     Beacon(Beacon),
     /// Ask for the gateway's MAC, and report the next frame from any host as [`HostHeard`](super::Event::HostHeard).

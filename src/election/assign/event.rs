@@ -81,6 +81,8 @@ pub enum Event {
         mac: Mac,
         address: IpAddr,
     },
+    /// The reply to an [`Action::Echo`](super::Action::Echo).
+    EchoReply(IpAddr),
     /// The answer to a probe for this node's own address, or for a VIP that a group holds here. No frame would come.
     Occupied(IpAddr),
     /// Another host's gratuitous ARP or unsolicited NA.

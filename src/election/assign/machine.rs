@@ -155,6 +155,7 @@ impl Election {
                 member.reachability.heard(cx, &member.replica, mac, address);
                 self.leader.iter_mut().for_each(|leader| leader.answered(cx, mac, address))
             }
+            Event::EchoReply(address) => self.leader.iter_mut().for_each(|leader| leader.handle_echo_reply(address)),
             Event::Occupied(address) => self.leader.iter_mut().for_each(|leader| leader.occupies(address)),
             Event::Announcement { mac, address } => {
                 member.reachability.heard(cx, &member.replica, mac, address);
@@ -324,7 +325,7 @@ impl Election {
             let inherited = Inherited {
                 replica: &member.replica,
                 is_recent: cx.within(cx.intervals.replica_valid_for(), member.replicated_at),
-                predecessor: leader_election.last_update.map(|update| update.from),
+                predecessor: leader_election.last_update,
                 probe_address: member.leader_probe_address,
             };
             self.leader = Some(Leader::new(cx, me, &inherited));

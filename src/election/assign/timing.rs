@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use crate::election::timing::{Intervals, KERNEL_OUTLIVES_DAEMON, KERNEL_PROBE_EVERY};
 
-/// A daemon that is silent may still have taken an address a moment later, which then lives for up to 5.4 s.
-pub const ADDRESSES_OUTLIVE_DAEMON: Duration = Duration::from_millis(5700);
+/// A daemon that is silent may still have taken an address a moment later, which then lives for up to 6.1 s.
+pub const ADDRESSES_OUTLIVE_DAEMON: Duration = Duration::from_millis(6300);
 /// Counted from the probe address's last answer. It may have stayed until the next probe, and the addresses that were
-/// refreshed with it 0.4 s longer.
-pub const ADDRESSES_OUTLIVE_ANSWER: Duration = KERNEL_PROBE_EVERY.saturating_add(Duration::from_millis(500));
+/// refreshed with it 1.1 s longer.
+pub const ADDRESSES_OUTLIVE_ANSWER: Duration = KERNEL_PROBE_EVERY.saturating_add(Duration::from_millis(1150));
 /// For this long after hearing another leader, a leader probes each address before assigning it. In that time a dead
 /// leader's addresses expire, and a silent member that followed it is removed.
 pub const PROBE_FIRST_FOR: Duration = KERNEL_OUTLIVES_DAEMON;

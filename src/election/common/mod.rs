@@ -1,6 +1,7 @@
 //! The types and rules that more than one election uses.
 
 mod display;
+pub mod expiry;
 pub mod health;
 pub mod lease;
 pub mod link;

@@ -12,7 +12,7 @@ const fn millis(count: u64) -> Duration {
 pub const REFRESH_EVERY: Duration = millis(1000);
 /// The kernel may end a lifetime a few ticks early, so the holder gives up before it can.
 pub const LAPSES_AFTER: Duration = ADDRESS_LIFETIME.saturating_sub(millis(100));
-/// A dead daemon's address ends within 5.4 s. After this long, an answer from its MAC counts as a foreign host's.
+/// A dead daemon's address ends within 6.1 s. After this long, an answer from its MAC counts as a foreign host's.
 pub const KERNEL_OUTLIVES_DAEMON: Duration = millis(7000);
 /// A lone control-plane node's address outlasts its daemon by this much, so that its kubelet can replace the pod.
 pub const LINGER: Duration = millis(120_000);

@@ -32,12 +32,20 @@ const MAX_NAMED: usize = 34;
 pub struct Receiver(Socket);
 
 impl Receiver {
-    pub fn open(link: u32, ipv6: bool, mut filter: Filter, buffer: usize) -> io::Result<Self> {
+    pub fn open(link: u32, ipv6: bool, filter: Filter, buffer: usize) -> io::Result<Self> {
+        Self::bind(link, if ipv6 { libc::ETH_P_IPV6 } else { libc::ETH_P_ARP }, filter, buffer)
+    }
+
+    /// Like [`open`](Self::open), but for IPv4 in place of ARP.
+    pub fn open_for_ip(link: u32, ipv6: bool, filter: Filter, buffer: usize) -> io::Result<Self> {
+        Self::bind(link, if ipv6 { libc::ETH_P_IPV6 } else { libc::ETH_P_IP }, filter, buffer)
+    }
+
+    fn bind(link: u32, protocol: i32, mut filter: Filter, buffer: usize) -> io::Result<Self> {
         // With no protocol until it is bound, the socket receives nothing before its filter is in place.
         let receiver = Self(Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?);
         receiver.set_buffer(buffer)?;
         filter.attach(&receiver)?;
-        let protocol = if ipv6 { libc::ETH_P_IPV6 } else { libc::ETH_P_ARP };
         sys::bind_to_link(&receiver, link, protocol as u16)?;
         Ok(receiver)
     }

@@ -10,6 +10,7 @@ use crate::net::Network;
 use crate::net::listener::{MAX_FRAME_LEN, ServiceReceiver, Topic};
 use crate::net::placement::Site;
 use crate::net::topology::Topology;
+use crate::net::udp::LocalEndpoint;
 use crate::wire::assign::BeaconPayload;
 use crate::wire::frame::{self, Frame, Kind, Parsed};
 
@@ -105,6 +106,13 @@ impl ServiceLinks {
             frames.extend(frame::probe(me, to, address, None).map(|frame| (link, frame)));
         }
         self.send(&frames, network);
+    }
+
+    /// An echo that cannot be sent goes unanswered, and the probes then find the expiry a little later.
+    pub fn echo(&mut self, to: Node, network: &mut Network) {
+        if let Ok((link, me)) = self.site_for(to.address) {
+            let _ = network.echoes.send(LocalEndpoint { me, link }, to, &self.waker, &network.sender);
+        }
     }
 
     pub fn beacon(&mut self, payload: BeaconPayload, network: &Network) {

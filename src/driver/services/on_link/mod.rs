@@ -7,10 +7,10 @@ mod leftovers;
 mod links;
 
 use std::collections::HashMap;
-use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{iter, mem};
 
 use tracing::{error, info, warn};
 
@@ -168,6 +168,7 @@ impl OnLink {
             }
             Action::Announce(addresses) => _ = self.effects.run_each(Step::Announce, &addresses, network),
             Action::Probe(probes) => self.effects.links.probe(&probes, network, answers),
+            Action::Echo(to) => self.effects.links.echo(to, network),
             Action::Beacon(beacon) => {
                 let port = self.peers.as_ref().map_or(&self.port, Peers::port).number;
                 self.effects.links.beacon(BeaconPayload { realm: self.realm, port, beacon }, network);
@@ -291,6 +292,7 @@ impl Mode for OnLink {
             self.ports.clear();
         }
         self.effects.links.read_frames(network.topology(), &mut events, |node, port| _ = self.ports.insert(node, port));
+        events.extend(iter::from_fn(|| network.echoes.next_reply(&cx.waker)).map(Event::EchoReply));
         events.into_iter().for_each(|event| self.handle(cx, network, event));
 
         while let Some((from, port, datagram)) = self.peers.as_mut().and_then(|peers| peers.next(self.local)) {

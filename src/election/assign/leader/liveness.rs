@@ -52,6 +52,7 @@ impl Leader {
         self.update_availability(cx);
         self.rank_members(cx);
         self.finish_replication(cx);
+        self.reassign_expired(cx);
         let me = self.me.address;
         let others = self.members.iter_mut().filter(|(node, _)| **node != me);
         let silent: Vec<_> = others.filter_map(|(node, member)| Some((*node, member.probe_if_silent(cx)?))).collect();
@@ -125,6 +126,21 @@ impl Leader {
         others.filter_map(|(_, member)| member.responsive(cx)).all(|last| Some(last.at) >= began)
     }
 
+    fn reassign_expired(&mut self, cx: &mut Context) {
+        let expired = self.members.iter_mut().map(|(node, member)| (*node, member.find_expired(cx)));
+        for (node, addresses) in Vec::from_iter(expired.filter(|(_, addresses)| !addresses.is_empty())) {
+            let is_certain = self.all_have_applied(cx, Some(node));
+            self.reassign(cx, addresses, is_certain);
+        }
+    }
+
+    /// Unless it is certain that no node has these addresses, they are probed first.
+    fn reassign(&mut self, cx: &mut Context, addresses: impl IntoIterator<Item = IpAddr>, is_certain: bool) {
+        for address in addresses {
+            if is_certain { self.freed(cx, address) } else { self.look_up(cx, address, Effort::Thorough) }
+        }
+    }
+
     fn remove_member(&mut self, cx: &mut Context, node: IpAddr, liveness: Liveness) {
         if liveness == Liveness::Dead && !self.others_have_reported(cx, node) {
             cx.timer.due(cx.now() + cx.intervals.tenths(1));
@@ -133,11 +149,10 @@ impl Leader {
         let is_certain = liveness == Liveness::Dead && self.all_have_applied(cx, Some(node));
         let Some(member) = self.members.remove(&node) else { return };
         if member.has_joined {
-            cx.tell(Change::Left(member.info.name, member.assigned.len() + member.releasing.len()));
+            let expired = member.expiring.map_or(0, |expiring| expiring.expired);
+            cx.tell(Change::Left(member.info.name, expired + member.assigned.len() + member.releasing.len()));
         }
-        for address in member.assigned.into_iter().chain(member.releasing.into_keys()) {
-            if is_certain { self.freed(cx, address) } else { self.look_up(cx, address, Effort::Thorough) }
-        }
+        self.reassign(cx, member.assigned.into_iter().chain(member.releasing.into_keys()), is_certain);
         self.table.write(Entry::Member(node, None));
     }
 

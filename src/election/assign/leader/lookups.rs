@@ -14,7 +14,7 @@ use crate::election::timing::KERNEL_PROBE_EVERY;
 
 const PROBES: u8 = 3;
 /// With more at once, their answers could overflow the socket, and a lost answer looks like silence.
-const AT_ONCE: usize = 128;
+pub const AT_ONCE: usize = 128;
 const MAX_ANSWERERS: usize = 8;
 /// One foreign host's address is looked up again in this time, however many there are.
 const RECHECK_EVERY: Duration = KERNEL_PROBE_EVERY;

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use super::expiring::Expiring;
 use crate::base::BootTime;
-use crate::election::Stamp;
 use crate::election::assign::context::Context;
 use crate::election::assign::timing::{ADDRESSES_OUTLIVE_ANSWER, ADDRESSES_OUTLIVE_DAEMON};
 use crate::election::assign::{Action, Change, Eligibility, MemberInfo, Probe, Report, Session, Version};
 use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, KERNEL_PROBE_EVERY, PEER_LIVES_FOR};
+use crate::election::{Node, Stamp};
 
 /// The probes in quick succession that a silent member may leave unanswered. With fewer, the first moments of loss on a
 /// link could move a healthy member's addresses.
@@ -76,6 +77,10 @@ pub struct MemberState {
     pub has_joined: bool,
     /// The highest version that any update of this session reached.
     pub sent: Version,
+    /// Its daemon is silent, and its kernel has answered since.
+    pub expiring: Option<Expiring>,
+    /// When its daemon was last heard. For the previous leader, that was before this one took over.
+    last_heard: BootTime,
     silent_since: BootTime,
     pub probes_from: BootTime,
     probes: ProbeState,
@@ -96,6 +101,8 @@ impl MemberState {
             unreachable: BTreeSet::new(),
             has_joined: false,
             sent: Version::default(),
+            expiring: None,
+            last_heard: cx.now(),
             silent_since: cx.now(),
             probes_from: cx.now() + cx.intervals.overdue(),
             probes: ProbeState::default(),
@@ -103,8 +110,8 @@ impl MemberState {
     }
 
     /// This member was the leader, and has been silent for long enough to be replaced.
-    pub fn inherited_from(&mut self, cx: &Context, probe_address: Option<IpAddr>) {
-        (self.probe_address, self.probes_from) = (probe_address, cx.now());
+    pub fn inherited_from(&mut self, cx: &Context, last_heard: BootTime, probe_address: Option<IpAddr>) {
+        (self.last_heard, self.probe_address, self.probes_from) = (last_heard, probe_address, cx.now());
     }
 
     /// What a liveness check would see. One runs as soon as this changes.
@@ -130,6 +137,7 @@ impl MemberState {
         }
         self.last_report = Some(LastReport { session, stamp, at: now, echo, since, eligibility, replicated, applied });
         (self.probe_address, self.silent_since) = (report.probe_address, now);
+        (self.expiring, self.last_heard) = (None, now);
         self.info = report.info.clone();
     }
 
@@ -146,8 +154,12 @@ impl MemberState {
         self.responsive(cx).is_some_and(|last| last.applied >= version)
     }
 
-    pub fn kernel_answered(&mut self, cx: &mut Context, address: IpAddr) {
+    /// This member, whose own address is `node`, answered for one that is assigned to it.
+    pub fn kernel_answered(&mut self, cx: &mut Context, node: IpAddr, Node { address, mac }: Node) {
+        self.expiring.iter_mut().for_each(|expiring| expiring.handle_answer(address));
         if self.probes.unanswered > 0 && self.probe_address == Some(address) {
+            let member = Node { address: node, mac: self.info.mac };
+            self.expiring.get_or_insert_with(|| Expiring::new(member, mac, self.last_heard));
             let answers = self.probes.answers + 1;
             self.probes = ProbeState {
                 unanswered: 0,
@@ -165,6 +177,17 @@ impl MemberState {
     /// Probes that went unanswered while the leader was stalled show nothing.
     pub fn forget_probes(&mut self) {
         self.probes.unanswered = 0;
+        self.expiring.iter_mut().for_each(Expiring::cancel_sweep);
+    }
+
+    /// The addresses that have just been found to have expired. They must be assigned again in this turn.
+    pub fn find_expired(&mut self, cx: &mut Context) -> BTreeSet<IpAddr> {
+        let expired = self.expiring.as_mut().map(|expiring| expiring.turn(cx, &self.assigned)).unwrap_or_default();
+        if self.probe_address.is_some_and(|address| expired.contains(&address)) {
+            self.probe_address = self.assigned.difference(&expired).next().copied();
+            self.probes.unanswered = 0;
+        }
+        expired
     }
 
     /// Probes one address of a silent member, until its liveness is decided.
@@ -194,6 +217,10 @@ impl MemberState {
         if cx.now() - self.silent_since > KERNEL_OUTLIVES_DAEMON {
             // The daemon runs, but is not heard. From now on it counts as a foreign host.
             return Some(Liveness::Unknown);
+        }
+        if let Some(expiring) = self.expiring.as_mut().filter(|_| self.probes.unanswered == 1) {
+            // Where echoes do not pass, this is the first sign of expiry.
+            expiring.start_sweep(cx, self.assigned.clone());
         }
         self.probes.unanswered = self.probes.unanswered.saturating_add(1);
         let wait = if self.probes.unanswered <= quick {

@@ -2,11 +2,13 @@
 //! in the table is decided in `assignment`.
 
 mod assignment;
+mod expiring;
 mod liveness;
 mod lookups;
 mod member_state;
 mod presence;
 mod spread;
+mod sweep;
 mod unreachable;
 
 use std::cmp::Reverse;
@@ -21,6 +23,7 @@ use self::member_state::MemberState;
 use self::presence::Presence;
 use super::context::Context;
 use super::held::HeldAddresses;
+use super::leader_election::Heard;
 use super::table::{Replica, Table};
 use super::timing::PROBE_FIRST_FOR;
 use super::{Beacon, Change, Datagram, Entry, MAX_MEMBERS, Owner, Precedence, Report, Update, Version};
@@ -32,7 +35,8 @@ use crate::election::timing::PEER_LIVES_FOR;
 pub struct Inherited<'a> {
     pub replica: &'a Replica,
     pub is_recent: bool,
-    pub predecessor: Option<IpAddr>,
+    /// The last update from the previous leader.
+    pub predecessor: Option<Heard>,
     /// The predecessor's probe address.
     pub probe_address: Option<IpAddr>,
 }
@@ -76,7 +80,7 @@ impl Leader {
             since: now,
             table: Table::default(),
             inherited_version: Version::default(),
-            predecessor: inherited.predecessor,
+            predecessor: inherited.predecessor.map(|heard| heard.from),
             members: BTreeMap::new(),
             to_update: BTreeSet::new(),
             successor: None,
@@ -101,8 +105,8 @@ impl Leader {
         for (&node, info) in &inherited.replica.members {
             let mut member = MemberState::new(cx, info.clone(), cx.now());
             member.has_joined = true;
-            if inherited.predecessor == Some(node) {
-                member.inherited_from(cx, inherited.probe_address);
+            if let Some(heard) = inherited.predecessor.filter(|heard| heard.from == node) {
+                member.inherited_from(cx, heard.at, inherited.probe_address);
             }
             self.members.insert(node, member);
             self.table.write(Entry::Member(node, Some(info.clone())));
@@ -147,10 +151,24 @@ impl Leader {
         if let Some(Owner::Member(node, _)) = self.table.owner(address) {
             // On another link a member has another MAC, so any that is no other member's is taken for it.
             if answerer.is_none_or(|answerer| answerer == node) {
-                self.members.get_mut(&node).into_iter().for_each(|member| member.kernel_answered(cx, address));
+                self.members.entry(node).and_modify(|member| member.kernel_answered(cx, node, Node { address, mac }));
             }
         } else {
             self.lookups.answered(cx, mac, address);
+        }
+        if answerer == Some(address)
+            && let Some(expiring) = self.members.get_mut(&address).and_then(|member| member.expiring.as_mut())
+        {
+            expiring.handle_answer(address);
+            self.liveness_check_at = cx.now();
+        }
+    }
+
+    pub fn handle_echo_reply(&mut self, address: IpAddr) {
+        if let Some(Owner::Member(node, _)) = self.table.owner(address)
+            && let Some(expiring) = self.members.get_mut(&node).and_then(|member| member.expiring.as_mut())
+        {
+            expiring.handle_echo_reply(address);
         }
     }
 
