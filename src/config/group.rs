@@ -4,17 +4,19 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::keys::*;
-use super::names::{DnsFamily, Name};
+use super::names::Name;
 use super::parse::{self, DAY};
 use super::values::Values;
-use super::{Check, CheckTarget, ConfigError, Group, Hook, KubeAccess, Store, balance, openstack, routed, store};
-use crate::election::{self, MAX_PEERS, MAX_VIPS, Require};
+use super::{Check, CheckTarget, ConfigError, Group, Hook, KubeAccess, Store, balance, openstack, routed, store, vips};
+use crate::election::{self, MAX_PEERS, Require};
 use crate::wire::datagram::HEARTBEATS;
 
 const SHORTEST: Duration = Duration::from_millis(10);
 
 pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>) -> Result<Group, ConfigError> {
-    let vips = vips(values, names)?;
+    let interface = values.optional(&INTERFACE, parse::link)?;
+    let placed_vips = vips::build(values, interface.as_deref(), names)?;
+    let vips = Vec::from_iter(placed_vips.iter().map(|vip| vip.address));
     let name = values.get_or(&NAME, Some(&vips[0].to_string()), parse::word(63))?;
     let mut store = store::build(values, vips[0], warnings)?;
     let check = check(values, &vips, names)?;
@@ -43,7 +45,8 @@ pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>)
         kube_vip_metrics,
         name,
         election,
-        interface: values.optional(&INTERFACE, parse::word(15))?,
+        vips: placed_vips,
+        interface,
         ignore_macs: values.list(&IGNORE_MAC, parse::mac)?,
         check,
         store,
@@ -58,25 +61,6 @@ fn sorted(mut addresses: Vec<IpAddr>) -> Vec<IpAddr> {
     addresses.sort();
     addresses.dedup();
     addresses
-}
-
-fn vips(values: &Values, names: &mut Vec<Name>) -> Result<Vec<IpAddr>, ConfigError> {
-    let has_name = values.list(&VIP, |text| Ok(Name::is_one(text)))?.contains(&true);
-    let family = if has_name { values.get(&DNS_FAMILY, parse::choice(&DnsFamily::CHOICES))? } else { DnsFamily::Any };
-    let items = values.list(&VIP, |text| match Name::is_one(text) {
-        true => Name::look_up(text, family).map(|name| (name.addresses.clone(), Some(name))),
-        false => parse::vip(text).map(|vip| (vec![vip], None)),
-    })?;
-    let (addresses, looked_up): (Vec<_>, Vec<_>) = items.into_iter().unzip();
-    names.extend(looked_up.into_iter().flatten());
-    let vips = sorted(addresses.concat());
-    match vips.len() {
-        0 => Err(ConfigError::new("no VIP is given")
-            .note("Name the address to keep: --vip 192.0.2.10, VIPD_VIP, or `vip:` in the file of --config.")),
-        1..=MAX_VIPS => Ok(vips),
-        count => Err(ConfigError::new(format!("{} has {count} addresses", values.spelling(&VIP)))
-            .note(format!("A group has at most {MAX_VIPS}. Split them into several `groups:` in a file."))),
-    }
 }
 
 fn peers(values: &Values, vips: &[IpAddr]) -> Result<Vec<IpAddr>, ConfigError> {

@@ -27,6 +27,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod values;
+pub mod vips;
 pub mod yaml;
 
 pub use balance::Balance;
@@ -41,3 +42,4 @@ pub use routed::{AddressRules, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, Ro
 pub use services::{OwnLeases, Pool, Services};
 pub use settings::*;
 pub use store::ADMIN_CONF;
+pub use vips::Vip;

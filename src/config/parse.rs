@@ -85,13 +85,9 @@ pub fn unicast(text: &str) -> Result<IpAddr, String> {
     Err(format!("That is {kind} address. Use one that other hosts can reach a node at."))
 }
 
-/// A prefix is accepted and dropped, since a VIP always goes on the link as a host address.
-pub fn vip(text: &str) -> Result<IpAddr, String> {
-    let Some((address, prefix)) = text.split_once('/') else { return unicast(text) };
-    let address = unicast(address)?;
-    let longest = if address.is_ipv4() { 32 } else { 128 };
-    number(0..=longest)(prefix).map_err(|_| format!("A prefix length is from 0 to {longest}. It can be left out."))?;
-    Ok(address)
+/// A link's name, or one of its alternative names, which may be longer.
+pub fn link(text: &str) -> Result<String, String> {
+    if text.is_empty() { Err("Name a link, such as eth1.".into()) } else { word(127)(text) }
 }
 
 pub fn mac(text: &str) -> Result<Mac, String> {

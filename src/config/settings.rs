@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hyper::Uri;
 
-use super::{LocalProxy, OpenStack, Routed, Services};
+use super::{LocalProxy, OpenStack, Routed, Services, Vip};
 use crate::base::Mac;
 use crate::base::logging::Log;
 use crate::election;
@@ -36,6 +36,9 @@ pub struct Group {
     /// For logs, `status` and metrics. It is the lead VIP unless the file names the group.
     pub name: String,
     pub election: election::Settings,
+    /// The election's VIPs in the same order, with their prefixes and links.
+    pub vips: Vec<Vip>,
+    /// The link for the VIPs that name none.
     pub interface: Option<String>,
     pub ignore_macs: Vec<Mac>,
     pub check: Option<Check>,

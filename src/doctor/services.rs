@@ -18,7 +18,8 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
     }
     let firsts: Vec<IpAddr> = services.pools.iter().map(|pool| pool.first).filter(IpAddr::is_ipv4).collect();
     let (interface, peers, ignore_macs) = (services.interface.clone(), Vec::new(), Vec::new());
-    let links = match Inspection::read(net::Settings { vips: firsts.clone(), interface, peers, ignore_macs }) {
+    let vips = firsts.iter().map(|&first| first.into()).collect();
+    let links = match Inspection::read(net::Settings { vips, interface, peers, ignore_macs }) {
         Ok(links) => links,
         Err(error) => return report.skipped(CHECK, format!("cannot list its links: {error}")),
     };

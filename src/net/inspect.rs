@@ -41,7 +41,11 @@ pub struct Stray {
 impl Inspection {
     /// Reads all of the main table's routes, which may take a second.
     pub fn read(settings: Settings) -> io::Result<Self> {
-        Ok(Self { routes: routes::leading_to(&settings.vips)?, topology: Topology::read()?, settings })
+        Ok(Self {
+            routes: routes::leading_to(&Vec::from_iter(settings.addresses()))?,
+            topology: Topology::read()?,
+            settings,
+        })
     }
 
     /// Why the daemon would refuse to start, its privileges aside.
@@ -93,6 +97,7 @@ impl Inspection {
     }
 
     fn place(&self, vip: IpAddr) -> Placement {
-        Placement::new(vip, &self.settings, &self.topology, None)
+        let listed = self.settings.vips.iter().find(|listed| listed.address == vip);
+        Placement::new(listed.unwrap_or(&vip.into()), &self.settings, &self.topology, None)
     }
 }

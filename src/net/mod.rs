@@ -47,6 +47,7 @@ pub use self::survey::Survey;
 pub use self::table::Table;
 use self::topology::Topology;
 use crate::base::Mac;
+use crate::config::Vip;
 
 /// The link on which kube-proxy keeps the Services' addresses in IPVS mode.
 pub const IPVS_LINK: &str = "kube-ipvs0";
@@ -54,11 +55,34 @@ pub const IPVS_LINK: &str = "kube-ipvs0";
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// The first is the lead VIP.
-    pub vips: Vec<IpAddr>,
+    pub vips: Vec<Vip>,
+    /// The link for the VIPs that name none.
     pub interface: Option<String>,
     /// If the node has one of these addresses, it is the one that the node goes by.
     pub peers: Vec<IpAddr>,
     pub ignore_macs: Vec<Mac>,
+}
+
+impl Settings {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.vips.iter().map(|vip| vip.address)
+    }
+
+    pub fn has_vip(&self, address: IpAddr) -> bool {
+        self.addresses().any(|vip| vip == address)
+    }
+
+    /// The name that the settings give to a VIP's link, if any.
+    pub fn link_of<'a>(&'a self, vip: &'a Vip) -> Option<&'a str> {
+        vip.link.as_deref().or(self.interface.as_deref())
+    }
+
+    /// Every link that the settings name, some more than once.
+    pub fn named_links(&self) -> impl Iterator<Item = &str> {
+        let is_default_used = self.vips.is_empty() || self.vips.iter().any(|vip| vip.link.is_none());
+        let default = self.interface.as_deref().filter(|_| is_default_used);
+        self.vips.iter().filter_map(|vip| vip.link.as_deref()).chain(default)
+    }
 }
 
 /// The link that a VIP goes on.
@@ -74,11 +98,17 @@ pub struct Location {
 /// It needs no privileges. The error says why some VIP has no link.
 pub fn locate(settings: &Settings) -> Result<Vec<Location>, String> {
     let topology = Topology::read().map_err(|error| format!("cannot list the node's links: {error}"))?;
-    let locate = |&vip: &IpAddr| {
+    let locate = |vip: &Vip| {
         let placement = Placement::new(vip, settings, &topology, None);
         let (choice, site) =
             placement.choice.as_ref().zip(placement.site.as_ref()).ok_or_else(|| placement.obstacle())?;
-        Ok(Location { vip, link: choice.name.clone(), mac: site.mac, own: site.own, held: placement.is_present() })
+        Ok(Location {
+            vip: vip.address,
+            link: choice.name.clone(),
+            mac: site.mac,
+            own: site.own,
+            held: placement.is_present(),
+        })
     };
     settings.vips.iter().map(locate).collect::<Result<_, _>>().map_err(Option::unwrap_or_default)
 }

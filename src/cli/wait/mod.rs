@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use self::progress::Progress;
 use self::steps::Waiter;
-use crate::config::{Name, parse};
+use crate::config::{Name, parse, vips};
 
 const PAUSE: Duration = Duration::from_millis(300);
 
@@ -49,7 +49,7 @@ pub struct Arguments {
 
 fn vip(text: &str) -> Result<String, String> {
     let text = text.trim();
-    if Name::is_one(text) { Ok(text.into()) } else { parse::vip(text).map(|vip| vip.to_string()) }
+    if Name::is_one(text) { Ok(text.into()) } else { vips::address_of(text).map(|vip| vip.to_string()) }
 }
 
 fn patience(text: &str) -> Result<Duration, String> {

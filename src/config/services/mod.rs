@@ -88,7 +88,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     if !values.switch(&SERVICES)? {
         return Ok(None);
     }
-    let mut reserved = values.list(&SERVICES_RESERVED, parse::vip)?;
+    let mut reserved = values.list(&SERVICES_RESERVED, super::vips::address_of)?;
     reserved.extend(groups.iter().flat_map(|group| &group.election.vips));
     let announcer = routed::announcer(values, &reserved, warnings)?;
     routed::check_services_share_sessions(announcer.as_ref(), groups)?;
@@ -108,10 +108,10 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     classes.dedup();
     let access = store::kube_access(values)?;
     let on_excluded_nodes = access.control_plane.to_string();
-    let (interface, fallback_interface) = match values.optional(&SERVICES_INTERFACE, parse::word(15))? {
-        Some(link) if link == "auto" && on_link => (None, values.optional(&INTERFACE, parse::word(15))?),
+    let (interface, fallback_interface) = match values.optional(&SERVICES_INTERFACE, parse::link)? {
+        Some(link) if link == "auto" && on_link => (None, values.optional(&INTERFACE, parse::link)?),
         Some(link) => (Some(link).filter(|link| link != "auto"), None),
-        None => (values.optional(&INTERFACE, parse::word(15))?, None),
+        None => (values.optional(&INTERFACE, parse::link)?, None),
     };
     let rate = if on_link { values.optional(&ANNOUNCE_RATE, parse::number(10..=1_000_000))? } else { None };
     Ok(Some(Services {

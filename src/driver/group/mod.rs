@@ -74,7 +74,7 @@ impl StopReason {
 
 pub fn link_settings(group: &Group) -> net::Settings {
     net::Settings {
-        vips: group.election.vips.clone(),
+        vips: group.vips.clone(),
         interface: group.interface.clone(),
         peers: group.election.peers.clone(),
         ignore_macs: group.ignore_macs.clone(),

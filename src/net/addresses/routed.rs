@@ -29,7 +29,7 @@ impl RoutedAddresses {
         placement::verify_routed(&settings, topology)?;
         // kube-vip treats any copy on its link as its own, and its ARP mode leaves host prefixes on Ethernet.
         let home = named_or_loopback(settings.interface.as_deref(), topology).ok().map(|link| link.index);
-        let copies = settings.vips.iter().filter(|_| rules.kube_vip_leftovers).flat_map(|vip| topology.copies(*vip));
+        let copies = settings.addresses().filter(|_| rules.kube_vip_leftovers).flat_map(|vip| topology.copies(vip));
         let inherited = copies
             .filter(|(link, copy)| Some(link.index) == home || link.has_neighbours() && copy.is_host_prefix())
             .map(|(link, copy)| (copy.net, link.index))
@@ -43,12 +43,12 @@ impl RoutedAddresses {
 
     /// Whether an earlier vipd or kube-vip has left a VIP on the node.
     pub fn has_leftover(&self, topology: &Topology) -> bool {
-        self.settings.vips.iter().any(|vip| !self.removable(*vip, topology).is_empty())
+        self.settings.addresses().any(|vip| !self.removable(vip, topology).is_empty())
     }
 
     /// The VIPs that are on none of the node's links, whoever might have added them.
     pub fn absent(&self, topology: &Topology) -> Vec<IpAddr> {
-        self.settings.vips.iter().copied().filter(|vip| topology.copies(*vip).next().is_none()).collect()
+        self.settings.addresses().filter(|vip| topology.copies(*vip).next().is_none()).collect()
     }
 
     /// The node's own address on the link of its default route, or else on the first link that has one.
@@ -58,7 +58,7 @@ impl RoutedAddresses {
         let own = addresses.find(|address| {
             address.global
                 && !address.flags.contains(AddressFlags::Deprecated)
-                && !self.settings.vips.contains(&address.net.addr())
+                && !self.settings.has_vip(address.net.addr())
         });
         own.map(|address| address.net.addr())
     }
@@ -66,8 +66,8 @@ impl RoutedAddresses {
     /// Adds the addresses, or renews their lifetime. Leftovers that an addition does not replace are removed.
     pub fn hold(&mut self, lifetime: Duration, network: &mut Network) -> io::Result<()> {
         let (topology, mut batch) = (network.current_topology(), Batch::default());
-        for &vip in &self.settings.vips {
-            let link = routed_link(vip, self.settings.interface.as_deref(), topology).map_err(|_| Errno::NODEV)?;
+        for (vip, name) in self.settings.vips.iter().map(|vip| (vip.address, self.settings.link_of(vip))) {
+            let link = routed_link(vip, name, topology).map_err(|_| Errno::NODEV)?;
             let leftovers = self.removable(vip, topology);
             // An addition would replace the administrator's copy, and so make it expire.
             if topology.copies(vip).any(|(on, copy)| on.index == link.index && !self.is_removable(on, copy)) {
@@ -82,7 +82,7 @@ impl RoutedAddresses {
 
     pub fn release(&mut self, network: &mut Network) -> io::Result<()> {
         let (topology, mut batch) = (network.current_topology(), Batch::default());
-        self.settings.vips.iter().for_each(|vip| remove_leftovers(&mut batch, &self.removable(*vip, topology), None));
+        self.settings.addresses().for_each(|vip| remove_leftovers(&mut batch, &self.removable(vip, topology), None));
         execute(&network.netlink, &batch).inspect(|()| self.inherited.clear())
     }
 

@@ -185,9 +185,9 @@ impl ServiceAddresses {
         if !topology.copies(address).any(|(link, _)| link.has_neighbours()) {
             return Ok(None);
         }
-        let settings = Settings { vips: vec![address], ..Settings::default() };
+        let settings = Settings { vips: vec![address.into()], ..Settings::default() };
         placement::verify_routed(&settings, topology).map_err(|_| Refusal::OwnAddress)?;
-        let copies = Placement::new(address, &settings, topology, None);
+        let copies = Placement::new(&address.into(), &settings, topology, None);
         let is_foreign = copies.is_present() && !self.present_at_start.contains(&address);
         if is_foreign { Err(Refusal::Present) } else { Ok(Some(copies)) }
     }

@@ -12,6 +12,7 @@ pub use self::view::View;
 use super::topology::{Address, Link, Topology};
 use super::{Error, Settings};
 use crate::base::{Family, Mac};
+use crate::config::Vip;
 use crate::election::{LinkState, Node};
 
 /// A VIP and the link chosen for it.
@@ -85,21 +86,25 @@ impl Site {
 
 impl Placement {
     /// Keeps the `previous` link and own address while they will do, so that a brief change moves nothing.
-    pub fn new(vip: IpAddr, settings: &Settings, topology: &Topology, previous: Option<&Self>) -> Self {
-        let view = View::new(vip, settings, topology);
-        let choice = match &settings.interface {
-            Some(name) => Some(Choice { name: name.clone(), by_subnet: false }),
+    pub fn new(vip: &Vip, settings: &Settings, topology: &Topology, previous: Option<&Self>) -> Self {
+        let view = View::new(vip.address, settings, topology);
+        let choice = match settings.link_of(vip) {
+            Some(name) => Some(Choice { name: name.to_owned(), by_subnet: false }),
             None => view.choose(previous.and_then(|previous| previous.choice.as_ref())),
         };
         let previous_own = previous.and_then(|previous| previous.site.as_ref()?.own);
         let site = choice.as_ref().and_then(|choice| view.site(topology.link_named(&choice.name)?, previous_own));
         let (copies, foreign) = view.sort_copies(site.as_ref().map(|site| site.index));
-        Self { vip, choice, site, copies, foreign }
+        Self { vip: vip.address, choice, site, copies, foreign }
     }
 
     /// The link's index, unless the VIP must not be touched.
     pub fn link(&self) -> Option<u32> {
         self.site.as_ref().filter(|site| !site.forbidden).map(|site| site.index)
+    }
+
+    pub fn is_at(&self, link: u32) -> bool {
+        self.site.as_ref().is_some_and(|site| site.index == link)
     }
 
     /// Whether the node answers for the VIP, as it does for a copy on any link.
@@ -144,7 +149,7 @@ pub fn state(placements: &[Placement]) -> LinkState {
 pub fn verify(settings: &Settings, topology: &Topology) -> Result<(), Error> {
     let links = || topology.links.values().filter(|link| link.has_neighbours());
     let present = || summary(&Vec::from_iter(links().map(|link| &link.name)), "none");
-    if let Some(name) = settings.interface.clone() {
+    for name in settings.named_links().map(str::to_owned) {
         match topology.link_named(&name) {
             None => return Err(Error::NoSuchLink { name, present: present() }),
             Some(link) if !link.has_neighbours() => return Err(Error::NoNeighbours { name, present: present() }),
@@ -152,7 +157,7 @@ pub fn verify(settings: &Settings, topology: &Topology) -> Result<(), Error> {
         }
     }
     verify_not_own(settings, topology)?;
-    for &vip in settings.vips.iter().filter(|_| settings.interface.is_none()) {
+    for vip in settings.vips.iter().filter(|vip| settings.link_of(vip).is_none()).map(|vip| vip.address) {
         let view = View::new(vip, settings, topology);
         let is_unconfigured = |link| !view.has_own_address(link) || !link.has_carrier();
         if view.choose(None).is_none() && !links().filter(|link| !link.is_port).any(is_unconfigured) {
@@ -168,7 +173,7 @@ pub fn verify(settings: &Settings, topology: &Topology) -> Result<(), Error> {
 
 /// Like [`verify`], for a routed group, whose VIPs may go on a link of any kind.
 pub fn verify_routed(settings: &Settings, topology: &Topology) -> Result<(), Error> {
-    if let Some(name) = settings.interface.clone().filter(|name| topology.link_named(name).is_none()) {
+    if let Some(name) = settings.named_links().find(|name| topology.link_named(name).is_none()).map(str::to_owned) {
         let names: Vec<_> = topology.links.values().map(|link| &*link.name).collect();
         return Err(Error::NoSuchLink { name, present: summary(&names, "none") });
     }
@@ -176,7 +181,7 @@ pub fn verify_routed(settings: &Settings, topology: &Topology) -> Result<(), Err
 }
 
 fn verify_not_own(settings: &Settings, topology: &Topology) -> Result<(), Error> {
-    settings.vips.iter().try_for_each(|&vip| match View::new(vip, settings, topology).owner() {
+    settings.addresses().try_for_each(|vip| match View::new(vip, settings, topology).owner() {
         Some(link) => Err(Error::OwnAddress { vip, link: link.name.clone() }),
         None => Ok(()),
     })

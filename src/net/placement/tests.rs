@@ -29,12 +29,16 @@ fn address(text: &str) -> Address {
     Address { net: net.parse().unwrap(), flags, global: true, marked: traits.contains("marked") }
 }
 
+fn vip() -> Vip {
+    VIP.parse::<IpAddr>().unwrap().into()
+}
+
 fn settings() -> Settings {
-    Settings { vips: vec![VIP.parse().unwrap()], interface: None, peers: Vec::new(), ignore_macs: Vec::new() }
+    Settings { vips: vec![vip()], interface: None, peers: Vec::new(), ignore_macs: Vec::new() }
 }
 
 fn place(topology: &Topology, previous: Option<&Placement>) -> Placement {
-    Placement::new(VIP.parse().unwrap(), &settings(), topology, previous)
+    Placement::new(&vip(), &settings(), topology, previous)
 }
 
 fn link_of(placement: &Placement) -> &str {
@@ -73,12 +77,12 @@ fn a_listed_or_previous_address_is_found_among_hundreds_that_are_alike() {
     let own = |placement: &Placement| placement.site.as_ref().unwrap().own;
 
     let listed = Settings { peers: vec![host(240)], ..settings() };
-    let placement = Placement::new(host(100), &listed, &topology, None);
+    let placement = Placement::new(&vip(), &listed, &topology, None);
     assert_eq!(own(&placement), Some(host(240)));
     assert_eq!(own(&place(&topology, Some(&placement))), Some(host(240)));
 
-    let full_group = Settings { vips: (1..=32).map(host).collect(), ..settings() };
-    assert_eq!(own(&Placement::new(host(1), &full_group, &topology, None)), Some(host(33)));
+    let full_group = Settings { vips: (1..=32).map(host).map(Vip::from).collect(), ..settings() };
+    assert_eq!(own(&Placement::new(&host(1).into(), &full_group, &topology, None)), Some(host(33)));
 }
 
 #[test]

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressFlags;
 
 use super::{Choice, Copies, Site};
+use crate::config::Vip;
 use crate::net::Settings;
 use crate::net::topology::{Address, Link, Topology, prefixes_of};
 
@@ -15,7 +16,7 @@ pub struct View<'a> {
     topology: &'a Topology,
     vip: IpAddr,
     /// All of the group's VIPs. None of them counts as the node's own address or as a gateway.
-    vips: &'a [IpAddr],
+    vips: &'a [Vip],
     peers: &'a [IpAddr],
 }
 
@@ -30,11 +31,15 @@ impl<'a> View<'a> {
         Self { topology, vip, vips: &[], peers: &[] }
     }
 
+    fn is_vip(&self, address: IpAddr) -> bool {
+        self.vips.iter().any(|vip| vip.address == address)
+    }
+
     /// Whether an address is the node's own in the VIP's family, and not a VIP of this group or another.
     fn is_own(&self, address: &Address) -> bool {
         address.is_ipv6() == self.vip.is_ipv6()
             && (address.global || address.net.contains(&self.vip))
-            && !self.vips.contains(&address.net.addr())
+            && !self.is_vip(address.net.addr())
             && !address.marked
             && !(address.is_host_prefix() && address.flags.contains(AddressFlags::Deprecated))
     }
@@ -125,7 +130,7 @@ impl<'a> View<'a> {
         });
         let gateway = (self.topology.default_routes.iter())
             .filter(|route| (route.link, route.is_ipv6()) == (link.index, self.vip.is_ipv6()))
-            .find_map(|route| route.gateway.filter(|gateway| !self.vips.contains(gateway)));
+            .find_map(|route| route.gateway.filter(|gateway| !self.is_vip(*gateway)));
         Some(Site {
             index: link.index,
             mac,

@@ -16,6 +16,7 @@ use rtnetlink::packet_route::link::LinkFlags;
 pub use self::messages::{IFA_RT_PRIORITY, service_lifetimes};
 pub use self::routes::Route;
 use crate::base::Mac;
+use crate::config::Vip;
 use crate::election::MAX_VIPS;
 
 /// vipd's `IFA_PROTO`, which `ip address` shows as `proto 0x76`.
@@ -59,8 +60,8 @@ pub enum Change {
 
 impl Change {
     /// Whether the placement of one of these VIPs can differ now.
-    pub fn may_concern(&self, vips: &[IpAddr]) -> bool {
-        !matches!(self, Self::Address { address, is_vipds: true, .. } if !vips.contains(address))
+    pub fn may_concern(&self, vips: &[Vip]) -> bool {
+        !matches!(self, Self::Address { address, is_vipds: true, .. } if vips.iter().all(|vip| vip.address != *address))
     }
 }
 

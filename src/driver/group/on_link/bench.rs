@@ -112,6 +112,7 @@ fn group(vips: &[IpAddr]) -> Group {
     Group {
         name,
         election,
+        vips: vips.iter().map(|&vip| vip.into()).collect(),
         interface: None,
         ignore_macs,
         check: None,

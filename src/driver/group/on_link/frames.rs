@@ -76,7 +76,7 @@ impl Links {
             return None;
         }
         let index_of = |address: IpAddr| {
-            let position = self.settings.vips.iter().position(|vip| *vip == address && interest.vips.contains(vip))?;
+            let position = self.placements.iter().position(|it| it.vip == address && it.is_at(interest.link))?;
             Some(VipIndex(position as u8))
         };
         let mac = sender.mac;
@@ -102,12 +102,12 @@ impl Links {
         let vip = if let Ask::Vip(vip) = ask { vip } else { VipIndex::LEAD };
         let (Some(lead), Some(site)) = (self.site(VipIndex::LEAD), self.site(vip)) else { return Ok(()) };
         let Some(me) = site.node() else { return Ok(()) };
-        let marker = Marker { group: GroupId::of(self.settings.vips[0]), message };
+        let marker = Marker { group: GroupId::of(self.settings.vips[0].address), message };
         let frame = match ask {
             Ask::Nothing => frame::probe(me, to, me.address, Some(marker)),
             Ask::Gateway => site.gateway.and_then(|gateway| frame::lookup(me, to, gateway)),
             Ask::Vip(vip) => {
-                let about = self.settings.vips[usize::from(vip.0)];
+                let about = self.settings.vips[usize::from(vip.0)].address;
                 // A marked frame names its sender, so it must come from the address that the node goes by.
                 match lead.node().filter(|me| site.index == lead.index && me.address.is_ipv6() == about.is_ipv6()) {
                     Some(me) => frame::probe(me, to, about, Some(marker)),

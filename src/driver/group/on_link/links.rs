@@ -118,7 +118,7 @@ impl Links {
 
     fn place(&self, network: &Network) -> Vec<Placement> {
         let topology = &network.monitor.topology;
-        let place = |(index, &vip)| Placement::new(vip, &self.settings, topology, self.placements.get(index));
+        let place = |(index, vip)| Placement::new(vip, &self.settings, topology, self.placements.get(index));
         self.settings.vips.iter().enumerate().map(place).collect()
     }
 
