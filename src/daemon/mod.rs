@@ -10,6 +10,7 @@ mod components;
 pub mod control;
 mod hooks;
 mod http;
+mod memory;
 mod overlap;
 mod registry;
 mod server;

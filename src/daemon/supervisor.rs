@@ -17,7 +17,7 @@ use super::components::Components;
 use super::http::Listeners;
 use super::registry::{Drains, Registry};
 use super::takeover::group::{self as spare, Claim, Takeover};
-use super::{added_vips, overlap, server, systemd};
+use super::{added_vips, memory, overlap, server, systemd};
 use crate::base::Task;
 use crate::base::children::reap_orphans;
 use crate::base::logging::{self, about, one_line};
@@ -58,6 +58,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
         supervisor.components.apply(&loaded.settings, &supervisor.node.shared).await?;
         loop {
             supervisor.publish().await;
+            memory::settle(&supervisor.settings);
             tokio::select! {
                 biased;
                 _ = terminate.recv() => return Ok("SIGTERM"),

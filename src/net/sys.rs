@@ -5,6 +5,7 @@
 use std::ffi::CStr;
 use std::mem::{self, size_of, size_of_val};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::{io, ptr};
 
@@ -220,5 +221,70 @@ pub fn create_tap(device: impl AsFd, name: &CStr) -> io::Result<u32> {
     match unsafe { libc::if_nametoindex(request.ifr_name.as_ptr()) } {
         0 => Err(io::Error::last_os_error()),
         index => Ok(index),
+    }
+}
+
+/// The addresses of the parts of this program that `layout.ld` sets apart for failovers. Each is next to empty in a
+/// build that does not use that file.
+pub struct FailoverCode {
+    pub of_groups: Range<usize>,
+    pub of_the_api_client: Range<usize>,
+    pub of_services_and_routes: Range<usize>,
+    pub constants: Range<usize>,
+}
+
+impl FailoverCode {
+    pub fn find() -> Self {
+        // The linker puts these at the edges of the parts. Their values differ so that none is merged with another.
+        // SAFETY: functions are in sections for code, and immutable values in sections for constants.
+        #[unsafe(link_section = ".text.api_start")]
+        fn api_start() -> u8 {
+            0
+        }
+        #[unsafe(link_section = ".text.services_and_routes_start")]
+        fn services_and_routes_start() -> u8 {
+            1
+        }
+        #[unsafe(link_section = ".text.locked_start")]
+        fn code_start() -> u8 {
+            2
+        }
+        #[unsafe(link_section = ".text.locked_end")]
+        fn code_end() -> u8 {
+            3
+        }
+        #[unsafe(link_section = ".rodata.locked_start")]
+        static CONSTANTS_START: u8 = 4;
+        #[unsafe(link_section = ".rodata.locked_end")]
+        static CONSTANTS_END: u8 = 5;
+
+        let address = |function: fn() -> u8| function as usize;
+        Self {
+            of_groups: address(code_start)..address(code_end),
+            of_the_api_client: address(api_start)..address(services_and_routes_start),
+            of_services_and_routes: address(services_and_routes_start)..address(code_start),
+            constants: (&raw const CONSTANTS_START).addr()..(&raw const CONSTANTS_END).addr(),
+        }
+    }
+}
+
+/// Reads these addresses' pages into memory, and keeps them there. If the limit on locked memory forbids that, it
+/// returns the error and only reads them.
+pub fn lock_in_memory(addresses: &Range<usize>) -> io::Result<()> {
+    // SAFETY: none of these calls changes what any memory holds, and the kernel checks the range.
+    unsafe {
+        let start = addresses.start - addresses.start % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let (pages, len) = (ptr::without_provenance_mut(start), addresses.end.saturating_sub(start));
+        let locked = checked(libc::mlock(pages, len) as isize);
+        locked.map(drop).inspect_err(|_| _ = libc::madvise(pages, len, libc::MADV_WILLNEED))
+    }
+}
+
+/// Gives the heap's free pages back to the kernel. glibc would keep those that lie below a block in use.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
