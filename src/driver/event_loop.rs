@@ -7,6 +7,7 @@ use std::{io, panic, process, thread};
 
 use tokio::sync::oneshot;
 use tracing::Span;
+use tracing::span::EnteredSpan;
 
 use super::SetupError;
 use crate::base::BootTime;
@@ -104,6 +105,24 @@ impl EventLoop {
     }
 }
 
+/// The span that the loop logs in. It stays entered until another driver has a turn, since entering and leaving it
+/// is a noticeable part of a heartbeat's cost.
+#[derive(Default)]
+struct TurnSpan(Option<EnteredSpan>);
+
+impl TurnSpan {
+    fn enter(&mut self, span: &Span) {
+        if self.0.as_deref() != Some(span) {
+            self.exit();
+            self.0 = Some(span.clone().entered());
+        }
+    }
+
+    fn exit(&mut self) {
+        self.0 = None;
+    }
+}
+
 struct Loop {
     poller: Poller,
     network: Network,
@@ -118,10 +137,12 @@ struct Loop {
 
 impl Loop {
     fn run(&mut self) -> io::Result<()> {
+        let mut span = TurnSpan::default();
         loop {
             loop {
                 match self.inbox.try_recv() {
                     Ok(addition) => {
+                        span.exit();
                         self.read()?;
                         self.entries.extend(addition(&mut self.network));
                     }
@@ -135,7 +156,11 @@ impl Loop {
             self.read()?;
             let mut index = 0;
             while let Some(entry) = self.entries.get(index) {
-                let keeps_running = entry.due > self.read_at || self.turn(index)?;
+                let is_due = entry.due <= self.read_at;
+                if is_due {
+                    span.enter(&entry.span);
+                }
+                let keeps_running = !is_due || self.turn(index)?;
                 index += usize::from(keeps_running);
             }
         }
@@ -183,7 +208,6 @@ impl Loop {
 
     /// Returns false if the driver has stopped and is removed.
     fn turn(&mut self, index: usize) -> io::Result<bool> {
-        let _entered = self.entries[index].span.clone().entered();
         self.read_if_old()?;
         self.entries[index].driver.deliver(&mut self.network);
         if self.read_if_old()? {
