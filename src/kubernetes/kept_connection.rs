@@ -19,7 +19,7 @@ use crate::http::dial::Connection;
 use crate::http::tls::Tls;
 
 /// Only a handshake shows the server's certificate, which may have expired or been replaced.
-const MAX_AGE: Duration = Duration::from_secs(20);
+const MAX_AGE: Duration = Duration::from_secs(60);
 /// How long the kept connection is tried alone. It may have died without notice.
 const HEAD_START: Duration = Duration::from_millis(250);
 

@@ -42,7 +42,7 @@ fn a_kept_connection_hides_no_fault_of_the_server() {
     // The server loads a new certificate without closing any connection.
     Authority::new(&a, "other-ca").issue("api", "/CN=kube-apiserver", "DNS:kubernetes");
     let is_refused = || a.vipd(["status"]).stdout.contains("/readyz failed TLS").then_some(());
-    wait_for_within(secs(120), "the new certificate is refused", is_refused);
+    wait_for_within(secs(150), "the new certificate is refused", is_refused);
     std::fs::remove_file(cluster.lab.path("admin.conf")).unwrap();
     a.wait_until_ready();
 
