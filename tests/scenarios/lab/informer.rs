@@ -2,8 +2,6 @@
 //!
 //! `kubectl get --watch` would not do, as it exits when its connection ends.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use serde_json::json;
 
 use super::{Cluster, Host, Process, kubernetes_program, wait_until};
@@ -46,13 +44,13 @@ impl Cluster {
 
     /// Writes a Pod that a scheduler logs and then leaves alone, and returns its name.
     pub fn add_gated_pod(&self) -> String {
-        static WRITTEN: AtomicUsize = AtomicUsize::new(0);
-        let name = format!("gated-{}", WRITTEN.fetch_add(1, Ordering::Relaxed));
         let spec = json!({
             "containers": [{ "name": "none", "image": "none" }],
             "schedulingGates": [{ "name": "example.com/never" }],
         });
-        self.insist("POST", &format!("{NAMESPACE}/pods"), &json!({ "metadata": { "name": name }, "spec": spec }));
-        name
+        // With a fixed name, a request that timed out and yet was carried out could never be repeated.
+        let pod = json!({ "metadata": { "generateName": "gated-" }, "spec": spec });
+        let written = self.insist("POST", &format!("{NAMESPACE}/pods"), &pod);
+        written["metadata"]["name"].as_str().unwrap().to_owned()
     }
 }
