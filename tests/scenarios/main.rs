@@ -15,6 +15,7 @@ mod doctor;
 mod failover;
 mod harness;
 mod hooks;
+mod idle_clients;
 mod keys;
 mod local_proxy;
 mod manager;
