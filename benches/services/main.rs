@@ -4,6 +4,7 @@
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;
 
+mod dead_daemon;
 mod workload;
 
 use std::collections::BTreeMap;
@@ -16,7 +17,7 @@ use clap::{Parser, ValueEnum};
 use serde_json::Value;
 
 use lab::*;
-use workload::Workload;
+use workload::{THROUGH_THE_API, Workload};
 
 const AT_REST_FOR: Duration = secs(4);
 const NEW_SERVICES: usize = 5;
@@ -33,6 +34,9 @@ struct Options {
     /// Seconds that a program has for each step. One that needs longer is left out of the larger sizes
     #[arg(long, default_value_t = 20)]
     timeout: u64,
+    /// Kills and freezes a daemon this many times each, in place of the other measurements. Give --sizes of up to 1000
+    #[arg(long, value_name = "RUNS", value_parser = clap::value_parser!(u32).range(1..))]
+    dead_daemon: Option<u32>,
     /// Cargo passes this to benchmarks, and leaves it out when it only tests them.
     #[arg(long, hide = true)]
     bench: bool,
@@ -78,15 +82,26 @@ fn main() {
     if !env::args().any(|argument| argument == "--bench") {
         return;
     }
-    let Options { sizes, only: mut setups, timeout, .. } = Options::parse();
+    let Options { sizes, only: mut setups, timeout, dead_daemon, .. } = Options::parse();
     if env::var_os("KUBE_VIP_BIN").is_none() {
         eprintln!("KUBE_VIP_BIN is not set, so vipd runs alone");
         setups.retain(|setup| *setup == Setup::Vipd);
     }
-    let cluster = Lab::with_nodes(["a", "b", "c"]).cluster_for_services();
-    cluster.lab.observer().pause();
+    let cluster = Lab::with_nodes(["a", "b", "c"]).ask_every(dead_daemon::SAMPLE_EVERY).cluster_for_services();
+    cluster.lab.observer().watch_only(&[]);
     cluster.lab.nodes().iter().for_each(|node| cluster.add_node_object(node));
     let mut workload = Workload::new(&cluster);
+
+    if let Some(runs) = dead_daemon {
+        workload.dual_stack = true;
+        cluster.lab.client().ip("route add 198.18.0.0/15 dev eth0");
+        dead_daemon::print_header();
+        for size in sizes.into_iter().filter(|size| *size <= THROUGH_THE_API) {
+            workload.grow_to(size);
+            setups.iter().for_each(|&setup| dead_daemon::print_rows(&cluster, &workload, setup, runs, secs(timeout)));
+        }
+        return;
+    }
 
     println!(
         "| Services | Program | All answer after a start | A new Service answers | Power loss | Addresses that moved | API writes a second | CPU | Memory |"
@@ -100,12 +115,17 @@ fn main() {
             cells.extend((!kept_up).then(|| format!("over {timeout} s")));
             cells.resize(9, String::new());
             println!("| {} |", cells.join(" | "));
-            cluster.lab.nodes().iter().for_each(Host::power_off);
-            cluster.lab.nodes().iter().for_each(Host::power_on);
-            workload.delete_leases();
+            reset(&cluster, &workload);
             kept_up
         });
     }
+}
+
+/// Leaves nothing of the last program on the nodes or in the API.
+fn reset(cluster: &Cluster, workload: &Workload) {
+    cluster.lab.nodes().iter().for_each(Host::power_off);
+    cluster.lab.nodes().iter().for_each(Host::power_on);
+    workload.delete_leases();
 }
 
 /// Fills in the row, as far as the program keeps up.

@@ -1,7 +1,7 @@
 //! The benchmark's Services. Each asks for its address, and has an EndpointSlice with one endpoint.
 
 use std::fs::File;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use crate::lab::*;
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 /// The API server takes minutes to create ten thousand, so those beyond this are put straight into etcd.
-const THROUGH_THE_API: usize = 1000;
+pub const THROUGH_THE_API: usize = 1000;
 /// The most operations in one of etcd's transactions.
 const PER_TRANSACTION: usize = 128;
 /// The numbers of the Services that come and go.
@@ -25,19 +25,21 @@ pub struct Workload<'a> {
     /// It keeps its connection, as starting `curl` takes longer than what is measured.
     client: kube::Client,
     runtime: Runtime,
-    size: usize,
+    pub size: usize,
+    /// Each Service also has an IPv6 address, and the ports of the lab's clients.
+    pub dual_stack: bool,
 }
 
 fn address(number: usize) -> IpAddr {
     Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + number as u32).into()
 }
 
-fn name(number: usize) -> String {
-    format!("web-{number:05}")
+fn address6(number: usize) -> IpAddr {
+    Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 1, number as u16).into()
 }
 
-fn service(number: usize) -> Value {
-    load_balancer(&name(number), &[address(number)])
+fn name(number: usize) -> String {
+    format!("web-{number:05}")
 }
 
 fn slice(number: usize) -> Value {
@@ -61,17 +63,26 @@ impl<'a> Workload<'a> {
             config.proxy_url = None;
             kube::Client::try_from(config).unwrap()
         });
-        Self { cluster, client, runtime, size: 0 }
+        Self { cluster, client, runtime, size: 0, dual_stack: false }
     }
 
     pub fn addresses(&self) -> Vec<IpAddr> {
-        (0..self.size).map(address).collect()
+        let ipv6 = (0..self.size).filter(|_| self.dual_stack).map(address6);
+        (0..self.size).map(address).chain(ipv6).collect()
+    }
+
+    fn service(&self, number: usize) -> Value {
+        if self.dual_stack {
+            with_client_ports(load_balancer(&name(number), &[address(number), address6(number)]))
+        } else {
+            load_balancer(&name(number), &[address(number)])
+        }
     }
 
     pub fn grow_to(&mut self, size: usize) {
         let created = self.size..size.min(THROUGH_THE_API);
         self.call_all(
-            created.flat_map(|number| [("POST", SLICES, slice(number)), ("POST", SERVICES, service(number))]),
+            created.flat_map(|number| [("POST", SLICES, slice(number)), ("POST", SERVICES, self.service(number))]),
         );
         let stored = Vec::from_iter(self.size.max(THROUGH_THE_API)..size);
         if !stored.is_empty() {
@@ -132,7 +143,7 @@ impl<'a> Workload<'a> {
     pub fn add_one(&self, number: usize) -> (IpAddr, Instant) {
         self.call("POST", SLICES, slice(TEMPORARY + number));
         let asked = Instant::now();
-        self.call("POST", SERVICES, service(TEMPORARY + number));
+        self.call("POST", SERVICES, self.service(TEMPORARY + number));
         (address(TEMPORARY + number), asked)
     }
 

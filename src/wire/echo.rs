@@ -13,8 +13,8 @@ use super::{Packet, Reader};
 use crate::base::Mac;
 use crate::election::Node;
 
-/// Fills the identifier and the sequence number, which a reply repeats.
-pub const TOKEN: [u8; 4] = *b"vipd";
+/// Fills the identifier and the sequence number, which a reply repeats. A quorum's echoes have another.
+pub const TOKEN: [u8; 4] = *b"vipe";
 /// A node that forwards, and no longer has the address, drops the echo and does not look for the address on the link.
 const HOP_LIMIT: u8 = 1;
 const MESSAGE_LEN: u8 = 8;

@@ -6,6 +6,7 @@ use proptest::test_runner::RngSeed;
 use proptest::{collection, option, sample};
 
 use super::datagram::{self, Digests, Envelope, Proof};
+use super::echo;
 use super::frame::{self, Kind, Parsed};
 use super::marker::{GroupId, Marker};
 use crate::base::Mac;
@@ -293,6 +294,18 @@ proptest! {
     fn announcements_read_as_announcements((sender, _) in any_node_and_address()) {
         for frame in frame::announcements(sender.mac, sender.address) {
             prop_assert_eq!(frame::parse(&frame), Some(Parsed { source: sender.mac, sender, kind: Kind::Announcement }));
+        }
+    }
+
+    #[test]
+    fn only_a_whole_echo_reply_reads_as_one((from, address) in any_node_and_address()) {
+        let mut frame = echo::request(from, Node { address, mac: OTHER_MAC }).unwrap().to_vec();
+        prop_assert_eq!(echo::parse_reply(&frame), None);
+        let kind = frame.len() - 8;
+        frame[kind] = if address.is_ipv4() { 0 } else { 129 };
+        prop_assert_eq!(echo::parse_reply(&frame), Some(from));
+        for len in 0..frame.len() {
+            prop_assert_eq!(echo::parse_reply(&frame[..len]), None);
         }
     }
 

@@ -4,13 +4,8 @@ use crate::runs::assert_caught;
 
 #[test]
 #[ignore = "compiles a broken simulator: tests/run runs it"]
-fn not_waiting_for_a_dead_daemons_addresses_to_end() {
-    assert_caught(
-        "assign/leader/member_state.rs",
-        "cx.now() >= all_end(answered)",
-        "all_end(answered) > answered",
-        "P2",
-    );
+fn taking_one_expired_address_to_stand_for_all() {
+    assert_caught("assign/leader/expiring.rs", "&silent & assigned", "&silent | assigned", "P2");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! A daemon is killed or frozen, and its kernel serves the addresses until they expire.
 
+use std::num::NonZeroU32;
+
 use crate::election::assign::Eligible;
 use crate::fault::Fault;
 use crate::world::{MS, SECOND, World};
@@ -46,6 +48,21 @@ fn addresses_that_were_taken_after_the_last_refresh_move_only_when_they_too_have
         world.run_for(100 * MS);
     });
     assert!(gaps.iter().all(|gap| *gap < 80 * MS), "{gaps:?}");
+}
+
+/// The rate leaves no time to probe each address, so most move when all must have expired.
+#[test]
+fn under_a_low_rate_no_address_moves_before_it_has_expired() {
+    for seed in 0..30 {
+        let mut world = World::new(2, 8, seed);
+        world.rate = NonZeroU32::new(10);
+        let mut world = world.start_all();
+        (8..12).for_each(|number| world.inject(Fault::Service(number, Some(Eligible::AnyNode))));
+        world.run_for(SECOND);
+        world.inject(Fault::Kill((world.leader() + 1) % 2));
+        world.run_for(7 * SECOND);
+        assert_eq!((world.misplaced(), world.checker.broken), (None, None), "seed {seed}");
+    }
 }
 
 #[test]

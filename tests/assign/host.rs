@@ -263,10 +263,11 @@ impl World {
     }
 
     fn add(&mut self, host: usize, addresses: &[IpAddr]) {
-        let mut end = self.now + ADDRESS_LIFETIME.as_micros() as u64;
+        let last_end = self.hosts[host].lifetimes.values().copied().max().unwrap_or(0);
+        let mut end = last_end.max(self.now + ADDRESS_LIFETIME.as_micros() as u64);
         for &address in addresses {
             self.check_adding(host, address);
-            // Each request takes the kernel a moment, so a long batch may expire in two parts.
+            // Each request takes the kernel a moment, so many addresses may expire in two parts.
             end += self.random.within(0..400);
             self.hosts[host].addresses.insert(address, end);
             self.hosts[host].lifetimes.insert(address, end);

@@ -122,6 +122,55 @@ fn power_loss_costs_six_probes_and_moves_only_that_nodes_addresses() {
     }
 }
 
+/// How long the addresses of the leader, or of the node after it, go unserved. `fault` returns when it began.
+fn time_to_move(hosts: usize, seed: u64, of_leader: bool, fault: impl Fn(&mut World, usize) -> u64) -> u64 {
+    let mut world = World::new(hosts, 40 * hosts, seed).start_all();
+    world.run_for(seed * 130 * MS);
+    let host = (world.leader() + usize::from(!of_leader)) % hosts;
+    let own = Vec::from_iter(world.hosts[host].addresses.keys().copied());
+    let began = fault(&mut world, host);
+    let is_served = |world: &World, address| world.holders(address).any(|at| world.cached_host(0, address) == Some(at));
+    let served = world.run_until(5 * MS, 5 * SECOND, |world| own.iter().all(|address| is_served(world, *address)));
+    assert!(served.is_some() && world.checker.broken.is_none(), "seed {seed}: {:?}", world.checker.broken);
+    world.now - began
+}
+
+#[test]
+fn a_stalled_member_adds_at_most_one_lookup_to_another_nodes_power_loss() {
+    for (of_leader, bound) in [(true, 620 * MS), (false, 320 * MS)] {
+        for stalled_for in [0, 100 * MS, SECOND] {
+            for seed in 0..4 {
+                let time = time_to_move(4, seed, of_leader, |world, lost| {
+                    // The successor is the first in order.
+                    let other = (0..4).rfind(|host| ![lost, world.leader()].contains(host)).unwrap();
+                    world.inject(Fault::Stall(other, 3 * SECOND));
+                    world.run_for(stalled_for);
+                    world.inject(Fault::PowerOff(lost));
+                    world.now
+                });
+                assert!(time <= bound, "seed {seed}, stalled for {stalled_for} µs: {time} µs");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_short_loss_of_carrier_costs_about_as_much_as_a_power_loss() {
+    for (of_leader, bound) in [(true, 550 * MS), (false, 300 * MS)] {
+        for span in [5 * MS, 100 * MS, 190 * MS] {
+            for seed in 0..4 {
+                let time = time_to_move(3, seed, of_leader, |world, host| {
+                    world.inject(Fault::Carrier(host, false));
+                    world.run_for(span);
+                    world.inject(Fault::Carrier(host, true));
+                    world.now - span
+                });
+                assert!(time <= bound, "seed {seed}, down for {span} µs: {time} µs");
+            }
+        }
+    }
+}
+
 #[test]
 fn a_daemon_that_restarts_at_once_keeps_its_addresses_even_without_the_api() {
     for (hosts, host, api) in [(3, 0, false), (3, 1, false), (3, 2, true), (1, 0, true)] {

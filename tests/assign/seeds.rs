@@ -148,6 +148,7 @@ fn start(seed: u64, explained: bool, choose_link: impl Fn(&mut World)) -> World 
     let (hosts, services) = (1 + random.below(7), random.span(1..200) as usize);
     let mut world = World::new(hosts, services, seed);
     choose_link(&mut world);
+    world.hosts.iter_mut().for_each(|host| host.drops_echoes = seed.is_multiple_of(5));
     world.timeline = explained.then(|| vec![format!("seed {seed}: {hosts} nodes and {services} addresses")]);
     world.logs_packets = explained && env::var_os("SIM_PACKETS").is_some();
     for host in 0..hosts {

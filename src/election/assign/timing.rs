@@ -56,6 +56,11 @@ impl Intervals {
         self.tenths(40)
     }
 
+    /// It does not wait for one that has not even reported in this time, which is how long it probes its predecessor.
+    pub fn first_report_wait(self) -> Duration {
+        self.probe_wait() * 3
+    }
+
     /// A beacon that contradicts the previous one waits this long after it. An isolated leader's announcements wait
     /// twice as long, so they still come after the beacon.
     pub fn beacon_spacing(self) -> Duration {

@@ -70,6 +70,11 @@ impl Observer {
         self.state.lock().unwrap().vips.push(vip);
     }
 
+    /// Asks for these addresses from now on, and for no others.
+    pub fn watch_only(&self, vips: &[IpAddr]) {
+        self.state.lock().unwrap().vips = vips.to_vec();
+    }
+
     /// Leaves the link quiet. Nothing that relies on the observer works until [`Observer::resume`].
     pub fn pause(&self) {
         self.state.lock().unwrap().paused = true;

@@ -1,4 +1,4 @@
-//! Asks the link for many addresses by ARP, gently enough not to slow those who take them.
+//! Asks the link for many addresses by ARP or NDP, gently enough not to slow those who take them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
@@ -30,7 +30,8 @@ impl Scanner {
         while !silent.is_empty() && began.elapsed() < self.timeout {
             let asked = Vec::from_iter(silent.drain(..silent.len().min(AT_ONCE)));
             for address in &asked {
-                self.socket.send(&Frame::question(self.host.mac(), self.host.address(), *address));
+                let requester = if address.is_ipv4() { self.host.address() } else { self.host.address6() };
+                self.socket.send(&Frame::question(self.host.mac(), requester, *address));
             }
             // The kernel carries a question and its answer across the lab within the call that sends it.
             let known = answers.len();

@@ -6,6 +6,21 @@ use std::time::{Duration, Instant};
 use super::*;
 
 const FLAGS: &str = "--key-file key --metrics-address :2112";
+const COUNT_ECHOES: &str = "table inet echoes {
+    counter ipv4_replies {}
+    counter ipv6_replies {}
+    counter forwarded {}
+    chain output {
+        type filter hook output priority 0
+        icmp type echo-reply counter name ipv4_replies
+        icmpv6 type echo-reply counter name ipv6_replies
+    }
+    chain forward {
+        type filter hook forward priority 0
+        icmp type echo-request counter name forwarded
+        icmpv6 type echo-request counter name forwarded
+    }
+}";
 
 #[test]
 fn addresses_are_spread_evenly_and_only_a_lost_nodes_move() {
@@ -203,8 +218,15 @@ fn a_frozen_nodes_share_moves_and_stays_away(Cluster { lab, .. }: &Cluster) {
 
 fn after_kill_9_the_addresses_go_by_themselves(Cluster { lab, .. }: &Cluster) {
     let (before, killed, since) = (wait_for_shares(lab, [6, 6, 0]), lab.node("a"), Instant::now());
+    for family in ["ipv4/conf/all/forwarding", "ipv6/conf/all/forwarding"] {
+        killed.sysctl(&format!("net/{family}"), "1");
+    }
+    killed.nft(COUNT_ECHOES);
     killed.kill();
     assert_clients_reach(lab, &wait_until_all_leave(lab, &killed));
     assert_stayed(lab, &before, Some(&killed), since);
     assert!(lab.vips().iter().all(|address| !killed.has_address(*address)));
+    let counted = |name| !killed.nft(&format!("list counter inet echoes {name}")).contains("packets 0 ");
+    assert!(counted("ipv4_replies") && counted("ipv6_replies"), "the leader did not watch the addresses expire");
+    assert!(!counted("forwarded"), "the node passed on an echo for an address that had expired");
 }

@@ -91,10 +91,15 @@ impl Leader {
     }
 
     fn finish_replication(&mut self, cx: &mut Context) {
-        if self.startup == Startup::Replicating
-            && (self.all_have_applied(cx, self.predecessor)
-                || cx.timer.due(self.since + cx.intervals.replication_wait()))
-        {
+        if self.startup != Startup::Replicating {
+            return;
+        }
+        let is_done = |(node, member): (&IpAddr, &MemberState)| {
+            Some(*node) == self.predecessor
+                || member.has_applied(cx, self.inherited_version)
+                || (member.last_report.is_none() && cx.timer.due(self.since + cx.intervals.first_report_wait()))
+        };
+        if self.members.iter().all(is_done) || cx.timer.due(self.since + cx.intervals.replication_wait()) {
             let is_first = self.predecessor.is_none();
             let waiting = Startup::WaitingForNodes { last_joined: cx.now(), needed_since: None };
             self.startup = if is_first { waiting } else { Startup::Done };
@@ -118,12 +123,14 @@ impl Leader {
         self.startup == Startup::Done
     }
 
-    /// Whether every other member that is responsive has reported since the probes for this one began. If not, it may
-    /// be the leader's own link that is silent.
-    fn others_have_reported(&self, cx: &Context, node: IpAddr) -> bool {
-        let began = self.members.get(&node).map(|member| member.probes_from);
+    /// Whether the other responsive members have been heard since the probes for this one began. If none has, it may be
+    /// the leader's own link that is silent. One that has not must be silent too, so that it is given no addresses.
+    fn others_were_heard(&self, cx: &Context, node: IpAddr) -> bool {
+        let Some(began) = self.members.get(&node).map(|member| member.probes_from) else { return true };
         let others = self.members.iter().filter(|(other, _)| ![node, self.me.address].contains(other));
-        others.filter_map(|(_, member)| member.responsive(cx)).all(|last| Some(last.at) >= began)
+        let others = Vec::from_iter(others.filter_map(|(_, member)| Some((member, member.responsive(cx)?))));
+        (others.is_empty() || others.iter().any(|(member, _)| member.was_heard_since(began)))
+            && others.iter().all(|(member, last)| last.at >= began || member.is_silent(cx))
     }
 
     fn reassign_expired(&mut self, cx: &mut Context) {
@@ -142,7 +149,7 @@ impl Leader {
     }
 
     fn remove_member(&mut self, cx: &mut Context, node: IpAddr, liveness: Liveness) {
-        if liveness == Liveness::Dead && !self.others_have_reported(cx, node) {
+        if liveness == Liveness::Dead && !self.others_were_heard(cx, node) {
             cx.timer.due(cx.now() + cx.intervals.tenths(1));
             return;
         }

@@ -105,7 +105,7 @@ impl Lookups {
     /// Sends the probes that are due, and returns the lookups that have ended.
     pub fn turn(&mut self, cx: &mut Context) -> Vec<(IpAddr, LookupResult)> {
         self.recheck_a_foreign_host(cx);
-        while self.open.len() < AT_ONCE {
+        for _ in self.open.values().filter(|lookup| lookup.expects_answers()).count()..AT_ONCE {
             let Some((address, effort)) = self.waiting.pop_first() else { break };
             self.open.insert(address, Lookup::new(effort));
         }
@@ -116,6 +116,9 @@ impl Lookups {
         });
         if !probes.is_empty() {
             cx.actions.push(Action::Probe(probes));
+            if !self.waiting.is_empty() {
+                cx.timer.again();
+            }
         }
         for (address, result) in &results {
             if matches!(result, LookupResult::Silence) && self.rechecked == Some(*address) {
@@ -151,6 +154,11 @@ impl Lookup {
     fn new(effort: Effort) -> Self {
         let (answerers, due) = (Vec::new(), BootTime::default());
         Self { effort, answerers, confirming: false, confirmed: false, local: false, probes: 0, due }
+    }
+
+    /// One whose first probe went unanswered is unlikely to fill the socket, and so makes room for another.
+    fn expects_answers(&self) -> bool {
+        self.probes <= 1 || !self.answerers.is_empty()
     }
 
     fn turn(&mut self, cx: &mut Context, address: IpAddr, probes: &mut Vec<Probe>) -> Option<LookupResult> {

@@ -149,6 +149,16 @@ impl MemberState {
         })
     }
 
+    /// Whether it has missed a report and is late with the next. It may still count as responsive.
+    pub fn is_silent(&self, cx: &Context) -> bool {
+        !cx.within(cx.intervals.in_touch(), Some(self.silent_since))
+    }
+
+    /// Whether its daemon or its kernel has been heard since `time`.
+    pub fn was_heard_since(&self, time: BootTime) -> bool {
+        self.last_report.map(|last| last.at).max(self.probes.answered) >= Some(time)
+    }
+
     /// Whether it is responsive, and has applied the table up to `version`.
     pub fn has_applied(&self, cx: &Context, version: Version) -> bool {
         self.responsive(cx).is_some_and(|last| last.applied >= version)

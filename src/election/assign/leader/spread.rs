@@ -17,7 +17,7 @@ struct Move {
 
 impl Leader {
     /// Chooses among the members that may have `address`, in this order: one on which it has not failed, the most
-    /// eligible, a preferred one, one on which no other address has failed, and the one with the least `load`.
+    /// eligible, one that is not silent, a preferred one, one on which no other address has failed, and the one with the least `load`.
     pub(super) fn best_for(
         &self,
         cx: &Context,
@@ -33,7 +33,8 @@ impl Leader {
         members.filter(may_have).min_by_key(|(node, member)| {
             let (has_failed, is_preferred) =
                 (member.unreachable.contains(&address), cx.prefers(address, &member.info.name));
-            (has_failed, Reverse(member.available), !is_preferred, !member.unreachable.is_empty(), load(*node, member))
+            let readiness = (Reverse(member.available), member.is_silent(cx));
+            (has_failed, readiness, !is_preferred, !member.unreachable.is_empty(), load(*node, member))
         })
     }
 
