@@ -6,6 +6,9 @@
  * A function goes to the first pattern that its mangled name matches: `4vipd6doctor` is the module vipd::doctor, and
  * `vipd..doctor` is a trait implemented for one of its types. Whatever matches none stays in .text, which the daemon
  * locks in memory. So a missing pattern only costs memory. List nothing that a group needs to take its VIPs.
+ *
+ * The daemon finds the parts by the markers in KEEP(). Each has a section to itself, since the linker would otherwise
+ * merge it with an identical function elsewhere in its section.
  */
 
 SECTIONS {
@@ -47,8 +50,8 @@ SECTIONS {
     .text.startup : { *(.text.*clap_builder* .text.*4vipd3cli* .text.*4vipd6config* .text.*vipd..config*) }
 
     /* The API client, the checks and the proxy. This is locked too if a group has a store. */
+    .text.api_start : { KEEP(*(.text.api_start)) }
     .text.api : {
-        KEEP(*(.text.api_start))
         /* Peers sign their datagrams with SHA-256, so that part of ring is not listed. */
         *(.text.*rustls* .text.*webpki* .text.*4ring2ec* .text.*4ring3rsa* .text.*4ring4aead* .text.*4ring10arithmetic*)
         *libring-*:*25519*(.text*) *libring-*:*p256*(.text*) *libring-*:*p384*(.text*) *libring-*:*mont*(.text*)
@@ -61,8 +64,8 @@ SECTIONS {
     }
 
     /* This is locked too if the daemon has Services or a routed group. */
+    .text.services_and_routes_start : { KEEP(*(.text.services_and_routes_start)) }
     .text.services_and_routes : {
-        KEEP(*(.text.services_and_routes_start))
         *(.text.*8election6assign* .text.*election..assign* .text.*6driver8services* .text.*driver..services*)
         *(.text.*4vipd3bgp* .text.*vipd..bgp* .text.*netgauze* .text.*3net8nftables* .text.*3net11port_filter*)
     }

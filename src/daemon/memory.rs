@@ -32,6 +32,18 @@ pub fn settle(settings: &Settings) {
 mod tests {
     use super::*;
 
+    /// A marker that shares its section can be merged with another function, and then too little is locked.
+    #[test]
+    fn each_marker_has_a_section_to_itself() {
+        let attributes = include_str!("../net/sys.rs").split("link_section = \"").skip(1);
+        let markers = Vec::from_iter(attributes.filter_map(|rest| rest.split('"').next()));
+        let layout = include_str!("../../layout.ld");
+        assert_eq!(markers.len(), layout.matches("KEEP(*").count());
+        for marker in markers {
+            assert!(layout.contains(&format!("{{ KEEP(*({marker})) }}")), "{marker}");
+        }
+    }
+
     #[test]
     fn locking_covers_every_page_that_a_range_touches() {
         let locked_kib = || -> usize {
