@@ -264,3 +264,14 @@ fn carrier_flaps_of_any_length_leave_one_holder_that_clients_reach() {
     }
     lab.assert_promises_kept();
 }
+
+#[test]
+fn a_killed_holders_ipv6_vip_is_not_taken_while_it_outlives_the_ipv4_one() {
+    let lab = Lab::with_nodes(["a", "b"]).vips([VIP, VIP6]).start();
+    let old = lab.settle();
+    old.kill();
+    old.ip(&format!("address change {VIP}/32 dev eth0 valid_lft 4 preferred_lft 4"));
+    old.ip(&format!("address change {VIP6}/128 dev eth0 nodad valid_lft 5 preferred_lft 0"));
+    lab.assert_clients_reach(&lab.wait_for_holder_other_than(&old));
+    lab.assert_promises_kept();
+}

@@ -154,7 +154,7 @@ impl Host {
 fn source(event: &Event) -> u8 {
     match event {
         Event::Link(_) | Event::AddressGone => 0,
-        Event::Marked { .. } | Event::Answer { .. } | Event::Announcement { .. } => 1,
+        Event::Marked { .. } | Event::Answer { .. } | Event::Announcement { .. } | Event::VipEchoed(_) => 1,
         Event::Datagram { .. } => 2,
         Event::EchoRequest { .. } | Event::EchoReply { .. } => 3,
         _ => 4,
@@ -447,6 +447,7 @@ impl World {
             Action::Frame { to, ask, message } => self.send_frame(index, to, ask, message),
             Action::Send { to, datagram } => self.send_datagram(index, Setup::host_at(to), datagram),
             Action::Echo { to, stamp } => self.send_echo(index, Setup::host_at(to), stamp),
+            Action::EchoVip { mac, vip } => self.send_vip_echo(index, mac, vip),
             Action::Write(write) => self.send_write(index, write),
             Action::Log(change) => self.log_change(index, change),
             Action::Moved(outcome) => self.log(Some(index), || format!("move: {outcome:?}")),

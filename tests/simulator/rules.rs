@@ -58,6 +58,26 @@ fn rule_3_a_fresh_link_with_a_gateway_is_not_silence() {
     assert_eq!(scenario.holders_after(3 * SECOND), [0]);
 }
 
+/// Each fault begins when the VIP may expire, and it has not.
+#[test]
+fn rule_3_lost_echoes_or_a_short_gap_do_not_pass_for_an_expiry() {
+    for (block, time) in [(Block::Ip, 200 * MS), (Block::Everything, 45 * MS)] {
+        for seed in 0..16 {
+            let mut scenario = Scenario::settled(Setup::of(3), seed, &[]);
+            scenario.inject(&[Fault::Kill(0)]);
+            scenario.add_foreign_address(0);
+            scenario.0.checker.steady = true;
+            scenario.holders_after(4 * SECOND + seed * 7 * MS);
+            for _ in 0..5 {
+                scenario.inject(&Fault::partition(1, block));
+                scenario.holders_after(time);
+                scenario.inject(&Fault::partition(1, Block::Nothing));
+                assert_eq!(scenario.holders_after(200 * MS), [0]);
+            }
+        }
+    }
+}
+
 #[test]
 fn rule_4_an_answer_from_a_cache_does_not_keep_a_dead_holder_alive() {
     let mut scenario = Scenario::settled(Setup { caching_switch: true, ..Setup::of(2) }, 0, &[]);

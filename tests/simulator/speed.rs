@@ -13,7 +13,7 @@ const POWER_LOSS: Nanos = 350 * MS;
 fn p6_bounds_every_outage_whatever_the_phase() {
     let lease = Setup { require: Some(Require::Lease), ..with_store(3) };
     let quorum = with_quorum(3);
-    let cases: [(Setup, &[Fault], Fault, Nanos); 11] = [
+    let cases: [(Setup, &[Fault], Fault, Nanos); 13] = [
         (with_store(3), &[], Fault::Stop(0), 10 * MS),
         (with_store(3), &[NO_UDP], Fault::Stop(0), 10 * MS),
         (with_store(3), &[], Fault::Service(0, Outcome::Down), 10 * MS),
@@ -21,6 +21,8 @@ fn p6_bounds_every_outage_whatever_the_phase() {
         (with_store(7), &[], Fault::PowerOff(0), 350 * MS),
         (with_store(3), &[], Fault::Kill(0), SECOND),
         (with_store(3), &[], Fault::Stall(0), SECOND),
+        (with_store(3), &[NO_UDP], Fault::Kill(0), SECOND),
+        (quorum.clone(), &[], Fault::Kill(0), SECOND),
         (with_store(3), &[NO_UDP], Fault::PowerOff(0), 1500 * MS),
         (quorum.clone(), &[], Fault::Stop(0), 10 * MS),
         (quorum, &[], Fault::PowerOff(0), 350 * MS),
@@ -53,6 +55,28 @@ fn a_power_loss_costs_less_than_the_three_heartbeats_of_vrrp() {
         let mut scenario = Scenario::settled(Setup { heartbeat, ..Setup::of(3) }, seed, &[]);
         scenario.inject(&[Fault::PowerOff(0)]);
         assert!(scenario.outage() < heartbeat * 27 / 10);
+    }
+}
+
+#[test]
+fn the_successor_of_a_dead_daemon_answers_soon_after_the_vip_has_expired() {
+    let cases = [
+        (Setup::of(2), 75 * MS),
+        (Setup::of(7), 75 * MS),
+        (with_store(3), 75 * MS),
+        (Setup { vips: 4, ..Setup::of(3) }, 75 * MS),
+        (Setup { heartbeat: 10 * MS, ..Setup::of(3) }, 20 * MS),
+        (Setup { caching_switch: true, ..Setup::of(3) }, 75 * MS),
+        (with_quorum(3), 110 * MS),
+        (with_quorum(7), 110 * MS),
+    ];
+    for (setup, bound) in cases {
+        for (seed, fault) in (0..16).zip([Fault::Kill(0), Fault::Stall(0)].into_iter().cycle()) {
+            let mut scenario = Scenario::settled(setup.clone(), seed, &[]);
+            scenario.inject(&[fault]);
+            let outage = scenario.outage();
+            assert!(outage <= bound, "{fault:?} cost {} ms on {setup:?}", outage / MS);
+        }
     }
 }
 

@@ -37,6 +37,8 @@ pub enum Packet {
     Datagram(Datagram),
     EchoRequest(Stamp),
     EchoReply(Stamp),
+    VipEchoRequest(VipIndex),
+    VipEchoReply(VipIndex),
 }
 
 #[derive(Clone, Default)]
@@ -91,7 +93,8 @@ impl World {
             Block::Everything => true,
         };
         let noise = if is_arp && self.wire.noise.ip_only { Noise::default() } else { self.wire.noise };
-        let filtered = self.hosts[from].vip_filtered && matches!(packet, Packet::Answer(_) | Packet::Announcement(_));
+        let is_from_vip = matches!(packet, Packet::Answer(_) | Packet::Announcement(_) | Packet::VipEchoReply(_));
+        let filtered = self.hosts[from].vip_filtered && is_from_vip;
         let lost = blocked || filtered || !self.hosts[from].is_attached() || self.random.percent(noise.loss_percent);
         let copies = if lost { 0 } else { 1 + usize::from(self.random.percent(noise.duplicate_percent)) };
         let mut disturbed_until = lost.then_some(self.now);
@@ -166,6 +169,10 @@ impl World {
         self.transmit(from, to, Packet::EchoRequest(stamp));
     }
 
+    pub fn send_vip_echo(&mut self, from: usize, Mac([.., to]): Mac, vip: VipIndex) {
+        self.transmit(from, to.into(), Packet::VipEchoRequest(vip));
+    }
+
     pub fn receive(&mut self, from: usize, to: usize, mut packet: Packet) {
         if !self.hosts[to].is_attached() {
             return;
@@ -198,6 +205,11 @@ impl World {
                 Event::EchoRequest { from: node.address }
             }
             Packet::EchoReply(stamp) => Event::EchoReply { from: node.address, stamp },
+            Packet::VipEchoRequest(vip) if self.hosts[to].vip.is_some() => {
+                return self.transmit(to, from, Packet::VipEchoReply(vip));
+            }
+            Packet::VipEchoRequest(_) => return,
+            Packet::VipEchoReply(vip) => Event::VipEchoed(vip),
         };
         self.deliver(to, event);
     }

@@ -28,6 +28,8 @@ pub enum Action {
     Send { to: IpAddr, datagram: Datagram },
     /// Send an ICMP echo request that carries the stamp and is recognisable as this group's.
     Echo { to: IpAddr, stamp: Stamp },
+    /// Send an [`ExpiryWatch`](crate::election::ExpiryWatch)'s echo for a VIP to this MAC.
+    EchoVip { mac: Mac, vip: VipIndex },
     /// At most one write is under way at a time.
     Write(Write),
     /// Give every other group on the port [`Event::Warned`](crate::election::Event::Warned). Do so before their next

@@ -66,6 +66,8 @@ pub enum Event {
         from: IpAddr,
         stamp: Stamp,
     },
+    /// The reply to this node's [`Action::EchoVip`](crate::election::Action::EchoVip).
+    VipEchoed(VipIndex),
     Check(Outcome),
     Store(StoreEvent),
     /// A VIP left the link, and not through [`Action::Release`](crate::election::Action::Release).

@@ -129,6 +129,11 @@ impl Election {
                 self.withdraw_claim();
             }
             Event::EchoReply { from, stamp } => cx.on_echo_reply(from, stamp),
+            Event::VipEchoed(vip) => {
+                if let State::Standby(standby) = &mut self.state {
+                    standby.on_vip_echoed(cx, vip);
+                }
+            }
             Event::Check(outcome) => self.changing_rank(|cx| cx.health.observe(now, outcome)),
             Event::Drain(drained) => self.changing_rank(|cx| cx.drained = drained),
             Event::Store(event) => cx.lease.handle(now, event),

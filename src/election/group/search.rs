@@ -10,7 +10,7 @@ use super::context::Context;
 use super::port::Slot;
 use crate::base::{BootTime, Mac};
 use crate::election::timing::{KERNEL_PROBE_EVERY, REPORT_EVERY};
-use crate::election::{Ask, VipIndex};
+use crate::election::{Ask, ExpiryWatch, VipIndex};
 
 pub const PROBES: u8 = 3;
 const ANSWERS_A_SECOND: usize = 4;
@@ -54,6 +54,8 @@ pub struct Search {
     pub finding: Finding,
     /// Where probes go. Without one, they are broadcast.
     target: Option<Target>,
+    /// The target that has stopped answering echoes when its address was due to expire. One probe confirms that.
+    expired: Option<Target>,
     /// The first in rank starts probing then, and the others in their turn.
     not_before: BootTime,
     /// Probes since the host last answered or reported.
@@ -72,6 +74,7 @@ impl Search {
         Self {
             finding,
             target: None,
+            expired: None,
             not_before,
             unanswered: 0,
             probed: None,
@@ -84,7 +87,7 @@ impl Search {
     /// Restarts the search at `not_before`, unless something new arrives by then.
     pub fn expect(&mut self, target: Option<Target>, not_before: BootTime) {
         (self.finding, self.target, self.not_before) = (Finding::Nothing, target, not_before);
-        (self.unanswered, self.probed) = (0, None);
+        (self.unanswered, self.probed, self.expired) = (0, None, None);
     }
 
     pub fn probe_now(&mut self, now: BootTime) {
@@ -101,6 +104,10 @@ impl Search {
     /// `mac` has just announced or reported that it holds the VIP, whatever it failed to answer before.
     pub fn began_to_hold(&mut self, now: BootTime, mac: Mac) {
         self.no_probe_until = now + WINDOW;
+        self.stop_ignoring(mac);
+    }
+
+    fn stop_ignoring(&mut self, mac: Mac) {
         for slot in &mut self.ignored {
             slot.take_if(|(ignored, _)| *ignored == mac);
         }
@@ -130,6 +137,21 @@ impl Search {
         (self.finding, self.probed) = (Finding::Silence, Some(now));
     }
 
+    /// Echoes have stood in for the first probes. They go on until the VIP is taken, and so stand in for the rest too.
+    pub fn expect_expiry(&mut self) {
+        self.expired = self.target;
+    }
+
+    /// An echo was answered after all, so only the usual probes will do. Returns whether its expiry had been expected.
+    pub fn doubt_expiry(&mut self, now: BootTime) -> bool {
+        let Some(target) = self.expired.take() else { return false };
+        if self.finding == Finding::Silence {
+            self.stop_ignoring(target.mac);
+            self.expect(Some(target), now);
+        }
+        true
+    }
+
     pub fn is_under_way(&self) -> bool {
         self.unanswered > 0 && self.finding != Finding::Silence
     }
@@ -144,7 +166,9 @@ impl Search {
     pub fn answer(&mut self, now: BootTime, from: Target) -> bool {
         match self.target {
             Some(target) if target.mac != from.mac => return false,
-            Some(target) if self.probed.is_some() => (self.finding, self.unanswered) = (Finding::Alive(target), 0),
+            Some(target) if self.probed.is_some() => {
+                (self.finding, self.unanswered, self.expired) = (Finding::Alive(target), 0, None);
+            }
             Some(_) => {}
             None if self.ignored.iter().flatten().any(|&(mac, until)| mac == from.mac && now < until) => {
                 return false;
@@ -172,13 +196,16 @@ impl Search {
     /// Sends the next probe if it is due.
     pub fn advance(&mut self, cx: &mut Context, Turn { delay, period, is_for_vote }: Turn, uses_slots: bool) {
         let vips = cx.settings.vips.len() as u8;
-        // A broadcast search asks once for each of the other VIPs too.
-        let needed = if self.target.is_some() { PROBES } else { PROBES + vips - 1 };
-
+        let (needed, wait) = match (self.expired, self.target) {
+            (Some(_), _) => (1, cx.intervals.probe_wait().min(ExpiryWatch::period(cx.intervals))),
+            (None, Some(_)) => (PROBES, cx.intervals.probe_wait()),
+            // A broadcast search asks once for each of the other VIPs too.
+            (None, None) => (PROBES + vips - 1, cx.intervals.probe_wait()),
+        };
         let next = match self.probed {
             Some(probed) if self.finding == Finding::Silence => probed + period.max(REPORT_EVERY),
-            Some(probed) if self.unanswered > 0 => probed + cx.intervals.probe_wait(),
-            _ if is_for_vote => cx.now(),
+            Some(probed) if self.unanswered > 0 => probed + wait,
+            _ if is_for_vote || self.expired.is_some() => cx.now(),
             // A foreign host may keep the VIP indefinitely, so these probes count as routine (rule 13).
             Some(probed) if uses_slots => cx.port.next_frame(Slot::Presence, probed, period),
             _ => (self.not_before + delay).max(self.next_answer_allowed(cx.now(), period)),
@@ -203,7 +230,7 @@ impl Search {
             }
             cx.frame(self.target.map(|target| target.mac), Ask::Vip(vip), None);
             (self.unanswered, self.probed) = (self.unanswered.wrapping_add(1), Some(cx.now()));
-            cx.due(cx.now() + cx.intervals.probe_wait());
+            cx.due(cx.now() + wait);
         }
     }
 

@@ -58,6 +58,7 @@ impl OnLink {
                     reach => _ = echoes.send(local.me.address, local.reach(to, 0), stamp, reach == Reach::Confirmed),
                 }
             }
+            Action::EchoVip { mac, vip } => _ = self.effects.links.send_echo(mac, vip, network),
             Action::Write(write) => cx.store.iter().for_each(|store| store.write(write)),
             Action::WarnOtherGroups(warning) => self.switch_ports.tell_others(&self.mailbox, Event::Warned(warning)),
             Action::Moved(outcome) => _ = cx.mover.take().map(|reply| reply.send(outcome)),

@@ -5,11 +5,12 @@ use std::net::IpAddr;
 
 use super::links::Links;
 use crate::base::Mac;
-use crate::election::{Ask, Event, Message, VipIndex};
+use crate::election::{Ask, Event, Message, Node, VipIndex};
 use crate::net::Network;
 use crate::net::listener::Interest;
 use crate::net::placement::Site;
 use crate::net::topology::Topology;
+use crate::net::udp::LocalEndpoint;
 use crate::wire::frame::{self, Kind, Parsed};
 use crate::wire::marker::{GroupId, Marker};
 
@@ -42,7 +43,8 @@ impl Links {
             if let Some(event) = self.postponed.take() {
                 return Some(event);
             }
-            let (frame, topology) = (network.listeners.next(&self.waker)?, &network.monitor.topology);
+            let Some(frame) = network.listeners.next(&self.waker) else { return self.next_echo_reply(network) };
+            let topology = &network.monitor.topology;
             let Some(interest) = self.interests.iter().find(|it| it.is_for(frame.link, frame.ipv6)) else { continue };
             if self.ignores(frame.source, topology) {
                 continue;
@@ -95,6 +97,22 @@ impl Links {
             Kind::Answer { .. } if Some(sender.address) == interest.gateway => Some(Event::GatewayAnswered(mac)),
             Kind::Answer { .. } => Some(Event::Answer { mac, vip: index_of(sender.address)? }),
         }
+    }
+
+    /// Carries out [`Action::EchoVip`](crate::election::Action::EchoVip). With no address to send from, it does nothing.
+    pub fn send_echo(&self, mac: Mac, vip: VipIndex, network: &mut Network) -> io::Result<()> {
+        let from = self.site(vip).and_then(|site| Some(LocalEndpoint { me: site.node()?, link: site.index }));
+        let to = Node { address: self.settings.vips[usize::from(vip.0)].address, mac };
+        from.map_or(Ok(()), |from| network.echoes.send(from, to, &self.waker, &network.sender))
+    }
+
+    fn next_echo_reply(&self, network: &mut Network) -> Option<Event> {
+        let address = network.echoes.next_reply(&self.waker)?;
+        self.settings
+            .vips
+            .iter()
+            .position(|vip| vip.address == address)
+            .map(|index| Event::VipEchoed(VipIndex(index as u8)))
     }
 
     /// Carries out [`Action::Frame`](crate::election::Action::Frame). With no address to send from, it does nothing.

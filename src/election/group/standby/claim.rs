@@ -95,7 +95,7 @@ impl Standby {
     }
 
     pub(super) fn fill_vacancy(&mut self, cx: &mut Context) -> Option<Promotion> {
-        if self.claim.is_none() && !self.verify_vips(cx) {
+        if self.claim.is_none() && (self.expiry.is_some_and(|it| it.has_vips_left(cx)) || !self.verify_vips(cx)) {
             return None;
         }
         if self.adopting {

@@ -2,6 +2,7 @@
 
 mod answer_check;
 mod claim;
+mod expiry;
 mod listening;
 mod receive;
 mod two_holders;
@@ -10,6 +11,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use self::answer_check::AnswerCheck;
+use self::expiry::Expiry;
 use self::listening::Listening;
 use self::two_holders::TwoHolders;
 use super::budget::WINDOW;
@@ -61,6 +63,8 @@ pub struct Standby {
     /// When a node last reported that it had become the holder.
     holder_changed: Option<BootTime>,
     two_holders: Option<TwoHolders>,
+    /// Present while the holder's kernel has outlived its daemon.
+    expiry: Option<Expiry>,
     /// What a host other than the holder announced last. A new holder announces before it reports that it is one.
     announced: Option<(Mac, VipSet)>,
     /// The reason that this node will give if it takes the VIP.
@@ -103,6 +107,7 @@ impl Standby {
             followed: None,
             holder_changed: None,
             two_holders: None,
+            expiry: None,
             announced: None,
             cause: Gain::Vacant,
             successor: None,
@@ -270,6 +275,9 @@ impl Standby {
             return None;
         }
         self.check_holder(cx, me);
+        if self.expiry.as_mut().is_some_and(|expiry| expiry.advance(cx)) {
+            self.search.expect_expiry();
+        }
         let before = self.search.finding;
         // While another node claims, one probe is enough to vote on. More would cost the new holder its budget.
         let yields = self.search.is_under_way() && !cx.due(self.holds_off_until);
@@ -304,6 +312,11 @@ impl Standby {
     /// Handles a host that answers unicast probes but sends no vipd messages.
     fn watch(&mut self, cx: &mut Context, target: Target, turn: Turn) {
         if cx.identify(target.mac) != Answerer::ForeignHost {
+            let holder = self.followed.and_then(|followed| cx.peers.get(followed.node.address));
+            if let Some(holder) = holder.filter(|_| turn.delay.is_zero() && self.expiry.is_none()) {
+                self.expiry = Some(Expiry::new(cx, target.mac, holder.last_seen));
+                cx.timer.again();
+            }
             // One late heartbeat is not worth reporting.
             if self.followed.is_some() && cx.due(cx.transmitter.sees_holder_until + PRESENCE_OVERDUE) {
                 self.wait(cx, Wait::HolderKernel(target.mac));

@@ -98,7 +98,7 @@ impl Standby {
         cx.transmitter.sees_holder_until = overdue;
         self.search.expect(Some(Target { mac: holder.mac, vip: VipIndex::LEAD }), overdue);
         (self.followed, self.cause) = (Some(Followed { is_overdue: false, ..followed }), Gain::Silence(holder));
-        (self.waiting, self.override_pending) = (None, None);
+        (self.waiting, self.override_pending, self.expiry) = (None, None, None);
     }
 
     /// The holder has gone silent. If it was checked only in slots, other groups may not notice for a long time.
@@ -131,6 +131,7 @@ impl Standby {
             self.search.expect(None, cx.transmitter.sees_holder_until.clamp(now, now + cx.intervals.heartbeat));
         }
         (self.followed, self.cause, cx.transmitter.sees_holder_until) = (None, Gain::Vacant, now);
+        self.expiry = None;
         let successor =
             cx.peers.iter().find(|peer| peer.is_working_holder() && now - peer.last_seen < cx.intervals.heartbeat);
         if let Some(&successor) = successor {
@@ -198,6 +199,13 @@ impl Standby {
             }
             self.on_vip_in_use(cx);
             self.clear_leftover(cx);
+        }
+    }
+
+    pub fn on_vip_echoed(&mut self, cx: &mut Context, vip: VipIndex) {
+        self.expiry.iter_mut().for_each(|expiry| expiry.on_reply(vip));
+        if self.search.doubt_expiry(cx.now()) {
+            self.withdraw_claim(cx);
         }
     }
 
