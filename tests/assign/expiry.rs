@@ -50,6 +50,18 @@ fn addresses_that_were_taken_after_the_last_refresh_move_only_when_they_too_have
     assert!(gaps.iter().all(|gap| *gap < 80 * MS), "{gaps:?}");
 }
 
+#[test]
+fn addresses_that_the_last_refresh_did_not_reach_move_first() {
+    let gaps = gaps(900, 3, |world, host| {
+        let is_refreshing = |world: &World| {
+            let mut ends = world.hosts[host].lifetimes.values();
+            ends.next().zip(ends.next_back()).is_some_and(|(first, last)| first > last)
+        };
+        assert!(world.run_until(5, 2 * SECOND, is_refreshing).is_some());
+    });
+    assert!(gaps.iter().all(|gap| *gap < 80 * MS), "{gaps:?}");
+}
+
 /// The rate leaves no time to probe each address, so most move when all must have expired.
 #[test]
 fn under_a_low_rate_no_address_moves_before_it_has_expired() {
@@ -90,6 +102,6 @@ fn echoes_are_sent_only_while_an_address_may_expire() {
     let mut world = World::new(3, 12, 1).start_all();
     world.inject(Fault::Kill((world.leader() + 1) % 3));
     assert_eq!(world.traffic_in(3500 * MS).echoes, 0);
-    assert!((1..=2 * 250).contains(&world.traffic_in(3 * SECOND).echoes));
+    assert!((1..=4 * 250).contains(&world.traffic_in(3 * SECOND).echoes));
     assert_eq!(world.traffic_in(3 * SECOND).echoes, 0);
 }

@@ -40,7 +40,7 @@ pub struct Host {
     /// When the kernel removes each address.
     pub addresses: BTreeMap<IpAddr, u64>,
     /// When the lifetime of each ends.
-    lifetimes: BTreeMap<IpAddr, u64>,
+    pub lifetimes: BTreeMap<IpAddr, u64>,
     /// For IPv4 and for IPv6.
     expiry_timers: [ExpiryTimer; 2],
     /// None is removed before this.

@@ -1,7 +1,7 @@
 //! Finds out which addresses of a dead or frozen member have expired, as soon as they have (rule 1).
 //!
 //! The kernel removes all that are due in one go, and the rest a second later. Each family has a timer of its own. So
-//! echoes watch one address of each family, and when one stops answering, a [`Sweep`] probes all the addresses.
+//! echoes watch two addresses of each family, and when one stops answering, a [`Sweep`] probes all the addresses.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
@@ -75,9 +75,10 @@ impl Expiring {
 
     fn watch(&mut self, cx: &mut Context, assigned: &BTreeSet<IpAddr>) {
         self.watched.retain(|it| assigned.contains(&it.address));
-        // The lowest address of a family is refreshed first, so it is among the first to expire.
-        let lowest_ipv6 = assigned.range(IpAddr::from(Ipv6Addr::UNSPECIFIED)..).next();
-        for &address in assigned.first().into_iter().chain(lowest_ipv6) {
+        // Refreshes go in order, so the lowest address expires first, or the highest if the daemon died among them.
+        let first_ipv6 = IpAddr::from(Ipv6Addr::UNSPECIFIED);
+        let families = [assigned.range(..first_ipv6), assigned.range(first_ipv6..)];
+        for &address in families.into_iter().flat_map(|mut family| [family.next(), family.next_back()]).flatten() {
             if self.watched.iter().all(|it| it.address != address) {
                 self.watched.push(Watched { address, watch: ExpiryWatch::new(self.last_heard) });
             }

@@ -87,7 +87,7 @@ impl Sweep {
         let probe = |address| Probe { address, to: Some(self.member.mac) };
         cx.actions.push(Action::Probe(addresses.into_iter().chain([self.member.address]).map(probe).collect()));
         self.batch = Some(Batch { last, sent: cx.now() });
-        self.due = cx.now() + ExpiryWatch::period(cx.intervals);
+        self.due = cx.now() + ExpiryWatch::period(cx.intervals) / 2;
         cx.timer.due(cx.now() + cx.intervals.probe_wait());
     }
 }
