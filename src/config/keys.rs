@@ -92,11 +92,13 @@ macro_rules! sections {
 sections! {
     "Addresses", Group {
         VIP = list("vip", "ADDR"),
-            "The virtual IP, or a DNS name for it. Several move together, such as an IPv4 and IPv6 pair";
+            "The virtual IP, or a DNS name for it. Several move together, such as an IPv4 and IPv6 pair. \
+             Each may have a prefix and a link, as in 203.0.113.2/29%eth1";
         DNS_FAMILY = one("dns-family", "FAMILY").default("any"),
             "Which addresses of a DNS name become VIPs: any (IPv4 if it has one), ipv4, ipv6 or dual";
         INTERFACE = one("interface", "LINK"),
-            "The link for the VIPs. Without it, the link whose subnet contains each VIP, else that of the default route";
+            "The link for the VIPs that name none. \
+             Without it, the link whose subnet contains each VIP, else that of the default route";
         NAME = one("name", "NAME"),
             "The group's name in logs, status and metrics. Without it, the lowest VIP";
         IGNORE_MAC = list("ignore-mac", "MAC"),
@@ -278,6 +280,8 @@ sections! {
         SERVICES_INTERFACE = one("services-interface", "LINK"),
             "The link for the Services' addresses, or auto to choose by subnet and fall back on --interface. \
              Without it, as --interface";
+        SERVICES_PREFIX_LENGTH = list("services-prefix-length", "BITS"),
+            "The prefix length of the addresses' subnet, for a link that lacks it. Up to 32 is for IPv4, and more for IPv6";
         SERVICES_RESERVED = list("services-reserved", "ADDR"),
             "An address that something else manages, such as the control-plane VIP on a node without --vip. \
              It is never given out or announced";

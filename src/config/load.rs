@@ -10,6 +10,7 @@ use super::keys::*;
 use super::kube_vip::{Invocation, translate};
 use super::layer::{Entry, Layer, Origin};
 use super::values::Values;
+use super::vips::{Vip, is_link_local};
 use super::{ConfigError, Etcd, Group, KubeAccess, Name, Settings, Store};
 use super::{group, local_proxy, parse, read, routed, services, store};
 use crate::base::logging::{Log, LogFormat};
@@ -188,7 +189,13 @@ fn groups(
 
 /// What no other group may have too, each with the fix if one does.
 fn exclusive_resources(group: &Group) -> impl Iterator<Item = (String, &'static str)> {
-    let vips = group.election.vips.iter().map(|vip| (format!("the VIP {vip}"), "Keep it in one of them."));
+    let name_of = |vip: &Vip| match vip.link.as_ref().or(group.interface.as_ref()) {
+        Some(link) if is_link_local(vip.address) => format!("the VIP {}%{link}", vip.address),
+        _ => format!("the VIP {}", vip.address),
+    };
+    let vips = group.vips.iter().map(move |vip| (name_of(vip), "Keep it in one of them."));
+    let fix = "A group goes by its lowest VIP. Put both in one group, or give one of the groups a lower VIP too.";
+    let vips = vips.chain([(format!("{} as their lowest VIP", group.election.vips[0]), fix)]);
     let store: Vec<_> = match &group.store {
         _ if group.routed.as_ref().is_some_and(|routed| !routed.elect) => Vec::new(),
         Some(Store::Kubernetes { .. }) => {

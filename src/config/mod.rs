@@ -42,4 +42,4 @@ pub use routed::{AddressRules, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, Ro
 pub use services::{OwnLeases, Pool, Services};
 pub use settings::*;
 pub use store::ADMIN_CONF;
-pub use vips::Vip;
+pub use vips::{PrefixLengths, Vip};

@@ -1,6 +1,7 @@
 //! A group's VIPs, each with the prefix and the link that it was given: `203.0.113.2/29%eth1`.
 
 use std::net::IpAddr;
+use std::ops::Range;
 
 use ipnet::IpNet;
 
@@ -22,6 +23,25 @@ pub struct Vip {
 impl From<IpAddr> for Vip {
     fn from(address: IpAddr) -> Self {
         Self { address, subnet: None, link: None }
+    }
+}
+
+/// The prefix lengths for addresses that come without one. A length of up to 32 is IPv4's, and a longer one IPv6's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PrefixLengths {
+    pub ipv4: Option<u8>,
+    pub ipv6: Option<u8>,
+}
+
+impl PrefixLengths {
+    /// Those that describe no subnet are left out.
+    pub fn new(lengths: &[u8]) -> Self {
+        let among = |range: Range<u8>| lengths.iter().copied().rfind(|len| range.contains(len));
+        Self { ipv4: among(1..32), ipv6: among(33..128) }
+    }
+
+    pub fn subnet_of(self, address: IpAddr) -> Option<IpNet> {
+        Some(IpNet::new(address, if address.is_ipv4() { self.ipv4 } else { self.ipv6 }?).ok()?.trunc())
     }
 }
 

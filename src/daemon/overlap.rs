@@ -13,6 +13,7 @@ use tokio::time::sleep;
 
 use super::control::{self, SocketName};
 use crate::base::Task;
+use crate::config::vips::is_link_local;
 use crate::config::{ConfigError, Group};
 
 /// Shows other processes a group's VIPs besides its lead.
@@ -46,7 +47,10 @@ async fn keep(name: SocketName, mut listener: Option<UnixListener>) {
 /// Fails if another vipd acts for one of the groups' VIPs under another lead. `own` are this process's leads.
 pub async fn refuse(groups: &[&Group], own: &[IpAddr]) -> Result<(), ConfigError> {
     for name @ SocketName { lead, vip } in control::socket_names().unwrap_or_default() {
-        let overlaps = |group: &&Group| group.election.vips[0] != lead && group.election.vips.contains(&vip);
+        // The other may have a link-local address on another link.
+        let overlaps = |group: &&Group| {
+            group.election.vips[0] != lead && group.election.vips.contains(&vip) && !is_link_local(vip)
+        };
         // Any user can take such a name, and only one who could be a vipd is believed.
         if !own.contains(&lead) && groups.iter().any(overlaps) && control::connect(name).await.is_ok() {
             return Err(ConfigError::new(format!(

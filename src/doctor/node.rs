@@ -86,7 +86,8 @@ fn subnet(vip: IpAddr, Home { name, addresses, subnet, .. }: &Home, report: &mut
             Finding::new("no_subnet", format!("{vip} is on none of this node's subnets"))
                 .seen(format!("it would go on {name}, which has {}", list(addresses)))
                 .fix(
-                    "Choose an address in the nodes' subnet, or announce it by BGP. \
+                    "Choose an address in the nodes' subnet, add its own subnet's prefix as in --vip 203.0.113.2/29, \
+                     or announce it by BGP. \
                      If the router does look for it on this link, add --ignore no_subnet.",
                 ),
         );

@@ -16,16 +16,23 @@ pub enum Error {
     #[error(
         "there is no link named {name}\n  \
          This node's links: {present}.\n  \
-         Name one of them, or leave out --interface and vipd will choose by subnet."
+         Name one of them, or name none and vipd will choose by subnet."
     )]
     NoSuchLink { name: String, present: String },
 
     #[error(
-        "cannot announce a VIP on {name}\n  \
-         It is not an Ethernet link with ARP and NDP. Links that are: {present}.\n  \
-         Name one of them, or leave out --interface and vipd will choose by subnet."
+        "cannot elect a holder for a VIP on {name}\n  \
+         Neither it nor any other link of this node has ARP and NDP, by which the nodes find each other.\n  \
+         Announce the VIP by a route: see --bgp-peer and --route-table."
     )]
-    NoNeighbours { name: String, present: String },
+    NoNeighbours { name: String },
+
+    #[error(
+        "cannot announce {vip} on {link}\n  \
+         A link-local VIP works only on its own link, and {link} has no NDP.\n  \
+         Name another link, or choose an address that is not link-local."
+    )]
+    LinkLocalWithoutNdp { vip: IpAddr, link: String },
 
     #[error(
         "cannot choose a link for VIP {vip}\n  \

@@ -10,6 +10,7 @@ use super::placement::{self, Placement};
 use super::topology::{Link, Route, Topology, routes};
 use super::{Error, Settings};
 use crate::base::Mac;
+use crate::config::vips::is_link_local;
 use crate::election::Node;
 
 pub struct Inspection {
@@ -60,14 +61,16 @@ impl Inspection {
     }
 
     pub fn home(&self, vip: IpAddr) -> Option<Home> {
-        let site = self.place(vip).site?;
+        let Placement { site, subnet: brought, .. } = self.place(vip);
+        let site = site?;
         let link = self.topology.links.get(&site.index)?;
         let own = link.addresses.iter().filter(|address| address.global).map(|address| address.net);
         let addresses: Vec<_> = own.filter(|net| net.addr().is_ipv6() == vip.is_ipv6() && net.addr() != vip).collect();
         // DHCPv6 and some clouds give the node a host prefix, and its subnet as a route.
         let direct = self.routes.iter().filter(|route| route.link == link.index && route.is_direct).map(|it| it.to);
-        let mut subnets = addresses.iter().map(IpNet::trunc).chain(direct);
-        let subnet = subnets.find(|net| net.contains(&vip) && *net != vip.into());
+        let subnets = addresses.iter().map(IpNet::trunc).chain(direct);
+        let mut subnets = subnets.chain(is_link_local(vip).then(|| IpNet::new_assert(vip, 64).trunc()));
+        let subnet = subnets.find(|net| net.contains(&vip) && *net != vip.into()).or(brought);
         let me = site.node().filter(|_| site.carrier);
         Some(Home { index: link.index, name: link.name.clone(), me, gateway: site.gateway, addresses, subnet })
     }
@@ -78,7 +81,9 @@ impl Inspection {
             let is_permanent = copy.flags.contains(AddressFlags::Permanent);
             Some(Stray { link: link.name.clone(), address: copy.net, is_permanent })
         };
-        self.topology.links.values().filter_map(on).collect()
+        let home = self.place(vip).site.map(|site| site.index);
+        let links = self.topology.links.values().filter(|link| !is_link_local(vip) || Some(link.index) == home);
+        links.filter_map(on).collect()
     }
 
     /// The link by which the node would forward a packet for the VIP.

@@ -15,6 +15,8 @@ use crate::net::socket::set_receive_buffer;
 const RECEIVE_BUFFER: usize = 1 << 20;
 /// The most events read at a time. It is more than the socket holds.
 const MAX_EVENTS: usize = 4096;
+/// The group that tells when a link starts or stops forwarding IPv6.
+const IPV6_SETTINGS: u32 = 1 << (libc::RTNLGRP_IPV6_NETCONF - 1);
 
 pub struct Monitor {
     pub topology: Topology,
@@ -30,7 +32,7 @@ impl Monitor {
     /// Subscribes and then lists, so that no change falls between the two.
     pub fn open() -> io::Result<Self> {
         let groups = RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE;
-        let events = Netlink::route_events(groups as u32)?;
+        let events = Netlink::route_events(groups as u32 | IPV6_SETTINGS)?;
         set_receive_buffer(&events, RECEIVE_BUFFER)?;
         relevant_events().attach(&events)?;
         Ok(Self {

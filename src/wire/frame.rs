@@ -102,7 +102,8 @@ fn question(
 }
 
 /// Both forms of gratuitous ARP, as some devices honour only one, or an unsolicited NA.
-pub fn announcements(mac: Mac, vip: IpAddr) -> impl Iterator<Item = Frame> {
+/// An IPv6 host stops routing through an address whose NA does not say that it `is_router` (RFC 4861, 7.2.5).
+pub fn announcements(mac: Mac, vip: IpAddr, is_router: bool) -> impl Iterator<Item = Frame> {
     let frames = match vip {
         IpAddr::V4(vip) => {
             // RFC 5944 has the reply's target MAC equal the sender's, and Linux checks that it does.
@@ -112,7 +113,8 @@ pub fn announcements(mac: Mac, vip: IpAddr) -> impl Iterator<Item = Frame> {
                 .map(|(operation, spare)| Some(arp(BROADCAST, operation, (mac, vip), vip, spare)))
         }
         IpAddr::V6(vip) => {
-            let mut body = ndp_body(Icmpv6Types::NeighborAdvert, NeighborAdvertFlags::Override, vip);
+            let flags = NeighborAdvertFlags::Override | if is_router { NeighborAdvertFlags::Router } else { 0 };
+            let mut body = ndp_body(Icmpv6Types::NeighborAdvert, flags, vip);
             body.put([TARGET_MAC_OPTION, 1]).put(mac.0);
             [Some(ndp((mac, vip), (multicast_mac(ALL_NODES), ALL_NODES), body)), None]
         }

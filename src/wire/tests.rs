@@ -110,7 +110,7 @@ fn version_1_of_a_signed_datagram() {
 
 #[test]
 fn an_ipv4_vip_is_announced_in_both_forms_and_unmarked() {
-    let frames: Vec<_> = frame::announcements(MAC, ip("192.0.2.100")).map(|frame| frame.to_vec()).collect();
+    let frames: Vec<_> = frame::announcements(MAC, ip("192.0.2.100"), false).map(|frame| frame.to_vec()).collect();
     let expected = [("0001", "000000000000"), ("0002", "02000000000b")].map(|(operation, target)| {
         let header = "ffffffffffff 02000000000b 0806 0001 0800 06 04";
         hex(&format!("{header} {operation} 02000000000b c0000264 {target} c0000264 {}", "00".repeat(18)))
@@ -141,7 +141,7 @@ fn only_an_ordinary_solicitation_claims_the_address() {
 
 #[test]
 fn ndp_that_crossed_a_router_or_was_damaged_is_ignored() {
-    let good = frame::announcements(MAC, ip("2001:db8::100")).next().unwrap().to_vec();
+    let good = frame::announcements(MAC, ip("2001:db8::100"), false).next().unwrap().to_vec();
     assert_eq!(kind_of(&good), Some(Kind::Announcement));
     for (what, at) in [("hop limit", 21), ("target", 70)] {
         let mut bad = good.clone();
@@ -292,7 +292,7 @@ proptest! {
 
     #[test]
     fn announcements_read_as_announcements((sender, _) in any_node_and_address()) {
-        for frame in frame::announcements(sender.mac, sender.address) {
+        for frame in frame::announcements(sender.mac, sender.address, true) {
             prop_assert_eq!(frame::parse(&frame), Some(Parsed { source: sender.mac, sender, kind: Kind::Announcement }));
         }
     }

@@ -35,7 +35,7 @@ fn a_real_configuration_holds_the_vip_and_serves_kube_vips_ports_and_metrics() {
     wait_for_metric(&a, r#"kube_vip_is_leader{lease_name="plndr-cp-lock",node="a"} 1"#);
     wait_for_metric(&a, r#"kube_vip_leader_election_transitions_total{lease_name="plndr-cp-lock"} 1"#);
     assert!(get(&a, 2113, "/healthz").unwrap().ends_with("\r\n\r\nOK"));
-    assert_eq!(daemon.log().matches("vip_cidr is ignored").count(), 1);
+    assert!(!daemon.log().contains("vip_cidr"));
 
     daemon.signal(Signal::USR1);
     daemon.wait_for_log(&format!("vip: [{VIP}]  # address"));

@@ -1,9 +1,9 @@
 //! Translates kube-vip's settings for Services.
 
 use super::translate::Translator;
-use crate::config::ConfigError;
 use crate::config::keys::*;
 use crate::config::services::NO_CLASS;
+use crate::config::{ConfigError, PrefixLengths};
 
 const DEFAULT_CLASS: &str = "kube-vip.io/kube-vip-class";
 
@@ -29,6 +29,9 @@ impl Translator<'_> {
         if !input.is_on("vip_arp")? {
             return Ok(());
         }
+        let PrefixLengths { ipv4, ipv6 } = self.prefix_lengths()?;
+        let from = if input.get("vip_subnet").is_some() { "vip_subnet" } else { "vip_cidr" };
+        self.set(&SERVICES_PREFIX_LENGTH, from, ipv4.iter().chain(&ipv6).map(u8::to_string));
         self.set(&KUBE_VIP_HOST_ANNOTATION, "svc_enable", writes.then_some("true"));
         if input.is_on("svc_election")? {
             self.set(&KUBE_VIP_SERVICE_ELECTION, "svc_election", ["all"]);

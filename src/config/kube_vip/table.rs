@@ -60,7 +60,9 @@ const fn value(names: &'static str, file_key: FileKey, treatment: Treatment) -> 
     Row { names, is_switch: false, file_key, treatment }
 }
 
-const HOST_PREFIX: Treatment = Ignored("vipd always adds the VIP as a /32 or /128, with no route to a subnet");
+const PREFIX: Treatment = Honoured(
+    "With ARP, the [prefix](networks.md#a-link-and-a-prefix-for-each-vip) of `--vip`, and `--services-prefix-length`",
+);
 const LINK_DOWN: Treatment = Ignored("vipd always hands the VIP over when its link goes down");
 const UNUSED: Treatment = Ignored("kube-vip does not use it either");
 const FOR_ZEBRA: Treatment = Ignored("it is only for Zebra");
@@ -75,8 +77,8 @@ pub static TABLE: &[(&str, &[Row])] = &[
     ("The VIP and the API", &[
         value("address --address", Read("address"), Honoured("`--vip`")),
         value("vip_address --vip", Read("vip"), Honoured("`--vip`, unless `address` is set")),
-        value("vip_subnet --vipSubnet", Read("vipSubnet"), HOST_PREFIX),
-        value("vip_cidr --cidr", NoKey, HOST_PREFIX),
+        value("vip_subnet --vipSubnet", Read("vipSubnet"), PREFIX),
+        value("vip_cidr --cidr", NoKey, PREFIX),
         value("vip_interface --interface", Read("interface"), Honoured("`--interface`")),
         switch("vip_interfaceloglobal --loInterfaceGlobalScope", Unread("loInterfaceGlobalScope"),
             Honoured("`--global-scope`, with BGP or a routing table")),

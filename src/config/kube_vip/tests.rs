@@ -45,6 +45,22 @@ fn file(contents: &str) -> NamedTempFile {
 }
 
 #[test]
+fn vip_subnet_gives_each_family_its_prefix() {
+    let vips = |subnet: &str| {
+        let variables =
+            [("vip_arp", "true"), ("cp_enable", "true"), ("address", "192.0.2.9,2001:db8::9"), ("vip_subnet", subnet)];
+        let variables = variables.map(|(name, value)| (name.into(), value.into())).into();
+        let translation = super::translate(&Invocation { variables, ..Invocation::default() }).unwrap();
+        (translation.layer.get(&crate::config::keys::VIP).unwrap().items.join(" "), translation.warnings.len())
+    };
+    assert_eq!(vips("28,64"), ("192.0.2.9/28 2001:db8::9/64".into(), 0));
+    assert_eq!(vips("/28"), ("192.0.2.9/28 2001:db8::9".into(), 0));
+    for (subnet, warnings) in [("32", 0), ("32,128", 0), ("auto", 0), ("255.255.255.0", 1)] {
+        assert_eq!(vips(subnet), ("192.0.2.9 2001:db8::9".into(), warnings), "{subnet}");
+    }
+}
+
+#[test]
 fn real_configurations_are_translated_with_no_refusal() {
     let configurations: Vec<Value> = serde_json::from_str(include_str!("../../../tests/data/kube-vip.json")).unwrap();
     assert_eq!(configurations.len(), 10);

@@ -8,8 +8,8 @@ use super::table::{self, Treatment};
 use crate::config::error::ConfigError;
 use crate::config::keys::*;
 use crate::config::layer::{Entry, Layer, Origin};
-use crate::config::parse;
 use crate::config::store::ADMIN_CONF;
+use crate::config::{Name, PrefixLengths, parse};
 
 #[derive(Debug)]
 pub struct Translation {
@@ -192,11 +192,38 @@ impl<'a> Translator<'a> {
         {
             return Err(unsupported(&[("DDNS", ddns)]));
         }
-        self.copy(&VIP, name);
+        let PrefixLengths { ipv4, ipv6 } = self.prefix_lengths()?;
+        let with_prefixes = |item: &str| {
+            let lengths = match item.parse::<IpAddr>() {
+                Ok(address) => vec![if address.is_ipv4() { ipv4 } else { ipv6 }],
+                Err(_) if Name::is_one(item) => vec![ipv4, ipv6],
+                Err(_) => Vec::new(),
+            };
+            let prefixed = Vec::from_iter(lengths.into_iter().flatten().map(|len| format!("{item}/{len}")));
+            if prefixed.is_empty() { vec![item.to_owned()] } else { prefixed }
+        };
+        self.set(&VIP, name, setting.text.split(',').map(str::trim).flat_map(with_prefixes));
         let family = input.text("dns_mode").map(str::to_ascii_lowercase);
         let family = family.filter(|family| has_name && ["ipv4", "ipv6", "dual"].contains(&family.as_str()));
         self.set(&DNS_FAMILY, "dns_mode", family);
         Ok(())
+    }
+
+    /// `auto` asks for the prefix that the link has already, which brings no subnet.
+    pub(super) fn prefix_lengths(&mut self) -> Result<PrefixLengths, ConfigError> {
+        let input = self.input;
+        let names: &[&str] = if input.is_on("vip_arp")? { &["vip_subnet", "vip_cidr"] } else { &[] };
+        let Some(setting) = names.iter().find_map(|name| input.get(name)) else { return Ok(PrefixLengths::default()) };
+        let items = setting.text.split(',').map(|item| item.trim().trim_start_matches('/'));
+        let lengths = items.filter(|item| !["auto", ""].contains(item)).map(parse::number(0..=128));
+        let lengths = lengths.collect::<Result<Vec<u8>, _>>().unwrap_or_else(|_| {
+            let warning = format!("{} is ignored: it is not a prefix length, such as 24 or 24,64.", setting.spelling);
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+            Vec::new()
+        });
+        Ok(PrefixLengths::new(&lengths))
     }
 
     fn api(&mut self) -> Result<(), ConfigError> {

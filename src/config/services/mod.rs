@@ -53,6 +53,7 @@ pub struct Services {
     pub interface: Option<String>,
     /// With `--services-interface auto`, the link for an address that lies in no link's subnet.
     pub fallback_interface: Option<String>,
+    pub prefix_lengths: super::PrefixLengths,
     pub ignore_macs: Vec<Mac>,
     pub heartbeat: Duration,
     /// The most ARP and NDP frames a second.
@@ -114,6 +115,8 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         None => (values.optional(&INTERFACE, parse::link)?, None),
     };
     let rate = if on_link { values.optional(&ANNOUNCE_RATE, parse::number(10..=1_000_000))? } else { None };
+    let prefix_lengths =
+        if on_link { values.list(&SERVICES_PREFIX_LENGTH, parse::number(0..=128))? } else { Vec::new() };
     Ok(Some(Services {
         access,
         namespace: values.optional(&SERVICES_NAMESPACE, parse::namespace)?,
@@ -137,6 +140,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         routed_addresses: if on_link { Default::default() } else { routed::address_rules(values)? },
         interface,
         fallback_interface,
+        prefix_lengths: super::PrefixLengths::new(&prefix_lengths),
         ignore_macs: values.list(&IGNORE_MAC, parse::mac)?,
         heartbeat: values.get(&HEARTBEAT, parse::duration(HEARTBEATS))?,
         rate: rate.and_then(NonZeroU32::new),

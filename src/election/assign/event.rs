@@ -92,6 +92,8 @@ pub enum Event {
     },
     /// An unmarked NS, which under OVN takes the port binding from the holder.
     Solicited(IpAddr),
+    /// The link of this address has a new MAC.
+    Rewired(IpAddr),
 
     /// An earlier vipd or kube-vip left this address on the link. It will be taken or released.
     Found(IpAddr),

@@ -161,7 +161,7 @@ impl Election {
                 member.reachability.heard(cx, &member.replica, mac, address);
                 member.handle_conflict(cx, mac, address, self.leader.is_some() || self.leader_election.is_in_touch(cx));
             }
-            Event::Solicited(address) => member.held.solicited(now, address),
+            Event::Solicited(address) | Event::Rewired(address) => member.held.solicited(now, address),
             Event::Found(address) => {
                 member.held.found(address);
                 member.reconsider(address);

@@ -5,6 +5,7 @@
 mod prebuilt;
 mod routed;
 mod services;
+mod subnets;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -23,13 +24,14 @@ pub use self::routed::{RoutedAddresses, lasting_addresses_beside, named_or_loopb
 pub use self::services::{Refusal, ServiceAddresses};
 use super::netlink::{Batch, Netlink};
 use super::placement::Copies;
-use super::topology::{ADDRESS_MARK, SERVICE_METRIC};
+use super::topology::{ADDRESS_MARK, Address, SERVICE_METRIC};
 
-/// An address as vipd puts it on a link: a host prefix that is deprecated from the start, so that it brings no route
-/// and is not chosen as a source.
+/// An address as vipd puts it on a link: deprecated from the start, so that it is not chosen as a source. It is a
+/// host prefix, unless it is to bring an IPv4 subnet.
 #[derive(Clone, Copy)]
 pub(super) struct Addition {
     pub address: IpAddr,
+    pub prefix_len: u8,
     pub link: u32,
     pub lifetime: Duration,
     /// An address that is there already keeps the scope that it has.
@@ -39,48 +41,67 @@ pub(super) struct Addition {
 
 impl Addition {
     pub fn new(address: IpAddr, link: u32, lifetime: Duration) -> Self {
-        Self { address, link, lifetime, scope: AddressScope::Universe, for_service: false }
+        let prefix_len = IpNet::from(address).prefix_len();
+        Self { address, prefix_len, link, lifetime, scope: AddressScope::Universe, for_service: false }
+    }
+
+    fn net(self) -> IpNet {
+        IpNet::new(self.address, self.prefix_len).unwrap_or(self.address.into())
     }
 
     fn message(self) -> AddressMessage {
         let mut lifetimes = CacheInfo::default();
         // The largest value would mean for ever.
         lifetimes.ifa_valid = self.lifetime.as_secs().clamp(1, (u32::MAX - 1).into()) as u32;
-        let mut message = message(self.link, self.address.into());
+        let mut message = message(self.link, self.net());
         message.header.scope = self.scope;
         message.attributes.push(AddressAttribute::CacheInfo(lifetimes));
         message.attributes.push(AddressAttribute::Protocol(AddressProtocol::Other(ADDRESS_MARK)));
         if self.address.is_ipv6() {
             message.attributes.push(AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute));
         }
-        message.attributes.extend(self.for_service.then_some(AddressAttribute::RoutePriority(SERVICE_METRIC)));
+        let of_subnet = (self.net() != self.address.into()).then_some(subnets::METRIC);
+        let metric = self.for_service.then_some(SERVICE_METRIC).or(of_subnet);
+        message.attributes.extend(metric.map(AddressAttribute::RoutePriority));
         message
     }
 }
 
 /// Adds the address or renews its lifetime, in place of the `leftovers`.
 pub(super) fn put(batch: &mut Batch, addition: Addition, leftovers: &[Copies]) {
-    // IPv4 allows an address twice with two prefixes, so the new one goes on first and there is no gap.
-    let (before, after) = leftovers.split_at(if addition.address.is_ipv6() { leftovers.len() } else { 0 });
-    remove_leftovers(batch, before, Some(addition.link));
+    // IPv4 allows an address twice with two prefixes, so the new one goes on first and there is no gap. But if the node's
+    // own address has joined a subnet that vipd brought, it must become the link's first address before that.
+    let gives_way = |copies: &Copies| copies.leads_subnet && copies.addresses.iter().all(|copy| copy.marked);
+    let removes_first = addition.address.is_ipv6() || leftovers.iter().any(gives_way);
+    let (before, after) = leftovers.split_at(if removes_first { leftovers.len() } else { 0 });
+    let is_replaced = |link, copy: &Address| (link, copy.net) == (addition.link, addition.net());
+    remove_copies(batch, before, is_replaced);
     batch.push(libc::RTM_NEWADDR, NLM_F_CREATE | NLM_F_REPLACE, &addition.message());
-    remove_leftovers(batch, after, Some(addition.link));
+    remove_copies(batch, after, is_replaced);
 }
 
 /// Removes an address that [`put`] added to this link.
 fn remove(batch: &mut Batch, address: IpAddr, link: u32) {
-    batch.push(libc::RTM_DELADDR, 0, &message(link, address.into()));
+    remove_net(batch, address.into(), link);
+}
+
+fn remove_net(batch: &mut Batch, net: IpNet, link: u32) {
+    batch.push(libc::RTM_DELADDR, 0, &message(link, net));
 }
 
 /// Removes the copies that an addition on the link `home` cannot replace: those elsewhere, with another prefix, or
 /// stuck in duplicate address detection.
 fn remove_leftovers(batch: &mut Batch, leftovers: &[Copies], home: Option<u32>) {
+    remove_copies(batch, leftovers, |link, copy| Some(link) == home && copy.is_host_prefix());
+}
+
+fn remove_copies(batch: &mut Batch, leftovers: &[Copies], is_replaced: impl Fn(u32, &Address) -> bool) {
     for Copies { link, link_name, addresses, leads_subnet } in leftovers {
         if *leads_subnet {
             promote_secondaries(batch, *link, true);
         }
-        for copy in addresses.iter().filter(|copy| Some(*link) != home || !copy.is_host_prefix() || !copy.is_usable()) {
-            batch.push(libc::RTM_DELADDR, 0, &message(*link, copy.net));
+        for copy in addresses.iter().filter(|copy| !is_replaced(*link, copy) || !copy.is_usable()) {
+            remove_net(batch, copy.net, *link);
         }
         let setting = || fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{link_name}/promote_secondaries"));
         if *leads_subnet && setting().is_ok_and(|value| value.trim() == "0") {
@@ -89,14 +110,15 @@ fn remove_leftovers(batch: &mut Batch, leftovers: &[Copies], home: Option<u32>) 
     }
 }
 
-/// Removing an address that is already gone is no error.
+/// Removing an address or a route that is already gone is no error.
 fn execute(netlink: &Netlink, batch: &Batch) -> io::Result<()> {
     netlink.execute(batch, is_already_gone)
 }
 
 fn is_already_gone(request: u16, error: Errno) -> bool {
     // `ENXIO` means that IPv6 is disabled on the link.
-    request != libc::RTM_NEWADDR && matches!(error, Errno::ADDRNOTAVAIL | Errno::NODEV | Errno::NXIO)
+    !matches!(request, libc::RTM_NEWADDR | libc::RTM_NEWROUTE)
+        && matches!(error, Errno::ADDRNOTAVAIL | Errno::NODEV | Errno::NXIO | Errno::SRCH)
 }
 
 /// With both of its attributes, a removal matches only an address with this very prefix.

@@ -98,7 +98,7 @@ impl RoutedAddresses {
 }
 
 pub fn named_or_loopback<'a>(name: Option<&str>, topology: &'a Topology) -> Result<&'a Link, Refusal> {
-    let link = topology.links.values().find(|link| name.map_or(link.is_loopback(), |name| link.name == name));
+    let link = topology.links.values().find(|link| name.map_or(link.is_loopback(), |name| link.is_named(name)));
     link.ok_or_else(|| Refusal::Link(format!("{} is missing", name.unwrap_or("the loopback link"))))
 }
 
@@ -131,7 +131,7 @@ pub(super) fn scope(address: IpAddr, link: &Link, rules: AddressRules) -> Addres
 pub fn lasting_addresses_beside(address: IpAddr, name: Option<&str>) -> io::Result<Vec<IpAddr>> {
     let topology = Topology::read()?;
     let link = topology.links.values().find(|link| match name {
-        Some(name) => link.name == name,
+        Some(name) => link.is_named(name),
         None => link.addresses.iter().any(|own| own.net.addr() == address),
     });
     let addresses = link.into_iter().flat_map(|link| &link.addresses);

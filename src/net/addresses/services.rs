@@ -5,13 +5,16 @@ use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
+use ipnet::IpNet;
 use rtnetlink::packet_route::address::{AddressFlags, AddressScope};
 
+use super::subnets::SubnetRoute;
 use super::{Addition, is_already_gone, put, remove, remove_leftovers, routed};
-use crate::config::AddressRules;
+use crate::config::{AddressRules, PrefixLengths};
+use crate::election::ADDRESS_LIFETIME;
 use crate::net::netlink::{Batch, Failure, Netlink, PER_CALL};
-use crate::net::placement::{self, Placement};
-use crate::net::topology::{Address, Topology};
+use crate::net::placement::{self, Placement, View};
+use crate::net::topology::{Address, SERVICE_METRIC, Topology};
 use crate::net::{Error, HeldAddresses, IPVS_LINK, Network, Settings};
 
 /// Where kube-proxy and kube-router keep every Service's address, for IPVS.
@@ -46,6 +49,7 @@ pub struct ServiceAddresses {
     port_filter: HeldAddresses,
     /// `None` for addresses that are announced on their link.
     pub routed: Option<AddressRules>,
+    pub prefix_lengths: PrefixLengths,
 }
 
 impl ServiceAddresses {
@@ -53,7 +57,14 @@ impl ServiceAddresses {
     pub fn new(max_ipv6: usize, port_filter: HeldAddresses, network: &mut Network) -> Result<Self, Error> {
         // The monitor is not told when a Service's address is added, and another vipd may have added some.
         network.monitor.read_everything().map_err(Error::during("list the node's links"))?;
-        Ok(Self { held: BTreeMap::new(), max_ipv6, present_at_start: HashSet::new(), port_filter, routed: None })
+        Ok(Self {
+            held: BTreeMap::new(),
+            max_ipv6,
+            present_at_start: HashSet::new(),
+            port_filter,
+            routed: None,
+            prefix_lengths: PrefixLengths::default(),
+        })
     }
 
     /// For a vipd that replaces kube-vip, which may have left any of the addresses that are on the node now.
@@ -128,7 +139,7 @@ impl ServiceAddresses {
                         let routed = self.routed.zip(topology.links.get(&link));
                         let scope =
                             routed.map_or(AddressScope::Universe, |(rules, on)| routed::scope(address, on, rules));
-                        let addition = Addition { address, link, lifetime, scope, for_service: true };
+                        let addition = Addition { scope, for_service: true, ..Addition::new(address, link, lifetime) };
                         put(&mut batch, addition, copies.as_ref().map_or(&[], |it| &it.copies));
                         let elsewhere = topology.service_links(address).filter(|other| *other != link);
                         elsewhere.for_each(|other| remove(&mut batch, address, other));
@@ -149,11 +160,32 @@ impl ServiceAddresses {
                 }
             }
         }
+        self.route_subnets(places, lifetime, network);
         refused
+    }
+
+    /// Gives a route to each subnet of these addresses that its link lacks, or removes it if the last address has gone.
+    fn route_subnets(&self, changed: &[(IpAddr, u32)], lifetime: Duration, network: &Network) {
+        let subnet_of =
+            |&(address, link): &(IpAddr, u32)| Some(((self.prefix_lengths.subnet_of(address)?, link), address));
+        let (topology, no_vips, mut batch) = (network.topology(), Settings::default(), Batch::default());
+        for ((subnet, link), address) in BTreeMap::<(IpNet, u32), _>::from_iter(changed.iter().filter_map(subnet_of)) {
+            let is_lacking =
+                topology.links.get(&link).is_some_and(|on| View::new(address, &no_vips, topology).lacks(subnet, on));
+            let route = SubnetRoute { subnet, link, metric: SERVICE_METRIC };
+            match self.held.range(subnet.network()..=subnet.broadcast()).find(|(_, on)| **on == link) {
+                _ if !is_lacking => {}
+                Some((source, _)) => route.put(&mut batch, *source, lifetime),
+                None => route.remove(&mut batch),
+            }
+        }
+        // The next refresh tries again.
+        let _ = super::execute(&network.netlink, &batch);
     }
 
     /// Removes the addresses and their leftovers. Returns those that may still be there.
     pub fn remove(&mut self, addresses: &[IpAddr], network: &mut Network) -> Vec<(IpAddr, Refusal)> {
+        let places = Vec::from_iter(addresses.iter().filter_map(|address| Some((*address, *self.held.get(address)?))));
         let (topology, mut stuck) = (&mut network.monitor.topology, Vec::new());
         for addresses in addresses.chunks(PER_CALL) {
             let mut batch = Batch::default();
@@ -174,6 +206,7 @@ impl ServiceAddresses {
             }
             stuck.extend(failed);
         }
+        self.route_subnets(&places, ADDRESS_LIFETIME, network);
         stuck
     }
 

@@ -1,16 +1,21 @@
 //! Where each VIP belongs, worked out from the [`Topology`] with no I/O.
 
+mod choice;
 mod sites;
+mod verify;
 mod view;
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressFlags;
 
+pub use self::choice::Choice;
 pub use self::sites::Sites;
+pub use self::verify::{verify, verify_routed};
 pub use self::view::View;
+use super::Settings;
 use super::topology::{Address, Link, Topology};
-use super::{Error, Settings};
 use crate::base::{Family, Mac};
 use crate::config::Vip;
 use crate::election::{LinkState, Node};
@@ -22,6 +27,9 @@ pub struct Placement {
     pub choice: Option<Choice>,
     /// `None` while the chosen link is missing.
     pub site: Option<Site>,
+    /// The subnet of the VIP's prefix, if its link lacks it.
+    pub subnet: Option<IpNet>,
+    tunnel: Option<Tunnel>,
     /// The copies that vipd may remove, on any link. If the VIP has become the node's address, they are only vipd's.
     pub copies: Vec<Copies>,
     /// The other links that have the VIP from kube-proxy or an operator, such as `lo` and `kube-ipvs0`.
@@ -56,12 +64,28 @@ fn has_secondaries(copy: &Address, link: &Link) -> bool {
     is_primary && link.addresses.iter().any(|other| other.net != copy.net && other.subnet() == copy.subnet())
 }
 
-/// The link for a VIP. It goes by name, as a link that is created again has a new index.
+/// A link without ARP and NDP that the settings name, such as a tunnel. The VIP goes there too.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Choice {
-    pub name: String,
-    /// The link was chosen because its subnet contains the VIP.
-    by_subnet: bool,
+struct Tunnel {
+    index: u32,
+    name: String,
+    carrier: bool,
+}
+
+/// A link that gets the VIP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spot {
+    pub link: u32,
+    /// The subnet that the VIP brings there.
+    pub subnet: Option<IpNet>,
+}
+
+impl Spot {
+    /// The VIP with the prefix that it has on the link. An IPv6 VIP keeps a host prefix, and its subnet is only a route.
+    pub fn net(self, vip: IpAddr) -> IpNet {
+        let subnet = self.subnet.filter(|_| vip.is_ipv4());
+        subnet.and_then(|subnet| IpNet::new(vip, subnet.prefix_len()).ok()).unwrap_or(vip.into())
+    }
 }
 
 /// What matters about a link to one VIP.
@@ -74,6 +98,8 @@ pub struct Site {
     /// The node's own address there, in the VIP's family.
     pub own: Option<IpAddr>,
     pub gateway: Option<IpAddr>,
+    /// The node forwards in the VIP's family there, and that is IPv6.
+    pub is_router: bool,
     /// The VIP is one of the node's own addresses, so it must not be touched.
     pub forbidden: bool,
 }
@@ -87,15 +113,36 @@ impl Site {
 impl Placement {
     /// Keeps the `previous` link and own address while they will do, so that a brief change moves nothing.
     pub fn new(vip: &Vip, settings: &Settings, topology: &Topology, previous: Option<&Self>) -> Self {
-        let view = View::new(vip.address, settings, topology);
-        let choice = match settings.link_of(vip) {
-            Some(name) => Some(Choice { name: name.to_owned(), by_subnet: false }),
-            None => view.choose(previous.and_then(|previous| previous.choice.as_ref())),
-        };
+        let (view, name) = (View::new(vip.address, settings, topology), settings.link_of(vip));
+        let choice = view.choose_for(name, previous.and_then(|previous| previous.choice.as_ref()));
+        let link = choice.as_ref().and_then(|choice| choice.link(topology));
+        let without_arp = name.and_then(|name| topology.link_named(name)).filter(|link| !link.has_neighbours());
+        let tunnel = without_arp.filter(|link| !link.is_loopback());
         let previous_own = previous.and_then(|previous| previous.site.as_ref()?.own);
-        let site = choice.as_ref().and_then(|choice| view.site(topology.link_named(&choice.name)?, previous_own));
-        let (copies, foreign) = view.sort_copies(site.as_ref().map(|site| site.index));
-        Self { vip: vip.address, choice, site, copies, foreign }
+        let mut site = link.and_then(|link| view.site(link, previous_own));
+        site.iter_mut().for_each(|site| site.carrier &= tunnel.is_none_or(Link::has_carrier));
+        let (copies, foreign) = view.sort_copies(site.as_ref().map(|site| site.index), without_arp);
+        Self {
+            vip: vip.address,
+            choice,
+            site,
+            subnet: vip.subnet.filter(|subnet| tunnel.or(link).is_some_and(|link| view.lacks(*subnet, link))),
+            // An addition would replace another program's copy, and so make it expire.
+            tunnel: (tunnel.filter(|link| !foreign.contains(&link.name))).map(|link| Tunnel {
+                index: link.index,
+                name: link.name.clone(),
+                carrier: link.has_carrier(),
+            }),
+            copies,
+            foreign,
+        }
+    }
+
+    /// Where the VIP goes: first its link, and then any tunnel. There are none if it must not be touched.
+    pub fn spots(&self) -> impl Iterator<Item = Spot> {
+        let tunnel = self.tunnel.as_ref().map(|tunnel| Spot { link: tunnel.index, subnet: self.subnet });
+        let home = self.link().map(|link| Spot { link, subnet: self.subnet.filter(|_| tunnel.is_none()) });
+        home.into_iter().chain(home.and(tunnel))
     }
 
     /// The link's index, unless the VIP must not be touched.
@@ -112,8 +159,11 @@ impl Placement {
         !self.copies.is_empty()
     }
 
+    /// Whether it is there with the prefix that it should have.
     pub fn is_on_its_link(&self) -> bool {
-        self.copies.iter().any(|copies| Some(copies.link) == self.link())
+        let Some(spot) = self.spots().next() else { return false };
+        let on_link = self.copies.iter().filter(|copies| copies.link == spot.link);
+        on_link.flat_map(|copies| &copies.addresses).any(|copy| copy.net == spot.net(self.vip))
     }
 
     /// What keeps the VIP off its link, in words.
@@ -122,6 +172,7 @@ impl Placement {
         let Some(Choice { name, .. }) = &self.choice else {
             return Some(format!("no link's subnet contains {vip}, and there is no default route"));
         };
+        let name = self.tunnel.as_ref().filter(|tunnel| !tunnel.carrier).map_or(name, |tunnel| &tunnel.name);
         match &self.site {
             None => Some(format!("{name} is missing")),
             Some(site) if site.forbidden => Some(format!("{vip} has become this node's own address")),
@@ -142,59 +193,6 @@ pub fn state(placements: &[Placement]) -> LinkState {
     match sites().flatten().next().and_then(|lead| Some((lead.node()?, lead.gateway.is_some()))) {
         Some((me, gateway)) if addressed => LinkState::Up { me, gateway },
         _ => LinkState::NoAddress,
-    }
-}
-
-/// Refuses settings that waiting cannot put right.
-pub fn verify(settings: &Settings, topology: &Topology) -> Result<(), Error> {
-    let links = || topology.links.values().filter(|link| link.has_neighbours());
-    let present = || summary(&Vec::from_iter(links().map(|link| &link.name)), "none");
-    for name in settings.named_links().map(str::to_owned) {
-        match topology.link_named(&name) {
-            None => return Err(Error::NoSuchLink { name, present: present() }),
-            Some(link) if !link.has_neighbours() => return Err(Error::NoNeighbours { name, present: present() }),
-            Some(_) => {}
-        }
-    }
-    verify_not_own(settings, topology)?;
-    for vip in settings.vips.iter().filter(|vip| settings.link_of(vip).is_none()).map(|vip| vip.address) {
-        let view = View::new(vip, settings, topology);
-        let is_unconfigured = |link| !view.has_own_address(link) || !link.has_carrier();
-        if view.choose(None).is_none() && !links().filter(|link| !link.is_port).any(is_unconfigured) {
-            let subnets =
-                links().flat_map(|link| view.own_addresses(link).map(|it| format!("{} has {}", link.name, it.net)));
-            let subnets = summary(&Vec::from_iter(subnets), "this node has no Ethernet link");
-            let example = links().find(|link| !link.is_port).map_or("eth0", |link| &link.name).to_owned();
-            return Err(Error::NoChoice { vip, subnets, example });
-        }
-    }
-    Ok(())
-}
-
-/// Like [`verify`], for a routed group, whose VIPs may go on a link of any kind.
-pub fn verify_routed(settings: &Settings, topology: &Topology) -> Result<(), Error> {
-    if let Some(name) = settings.named_links().find(|name| topology.link_named(name).is_none()).map(str::to_owned) {
-        let names: Vec<_> = topology.links.values().map(|link| &*link.name).collect();
-        return Err(Error::NoSuchLink { name, present: summary(&names, "none") });
-    }
-    verify_not_own(settings, topology)
-}
-
-fn verify_not_own(settings: &Settings, topology: &Topology) -> Result<(), Error> {
-    settings.addresses().try_for_each(|vip| match View::new(vip, settings, topology).owner() {
-        Some(link) => Err(Error::OwnAddress { vip, link: link.name.clone() }),
-        None => Ok(()),
-    })
-}
-
-/// A Kubernetes node has a link for each pod, which would bury the rest of a message.
-fn summary(items: &[impl AsRef<str>], if_empty: &str) -> String {
-    const SHOWN: usize = 12;
-    let shown = items.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    match items.len() {
-        0 => if_empty.to_owned(),
-        1..=SHOWN => shown,
-        len => format!("{shown} and {} more", len - SHOWN),
     }
 }
 

@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Choice, Site, View};
+use crate::base::Mac;
 use crate::net::topology::{Topology, prefixes_of};
 
 /// Subnets that have gone are remembered until there are this many in all.
@@ -21,8 +22,10 @@ pub struct Sites {
     by_subnet: BTreeMap<IpNet, Choice>,
     /// The default route's link, for IPv4 and for IPv6.
     by_route: [Option<Choice>; 2],
-    /// Each link's name, with its sites for IPv4 and for IPv6.
-    links: BTreeMap<String, [Site; 2]>,
+    /// The index for each name that a link has, or had before it was renamed.
+    names: BTreeMap<String, u32>,
+    /// The sites for IPv4 and for IPv6 of each link with ARP and NDP. A port has those of its bridge or bond.
+    links: BTreeMap<u32, [Site; 2]>,
 }
 
 impl Sites {
@@ -35,10 +38,15 @@ impl Sites {
         let mut new = Self::new(self.interface.clone(), self.fallback.clone());
         let view = |ipv6| View::of_family(ipv6, topology);
         let mut subnets = BTreeSet::new();
+        new.names = self.names.clone();
+        new.names.retain(|_, index| topology.links.contains_key(index));
         for link in topology.links.values() {
-            let site = |ipv6| view(ipv6).site(link, self.on(&link.name, ipv6).and_then(|previous| previous.own));
+            new.names.extend(link.alternative_names.iter().chain([&link.name]).map(|name| (name.clone(), link.index)));
+            let site = |ipv6| {
+                view(ipv6).site(topology.above(link), self.on(&link.name, ipv6).and_then(|previous| previous.own))
+            };
             let (Some(v4), Some(v6)) = (site(false), site(true)) else { continue };
-            new.links.insert(link.name.clone(), [v4, v6]);
+            new.links.insert(link.index, [v4, v6]);
             subnets.extend(view(false).subnets(link).chain(view(true).subnets(link)));
         }
         for subnet in self.by_subnet.keys() {
@@ -55,24 +63,34 @@ impl Sites {
     }
 
     pub fn on(&self, link: &str, ipv6: bool) -> Option<&Site> {
-        Some(&self.links.get(link)?[usize::from(ipv6)])
+        Some(&self.links.get(self.names.get(link)?)?[usize::from(ipv6)])
+    }
+
+    /// Each link's index with its MAC.
+    pub fn macs(&self) -> BTreeSet<(u32, Mac)> {
+        self.links.values().map(|[site, _]| (site.index, site.mac)).collect()
+    }
+
+    /// The name, unless it is that of a link without ARP and NDP, such as `lo`. Such a link counts as none.
+    pub fn unless_without_arp<'a>(&self, name: Option<&'a str>) -> Option<&'a str> {
+        name.filter(|name| self.names.get(*name).is_none_or(|index| self.links.contains_key(index)))
     }
 
     /// The name of the link for an address whose Service names none.
     pub fn link_for(&self, address: IpAddr) -> Option<&str> {
-        self.interface.as_deref().or_else(|| self.choose(address))
+        self.unless_without_arp(self.interface.as_deref()).or_else(|| self.choose(address))
     }
 
     /// The name of the link whose subnet contains the address, or else the one in the settings, or else that of the
     /// default route.
     pub fn choose(&self, address: IpAddr) -> Option<&str> {
-        self.by_subnet_or(self.interface.as_ref().or(self.fallback.as_ref()), address)
+        self.by_subnet_or(self.unless_without_arp(self.interface.as_deref().or(self.fallback.as_deref())), address)
     }
 
-    fn by_subnet_or<'a>(&'a self, named: Option<&'a String>, address: IpAddr) -> Option<&'a str> {
-        let by_subnet = prefixes_of(address).find_map(|subnet| self.by_subnet.get(&subnet)).map(|it| &it.name);
-        let by_route = self.by_route[usize::from(address.is_ipv6())].as_ref().map(|it| &it.name);
-        by_subnet.or(named).or(by_route).map(String::as_str)
+    fn by_subnet_or<'a>(&'a self, named: Option<&'a str>, address: IpAddr) -> Option<&'a str> {
+        let by_subnet = prefixes_of(address).find_map(|subnet| self.by_subnet.get(&subnet)).map(|it| &*it.name);
+        let by_route = self.by_route[usize::from(address.is_ipv6())].as_ref().map(|it| &*it.name);
+        by_subnet.or(named).or(by_route)
     }
 
     /// The link on which the nodes elect: that of this pool address, or else that of the default route. The fallback
@@ -82,6 +100,6 @@ impl Sites {
         let first_with_subnet = || self.by_subnet.values().min_by_key(index);
         let without_pool = || self.by_route.iter().flatten().next().or_else(first_with_subnet).map(|it| &*it.name);
         let of_pool = || pool.and_then(|pool| self.by_subnet_or(None, pool));
-        self.interface.as_deref().or_else(of_pool).or_else(without_pool)
+        self.unless_without_arp(self.interface.as_deref()).or_else(of_pool).or_else(without_pool)
     }
 }

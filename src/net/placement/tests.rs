@@ -1,6 +1,7 @@
 use rtnetlink::packet_route::link::LinkFlags;
 
 use super::*;
+use crate::net::Error;
 use crate::net::topology::Route;
 
 const VIP: &str = "192.0.2.100";
@@ -21,7 +22,7 @@ fn node(links: &[&str], default_route: Option<&str>) -> Topology {
 }
 
 fn address(text: &str) -> Address {
-    let (net, traits) = text.split_once(':').unwrap_or((text, ""));
+    let (net, traits) = text.rsplit_once(':').filter(|(net, _)| net.contains('/')).unwrap_or((text, ""));
     let mut flags = AddressFlags::empty();
     flags.set(AddressFlags::Permanent, !traits.contains("expires"));
     flags.set(AddressFlags::Deprecated, traits.contains("deprecated"));
@@ -145,4 +146,47 @@ fn a_copy_on_another_link_is_removable_only_if_it_is_a_leftover() {
     assert_eq!(sort("kube-ipvs0 10.96.0.1/32 192.0.2.100/32", true), reported);
     assert_eq!(sort("eth1 192.0.2.100/32", true), the_nodes_own);
     assert_eq!(sort("eth1 198.51.100.7/24 192.0.2.100/24", true), the_nodes_own);
+}
+
+#[test]
+fn a_prefix_brings_its_subnet_only_to_a_link_that_lacks_it() {
+    for (own, subnet, expected) in [
+        ("198.51.100.7/24", "192.0.2.96/28", "192.0.2.100/28"),
+        ("192.0.2.11/24", "192.0.2.0/24", "192.0.2.100/32"),
+        ("192.0.2.11/24", "192.0.2.96/28", "192.0.2.100/32"),
+        ("192.0.2.11/24", "192.0.0.0/16", "192.0.2.100/32"),
+        ("192.0.2.11/32", "192.0.2.0/24", "192.0.2.100/32"),
+        ("192.0.2.101/28:marked", "192.0.2.96/28", "192.0.2.100/28"),
+    ] {
+        let vip = Vip { subnet: subnet.parse().ok(), ..vip() };
+        let placement = Placement::new(&vip, &settings(), &node(&[&format!("eth0 {own}")], Some("eth0")), None);
+        assert_eq!(placement.spots().next().unwrap().net(vip.address).to_string(), expected, "{subnet} beside {own}");
+    }
+}
+
+#[test]
+fn a_link_local_vip_is_no_business_of_other_links() {
+    let topology = node(&["eth0 fe80::11/64", "eth1 fe80::1/64", "eth2 fe80::12/64 fe80::1/128:marked"], None);
+    let on = |link: &str| {
+        let vip = Vip { address: "fe80::1".parse().unwrap(), subnet: None, link: Some(link.into()) };
+        let settings = Settings { vips: vec![vip.clone()], ..settings() };
+        let placement = Placement::new(&vip, &settings, &topology, None);
+        (verify(&settings, &topology).is_ok(), placement.is_present(), placement.foreign.len())
+    };
+    assert_eq!(["eth0", "eth1", "eth2"].map(on), [(true, false, 0), (false, false, 0), (true, true, 0)]);
+}
+
+#[test]
+fn a_named_link_is_followed_through_a_rename_and_into_a_bridge_and_out_again() {
+    let mut topology = node(&["eth0 198.51.100.7/24", "br0"], None);
+    let (settings, mut previous) = (Settings { interface: Some("eth0".into()), ..settings() }, None);
+    for (name, master, expected) in
+        [("eth0", None, "eth0"), ("lan", None, "lan"), ("lan", Some(2), "br0"), ("lan", None, "lan")]
+    {
+        let link = topology.links.get_mut(&1).unwrap();
+        (link.name, link.master) = (name.into(), master);
+        let placement = Placement::new(&vip(), &settings, &topology, previous.as_ref());
+        assert_eq!((link_of(&placement), placement.link()), (expected, master.or(Some(1))));
+        previous = Some(placement);
+    }
 }

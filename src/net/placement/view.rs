@@ -1,20 +1,20 @@
-//! The rules for one VIP: which link it belongs on, which address the node has there, and whose its copies are.
+//! The rules for one VIP: which address the node has on its link, and whose its copies are.
 
-use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressFlags;
 
-use super::{Choice, Copies, Site};
+use super::{Copies, Site};
 use crate::config::Vip;
+use crate::config::vips::is_link_local;
 use crate::net::Settings;
-use crate::net::topology::{Address, Link, Topology, prefixes_of};
+use crate::net::topology::{Address, Link, Topology};
 
 /// The node as seen from one VIP.
 pub struct View<'a> {
-    topology: &'a Topology,
-    vip: IpAddr,
+    pub(super) topology: &'a Topology,
+    pub(super) vip: IpAddr,
     /// All of the group's VIPs. None of them counts as the node's own address or as a gateway.
     vips: &'a [Vip],
     peers: &'a [IpAddr],
@@ -58,6 +58,19 @@ impl<'a> View<'a> {
         self.own_addresses(link).filter_map(Address::subnet)
     }
 
+    /// Whether the VIP must bring this subnet to the link. It need not if one of the link's subnets contains the VIP, or
+    /// the node has an address in it there. The node's own address then stays the source, and its routes stay as they are.
+    pub fn lacks(&self, subnet: IpNet, link: &'a Link) -> bool {
+        let covers = |own: &Address| own.net.contains(&self.vip) || subnet.contains(&own.net.addr());
+        !is_link_local(self.vip) && !self.own_addresses(link).any(covers)
+    }
+
+    /// On any link but the `chosen` one, a link-local address is a different address.
+    fn copies(&self, chosen: Option<u32>) -> impl Iterator<Item = (&'a Link, &'a Address)> {
+        let is_anywhere = !is_link_local(self.vip);
+        self.topology.copies(self.vip).filter(move |(link, _)| is_anywhere || Some(link.index) == chosen)
+    }
+
     /// Whether a copy of the VIP is vipd's, kube-vip's or keepalived's, and not the node's own address.
     fn is_leftover(&self, copy: &Address, link: &'a Link) -> bool {
         let deprecated = copy.flags.contains(AddressFlags::Deprecated);
@@ -70,51 +83,30 @@ impl<'a> View<'a> {
     }
 
     /// Returns the copies that vipd may remove, and the names of the links where another program keeps one.
-    pub fn sort_copies(&self, chosen: Option<u32>) -> (Vec<Copies>, Vec<String>) {
-        let forbidden = self.owner().is_some();
+    /// kube-vip leaves its copy on the link that the settings name, even if that is one `without_arp`.
+    pub fn sort_copies(&self, chosen: Option<u32>, without_arp: Option<&Link>) -> (Vec<Copies>, Vec<String>) {
+        let forbidden = self.owner(chosen).is_some();
+        let is_kube_vips = |link: &Link, copy: &Address| {
+            without_arp.is_some_and(|named| named.index == link.index)
+                && (link.is_loopback() || copy.flags.contains(AddressFlags::Deprecated))
+        };
         let is_removable = |link: &'a Link, copy: &Address| {
             // Programs such as kube-proxy keep addresses on a link with nothing but host prefixes, even if ARP is on.
             let is_on_network = || Some(link.index) == chosen || self.subnets(link).next().is_some();
-            copy.is_vipds() || !forbidden && link.has_neighbours() && is_on_network() && self.is_leftover(copy, link)
+            let is_leftover = || link.has_neighbours() && is_on_network() && self.is_leftover(copy, link);
+            copy.is_vipds() || !forbidden && (is_leftover() || is_kube_vips(link, copy))
         };
         let (removable, others): (Vec<_>, Vec<_>) =
-            self.topology.copies(self.vip).partition(|(link, copy)| is_removable(link, copy));
+            self.copies(chosen).partition(|(link, copy)| is_removable(link, copy));
         let mut foreign = Vec::from_iter(others.iter().filter(|_| !forbidden).map(|(link, _)| link.name.clone()));
         foreign.dedup();
         (Copies::by_link(removable), foreign)
     }
 
     /// The link on which the VIP is the node's own address.
-    pub fn owner(&self) -> Option<&'a Link> {
-        let mut copies = self.topology.copies(self.vip);
+    pub fn owner(&self, chosen: Option<u32>) -> Option<&'a Link> {
+        let mut copies = self.copies(chosen);
         copies.find(|(link, copy)| link.has_neighbours() && !self.is_leftover(copy, link)).map(|(link, _)| link)
-    }
-
-    /// Chooses the VIP's link, if the settings name none.
-    pub fn choose(&self, previous: Option<&Choice>) -> Option<Choice> {
-        self.choose_among(prefixes_of(self.vip), previous)
-    }
-
-    /// Chooses a link in one of these subnets, or else that of the default route. The `previous` choice comes first
-    /// while it will do, then the narrowest subnet, and then a link with carrier.
-    pub fn choose_among(&self, subnets: impl IntoIterator<Item = IpNet>, previous: Option<&Choice>) -> Option<Choice> {
-        let is_previous = |link: &Link| previous.is_some_and(|previous| previous.name == link.name);
-        let best = (subnets.into_iter())
-            .flat_map(|subnet| self.topology.links_in(subnet).map(move |link| (link, subnet)))
-            .filter(|(link, subnet)| link.has_neighbours() && self.subnets(link).any(|own| own == *subnet))
-            .min_by_key(|(link, subnet)| (!is_previous(link), Reverse(subnet.prefix_len()), !link.has_carrier()));
-        if let Some((link, _)) = best {
-            return Some(Choice { name: link.name.clone(), by_subnet: true });
-        }
-        // A subnet that has gone is likely to return, and meanwhile the default route's link is the wrong one.
-        let is_addressed = |link: &'a Link| link.has_neighbours() && self.has_own_address(link);
-        if previous.is_some_and(|it| it.by_subnet || self.topology.link_named(&it.name).is_some_and(is_addressed)) {
-            return previous.cloned();
-        }
-        let routes = self.topology.default_routes.iter().filter(|route| route.is_ipv6() == self.vip.is_ipv6());
-        let mut links = routes.filter_map(|route| self.topology.links.get(&route.link));
-        let by_route = links.find(|link| link.has_neighbours());
-        by_route.map(|link| Choice { name: link.name.clone(), by_subnet: false }).or_else(|| previous.cloned())
     }
 
     /// `None` unless ARP and NDP work on the link.
@@ -138,7 +130,8 @@ impl<'a> View<'a> {
             carrier_changes: link.carrier_changes,
             own: own.map(|address| address.net.addr()),
             gateway,
-            forbidden: self.owner().is_some(),
+            is_router: self.vip.is_ipv6() && link.forwards_ipv6,
+            forbidden: self.owner(Some(link.index)).is_some(),
         })
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use rtnetlink::packet_core::NLM_F_REPLACE;
+use rtnetlink::packet_core::{NLM_F_REPLACE, NlasIterator};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressFlags, AddressHeader};
 use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
@@ -16,6 +16,10 @@ use crate::net::netlink::{Message, Netlink, attribute, ip_address, number};
 
 pub const IFA_RT_PRIORITY: u16 = 9;
 const IFA_PROTO: u16 = 11;
+const IFLA_INET6_CONF: u16 = 2;
+const NETCONFA_IFINDEX: u16 = 1;
+const NETCONFA_FORWARDING: u16 = 2;
+const NETCONF_HEADER_LEN: usize = 4;
 const LINK_HEADER_LEN: usize = 16;
 const ADDRESS_HEADER_LEN: usize = 8;
 
@@ -43,6 +47,7 @@ impl Topology {
             libc::RTM_NEWLINK | libc::RTM_DELLINK => self.apply_link(message),
             libc::RTM_NEWADDR | libc::RTM_DELADDR => self.apply_address(message),
             libc::RTM_NEWROUTE | libc::RTM_DELROUTE => self.apply_route(message),
+            libc::RTM_NEWNETCONF => self.apply_ipv6_settings(message),
             _ => None,
         }
     }
@@ -66,14 +71,24 @@ impl Topology {
         let mac = attribute(attributes, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).map(Mac);
         let changed = self.set_link(Link {
             index: header.index,
-            name: String::from_utf8_lossy(name).trim_end_matches('\0').to_owned(),
+            name: text(name),
+            alternative_names: alternative_names(attributes),
             mac: mac.filter(|_| header.link_layer_type == LinkLayerType::Ether),
             flags: header.flags,
             is_port: attribute(attributes, libc::IFLA_MASTER).is_some(),
+            master: master(attributes),
+            forwards_ipv6: forwards_ipv6(attributes).unwrap_or(false),
             carrier_changes,
             ..Link::default()
         });
         (changed || lost_routes).then_some(Change::Link(header.index))
+    }
+
+    fn apply_ipv6_settings(&mut self, message: Message<'_>) -> Option<Change> {
+        let attributes = message.payload.get(NETCONF_HEADER_LEN..)?;
+        let link = self.links.get_mut(&number(attribute(attributes, NETCONFA_IFINDEX)?)?)?;
+        let forwards = number(attribute(attributes, NETCONFA_FORWARDING)?)? != 0;
+        (std::mem::replace(&mut link.forwards_ipv6, forwards) != forwards).then_some(Change::Link(link.index))
     }
 
     fn apply_address(&mut self, message: Message<'_>) -> Option<Change> {
@@ -130,6 +145,31 @@ impl Topology {
         }
         (self.default_routes != before).then_some(Change::DefaultRoute)
     }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned()
+}
+
+fn alternative_names(attributes: &[u8]) -> Vec<String> {
+    let properties = NlasIterator::new(attribute(attributes, libc::IFLA_PROP_LIST).unwrap_or_default());
+    properties
+        .map_while(Result::ok)
+        .filter(|it| it.kind() == libc::IFLA_ALT_IFNAME)
+        .map(|it| text(it.value()))
+        .collect()
+}
+
+/// A VRF's port keeps its own addresses, and the master of an Open vSwitch port is not its bridge.
+fn master(attributes: &[u8]) -> Option<u32> {
+    let kind = text(attribute(attribute(attributes, libc::IFLA_LINKINFO)?, libc::IFLA_INFO_SLAVE_KIND)?);
+    number(attribute(attributes, libc::IFLA_MASTER)?).filter(|_| matches!(&*kind, "bridge" | "bond" | "team"))
+}
+
+/// It is the first of the link's IPv6 settings.
+fn forwards_ipv6(attributes: &[u8]) -> Option<bool> {
+    let ipv6 = attribute(attribute(attributes, libc::IFLA_AF_SPEC)?, libc::AF_INET6 as u16)?;
+    Some(number(attribute(ipv6, IFLA_INET6_CONF)?.get(..4)?)? != 0)
 }
 
 /// A Service's address on a link, and what is left of its lifetime.

@@ -69,11 +69,16 @@ impl Change {
 pub struct Link {
     pub index: u32,
     pub name: String,
+    pub alternative_names: Vec<String>,
     /// `None` unless it is an Ethernet link.
     pub mac: Option<Mac>,
     pub flags: LinkFlags,
     /// It is a port of a bridge or bond, so addresses belong elsewhere.
     pub is_port: bool,
+    /// The bridge or bond that receives its frames.
+    pub master: Option<u32>,
+    /// The node is an IPv6 router there.
+    pub forwards_ipv6: bool,
     /// The kernel reports a quick loss and return of carrier as one event, in which only this has changed.
     pub carrier_changes: u32,
     /// In the order in which the kernel reported them.
@@ -89,6 +94,10 @@ impl Link {
     /// Whether ARP and NDP work on it.
     pub fn has_neighbours(&self) -> bool {
         self.mac.is_some() && !self.flags.contains(LinkFlags::Noarp)
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name == name || self.alternative_names.iter().any(|other| other == name)
     }
 
     pub fn is_loopback(&self) -> bool {
@@ -140,7 +149,7 @@ impl Address {
     /// Whether vipd added it. Kernels that drop the mark still show a shape that only vipd gives an address.
     pub fn is_vipds(&self) -> bool {
         let shape = self.flags & (AddressFlags::Deprecated | AddressFlags::Permanent);
-        self.marked || (self.is_host_prefix() && shape == AddressFlags::Deprecated)
+        self.marked || ((self.is_host_prefix() || !self.is_ipv6()) && shape == AddressFlags::Deprecated)
     }
 
     /// Whether it is deprecated, an IPv4 secondary or an IPv6 temporary address. The last two share a flag.
@@ -160,7 +169,15 @@ pub fn prefixes_of(address: IpAddr) -> impl Iterator<Item = IpNet> {
 
 impl Topology {
     pub fn link_named(&self, name: &str) -> Option<&Link> {
-        self.links.values().find(|link| link.name == name)
+        self.links.values().find(|link| link.is_named(name))
+    }
+
+    /// The link that carries this one's addresses: itself, or the bridge or bond at the top of it.
+    pub fn above<'a>(&'a self, link: &'a Link) -> &'a Link {
+        // The kernel allows no deeper nesting. The limit also ends a loop among links that are about to be updated.
+        const MAX_DEPTH: usize = 8;
+        let masters = std::iter::successors(Some(link), |link| self.links.get(&link.master?));
+        masters.take(MAX_DEPTH).last().unwrap_or(link)
     }
 
     /// Whether one of the node's links has this MAC.
@@ -211,7 +228,18 @@ impl Topology {
     /// Adds a link or updates it, in which case its addresses stay. Returns whether anything has changed.
     fn set_link(&mut self, new: Link) -> bool {
         let link = self.links.entry(new.index).or_default();
-        let [before, after] = [&*link, &new].map(|it| (&it.name, it.mac, it.flags, it.is_port, it.carrier_changes));
+        let [before, after] = [&*link, &new].map(|it| {
+            (
+                &it.name,
+                &it.alternative_names,
+                it.mac,
+                it.flags,
+                it.is_port,
+                it.master,
+                it.forwards_ipv6,
+                it.carrier_changes,
+            )
+        });
         if before == after {
             return false;
         }

@@ -126,9 +126,10 @@ impl Links {
         self.addresses = PrebuiltAddresses::new(&placements, ADDRESS_LIFETIME);
         self.announcements.clear();
         for (vip, site) in placements.iter().filter_map(|placement| Some((placement.vip, placement.site.as_ref()?))) {
-            let frames = frame::announcements(site.mac, vip);
+            let frames = frame::announcements(site.mac, vip, site.is_router);
             self.announcements.extend(frames.map(|frame| Announcement { vip, link: site.index, frame }));
         }
+        self.events.extend(has_new_mac(&self.placements, &placements).then_some(Event::Rewired));
         self.placements = placements;
         let state = placement::state(&self.placements);
         self.host_heard &= state != LinkState::NoCarrier;
@@ -242,6 +243,13 @@ impl Effect for Links {
             Step::Withdraw | Step::Depart => Ok(()),
         }
     }
+}
+
+/// Whether some VIP's link has another MAC than before.
+fn has_new_mac(before: &[Placement], after: &[Placement]) -> bool {
+    let mut sites =
+        before.iter().zip(after).filter_map(|(before, after)| before.site.as_ref().zip(after.site.as_ref()));
+    sites.any(|(before, after)| before.index == after.index && before.mac != after.mac)
 }
 
 /// Whether each VIP has the same link as before, with carrier all along.

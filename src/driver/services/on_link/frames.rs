@@ -78,10 +78,11 @@ impl ServiceLinks {
     pub fn announce(&mut self, addresses: &[IpAddr], network: &Network) {
         let places = addresses.iter().filter_map(|address| {
             let link = network.topology().links.get(self.writer.held().get(address)?)?;
-            Some((*address, link.index, link.mac?))
+            Some((*address, link, link.mac?))
         });
-        let frames =
-            places.flat_map(|(address, link, mac)| frame::announcements(mac, address).map(move |it| (link, it)));
+        let frames = places.flat_map(|(address, link, mac)| {
+            frame::announcements(mac, address, link.forwards_ipv6).map(move |it| (link.index, it))
+        });
         self.send(&Vec::from_iter(frames), network);
     }
 

@@ -2,6 +2,7 @@ use std::net::IpAddr;
 
 use super::links::{ServiceLinks, ServiceSettings};
 use crate::base::{BootTime, Mac};
+use crate::config::PrefixLengths;
 use crate::election::assign::{Event, Probe};
 use crate::election::{ADDRESS_LIFETIME, LinkState};
 use crate::net::addresses::ServiceAddresses;
@@ -68,6 +69,7 @@ fn start_with(before: &[&str], adjust: impl FnOnce(&mut ServiceSettings)) -> (No
         interface: None,
         fallback_interface: None,
         pool: None,
+        prefix_lengths: PrefixLengths::default(),
         ignore_macs: Vec::new(),
         succeeds_kube_vip: true,
     };
@@ -266,4 +268,47 @@ fn a_member_that_cannot_be_asked_does_not_seem_silent() {
     node.want(address, Some("vlan7"));
     node.links.probe(&[Probe { address, to: Some(mac) }], &node.network, &mut events);
     assert_eq!(events, [Event::Answer { mac, address }]);
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn a_subnet_that_the_link_lacks_has_a_route_until_its_last_address_goes() {
+    let (mut node, _) =
+        start_with(&["route add ::/0 via 2001:db8::1"], |it| it.prefix_lengths = PrefixLengths::new(&[28, 112]));
+    let routes = || (ip("-4 route show proto 118") + &ip("-6 route show proto 118")).lines().count();
+    assert!(node.put(&["192.0.2.50", "2001:db8::50"].map(address)).is_empty());
+    assert_eq!(routes(), 0);
+
+    let [first, second] =
+        [["203.0.113.2", "2001:db8:7::2"], ["203.0.113.3", "2001:db8:7::3"]].map(|it| it.map(address));
+    assert!(node.put(&[first, second].concat()).is_empty());
+    assert!(node.release(&first).is_empty());
+    assert_eq!(routes(), 2);
+    assert!(ip("route get 203.0.113.9").contains("203.0.113.9 dev eth0 src 203.0.113.3"));
+    assert!(node.release(&second).is_empty());
+    assert_eq!(routes(), 0);
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn an_address_stays_through_a_rename_and_is_announced_when_its_link_gets_a_new_mac() {
+    let (mut node, _) = start(&["link property add dev eth1 altname the-storage-network"]);
+    let all @ [_, named, by_alias, on_loopback] = [50, 51, 52, 53].map(|host| IpAddr::from([203, 0, 113, host]));
+    for (address, link) in [(named, "eth1"), (by_alias, "the-storage-network"), (on_loopback, "lo")] {
+        node.want(address, Some(link));
+    }
+    assert!(node.put(&all).is_empty());
+    ip("link set dev eth1 address 02:00:00:00:07:07");
+    assert_eq!(node.changes(), [named, by_alias].map(Event::Rewired));
+
+    for change in ["eth1 down", "eth1 name storage", "storage up"] {
+        ip(&format!("link set dev {change}"));
+    }
+    wait_until("the addresses can be renewed", || {
+        node.changes();
+        node.put(&all).is_empty()
+    });
+    let expected =
+        ["eth0 203.0.113.50/32", "storage 203.0.113.51/32", "storage 203.0.113.52/32", "eth0 203.0.113.53/32"];
+    assert_eq!(all.map(copies).concat(), expected);
 }

@@ -68,7 +68,8 @@ impl Leftovers {
         if lifetimes.is_empty() {
             return Ok(None);
         }
-        let writer = ServiceAddresses::new(MAX_IPV6, filter, network)?;
+        let mut writer = ServiceAddresses::new(MAX_IPV6, filter, network)?;
+        writer.prefix_lengths = settings.prefix_lengths;
         let mut sites = Sites::new(settings.interface.clone(), settings.fallback_interface.clone());
         sites.update(network.topology());
         // An address with a longer lifetime was announced by a route.

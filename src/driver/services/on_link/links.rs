@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use crate::base::Mac;
+use crate::config::PrefixLengths;
 use crate::driver::effects::{Effect, Request, Step};
 use crate::election::assign::Event;
 use crate::election::{ADDRESS_LIFETIME, LinkState, Node};
@@ -28,6 +29,7 @@ pub struct ServiceSettings {
     pub fallback_interface: Option<String>,
     /// An address of the first pool, on whose link the nodes elect.
     pub pool: Option<IpAddr>,
+    pub prefix_lengths: PrefixLengths,
     pub ignore_macs: Vec<Mac>,
     pub succeeds_kube_vip: bool,
 }
@@ -66,6 +68,7 @@ impl ServiceLinks {
         network: &mut Network,
     ) -> Result<Self, Error> {
         let mut writer = ServiceAddresses::new(MAX_IPV6, filter, network)?;
+        writer.prefix_lengths = settings.prefix_lengths;
         if settings.succeeds_kube_vip {
             writer.succeed_kube_vip(network.topology());
         }
@@ -93,6 +96,7 @@ impl ServiceLinks {
         if !mem::take(&mut self.is_outdated) && self.listen_error.is_none() {
             return;
         }
+        let macs_before = self.sites.macs();
         let moved = self.sites.update(topology);
         close_in_background(self.receivers.extract_if(.., |receiver| !topology.links.contains_key(&receiver.link)));
         self.update_election_site(events);
@@ -109,6 +113,11 @@ impl ServiceLinks {
             !topology.services.contains(&(address, link)) || moved && self.is_misplaced(address)
         };
         events.extend(self.writer.held().iter().filter(is_gone).map(|(address, _)| Event::Gone(*address)));
+        let rewired = Vec::from_iter(self.sites.macs().difference(&macs_before).map(|(link, _)| *link));
+        if !rewired.is_empty() {
+            let held = self.writer.held().iter().filter(|(_, link)| rewired.contains(link));
+            events.extend(held.map(|(address, _)| Event::Rewired(*address)));
+        }
     }
 
     fn update_election_site(&mut self, events: &mut Vec<Event>) {
@@ -174,7 +183,7 @@ impl ServiceLinks {
     pub(super) fn site_for(&self, address: IpAddr) -> Result<(u32, Node), Refusal> {
         let link = match self.named.get(&address).map(|name| &**name) {
             Some("auto") => self.sites.choose(address),
-            named => named.or_else(|| self.sites.link_for(address)),
+            named => self.sites.unless_without_arp(named).or_else(|| self.sites.link_for(address)),
         };
         self.site_on(link, address.is_ipv6()).map_err(Refusal::Link)
     }
