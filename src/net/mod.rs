@@ -26,6 +26,7 @@ pub mod sys;
 mod table;
 pub mod tcp;
 pub mod topology;
+mod twins;
 pub mod udp;
 
 use std::io;

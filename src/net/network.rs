@@ -9,6 +9,7 @@ use super::netlink::Netlink;
 use super::poller::{Poller, Token};
 use super::sender::FrameSender;
 use super::topology::{Change, Topology};
+use super::twins::Twins;
 use super::{Echoes, Error, udp};
 
 pub struct Network {
@@ -21,6 +22,7 @@ pub struct Network {
     pub udp: udp::Readers,
     /// By the index of their link.
     pub neighbours: BTreeMap<u32, Neighbours>,
+    twins: Twins,
     monitor_token: Token,
 }
 
@@ -28,16 +30,17 @@ impl Network {
     /// Opens the sockets in the calling thread's network namespace.
     pub fn open(poller: &Poller) -> Result<Self, Error> {
         super::check_capabilities()?;
-        let (monitor, waker) = (Monitor::open().map_err(Error::during("watch the node's links"))?, poller.waker());
+        let (mut monitor, waker) = (Monitor::open().map_err(Error::during("watch the node's links"))?, poller.waker());
         waker.watch(&monitor).map_err(Error::during("watch the node's links"))?;
         Ok(Self {
-            monitor,
             netlink: Netlink::route().map_err(Error::during("open a netlink socket"))?,
-            sender: FrameSender::open().map_err(Error::during("open a packet socket"))?,
+            sender: FrameSender::open(&monitor.topology).map_err(Error::during("open a packet socket"))?,
             listeners: Listeners::new(poller.waker()),
             echoes: Echoes::new(poller.waker()),
             udp: udp::Readers::new(poller.waker()),
             neighbours: BTreeMap::new(),
+            twins: Twins::new(poller.waker(), &mut monitor.topology),
+            monitor,
             monitor_token: waker.token(),
         })
     }
@@ -64,6 +67,10 @@ impl Network {
             self.monitor.read();
         }
         changes.append(&mut self.monitor.changes);
+        self.twins.read(ready, &mut self.monitor.topology, changes);
+        if changes.iter().any(|change| matches!(change, Change::Link(_) | Change::Unknown)) {
+            self.sender.follow(&self.monitor.topology);
+        }
         if !changes.is_empty() {
             let links = &self.monitor.topology.links;
             self.listeners.close_unless(|link| links.contains_key(&link));

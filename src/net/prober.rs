@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::listener::{Receiver, Selection};
 use super::sender::FrameSender;
+use super::topology::Topology;
 use crate::base::Mac;
 use crate::election::{Node, Role};
 use crate::wire::frame::{self, Kind, Parsed};
@@ -41,7 +42,7 @@ impl Prober {
             me,
             group,
             receiver,
-            sender: FrameSender::open()?,
+            sender: FrameSender::open(&Topology::read()?)?,
             answers: BTreeSet::new(),
             nodes: Vec::new(),
         })
@@ -49,7 +50,7 @@ impl Prober {
 
     /// Sends one probe, to everybody or to one MAC, and listens until the next may go.
     pub async fn ask(&mut self, to: Option<Mac>, about: IpAddr) -> io::Result<()> {
-        selection(Some(about), self.group).filter(self.link, self.me.address.is_ipv6()).attach(&self.receiver)?;
+        self.receiver.set_filter(selection(Some(about), self.group).filter(self.link, self.me.address.is_ipv6()))?;
         self.sender.send(frame::probe(self.me, to, about, None).iter().map(|frame| (self.link, frame)))?;
         self.listen(GAP).await;
         Ok(())

@@ -57,6 +57,47 @@ pub fn bind_to_link(socket: impl AsFd, link: u32, ether_type: u16) -> io::Result
     checked(result as isize).map(drop)
 }
 
+/// A `sockaddr_ll` with room for an InfiniBand address.
+#[repr(C)]
+#[derive(Default)]
+struct LongLinkAddress {
+    family: u16,
+    protocol: u16,
+    link: u32,
+    hardware_type: u16,
+    packet_type: u8,
+    len: u8,
+    address: [u8; 20],
+}
+
+/// The address of the link that a packet socket is bound to, if that is an InfiniBand link.
+pub fn infiniband_address(socket: impl AsFd) -> Option<[u8; 20]> {
+    let (mut name, mut len) = (LongLinkAddress::default(), size_of::<LongLinkAddress>() as libc::socklen_t);
+    // SAFETY: the pointer and the length describe `name`, of which any bytes are valid.
+    let result = unsafe { libc::getsockname(socket.as_fd().as_raw_fd(), ptr::from_mut(&mut name).cast(), &mut len) };
+    (result == 0 && (name.hardware_type, name.len) == (libc::ARPHRD_INFINIBAND, 20)).then_some(name.address)
+}
+
+/// Sends a packet to an InfiniBand address. The socket must be one for which the kernel writes the link's header.
+pub fn send_on_infiniband(socket: impl AsFd, link: u32, protocol: u16, to: [u8; 20], packet: &[u8]) -> io::Result<()> {
+    let (family, protocol) = (libc::AF_PACKET as u16, protocol.to_be());
+    let to = LongLinkAddress { family, protocol, link, len: 20, address: to, ..LongLinkAddress::default() };
+    let (socket, name, len) = (socket.as_fd().as_raw_fd(), ptr::from_ref(&to).cast(), size_of_val(&to) as _);
+    // SAFETY: the pointers and the lengths describe `packet` and `to`, which the kernel only reads.
+    checked(unsafe { libc::sendto(socket, packet.as_ptr().cast(), packet.len(), libc::MSG_DONTWAIT, name, len) })
+        .map(drop)
+}
+
+/// Takes one waiting frame from a packet socket. Returns its length, and the index of its link.
+pub fn receive_with_link(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, u32)> {
+    let (mut from, mut len) = (LongLinkAddress::default(), size_of::<LongLinkAddress>() as libc::socklen_t);
+    let (socket, name) = (socket.as_fd().as_raw_fd(), ptr::from_mut(&mut from).cast());
+    // SAFETY: the pointers and the lengths describe `buffer` and `from`, of which any bytes are valid.
+    let received =
+        unsafe { libc::recvfrom(socket, buffer.as_mut_ptr().cast(), buffer.len(), libc::MSG_DONTWAIT, name, &mut len) };
+    Ok((checked(received)?, from.link))
+}
+
 /// Makes the kernel apply the filters in a netlink socket's requests for lists, which it otherwise ignores.
 pub fn filter_netlink_dumps(socket: impl AsFd) -> io::Result<()> {
     set_option::<c_int>(socket, libc::SOL_NETLINK, libc::NETLINK_GET_STRICT_CHK, &1)

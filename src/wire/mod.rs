@@ -6,6 +6,7 @@ pub mod clients;
 pub mod datagram;
 pub mod echo;
 pub mod frame;
+pub mod infiniband;
 pub mod marker;
 #[cfg(test)]
 mod tests;

@@ -20,6 +20,7 @@ mod keys;
 mod local_proxy;
 mod manager;
 mod monitoring;
+mod networks;
 #[cfg(feature = "etcd")]
 mod on_etcd;
 mod on_kubernetes;

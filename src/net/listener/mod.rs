@@ -159,7 +159,7 @@ impl Listeners {
         }
         if selection != socket.selection {
             // The kernel may lack the memory for a long filter beside the old one.
-            let attach = |selection: &Selection| selection.filter(link, ipv6).attach(&socket.receiver);
+            let attach = |selection: &Selection| socket.receiver.set_filter(selection.filter(link, ipv6));
             attach(&selection).or_else(|_| attach(&Selection::AnyAddress))?;
             socket.selection = selection;
         }

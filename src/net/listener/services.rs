@@ -43,7 +43,7 @@ impl ServiceReceiver {
 
     pub fn set_topic(&mut self, topic: Topic) -> io::Result<()> {
         self.topic = topic;
-        filter(self.link, self.ipv6, topic).attach(&self.socket)
+        self.socket.set_filter(filter(self.link, self.ipv6, topic))
     }
 
     pub fn note(&mut self, host: Mac) {

@@ -9,11 +9,15 @@ use socket2::{Domain, Socket, Type};
 
 use super::Interest;
 use crate::net::bpf::{Field, Filter};
-use crate::net::socket::set_receive_buffer;
+use crate::net::socket::{close_in_background, set_receive_buffer};
 use crate::net::sys;
 use crate::wire::frame::MARKER_OPTION;
+use crate::wire::infiniband::{self, LinkAddress};
 use crate::wire::marker::{self, GroupId};
 use crate::wire::octets;
+
+/// In place of a link's index, for a socket that receives from all links.
+pub const ANY_LINK: u32 = 0;
 
 pub const ARP_OPERATION: u32 = 20;
 pub const ARP_SENDER: u32 = 28;
@@ -29,25 +33,42 @@ pub const NDP_MARKER_OPTION: u32 = 86;
 const MAX_NAMED: usize = 34;
 
 /// A packet socket for the ARP or the IPv6 of one link.
-pub struct Receiver(Socket);
+pub struct Receiver {
+    socket: Socket,
+    protocol: u16,
+    /// Its packets are translated, and filters for Ethernet do not fit them.
+    is_infiniband: bool,
+}
 
 impl Receiver {
     pub fn open(link: u32, ipv6: bool, filter: Filter, buffer: usize) -> io::Result<Self> {
-        Self::bind(link, if ipv6 { libc::ETH_P_IPV6 } else { libc::ETH_P_ARP }, filter, buffer)
+        Self::bind(link, if ipv6 { libc::ETH_P_IPV6 } else { libc::ETH_P_ARP } as u16, filter, buffer)
     }
 
     /// Like [`open`](Self::open), but for IPv4 in place of ARP.
     pub fn open_for_ip(link: u32, ipv6: bool, filter: Filter, buffer: usize) -> io::Result<Self> {
-        Self::bind(link, if ipv6 { libc::ETH_P_IPV6 } else { libc::ETH_P_IP }, filter, buffer)
+        Self::bind(link, if ipv6 { libc::ETH_P_IPV6 } else { libc::ETH_P_IP } as u16, filter, buffer)
     }
 
-    fn bind(link: u32, protocol: i32, mut filter: Filter, buffer: usize) -> io::Result<Self> {
-        // With no protocol until it is bound, the socket receives nothing before its filter is in place.
-        let receiver = Self(Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?);
+    fn bind(link: u32, protocol: u16, filter: Filter, buffer: usize) -> io::Result<Self> {
+        // While it is bound to no protocol, the socket receives nothing before its filter is in place.
+        let open = |kind: Type| Socket::new(Domain::PACKET, kind.nonblocking(), None);
+        let mut receiver = Self { socket: open(Type::RAW)?, protocol, is_infiniband: false };
+        sys::bind_to_link(&receiver, link, 0)?;
+        if sys::infiniband_address(&receiver).is_some() {
+            close_in_background([std::mem::replace(&mut receiver.socket, open(Type::DGRAM)?)]);
+            receiver.is_infiniband = true;
+            infiniband_filter(link, protocol).attach(&receiver)?;
+        }
         receiver.set_buffer(buffer)?;
-        filter.attach(&receiver)?;
-        sys::bind_to_link(&receiver, link, protocol as u16)?;
+        receiver.set_filter(filter)?;
+        sys::bind_to_link(&receiver, link, protocol)?;
         Ok(receiver)
+    }
+
+    /// On InfiniBand, all ARP or ICMPv6 passes whatever the filter.
+    pub fn set_filter(&self, mut filter: Filter) -> io::Result<()> {
+        if self.is_infiniband { Ok(()) } else { filter.attach(self) }
     }
 
     pub fn set_buffer(&self, size: usize) -> io::Result<()> {
@@ -57,18 +78,26 @@ impl Receiver {
     /// Takes one waiting frame.
     pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         // A link that went down leaves one error on the socket, ahead of any frames.
-        let mut receive = || net::recv(&self.0, &mut *buffer, RecvFlags::empty());
+        let mut receive = || net::recv(&self.socket, &mut *buffer, RecvFlags::empty());
         let (len, _) = match receive() {
             Err(rustix::io::Errno::NETDOWN) => receive().ok()?,
             received => received.ok()?,
         };
-        Some(&buffer[..len])
+        if !self.is_infiniband {
+            return Some(&buffer[..len]);
+        }
+        // A packet that cannot be translated gives an empty frame, as others may be waiting behind it.
+        let own = sys::infiniband_address(self).map(LinkAddress);
+        let frame = own.and_then(|own| infiniband::to_ethernet(self.protocol, &buffer[..len], own)).unwrap_or_default();
+        let place = buffer.get_mut(..frame.len())?;
+        place.copy_from_slice(&frame);
+        Some(place)
     }
 }
 
 impl AsFd for Receiver {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }
 
@@ -76,10 +105,23 @@ impl AsFd for Receiver {
 pub fn arriving_on(link: u32) -> Filter {
     let mut filter = Filter::default();
     // A socket is also offered the frames of VLANs and macvlans on top of its link.
-    filter.drop_unless(Field::Link, link);
+    if link != ANY_LINK {
+        filter.drop_unless(Field::Link, link);
+    }
     filter.drop_if(Field::PacketType, libc::PACKET_OTHERHOST.into());
     filter.drop_if(Field::PacketType, libc::PACKET_OUTGOING.into());
     filter.drop_if(Field::PacketType, libc::PACKET_LOOPBACK.into());
+    filter
+}
+
+/// There, a packet begins with its IPv6 or ARP header.
+fn infiniband_filter(link: u32, protocol: u16) -> Filter {
+    let mut filter = arriving_on(link);
+    match protocol {
+        infiniband::ARP => _ = filter.accept_if(&[]),
+        infiniband::IPV6 => _ = filter.accept_if(&[(Field::Byte(6), libc::IPPROTO_ICMPV6 as u32)]),
+        _ => {}
+    }
     filter
 }
 

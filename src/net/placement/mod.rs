@@ -98,7 +98,7 @@ pub struct Site {
     /// The node's own address there, in the VIP's family.
     pub own: Option<IpAddr>,
     pub gateway: Option<IpAddr>,
-    /// The node forwards in the VIP's family there, and that is IPv6.
+    /// The VIP is IPv6, and the node forwards there.
     pub is_router: bool,
     /// The VIP is one of the node's own addresses, so it must not be touched.
     pub forbidden: bool,

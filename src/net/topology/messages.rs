@@ -13,6 +13,7 @@ use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 use super::{ADDRESS_MARK, Address, Change, Link, Route, SERVICE_METRIC, Topology, routes};
 use crate::base::Mac;
 use crate::net::netlink::{Message, Netlink, attribute, ip_address, number};
+use crate::wire::infiniband::{LinkAddress, Port};
 
 pub const IFA_RT_PRIORITY: u16 = 9;
 const IFA_PROTO: u16 = 11;
@@ -69,11 +70,18 @@ impl Topology {
         let carrier_changes = number(attribute(attributes, libc::IFLA_CARRIER_CHANGES)?)?;
         let name = attribute(attributes, libc::IFLA_IFNAME)?;
         let mac = attribute(attributes, libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).map(Mac);
+        let long_address = |kind| Some(LinkAddress(attribute(attributes, kind)?.try_into().ok()?));
+        let addresses = long_address(libc::IFLA_ADDRESS).zip(long_address(libc::IFLA_BROADCAST));
+        let infiniband = addresses.filter(|_| header.link_layer_type == LinkLayerType::Infiniband);
+        let infiniband = infiniband.map(|(address, broadcast)| Port { address, broadcast });
         let changed = self.set_link(Link {
             index: header.index,
             name: text(name),
             alternative_names: alternative_names(attributes),
-            mac: mac.filter(|_| header.link_layer_type == LinkLayerType::Ether),
+            mac: mac
+                .filter(|_| header.link_layer_type == LinkLayerType::Ether)
+                .or(infiniband.map(|port| port.address.mac())),
+            infiniband,
             flags: header.flags,
             is_port: attribute(attributes, libc::IFLA_MASTER).is_some(),
             master: master(attributes),

@@ -18,6 +18,7 @@ pub use self::routes::Route;
 use crate::base::Mac;
 use crate::config::Vip;
 use crate::election::MAX_VIPS;
+use crate::wire::infiniband;
 
 /// vipd's `IFA_PROTO`, which `ip address` shows as `proto 0x76`.
 pub const ADDRESS_MARK: u8 = b'v';
@@ -70,8 +71,11 @@ pub struct Link {
     pub index: u32,
     pub name: String,
     pub alternative_names: Vec<String>,
-    /// `None` unless it is an Ethernet link.
+    /// `None` unless it is an Ethernet or an InfiniBand link.
     pub mac: Option<Mac>,
+    pub infiniband: Option<infiniband::Port>,
+    /// Its switch port passes nothing, whatever the kernel says of its carrier.
+    pub is_dead: bool,
     pub flags: LinkFlags,
     /// It is a port of a bridge or bond, so addresses belong elsewhere.
     pub is_port: bool,
@@ -88,7 +92,7 @@ pub struct Link {
 
 impl Link {
     pub fn has_carrier(&self) -> bool {
-        self.flags.contains(LinkFlags::Up | LinkFlags::Running | LinkFlags::LowerUp)
+        self.flags.contains(LinkFlags::Up | LinkFlags::Running | LinkFlags::LowerUp) && !self.is_dead
     }
 
     /// Whether ARP and NDP work on it.
@@ -182,7 +186,11 @@ impl Topology {
 
     /// Whether one of the node's links has this MAC.
     pub fn owns(&self, mac: Mac) -> bool {
-        self.macs.range((mac, 0)..=(mac, u32::MAX)).next().is_some()
+        self.links_with(mac).next().is_some()
+    }
+
+    pub fn links_with(&self, mac: Mac) -> impl Iterator<Item = &Link> {
+        self.macs.range((mac, 0)..=(mac, u32::MAX)).filter_map(|(_, link)| self.links.get(link))
     }
 
     /// Every link's addresses, each with its link. They may be thousands.
@@ -232,7 +240,7 @@ impl Topology {
             (
                 &it.name,
                 &it.alternative_names,
-                it.mac,
+                (it.mac, it.infiniband),
                 it.flags,
                 it.is_port,
                 it.master,
@@ -245,7 +253,7 @@ impl Topology {
         }
         link.mac.inspect(|mac| _ = self.macs.remove(&(*mac, new.index)));
         self.macs.extend(new.mac.map(|mac| (mac, new.index)));
-        *link = Link { addresses: std::mem::take(&mut link.addresses), ..new };
+        *link = Link { addresses: std::mem::take(&mut link.addresses), is_dead: link.is_dead, ..new };
         true
     }
 

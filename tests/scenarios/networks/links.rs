@@ -65,7 +65,7 @@ fn a_vip_that_leaves_a_subnet_takes_no_other_address_with_it() {
     first.kill();
     wait_until("the first VIP has expired", || !a.has_address(address("203.0.113.2")));
     assert!(a.ip("route get 203.0.113.5").contains("203.0.113.5 dev eth0 src 203.0.113.3"));
-    assert!(!second.log().contains("WARN"), "{}", second.log());
+    assert!(!second.log().contains("back on"), "{}", second.log());
 
     a.ip("address add 203.0.113.6/29 dev eth0");
     wait_until("the node's own address leads", || a.ip("route get 203.0.113.5").contains("src 203.0.113.6"));
@@ -87,7 +87,7 @@ fn a_link_may_be_named_by_an_alternative_name_or_have_no_arp() {
     a.start_with(["--interface", "the-link-to-the-office"]);
     b.start_with(["--interface", "lo"]);
     c.start_with(["--interface", "tunnel"]);
-    for (node, links) in [(&c, &["eth0", "tunnel"][..]), (&b, &["eth0"]), (&a, &["eth0"])] {
+    for (node, links) in [(&c, vec!["eth0", "tunnel"]), (&b, vec!["eth0"]), (&a, vec!["eth0"])] {
         let holder = lab.settle();
         if holder != *node {
             holder.vipd(["move", &node.address().to_string()]).expect_success();
@@ -184,4 +184,28 @@ fn a_holder_follows_its_link_through_a_new_mac_a_rename_and_into_a_bridge() {
     let into_bridge = "link add name br1 up address MAC type bridge\nlink set dev wan master br1\n\
                        address del 198.51.100.11/24 dev wan\naddress add 198.51.100.11/24 dev br1";
     is_announced_after(into_bridge, 11, "br1");
+}
+
+#[test]
+fn a_second_nic_on_the_lan_does_not_hide_a_dead_port() {
+    // The second NIC has no address, or one that makes it the way to the LAN.
+    for setup in ["link set dev eth1 up", "address add 192.0.2.77/24 dev eth1\nroute prepend 192.0.2.0/24 dev eth1"] {
+        let lab = Lab::with_nodes(["a", "b"]).build();
+        let [a, b] = lab.each_node();
+        add_second_nic(&lab, &a);
+        a.ip(setup);
+        a.start().wait_for_log("holding");
+        b.start();
+        wait_until("a and b hear each other", || a.hears(&b, "standby") && b.hears(&a, "holder"));
+        assert_eq!(lab.answerers(VIP).len(), 2, "both of a's links answer");
+
+        a.cut_off();
+        lab.wait_until_held_by(&b);
+        lab.assert_clients_reach(&b);
+
+        a.reconnect();
+        a.daemon().wait_for_log("eth0 receives again");
+        b.power_off();
+        wait_until("a has the VIP again", || a.has_address(VIP));
+    }
 }

@@ -1,0 +1,3 @@
+//! The kinds of links and networks that real nodes have.
+
+mod links;
