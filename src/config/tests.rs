@@ -101,7 +101,7 @@ fn a_group_cancels_an_inherited_value_by_leaving_it_empty() {
 }
 
 #[test]
-fn vips_are_sorted_and_lose_their_prefixes_however_they_are_listed() {
+fn vips_are_sorted_however_they_are_listed() {
     for line in [
         "--vip 2001:db8::10/64 --vip 192.0.2.10/24",
         "--vip 2001:DB8::10 192.0.2.10 ::ffff:192.0.2.10",

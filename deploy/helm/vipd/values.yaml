@@ -1,4 +1,5 @@
 # The virtual IPs. They move together. Required, unless there are Services or a local proxy.
+# Each may have a prefix and a link, as in 203.0.113.2/29%eth1.
 vips: []
 
 # Run on the control-plane nodes, and follow each one's API server. Otherwise run on every node.
