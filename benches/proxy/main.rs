@@ -7,7 +7,7 @@ pub mod lab;
 mod load;
 mod table;
 
-use std::{env, fs, thread};
+use std::{env, fs, iter, thread};
 
 use contender::{BACKEND, Contender, Setup};
 use lab::*;
@@ -24,8 +24,8 @@ const CONNECTIONS: Measure = Measure::more_is_better("Connections a second", 0);
 const CPU_FOR_A_CONNECTION: Measure = Measure::less_is_better("CPU for a connection, µs", 0);
 const ROUND_TRIP: Measure = Measure::less_is_better("Round trip, µs", 1);
 const SLOW_ROUND_TRIP: Measure = Measure::less_is_better("Its p99, µs", 0);
-const MEMORY: Measure = Measure::less_is_better("With no connection, MiB", 1);
-const MEMORY_WHEN_FULL: Measure = Measure::less_is_better("With them, MiB", 1);
+const MEMORY: Measure = Measure { is_noisy: false, ..Measure::less_is_better("With no connection, MiB", 1) };
+const MEMORY_WHEN_FULL: Measure = Measure { is_noisy: false, ..Measure::less_is_better("With them, MiB", 1) };
 
 #[derive(Clone, Copy)]
 enum Load {
@@ -88,9 +88,10 @@ impl Layout<'_> {
     }
 }
 
-/// `CELLS` lists parts of names such as `shared/downloads`, with commas between them.
+/// `CELLS` lists names such as `shared/downloads`, or either half of one, with commas between them.
 fn is_chosen(name: &str) -> bool {
-    env::var("CELLS").unwrap_or_default().split(',').any(|part| name.contains(part))
+    let Ok(cells) = env::var("CELLS") else { return true };
+    cells.split(',').any(|cell| cell == name || name.split('/').any(|half| half == cell))
 }
 
 fn speed_table(lab: &Lab, layout: &Layout, connections: u64) -> Option<Table> {
@@ -131,8 +132,7 @@ fn memory_table(lab: &Lab, layout: &Layout, connections: u64) -> Table {
     table
 }
 
-fn print(tables: &[Table]) {
-    tables.iter().for_each(|table| println!("{table}"));
+fn print_losses(tables: &[Table]) {
     let losses = Vec::from_iter(tables.iter().flat_map(Table::losses));
     match losses.is_empty() {
         true => println!("vipd loses no cell."),
@@ -175,8 +175,8 @@ fn main() {
     let shared = Layout { name: "shared", title, load: &cores, proxy: &cores };
 
     let speed = [&own, &shared].into_iter().filter_map(|layout| speed_table(&lab, layout, connections));
-    let mut tables = Vec::from_iter(speed);
-    tables.extend(is_chosen("memory").then(|| memory_table(&lab, &shared, connections)));
+    let memory = iter::once_with(|| is_chosen("memory").then(|| memory_table(&lab, &shared, connections))).flatten();
+    let tables = Vec::from_iter(speed.chain(memory).inspect(|table| println!("{table}")));
     assert!(!tables.is_empty(), "CELLS names no cell. Try `own`, `shared/downloads`, `round-trips` or `memory`");
-    print(&tables);
+    print_losses(&tables);
 }

@@ -10,15 +10,17 @@ pub struct Measure {
     pub decimals: usize,
     /// How the better of two figures compares with the worse.
     pub better: Ordering,
+    /// Whether it varies so much that only many rounds can show a difference.
+    pub is_noisy: bool,
 }
 
 impl Measure {
     pub const fn more_is_better(title: &'static str, decimals: usize) -> Self {
-        Self { title, decimals, better: Ordering::Greater }
+        Self { title, decimals, better: Ordering::Greater, is_noisy: true }
     }
 
     pub const fn less_is_better(title: &'static str, decimals: usize) -> Self {
-        Self { title, decimals, better: Ordering::Less }
+        Self { title, decimals, better: Ordering::Less, is_noisy: true }
     }
 }
 
@@ -44,11 +46,10 @@ impl Cell {
     }
 
     /// A sign test. Of two equal contenders, one leads by so many rounds in about one run of a hundred.
-    /// A figure that is taken only once, as memory is, has no noise to speak of.
     fn against(&self, rival: &Self) -> Verdict {
         let pairs = self.rounds.iter().zip(&rival.rounds);
         let lead: f64 = pairs.map(|(a, b)| f64::from(a.total_cmp(b) as i8 * self.measure.better as i8)).sum();
-        let noise = if self.rounds.len() == 1 { 0.0 } else { 2.58 * (self.rounds.len() as f64).sqrt() };
+        let noise = if self.measure.is_noisy { 2.58 * (self.rounds.len() as f64).sqrt() } else { 0.0 };
         match lead {
             _ if lead > noise => Verdict::Ahead,
             _ if lead < -noise => Verdict::Behind,
