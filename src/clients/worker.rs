@@ -18,6 +18,9 @@ use crate::net::poller::{Poller, Waker};
 use crate::net::sys::boot_time;
 use crate::net::tcp::{self, Socket};
 
+/// Closing an IPv6 socket resets its client. If that came before the successor's announcement, the client would send
+/// its next SYN here, and lose a second.
+const CLOSE_AFTER: Duration = Duration::from_millis(30);
 /// So many sockets are closed in a turn, which leaves time for the lists and the tickles.
 const CLOSES_PER_TURN: usize = 128;
 /// How often the port is read for an election that has stopped.
@@ -35,14 +38,15 @@ pub struct Worker {
     arrived: BTreeSet<IpAddr>,
     /// Sockets whose address has left, and which could only hang. The last is closed first.
     to_close: Vec<Socket>,
+    close_from: BootTime,
     waiters: Vec<(Progress, oneshot::Sender<()>)>,
 }
 
 impl Worker {
     pub fn new(waker: Waker) -> Self {
-        let (elections, tickles, departed, arrived, to_close, waiters) = Default::default();
+        let (elections, tickles, departed, arrived, to_close, close_from, waiters) = Default::default();
         let scanner = Scanner::new(waker.sibling());
-        Self { waker, is_enabled: true, elections, scanner, tickles, departed, arrived, to_close, waiters }
+        Self { waker, is_enabled: true, elections, scanner, tickles, departed, arrived, to_close, close_from, waiters }
     }
 
     pub fn run(mut self, mut poller: Poller, queue: &Arc<Mutex<Vec<Notice>>>) {
@@ -128,6 +132,9 @@ impl Worker {
         owners.extend(&departed);
         let scan = self.scanner.scan(|address| owners.contains_key(&address));
 
+        if self.to_close.is_empty() {
+            self.close_from = boot_time() + CLOSE_AFTER;
+        }
         self.to_close.extend(scan.sockets.into_iter().filter(|socket| departed.contains_key(&socket.local.ip())));
         // A client on this node has the address at both ends, and no tickle can reach it.
         self.to_close.sort_by_key(|socket| socket.local.ip() == socket.remote.ip());
@@ -154,10 +161,11 @@ impl Worker {
     }
 
     fn close_sockets(&mut self) {
+        if self.to_close.is_empty() || boot_time() < self.close_from {
+            return;
+        }
         let sockets = self.to_close.split_off(self.to_close.len().saturating_sub(CLOSES_PER_TURN));
-        if !sockets.is_empty()
-            && let Err(error) = tcp::destroy(&sockets)
-        {
+        if let Err(error) = tcp::destroy(&sockets) {
             debug!("cannot close the local sockets whose address has left this node: {error}");
             self.to_close.clear();
         }
@@ -171,7 +179,7 @@ impl Worker {
         });
         let scan = if self.arrived.is_empty() { self.scanner.deadline() } else { Some(now) };
         let scan = scan.filter(|_| !self.tickles.schedule.is_urgent());
-        let own = [scan, self.tickles.schedule.deadline(), (!self.to_close.is_empty()).then_some(now)];
+        let own = [scan, self.tickles.schedule.deadline(), (!self.to_close.is_empty()).then_some(self.close_from)];
         elections.chain(own).flatten().min().unwrap_or(now + IDLE)
     }
 }
