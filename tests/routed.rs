@@ -88,6 +88,7 @@ impl Cluster {
             heartbeat: TICK,
             priority: 100,
             preempt_after: None,
+            rate: None,
             checked: true,
             lease: Some(TIMES),
             peers: Vec::new(),

@@ -23,7 +23,11 @@ use trial::Trial;
 #[derive(Parser)]
 struct Options {
     /// GROUPSxVIPS, or 16 groups of one VIP beside routes=N, links=N or addresses=N
-    #[arg(long, value_delimiter = ',', default_value = "8x1,256x1,6x32,routes=500000,links=250,addresses=6000")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "8x1,256x1,6x32,1x100,1x1000,routes=500000,links=250,addresses=6000"
+    )]
     cases: Vec<Case>,
     /// The programs
     #[arg(long, value_delimiter = ',', default_value = "vipd,keepalived")]

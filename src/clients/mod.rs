@@ -35,7 +35,7 @@ use crate::net::udp::{LocalEndpoint, Port};
 /// The most connections that a process lists as its own, keeps for other nodes, or wakes at one time.
 const MAX_CONNECTIONS: usize = 65_536;
 /// Posting allocates only if more notices than this are waiting.
-const NOTICES: usize = 1024;
+const NOTICES: usize = 2048;
 
 /// One election's connections, for `vipd status` and the metrics.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

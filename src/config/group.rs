@@ -1,6 +1,7 @@
 //! Builds one group's settings.
 
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::keys::*;
@@ -29,6 +30,7 @@ pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>)
         preempt_after: values.optional(&PREEMPT_AFTER, parse::duration(Duration::ZERO..=DAY))?,
         checked: check.is_some(),
         lease: store.as_ref().map(|_| store::lease_times(values)).transpose()?,
+        rate: if routed.is_none() { announce_rate(values)? } else { None },
         require: require(values, store.as_ref(), &peers, warnings)?,
         vips,
         peers,
@@ -55,6 +57,10 @@ pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>)
         routed,
         openstack,
     })
+}
+
+pub fn announce_rate(values: &Values) -> Result<Option<NonZeroU32>, ConfigError> {
+    Ok(values.optional(&ANNOUNCE_RATE, parse::number(10..=1_000_000))?.and_then(NonZeroU32::new))
 }
 
 fn sorted(mut addresses: Vec<IpAddr>) -> Vec<IpAddr> {

@@ -300,9 +300,6 @@ sections! {
         SERVICES_REALM = one("services-realm", "NAME"),
             "Nodes on a link share addresses if they have the same realm. \
              Without it, it follows from the cluster, the classes and the namespace";
-        ANNOUNCE_RATE = one("announce-rate", "N"),
-            "The most ARP and NDP frames a second for Services, from 10, for switches that inspect ARP. \
-             Without it, there is no limit";
     }
     "Services beside kube-vip", Process {
         KUBE_VIP_SERVICES_LEASE = list("kube-vip-services-lease", "NAMESPACE/NAME"),
@@ -326,6 +323,9 @@ sections! {
         KEY_FILE = files("key-file"),
             "A shared key of 32 bytes or more that authenticates peers. \
              Give two during a rotation: the first signs, and both are accepted";
+        ANNOUNCE_RATE = one("announce-rate", "N"),
+            "The most ARP and NDP frames a second when many addresses move, from 10, for switches that inspect ARP. \
+             Without it, there is no limit";
         WAKE_CLIENTS = switch("wake-clients").default("true"),
             "After a move, tell the old holder's TCP clients at once that their connections are gone";
         METRICS_ADDRESS = one("metrics-address", "[IP]:PORT"),

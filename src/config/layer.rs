@@ -10,10 +10,12 @@ use clap::{Arg, ArgAction, ArgMatches};
 use super::Secret;
 use super::error::{ConfigError, nearest};
 use super::keys::{self, Key, Scope, Shape};
+use crate::election::MAX_VIPS;
 
 /// Every group has its own copy of what it inherits, so these limit the memory that a file can need.
 const MAX_GROUP_ITEMS: usize = 256;
 const MAX_GROUP_BYTES: usize = 16 << 10;
+const MAX_VIP_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Layer {
@@ -57,11 +59,13 @@ impl Entry {
     /// Refuses a setting of a group that is far larger than any real one.
     pub fn check_size(&self) -> Result<(), ConfigError> {
         let (items, bytes) = (self.items.len(), self.items.iter().map(String::len).sum::<usize>());
+        let (most_items, most_bytes) =
+            if *self.key == keys::VIP { (MAX_VIPS, MAX_VIP_BYTES) } else { (MAX_GROUP_ITEMS, MAX_GROUP_BYTES) };
         match keys::scope(self.key) {
-            Scope::Group if items > MAX_GROUP_ITEMS => Err(ConfigError::new(format!("{self} has {items} values"))
-                .note(format!("A setting of a group has at most {MAX_GROUP_ITEMS}. Is it the right text?"))),
-            Scope::Group if bytes > MAX_GROUP_BYTES => Err(ConfigError::new(format!("{self} has {bytes} bytes"))
-                .note(format!("A setting of a group has at most {MAX_GROUP_BYTES}. Put a long command in a script."))),
+            Scope::Group if items > most_items => Err(ConfigError::new(format!("{self} has {items} values"))
+                .note(format!("A group has at most {most_items} of them. Is it the right text?"))),
+            Scope::Group if bytes > most_bytes => Err(ConfigError::new(format!("{self} has {bytes} bytes"))
+                .note(format!("This setting of a group has at most {most_bytes}. Put a long command in a script."))),
             Scope::Group | Scope::Process => Ok(()),
         }
     }

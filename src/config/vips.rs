@@ -9,7 +9,7 @@ use super::keys::{DNS_FAMILY, VIP};
 use super::names::{DnsFamily, Name};
 use super::values::Values;
 use super::{ConfigError, parse};
-use crate::election::MAX_VIPS;
+use crate::election::{MAX_IPV6_VIPS, MAX_VIPS};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Vip {
@@ -115,9 +115,14 @@ pub(super) fn build(values: &Values, interface: Option<&str>, names: &mut Vec<Na
         ConfigError::new(format!("{} puts {address} on two links", values.spelling(&VIP)))
             .note("Keep one of them. Only an IPv6 link-local address can be a VIP on several links.")
     })?;
+    let ipv6 = vips.iter().filter(|vip| vip.address.is_ipv6()).count();
     match vips.len() {
         0 => Err(ConfigError::new("no VIP is given")
             .note("Name the address to keep: --vip 192.0.2.10, VIPD_VIP, or `vip:` in the file of --config.")),
+        1..=MAX_VIPS if ipv6 > MAX_IPV6_VIPS => {
+            Err(ConfigError::new(format!("{} has {ipv6} IPv6 addresses", values.spelling(&VIP)))
+                .note(format!("A group has at most {MAX_IPV6_VIPS}, as the kernel is slow to refresh more.")))
+        }
         1..=MAX_VIPS => Ok(vips),
         count => Err(ConfigError::new(format!("{} has {count} addresses", values.spelling(&VIP)))
             .note(format!("A group has at most {MAX_VIPS}. Split them into several `groups:` in a file."))),

@@ -6,7 +6,6 @@ use std::net::IpAddr;
 
 use super::effects::{Effect, Request, Step};
 use crate::clients::{Event, Registration};
-use crate::election::MAX_VIPS;
 
 pub struct ClientEvents {
     pub registration: Registration,
@@ -15,9 +14,13 @@ pub struct ClientEvents {
 }
 
 impl ClientEvents {
-    /// It has room for a group's VIPs from the start, as taking them must not allocate.
     pub fn new(registration: Registration) -> Self {
-        Self { registration, held: HashMap::with_capacity(2 * MAX_VIPS) }
+        Self { registration, held: HashMap::new() }
+    }
+
+    /// Makes room for a group's VIPs, as taking them must not allocate.
+    pub fn reserve(&mut self, vips: usize) {
+        self.held.reserve(2 * vips);
     }
 }
 

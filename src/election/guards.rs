@@ -58,7 +58,7 @@ impl GroupGuard {
                 self.no_take_until = now + STALE_AFTER;
                 false
             }
-            Action::Frame { .. } | Action::Send { .. } | Action::Announce(_) => is_fresh && is_on_link,
+            Action::Frame { .. } | Action::Send { .. } | Action::Announce(..) => is_fresh && is_on_link,
             Action::Write(_) if self.unreleased => {
                 self.write_dropped = true;
                 false

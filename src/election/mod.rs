@@ -22,4 +22,5 @@ pub use group::event::*;
 pub use group::link_fault::*;
 pub use group::machine::Election;
 pub use group::port::PortShare;
+pub use group::vips::*;
 pub use group::warning::Warning;

@@ -43,6 +43,16 @@ impl Batch {
         self.append(kind, flags, payload.len()).copy_from_slice(payload);
     }
 
+    /// The requests, [`PER_CALL`] at a time.
+    fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = Message::all(&self.bytes);
+        std::iter::from_fn(move || {
+            let start = rest.0;
+            rest.nth(PER_CALL - 1);
+            Some(&start[..start.len() - rest.0.len()]).filter(|part| !part.is_empty())
+        })
+    }
+
     fn append(&mut self, kind: u16, flags: u16, len: usize) -> &mut [u8] {
         let start = self.bytes.len();
         self.bytes.resize(start + HEADER_LEN + len.next_multiple_of(4), 0);
@@ -69,6 +79,8 @@ impl<'a> Iterator for Messages<'a> {
     type Item = Message<'a>;
 
     fn next(&mut self) -> Option<Message<'a>> {
+        // The error for an empty packet would allocate.
+        self.0.first()?;
         let message = NetlinkBuffer::new_checked(self.0).ok()?;
         self.0 = self.0.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
         Some(Message { kind: message.message_type(), flags: message.flags(), payload: message.payload() })
@@ -136,8 +148,17 @@ impl Netlink {
 
     /// Returns once the kernel has carried out every request, with the first error that is not `harmless`.
     pub fn execute(&self, batch: &Batch, harmless: impl Fn(u16, Errno) -> bool) -> io::Result<()> {
+        self.execute_part(&batch.bytes, &harmless)
+    }
+
+    /// The same for requests that stand alone, of which any number may fail.
+    pub fn execute_in_parts(&self, batch: &Batch, harmless: impl Fn(u16, Errno) -> bool) -> io::Result<()> {
+        batch.parts().map(|part| self.execute_part(part, &harmless)).reduce(Result::and).unwrap_or(Ok(()))
+    }
+
+    fn execute_part(&self, requests: &[u8], harmless: &impl Fn(u16, Errno) -> bool) -> io::Result<()> {
         let mut outcome = Ok(());
-        let finished = self.execute_each(batch, |Failure { kind, error, .. }| {
+        let finished = self.send_requests(requests, |Failure { kind, error, .. }| {
             if !harmless(kind, error) {
                 outcome = outcome.and(Err(error));
             }
@@ -145,12 +166,16 @@ impl Netlink {
         outcome.map_err(io::Error::from).and(finished)
     }
 
-    /// The same, but tells of every failure. An error means that some may have gone untold.
-    pub fn execute_each(&self, batch: &Batch, mut failed: impl FnMut(Failure)) -> io::Result<()> {
-        if batch.bytes.is_empty() {
+    /// Like [`Self::execute`], but tells of every failure. An error means that some may have gone untold.
+    pub fn execute_each(&self, batch: &Batch, failed: impl FnMut(Failure)) -> io::Result<()> {
+        self.send_requests(&batch.bytes, failed)
+    }
+
+    fn send_requests(&self, requests: &[u8], mut failed: impl FnMut(Failure)) -> io::Result<()> {
+        if requests.is_empty() {
             return Ok(());
         }
-        net::send(&self.0, &batch.bytes, SendFlags::empty())?;
+        net::send(&self.0, requests, SendFlags::empty())?;
         // No acknowledgement is asked for, so only failures are answered. Each quotes its request's header.
         let mut outcome = Ok(());
         let mut buffer = [0; 2 * HEADER_LEN + 4];

@@ -39,13 +39,12 @@ impl FrameSender {
         }
     }
 
-    /// Sends up to [`sys::MAX_FRAMES`] frames, each on the link with that index. Returns how many were sent.
+    /// Sends each frame on the link with that index. Returns how many were sent.
     pub fn send<'a>(&self, frames: impl IntoIterator<Item = (u32, &'a Frame)>) -> io::Result<usize> {
-        let frames = frames.into_iter().take(sys::MAX_FRAMES).map(|(link, frame)| (link, &**frame));
-        if self.infiniband_links.is_empty() {
-            return sys::send_frames(&self.socket, frames);
+        let (mut frames, mut sent) = (frames.into_iter().map(|(link, frame)| (link, &**frame)).peekable(), 0);
+        while self.infiniband_links.is_empty() && frames.peek().is_some() {
+            sent += sys::send_frames(&self.socket, frames.by_ref().take(sys::MAX_FRAMES))?;
         }
-        let mut sent = 0;
         for (link, frame) in frames {
             match self.send_one(link, frame) {
                 Ok(()) => sent += 1,

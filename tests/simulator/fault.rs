@@ -76,7 +76,7 @@ impl ActionKind {
         match action {
             Action::Take => Some(Self::Take),
             Action::Refresh { .. } => Some(Self::Refresh),
-            Action::Announce(_) | Action::Frame { .. } | Action::Send { .. } => Some(Self::Packet),
+            Action::Announce(..) | Action::Frame { .. } | Action::Send { .. } => Some(Self::Packet),
             _ => None,
         }
     }

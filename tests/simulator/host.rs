@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use crate::base::{BootTime, Mac};
 use crate::election::guards::GroupGuard;
-use crate::election::{Action, Change, Datagram, Election, Event, LinkState, Node, Outcome, Role, Start, Stop, View};
+use crate::election::{
+    Action, Change, Datagram, Election, Event, Forms, LinkState, Node, Outcome, Role, Start, Stop, View,
+};
 use crate::fault::{ActionKind, Fault};
 use crate::kube_vip::KubeVip;
 use crate::random::Random;
@@ -443,7 +445,9 @@ impl World {
                     Some(Vip { ends: self.now + time.as_nanos() as Nanos, is_vipds: false, is_stuck: false }),
                 );
             }
-            Action::Announce(vips) => vips.iter().for_each(|vip| self.announce(index, vip, 2)),
+            Action::Announce(vips, forms) => {
+                vips.iter().for_each(|vip| self.announce(index, vip, if forms == Forms::Both { 2 } else { 1 }));
+            }
             Action::Frame { to, ask, message } => self.send_frame(index, to, ask, message),
             Action::Send { to, datagram } => self.send_datagram(index, Setup::host_at(to), datagram),
             Action::Echo { to, stamp } => self.send_echo(index, Setup::host_at(to), stamp),

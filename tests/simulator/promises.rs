@@ -94,7 +94,7 @@ impl World {
             Action::Frame { message, .. } | Action::Send { datagram: Datagram { message, .. }, .. } => {
                 message.report.role == Role::Holder
             }
-            Action::Announce(_) | Action::Log(Change::Gained(_) | Change::Restored) => true,
+            Action::Announce(..) | Action::Log(Change::Gained(_) | Change::Restored) => true,
             _ => false,
         };
         // Somebody may remove the VIP during a stall that is too short to make a packet stale.
@@ -196,6 +196,10 @@ impl World {
     pub fn count_frame(&mut self, host: usize, asker: Option<usize>) {
         if let Some(activity) = &mut self.activity {
             activity.frames.push(SentFrame { host, at: self.now });
+        }
+        // A large group keeps to the budget only at rest, which is checked from the activity.
+        if self.setup.vips > 4 {
+            return;
         }
         let (now, frames) = (self.now, &mut self.checker.frames[host]);
         frames.push_back((now, asker));

@@ -9,10 +9,13 @@ use crate::runs::assert_no_seed_fails;
 use crate::world::SECOND;
 
 const USUAL_SEEDS: Range<u64> = 0..2000;
-const USUAL_SEEDS_ON_A_SHARED_PORT: Range<u64> = 0..100;
+const USUAL_SEEDS_OF_SLOW_RUNS: Range<u64> = 0..100;
 
 fn play(seed: u64, count: u32, explained: bool) -> Groups {
-    let plan = Plan::new(seed);
+    play_plan(Plan::new(seed), seed, count, explained)
+}
+
+fn play_plan(plan: Plan, seed: u64, count: u32, explained: bool) -> Groups {
     let mut groups = Groups::new(&plan.setup, count, seed);
     for world in &mut groups.0 {
         world.timeline =
@@ -44,23 +47,33 @@ fn play(seed: u64, count: u32, explained: bool) -> Groups {
     groups
 }
 
-/// `count` gives the number of groups on each machine for a seed.
-fn assert_promises_hold(default: Range<u64>, count: fn(u64) -> u32) {
+fn assert_promises_hold(default: Range<u64>, play: fn(u64, bool) -> Groups) {
     assert_no_seed_fails(
         default,
-        |seed| play(seed, count(seed), false).broken()?.checker.broken.clone(),
-        |seed| play(seed, count(seed), true).broken().and_then(|world| world.timeline.clone()).unwrap_or_default(),
+        |seed| play(seed, false).broken()?.checker.broken.clone(),
+        |seed| play(seed, true).broken().and_then(|world| world.timeline.clone()).unwrap_or_default(),
     );
 }
 
 #[test]
 fn no_seed_breaks_a_promise() {
-    assert_promises_hold(USUAL_SEEDS, |_| 1);
+    assert_promises_hold(USUAL_SEEDS, |seed, explained| play(seed, 1, explained));
 }
 
 #[test]
 fn groups_on_a_shared_port_keep_the_promises() {
-    assert_promises_hold(USUAL_SEEDS_ON_A_SHARED_PORT, |seed| [2, 3, 4, 6, 9][seed as usize % 5]);
+    assert_promises_hold(USUAL_SEEDS_OF_SLOW_RUNS, |seed, explained| {
+        play(seed, [2, 3, 4, 6, 9][seed as usize % 5], explained)
+    });
+}
+
+#[test]
+fn a_group_of_several_vips_keeps_the_promises() {
+    assert_promises_hold(USUAL_SEEDS_OF_SLOW_RUNS, |seed, explained| {
+        let mut plan = Plan::new(seed);
+        plan.setup.vips = [3, 4, 5, 12][seed as usize % 4];
+        play_plan(plan, seed, 1, explained)
+    });
 }
 
 /// In this seed a daemon with a heartbeat of 10 ms stalls for less than 50 ms, just before it adds the VIP.

@@ -11,7 +11,7 @@ use crate::world::{MS, NEVER, Nanos, SECOND, Setup, World};
 
 impl Groups {
     /// n0 starts first, so it gets every group.
-    fn started(setup: &Setup, count: u32, seed: u64, before: &[Fault]) -> Self {
+    pub fn started(setup: &Setup, count: u32, seed: u64, before: &[Fault]) -> Self {
         let mut groups = Self::new(setup, count, seed);
         groups.0.iter_mut().for_each(|world| world.timeline = Some(vec![format!("{:?}", world.setup)]));
         before.iter().for_each(|&fault| groups.inject(fault));
@@ -23,7 +23,7 @@ impl Groups {
         groups
     }
 
-    fn settled(setup: &Setup, count: u32, seed: u64, before: &[Fault]) -> Self {
+    pub fn settled(setup: &Setup, count: u32, seed: u64, before: &[Fault]) -> Self {
         let mut groups = Self::started(setup, count, seed, before);
         // Without UDP, a standby knows when to expect the holder only once it has had a frame in a slot.
         let first_slots = if before.is_empty() { 0 } else { Nanos::from(count) * SECOND / 2 };
@@ -32,7 +32,7 @@ impl Groups {
     }
 
     #[track_caller]
-    fn assert_holder_after(&mut self, holder: usize, time: Nanos) {
+    pub fn assert_holder_after(&mut self, holder: usize, time: Nanos) {
         self.run_until(self.now() + time);
         if let Some(world) = self.broken() {
             panic!("{}", timeline(world));
@@ -44,12 +44,12 @@ impl Groups {
 
     /// Within `time`, `holder` alone has every group, and has announced every VIP.
     #[track_caller]
-    fn assert_announced_within(&mut self, holder: usize, time: Nanos) {
+    pub fn assert_announced_within(&mut self, holder: usize, time: Nanos) {
         let activities = self.record(time);
         self.assert_holder_after(holder, 0);
         for (world, activity) in self.0.iter().zip(activities) {
-            let announced: BTreeSet<u8> = activity.announced.iter().map(|vip| vip.0).collect();
-            assert_eq!(announced.len(), world.setup.vips.into(), "{}", timeline(world));
+            let announced: BTreeSet<u16> = activity.announced.iter().map(|vip| vip.0).collect();
+            assert_eq!(announced.len(), usize::from(world.setup.vips), "{}", timeline(world));
             assert_eq!(world.wire.last_announcer, Some(holder), "{}", timeline(world));
         }
     }

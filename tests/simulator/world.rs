@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::net::{IpAddr, Ipv4Addr};
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use crate::base::BootTime;
@@ -26,7 +27,8 @@ pub const MAX_HOSTS: usize = 14;
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub priorities: Vec<u8>,
-    pub vips: u8,
+    pub vips: u16,
+    pub rate: Option<NonZeroU32>,
     pub heartbeat: Nanos,
     pub store: bool,
     pub require: Option<Require>,
@@ -46,6 +48,7 @@ impl Setup {
         Self {
             priorities: vec![100; machines],
             vips: 1,
+            rate: None,
             heartbeat: 100 * MS,
             store: false,
             require: None,
@@ -71,7 +74,7 @@ impl Setup {
         let seconds = Duration::from_secs;
         let members = if self.require == Some(Require::Quorum) { self.priorities.len() } else { 0 };
         Settings {
-            vips: (0..self.vips).map(|index| Ipv4Addr::new(192, 0, 2, 100 + index).into()).collect(),
+            vips: (0..self.vips).map(|index| Ipv4Addr::from_bits(0xc000_0264 + u32::from(index)).into()).collect(),
             heartbeat: Duration::from_nanos(self.heartbeat),
             priority: self.priorities[host],
             preempt_after: self.preempt.then_some(seconds(2)),
@@ -83,6 +86,7 @@ impl Setup {
             }),
             peers: (0..members).map(Self::address).collect(),
             require: self.require,
+            rate: self.rate,
         }
     }
 }

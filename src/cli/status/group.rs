@@ -1,10 +1,14 @@
 //! A group's status for people: the answer first, then the reasons.
 
+use crate::base::list_some;
 use crate::cli::style::{BAD, BOLD, DIM, Fields, GOOD, PLAIN, Styled, WARNING, sections, styled, table};
 use crate::status::{
     BalancerStatus, GroupStatus, Holder, Instance, LastMove, NodeStatus, OpenStackStatus, Pair, Ready, Role,
     RoutingStatus, SessionStatus, StoreStatus,
 };
+
+/// The JSON has all of a group's VIPs.
+const SHOWN: usize = 8;
 
 pub fn render(group: &GroupStatus) -> String {
     let servers = group.balancer.as_ref().map(|balancer| super::local_proxy::servers(&balancer.relay.servers));
@@ -14,9 +18,10 @@ pub fn render(group: &GroupStatus) -> String {
 fn headline(group: &GroupStatus) -> Styled {
     let vips: Vec<String> = group.vips.iter().map(ToString::to_string).collect();
     let subject = match &vips[..] {
-        _ if !vips.contains(&group.name) => format!("{} ({}) is", group.name, vips.join(", ")),
+        _ if !vips.contains(&group.name) => format!("{} ({}) is", group.name, list_some(&vips, SHOWN)),
         [vip] => format!("{vip} is"),
-        _ => format!("{} are", vips.join(" and ")),
+        [_, _] => format!("{} are", vips.join(" and ")),
+        _ => format!("{} are", list_some(&vips, SHOWN)),
     };
     let link = group.link.as_ref().map(|link| format!(" on {link}")).unwrap_or_default();
     match (&group.holder, &group.routing) {
@@ -51,7 +56,7 @@ fn session(session: &SessionStatus) -> Styled {
         return styled(format!("{peer}{asn}: down for {time} ({})", session.state), WARNING);
     }
     let vips = Vec::from_iter(session.announced.iter().map(ToString::to_string));
-    let vips = if vips.is_empty() { "nothing".into() } else { vips.join(", ") };
+    let vips = if vips.is_empty() { "nothing".into() } else { list_some(&vips, SHOWN) };
     let bfd = session.bfd.as_ref().map(|state| format!(", BFD {state}")).unwrap_or_default();
     let error = session.last_error.as_ref().map(|error| format!("; last error: {error}")).unwrap_or_default();
     styled(format!("{peer}{asn}: established for {time}{bfd}, announcing {vips}{error}"), PLAIN)

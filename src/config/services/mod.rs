@@ -114,7 +114,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         Some(link) => (Some(link).filter(|link| link != "auto"), None),
         None => (values.optional(&INTERFACE, parse::link)?, None),
     };
-    let rate = if on_link { values.optional(&ANNOUNCE_RATE, parse::number(10..=1_000_000))? } else { None };
+    let rate = if on_link { super::group::announce_rate(values)? } else { None };
     let prefix_lengths =
         if on_link { values.list(&SERVICES_PREFIX_LENGTH, parse::number(0..=128))? } else { Vec::new() };
     Ok(Some(Services {
@@ -143,7 +143,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         prefix_lengths: super::PrefixLengths::new(&prefix_lengths),
         ignore_macs: values.list(&IGNORE_MAC, parse::mac)?,
         heartbeat: values.get(&HEARTBEAT, parse::duration(HEARTBEATS))?,
-        rate: rate.and_then(NonZeroU32::new),
+        rate,
     }))
 }
 

@@ -158,9 +158,9 @@ impl Connection {
         }
     }
 
-    /// Receives anything but a reply.
+    /// Receives anything but a reply. The longest is a spare's list of VIPs.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {
-        self.receive_up_to(4096).await
+        self.receive_up_to(32 << 10).await
     }
 
     async fn receive_up_to<T: DeserializeOwned>(&mut self, bytes: u64) -> io::Result<T> {

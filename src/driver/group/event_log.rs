@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use tracing::{error, info, warn};
 
 use super::{Counters, HookEvent, Transition};
-use crate::base::BootTime;
+use crate::base::{BootTime, list_some};
 use crate::driver::effects::Step;
 use crate::election::{Change, LinkFault, Loss, Outcome, Wait};
 use crate::net::sys::boot_time;
@@ -37,7 +37,7 @@ impl EventLog {
     pub fn new(vips: &[IpAddr], transitions: mpsc::Sender<HookEvent>) -> Self {
         Self {
             vips: vips.to_vec(),
-            subject: vips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(", "),
+            subject: list_some(vips, 8),
             transitions,
             has_told_hooks: false,
             counters: Counters::default(),

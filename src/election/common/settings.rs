@@ -1,12 +1,17 @@
 //! The settings that an election starts with.
 
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use crate::base::BootTime;
 
 /// The most VIPs in one group.
-pub const MAX_VIPS: usize = 32;
+pub const MAX_VIPS: usize = 1000;
+/// The kernel's time to refresh IPv6 addresses grows with the square of their number. More would delay heartbeats.
+pub const MAX_IPV6_VIPS: usize = 250;
+/// A takeover of this many VIPs in each family fits the frame budget (P9).
+const FEW_VIPS: usize = 4;
 /// The most other nodes that one node keeps track of.
 pub const MAX_PEERS: usize = 64;
 /// The address's `valid_lft`. Shorter lifetimes lapse on a busy node.
@@ -27,6 +32,19 @@ pub struct Settings {
     /// `--peers`, which may include this node. When it is empty, any node on the link may take part.
     pub peers: Vec<IpAddr>,
     pub require: Option<Require>,
+    /// `--announce-rate`: the most frames a second in a burst.
+    pub rate: Option<NonZeroU32>,
+}
+
+impl Settings {
+    pub fn ipv4_vips(&self) -> usize {
+        self.vips.partition_point(IpAddr::is_ipv4)
+    }
+
+    /// A large group probes for and announces all its VIPs in a burst when it takes them.
+    pub fn is_large(&self) -> bool {
+        self.ipv4_vips() > FEW_VIPS || self.vips.len() > 2 * FEW_VIPS
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

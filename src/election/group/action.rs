@@ -4,15 +4,15 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::{BootTime, Mac};
-use crate::election::{Change, Datagram, HolderState, Message, Node, Stamp, VipIndex, Warning};
+use crate::election::{Change, Datagram, HolderState, Message, Node, Stamp, VipIndex, VipSet, Warning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     /// Put every VIP on its link for [`ADDRESS_LIFETIME`](crate::election::ADDRESS_LIFETIME), in place of any leftover.
     /// This and the `Announce` after it are the hot path.
     Take,
-    /// Send both forms of gratuitous ARP, or an unsolicited NA, for each of these VIPs.
-    Announce(VipSet),
+    /// Send gratuitous ARP, or an unsolicited NA, for each of these VIPs.
+    Announce(VipSet, Forms),
     /// Renew the lifetimes. That would re-create a lapsed address, so read the clock before and after,
     /// and answer [`Event::RefreshLate`](crate::election::Event::RefreshLate) if it has passed `by`.
     Refresh { by: BootTime },
@@ -53,31 +53,13 @@ pub enum Ask {
     Gateway,
 }
 
-/// Some of the group's VIPs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct VipSet(u32);
-
-impl VipSet {
-    pub fn insert(&mut self, vip: VipIndex) {
-        self.0 |= 1 << vip.0;
-    }
-
-    pub fn remove(&mut self, vip: VipIndex) {
-        self.0 &= !(1 << vip.0);
-    }
-
-    pub fn contains(self, vip: VipIndex) -> bool {
-        self.0 & (1 << vip.0) != 0
-    }
-
-    pub fn is_empty(self) -> bool {
-        self.0 == 0
-    }
-
-    pub fn iter(self) -> impl Iterator<Item = VipIndex> {
-        let end = (u32::BITS - self.0.leading_zeros()) as u8;
-        (0..end).map(VipIndex).filter(move |vip| self.contains(*vip))
-    }
+/// How an IPv4 VIP is announced. An IPv6 VIP always gets one unsolicited NA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Forms {
+    /// A gratuitous request and a gratuitous reply, as some hosts heed only one of them.
+    Both,
+    /// Only the request, which RFC 5227 prescribes.
+    Request,
 }
 
 /// A compare-and-swap on the record whose revision is `over`.

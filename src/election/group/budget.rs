@@ -1,4 +1,4 @@
-//! The frame budget (P9).
+//! The frame budget (P9), and the pace that `--announce-rate` sets for the bursts that exceed it.
 
 use std::time::Duration;
 
@@ -20,19 +20,34 @@ pub enum Urgency {
     Vital = 12,
 }
 
-/// When the latest frames were sent, newest first.
+/// Frames that are overdue by no more than this are still sent, as timers are coarser than a high rate.
+const CATCH_UP: Duration = Duration::from_millis(5);
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Budget([Option<BootTime>; PER_SECOND]);
+pub struct Budget {
+    /// When the latest frames were sent, newest first. A burst's are not among them.
+    sent: [Option<BootTime>; PER_SECOND],
+    /// With `--announce-rate`, how long each frame puts off the next frame of a burst.
+    pub per_frame: Option<Duration>,
+    pub burst_from: BootTime,
+}
 
 impl Budget {
     /// The earliest time at which `frames` more fit.
     pub fn room_at(&self, frames: usize, urgency: Urgency) -> BootTime {
-        let must_have_left = self.0[urgency as usize - frames];
+        let must_have_left = self.sent[urgency as usize - frames];
         must_have_left.map_or(BootTime::default(), |sent| sent + WINDOW)
     }
 
     pub fn spend(&mut self, now: BootTime, frames: usize) {
-        self.0.rotate_right(frames);
-        self.0[..frames].fill(Some(now));
+        self.sent.rotate_right(frames);
+        self.sent[..frames].fill(Some(now));
+        self.put_off_burst(now, frames);
+    }
+
+    pub fn put_off_burst(&mut self, now: BootTime, frames: usize) {
+        if let Some(per_frame) = self.per_frame {
+            self.burst_from = self.burst_from.max(now - CATCH_UP) + per_frame * frames as u32;
+        }
     }
 }

@@ -57,7 +57,7 @@ impl Context {
     pub fn new(settings: Settings, seed: u64, now: BootTime) -> Self {
         let intervals = Intervals { heartbeat: settings.heartbeat };
 
-        Self {
+        let mut cx = Self {
             intervals,
             timer: Timer::new(now, REPORT_EVERY),
             actions: Vec::new(),
@@ -79,7 +79,15 @@ impl Context {
             stalled: None,
             conflicts: [None; CONFLICTS],
             settings,
-        }
+        };
+        cx.share_port(PortShare::ALONE);
+        cx
+    }
+
+    /// The groups on a port get equal parts of `--announce-rate`.
+    pub fn share_port(&mut self, port: PortShare) {
+        self.port = port;
+        self.budget.per_frame = self.settings.rate.map(|rate| Duration::from_secs(port.groups.into()) / rate.get());
     }
 
     pub fn now(&self) -> BootTime {
@@ -101,6 +109,15 @@ impl Context {
     /// Whether the budget has room for `frames` now. If not, the timer fires when it has.
     pub fn has_room(&mut self, frames: usize, urgency: Urgency) -> bool {
         self.timer.due(self.budget.room_at(frames, urgency))
+    }
+
+    /// Whether `frames` may go now as part of a burst, which is outside the budget. If not, the timer fires when they may.
+    pub fn admit_to_burst(&mut self, frames: usize) -> bool {
+        let is_admitted = self.timer.due(self.budget.burst_from);
+        if is_admitted {
+            self.budget.put_off_burst(self.now(), frames);
+        }
+        is_admitted
     }
 
     /// Charges the budget for the kernel's reply to a probe. Probes that queued up during a stall were answered long

@@ -4,15 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::Mac;
-use crate::election::{Datagram, Message, Node, PortShare, Stamp, Warning};
-
-/// A position in [`Settings::vips`](crate::election::Settings::vips).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct VipIndex(pub u8);
-
-impl VipIndex {
-    pub const LEAD: Self = Self(0);
-}
+use crate::election::{Datagram, Message, Node, PortShare, Stamp, VipIndex, Warning};
 
 /// Frames from this node's own MACs and from `--ignore-mac` never become events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,6 +41,7 @@ pub enum Event {
     /// An unmarked NS for a VIP. Under OVN, that moves the VIP's port binding away from the holder.
     Solicited {
         mac: Mac,
+        vip: VipIndex,
     },
     /// A peer datagram that passed authentication.
     Datagram {

@@ -93,7 +93,7 @@ impl Election {
         match event {
             Event::Timeout => self.advance(),
             Event::Link(link) => self.link_changed(link),
-            Event::PortShared(port) => cx.port = port,
+            Event::PortShared(port) => cx.share_port(port),
             Event::Warned(warning) => self.warned(warning),
             Event::HostSeen => cx.link.record_traffic(now),
             Event::GatewayAnswered(mac) => {
@@ -118,9 +118,9 @@ impl Election {
                 State::Holder(holder) => holder.on_announcement(cx, Target { mac, vip }),
                 State::Starting(_) | State::Stopped => {}
             },
-            Event::Solicited { mac } => {
+            Event::Solicited { mac, vip } => {
                 if let State::Holder(holder) = &mut self.state {
-                    holder.solicited(cx, mac);
+                    holder.solicited(cx, Target { mac, vip });
                 }
             }
             Event::HolderHasSameVips => cx.unverified.clear_all(),

@@ -34,4 +34,5 @@ mod reception;
 mod search;
 mod transmit;
 mod unverified;
+pub mod vips;
 pub mod warning;

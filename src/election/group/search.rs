@@ -195,7 +195,8 @@ impl Search {
 
     /// Sends the next probe if it is due.
     pub fn advance(&mut self, cx: &mut Context, Turn { delay, period, is_for_vote }: Turn, uses_slots: bool) {
-        let vips = cx.settings.vips.len() as u8;
+        // A large group's other VIPs are verified later, all at once.
+        let vips = if cx.settings.is_large() { 1 } else { cx.settings.vips.len() as u8 };
         let (needed, wait) = match (self.expired, self.target) {
             (Some(_), _) => (1, cx.intervals.probe_wait().min(ExpiryWatch::period(cx.intervals))),
             (None, Some(_)) => (PROBES, cx.intervals.probe_wait()),
@@ -222,8 +223,8 @@ impl Search {
         } else if cx.has_room(1, if self.finding == Finding::Silence { Urgency::Routine } else { Urgency::Urgent }) {
             let vip = match self.target {
                 Some(target) => target.vip,
-                None if self.finding == Finding::Silence => VipIndex(self.unanswered % vips),
-                None => VipIndex((vips - 1).saturating_sub(self.unanswered)),
+                None if self.finding == Finding::Silence => VipIndex((self.unanswered % vips).into()),
+                None => VipIndex((vips - 1).saturating_sub(self.unanswered).into()),
             };
             if self.target.is_none() {
                 cx.unverified.clear(vip);

@@ -14,7 +14,7 @@ pub struct Unverified {
 impl Unverified {
     pub fn new(vips: usize) -> Self {
         let mut remaining = VipSet::default();
-        (1..vips as u8).for_each(|vip| remaining.insert(VipIndex(vip)));
+        remaining.extend((1..vips as u16).map(VipIndex));
         Self { remaining: Some(remaining) }
     }
 

@@ -112,7 +112,7 @@ fn remove_copies(batch: &mut Batch, leftovers: &[Copies], is_replaced: impl Fn(u
 
 /// Removing an address or a route that is already gone is no error.
 fn execute(netlink: &Netlink, batch: &Batch) -> io::Result<()> {
-    netlink.execute(batch, is_already_gone)
+    netlink.execute_in_parts(batch, is_already_gone)
 }
 
 fn is_already_gone(request: u16, error: Errno) -> bool {

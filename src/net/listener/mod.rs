@@ -33,6 +33,7 @@ const GROUPS_PER_BUFFER: usize = 16;
 pub struct Interest {
     pub link: u32,
     pub ipv6: bool,
+    /// Sorted.
     pub vips: Vec<IpAddr>,
     /// These three are set only for the link and family of the lead VIP.
     pub group: Option<GroupId>,
@@ -45,9 +46,9 @@ impl Interest {
     fn matches(&self, frame: &Received) -> bool {
         let concerns_group = |Parsed { sender, kind, .. }| match kind {
             Kind::Question { marker: Some(marker), .. } => Some(marker.group) == self.group,
-            Kind::Question { about, claims, .. } => claims && self.vips.contains(&about),
+            Kind::Question { about, claims, .. } => claims && self.vips.binary_search(&about).is_ok(),
             Kind::Answer { .. } if Some(sender.address) == self.gateway => true,
-            Kind::Answer { .. } | Kind::Announcement => self.vips.contains(&sender.address),
+            Kind::Answer { .. } | Kind::Announcement => self.vips.binary_search(&sender.address).is_ok(),
             Kind::Beacon(_) => false,
         };
         self.is_for(frame.link, frame.ipv6) && (self.everything || frame.heard.is_some_and(concerns_group))

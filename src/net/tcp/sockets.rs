@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
 
-use crate::net::netlink::{Batch, Netlink, PER_CALL};
+use crate::net::netlink::{Batch, Netlink};
 use crate::wire::Reader;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -40,13 +40,10 @@ pub fn list(mut each: impl FnMut(Socket)) -> io::Result<()> {
 }
 
 pub fn destroy(sockets: &[Socket]) -> io::Result<()> {
-    let netlink = Netlink::sock_diag()?;
-    sockets.chunks(PER_CALL).try_for_each(|sockets| {
-        let mut batch = Batch::default();
-        sockets.iter().for_each(|socket| batch.push_bytes(SOCK_DESTROY, 0, &request(socket.family, &socket.id)));
-        // It has closed since, or went with its other end.
-        netlink.execute(&batch, |_, error| matches!(error, Errno::NOENT | Errno::STALE))
-    })
+    let mut batch = Batch::default();
+    sockets.iter().for_each(|socket| batch.push_bytes(SOCK_DESTROY, 0, &request(socket.family, &socket.id)));
+    // It has closed since, or went with its other end.
+    Netlink::sock_diag()?.execute_in_parts(&batch, |_, error| matches!(error, Errno::NOENT | Errno::STALE))
 }
 
 /// An `inet_diag_req_v2`.

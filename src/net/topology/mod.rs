@@ -17,7 +17,6 @@ pub use self::messages::{IFA_RT_PRIORITY, service_lifetimes};
 pub use self::routes::Route;
 use crate::base::Mac;
 use crate::config::Vip;
-use crate::election::MAX_VIPS;
 use crate::wire::infiniband;
 
 /// vipd's `IFA_PROTO`, which `ip address` shows as `proto 0x76`.
@@ -110,16 +109,17 @@ impl Link {
 
     /// The first few addresses of each kind, in order and without vipd's. A link may have thousands that are alike.
     ///
-    /// Addresses are of one kind if they have the same flags and subnet, or are all host prefixes. The sample keeps
-    /// more of each kind than a group has VIPs, so the first that is not a VIP is always among them.
+    /// Addresses are of one kind if they have the same flags and subnet, or are all host prefixes. Another program's
+    /// copies of the VIPs may come before the node's own address, so the sample keeps many of each kind.
     pub fn sample_of_addresses(&self) -> &[Address] {
+        const OF_EACH_KIND: usize = 64;
         self.sample.get_or_init(|| {
             let mut counts = BTreeMap::new();
             let is_among_the_first = |address: &Address| {
                 let kind = (address.is_ipv6(), address.subnet(), address.flags.bits(), address.global);
                 let count = counts.entry(kind).or_insert(0);
                 *count += 1;
-                *count <= MAX_VIPS + 1
+                *count <= OF_EACH_KIND
             };
             self.addresses.iter().copied().filter(|address| !address.is_vipds()).filter(is_among_the_first).collect()
         })

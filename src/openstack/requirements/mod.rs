@@ -303,7 +303,5 @@ fn pairing(places: &[Placement]) -> Option<Pairing> {
 }
 
 fn list_ports(ports: &[Port]) -> String {
-    const SHOWN: usize = 5;
-    let shown = ports.iter().take(SHOWN).map(Port::to_string).collect::<Vec<_>>().join(", ");
-    if ports.len() > SHOWN { format!("{shown} and {} more", ports.len() - SHOWN) } else { shown }
+    crate::base::list_some(ports, 5)
 }

@@ -1,3 +1,4 @@
 //! The kinds of links and networks that real nodes have.
 
 mod links;
+mod many_vips;

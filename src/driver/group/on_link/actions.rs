@@ -30,7 +30,8 @@ impl OnLink {
                 let succeeded = cx.run(&mut self.effects, step, network).is_ok();
                 self.guard.record(&action, succeeded, boot_time());
             }
-            Action::Announce(vips) => {
+            Action::Announce(vips, forms) => {
+                self.effects.links.forms = forms;
                 self.announced.clear();
                 self.announced.extend(vips.iter().filter_map(|vip| cx.vips.get(usize::from(vip.0))));
                 _ = cx.log.attempt(Step::Announce, self.effects.run(Step::Announce, &self.announced, network));

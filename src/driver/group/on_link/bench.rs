@@ -107,6 +107,7 @@ fn group(vips: &[IpAddr]) -> Group {
         lease: None,
         peers: Vec::new(),
         require: None,
+        rate: None,
     };
     let (name, ignore_macs) = Default::default();
     Group {

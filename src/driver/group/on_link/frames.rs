@@ -78,8 +78,9 @@ impl Links {
             return None;
         }
         let index_of = |address: IpAddr| {
-            let position = self.placements.iter().position(|it| it.vip == address && it.is_at(interest.link))?;
-            Some(VipIndex(position as u8))
+            let first = self.placements.partition_point(|it| it.vip < address);
+            let mut alike = self.placements[first..].iter().take_while(|it| it.vip == address);
+            Some(VipIndex((first + alike.position(|it| it.is_at(interest.link))?) as u16))
         };
         let mac = sender.mac;
         match kind {
@@ -89,7 +90,7 @@ impl Links {
                 ours.then_some(Event::Marked { from: sender, message: marker.message, asks })
             }
             Kind::Question { about, claims, .. } => {
-                index_of(about).filter(|_| claims).map(|_| Event::Solicited { mac })
+                index_of(about).filter(|_| claims).map(|vip| Event::Solicited { mac, vip })
             }
             Kind::Beacon(_) => None,
             Kind::Announcement => Some(Event::Announcement { mac, vip: index_of(sender.address)? }),
@@ -112,7 +113,7 @@ impl Links {
             .vips
             .iter()
             .position(|vip| vip.address == address)
-            .map(|index| Event::VipEchoed(VipIndex(index as u8)))
+            .map(|index| Event::VipEchoed(VipIndex(index as u16)))
     }
 
     /// Carries out [`Action::Frame`](crate::election::Action::Frame). With no address to send from, it does nothing.

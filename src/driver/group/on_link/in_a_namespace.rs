@@ -90,6 +90,8 @@ async fn the_hot_path_does_not_allocate() {
             setns(&nodes[node], CloneFlags::CLONE_NEWNET).unwrap();
             ip(&format!("address add 192.0.2.1{node}/24 dev eth0"));
             ip(&format!("address add 2001:db8::1{node}/64 dev eth0 nodad"));
+            // A link-local address would appear a second later, and a change of address does allocate.
+            ip("link set eth0 addrgenmode none");
             ip("link set eth0 up");
         });
         // A "go" is void after 50 ms, so on a busy machine a move may take several tries.

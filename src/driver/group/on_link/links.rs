@@ -6,7 +6,7 @@ use std::{io, mem};
 
 use crate::base::{BootTime, Mac};
 use crate::driver::effects::{Effect, Request, Step};
-use crate::election::{ADDRESS_LIFETIME, Event, LinkState, VipIndex, VipSet};
+use crate::election::{ADDRESS_LIFETIME, Event, Forms, LinkState, VipIndex, VipSet};
 use crate::net::addresses::PrebuiltAddresses;
 use crate::net::listener::Interest;
 use crate::net::placement::{self, Placement};
@@ -30,6 +30,8 @@ pub struct Links {
     seen: Presence,
     addresses: PrebuiltAddresses,
     announcements: Vec<Announcement>,
+    /// For the next [`Step::Announce`].
+    pub forms: Forms,
     pub(super) interests: Vec<Interest>,
     /// Why the node cannot receive frames. It must not take part then.
     listen_error: Option<io::Error>,
@@ -44,6 +46,8 @@ pub struct Links {
 struct Announcement {
     vip: IpAddr,
     link: u32,
+    /// It is the first of the VIP's frames, and so not a gratuitous reply.
+    is_first: bool,
     frame: Frame,
 }
 
@@ -67,6 +71,7 @@ impl Links {
             seen: Presence::default(),
             addresses: PrebuiltAddresses::default(),
             announcements: Vec::new(),
+            forms: Forms::Both,
             interests: Vec::new(),
             listen_error: None,
             host_heard: false,
@@ -127,7 +132,12 @@ impl Links {
         self.announcements.clear();
         for (vip, site) in placements.iter().filter_map(|placement| Some((placement.vip, placement.site.as_ref()?))) {
             let frames = frame::announcements(site.mac, vip, site.is_router);
-            self.announcements.extend(frames.map(|frame| Announcement { vip, link: site.index, frame }));
+            self.announcements.extend(frames.enumerate().map(|(nth, frame)| Announcement {
+                vip,
+                link: site.index,
+                is_first: nth == 0,
+                frame,
+            }));
         }
         self.events.extend(has_new_mac(&self.placements, &placements).then_some(Event::Rewired));
         self.placements = placements;
@@ -229,7 +239,8 @@ impl Effect for Links {
         match *step {
             Step::Take => self.addresses.take(&network.netlink),
             Step::Announce => {
-                let announcements = self.announcements.iter().filter(|it| addresses.contains(&it.vip));
+                let announcements = self.announcements.iter().filter(|it| it.is_first || self.forms == Forms::Both);
+                let announcements = announcements.filter(|it| addresses.binary_search(&it.vip).is_ok());
                 self.frames_sent += network.sender.send(announcements.map(|it| (it.link, &it.frame)))? as u64;
                 Ok(())
             }

@@ -90,6 +90,7 @@ impl OnLink {
             unconfirmed_vips: Some(digests.vips()),
             housekeeping_due: BootTime::default(),
         };
+        mode.effects.clients.reserve(settings.vips.len());
         mode.peers.open_port(lead.is_ipv6(), &mut network.udp);
         mode.tell_store_of_addresses(cx);
         Ok(mode)

@@ -7,12 +7,15 @@ use crate::base::BootTime;
 use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::port::Slot;
-use crate::election::{Action, VipIndex, VipSet};
+use crate::election::{Action, Forms, VipIndex, VipSet};
 
 const FIRST_GAP: Duration = Duration::from_millis(500);
 const LONGEST_GAP: Duration = Duration::from_secs(60);
-/// Others can ask for an announcement, but no more often than this.
+/// Others can ask for a round, but no more often than this, and a little less often for each VIP.
 const CLOSEST: Duration = Duration::from_millis(100);
+const CLOSEST_PER_VIP: Duration = Duration::from_micros(500);
+/// At rest, a large group repeats one VIP's announcement this often.
+const LARGE_GROUP_SLOT: Duration = Duration::from_millis(2200);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Announcements {
@@ -21,11 +24,11 @@ pub struct Announcements {
     /// The VIPs that another host has just drawn clients away from. These are announced before all others.
     contested: VipSet,
     urgent: bool,
-    /// Whether rounds wait for the group's slots on a shared port (rule 13). The first two after a move do not.
+    /// Whether rounds wait for slots, in a large group or on a shared port (rule 13). The first two after a move do not.
     uses_slots: bool,
     /// The slot that this round is waiting for. Each slot takes one VIP.
     slot: Option<BootTime>,
-    last_round: Option<BootTime>,
+    earliest_restart: Option<BootTime>,
     next_round: BootTime,
     gap: Duration,
     pub reclaim: Reclaim,
@@ -45,7 +48,7 @@ impl Announcements {
             urgent: false,
             uses_slots: true,
             slot: None,
-            last_round: None,
+            earliest_restart: None,
             next_round: now,
             gap: FIRST_GAP,
             reclaim,
@@ -54,7 +57,7 @@ impl Announcements {
 
     /// Clients may have learnt another MAC.
     pub fn restart(&mut self, now: BootTime) {
-        self.next_round = self.last_round.map_or(now, |last| last + CLOSEST);
+        self.next_round = self.earliest_restart.unwrap_or(now);
         (self.urgent, self.uses_slots, self.gap) = (true, false, FIRST_GAP);
         if self.slot.take().is_some() {
             self.pending = VipSet::default();
@@ -62,9 +65,13 @@ impl Announcements {
     }
 
     /// Rule 11: clients have just learnt a deaf node's MAC for this VIP.
-    pub fn counter(&mut self, now: BootTime, vip: VipIndex) {
+    pub fn counter(&mut self, cx: &Context, vip: VipIndex) {
+        let now = cx.now();
         self.contested.insert(vip);
-        if self.gap != FIRST_GAP {
+        if cx.settings.is_large() {
+            // This node may have missed some of so many announcements.
+            self.restart(now);
+        } else if self.gap != FIRST_GAP {
             (self.next_round, self.gap) = (now + FIRST_GAP, FIRST_GAP * 2);
         }
     }
@@ -75,40 +82,23 @@ impl Announcements {
     }
 
     pub fn advance(&mut self, cx: &mut Context) {
-        let now = cx.now();
-        let all = || (0..cx.settings.vips.len() as u8).map(VipIndex);
-        // Only ARP counts against the budget, and each IPv4 VIP takes both forms.
-        let ipv4 = all().filter(|vip| cx.settings.vips[usize::from(vip.0)].is_ipv4()).count();
         // A holder that does not even see its gateway would only draw clients away from a node that works.
         let holds_back = self.gap != FIRST_GAP && cx.is_deaf() && cx.link.knows_gateway();
         if self.pending.is_empty() && !holds_back && cx.timer.every(&mut self.next_round, self.gap) {
-            all().for_each(|vip| self.pending.insert(vip));
-            self.urgent &= self.gap == FIRST_GAP;
-            self.uses_slots |= self.gap > FIRST_GAP * 2;
-            self.wait_for_slot(cx);
-            (self.last_round, self.gap) = (Some(now), LONGEST_GAP.min(self.gap * 2));
+            self.begin_round(cx);
         }
         if !holds_back && self.reclaim.is_due(&mut cx.timer) {
-            all().skip(ipv4).for_each(|vip| self.contested.insert(vip));
+            self.contested.extend(self.reclaim.solicited());
         }
-        let urgency = if self.urgent { Urgency::Urgent } else { Urgency::Routine };
-        // Groups that move together exceed the port's budget anyway, so pacing would only keep clients waiting.
-        let is_unpaced = !self.uses_slots && cx.warnings.recent(now).next().is_some();
-        let mut batch = VipSet::default();
-        let contested = self.contested;
+        let (mut batch, contested) = (VipSet::default(), self.contested);
+        let forms = self.forms(cx);
         for vip in contested.iter().chain(self.pending.iter().filter(|vip| !contested.contains(*vip))) {
             let takes_slot = self.slot.filter(|_| !contested.contains(vip));
             if takes_slot.is_some_and(|slot| holds_back || !cx.due(slot)) {
                 break;
             }
-            let is_free = is_unpaced && !contested.contains(vip);
-            if usize::from(vip.0) < ipv4 && !is_free {
-                let urgency = if contested.contains(vip) { Urgency::Vital } else { urgency };
-                // A long list must leave room for the presence probe.
-                if !cx.has_room(if vip == VipIndex::LEAD { 2 } else { 4 }, urgency) {
-                    continue;
-                }
-                cx.budget.spend(now, 2);
+            if !self.admit(cx, vip, forms) {
+                continue;
             }
             if takes_slot.is_some() {
                 self.wait_for_slot(cx);
@@ -118,13 +108,74 @@ impl Announcements {
             self.contested.remove(vip);
         }
         if !batch.is_empty() {
-            cx.act(Action::Announce(batch));
+            cx.act(Action::Announce(batch, forms));
             cx.due(self.next_round);
         }
     }
 
+    fn begin_round(&mut self, cx: &Context) {
+        let vips = cx.settings.vips.len();
+        self.pending.extend((0..vips as u16).map(VipIndex));
+        self.urgent &= self.gap == FIRST_GAP;
+        self.uses_slots |= self.gap > FIRST_GAP * 2;
+        self.wait_for_slot(cx);
+        self.earliest_restart = Some(cx.now() + CLOSEST + CLOSEST_PER_VIP * (vips as u32 - 1));
+        self.gap = LONGEST_GAP.min(self.gap * 2);
+    }
+
+    /// Whether this round is outside the budget. A large group cannot fit it without keeping clients waiting, and groups
+    /// that move together exceed the port's budget anyway.
+    fn is_burst(&self, cx: &Context) -> bool {
+        !self.uses_slots && (cx.settings.is_large() || cx.warnings.recent(cx.now()).next().is_some())
+    }
+
+    /// After a move, a few VIPs get only one frame each if that is what lets them all be announced at once.
+    fn forms(&self, cx: &Context) -> Forms {
+        if !self.urgent || self.is_burst(cx) || !self.contested.is_empty() {
+            return Forms::Both;
+        }
+        let ipv4 = cx.settings.ipv4_vips();
+        // The presence probe follows.
+        let fits = || cx.budget.room_at(2 * ipv4 + 1, Urgency::Urgent) <= cx.now();
+        if ipv4 < 2 || ipv4 == 2 && fits() { Forms::Both } else { Forms::Request }
+    }
+
+    /// Whether the VIP may be announced now. If so, its frames are counted.
+    fn admit(&self, cx: &mut Context, vip: VipIndex, forms: Forms) -> bool {
+        let is_ipv4 = cx.settings.vips[usize::from(vip.0)].is_ipv4();
+        let frames = if is_ipv4 && forms == Forms::Both { 2 } else { 1 };
+        let is_contested = self.contested.contains(vip);
+        let is_burst = if is_contested { cx.settings.is_large() } else { self.is_burst(cx) };
+        if is_burst {
+            // The other nodes wait for the lead VIP's announcement, so that is never put off.
+            if vip == VipIndex::LEAD && self.urgent && !is_contested {
+                cx.budget.put_off_burst(cx.now(), frames);
+                return true;
+            }
+            return cx.admit_to_burst(frames);
+        }
+        // Only ARP counts against the budget.
+        if !is_ipv4 {
+            return true;
+        }
+        let urgency = match (is_contested, self.urgent) {
+            (true, _) => Urgency::Vital,
+            (false, true) => Urgency::Urgent,
+            (false, false) => Urgency::Routine,
+        };
+        // A long list must leave room for the presence probe.
+        let spare = if vip == VipIndex::LEAD || forms == Forms::Request { 0 } else { 2 };
+        let has_room = cx.has_room(frames + spare, urgency);
+        if has_room {
+            cx.budget.spend(cx.now(), frames);
+        }
+        has_room
+    }
+
     fn wait_for_slot(&mut self, cx: &Context) {
-        let waits = self.uses_slots && cx.port.is_shared();
-        self.slot = waits.then(|| cx.port.next_frame(Slot::Announcement, cx.now(), Duration::ZERO));
+        let is_spread = cx.settings.is_large() && !cx.port.is_shared();
+        let gap = if is_spread { LARGE_GROUP_SLOT } else { Duration::ZERO };
+        let waits = self.uses_slots && (is_spread || cx.port.is_shared());
+        self.slot = waits.then(|| cx.port.next_frame(Slot::Announcement, cx.now(), gap));
     }
 }

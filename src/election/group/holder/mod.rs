@@ -16,9 +16,10 @@ use super::context::Context;
 use super::peers::Answerer;
 use super::quorum;
 use super::receive::Received;
+use super::search::Target;
 use super::standby::Promotion;
 use super::transmit::Via;
-use crate::base::{BootTime, Mac};
+use crate::base::BootTime;
 use crate::election::timing::{BEACON_TIMEOUT, LAPSES_AFTER, REFRESH_EVERY};
 use crate::election::{
     Action, Ask, Ballot, Change, Gain, HolderState, Loss, Node, Note, Owner, Role, Tag, VipIndex, Warning,
@@ -182,11 +183,11 @@ impl Holder {
         self.announcements.restart(cx.now());
     }
 
-    pub fn solicited(&mut self, cx: &mut Context, by: Mac) {
-        if cx.peers.iter().any(|peer| peer.node.mac == by) {
-            self.announcements.reclaim.solicited_by_peer(cx.now());
-        } else if cx.identify(by) != Answerer::Gateway {
-            self.announcements.reclaim.solicited_by_foreign_host(cx.now());
+    pub fn solicited(&mut self, cx: &mut Context, Target { mac, vip }: Target) {
+        if cx.peers.iter().any(|peer| peer.node.mac == mac) {
+            self.announcements.reclaim.solicited_by_peer(cx.now(), vip);
+        } else if cx.identify(mac) != Answerer::Gateway {
+            self.announcements.reclaim.solicited_by_foreign_host(cx.now(), vip);
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
+use crate::election::{VipIndex, VipSet};
 
 /// When the holder advertises, counted from the solicitation. The asker's hypervisor may be slow to record its claim,
 /// and OVN since 25.09 refuses the next claim for up to 10 s.
@@ -19,15 +20,33 @@ pub struct Reclaim {
     series: Option<(BootTime, usize)>,
     /// When the series that will replace it begins.
     next: Option<BootTime>,
+    /// The VIPs that were solicited lately. Each stays for one or two whole series, as series may follow one another
+    /// without end.
+    newer: VipSet,
+    older: VipSet,
+    newer_since: BootTime,
 }
 
 impl Reclaim {
-    pub fn solicited_by_peer(&mut self, now: BootTime) {
+    pub fn solicited_by_peer(&mut self, now: BootTime, vip: VipIndex) {
+        self.remember(now, vip);
         self.next = Some(self.next.map_or(now, |next| next.min(now)));
     }
 
-    pub fn solicited_by_foreign_host(&mut self, now: BootTime) {
+    pub fn solicited_by_foreign_host(&mut self, now: BootTime, vip: VipIndex) {
+        self.remember(now, vip);
         self.next.get_or_insert(self.series.map_or(now, |(began, _)| now.max(began + FOREIGN_HOSTS_APART)));
+    }
+
+    fn remember(&mut self, now: BootTime, vip: VipIndex) {
+        if now - self.newer_since > FOREIGN_HOSTS_APART + Duration::from_millis(AFTER_MILLIS[AFTER_MILLIS.len() - 1]) {
+            (self.older, self.newer_since) = (std::mem::take(&mut self.newer), now);
+        }
+        self.newer.insert(vip);
+    }
+
+    pub fn solicited(&self) -> impl Iterator<Item = VipIndex> {
+        self.newer.iter().chain(self.older.iter())
     }
 
     /// Whether to advertise now. Those that a stall has missed count as one.

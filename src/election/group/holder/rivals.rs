@@ -77,7 +77,7 @@ impl Holder {
         let now = cx.now();
         // The MAC does not show who it is, as a node has another on each link.
         if cx.peers.live(now).any(|peer| peer.report.deaf) {
-            return self.announcements.counter(now, from.vip);
+            return self.announcements.counter(cx, from.vip);
         }
         if cx.identify(from.mac) == Answerer::ForeignHost && self.challenger.is_none() {
             // A vipd rival's marker follows its announcement, so give that time to come.
@@ -126,7 +126,7 @@ impl Holder {
 
     /// The presence probe finds other hosts that answer for the lead VIP. This asks for the rest, one at a time.
     pub(super) fn probe_other_vips(&mut self, cx: &mut Context) {
-        let (others, (last, sent)) = (cx.settings.vips.len() as u8 - 1, self.last_probe);
+        let (others, (last, sent)) = (cx.settings.vips.len() as u16 - 1, self.last_probe);
         if others > 0 && cx.due(cx.port.next_frame(Slot::Probe, sent, REPORT_EVERY)) && cx.has_room(1, Urgency::Routine)
         {
             self.last_probe = (VipIndex(last.0 % others + 1), cx.now());

@@ -34,7 +34,7 @@ pub struct AnswerCheck {
     /// The VIP that is being checked, or is next.
     vip: VipIndex,
     /// The VIP that had the last routine check.
-    rotation: u8,
+    rotation: u16,
     unanswered: u8,
     next_probe: BootTime,
 }
@@ -94,7 +94,7 @@ impl AnswerCheck {
     }
 
     fn move_on(&mut self, cx: &Context) {
-        let vips = cx.settings.vips.len() as u8;
+        let vips = cx.settings.vips.len() as u16;
         let unproven = (self.vip.0 + 1..vips).map(VipIndex).find(|vip| !self.proven.contains(*vip));
         if unproven.is_none() {
             self.rotation = (self.rotation + 1) % vips;

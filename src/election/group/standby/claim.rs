@@ -13,7 +13,7 @@ use crate::election::group::quorum::Quorum;
 use crate::election::group::receive::Received;
 use crate::election::group::search::PROBES;
 use crate::election::timing::{OWNER_MAY_EXPLAIN, UNREADY_WAIT};
-use crate::election::{Ask, Ballot, Gain, Role, Wait};
+use crate::election::{Action, Ask, Ballot, Gain, Message, Role, Wait};
 
 /// A better-ranked node that has not taken a vacant VIP after this many rounds is not going to.
 const DEFERRALS: u32 = 4;
@@ -113,17 +113,23 @@ impl Standby {
 
     /// Probes for each VIP that may be another host's. Returns true once none is left. An answer restarts the search.
     fn verify_vips(&mut self, cx: &mut Context) -> bool {
-        if !cx.due(self.verified_at) {
-            return false;
-        }
-        let Some(vip) = cx.unverified.next_to_probe() else { return true };
-        if cx.has_room(1, Urgency::Urgent) {
-            cx.frame(None, Ask::Vip(vip), None);
+        let is_large = cx.settings.is_large();
+        while let Some(vip) = cx.unverified.next_to_probe() {
+            if is_large && cx.admit_to_burst(1) {
+                cx.act(Action::Frame {
+                    to: None,
+                    ask: Ask::Vip(vip),
+                    message: Message { report: cx.report(), note: None },
+                });
+            } else if !is_large && cx.due(self.verified_at) && cx.has_room(1, Urgency::Urgent) {
+                cx.frame(None, Ask::Vip(vip), None);
+            } else {
+                return false;
+            }
             cx.unverified.clear(vip);
             self.verified_at = cx.now() + cx.intervals.probe_wait();
-            cx.due(self.verified_at);
         }
-        false
+        cx.due(self.verified_at)
     }
 
     fn adopt(&mut self, cx: &mut Context) -> Option<Promotion> {

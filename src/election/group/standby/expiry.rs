@@ -32,7 +32,7 @@ pub struct Expiry {
 impl Expiry {
     pub fn new(cx: &Context, holder: Mac, last_heard: BootTime) -> Self {
         let watched = [IpAddr::is_ipv4, IpAddr::is_ipv6].map(|is_of_family| {
-            let vip = VipIndex(cx.settings.vips.iter().rposition(is_of_family)? as u8);
+            let vip = VipIndex(cx.settings.vips.iter().rposition(is_of_family)? as u16);
             Some(Watched { vip, watch: ExpiryWatch::new(last_heard), echoes: Echoes::NeverAnswered })
         });
         Self { holder, ends: last_heard + KERNEL_OUTLIVES_DAEMON, watched }
