@@ -18,7 +18,7 @@ const AFTER_ACTIVITY: Duration = Duration::from_millis(20);
 /// One more follows after this long, for a distant client.
 const FOLLOW_UP: Duration = Duration::from_secs(1);
 /// This finds the connections that timed out, and those that got no packet to notice.
-const AT_REST: Duration = Duration::from_secs(60);
+const AT_REST: Duration = Duration::from_secs(300);
 /// The pause after a scan is at least this long, and this many times the CPU time that it took.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE_PER_COST: u32 = 50;

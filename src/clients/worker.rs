@@ -132,6 +132,9 @@ impl Worker {
         owners.extend(&departed);
         let scan = self.scanner.scan(|address| owners.contains_key(&address));
 
+        // A tickle would not do for these: in IPv6, their answer would follow a cached route to the old holder.
+        let stranded = Vec::from_iter(scan.outgoing.into_iter().filter(|socket| arrived.contains(&socket.remote.ip())));
+        close(&stranded);
         if self.to_close.is_empty() {
             self.close_from = boot_time() + CLOSE_AFTER;
         }
@@ -146,7 +149,7 @@ impl Worker {
             }
             lists
         };
-        let (mut served, mut outgoing) = (by_election(scan.served), by_election(scan.outgoing));
+        let (mut served, mut forwarded) = (by_election(scan.served), by_election(scan.forwarded));
         let mut room = MAX_CONNECTIONS;
         for (id, election) in &mut self.elections {
             let mut listed = served.remove(id).unwrap_or_default();
@@ -154,7 +157,7 @@ impl Worker {
             room -= listed.len();
             election.set_connections(listed, unlisted);
             // This node drops a segment that the old holder sends from an address that is now its own.
-            let mut own = outgoing.remove(id).unwrap_or_default();
+            let mut own = forwarded.remove(id).unwrap_or_default();
             own.retain(|connection| arrived.contains(&connection.server.ip()));
             election.wake(boot_time(), own, &mut self.tickles.schedule);
         }
@@ -164,11 +167,7 @@ impl Worker {
         if self.to_close.is_empty() || boot_time() < self.close_from {
             return;
         }
-        let sockets = self.to_close.split_off(self.to_close.len().saturating_sub(CLOSES_PER_TURN));
-        if let Err(error) = tcp::destroy(&sockets) {
-            debug!("cannot close the local sockets whose address has left this node: {error}");
-            self.to_close.clear();
-        }
+        close(&self.to_close.split_off(self.to_close.len().saturating_sub(CLOSES_PER_TURN)));
     }
 
     fn deadline(&self) -> BootTime {
@@ -181,5 +180,13 @@ impl Worker {
         let scan = scan.filter(|_| !self.tickles.schedule.is_urgent());
         let own = [scan, self.tickles.schedule.deadline(), (!self.to_close.is_empty()).then_some(self.close_from)];
         elections.chain(own).flatten().min().unwrap_or(now + IDLE)
+    }
+}
+
+fn close(sockets: &[Socket]) {
+    if !sockets.is_empty()
+        && let Err(error) = tcp::destroy(sockets)
+    {
+        debug!("cannot close the local sockets that a move has broken: {error}");
     }
 }

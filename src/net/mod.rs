@@ -1,6 +1,7 @@
 //! The kernel: links, addresses, routes, ARP and NDP, TCP, nftables, and the peers' UDP. It knows nothing of elections' events.
 
 pub mod addresses;
+mod attributes;
 pub mod bpf;
 mod echoes;
 mod error;

@@ -92,14 +92,14 @@ impl Tracker {
                 self.held.insert(address, now + WAKES_FOR);
                 self.announced.insert(address);
             }
-            Event::Released | Event::Departed => {
+            Event::Released => {
                 self.held.remove(&address);
                 self.announced.remove(&address);
-                let new = Released { forget_at: now + REMEMBERED_FOR, waking: Waking::Undecided };
-                let released = self.released.entry(address).or_insert(new);
-                if event == Event::Departed && released.waking == Waking::Undecided {
-                    released.waking = Waking::ThisNodeAt(now + WAITS_FOR_SUCCESSOR);
-                }
+                self.released.insert(address, Released { forget_at: now + REMEMBERED_FOR, waking: Waking::Undecided });
+            }
+            Event::Departed => {
+                let undecided = self.released.get_mut(&address).filter(|it| it.waking == Waking::Undecided);
+                undecided.into_iter().for_each(|it| it.waking = Waking::ThisNodeAt(now + WAITS_FOR_SUCCESSOR));
             }
         }
     }
@@ -114,6 +114,7 @@ impl Tracker {
 
     /// Takes the connections that a scan found. Those of a released address stay listed, although their sockets close.
     pub fn set_connections(&mut self, mut connections: Vec<Connection>) {
+        connections.retain(|it| self.held.contains_key(&it.server.ip()) || self.released.contains_key(&it.server.ip()));
         connections.extend(self.list.iter().filter(|connection| self.released.contains_key(&connection.server.ip())));
         connections.sort();
         connections.dedup_by_key(|connection| (connection.server, connection.client));

@@ -2,8 +2,8 @@
 
 use rtnetlink::packet_core::NlasIterator;
 
-use super::attributes::Attributes;
 use super::{Refusal, Table, message_type};
+use crate::net::attributes::Attributes;
 use crate::net::netlink::attribute;
 
 /// Differs once a table has been replaced, or one of its rules has.

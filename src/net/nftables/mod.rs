@@ -6,7 +6,6 @@
 //! A commit waits for any other program's, and kube-proxy's can take seconds. So keep these calls, and the dropping
 //! of a table, off the threads that must stay prompt.
 
-mod attributes;
 mod listing;
 mod rule;
 
@@ -15,9 +14,9 @@ use std::net::IpAddr;
 
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
 
-use self::attributes::Attributes;
 pub use self::listing::Fingerprint;
 pub use self::rule::{Field, Rule};
+use super::attributes::Attributes;
 use super::netlink::{Batch, Netlink};
 
 /// The most elements for one transaction, which must fit in an attribute and in the socket's buffer.

@@ -3,9 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::attributes::Attributes;
 use super::octets;
 use crate::base::Family;
+use crate::net::attributes::Attributes;
 
 /// The first of the registers of four bytes. A longer value runs on into the next ones.
 const REGISTER: u32 = libc::NFT_REG32_00 as u32;

@@ -1,10 +1,17 @@
-//! Lists the TCP connections that netfilter tracks. The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
+//! Lists the TCP connections that netfilter tracks, and adds to them.
+//!
+//! The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
 use std::net::SocketAddr;
 use std::{fs, io};
 
-use crate::net::netlink::{Netlink, attribute, ip_address};
+use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 
+use crate::net::attributes::Attributes;
+use crate::net::netlink::{Batch, Netlink, attribute, ip_address};
+use crate::net::nftables::octets;
+
+const CT_NEW: u16 = 1 << 8;
 const CT_GET: u16 = 1 << 8 | 1;
 /// An `nfgenmsg` for all families.
 const HEADER: [u8; 4] = [0; 4];
@@ -12,6 +19,7 @@ const HEADER: [u8; 4] = [0; 4];
 const TUPLE_ORIGINAL: u16 = 1;
 const TUPLE_REPLY: u16 = 2;
 const STATUS: u16 = 3;
+const TIMEOUT: u16 = 7;
 const TUPLE_IP: u16 = 1;
 const TUPLE_PROTOCOL: u16 = 2;
 const PROTOCOL_NUMBER: u16 = 1;
@@ -20,11 +28,22 @@ const SOURCE: [u16; 3] = [1, 3, 2];
 const DESTINATION: [u16; 3] = [2, 4, 3];
 /// `CTA_PROTOINFO`, `CTA_PROTOINFO_TCP` and `CTA_PROTOINFO_TCP_STATE`.
 const PATH_TO_STATE: [u16; 3] = [4, 1, 1];
+/// Beside the state, the flags of each direction.
+const TCP_FLAGS: [u16; 2] = [4, 5];
+/// The flag that turns off the check of sequence numbers.
+const BE_LIBERAL: u8 = 1 << 3;
 
 /// The status bit of a connection whose handshake has ended, so that the client's address is not forged.
 const ASSURED: u32 = 1 << 2;
+const SEEN_REPLY: u32 = 1 << 1;
+const CONFIRMED: u32 = 1 << 3;
+/// Packets do not prolong the entry.
+const FIXED_TIMEOUT: u32 = 1 << 10;
+const SYN_RECEIVED: u8 = 2;
 /// `ESTABLISHED`, `FIN_WAIT` and `CLOSE_WAIT`.
 const OPEN_STATES: [u8; 3] = [3, 4, 5];
+/// Long enough for a distant client's answer.
+const ADMITTED_FOR_SECONDS: u32 = 1;
 
 /// A connection as its first packet had it, and as a reply has it. The two differ by more than direction under NAT.
 pub struct Entry {
@@ -37,9 +56,44 @@ pub struct Tuple {
     pub destination: SocketAddr,
 }
 
+/// Any request would load the module on a node that has no use for it, and a list walks even an empty table.
+pub fn is_in_use() -> bool {
+    fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").is_ok_and(|count| count.trim() != "0")
+}
+
+/// Tracks a connection for a moment, with any sequence numbers, unless it has an entry already. The node's firewall and
+/// NAT then leave a tickle, the client's answer and the reset as they are.
+///
+/// The entry says that the server opened the connection. That makes a SYN from the client invalid, so a forged list
+/// cannot open a port that the firewall keeps shut.
+pub fn admit(netlink: &Netlink, server: SocketAddr, client: SocketAddr) -> io::Result<()> {
+    let [info, tcp, state] = PATH_TO_STATE;
+    let liberal = |tcp: Attributes, direction| tcp.bytes(direction, &[BE_LIBERAL; 2]);
+    let handshake = TCP_FLAGS.into_iter().fold(Attributes::new().bytes(state, &[SYN_RECEIVED]), liberal);
+    let entry = Attributes::new()
+        .nested(TUPLE_ORIGINAL, encode_tuple(server, client))
+        .nested(TUPLE_REPLY, encode_tuple(client, server))
+        .number(STATUS, SEEN_REPLY | CONFIRMED | FIXED_TIMEOUT)
+        .number(TIMEOUT, ADMITTED_FOR_SECONDS)
+        .nested(info, Attributes::new().nested(tcp, handshake));
+    let family = if server.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let mut batch = Batch::default();
+    batch.push_bytes(CT_NEW, NLM_F_CREATE | NLM_F_EXCL, &[&[family as u8, 0, 0, 0], entry.as_bytes()].concat());
+    netlink.execute(&batch, |_, _| false)
+}
+
+fn encode_tuple(source: SocketAddr, destination: SocketAddr) -> Attributes {
+    let (mut addresses, mut ports) = (Attributes::new(), Attributes::new());
+    for (end, [v4, v6, port]) in [(source, SOURCE), (destination, DESTINATION)] {
+        addresses = addresses.bytes(if end.is_ipv4() { v4 } else { v6 }, &octets(end.ip()));
+        ports = ports.bytes(port, &end.port().to_be_bytes());
+    }
+    let protocol = ports.bytes(PROTOCOL_NUMBER, &[libc::IPPROTO_TCP as u8]);
+    Attributes::new().nested(TUPLE_IP, addresses).nested(TUPLE_PROTOCOL, protocol)
+}
+
 pub fn list(mut each: impl FnMut(Entry)) -> io::Result<()> {
-    // Asking would load the module on a node that has no use for it, and walks the whole table even if it is empty.
-    if fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").is_ok_and(|count| count.trim() != "0") {
+    if is_in_use() {
         Netlink::netfilter()?
             .dump(CT_GET, &HEADER, |message| parse(message.payload).into_iter().for_each(&mut each))?;
     }

@@ -42,7 +42,7 @@ fn a_scan_finds_the_connections_of_sockets_and_of_nat_and_no_others() {
             found = scan(|address| address == vip).unwrap();
             found.served == expected
         });
-        assert!(found.outgoing.iter().all(|connection| connection.client.ip() == vip));
+        assert!(found.outgoing.is_empty() && found.forwarded.is_empty());
         destroy(&found.sockets).unwrap();
         assert!(scan(|address| address == vip).unwrap().sockets.is_empty());
     }
@@ -93,4 +93,24 @@ fn each_segment_ends_a_connection_that_the_server_has_lost_and_spares_one_that_i
         assert_eq!(lost.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
         kept.write_all(b"x").and_then(|()| accepted.read_exact(&mut [0])).unwrap();
     }
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn a_tickle_opens_no_port_in_the_firewall() {
+    let [(vip, client), _] = addresses();
+    let _listener = TcpListener::bind("[::]:443").unwrap();
+    nft("add table inet t { chain c { type filter hook input priority 0; }; }");
+    nft("add rule inet t c ct state established,related tcp flags syn / syn,ack counter");
+    let _tracked = connect(client, (vip, 443));
+    nft("add rule inet t c meta l4proto tcp drop");
+    for (port, segments) in [(1000, &[Segment::SynAck][..]), (1001, &[Segment::SynAck, Segment::Ack])] {
+        let (connection, mut tickler) =
+            (Connection::new((vip, 443).into(), (client, port).into()), Tickler::open().unwrap());
+        segments.iter().for_each(|segment| tickler.send(connection, *segment).unwrap());
+        let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+        socket.bind(&connection.client.into()).and_then(|()| socket.set_nonblocking(true)).unwrap();
+        socket.connect(&connection.server.into()).unwrap_err();
+    }
+    assert!(nft("list ruleset").contains("counter packets 0 "));
 }

@@ -21,10 +21,12 @@ use crate::base::Connection;
 pub struct Scan {
     /// The connections that this node serves with a socket, or passes on by NAT as kube-proxy does.
     pub served: BTreeSet<Connection>,
-    /// The connections that this node or its containers have made to another holder.
-    pub outgoing: BTreeSet<Connection>,
     /// All sockets whose own address is one of the addresses, but not those that listen.
     pub sockets: Vec<Socket>,
+    /// The sockets of this node's programs that are connected to another holder.
+    pub outgoing: Vec<Socket>,
+    /// The connections that this node's containers have made to another holder.
+    pub forwarded: BTreeSet<Connection>,
 }
 
 /// It walks through every socket and every conntrack entry, so keep it off the elections' threads.
@@ -35,16 +37,19 @@ pub fn scan(is_wanted: impl Fn(IpAddr) -> bool) -> io::Result<Scan> {
             scan.served.extend(socket.is_connected.then(|| Connection::new(socket.local, socket.remote)));
             scan.sockets.push(socket);
         } else if is_wanted(socket.remote.ip()) && socket.is_connected {
-            scan.outgoing.insert(Connection::new(socket.remote, socket.local));
+            scan.outgoing.push(socket);
         }
     })?;
     conntrack::list(|conntrack::Entry { original, reply }| match original.destination {
         server if !is_wanted(server.ip()) => {}
         server if server != reply.source => _ = scan.served.insert(Connection::new(server, original.source)),
         // The server saw a masqueraded container under this node's address.
-        server => _ = scan.outgoing.insert(Connection::new(server, reply.destination)),
+        server => _ = scan.forwarded.insert(Connection::new(server, reply.destination)),
     })?;
-    scan.outgoing.retain(|connection| !scan.served.contains(connection));
+    let ends_here = BTreeSet::from_iter(scan.sockets.iter().map(|it| Connection::new(it.local, it.remote)));
+    let is_elsewhere = |connection: &Connection| !ends_here.contains(connection) && !scan.served.contains(connection);
+    scan.outgoing.retain(|socket| is_elsewhere(&Connection::new(socket.remote, socket.local)));
+    scan.forwarded.retain(is_elsewhere);
     scan.served.retain(Connection::has_remote_client);
     if !scan.served.is_empty() {
         let macs = neighbours::macs()?;

@@ -9,6 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use pnet::packet::tcp::{self, MutableTcpPacket, TcpFlags};
 use socket2::{Domain, Protocol, Socket, Type};
 
+use super::conntrack;
 use crate::base::{Connection, Family};
 use crate::net::bpf::Filter;
 use crate::net::netlink::Netlink;
@@ -33,18 +34,25 @@ pub struct Tickler {
     v4: Option<Socket>,
     v6: Option<Socket>,
     netlink: Netlink,
+    /// Present if the node tracks connections.
+    conntrack: Option<Netlink>,
     last_client: Option<IpAddr>,
 }
 
 impl Tickler {
     pub fn open() -> io::Result<Self> {
-        Ok(Self { v4: None, v6: None, netlink: Netlink::route()?, last_client: None })
+        let conntrack = conntrack::is_in_use().then(Netlink::netfilter).transpose()?;
+        Ok(Self { v4: None, v6: None, netlink: Netlink::route()?, conntrack, last_client: None })
     }
 
     pub fn send(&mut self, Connection { server, client, client_mac }: Connection, segment: Segment) -> io::Result<()> {
         // A client's connections come one after another.
         if let Some(mac) = client_mac.filter(|_| self.last_client.replace(client.ip()) != Some(client.ip())) {
             neighbours::add_if_missing(&self.netlink, client.ip(), mac);
+        }
+        if let Some(netlink) = self.conntrack.as_ref().filter(|_| segment == Segment::SynAck) {
+            // Without the entry, the segments still pass most firewalls.
+            let _ = conntrack::admit(netlink, server, client);
         }
         let family = Family::of(server.ip());
         let socket = match if family == Family::V4 { &mut self.v4 } else { &mut self.v6 } {

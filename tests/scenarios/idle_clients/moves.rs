@@ -25,11 +25,23 @@ macro_rules! cases {
 cases! {
     a_planned_stop: Stop, plan().build();
     a_planned_stop_without_peer_udp: Stop, without_peer_udp();
+    a_planned_stop_with_firewalls_on_the_nodes: Stop, with_firewalls(Tracking::Strict);
+    a_power_loss: PowerLoss, plan().build();
+    a_power_loss_with_a_key: PowerLoss, plan().peers().build();
+    a_power_loss_with_firewalls_on_the_nodes: PowerLoss, with_firewalls(Tracking::Loose);
+    a_power_loss_with_strict_firewalls_on_the_nodes: PowerLoss, with_firewalls(Tracking::Strict);
+    kill_9: Kill, plan().build();
 }
 
 fn without_peer_udp() -> Lab {
     let lab = plan().build();
     lab.drop_udp_for_good();
+    lab
+}
+
+fn with_firewalls(tracking: Tracking) -> Lab {
+    let lab = plan().build();
+    lab.nodes().iter().for_each(|node| node.drop_invalid_packets(tracking));
     lab
 }
 

@@ -4,7 +4,7 @@ use super::OnLink;
 use crate::base::BootTime;
 use crate::driver::effects::Step;
 use crate::driver::group::running::Context;
-use crate::election::{Action, Event};
+use crate::election::{Action, Change, Event};
 use crate::net::sys::boot_time;
 use crate::net::{Network, Reach};
 
@@ -64,7 +64,12 @@ impl OnLink {
             Action::WarnOtherGroups(warning) => self.switch_ports.tell_others(&self.mailbox, Event::Warned(warning)),
             Action::Moved(outcome) => _ = cx.mover.take().map(|reply| reply.send(outcome)),
             Action::Stopped(holder_state) => (self.has_stopped, cx.holder_state) = (true, holder_state),
-            Action::Log(change) => cx.log.change(change, self.effects.links.lead_name(), Some(&self.peers)),
+            Action::Log(change) => {
+                cx.log.change(change, self.effects.links.lead_name(), Some(&self.peers));
+                if matches!(change, Change::Following(_)) && std::mem::take(&mut self.may_have_old_sockets) {
+                    _ = cx.run(&mut self.effects, Step::Depart, network);
+                }
+            }
         }
     }
 

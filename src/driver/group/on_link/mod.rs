@@ -49,6 +49,8 @@ pub struct OnLink {
     /// Present while the link is up.
     local: Option<LocalEndpoint>,
     has_stopped: bool,
+    /// A daemon that was killed closed no sockets when its VIPs expired. This one does, once it knows of another holder.
+    may_have_old_sockets: bool,
     /// The digest of the VIPs, until a holder has been heard to have the same.
     unconfirmed_vips: Option<u16>,
     housekeeping_due: BootTime,
@@ -86,6 +88,7 @@ impl OnLink {
             echoes,
             local: None,
             has_stopped: false,
+            may_have_old_sockets: true,
             guard: GroupGuard::new(settings.heartbeat),
             unconfirmed_vips: Some(digests.vips()),
             housekeeping_due: BootTime::default(),

@@ -1,6 +1,6 @@
-//! Netlink attributes as nftables wants them, with numbers in network order.
+//! Netlink attributes as netfilter wants them, with numbers in network order.
 //!
-//! Their kinds are those of `linux/netfilter/nf_tables.h`, and are named where they are used.
+//! Their kinds are named where they are used.
 
 use rtnetlink::packet_core::NLA_F_NESTED;
 
