@@ -25,7 +25,8 @@ const NODES: [&str; 3] = ["a", "b", "c"];
 /// Time for a node that has just started to meet the others, and for the user to read.
 const PAUSE: Duration = Duration::from_millis(1500);
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(30);
-const WAKE_TIMEOUT: Duration = Duration::from_secs(3);
+/// Long enough for a new holder to repeat its segments twice.
+const WAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fault {
@@ -48,6 +49,7 @@ pub fn run() -> Result<()> {
     idle_client.served_by(holder, TAKEOVER_TIMEOUT).context("the TCP client cannot connect to the VIP")?;
     for fault in [Fault::Stop, Fault::Kill, Fault::Freeze, Fault::PowerOff] {
         thread::sleep(PAUSE);
+        demo.wait_for_replication(holder)?;
         holder = demo.inject(fault, holder, &idle_client)?;
     }
     Ok(demo.screen.summary()?)
@@ -134,6 +136,24 @@ impl Demo {
             self.check_daemons()?;
         }
         bail!("no node took the VIP within {} s", TAKEOVER_TIMEOUT.as_secs())
+    }
+
+    /// Gives the standbys time to learn of the idle client. On a busy machine, one that has just started needs it.
+    fn wait_for_replication(&self, holder: usize) -> Result<()> {
+        let start = Instant::now();
+        for standby in (0..NODES.len()).filter(|node| *node != holder) {
+            while !self.knows_a_connection(standby)? && start.elapsed() < WAKE_TIMEOUT {
+                thread::sleep(Duration::from_millis(100));
+            }
+        }
+        Ok(())
+    }
+
+    fn knows_a_connection(&self, node: usize) -> Result<bool> {
+        let mut command = sandbox::this_program()?;
+        let output = self.network.on_node(node, || command.env_clear().args(["status", "--json"]).output())?;
+        let status: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        Ok(status["groups"][0]["clients"]["replicated"].as_u64().is_some_and(|count| count > 0))
     }
 
     fn check_daemons(&mut self) -> Result<()> {
