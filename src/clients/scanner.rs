@@ -19,9 +19,10 @@ const AFTER_ACTIVITY: Duration = Duration::from_millis(20);
 const FOLLOW_UP: Duration = Duration::from_secs(1);
 /// This finds the connections that timed out, and those that got no packet to notice.
 const AT_REST: Duration = Duration::from_secs(300);
-/// The pause after a scan is at least this long, and this many times the CPU time that it took.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// The pause after a scan is this many times the CPU time that it took, within these bounds.
 const PAUSE_PER_COST: u32 = 50;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Scanner {
     waker: Waker,
@@ -88,7 +89,7 @@ impl Scanner {
         let started = cpu_time();
         let scan = tcp::scan(is_wanted);
         let (cost, now) = (cpu_time().saturating_sub(started), boot_time());
-        self.pause_until = now + SHORTEST_PAUSE.max(PAUSE_PER_COST * cost);
+        self.pause_until = now + (PAUSE_PER_COST * cost).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         self.due = now + if mem::take(&mut self.saw_activity) { FOLLOW_UP } else { AT_REST };
 
         let last_error = mem::replace(&mut self.last_error, scan.as_ref().err().map(io::Error::kind));

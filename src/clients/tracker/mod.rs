@@ -72,6 +72,8 @@ pub struct Tracker {
     released: BTreeMap<IpAddr, Released>,
     /// Since the last call of `advance`.
     announced: BTreeSet<IpAddr>,
+    /// Those that this node has again, after it closed their sockets. Their clients may still be waiting.
+    taken_back: BTreeSet<IpAddr>,
     /// The connections to both held and released addresses.
     list: List,
     senders: BTreeMap<IpAddr, Sender>,
@@ -85,7 +87,8 @@ impl Tracker {
     pub fn address_changed(&mut self, now: BootTime, address: IpAddr, event: Event) {
         match event {
             Event::Taken | Event::Kept => {
-                self.released.remove(&address);
+                let has_departed = self.released.remove(&address).is_some_and(|it| it.waking != Waking::Undecided);
+                self.taken_back.extend(has_departed.then_some(address));
                 self.held.insert(address, BootTime::default());
             }
             Event::Announced => {
@@ -95,6 +98,7 @@ impl Tracker {
             Event::Released => {
                 self.held.remove(&address);
                 self.announced.remove(&address);
+                self.taken_back.remove(&address);
                 self.released.insert(address, Released { forget_at: now + REMEMBERED_FOR, waking: Waking::Undecided });
             }
             Event::Departed => {
@@ -175,13 +179,13 @@ impl Tracker {
         for (address, peer) in self.replicas.iter().filter(|_| !to_wake.is_empty()) {
             wake_for_peer(SocketAddr::new(*address, peer.port), to(&to_wake, &peer.replica.connections), out);
         }
+        to_wake.retain(|address| self.taken_back.remove(address));
         for (address, released) in &mut self.released {
             if matches!(released.waking, Waking::ThisNodeAt(at) if at <= now) {
                 released.waking = Waking::Decided;
                 to_wake.extend((!self.is_alone).then_some(*address));
             }
         }
-        // For an address that was announced, these are left from the last time that this node held it.
         out.extend(Some(to(&to_wake, &*self.list)).filter(|own| !own.is_empty()).map(Action::Wake));
 
         let forgotten = self.released.extract_if(.., |_, released| released.forget_at <= now);

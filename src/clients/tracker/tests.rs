@@ -121,8 +121,11 @@ fn the_old_holder_wakes_them_if_the_new_one_does_not_say_that_it_does() {
 }
 
 #[test]
-fn a_node_that_takes_the_address_back_wakes_the_clients_whose_sockets_it_closed() {
+fn a_node_that_takes_the_address_back_wakes_only_the_clients_whose_sockets_it_closed() {
     let mut cluster = Cluster::new();
+    cluster.tell(0, &[Event::Released, Event::Taken, Event::Announced]);
+    assert_eq!(cluster.woken, [[]; 3]);
+
     cluster.nodes[0].is_alone = true;
     cluster.tell(0, &[Event::Released, Event::Departed]);
     cluster.nodes[0].set_connections(Vec::new());
