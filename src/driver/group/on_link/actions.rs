@@ -37,11 +37,12 @@ impl OnLink {
                 _ = cx.log.attempt(Step::Announce, self.effects.run(Step::Announce, &self.announced, network));
             }
             Action::Release => {
+                self.may_have_old_sockets = true;
                 _ = cx.run(&mut self.effects, Step::Withdraw, network);
                 let succeeded = self.release(cx, network) || self.release(cx, network);
                 self.guard.record(&action, succeeded, boot_time());
             }
-            Action::ResetConnections => _ = cx.run(&mut self.effects, Step::Depart, network),
+            Action::ResetConnections => self.depart(cx, network),
             Action::Linger(lifetime) => _ = cx.run(&mut self.effects, Step::Linger(lifetime), network),
             // A frame or an echo that cannot be sent is as good as lost, which the election expects.
             Action::Frame { to, ask, message } => _ = self.effects.links.send_frame(to, ask, message, network),
@@ -66,11 +67,16 @@ impl OnLink {
             Action::Stopped(holder_state) => (self.has_stopped, cx.holder_state) = (true, holder_state),
             Action::Log(change) => {
                 cx.log.change(change, self.effects.links.lead_name(), Some(&self.peers));
-                if matches!(change, Change::Following(_)) && std::mem::take(&mut self.may_have_old_sockets) {
-                    _ = cx.run(&mut self.effects, Step::Depart, network);
+                if matches!(change, Change::Following(_)) && self.may_have_old_sockets {
+                    self.depart(cx, network);
                 }
             }
         }
+    }
+
+    fn depart(&mut self, cx: &mut Context, network: &mut Network) {
+        self.may_have_old_sockets = false;
+        _ = cx.run(&mut self.effects, Step::Depart, network);
     }
 
     fn release(&mut self, cx: &mut Context, network: &mut Network) -> bool {

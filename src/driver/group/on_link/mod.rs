@@ -49,7 +49,7 @@ pub struct OnLink {
     /// Present while the link is up.
     local: Option<LocalEndpoint>,
     has_stopped: bool,
-    /// A daemon that was killed closed no sockets when its VIPs expired. This one does, once it knows of another holder.
+    /// A holder that was killed or lost its link has closed no sockets. That is done once another holder is known.
     may_have_old_sockets: bool,
     /// The digest of the VIPs, until a holder has been heard to have the same.
     unconfirmed_vips: Option<u16>,

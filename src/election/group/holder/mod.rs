@@ -146,7 +146,8 @@ impl Holder {
             cx.lease.forget_predecessors();
         }
         cx.log(Change::Lost(loss));
-        if loss != Loss::NoAddress {
+        // A link that is back in a moment keeps its connections.
+        if !matches!(loss, Loss::NoAddress | Loss::NoCarrier) {
             cx.act(Action::ResetConnections);
         }
     }
