@@ -31,7 +31,7 @@ pub struct Scanner {
     addresses: Vec<IpAddr>,
     saw_activity: bool,
     due: BootTime,
-    pause_until: BootTime,
+    pub pause_until: BootTime,
     last_error: Option<io::ErrorKind>,
 }
 
@@ -84,13 +84,13 @@ impl Scanner {
         (!self.addresses.is_empty()).then(|| self.due.max(self.pause_until))
     }
 
-    pub fn scan(&mut self, is_wanted: impl Fn(IpAddr) -> bool) -> Scan {
+    pub fn scan(&mut self, is_wanted: impl Fn(IpAddr) -> bool) -> Option<Scan> {
         self.activities.iter().for_each(Activity::clear);
         let started = cpu_time();
         let scan = tcp::scan(is_wanted);
         let (cost, now) = (cpu_time().saturating_sub(started), boot_time());
         self.pause_until = now + (PAUSE_PER_COST * cost).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        self.due = now + if mem::take(&mut self.saw_activity) { FOLLOW_UP } else { AT_REST };
+        self.due = now + if mem::take(&mut self.saw_activity) || scan.is_err() { FOLLOW_UP } else { AT_REST };
 
         let last_error = mem::replace(&mut self.last_error, scan.as_ref().err().map(io::Error::kind));
         if let Some(error) = scan.as_ref().err().filter(|_| last_error != self.last_error) {
@@ -99,7 +99,7 @@ impl Scanner {
                  The kernel needs the modules tcp_diag and nf_conntrack_netlink"
             );
         }
-        scan.unwrap_or_default()
+        scan.ok()
     }
 }
 

@@ -36,6 +36,8 @@ pub struct Worker {
     /// Since the last scan: the addresses that have left for good, and those that were taken and announced.
     departed: BTreeMap<IpAddr, ElectionId>,
     arrived: BTreeSet<IpAddr>,
+    /// An arrival need not wait for the pause after a routine scan, but does for that after another arrival's.
+    next_arrival_scan: BootTime,
     /// Sockets whose address has left, and which could only hang. The last is closed first.
     to_close: Vec<Socket>,
     close_from: BootTime,
@@ -44,9 +46,22 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(waker: Waker) -> Self {
-        let (elections, tickles, departed, arrived, to_close, close_from, waiters) = Default::default();
+        let (elections, tickles, departed, arrived, next_arrival_scan, to_close, close_from, waiters) =
+            Default::default();
         let scanner = Scanner::new(waker.sibling());
-        Self { waker, is_enabled: true, elections, scanner, tickles, departed, arrived, to_close, close_from, waiters }
+        Self {
+            waker,
+            is_enabled: true,
+            elections,
+            scanner,
+            tickles,
+            departed,
+            arrived,
+            next_arrival_scan,
+            to_close,
+            close_from,
+            waiters,
+        }
     }
 
     pub fn run(mut self, mut poller: Poller, queue: &Arc<Mutex<Vec<Notice>>>) {
@@ -97,11 +112,9 @@ impl Worker {
     }
 
     fn turn(&mut self) {
-        // The last list of an address that has left is urgent. Any other scan would only delay the tickles.
-        let is_due = !self.arrived.is_empty() || self.scanner.deadline().is_some_and(|due| due <= boot_time());
         self.exchange_lists();
         self.tickles.send_due(boot_time());
-        if !self.departed.is_empty() || is_due && !self.tickles.schedule.is_urgent() {
+        if !self.departed.is_empty() || self.next_scan().is_some_and(|due| due <= boot_time()) {
             self.scan();
             self.exchange_lists();
         }
@@ -112,6 +125,12 @@ impl Worker {
         let has_reached =
             |progress| is_clean && (progress == Progress::CleanedUp || self.tickles.schedule.allows_exit());
         self.waiters.extract_if(.., |(progress, _)| has_reached(*progress)).for_each(|(_, reply)| _ = reply.send(()));
+    }
+
+    /// Only the last list of an address that has left comes before the tickles.
+    fn next_scan(&self) -> Option<BootTime> {
+        let due = if self.arrived.is_empty() { self.scanner.deadline() } else { Some(self.next_arrival_scan) };
+        due.filter(|_| !self.tickles.schedule.is_urgent())
     }
 
     fn exchange_lists(&mut self) {
@@ -130,7 +149,10 @@ impl Worker {
         let held = self.elections.iter().flat_map(|(id, it)| it.tracker.held().map(|address| (address, *id)));
         let mut owners = BTreeMap::from_iter(held);
         owners.extend(&departed);
-        let scan = self.scanner.scan(|address| owners.contains_key(&address));
+        let Some(scan) = self.scanner.scan(|address| owners.contains_key(&address)) else { return };
+        if !arrived.is_empty() {
+            self.next_arrival_scan = self.scanner.pause_until;
+        }
 
         // A tickle would not do for these: in IPv6, their answer would follow a cached route to the old holder.
         let stranded = Vec::from_iter(scan.outgoing.into_iter().filter(|socket| arrived.contains(&socket.remote.ip())));
@@ -176,9 +198,11 @@ impl Worker {
             true => Some(now + STOPPED_POLL),
             false => election.tracker.deadline().filter(|_| self.is_enabled),
         });
-        let scan = if self.arrived.is_empty() { self.scanner.deadline() } else { Some(now) };
-        let scan = scan.filter(|_| !self.tickles.schedule.is_urgent());
-        let own = [scan, self.tickles.schedule.deadline(), (!self.to_close.is_empty()).then_some(self.close_from)];
+        let own = [
+            self.next_scan(),
+            self.tickles.schedule.deadline(),
+            (!self.to_close.is_empty()).then_some(self.close_from),
+        ];
         elections.chain(own).flatten().min().unwrap_or(now + IDLE)
     }
 }

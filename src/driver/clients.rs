@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use super::effects::{Effect, Request, Step};
 use crate::clients::{Event, Registration};
+use crate::net::IPVS_LINK;
 
 pub struct ClientEvents {
     pub registration: Registration,
@@ -25,7 +26,7 @@ impl ClientEvents {
 }
 
 impl Effect for ClientEvents {
-    fn apply(&mut self, Request { step, addresses, refused, .. }: &mut Request) -> io::Result<()> {
+    fn apply(&mut self, Request { step, addresses, refused, network }: &mut Request) -> io::Result<()> {
         let event = match step {
             Step::Take => Event::Taken,
             Step::Announce => Event::Announced,
@@ -34,6 +35,9 @@ impl Effect for ClientEvents {
             Step::Depart => Event::Departed,
             Step::Linger(_) | Step::Withdraw => return Ok(()),
         };
+        if event == Event::Departed && !addresses.is_empty() {
+            network.current_topology();
+        }
         let is_news = |address: &IpAddr| match (event, self.held.get(address)) {
             (Event::Taken | Event::Kept, None) if refused.iter().any(|(it, _)| it == address) => false,
             (Event::Taken | Event::Kept, None) | (Event::Announced, Some(Event::Taken)) => {
@@ -41,7 +45,8 @@ impl Effect for ClientEvents {
                 true
             }
             (Event::Released, _) => self.held.remove(address).is_some(),
-            (Event::Departed, None) => true,
+            // The node may have the address on another link, where its connections go on working.
+            (Event::Departed, None) => network.topology().copies(*address).all(|(link, _)| link.name == IPVS_LINK),
             _ => false,
         };
         self.registration.report(event, addresses.iter().copied().filter(is_news));

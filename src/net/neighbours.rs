@@ -116,7 +116,8 @@ fn align_entry(netlink: &Netlink, link: u32, address: IpAddr, mac: Mac) -> Reach
 /// Gives the kernel the MAC of a host on one of its links, unless it has an entry. If the MAC is wrong, or this fails,
 /// the kernel asks as usual.
 pub fn add_if_missing(netlink: &Netlink, address: IpAddr, mac: Mac) {
-    if let Some(link) = link_of(netlink, address) {
+    let is_one_hosts = mac.0[0] & 1 == 0;
+    if let Some(link) = link_of(netlink, address).filter(|_| is_one_hosts) {
         let _ = write_entry(netlink, link, address, mac, NLM_F_EXCL);
     }
 }

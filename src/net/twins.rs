@@ -4,7 +4,7 @@
 //! for the VIP. Other nodes would take that for life, and clients would be drawn to a node that cannot reply. But the
 //! twin also receives the broadcasts that the dead link misses. That link then counts as having no carrier.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::time::Duration;
@@ -17,7 +17,6 @@ use super::poller::{Token, Waker};
 use super::sys::{self, boot_time};
 use super::topology::{Change, Link, Topology};
 use crate::base::BootTime;
-use crate::election::Node;
 use crate::wire::frame::{self, BROADCAST};
 use crate::wire::{assign, marker};
 
@@ -30,6 +29,7 @@ const MISSED_OVER: Duration = Duration::from_millis(50);
 /// The most frames read in one turn. It is more than the socket holds.
 const BUDGET: usize = 512;
 const MAX_LINKS: usize = 64;
+const MAX_RECENT: usize = 256;
 
 /// It hears the frames of other vipd nodes on all links, once the node has two.
 pub struct Twins {
@@ -108,8 +108,14 @@ struct Record {
     missed: BTreeMap<u32, Missed>,
     dead: BTreeSet<u32>,
     hasher: RandomState,
-    /// The hash of the last broadcast, and its link.
-    last: Option<(u64, u32)>,
+    /// The latest broadcasts of other nodes, oldest first.
+    recent: VecDeque<Broadcast>,
+}
+
+struct Broadcast {
+    hash: u64,
+    link: u32,
+    at: BootTime,
 }
 
 /// The broadcasts that a link's twins have received since it last received anything.
@@ -130,12 +136,17 @@ impl Record {
         self.missed.remove(&link);
         self.dead.remove(&link);
         let Some(heard) = frame::parse(bytes).filter(|_| bytes.starts_with(&BROADCAST.0)) else { return };
+        // Any host on another link could forge a frame from this node. None can copy one that it has not seen.
         if topology.owns(heard.sender.mac) {
-            return sent_by(heard.sender, topology).into_iter().for_each(|sender| self.pair(sender, link, now));
+            return;
         }
+        self.recent.retain(|earlier| now - earlier.at < MISSED_OVER);
+        self.recent.drain(..self.recent.len().saturating_sub(MAX_RECENT));
         let hash = self.hasher.hash_one(bytes);
-        if let Some((_, other)) = self.last.replace((hash, link)).filter(|(last, _)| *last == hash) {
-            self.pair(other, link, now);
+        let copy = self.recent.iter().find(|earlier| earlier.hash == hash && earlier.link != link).map(|it| it.link);
+        self.recent.push_back(Broadcast { hash, link, at: now });
+        if let Some(other) = copy {
+            return self.pair(other, link, now);
         }
         let twins = self.twins.range((link, 0)..=(link, u32::MAX)).filter(|(_, shown)| now - **shown < TWINS_FOR);
         for ((_, twin), _) in twins {
@@ -158,18 +169,11 @@ impl Record {
     }
 }
 
-/// The link on which this node sent a frame. The VLANs of a trunk share a MAC, so the address counts too.
-fn sent_by(sender: Node, topology: &Topology) -> Option<u32> {
-    let mut links = topology.copies(sender.address).map(|(link, _)| link);
-    let by_address = links.find(|link| link.mac == Some(sender.mac));
-    let mut by_mac = topology.links_with(sender.mac).filter(|link| link.master.is_none());
-    by_address.or_else(|| by_mac.next().filter(|_| by_mac.next().is_none())).map(|link| link.index)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::base::Mac;
+    use crate::election::Node;
 
     /// Each frame is its time in milliseconds, its sender's last byte, and the link on which it arrives. The node's own
     /// links are 1, 2 and 3, and have MACs that end so.
@@ -187,9 +191,11 @@ mod tests {
 
     #[test]
     fn a_link_is_dead_only_while_it_misses_what_its_twin_receives() {
-        let (own_frame_returns, both_hear) = (&[(0, 1, 2)][..], &[(0, 9, 2), (0, 9, 1)][..]);
+        let twin_hears_first = &[(0, 9, 2), (0, 9, 1)][..];
+        let twin_hears_last = &[(0, 9, 1), (0, 6, 1), (0, 9, 2), (0, 6, 2)][..];
         let only_the_twin_hears = [(500, 8, 2), (530, 8, 2), (560, 8, 2)];
-        for shown in [own_frame_returns, both_hear] {
+        assert_eq!(dead_after(&[&[(0, 1, 2)][..], &only_the_twin_hears].concat()), [0; 0], "a forged frame of its own");
+        for shown in [twin_hears_first, twin_hears_last] {
             assert_eq!(dead_after(&[shown, &only_the_twin_hears].concat()), [1]);
             assert_eq!(dead_after(&[shown, &only_the_twin_hears, &[(900, 7, 1)]].concat()), [0; 0], "it recovers");
             assert_eq!(dead_after(&[shown, &[(500, 8, 2); 64]].concat()), [0; 0], "one burst");

@@ -27,7 +27,7 @@ const CATCH_UP: Duration = Duration::from_millis(5);
 pub struct Budget {
     /// When the latest frames were sent, newest first. A burst's are not among them.
     sent: [Option<BootTime>; PER_SECOND],
-    /// With `--announce-rate`, how long each frame puts off the next frame of a burst.
+    /// How long each frame puts off the next frame of a burst.
     pub per_frame: Option<Duration>,
     pub burst_from: BootTime,
 }

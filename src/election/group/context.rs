@@ -19,6 +19,8 @@ use crate::election::common::timer::Timer;
 use crate::election::timing::{Intervals, REPORT_EVERY};
 use crate::election::{Action, Change, Conflict, Require, Settings, Stop, VipIndex};
 
+/// A burst must not overflow the queue of a link of 100 Mbit/s.
+const SHORTEST_PER_FRAME: Duration = Duration::from_micros(10);
 const CONFLICTS: usize = 8;
 const CONFLICT_LASTS: Duration = Duration::from_secs(10);
 /// The holder probes for the other VIPs in turn, so each is asked for less often in a larger group.
@@ -87,7 +89,8 @@ impl Context {
     /// The groups on a port get equal parts of `--announce-rate`.
     pub fn share_port(&mut self, port: PortShare) {
         self.port = port;
-        self.budget.per_frame = self.settings.rate.map(|rate| Duration::from_secs(port.groups.into()) / rate.get());
+        let by_rate = self.settings.rate.map(|rate| Duration::from_secs(port.groups.into()) / rate.get());
+        self.budget.per_frame = by_rate.or(self.settings.is_large().then_some(SHORTEST_PER_FRAME));
     }
 
     pub fn now(&self) -> BootTime {

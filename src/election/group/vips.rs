@@ -36,6 +36,10 @@ impl VipSet {
         *self == Self::default()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
     pub fn iter(self) -> impl Iterator<Item = VipIndex> {
         let end = |last: usize| (last + 1) * WORD_BITS - self.0[last].leading_zeros() as usize;
         let end = self.0.iter().rposition(|word| *word != 0).map_or(0, end);

@@ -12,7 +12,7 @@ use crate::net::netlink::Batch;
 use crate::net::topology::ADDRESS_MARK;
 
 /// The lowest metric of these routes. It is above those that the kernel and network managers give to a link's subnets.
-pub const METRIC: u32 = 7445;
+pub const METRIC: u32 = crate::net::topology::SUBNET_METRIC;
 
 #[derive(Clone, Copy)]
 pub struct SubnetRoute {

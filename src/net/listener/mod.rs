@@ -27,6 +27,7 @@ const RECEIVE_BUFFER: usize = 128 * 1024;
 const FRAMES_PER_BUFFER: usize = 512;
 /// A socket gets one more such buffer for this many groups.
 const GROUPS_PER_BUFFER: usize = 16;
+const VIPS_PER_BUFFER: usize = 128;
 
 /// The frames that one group needs from one link, in one family.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,7 +154,7 @@ impl Listeners {
         };
         let interests = self.subscribers.iter().flat_map(|subscriber| &subscriber.interests);
         let interests = interests.filter(|interest| interest.is_for(link, ipv6));
-        let (selection, buffers) = (Selection::of(interests.clone()), interests.count().div_ceil(GROUPS_PER_BUFFER));
+        let (selection, buffers) = (Selection::of(interests.clone()), buffers_for(interests));
         if buffers > socket.buffers {
             socket.receiver.set_buffer(buffers * RECEIVE_BUFFER)?;
             socket.buffers = buffers;
@@ -184,7 +185,9 @@ impl Listeners {
                 let Some(source) = bytes.get(6..).and_then(<[u8]>::first_chunk).map(|mac| Mac(*mac)) else { continue };
                 let frame = Received { link, ipv6, source, heard: frame::parse(bytes) };
                 for Subscriber { waker, interests, queue, .. } in &mut self.subscribers {
-                    if queue.len() < FRAMES_PER_BUFFER && interests.iter().any(|interest| interest.matches(&frame)) {
+                    if queue.len() < socket.buffers * FRAMES_PER_BUFFER
+                        && interests.iter().any(|interest| interest.matches(&frame))
+                    {
                         queue.push_back(frame);
                         waker.wake();
                     }
@@ -192,6 +195,12 @@ impl Listeners {
             }
         }
     }
+}
+
+/// A takeover's announcements must not crowd out the election's frames.
+fn buffers_for<'a>(interests: impl Iterator<Item = &'a Interest> + Clone) -> usize {
+    let most_vips = interests.clone().map(|interest| interest.vips.len()).max().unwrap_or(0);
+    interests.count().div_ceil(GROUPS_PER_BUFFER) + most_vips / VIPS_PER_BUFFER
 }
 
 /// Each IPv6 VIP, with the index of its link.

@@ -32,7 +32,7 @@ impl<'a> View<'a> {
     }
 
     fn is_vip(&self, address: IpAddr) -> bool {
-        self.vips.iter().any(|vip| vip.address == address)
+        self.vips.binary_search_by_key(&address, |vip| vip.address).is_ok()
     }
 
     /// Whether an address is the node's own in the VIP's family, and not a VIP of this group or another.

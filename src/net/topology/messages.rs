@@ -10,7 +10,7 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressFlags, AddressHeader};
 use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 
-use super::{ADDRESS_MARK, Address, Change, Link, Route, SERVICE_METRIC, Topology, routes};
+use super::{ADDRESS_MARK, Address, Change, Link, Route, SERVICE_METRIC, SUBNET_METRIC, Topology, routes};
 use crate::base::Mac;
 use crate::net::netlink::{Message, Netlink, attribute, ip_address, number};
 use crate::wire::infiniband::{LinkAddress, Port};
@@ -104,13 +104,13 @@ impl Topology {
         let attributes = message.payload.get(ADDRESS_HEADER_LEN..)?;
         let local = attribute(attributes, libc::IFA_LOCAL).or_else(|| attribute(attributes, libc::IFA_ADDRESS))?;
         let flags = attribute(attributes, libc::IFA_FLAGS).and_then(number).unwrap_or(header.flags.bits().into());
+        let metric = attribute(attributes, IFA_RT_PRIORITY).and_then(number);
         let address = Address {
             net: IpNet::new(ip_address(local)?, header.prefix_len).ok()?,
             flags: AddressFlags::from_bits_retain(flags),
             global: u8::from(header.scope) < libc::RT_SCOPE_LINK,
-            marked: attribute(attributes, IFA_PROTO) == Some(&[ADDRESS_MARK]),
+            marked: attribute(attributes, IFA_PROTO) == Some(&[ADDRESS_MARK]) || metric == Some(SUBNET_METRIC),
         };
-        let metric = attribute(attributes, IFA_RT_PRIORITY).and_then(number);
         let (link, ip) = (header.index, address.net.addr());
         let change = |is_vipds| Change::Address { link, address: ip, is_vipds };
         let after = (message.kind == libc::RTM_NEWADDR).then_some(address);

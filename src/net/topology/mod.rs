@@ -25,6 +25,8 @@ pub const ADDRESS_MARK: u8 = b'v';
 /// The metric of a Service's address, which tells it from a group's VIP. A host prefix has no route for it to affect,
 /// and unlike a protocol it is kept by kernels since 4.18.
 pub const SERVICE_METRIC: u32 = 7446;
+/// The metric of a VIP that has a subnet's prefix.
+pub const SUBNET_METRIC: u32 = 7445;
 
 #[derive(Debug, Default)]
 pub struct Topology {
@@ -132,7 +134,7 @@ pub struct Address {
     pub net: IpNet,
     pub flags: AddressFlags,
     pub global: bool,
-    /// It has [`ADDRESS_MARK`], which kernels before 5.18 do not keep.
+    /// It has [`ADDRESS_MARK`], which kernels before 5.18 do not keep, or [`SUBNET_METRIC`].
     pub marked: bool,
 }
 
@@ -153,7 +155,7 @@ impl Address {
     /// Whether vipd added it. Kernels that drop the mark still show a shape that only vipd gives an address.
     pub fn is_vipds(&self) -> bool {
         let shape = self.flags & (AddressFlags::Deprecated | AddressFlags::Permanent);
-        self.marked || ((self.is_host_prefix() || !self.is_ipv6()) && shape == AddressFlags::Deprecated)
+        self.marked || (self.is_host_prefix() && shape == AddressFlags::Deprecated)
     }
 
     /// Whether it is deprecated, an IPv4 secondary or an IPv6 temporary address. The last two share a flag.

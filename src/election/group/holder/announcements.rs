@@ -84,7 +84,9 @@ impl Announcements {
     pub fn advance(&mut self, cx: &mut Context) {
         // A holder that does not even see its gateway would only draw clients away from a node that works.
         let holds_back = self.gap != FIRST_GAP && cx.is_deaf() && cx.link.knows_gateway();
-        if self.pending.is_empty() && !holds_back && cx.timer.every(&mut self.next_round, self.gap) {
+        // A paced round of a large group can take minutes, which a new start must not wait for.
+        let may_begin = self.pending.is_empty() || self.gap == FIRST_GAP && cx.settings.is_large();
+        if may_begin && !holds_back && cx.timer.every(&mut self.next_round, self.gap) {
             self.begin_round(cx);
         }
         if !holds_back && self.reclaim.is_due(&mut cx.timer) {

@@ -61,7 +61,7 @@ impl AnswerCheck {
         if self.awaits(vip) || (has_changed && self.vip == vip) {
             self.move_on(cx);
         }
-        let all_proven = self.proven.iter().count() == cx.settings.vips.len();
+        let all_proven = self.proven.len() == cx.settings.vips.len();
         if all_proven && cx.peers.get(holder.address).is_some_and(|peer| peer.report.unreachable) {
             cx.send_to(holder, cx.way_to(holder.address), Some(Note::Answered));
         }
