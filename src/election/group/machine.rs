@@ -41,7 +41,6 @@ pub struct Election {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[expect(clippy::large_enum_variant, reason = "a box would put the allocator on the hot path")]
 enum State {
     /// Nothing is known of the link yet.
     Starting(Start),
