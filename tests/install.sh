@@ -119,3 +119,14 @@ install_openstack() (
     done
     mv --no-target-directory "$draft/root" "$CACHE/openstack"
 )
+
+# install_vm: builds the virtual machine's kernel and disk, and exports their directory as LAB_VM. It is named after
+# the files in tests/vm/disk, so a change to one of them builds it again.
+install_vm() {
+    LAB_VM=$CACHE/vm/$(find tests/vm/disk -type f -exec sha256sum {} + | LC_ALL=C sort | sha256sum | cut -c-12)
+    export LAB_VM
+    [[ ! -d $LAB_VM ]] || return 0
+    say "Building the virtual machine from Debian's packages into $LAB_VM"
+    rm -rf "$CACHE/vm" && mkdir -p "$LAB_VM.draft" &&
+        tests/vm/disk/build "$LAB_VM.draft" && mv --no-target-directory "$LAB_VM.draft" "$LAB_VM"
+}

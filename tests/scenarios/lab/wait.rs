@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 /// How long a wait lasts before the test fails. It is generous, as tests judge outcomes and not speed.
 /// One Neutron serves every OpenStack scenario, and on busy cores a single write can take it half a minute.
+/// An emulated machine is as slow.
 pub const TIMEOUT: Duration = match env!("CARGO_CRATE_NAME").as_bytes() {
-    b"openstack" => secs(180),
+    b"openstack" | b"vm" => secs(180),
     _ => secs(30),
 };
 

@@ -1,0 +1,14 @@
+//! vipd on Debian's kernel and systemd, in an emulated machine. `docs/testing.md` explains the lab.
+//!
+//! A boot is slow, so each test is one boot and a series of steps. Run them one at a time.
+
+#[path = "../scenarios/lab/mod.rs"]
+pub mod lab;
+
+pub mod machine;
+pub mod pair;
+pub mod qmp;
+
+mod links;
+mod package;
+mod short;
