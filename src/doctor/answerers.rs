@@ -89,7 +89,7 @@ impl Search<'_> {
     }
 
     fn known_node(&self, mac: Mac) -> Option<&status::NodeStatus> {
-        self.status?.nodes.iter().find(|node| node.mac == Some(mac.to_string()))
+        self.status?.nodes.iter().find(|node| node.mac.iter().chain(&node.other_macs).any(|it| *it == mac.to_string()))
     }
 
     /// A switch may answer a broadcast from its cache, for a host that has gone (rule 4).

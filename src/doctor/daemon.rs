@@ -68,6 +68,15 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
             "Allow the VIP as a source on that node's port: on OpenStack run `vipd openstack ensure` there, and on a \
              switch check ARP inspection and source guard. Then try the node with `vipd move NODE`.",
         ),
+        "link_lost" => (
+            "a node cannot serve some of the VIPs",
+            "Run `vipd doctor` on that node. If its links are up, check their cables, switch ports and VLANs. If every \
+             node reports it, they do not hear each other on that link, and no other host there answers.",
+        ),
+        "no_own_address" => (
+            "this node has no address for peer UDP",
+            "Give every node an IPv4 address on some link that they share. It need not be the VIP's link.",
+        ),
         "udp_blocked" | "no_udp" => (
             "peer UDP is blocked",
             "Let UDP to --peer-port (7446 by default) pass between the nodes, both ways, in firewalls and security \
@@ -80,7 +89,7 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
             ("nodes disagree on the key", "Give every node the same --key-file. Compare them with sha256sum.")
         }
         "not_listed" => ("a node is missing from --peers", "Add it on every node, or stop its vipd."),
-        "not_on_link" => ("a peer's datagrams cross a router", "Put the nodes on one link, or give all a --key-file."),
+        "not_on_link" => ("a peer's datagrams cross a router", "Give every node the same --key-file."),
         "same_name" => ("two nodes have one name", "Give each its own host name, or its own --node-name."),
         "peer_port" => ("the peer port is not open", "Stop the program that has it, or set --peer-port on every node."),
         "bgp_family" => {

@@ -35,7 +35,7 @@ pub fn examine(case: &Case<'_>, group: &Group, report: &mut Report) -> Option<In
             report.found(
                 Finding::new("link_down", format!("this node cannot hold {vip}"))
                     .seen(obstacle)
-                    .fix("Bring the link up with an address of its own, or name another with --interface."),
+                    .fix("Bring the link up in that family, or name another with --interface."),
             );
         } else if let Some(home) = links.home(vip) {
             subnet(vip, &home, report);

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use super::cluster::Cluster;
-use super::{Case, Report, leftovers, node, ranges};
+use super::{Case, Finding, Report, leftovers, node, ranges};
 use crate::config::Services;
-use crate::net::{self, Inspection};
+use crate::net::{self, Home, Inspection};
 
 const CHECK: &str = "this node's fitness for Services";
 
@@ -28,6 +28,14 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
         links.refusal(services.announcer.is_some())
     {
         report.found(node::explained("no_link", &refusal));
+    }
+    let mut homes = firsts.iter().filter(|_| services.announcer.is_none()).filter_map(|first| links.home(*first));
+    if let Some(Home { name, .. }) = homes.find(|home| home.addresses.is_empty()) {
+        report.found(
+            Finding::new("no_own_address", format!("this node cannot hold Services' addresses on {name}"))
+                .seen(format!("{name} has no IPv4 address of its own, which only a group's VIPs can do without"))
+                .fix(format!("Give every node an IPv4 address on {name}. A private one in any subnet will do.")),
+        );
     }
     if services.announcer.is_none() && links.has_link(net::IPVS_LINK) {
         let home = firsts.first().and_then(|first| links.home(*first)).map(|home| home.name);

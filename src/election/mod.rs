@@ -13,6 +13,7 @@ pub mod guards;
 pub mod routed;
 
 pub use common::expiry::*;
+pub use common::links::*;
 pub use common::message::*;
 pub use common::settings::*;
 pub(crate) use common::timing;
@@ -20,6 +21,7 @@ pub use common::view::*;
 pub use group::action::*;
 pub use group::event::*;
 pub use group::link_fault::*;
+pub use group::link_watch::Layout;
 pub use group::machine::Election;
 pub use group::port::PortShare;
 pub use group::vips::*;

@@ -57,7 +57,9 @@ impl Inspection {
 
     /// What keeps the VIP off its link, in words.
     pub fn obstacle(&self, vip: IpAddr) -> Option<String> {
-        self.place(vip).obstacle()
+        let placement = self.place(vip);
+        let lacks_family = placement.link().is_some_and(|link| vip.is_ipv6() && !self.topology.has_ipv6(link));
+        placement.obstacle().or(lacks_family.then(|| "IPv6 is disabled on its link".to_owned()))
     }
 
     pub fn home(&self, vip: IpAddr) -> Option<Home> {
@@ -71,7 +73,7 @@ impl Inspection {
         let subnets = addresses.iter().map(IpNet::trunc).chain(direct);
         let mut subnets = subnets.chain(is_link_local(vip).then(|| IpNet::new_assert(vip, 64).trunc()));
         let subnet = subnets.find(|net| net.contains(&vip) && *net != vip.into()).or(brought);
-        let me = site.node().filter(|_| site.carrier);
+        let me = site.carrier.then(|| site.source(vip.is_ipv6()));
         Some(Home { index: link.index, name: link.name.clone(), me, gateway: site.gateway, addresses, subnet })
     }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use rtnetlink::packet_core::{Emitable, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourHeader, NeighbourMessage, NeighbourState,
@@ -16,7 +16,8 @@ use rustix::io::Errno;
 use super::netlink::{Batch, Netlink, attribute, ip_address, number};
 use super::topology::Link;
 use crate::base::{BootTime, Mac};
-use crate::election::MAX_PEERS;
+use crate::election::{MAX_PEERS, Node};
+use crate::net::sys;
 
 /// A peer that was heard this recently is reachable, whatever the kernel has seen.
 const HEARD_LATELY: Duration = Duration::from_secs(3);
@@ -35,7 +36,7 @@ pub enum Reach {
     /// It may tell the kernel that the peer is reachable.
     Confirmed,
     Unconfirmed,
-    /// The peer is absent, and it is another's turn to be looked for.
+    /// The peer has no address, or it is absent and it is another's turn to be looked for.
     NotNow,
 }
 
@@ -145,6 +146,30 @@ pub fn macs() -> io::Result<HashMap<IpAddr, Mac>> {
         })?;
     }
     Ok(macs)
+}
+
+/// Some of the hosts whose MACs the kernel knows on one link. Those that it has confirmed lately come first.
+pub fn hosts_on(link: u32, ipv6: bool) -> io::Result<Vec<Node>> {
+    const MAX_READ: usize = 256;
+    let mut filter = NeighbourMessage::default();
+    filter.header.family = if ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
+    filter.attributes = vec![NeighbourAttribute::IfIndex(link)];
+    let mut request = vec![0; filter.buffer_len()];
+    filter.emit(&mut request);
+    let host_in = |entry: &[u8]| {
+        let header = NeighbourHeader::parse(entry).ok().filter(|it| it.ifindex == link && !is_static(entry))?;
+        let address = ip_address(attribute(entry.get(NEIGHBOUR_HEADER_LEN..)?, libc::NDA_DST)?)?;
+        Some((header.state != NeighbourState::Reachable, Node { address, mac: mac_in(entry)? }))
+    };
+    // Only closing its socket ends a list early.
+    let (netlink, mut hosts) = (Netlink::route()?, Vec::new());
+    let _ = sys::filter_netlink_dumps(&netlink);
+    netlink.dump_while(libc::RTM_GETNEIGH, &request, |message| {
+        hosts.extend(host_in(message.payload));
+        hosts.len() < MAX_READ
+    })?;
+    hosts.sort_by_key(|(is_stale, _)| *is_stale);
+    Ok(hosts.into_iter().map(|(_, host)| host).collect())
 }
 
 fn write_entry(netlink: &Netlink, link: u32, address: IpAddr, mac: Mac, flags: u16) -> io::Result<()> {

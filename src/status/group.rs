@@ -10,6 +10,7 @@ use crate::config::{Group, Store};
 use crate::driver::agreement;
 use crate::driver::group::{Counters, Snapshot, Transition};
 use crate::election::{self, LinkFault, LinkFaultKind, LinkState, PeerView};
+use crate::net::placement::is_made_up;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -107,6 +108,8 @@ pub struct NodeStatus {
     pub name: String,
     pub address: Option<IpAddr>,
     pub mac: Option<String>,
+    /// A peer's MACs on its other links and ports.
+    pub other_macs: Vec<String>,
     pub this_node: bool,
     pub role: Role,
     pub ready: Ready,
@@ -223,6 +226,7 @@ fn nodes(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<NodeStatus>
         name: node_name.to_owned(),
         address: me.map(|me| me.address),
         mac: me.filter(|_| group.routed.is_none()).map(|me| me.mac.to_string()),
+        other_macs: Vec::new(),
         this_node: true,
         role: view.role.into(),
         ready,
@@ -244,10 +248,12 @@ fn nodes(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<NodeStatus>
 }
 
 fn peer(peer: &PeerView, snapshot: &Snapshot) -> NodeStatus {
+    let macs = snapshot.peer_macs.iter().filter(|(mac, _)| *mac == peer.node.mac);
     NodeStatus {
         name: name_of(peer.node.address, snapshot),
         address: Some(peer.node.address),
         mac: Some(peer.node.mac.to_string()),
+        other_macs: macs.flat_map(|(_, others)| others).map(ToString::to_string).collect(),
         this_node: false,
         role: if peer.live { peer.report.role.into() } else { Role::Silent },
         ready: if peer.live { peer.report.readiness.into() } else { Ready::Unknown },
@@ -271,6 +277,7 @@ fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem>
         let problem = match kind {
             LinkFaultKind::Deaf => "receives_nothing",
             LinkFaultKind::Unreachable => "vip_unreachable",
+            LinkFaultKind::LostLink(_) => "link_lost",
         };
         add(problem, format!("{name} {kind}"));
     }
@@ -279,6 +286,12 @@ fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem>
     }
     if let Some(trouble) = &snapshot.port_error {
         add("peer_port", trouble.clone());
+        return problems;
+    }
+    if matches!(snapshot.view.link, LinkState::Up { me, .. } if is_made_up(me.address))
+        && !snapshot.view.peers.is_empty()
+    {
+        add("no_own_address", "this node has no IPv4 address of its own for peer UDP, so failover is slower".into());
         return problems;
     }
     let is_refused = |address| snapshot.rejected_peers.iter().any(|(peer, _)| *peer == address);

@@ -157,6 +157,7 @@ mod tests {
                 to: address,
                 name: "",
                 digests: Default::default(),
+                other_macs: Default::default(),
                 proof: Some(Proof::default()),
                 datagram: Some(datagram),
             };

@@ -7,12 +7,12 @@ use std::time::Duration;
 use super::marker::{self, GroupId, Marker};
 use super::{Packet, Reader, octets};
 use crate::base::Mac;
-use crate::election::{Ballot, Datagram, Node, Stamp};
+use crate::election::{Ballot, Datagram, LinkReport, Node, Stamp};
 
 pub const MAGIC: [u8; 4] = *b"vipd";
 /// Later versions keep this layout and only add fields before the tag, so every version is read as this one.
 const VERSION: u8 = 1;
-/// A group's longer datagrams are refused. This version's are at most 447 bytes.
+/// A group's longer datagrams are refused. This version's are at most 502 bytes.
 pub const MAX_LEN: usize = 512;
 /// Enough for a datagram of any kind.
 pub const ROOM: usize = 1400;
@@ -26,6 +26,7 @@ pub const MAX_SUPPORT: Duration = Duration::from_millis(2500);
 
 const SIGNED: u8 = 1 << 0;
 const HAS_ECHO: u8 = 1 << 1;
+const EXTENDED: u8 = 1 << 2;
 
 const CHALLENGE: u8 = 2;
 
@@ -42,6 +43,13 @@ pub trait Body: Clone {
         0
     }
 
+    /// What goes after the digests, as the first version had no place for it in the body.
+    fn links(&self) -> LinkReport {
+        LinkReport::default()
+    }
+
+    fn set_links(&mut self, _: LinkReport) {}
+
     fn encode(&self, group: IpAddr, bytes: &mut Bytes);
 
     fn decode(reader: &mut Reader<'_>, flags: u8) -> Option<Self>;
@@ -55,6 +63,7 @@ pub struct Envelope<'a, B = Datagram> {
     pub to: IpAddr,
     pub name: &'a str,
     pub digests: Digests,
+    pub other_macs: OtherMacs,
     /// Present exactly when a tag follows.
     pub proof: Option<Proof>,
     /// `None` for a challenge, which only asks the receiver to prove that it is live.
@@ -71,6 +80,10 @@ impl Digests {
         self.0[0]
     }
 }
+
+/// Some of the MACs that the sender has besides the one in its [`Node`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OtherMacs(pub [Option<Mac>; 8]);
 
 /// Shows that a signed datagram is not a replay.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,7 +108,9 @@ impl<'a, B: Body> Envelope<'a, B> {
     pub fn encode(&self) -> Bytes {
         let kind = if self.datagram.is_some() { B::KIND } else { CHALLENGE };
         let signed = if self.proof.is_some() { SIGNED } else { 0 };
-        let flags = signed | self.datagram.as_ref().map_or(0, B::flags);
+        let links = self.datagram.as_ref().map(B::links).unwrap_or_default();
+        let extended = if (links, self.other_macs) == Default::default() { 0 } else { EXTENDED };
+        let flags = signed | extended | self.datagram.as_ref().map_or(0, B::flags);
         let name = &self.name[..self.name.floor_char_boundary(MAX_NAME_LEN)];
 
         let mut bytes = Bytes::default();
@@ -107,7 +122,13 @@ impl<'a, B: Body> Envelope<'a, B> {
             }
         }
         self.datagram.iter().for_each(|datagram| datagram.encode(self.group, &mut bytes));
-        *bytes.put([name.len() as u8]).put(name).put(self.digests.0.map(u16::to_be_bytes).as_flattened())
+        bytes.put([name.len() as u8]).put(name).put(self.digests.0.map(u16::to_be_bytes).as_flattened());
+        if extended != 0 {
+            let macs = || self.other_macs.0.iter().flatten();
+            bytes.put(marker::encode_links(links)).put([macs().count() as u8]);
+            macs().for_each(|mac| _ = bytes.put(mac.0));
+        }
+        bytes
     }
 
     /// Takes a whole datagram, with its tag if it has one.
@@ -125,7 +146,7 @@ impl<'a, B: Body> Envelope<'a, B> {
             let (session, counter) = (reader.u64()?, reader.u64()?);
             proof = Some(Proof { session, counter, challenge: reader.u64()?, response: reader.u64()? });
         }
-        let datagram = match kind {
+        let mut datagram = match kind {
             CHALLENGE => None,
             _ if kind == B::KIND => Some(B::decode(&mut reader, flags)?),
             _ => return None,
@@ -136,7 +157,15 @@ impl<'a, B: Body> Envelope<'a, B> {
         for digest in &mut digests.0 {
             *digest = reader.u16()?;
         }
-        Some(Self { group, from, to, name, digests, proof, datagram })
+        let mut other_macs = OtherMacs::default();
+        if flags & EXTENDED != 0 {
+            let links = marker::decode_links(&mut reader)?;
+            datagram.iter_mut().for_each(|datagram| datagram.set_links(links));
+            for mac in other_macs.0.iter_mut().take(reader.u8()?.into()) {
+                *mac = Some(Mac(reader.array()?));
+            }
+        }
+        Some(Self { group, from, to, name, digests, other_macs, proof, datagram })
     }
 }
 
@@ -153,6 +182,14 @@ impl Body for Datagram {
         if self.echo.is_some() { HAS_ECHO } else { 0 }
     }
 
+    fn links(&self) -> LinkReport {
+        self.message.report.links
+    }
+
+    fn set_links(&mut self, links: LinkReport) {
+        self.message.report.links = links;
+    }
+
     fn encode(&self, group: IpAddr, bytes: &mut Bytes) {
         let (ballot, support) = match self.ballot {
             None => (0, Duration::ZERO),
@@ -161,7 +198,7 @@ impl Body for Datagram {
             Some(Ballot::Support(support)) => (3, support),
         };
         bytes
-            .put(Marker { group: GroupId::of(group), message: self.message }.encode())
+            .put(Marker::new(GroupId::of(group), self.message).encode())
             .put(micros(self.heartbeat))
             .put(self.stamp.0.to_be_bytes())
             .put(self.echo.map_or(0, |echo| echo.0).to_be_bytes())

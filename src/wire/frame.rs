@@ -28,8 +28,9 @@ const TARGET_MAC_OPTION: u8 = 2;
 /// Set aside for experiments by RFC 4727. Hosts skip options that they do not know.
 pub const MARKER_OPTION: u8 = 253;
 
-/// The longest frame that vipd sends is a marked solicitation.
-pub type Frame = Packet<118>;
+/// The longest frame that vipd sends is a solicitation with an extended marker.
+pub type Frame = Packet<158>;
+type NdpBody = Packet<104>;
 
 /// A received frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,12 +64,12 @@ pub enum Kind {
 ///
 /// An NS goes to all nodes, even inside a unicast frame, as any other destination would claim the address under OVN.
 pub fn probe(from: Node, to: Option<Mac>, about: IpAddr, marker: Option<Marker>) -> Option<Frame> {
-    question(from, to, ALL_NODES, about, marker.map(|marker| marker.encode()))
+    question(from, to, ALL_NODES, about, marker.map(|marker| marker.encode_with_extension()).as_deref())
 }
 
 /// A question to everybody about the sender's own address, which nobody answers.
 pub fn beacon(from: Node, payload: BeaconPayload) -> Frame {
-    question(from, None, ALL_NODES, from.address, Some(payload.encode())).expect("an address has its own family")
+    question(from, None, ALL_NODES, from.address, Some(&payload.encode())).expect("an address has its own family")
 }
 
 /// Asks who has an address in the way that any host does.
@@ -77,23 +78,18 @@ pub fn lookup(from: Node, to: Option<Mac>, about: IpAddr) -> Option<Frame> {
     question(from, to, group, about, None)
 }
 
-fn question(
-    from: Node,
-    to: Option<Mac>,
-    group: Ipv6Addr,
-    about: IpAddr,
-    marker: Option<[u8; marker::LEN]>,
-) -> Option<Frame> {
+fn question(from: Node, to: Option<Mac>, group: Ipv6Addr, about: IpAddr, marker: Option<&[u8]>) -> Option<Frame> {
     match (from.address, about) {
         (IpAddr::V4(own), IpAddr::V4(about)) => {
-            let spare = marker.unwrap_or_default();
-            Some(arp(to.unwrap_or(BROADCAST), ArpOperations::Request, (from.mac, own), about, spare))
+            let (spare, extension) = marker.unwrap_or(&[0; marker::LEN]).split_first_chunk()?;
+            Some(*arp(to.unwrap_or(BROADCAST), ArpOperations::Request, (from.mac, own), about, *spare).put(extension))
         }
         (IpAddr::V6(own), IpAddr::V6(about)) => {
             let mut body = ndp_body(Icmpv6Types::NeighborSolicit, 0, about);
             body.put([SOURCE_MAC_OPTION, 1]).put(from.mac.0);
             if let Some(marker) = marker {
-                body.put([MARKER_OPTION, 4]).put(marker).put([0; 6]);
+                let units = (2 + marker.len()).div_ceil(8);
+                body.put([MARKER_OPTION, units as u8]).put(marker).grow(units * 8 - 2 - marker.len());
             }
             Some(ndp((from.mac, own), (to.unwrap_or(multicast_mac(group)), group), body))
         }
@@ -155,11 +151,11 @@ fn arp(to: Mac, operation: ArpOperation, sender: (Mac, Ipv4Addr), target: Ipv4Ad
     *frame.put(padding)
 }
 
-fn ndp_body(kind: Icmpv6Type, flags: u8, target: Ipv6Addr) -> Packet<64> {
+fn ndp_body(kind: Icmpv6Type, flags: u8, target: Ipv6Addr) -> NdpBody {
     *Packet::default().put([kind.0, 0, 0, 0, flags, 0, 0, 0]).put(target.octets())
 }
 
-fn ndp(from: (Mac, Ipv6Addr), to: (Mac, Ipv6Addr), mut body: Packet<64>) -> Frame {
+fn ndp(from: (Mac, Ipv6Addr), to: (Mac, Ipv6Addr), mut body: NdpBody) -> Frame {
     let (source, destination) = (from.1.octets().into(), to.1.octets().into());
     let message = Icmpv6Packet::new(&body).expect("the body has a header");
     let checksum = icmpv6::checksum(&message, &source, &destination);
@@ -201,8 +197,8 @@ fn parse_arp(bytes: &[u8], destination: Mac) -> Option<(Node, Kind)> {
         Node { address: arp.get_sender_proto_addr().octets().into(), mac: Mac(arp.get_sender_hw_addr().octets()) };
     let (about, target_mac) =
         (IpAddr::from(arp.get_target_proto_addr().octets()), Mac(arp.get_target_hw_addr().octets()));
-    let mut spare = Packet::<{ marker::LEN }>::default();
-    spare.put(target_mac.0).put(bytes.get(ARP_LEN..ARP_LEN + marker::LEN - 6).unwrap_or_default());
+    let mut spare = Packet::<{ marker::MAX_LEN }>::default();
+    spare.put(target_mac.0).put(&bytes[ARP_LEN..bytes.len().min(ARP_LEN + marker::MAX_LEN - 6)]);
     let marker = Marker::decode(&spare);
     let gratuitous = about == sender.address;
     let kind = match arp.get_operation() {

@@ -1,11 +1,16 @@
-//! A [`Message`] in 24 bytes, which is all the room that a minimum-size ARP frame has to spare.
+//! A [`Message`] in 24 bytes, which is all the room that a minimum-size ARP frame has to spare. A node with more to
+//! say than a group on one link needs adds an [`Extension`].
 
 use std::net::IpAddr;
 
 use super::{Packet, Reader, octets};
-use crate::election::{Message, Note, Readiness, Report, Role, Tag, Ticket};
+use crate::base::Mac;
+use crate::election::{LinkReport, LinkSet, Message, Node, Note, Readiness, Report, Role, Shortfall, Tag, Ticket};
 
 pub const LEN: usize = 24;
+/// With an extension.
+pub const MAX_LEN: usize = 70;
+const EXTENSION_MAGIC: [u8; 2] = *b"vx";
 /// In ARP's target MAC field, these read as a locally administered unicast address.
 pub const MAGIC: [u8; 2] = *b"vd";
 /// Where the group is, for socket filters.
@@ -25,6 +30,9 @@ const DEAF: u16 = 1 << 11;
 const UNREACHABLE: u16 = 1 << 12;
 const SLOWDOWN_SHIFT: u16 = 13;
 
+const HAS_ROUND: u8 = 1 << 0;
+const UNCONFIGURED: u8 = 1 << 1;
+
 /// Distinguishes the groups on one link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupId(pub u16);
@@ -41,9 +49,32 @@ impl GroupId {
 pub struct Marker {
     pub group: GroupId,
     pub message: Message,
+    /// Without one, the message's [`LinkReport`] is not sent, and the frame's own source names the sender.
+    pub extension: Option<Extension>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extension {
+    pub sender: Node,
+    /// A host on the frame's link that is not a vipd node (rule 14).
+    pub witness: Option<IpAddr>,
 }
 
 impl Marker {
+    pub fn new(group: GroupId, message: Message) -> Self {
+        Self { group, message, extension: None }
+    }
+
+    pub fn encode_with_extension(&self) -> Packet<MAX_LEN> {
+        let mut packet = Packet::default();
+        packet.put(self.encode());
+        if let Some(Extension { sender, witness }) = self.extension {
+            packet.put(EXTENSION_MAGIC).put(octets(sender.address)).put(sender.mac.0);
+            packet.put(encode_links(self.message.report.links)).put(witness.map(octets).unwrap_or_default());
+        }
+        packet
+    }
+
     pub fn encode(&self) -> [u8; LEN] {
         let report = &self.message.report;
         let (note, argument) = match self.message.note {
@@ -99,7 +130,7 @@ impl Marker {
             (9, _) => Some(Note::SecondHolder),
             _ => None,
         };
-        let report = Report {
+        let mut report = Report {
             instance: reader.u16()?,
             epoch: reader.u8()?,
             role: *[Role::Standby, Role::Claimant, Role::Holder].get(usize::from(flags & 3))?,
@@ -119,9 +150,37 @@ impl Marker {
             lease_term: has(HAS_LEASE_TERM).then_some(lease_term),
             successor: has(HAS_SUCCESSOR).then_some(Tag(successor)),
             slowdown: (flags >> SLOWDOWN_SHIFT) as u8,
+            links: LinkReport::default(),
         };
-        Some(Self { group, message: Message { report, note } })
+        let (extension, links) = decode_extension(&mut reader).unzip();
+        report.links = links.unwrap_or_default();
+        Some(Self { group, message: Message { report, note }, extension })
     }
+}
+
+fn decode_extension(reader: &mut Reader<'_>) -> Option<(Extension, LinkReport)> {
+    if reader.array()? != EXTENSION_MAGIC {
+        return None;
+    }
+    let (sender, links) = (Node { address: reader.address()?, mac: Mac(reader.array()?) }, decode_links(reader)?);
+    let witness = Some(reader.address()?).filter(|witness| !witness.is_unspecified());
+    Some((Extension { sender, witness }, links))
+}
+
+pub(super) fn encode_links(LinkReport { round, down, unheard, shortfall }: LinkReport) -> [u8; 6] {
+    let flags = if round.is_some() { HAS_ROUND } else { 0 } | if shortfall.unconfigured { UNCONFIGURED } else { 0 };
+    let [high, low] = shortfall.vips.to_be_bytes();
+    [flags, round.unwrap_or(0), down.0, unheard.0, high, low]
+}
+
+pub(super) fn decode_links(reader: &mut Reader<'_>) -> Option<LinkReport> {
+    let [flags, round, down, unheard] = reader.array()?;
+    Some(LinkReport {
+        round: (flags & HAS_ROUND != 0).then_some(round),
+        down: LinkSet(down),
+        unheard: LinkSet(unheard),
+        shortfall: Shortfall { vips: reader.u16()?, unconfigured: flags & UNCONFIGURED != 0 },
+    })
 }
 
 fn flags(report: &Report) -> u16 {

@@ -5,12 +5,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use proptest::{collection, option, sample};
 
-use super::datagram::{self, Digests, Envelope, Proof};
+use super::datagram::{self, Digests, Envelope, OtherMacs, Proof};
 use super::echo;
 use super::frame::{self, Kind, Parsed};
-use super::marker::{GroupId, Marker};
+use super::marker::{Extension, GroupId, Marker};
 use crate::base::Mac;
-use crate::election::{Ballot, Datagram, Message, Node, Note, Readiness, Report, Role, Stamp, Tag, Ticket};
+use crate::election::{
+    Ballot, Datagram, LinkReport, LinkSet, Message, Node, Note, Readiness, Report, Role, Shortfall, Stamp, Tag, Ticket,
+};
 
 pub const MAC: Mac = Mac([2, 0, 0, 0, 0, 0x0b]);
 const OTHER_MAC: Mac = Mac([2, 0, 0, 0, 0, 0x0c]);
@@ -35,6 +37,12 @@ const MESSAGE: Message = Message {
         lease_term: Some(0x0506_0708),
         successor: Some(Tag(0xc20c)),
         slowdown: 0,
+        links: LinkReport {
+            round: None,
+            down: LinkSet(0),
+            unheard: LinkSet(0),
+            shortfall: Shortfall { vips: 0, unconfigured: false },
+        },
     },
     note: Some(Note::Go(Ticket(0x090a))),
 };
@@ -49,7 +57,7 @@ pub fn hex(text: &str) -> Vec<u8> {
 }
 
 fn marker_for(vip: IpAddr) -> Marker {
-    Marker { group: GroupId::of(vip), message: MESSAGE }
+    Marker::new(GroupId::of(vip), MESSAGE)
 }
 
 fn kind_of(frame: &[u8]) -> Option<Kind> {
@@ -88,6 +96,7 @@ fn version_1_of_a_signed_datagram() {
         to: ip("192.0.2.12"),
         name: "cp-1",
         digests: Digests([1, 2, 3, 4, 5, 6, 7, 8, 0x0900]),
+        other_macs: Default::default(),
         proof: Some(Proof { session: 1, counter: 2, challenge: 3, response: 4 }),
         datagram: Some(Datagram {
             message: MESSAGE,
@@ -106,6 +115,45 @@ fn version_1_of_a_signed_datagram() {
     assert_eq!(*envelope.encode(), golden);
     golden.extend([0; datagram::TAG_LEN]);
     assert_eq!(Envelope::decode(&golden), Some(envelope));
+}
+
+fn message_with_links() -> Message {
+    let shortfall = Shortfall { vips: 0x0102, unconfigured: true };
+    let links = LinkReport { round: Some(9), down: LinkSet(4), unheard: LinkSet(1), shortfall };
+    Message { report: Report { links, ..MESSAGE.report }, ..MESSAGE }
+}
+
+#[test]
+fn an_extension_follows_an_unchanged_marker() {
+    let sender = Node { address: ip("10.0.0.11"), mac: OTHER_MAC };
+    let extension = Some(Extension { sender, witness: Some(ip("192.0.2.2")) });
+    let golden =
+        hex("7678 00000000000000000000ffff0a00000b 02000000000c 03 09 04 01 0102 00000000000000000000ffffc0000202");
+    for (source, vip) in [("0.0.0.0", "192.0.2.100"), ("fe80::b", "2001:db8::100")] {
+        let (source, vip) = (Node { address: ip(source), mac: MAC }, ip(vip));
+        let marker = Marker { extension, message: message_with_links(), ..marker_for(vip) };
+        assert_eq!(*marker.encode_with_extension(), [&marker_for(vip).encode(), &golden[..]].concat());
+        let frame = frame::probe(source, None, vip, Some(marker)).unwrap();
+        assert_eq!(kind_of(&frame), Some(Kind::Question { about: vip, marker: Some(marker), claims: false }));
+    }
+}
+
+#[test]
+fn the_longest_datagram_has_its_links_and_macs_after_the_digests() {
+    let (from, name) = (Node { address: ip("192.0.2.11"), mac: MAC }, "n".repeat(253));
+    let (heartbeat, message) = (Duration::from_millis(100), message_with_links());
+    let envelope = Envelope {
+        group: from.address,
+        from,
+        to: from.address,
+        name: &name,
+        digests: Digests([0xdddd; 9]),
+        other_macs: OtherMacs([Some(OTHER_MAC); 8]),
+        proof: Some(Proof::default()),
+        datagram: Some(Datagram { message, heartbeat, stamp: Stamp(1), echo: None, ballot: None }),
+    };
+    assert!(envelope.encode().ends_with(&hex(&format!("dddd 03 09 04 01 0102 08 {}", "02000000000c".repeat(8)))));
+    assert_eq!(Envelope::decode(envelope.encode().put([0; datagram::TAG_LEN])), Some(envelope));
 }
 
 #[test]
@@ -186,6 +234,7 @@ fn a_name_is_cut_to_fit_and_cannot_carry_terminal_escapes() {
             to: from.address,
             name,
             digests: Digests::default(),
+            other_macs: Default::default(),
             proof: None,
             datagram: None,
         }
@@ -208,6 +257,7 @@ fn an_impossible_heartbeat_is_refused_and_overlong_support_is_cut() {
             to: from.address,
             name: "",
             digests: Digests::default(),
+            other_macs: Default::default(),
             proof: None,
             datagram,
         }
@@ -251,6 +301,7 @@ fn any_message() -> impl Strategy<Value = Message> {
             lease_term,
             successor: successor.map(Tag),
             slowdown: slowdown % 8,
+            links: LinkReport::default(),
         };
         Message { report, note }
     })
@@ -284,7 +335,7 @@ proptest! {
         (me, other) in any_node_and_address(), beacon: bool, unicast: bool, message in any_message(),
     ) {
         let about = if beacon { me.address } else { other };
-        let marker = Some(Marker { group: GroupId::of(other), message });
+        let marker = Some(Marker::new(GroupId::of(other), message));
         let frame = frame::probe(me, unicast.then_some(OTHER_MAC), about, marker).unwrap();
         let kind = Kind::Question { about, marker, claims: false };
         prop_assert_eq!(frame::parse(&frame), Some(Parsed { source: me.mac, sender: me, kind }));
@@ -340,7 +391,7 @@ proptest! {
         additions in collection::vec(any::<u8>(), 0..64),
     ) {
         let proof = proof.map(|[session, counter, challenge, response]| Proof { session, counter, challenge, response });
-        let envelope = Envelope { group: to, from, to, name: &name, digests: Digests(digests), proof, datagram };
+        let envelope = Envelope { group: to, from, to, name: &name, digests: Digests(digests), other_macs: OtherMacs::default(), proof, datagram };
         let tag = &[0; datagram::TAG_LEN][..if proof.is_some() { datagram::TAG_LEN } else { 0 }];
         let bytes = [&envelope.encode(), tag].concat();
         prop_assert_eq!(Envelope::decode(&bytes), Some(envelope));
@@ -356,7 +407,7 @@ proptest! {
     fn a_damaged_marker_is_refused_or_reads_the_same_when_sent_on(
         message in any_message(), damage in collection::vec((0..24usize, any::<u8>()), 1..6),
     ) {
-        let mut bytes = Marker { group: GroupId(1), message }.encode();
+        let mut bytes = Marker::new(GroupId(1), message).encode();
         damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
         if let Some(marker) = Marker::decode(&bytes) {
             prop_assert_eq!(Marker::decode(&marker.encode()), Some(marker));

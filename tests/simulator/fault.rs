@@ -1,9 +1,9 @@
 //! Everything that can be done to the simulated cluster.
 
-use crate::election::{Action, Event, Outcome, Stop};
+use crate::election::{Action, Event, LinkIndex, Outcome, Stop};
 use crate::host::Program;
 use crate::store::Access;
-use crate::wire::{Block, Noise};
+use crate::wire::{Block, Noise, Port};
 use crate::world::{Nanos, World};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,6 +38,8 @@ pub enum Fault {
     },
     Carrier(usize, bool),
     OwnAddress(usize, bool),
+    /// The state of a machine's port on one link, where there is another way between the machines.
+    Port(usize, LinkIndex, Port),
     /// Somebody runs `ip address del` on the VIP.
     DeleteVip(usize),
     /// The machine answers for the VIP whether it holds it or not.
@@ -118,6 +120,7 @@ impl World {
             Fault::Pause(host) => self.pause(host),
             Fault::Resume { host, clock_stood_still } => self.resume(host, clock_stood_still),
             Fault::Carrier(host, carrier) => self.change_link(host, |host| host.carrier = carrier),
+            Fault::Port(host, link, port) => self.change_port(host, link, port),
             Fault::OwnAddress(host, present) => self.change_link(host, |host| host.has_address = present),
             // A postponed refresh would put the VIP back until the daemon has read of its removal.
             Fault::DeleteVip(host) if self.hosts[host].has_postponed_actions() => {}

@@ -5,13 +5,15 @@ use std::collections::VecDeque;
 use crate::base::{BootTime, Mac};
 use crate::election::guards::GroupGuard;
 use crate::election::{
-    Action, Change, Datagram, Election, Event, Forms, LinkState, Node, Outcome, Role, Start, Stop, View,
+    Action, Change, Datagram, Election, Event, Forms, Layout, LinkIndex, LinkState, Node, Outcome, Role, Start, Stop,
+    View,
 };
 use crate::fault::{ActionKind, Fault};
 use crate::kube_vip::KubeVip;
 use crate::random::Random;
 use crate::store::Access;
-use crate::world::{MS, NEVER, Nanos, Pending, SECOND, Setup, World};
+use crate::wire::Port;
+use crate::world::{MS, NEVER, Nanos, Network, Pending, SECOND, Setup, World};
 
 /// More turns than this at one instant is a busy loop.
 const SPINS: u32 = 50;
@@ -68,6 +70,7 @@ pub struct Host {
     pub fails_release: bool,
     pub carrier: bool,
     pub has_address: bool,
+    pub ports: [Port; 2],
     pub proxy_arp: bool,
     /// Its port drops whatever it sends from the VIP.
     pub vip_filtered: bool,
@@ -103,6 +106,7 @@ impl Host {
             fails_release: false,
             carrier: true,
             has_address: true,
+            ports: [Port::Works; 2],
             proxy_arp: false,
             vip_filtered: false,
             service: Outcome::Passed,
@@ -155,7 +159,7 @@ impl Host {
 /// After a stall the daemon empties its sockets one by one, in this order, and not in the order of arrival.
 fn source(event: &Event) -> u8 {
     match event {
-        Event::Link(_) | Event::AddressGone => 0,
+        Event::Link(_) | Event::Layout(_) | Event::LinkReturned | Event::AddressGone => 0,
         Event::Marked { .. } | Event::Answer { .. } | Event::Announcement { .. } | Event::VipEchoed(_) => 1,
         Event::Datagram { .. } => 2,
         Event::EchoRequest { .. } | Event::EchoReply { .. } => 3,
@@ -218,6 +222,7 @@ impl World {
             stopping: None,
             checked: (Outcome::Down, now),
         }));
+        self.deliver_layout(index);
         self.change_link(index, |_| {});
         if self.setup.share.groups > 1 && self.setup.earlier_release != Some(index) {
             self.deliver(index, Event::PortShared(self.setup.share));
@@ -284,6 +289,31 @@ impl World {
             (true, true) => LinkState::Up { me: host.node, gateway: self.setup.gateway },
         };
         self.deliver(index, Event::Link(link));
+    }
+
+    pub fn change_port(&mut self, index: usize, link: LinkIndex, port: Port) {
+        let before = std::mem::replace(&mut self.hosts[index].ports[link.position()], port);
+        self.deliver_layout(index);
+        if before == Port::NoCarrier {
+            self.deliver(index, Event::LinkReturned);
+        }
+    }
+
+    fn deliver_layout(&mut self, index: usize) {
+        let network = self.setup.network;
+        if network == Network::OneLink || self.setup.earlier_release == Some(index) {
+            return;
+        }
+        let mut layout = Layout { has_remote_peers: network != Network::TwoLinks, ..Layout::default() };
+        for link in self.setup.links().filter(|_| network != Network::Routed) {
+            if self.hosts[index].ports[link.position()] == Port::NoCarrier {
+                layout.down.insert(link);
+                layout.shortfall.vips += 1;
+            } else {
+                layout.watched[link.position()] = 1;
+            }
+        }
+        self.deliver(index, Event::Layout(layout));
     }
 
     pub fn lose_vip(&mut self, index: usize) {

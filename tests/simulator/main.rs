@@ -24,6 +24,7 @@ mod settling;
 
 // The runs.
 mod breakages;
+mod links;
 mod many_vips;
 mod one_way;
 mod plan;

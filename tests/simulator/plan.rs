@@ -6,7 +6,7 @@ use crate::host::Program;
 use crate::random::Random;
 use crate::store::Access;
 use crate::wire::{Block, Noise};
-use crate::world::{MS, Nanos, SECOND, Setup};
+use crate::world::{MS, Nanos, Network, SECOND, Setup};
 
 const FAULTS_FROM: Nanos = 3 * SECOND;
 
@@ -76,7 +76,7 @@ impl Plan {
             _ => random.pick(&[1, 2, 2, 2, 3, 3, 3, 3, 3, 4, 4, 5, 6, 7]),
         };
         let spares = if profile == Profile::Replacement { machines } else { 0 };
-        let setup = Setup {
+        let mut setup = Setup {
             priorities: (0..machines + spares).map(|_| random.pick(&[100, 100, 100, 50, 200])).collect(),
             vips: random.pick(&[1, 1, 1, 1, 1, 1, 1, 1, 2, 4]),
             heartbeat: if random.percent(1) { 10 * MS } else { random.pick(&[100, 100, 100, 250]) * MS },
@@ -88,6 +88,10 @@ impl Plan {
             drift: random.pick(&[0, 500, 10_000]),
             ..Setup::of(machines)
         };
+        // This draws no random number, so that the faults of a seed do not depend on it.
+        if seed % 8 == 7 && !setup.caching_switch {
+            (setup.network, setup.vips) = (Network::TwoLinks, setup.vips.max(2));
+        }
         let end = FAULTS_FROM + random.span(2 * SECOND..if setup.store { 40 * SECOND } else { 16 * SECOND });
         let programs = vec![Program::Vipd; machines + spares];
         let mut plan = Self { profile, setup, steps: Vec::new(), random, machines, programs, end, target: 0 };

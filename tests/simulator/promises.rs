@@ -157,7 +157,9 @@ impl World {
             })
         };
         let passed_over = match change {
-            Change::Lost(Loss::HandedOver { to, cause }) if !matches!(cause, Cause::Stopping | Cause::Unreachable) => {
+            Change::Lost(Loss::HandedOver { to, cause })
+                if !matches!(cause, Cause::Stopping | Cause::Unreachable | Cause::LostLink) =>
+            {
                 let to = Setup::host_at(to.address);
                 (has_been(host, true, 0) && has_been(to, false, 3 * SECOND)).then_some((host, to))
             }

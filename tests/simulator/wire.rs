@@ -1,8 +1,8 @@
 //! The link: a switch that can lose, delay, repeat and block, and the kernels that answer on it.
 
 use crate::base::Mac;
-use crate::election::{Ask, Datagram, Event, Message, Role, Stamp, VipIndex};
-use crate::world::{MAX_HOSTS, MS, Nanos, Pending, World};
+use crate::election::{Ask, Datagram, Event, LinkIndex, LinkReport, Message, Role, Stamp, VipIndex};
+use crate::world::{MAX_HOSTS, MS, Nanos, Network, Pending, World};
 
 const GATEWAY: Mac = Mac([2, 0, 0, 0, 1, 0]);
 /// The switch port of the client and the gateway.
@@ -19,6 +19,16 @@ pub enum Block {
     Everything,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Port {
+    Works,
+    OnlySends,
+    OnlyReceives,
+    /// It has carrier, and forwards nothing.
+    Dead,
+    NoCarrier,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Noise {
     pub loss_percent: u64,
@@ -31,7 +41,7 @@ pub struct Noise {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Packet {
-    Frame { ask: Ask, message: Message },
+    Frame { ask: Ask, message: Message, link: LinkIndex },
     Answer(VipIndex),
     Announcement(VipIndex),
     Datagram(Datagram),
@@ -84,6 +94,26 @@ impl World {
         self.wire.block(from, to, block);
     }
 
+    /// Whether both machines' ports on the packet's link let it through.
+    fn ports_pass(&self, from: usize, to: usize, packet: Packet) -> bool {
+        let link = match (packet, self.setup.network) {
+            (Packet::Frame { .. } | Packet::Answer(_) | Packet::Announcement(_), Network::Routed) => return false,
+            (Packet::VipEchoRequest(_), Network::Routed) => return false,
+            (Packet::Frame { link, .. }, _) => link,
+            (Packet::VipEchoRequest(vip) | Packet::VipEchoReply(vip), _) => self.setup.link_of(vip),
+            (Packet::Answer(vip) | Packet::Announcement(vip), _) => self.setup.link_of(vip),
+            (_, Network::HeartbeatLink) => return true,
+            _ => LinkIndex::LEAD,
+        };
+        let port = |host: usize| self.hosts[host].ports[link.position()];
+        matches!(port(from), Port::Works | Port::OnlySends) && matches!(port(to), Port::Works | Port::OnlyReceives)
+    }
+
+    fn reaches_witness(&self, host: usize, link: LinkIndex) -> bool {
+        let has_port = self.hosts[host].ports[link.position()] == Port::Works;
+        has_port && !self.wire.gateway_is_silent && self.wire.joins(host, OUTSIDE)
+    }
+
     fn transmit(&mut self, from: usize, to: usize, packet: Packet) {
         let is_arp = matches!(packet, Packet::Frame { .. } | Packet::Answer(_) | Packet::Announcement(_));
         let blocked = match self.wire.between(from, to) {
@@ -95,6 +125,7 @@ impl World {
         let noise = if is_arp && self.wire.noise.ip_only { Noise::default() } else { self.wire.noise };
         let is_from_vip = matches!(packet, Packet::Answer(_) | Packet::Announcement(_) | Packet::VipEchoReply(_));
         let filtered = self.hosts[from].vip_filtered && is_from_vip;
+        let blocked = blocked || !self.ports_pass(from, to, packet);
         let lost = blocked || filtered || !self.hosts[from].is_attached() || self.random.percent(noise.loss_percent);
         let copies = if lost { 0 } else { 1 + usize::from(self.random.percent(noise.duplicate_percent)) };
         let mut disturbed_until = lost.then_some(self.now);
@@ -142,14 +173,28 @@ impl World {
     pub fn send_frame(&mut self, from: usize, to: Option<Mac>, ask: Ask, message: Message) {
         self.count_frame(from, None);
         let run = self.hosts[from].run().unwrap_or_default();
-        let packet = Packet::Frame { ask, message };
-        match (to, ask) {
-            (_, Ask::Gateway) if self.wire.gateway_is_silent || !self.wire.joins(from, OUTSIDE) => {}
-            (_, Ask::Gateway) => {
-                self.after(MS / 2, Pending::Event { host: from, run, event: Event::GatewayAnswered(GATEWAY) });
+        for link in self.setup.links() {
+            let is_copied = self.setup.earlier_release != Some(from) || link == LinkIndex::LEAD;
+            let answer = |event| Pending::Event { host: from, run, event };
+            let ask = match ask {
+                Ask::Gateway if link == LinkIndex::LEAD && self.reaches_witness(from, link) => {
+                    self.after(MS / 2, answer(Event::GatewayAnswered(GATEWAY)));
+                    continue;
+                }
+                Ask::Witness(asked) if link == asked && self.reaches_witness(from, link) => {
+                    self.after(MS / 2, answer(Event::WitnessAnswered(link)));
+                    continue;
+                }
+                Ask::Vip(VipIndex::LEAD) if is_copied => Ask::Vip(VipIndex(link.0.into())),
+                Ask::Nothing if is_copied => ask,
+                Ask::Vip(vip) if self.setup.link_of(vip) == link => ask,
+                _ => continue,
+            };
+            let packet = Packet::Frame { ask, message, link };
+            match to {
+                Some(Mac([.., host])) => self.transmit(from, host.into(), packet),
+                None => self.broadcast(from, packet),
             }
-            (Some(Mac([.., host])), _) => self.transmit(from, host.into(), packet),
-            (None, _) => self.broadcast(from, packet),
         }
         if let (None, Ask::Vip(vip), Some(cached)) = (to, ask, self.wire.last_announcer)
             && self.setup.caching_switch
@@ -180,18 +225,21 @@ impl World {
         if let Packet::Frame { message, .. } | Packet::Datagram(Datagram { message, .. }) = &mut packet
             && self.setup.earlier_release == Some(to)
         {
-            message.report.slowdown = 0;
+            (message.report.slowdown, message.report.links) = (0, LinkReport::default());
         }
         let node = self.hosts[from].node;
         let event = match packet {
-            Packet::Frame { ask: Ask::Vip(vip), message } => {
+            Packet::Frame { ask: Ask::Vip(vip), message, link } => {
                 if self.hosts[to].vip.is_some() || self.hosts[to].proxy_arp {
-                    self.count_frame(to, Some(from));
+                    // P9 is for each port, and the first link's has the most frames.
+                    if link == LinkIndex::LEAD {
+                        self.count_frame(to, Some(from));
+                    }
                     self.transmit(to, from, Packet::Answer(vip));
                 }
-                Event::Marked { from: node, message, asks: Some(vip) }
+                Event::Marked { from: node, message, asks: Some(vip), link }
             }
-            Packet::Frame { message, .. } => Event::Marked { from: node, message, asks: None },
+            Packet::Frame { message, link, .. } => Event::Marked { from: node, message, asks: None, link },
             Packet::Answer(vip) => Event::Answer { mac: node.mac, vip },
             Packet::Announcement(vip) => Event::Announcement { mac: node.mac, vip },
             Packet::Datagram(datagram) => {
@@ -211,14 +259,19 @@ impl World {
             Packet::VipEchoRequest(_) => return,
             Packet::VipEchoReply(vip) => Event::VipEchoed(vip),
         };
-        self.deliver(to, event);
+        let is_unknown = matches!(event, Event::Marked { link, .. } if link != LinkIndex::LEAD);
+        if !(is_unknown && self.setup.earlier_release == Some(to)) {
+            self.deliver(to, event);
+        }
     }
 }
 
 fn describe(packet: &Packet) -> String {
     let summary = |Message { report, note }: &Message| format!("{:?} {:?} {note:?}", report.role, report.readiness);
     match packet {
-        Packet::Frame { ask, message } => format!("frame asking {ask:?}, {}", summary(message)),
+        Packet::Frame { ask, message, link } => {
+            format!("frame on link {} asking {ask:?}, {}", link.0, summary(message))
+        }
         Packet::Datagram(datagram) => format!("datagram, {} {:?}", summary(&datagram.message), datagram.ballot),
         Packet::EchoRequest(_) => "echo request".to_owned(),
         Packet::EchoReply(_) => "echo reply".to_owned(),

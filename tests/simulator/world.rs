@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::base::BootTime;
 use crate::client::Client;
-use crate::election::{Action, Event, LeaseTimes, PortShare, Require, Settings, VipIndex, Warning, Write};
+use crate::election::{Action, Event, LeaseTimes, LinkIndex, PortShare, Require, Settings, VipIndex, Warning, Write};
 use crate::fault::Fault;
 use crate::host::Host;
 use crate::promises::Checker;
@@ -41,6 +41,18 @@ pub struct Setup {
     pub share: PortShare,
     /// This machine runs a release that has no slots, and ignores the slowdown that others report.
     pub earlier_release: Option<usize>,
+    pub network: Network,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Network {
+    OneLink,
+    /// The second VIP has a link of its own. Datagrams go by the first.
+    TwoLinks,
+    /// Datagrams have a link of their own.
+    HeartbeatLink,
+    /// A router is between the machines, so no frame passes.
+    Routed,
 }
 
 impl Setup {
@@ -58,7 +70,17 @@ impl Setup {
             drift: 0,
             share: PortShare::ALONE,
             earlier_release: None,
+            network: Network::OneLink,
         }
+    }
+
+    /// The links with VIPs. Each one's first VIP has the link's index.
+    pub fn links(&self) -> impl Iterator<Item = LinkIndex> + use<> {
+        LinkIndex::all().take(if self.network == Network::TwoLinks { 2 } else { 1 })
+    }
+
+    pub fn link_of(&self, vip: VipIndex) -> LinkIndex {
+        self.links().find(|link| VipIndex(link.0.into()) == vip).unwrap_or(LinkIndex::LEAD)
     }
 
     pub fn address(host: usize) -> IpAddr {
@@ -72,7 +94,8 @@ impl Setup {
 
     pub fn settings(&self, host: usize) -> Settings {
         let seconds = Duration::from_secs;
-        let members = if self.require == Some(Require::Quorum) { self.priorities.len() } else { 0 };
+        let is_listed = matches!(self.network, Network::HeartbeatLink | Network::Routed);
+        let members = if is_listed || self.require == Some(Require::Quorum) { self.priorities.len() } else { 0 };
         Settings {
             vips: (0..self.vips).map(|index| Ipv4Addr::from_bits(0xc000_0264 + u32::from(index)).into()).collect(),
             heartbeat: Duration::from_nanos(self.heartbeat),

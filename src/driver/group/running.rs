@@ -126,6 +126,7 @@ impl<M: Mode> Running<M> {
             link: None,
             peer_names: Vec::new(),
             peer_digests: Vec::new(),
+            peer_macs: Vec::new(),
             rejected_peers: Vec::new(),
             port_error: None,
             check_reason: log.check.as_ref().map(|(_, why)| why.clone()),

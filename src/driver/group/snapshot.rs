@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::BootTime;
+use crate::base::{BootTime, Mac};
 use crate::clients;
 use crate::driver::Routing;
 use crate::election::{Gain, Loss, View};
@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub peer_names: Vec<(IpAddr, String)>,
     /// What they said of their settings.
     pub peer_digests: Vec<(IpAddr, Digests)>,
+    /// Each peer's MAC, with the others that it is known to have.
+    pub peer_macs: Vec<(Mac, Vec<Mac>)>,
     /// Senders whose datagrams are being refused.
     pub rejected_peers: Vec<(IpAddr, Rejection)>,
     /// Why the peer port is not open, which leaves the election to ARP or NDP.

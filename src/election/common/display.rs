@@ -47,6 +47,7 @@ impl Display for Cause {
             Self::Asked => "asked by `vipd move`",
             Self::Drained => "the node is drained",
             Self::Unreachable => "the network drops what this node sends from the VIP",
+            Self::LostLink => "this node has lost a link or an address, and that one is better off",
             Self::Unhealthy => "the health check fails",
             Self::Preempted => "pre-empted by a higher priority",
         })

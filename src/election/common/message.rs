@@ -5,8 +5,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::Mac;
+use crate::election::{LinkReport, Shortfall};
 
-/// A node on the lead VIP's link. Its address identifies it, so two nodes with one name are still two nodes.
+/// A node, with its MAC on the lead VIP's link. Its address identifies it, so two nodes with one name are still two
+/// nodes. The address may be of another link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Node {
     pub address: IpAddr,
@@ -79,11 +81,13 @@ pub struct Report {
     pub successor: Option<Tag>,
     /// Its presence frames may be this many doublings further apart than usual, as many groups share its port. 0 to 7.
     pub slowdown: u8,
+    pub links: LinkReport,
 }
 
 /// Greater is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
+    shortfall: Reverse<Shortfall>,
     in_service: bool,
     readiness: Readiness,
     priority: u8,
@@ -93,6 +97,7 @@ pub struct Rank {
 impl Report {
     pub fn rank(&self, address: IpAddr) -> Rank {
         Rank {
+            shortfall: Reverse(self.links.shortfall),
             in_service: !self.drained,
             readiness: self.readiness,
             priority: self.priority,

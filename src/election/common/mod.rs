@@ -5,6 +5,7 @@ pub mod expiry;
 pub mod health;
 pub mod lease;
 pub mod link;
+pub mod links;
 pub mod message;
 pub mod settings;
 pub mod timer;

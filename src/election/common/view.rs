@@ -87,6 +87,7 @@ pub enum Cause {
     Asked,
     Drained,
     Unreachable,
+    LostLink,
     Unhealthy,
     Preempted,
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::{BootTime, Mac};
-use crate::election::{Change, Datagram, HolderState, Message, Node, Stamp, VipIndex, VipSet, Warning};
+use crate::election::{Change, Datagram, HolderState, LinkIndex, Message, Node, Stamp, VipIndex, VipSet, Warning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
@@ -22,7 +22,7 @@ pub enum Action {
     Linger(Duration),
     /// Destroy local TCP sockets that use a VIP. This need not finish before the next action.
     ResetConnections,
-    /// Send a marked frame from the node's own address, to one MAC or to all.
+    /// Send a marked frame to one MAC or to all.
     Frame { to: Option<Mac>, ask: Ask, message: Message },
     /// Send a peer datagram.
     Send { to: IpAddr, datagram: Datagram },
@@ -47,10 +47,13 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Ask {
     /// A probe, sent on that VIP's link. It is marked only if the VIP shares the lead VIP's link and family.
+    /// One for the lead VIP goes on every link, and asks for the first VIP there.
     Vip(VipIndex),
-    /// A beacon: it asks for the sender's own address, so no kernel spends a frame on answering.
+    /// A beacon, on every link. It asks for the sender's own address, so no kernel spends a frame on answering.
     Nothing,
     Gateway,
+    /// An unmarked lookup of that link's gateway or, if it has none, of another host that is not a vipd node.
+    Witness(LinkIndex),
 }
 
 /// How an IPv4 VIP is announced. An IPv6 VIP always gets one unsolicited NA.

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::budget::{Budget, Urgency};
+use super::link_watch::LinkWatch;
 use super::peers::{Answerer, Peers};
 use super::port::{PortShare, Slot};
 use super::quorum::Quorum;
@@ -34,6 +35,7 @@ pub struct Context {
     /// The caller's list, borrowed for the length of one event.
     pub actions: Vec<Action>,
     pub link: Link,
+    pub links: LinkWatch,
     pub reception: Reception,
     pub unverified: Unverified,
     pub health: Health,
@@ -64,6 +66,7 @@ impl Context {
             timer: Timer::new(now, REPORT_EVERY),
             actions: Vec::new(),
             link: Link::new(now),
+            links: LinkWatch::default(),
             reception: Reception::new(now),
             unverified: Unverified::new(settings.vips.len()),
             health: Health::new(now, settings.checked),

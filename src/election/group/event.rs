@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::Mac;
-use crate::election::{Datagram, Message, Node, PortShare, Stamp, VipIndex, Warning};
+use crate::election::{Datagram, Layout, LinkIndex, Message, Node, PortShare, Stamp, VipIndex, Warning};
 
-/// Frames from this node's own MACs and from `--ignore-mac` never become events.
+/// Frames from this node's own MACs and from `--ignore-mac` never become events. A peer's other MACs are replaced by
+/// the one that it has on the lead VIP's link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Event {
     /// [`Election::deadline`](crate::election::Election::deadline) has come. Deliver all waiting input first,
@@ -14,6 +15,10 @@ pub enum Event {
     Timeout,
     /// Sent first, and then on every change, even one that is undone at once.
     Link(LinkState),
+    /// Sent before the [`Link`](Self::Link) that goes with it. Until then, the layout is the default.
+    Layout(Layout),
+    /// Some VIPs can go on their link again, while the others could all along.
+    LinkReturned,
     /// The groups that share this one's switch port have changed. Until this is sent, it has the port to itself.
     PortShared(PortShare),
     /// Another group on the port gave [`Action::WarnOtherGroups`](crate::election::Action::WarnOtherGroups).
@@ -22,11 +27,14 @@ pub enum Event {
     HostSeen,
     /// The answer to [`Ask::Gateway`](crate::election::Ask::Gateway).
     GatewayAnswered(Mac),
+    /// The answer to [`Ask::Witness`](crate::election::Ask::Witness), unless it is from the lead link's gateway.
+    WitnessAnswered(LinkIndex),
     /// A frame with this group's marker. `asks` is the VIP that it asks for, which a holder's kernel answers.
     Marked {
         from: Node,
         message: Message,
         asks: Option<VipIndex>,
+        link: LinkIndex,
     },
     /// An ARP reply or solicited NA for a VIP, addressed to this node.
     Answer {
@@ -81,12 +89,13 @@ pub enum Event {
     Stop(Stop),
 }
 
-/// The worst state among the links of the group's VIPs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The best state among the links of the group's VIPs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum LinkState {
     /// The link is missing, down, or without carrier.
+    #[default]
     NoCarrier,
-    /// The node has no address of its own there, in the VIP's family.
+    /// The node is waiting for an address of its own there, in the VIP's family.
     NoAddress,
     /// `gateway` is true when the lead VIP's link has a gateway that is not itself one of the VIPs.
     Up { me: Node, gateway: bool },

@@ -1,4 +1,5 @@
-//! Faults that let a node's traffic pass one way only (rules 11 and 12), as the log and `status` report them.
+//! Faults that let a node's traffic pass one way only (rules 11 and 12) or only on some links (rule 14),
+//! as the log and `status` report them.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -6,6 +7,7 @@ use std::time::Duration;
 
 use super::context::Context;
 use crate::base::BootTime;
+use crate::election::Role;
 
 /// A holder that was alone counts as deaf until a new standby reaches it, so short deafness is not reported.
 const DEAFNESS_REPORTED_AFTER: Duration = Duration::from_secs(2);
@@ -21,21 +23,25 @@ pub struct LinkFault {
 pub enum LinkFaultKind {
     Deaf,
     Unreachable,
+    /// It cannot serve this many VIPs.
+    LostLink(u16),
 }
 
 impl Context {
     pub fn link_faults(&self, now: BootTime) -> Vec<LinkFault> {
         let mut faults = Vec::new();
-        let mut add = |node, deaf: bool, unreachable: bool| {
+        let mut add = |node, deaf: bool, unreachable: bool, unserved: u16| {
             faults.extend(deaf.then_some(LinkFault { node, kind: LinkFaultKind::Deaf }));
             faults.extend(unreachable.then_some(LinkFault { node, kind: LinkFaultKind::Unreachable }));
+            faults.extend((unserved > 0).then_some(LinkFault { node, kind: LinkFaultKind::LostLink(unserved) }));
         };
         if let Some(me) = self.link.me() {
-            add(me.address, self.is_deaf() && self.reception.has_lost_gateway(), self.unreachable);
+            let unserved = self.links.report(Role::Holder).shortfall.vips;
+            add(me.address, self.is_deaf() && self.reception.has_lost_gateway(), self.unreachable, unserved);
         }
         for peer in self.peers.live(now) {
             let deaf = peer.deaf_since.is_some_and(|since| peer.last_seen - since >= DEAFNESS_REPORTED_AFTER);
-            add(peer.node.address, deaf, peer.report.unreachable);
+            add(peer.node.address, deaf, peer.report.unreachable, peer.report.links.shortfall.vips);
         }
         faults
     }
@@ -49,6 +55,10 @@ impl fmt::Display for LinkFaultKind {
             Self::Unreachable => {
                 "could not be reached at the VIP when it held it, so other nodes come first: the network drops what it \
                  sends from that address, as a cloud port without an allowed address pair does"
+            }
+            Self::LostLink(vips) => {
+                let reason = "their link is down, has lost its address, or does not forward";
+                return write!(out, "cannot serve {vips} of the group's VIPs: {reason}");
             }
         })
     }

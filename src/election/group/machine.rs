@@ -16,8 +16,8 @@ use crate::base::BootTime;
 use crate::election::common::timer::Timer;
 use crate::election::timing::{LINGER, REPORT_EVERY};
 use crate::election::{
-    Action, Change, Event, HolderState, LinkState, Loss, MoveError, Node, Note, PeerView, Settings, Start, Stop, View,
-    Warning,
+    Action, Change, Event, HolderState, LinkIndex, LinkState, Loss, MoveError, Node, Note, PeerView, Settings, Start,
+    Stop, View, Warning,
 };
 
 /// How long a node leaves the VIP to others after its kernel refused the address.
@@ -92,6 +92,8 @@ impl Election {
         match event {
             Event::Timeout => self.advance(),
             Event::Link(link) => self.link_changed(link),
+            Event::Layout(layout) => self.changing_rank(|cx| cx.change_layout(layout)),
+            Event::LinkReturned => self.as_holder(Holder::put_back),
             Event::PortShared(port) => cx.share_port(port),
             Event::Warned(warning) => self.warned(warning),
             Event::HostSeen => cx.link.record_traffic(now),
@@ -99,12 +101,14 @@ impl Election {
                 cx.link.record_traffic(now);
                 cx.link.gateway = Some(mac);
                 cx.on_gateway_answer();
+                self.changing_rank(|cx| cx.links.witness_answered(LinkIndex::LEAD));
             }
-            Event::Marked { from, message, asks } => {
-                if asks.is_some() {
+            Event::WitnessAnswered(link) => self.changing_rank(|cx| cx.links.witness_answered(link)),
+            Event::Marked { from, message, asks, link } => {
+                if asks.is_some() && cx.links.is_first_working(link) {
                     cx.count_reply(self.state.has_address());
                 }
-                let received = cx.receive_frame(from, message);
+                let received = cx.receive_frame(from, message, link);
                 self.on_message(received);
             }
             Event::Datagram { from, datagram } => {
@@ -127,7 +131,10 @@ impl Election {
                 cx.quorum.iter_mut().for_each(|quorum| quorum.reserve_vote(now, from));
                 self.withdraw_claim();
             }
-            Event::EchoReply { from, stamp } => cx.on_echo_reply(from, stamp),
+            Event::EchoReply { from, stamp } => {
+                cx.on_echo_reply(from, stamp);
+                cx.remote_answer(from).into_iter().for_each(|answer| self.on_answer(answer));
+            }
             Event::VipEchoed(vip) => {
                 if let State::Standby(standby) = &mut self.state {
                     standby.on_vip_echoed(cx, vip);
@@ -253,11 +260,21 @@ impl Election {
         }
         if before.is_none() {
             self.cx.report_on_link_now();
+            if self.cx.links.layout.has_remote_peers {
+                self.cx.report_by_udp_now();
+            }
+        }
+    }
+
+    fn review_links(&mut self) {
+        if self.cx.links.is_active() {
+            self.changing_rank(Context::review_links);
         }
     }
 
     fn on_message(&mut self, received: Option<Received>) {
         let Some(received) = received else { return };
+        self.review_links();
         self.as_holder(|holder, cx| holder.on_message(cx, &received));
         // A holder that has just released the VIP handles the same message again, as a standby.
         self.as_standby(|standby, cx| standby.on_message(cx, &received));
@@ -283,6 +300,7 @@ impl Election {
 
     /// Does whatever is due.
     fn advance(&mut self) {
+        self.review_links();
         self.advance_move();
         self.as_holder(Holder::advance);
         self.as_standby(Standby::advance);
@@ -292,6 +310,7 @@ impl Election {
             return;
         }
         cx.identify_gateway();
+        cx.ask_witnesses();
         let State::Standby(standby) = &self.state else { return };
         if cx.link.me().is_some() {
             // A claimant would take a routine report for the reply that it is waiting for.

@@ -26,6 +26,7 @@ mod standby;
 // The state and rules that both roles use.
 mod budget;
 mod context;
+pub mod link_watch;
 mod peers;
 pub mod port;
 mod quorum;

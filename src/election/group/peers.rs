@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::link_watch::Hearing;
 use crate::base::{BootTime, Mac};
 use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, LINGER, PEER_FORGOTTEN_AFTER, PEER_LIVES_FOR, UDP_WORKS_FOR};
 use crate::election::{MAX_PEERS, Node, Rank, Report, Role, Stamp};
@@ -22,6 +23,7 @@ pub struct Peer {
     pub deaf_since: Option<BootTime>,
     /// How much longer than usual it may stay silent, because UDP does not work and its frames are slowed (rule 13).
     pub extra_gap: Duration,
+    pub hearing: Hearing,
     proxy_evidence: ProxyEvidence,
 }
 
@@ -123,6 +125,7 @@ impl Peers {
                 passed_over_until: now,
                 deaf_since,
                 extra_gap: Duration::ZERO,
+                hearing: Hearing::default(),
                 proxy_evidence,
             });
             self.0.len() - 1
@@ -131,6 +134,9 @@ impl Peers {
         let same_run = peer.is_live(now) && peer.report.instance == report.instance;
         if same_run && report.epoch.wrapping_sub(peer.report.epoch).cast_signed() < 0 {
             return None;
+        }
+        if !same_run {
+            peer.hearing = Hearing::default();
         }
         let still_standby = same_run && peer.report.epoch == report.epoch && report.role == Role::Standby;
         peer.proxy_evidence = match peer.proxy_evidence {

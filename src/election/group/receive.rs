@@ -7,7 +7,7 @@ use super::context::Context;
 use super::port::extra_gap;
 use super::transmit::Via;
 use crate::election::timing::{BEACON_TIMEOUT, UDP_WORKS_FOR};
-use crate::election::{Ballot, Datagram, Message, Node, Note, Report, Role, Stamp};
+use crate::election::{Ballot, Datagram, LinkIndex, LinkReport, Message, Node, Note, Report, Role, Stamp};
 
 /// A peer whose readiness is newer than this has most likely just started, and has not looked for absent peers yet.
 const JUST_STARTED_TENTHS: u8 = 10;
@@ -29,12 +29,18 @@ pub struct Received {
 }
 
 impl Context {
-    pub fn receive_frame(&mut self, from: Node, message: Message) -> Option<Received> {
+    pub fn receive_frame(&mut self, from: Node, mut message: Message, link: LinkIndex) -> Option<Received> {
+        // This note shows that the lost probes reached the kernel, which its copies on other links do not.
+        message.note.take_if(|note| *note == Note::Unanswered && link != LinkIndex::LEAD);
         let was_live = self.peers.get(from.address).is_some_and(|peer| peer.is_live(self.now()));
-        let received = self.admit(from, Via::Link, message)?;
+        let received = self.admit(from, Some(link), message)?;
         let misses_me = self.transmitter.role == Role::Holder && !received.report.sees_holder && !received.report.deaf;
         if self.port.is_shared() && (!was_live || received.is_new_role || misses_me) {
             self.report_before_slot();
+        }
+        if misses_me && self.report().links != LinkReport::default() {
+            // The heartbeats may be lost with one link, while this frame came by another.
+            self.report_on_link_unless_just_done();
         }
         let is_newcomer = !was_live || (received.is_new_role && received.report.role == Role::Standby);
         Some(Received { is_newcomer, ..received })
@@ -52,7 +58,7 @@ impl Context {
             quorum.learn_heartbeat(from.address, datagram.heartbeat);
         }
         let saw_holder = self.peers.get(from.address).is_some_and(|peer| peer.report.sees_holder);
-        let received = self.admit(from, Via::Udp, datagram.message)?;
+        let received = self.admit(from, None, datagram.message)?;
         let sent = datagram.echo.and_then(|echo| self.transmitter.sent(now, echo));
         let peer = self.peers.get_mut(from.address)?;
         let worked = peer.udp_works(now);
@@ -74,8 +80,9 @@ impl Context {
         Some(Received { ballot: datagram.ballot, heartbeat: Some(datagram.heartbeat), ..received })
     }
 
-    fn admit(&mut self, from: Node, via: Via, Message { report, note }: Message) -> Option<Received> {
-        let now = self.now();
+    /// `link` is the one on which a frame came.
+    fn admit(&mut self, from: Node, link: Option<LinkIndex>, Message { report, note }: Message) -> Option<Received> {
+        let (now, via) = (self.now(), if link.is_some() { Via::Link } else { Via::Udp });
         let answers_heartbeats = self.way_to(from.address) == Via::Udp;
         let extra_gap = if answers_heartbeats { Duration::ZERO } else { extra_gap(report.slowdown) };
         let next_within = if answers_heartbeats { self.intervals.reply_window() } else { BEACON_TIMEOUT + extra_gap };
@@ -92,7 +99,14 @@ impl Context {
                 self.count_reply(from.address.is_ipv4());
             }
         }
-        self.peers.record(now, from, report)?.extra_gap = extra_gap;
+        let was_unheard = self.peers.get(from.address).map(|peer| peer.report.links.unheard).unwrap_or_default();
+        let peer = self.peers.record(now, from, report)?;
+        peer.extra_gap = extra_gap;
+        peer.hearing.record(now, report.links.round, link);
+        // If only one broadcast was lost, another one ends the peer's doubt.
+        if !report.links.unheard.without(was_unheard).without(self.links.unheard).is_empty() {
+            self.report_on_link_now();
+        }
         if let Some(quorum) = self.quorum.as_mut().filter(|_| report.role == Role::Holder) {
             quorum.reserve_vote(now, from.address);
         }

@@ -17,6 +17,9 @@ const UDP_CONFIRMED_WITHIN: Duration = Duration::from_millis(200);
 /// They have usually done so after this long, so a frame that is only for peers without UDP waits until then.
 const UDP_TRIAL: Duration = Duration::from_millis(40);
 
+/// While a node listens for a holder, it asks this often those peers that frames may not reach.
+const REMOTE_PEERS_ASKED_EVERY: Duration = Duration::from_millis(150);
+
 /// The path by which a message came, and by which its reply goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Via {
@@ -110,7 +113,10 @@ impl Transmitter {
 fn has_changed(old: &Report, new: &Report) -> bool {
     let summary =
         |it: &Report| (it.role, it.readiness, it.drained, it.able, it.wants, it.successor, it.deaf, it.unreachable);
-    summary(old) != summary(new)
+    // A holder's shortfall matters only in its offer, and a frame for it would take the budget that the offer needs.
+    let links =
+        |it: &Report| (it.links.down, it.links.unheard, (it.role != Role::Holder).then_some(it.links.shortfall));
+    summary(old) != summary(new) || links(old) != links(new)
 }
 
 impl Context {
@@ -138,6 +144,7 @@ impl Context {
             lease_term: self.lease.tenure().filter(|_| self.lease.is_mine()).map(|(_, term)| term as u32),
             successor: transmitter.successor,
             slowdown: self.port.slowdown(),
+            links: self.links.report(transmitter.role),
         }
     }
 
@@ -147,9 +154,13 @@ impl Context {
 
     /// Sends a frame. The caller must have checked the budget.
     pub fn frame(&mut self, to: Option<Mac>, ask: Ask, note: Option<Note>) {
+        let is_broadcast_report = to.is_none() && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD));
+        if is_broadcast_report && self.links.is_active() {
+            self.links.count_broadcast();
+        }
         let (now, report) = (self.now(), self.report());
         self.budget.spend(now, 1);
-        if to.is_none() && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD)) {
+        if is_broadcast_report {
             self.transmitter.last_on_link = Some((report, now));
             (self.transmitter.early_on_link, self.transmitter.owes_beacon) = (None, false);
         }
@@ -169,7 +180,11 @@ impl Context {
 
     /// The path that is known to reach a peer.
     pub fn way_to(&self, address: IpAddr) -> Via {
-        if self.peers.get(address).is_some_and(|peer| peer.udp_works(self.now())) { Via::Udp } else { Via::Link }
+        // Datagrams may go by the link that is in trouble, so then the last one that could be confirmed must have been.
+        let within = self.intervals.overdue() * if self.transmitter.role == Role::Holder { 1 } else { 2 };
+        let is_prompt = |peer: &Peer| peer.confirmed.is_some_and(|sent| self.now() - sent < within);
+        let works = |peer: &Peer| peer.udp_works(self.now()) && (is_prompt(peer) || !self.has_link_trouble(peer));
+        if self.peers.get(address).is_some_and(works) { Via::Udp } else { Via::Link }
     }
 
     /// Sends a message to one node. Returns false if that needs a frame, and the budget has no room for it.
@@ -187,7 +202,12 @@ impl Context {
     pub fn send_to_all(&mut self, ballot: Option<Ballot>) {
         let (now, report) = (self.now(), self.report());
         let message = Message { report, note: None };
-        let to_silent = ballot.is_some() || self.timer.every(&mut self.transmitter.next_to_silent, BEACON_EVERY);
+        let silent_period = match self.links.layout.has_remote_peers {
+            true if now < self.link.listened_by() => REMOTE_PEERS_ASKED_EVERY,
+            true => PRESENCE_EVERY,
+            false => BEACON_EVERY,
+        };
+        let to_silent = ballot.is_some() || self.timer.every(&mut self.transmitter.next_to_silent, silent_period);
         let mut actions = std::mem::take(&mut self.actions);
         let is_silent = |&address: &IpAddr| self.peers.get(address).is_none_or(|peer| !peer.is_live(now));
         let silent = self.settings.peers.iter().copied().filter(|it| to_silent && self.admits(*it) && is_silent(it));
@@ -209,19 +229,24 @@ impl Context {
     /// Whether a heartbeat, a standby's report, or a changed report is due by UDP.
     pub fn udp_report_is_due(&mut self) -> bool {
         self.next_datagram_is_due()
+            || (self.links.layout.has_remote_peers && self.due(self.transmitter.next_to_silent))
             || self.transmitter.last_by_udp.is_none_or(|last| has_changed(&last, &self.report()))
     }
 
     /// Sends the holder's presence probe or a standby's beacon, if one is due.
     pub fn report_on_link(&mut self) {
         let (now, report) = (self.now(), self.report());
-        let needed = self.peers.live(now).any(|peer| !peer.udp_works(now));
+        // Rule 14: the holder learns from a standby's beacons that each of its ports receives.
+        let is_watched = |peer: &Peer| peer.report.role == Role::Holder && peer.report.links.round.is_some();
+        let is_watched = self.links.is_active() && self.peers.live(now).any(is_watched);
+        let needed = is_watched || self.peers.live(now).any(|peer| !peer.udp_works(now));
         let (period, ask, urgency) = match report.role {
             Role::Holder if self.transmitter.serving_frozen_at.is_some() => {
                 (PRESENCE_EVERY, Ask::Vip(VipIndex::LEAD), Urgency::Vital)
             }
             Role::Holder => (PRESENCE_EVERY, Ask::Vip(VipIndex::LEAD), Urgency::Urgent),
             _ if self.stopping.is_some() => (BEACON_EVERY, Ask::Nothing, Urgency::Urgent),
+            _ if is_watched => (PRESENCE_EVERY, Ask::Nothing, Urgency::Routine),
             _ if needed => (REPORT_EVERY, Ask::Nothing, Urgency::Routine),
             _ => (BEACON_EVERY, Ask::Nothing, Urgency::Routine),
         };
@@ -238,7 +263,9 @@ impl Context {
             let next =
                 if early && needed { sent + PRESENCE_EVERY } else { port.next_frame(Slot::Presence, sent, period) };
             let took_over = report.role == Role::Holder && last.role != Role::Holder;
-            let has_news = needed && (has_changed(&last, &report) || self.transmitter.owes_beacon);
+            // One frame carries both a doubt and its verdict, which saves the budget for a move.
+            let is_news = has_changed(&last, &report) && !self.links.awaits_verdict();
+            let has_news = needed && (is_news || self.transmitter.owes_beacon);
             let has_tried_udp =
                 |timer: &mut Timer| self.stopping.is_some() || timer.due(self.transmitter.udp_trial_ends);
             self.timer.due(next) || took_over || (has_news && has_tried_udp(&mut self.timer))
@@ -256,6 +283,12 @@ impl Context {
 
     pub fn report_by_udp_now(&mut self) {
         (self.transmitter.last_by_udp, self.transmitter.next_to_silent) = (None, self.now());
+    }
+
+    /// For a reply to a frame, of which a copy comes on each link.
+    pub fn report_on_link_unless_just_done(&mut self) {
+        let earlier = self.now() - self.intervals.tenths(1);
+        self.transmitter.last_on_link.take_if(|(_, sent)| *sent < earlier);
     }
 
     pub fn report_on_link_now(&mut self) {

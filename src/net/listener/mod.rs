@@ -19,7 +19,7 @@ use crate::wire::frame::{self, Kind, Parsed};
 use crate::wire::marker::GroupId;
 use crate::wire::octets;
 
-/// Longer frames are cut short, and then fail to parse. A marked one is 118 bytes at most.
+/// Longer frames are cut short, and then fail to parse. A marked one is 158 bytes at most.
 pub const MAX_FRAME_LEN: usize = 512;
 /// The kernel doubles it, and then has room for about 300 frames.
 const RECEIVE_BUFFER: usize = 128 * 1024;
@@ -36,8 +36,8 @@ pub struct Interest {
     pub ipv6: bool,
     /// Sorted.
     pub vips: Vec<IpAddr>,
-    /// These three are set only for the link and family of the lead VIP.
     pub group: Option<GroupId>,
+    /// The gateway or other host whose answers are wanted.
     pub gateway: Option<IpAddr>,
     /// Any frame of the protocol will do, to show that the switch port forwards.
     pub everything: bool,

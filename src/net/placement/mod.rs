@@ -1,24 +1,26 @@
 //! Where each VIP belongs, worked out from the [`Topology`] with no I/O.
 
 mod choice;
+mod identity;
 mod sites;
 mod verify;
 mod view;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressFlags;
 
 pub use self::choice::Choice;
+pub use self::identity::{Candidates, Identity, IdentityKind, has_any_address, is_made_up};
 pub use self::sites::Sites;
 pub use self::verify::{verify, verify_routed};
 pub use self::view::View;
 use super::Settings;
 use super::topology::{Address, Link, Topology};
-use crate::base::{Family, Mac};
+use crate::base::Mac;
 use crate::config::Vip;
-use crate::election::{LinkState, Node};
+use crate::election::Node;
 
 /// A VIP and the link chosen for it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,6 +110,12 @@ impl Site {
     pub fn node(&self) -> Option<Node> {
         Some(Node { address: self.own?, mac: self.mac })
     }
+
+    /// Where probes come from. A probe from `::` would count as duplicate address detection, so that is never used.
+    pub fn source(&self, ipv6: bool) -> Node {
+        let without_own = || if ipv6 { identity::link_local_of(self.mac).into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        Node { address: self.own.unwrap_or_else(without_own), mac: self.mac }
+    }
 }
 
 impl Placement {
@@ -168,7 +176,7 @@ impl Placement {
 
     /// What keeps the VIP off its link, in words.
     pub fn obstacle(&self) -> Option<String> {
-        let (vip, family) = (self.vip, Family::of(self.vip));
+        let vip = self.vip;
         let Some(Choice { name, .. }) = &self.choice else {
             return Some(format!("no link's subnet contains {vip}, and there is no default route"));
         };
@@ -177,22 +185,8 @@ impl Placement {
             None => Some(format!("{name} is missing")),
             Some(site) if site.forbidden => Some(format!("{vip} has become this node's own address")),
             Some(site) if !site.carrier => Some(format!("{name} is down or has no carrier")),
-            Some(site) if site.own.is_none() => Some(format!("{name} has no {family} address of its own")),
             Some(_) => None,
         }
-    }
-}
-
-/// The worst state among the placements, of which the first is the lead VIP's.
-pub fn state(placements: &[Placement]) -> LinkState {
-    let sites = || placements.iter().map(|placement| placement.site.as_ref());
-    if !sites().all(|site| site.is_some_and(|site| site.carrier)) {
-        return LinkState::NoCarrier;
-    }
-    let addressed = sites().flatten().all(|site| site.own.is_some() && !site.forbidden);
-    match sites().flatten().next().and_then(|lead| Some((lead.node()?, lead.gateway.is_some()))) {
-        Some((me, gateway)) if addressed => LinkState::Up { me, gateway },
-        _ => LinkState::NoAddress,
     }
 }
 

@@ -60,7 +60,7 @@ fn a_link_that_loses_its_subnet_is_waited_for_and_one_that_gains_it_is_taken() {
     let configured = place(&node(&with, Some("wan")), Some(&at_boot));
     let renewing = place(&node(&without, Some("wan")), Some(&configured));
     assert_eq!([&at_boot, &configured, &renewing].map(link_of), ["wan", "lan", "lan"]);
-    assert_eq!(state(&[renewing]), LinkState::NoAddress);
+    assert_eq!(renewing.site.unwrap().own, None);
 }
 
 #[test]

@@ -186,6 +186,13 @@ impl Topology {
         masters.take(MAX_DEPTH).last().unwrap_or(link)
     }
 
+    /// Whether IPv6 is enabled on the link. Netlink reports no change of that, but all its addresses go with it.
+    pub fn has_ipv6(&self, link: u32) -> bool {
+        let Some(link) = self.links.get(&link) else { return false };
+        let setting = || std::fs::read_to_string(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", link.name));
+        link.sample_of_addresses().iter().any(Address::is_ipv6) || setting().is_ok_and(|value| value.trim() == "0")
+    }
+
     /// Whether one of the node's links has this MAC.
     pub fn owns(&self, mac: Mac) -> bool {
         self.links_with(mac).next().is_some()

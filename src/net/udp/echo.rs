@@ -1,4 +1,5 @@
-//! ICMP echoes, which a peer's kernel answers even while its daemon is stalled. Only a quorum uses them.
+//! ICMP echoes, which a peer's kernel answers even while its daemon is stalled. A quorum counts them, and a
+//! standby probes with them a holder on another subnet.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};

@@ -19,12 +19,13 @@ use super::{Protocol, random};
 use crate::base::BootTime;
 use crate::election::{Datagram, MAX_PEERS, Node};
 use crate::wire::Packet;
-use crate::wire::datagram::{Bytes, Digests, Envelope, Proof, TAG_LEN};
+use crate::wire::datagram::{Bytes, Digests, Envelope, OtherMacs, Proof, TAG_LEN};
 
 pub struct Endpoint<B = Datagram> {
     group: IpAddr,
     name: String,
     pub digests: Digests,
+    pub other_macs: OtherMacs,
     /// `--peers`. If there are any, nobody else is heard.
     listed: Vec<IpAddr>,
     session: u64,
@@ -38,6 +39,7 @@ struct Contact<B> {
     /// Kept in place, as a peer's first datagram may be its "go".
     name: Packet<256>,
     digests: Digests,
+    other_macs: OtherMacs,
     /// The session that the peer has proved, and its highest counter.
     proven: Option<(u64, u64)>,
     /// Changed as soon as it has been met, so that it proves one session only.
@@ -70,7 +72,8 @@ pub struct Origin {
 impl<B: Protocol> Endpoint<B> {
     pub fn new(group: IpAddr, name: &str, listed: &[IpAddr]) -> Self {
         let (name, listed, contacts) = (name.to_owned(), listed.to_vec(), HashMap::with_capacity(MAX_PEERS));
-        Self { group, name, digests: Digests::default(), listed, session: random(), counter: 0, contacts }
+        let (digests, other_macs) = Default::default();
+        Self { group, name, digests, other_macs, listed, session: random(), counter: 0, contacts }
     }
 
     pub fn seal(&mut self, keys: &[hmac::Key], me: Node, to: IpAddr, datagram: B, now: BootTime) -> Bytes {
@@ -90,8 +93,8 @@ impl<B: Protocol> Endpoint<B> {
     ) -> Bytes {
         self.counter += 1;
         let proof = keys.first().map(|_| Proof { session: self.session, counter: self.counter, challenge, response });
-        let mut bytes =
-            Envelope { group: self.group, from, to, name: &self.name, digests: self.digests, proof, datagram }.encode();
+        let Self { group, digests, other_macs, .. } = *self;
+        let mut bytes = Envelope { group, from, to, name: &self.name, digests, other_macs, proof, datagram }.encode();
         if let Some(key) = keys.first() {
             let tag = hmac::sign(key, &bytes);
             bytes.put(tag);
@@ -127,7 +130,7 @@ impl<B: Protocol> Endpoint<B> {
             contact.response = proof.challenge;
         }
         contact.name = *Packet::default().put(envelope.name);
-        contact.digests = envelope.digests;
+        (contact.digests, contact.other_macs) = (envelope.digests, envelope.other_macs);
         let challenges = (contact.challenge, contact.response);
         match envelope.datagram {
             Some(datagram) => Outcome::Accepted(envelope.from, datagram),
@@ -167,6 +170,7 @@ impl<B: Protocol> Endpoint<B> {
                 used: now,
                 name,
                 digests: Digests::default(),
+                other_macs: OtherMacs::default(),
                 proven: None,
                 challenge,
                 response: 0,
@@ -179,6 +183,10 @@ impl<B: Protocol> Endpoint<B> {
 
     pub fn digests_of_peers(&self) -> impl Iterator<Item = (IpAddr, Digests)> {
         self.contacts.iter().map(|(address, contact)| (*address, contact.digests))
+    }
+
+    pub fn other_macs_of(&self, peer: IpAddr) -> OtherMacs {
+        self.contacts.get(&peer).map(|contact| contact.other_macs).unwrap_or_default()
     }
 
     pub fn names(&self) -> impl Iterator<Item = (IpAddr, &str)> {

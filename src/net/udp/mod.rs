@@ -26,7 +26,7 @@ use crate::net::poller::Waker;
 use crate::net::socket::{set_receive_buffer, set_send_buffer};
 use crate::net::sys;
 use crate::wire::clients;
-use crate::wire::datagram::{Body, Digests, Envelope, ROOM};
+use crate::wire::datagram::{Body, Digests, Envelope, OtherMacs, ROOM};
 
 /// The kernel doubles it, and then has room for about 300 packets.
 const RECEIVE_BUFFER: usize = 128 * 1024;
@@ -147,6 +147,15 @@ impl<B: Protocol> Peers<B> {
     pub fn with_digests(mut self, digests: Digests) -> Self {
         self.endpoint.digests = digests;
         self
+    }
+
+    /// Tells the peers of these MACs too, in every datagram.
+    pub fn set_other_macs(&mut self, macs: OtherMacs) {
+        self.endpoint.other_macs = macs;
+    }
+
+    pub fn other_macs_of(&self, peer: IpAddr) -> OtherMacs {
+        self.endpoint.other_macs_of(peer)
     }
 
     pub fn port(&self) -> &Arc<Port> {

@@ -22,6 +22,7 @@ fn envelope(datagram: Datagram, proof: Option<Proof>) -> Envelope<'static, Datag
         to: ip("192.0.2.12"),
         name: "",
         digests: Default::default(),
+        other_macs: Default::default(),
         proof,
         datagram: Some(datagram),
     }

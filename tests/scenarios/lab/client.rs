@@ -166,10 +166,14 @@ impl Client {
     pub fn assert_lost_nothing_since(&self, since: Instant) {
         let until = Instant::now();
         wait_until("the client is served", || self.server_since(until).is_some());
-        let state = self.state.lock().unwrap();
-        let lost = state.since(since).iter().filter(|request| request.sent < until && request.answer.is_none()).count();
-        drop(state);
+        let lost = self.lost_between(since, until);
         assert_eq!(lost, 0, "the client lost {lost} datagrams");
+    }
+
+    /// How many of the datagrams sent in this time have had no answer.
+    pub fn lost_between(&self, since: Instant, until: Instant) -> usize {
+        let state = self.state.lock().unwrap();
+        state.since(since).iter().filter(|request| request.sent < until && request.answer.is_none()).count()
     }
 }
 

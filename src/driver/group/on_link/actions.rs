@@ -44,8 +44,7 @@ impl OnLink {
             }
             Action::ResetConnections => self.depart(cx, network),
             Action::Linger(lifetime) => _ = cx.run(&mut self.effects, Step::Linger(lifetime), network),
-            // A frame or an echo that cannot be sent is as good as lost, which the election expects.
-            Action::Frame { to, ask, message } => _ = self.effects.links.send_frame(to, ask, message, network),
+            Action::Frame { to, ask, message } => self.effects.links.send_frame(to, ask, message, network),
             Action::Send { to, datagram } => {
                 let (Some(local), now) = (self.local, boot_time()) else { return };
                 match self.effects.links.prepare_to_reach(to, now, network) {
@@ -53,6 +52,7 @@ impl OnLink {
                     reach => self.peers.send(local, to, datagram, reach == Reach::Confirmed, now),
                 }
             }
+            // An echo that cannot be sent is as good as lost, which the election expects.
             Action::Echo { to, stamp } => {
                 let (Some(local), Some(echoes)) = (self.local, &self.echoes) else { return };
                 match self.effects.links.prepare_to_reach(to, boot_time(), network) {

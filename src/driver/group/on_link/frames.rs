@@ -1,35 +1,40 @@
 //! Turns received frames into the election's events, and its requests into frames.
 
-use std::io;
 use std::net::IpAddr;
+use std::{io, mem};
 
 use super::links::Links;
+use super::paths::Segment;
 use crate::base::Mac;
-use crate::election::{Ask, Event, Message, Node, VipIndex};
+use crate::election::{Ask, Event, LinkIndex, LinkReport, Message, Node, Role, VipIndex};
 use crate::net::Network;
 use crate::net::listener::Interest;
-use crate::net::placement::Site;
+use crate::net::placement::{IdentityKind, Placement};
 use crate::net::topology::Topology;
 use crate::net::udp::LocalEndpoint;
-use crate::wire::frame::{self, Kind, Parsed};
-use crate::wire::marker::{GroupId, Marker};
+use crate::wire::frame::{self, Frame, Kind, Parsed};
+use crate::wire::marker::{Extension, GroupId, Marker};
 
 impl Links {
     /// Asks for the group's frames from each link and family in use.
     pub(super) fn listen(&mut self, has_carrier: bool, network: &mut Network) -> io::Result<()> {
         let mut interests: Vec<Interest> = Vec::new();
+        let mut awaits_host = has_carrier && !self.host_heard;
+        let group = GroupId::of(self.placements[0].vip);
         for (index, placement) in self.placements.iter().enumerate() {
             let (vip, lead) = (placement.vip, index == 0);
             let Some(site) = &placement.site else { continue };
+            let link = self.paths.segment_of(placement).and_then(|segment| segment.link);
+            let witness = link.and_then(|link| self.witnesses[link.position()].asked);
             match interests.iter_mut().find(|other| other.is_for(site.index, vip.is_ipv6())) {
                 Some(interest) => interest.vips.push(vip),
                 None => interests.push(Interest {
                     link: site.index,
                     ipv6: vip.is_ipv6(),
                     vips: vec![vip],
-                    group: lead.then(|| GroupId::of(vip)),
-                    gateway: site.gateway.filter(|_| lead),
-                    everything: lead && has_carrier && !self.host_heard,
+                    group: link.map(|_| group),
+                    gateway: site.gateway.filter(|_| lead).or(witness.filter(|it| it.is_ipv6() == vip.is_ipv6())),
+                    everything: site.carrier && mem::take(&mut awaits_host),
                 }),
             }
         }
@@ -49,9 +54,13 @@ impl Links {
             if self.ignores(frame.source, topology) {
                 continue;
             }
+            let is_first_host = interest.everything;
             self.postponed = frame.heard.and_then(|heard| self.interpret(heard, interest, topology));
+            if let Some((heard, event)) = frame.heard.zip(self.postponed) {
+                self.learn_from(heard, event);
+            }
             // A frame that is read with no carrier may be from before it was lost.
-            if interest.everything && self.has_carrier() {
+            if is_first_host && self.has_carrier() {
                 self.host_heard = true;
                 // If the filter cannot be narrowed, it only lets more frames through.
                 let _ = self.listen(true, network);
@@ -62,10 +71,6 @@ impl Links {
 
     fn ignores(&self, mac: Mac, topology: &Topology) -> bool {
         self.settings.ignore_macs.contains(&mac) || topology.owns(mac)
-    }
-
-    fn site(&self, vip: VipIndex) -> Option<&Site> {
-        self.placements.get(usize::from(vip.0))?.site.as_ref()
     }
 
     fn interpret(
@@ -82,12 +87,15 @@ impl Links {
             let mut alike = self.placements[first..].iter().take_while(|it| it.vip == address);
             Some(VipIndex((first + alike.position(|it| it.is_at(interest.link))?) as u16))
         };
-        let mac = sender.mac;
+        let mac = self.peer_macs.resolve(sender.mac);
+        let segment = self.paths.segments.iter().position(|it| it.is_at(interest.link, interest.ipv6))?;
+        let Segment { link, ref site, .. } = self.paths.segments[segment];
         match kind {
             Kind::Question { about, marker: Some(marker), .. } => {
                 let asks = index_of(about);
                 let ours = Some(marker.group) == interest.group && (asks.is_some() || about == sender.address);
-                ours.then_some(Event::Marked { from: sender, message: marker.message, asks })
+                let from = marker.extension.map_or(sender, |extension| extension.sender);
+                ours.then_some(Event::Marked { from, message: marker.message, asks, link: link? })
             }
             Kind::Question { about, claims, .. } => {
                 index_of(about).filter(|_| claims).map(|vip| Event::Solicited { mac, vip })
@@ -95,46 +103,134 @@ impl Links {
             Kind::Beacon(_) => None,
             Kind::Announcement => Some(Event::Announcement { mac, vip: index_of(sender.address)? }),
             Kind::Answer { to } if !topology.owns(to) => None,
-            Kind::Answer { .. } if Some(sender.address) == interest.gateway => Some(Event::GatewayAnswered(mac)),
+            Kind::Answer { .. } if Some(sender.address) == interest.gateway => {
+                let is_lead_gateway = segment == 0 && site.as_ref()?.gateway.is_some();
+                Some(if is_lead_gateway { Event::GatewayAnswered(mac) } else { Event::WitnessAnswered(link?) })
+            }
             Kind::Answer { .. } => Some(Event::Answer { mac, vip: index_of(sender.address)? }),
         }
     }
 
     /// Carries out [`Action::EchoVip`](crate::election::Action::EchoVip). With no address to send from, it does nothing.
     pub fn send_echo(&self, mac: Mac, vip: VipIndex, network: &mut Network) -> io::Result<()> {
-        let from = self.site(vip).and_then(|site| Some(LocalEndpoint { me: site.node()?, link: site.index }));
-        let to = Node { address: self.settings.vips[usize::from(vip.0)].address, mac };
+        let placement = &self.placements[usize::from(vip.0)];
+        let from = placement.site.as_ref().and_then(|site| Some(LocalEndpoint { me: site.node()?, link: site.index }));
+        let to = Node { address: placement.vip, mac: self.mac_beside(placement, mac) };
         from.map_or(Ok(()), |from| network.echoes.send(from, to, &self.waker, &network.sender))
     }
 
     fn next_echo_reply(&self, network: &mut Network) -> Option<Event> {
         let address = network.echoes.next_reply(&self.waker)?;
-        self.settings
-            .vips
-            .iter()
-            .position(|vip| vip.address == address)
-            .map(|index| Event::VipEchoed(VipIndex(index as u16)))
+        let (vip, _) = (0..).map(VipIndex).zip(&self.placements).find(|(_, placement)| placement.vip == address)?;
+        Some(Event::VipEchoed(vip))
     }
 
-    /// Carries out [`Action::Frame`](crate::election::Action::Frame). With no address to send from, it does nothing.
-    pub fn send_frame(&mut self, to: Option<Mac>, ask: Ask, message: Message, network: &Network) -> io::Result<()> {
-        let vip = if let Ask::Vip(vip) = ask { vip } else { VipIndex::LEAD };
-        let (Some(lead), Some(site)) = (self.site(VipIndex::LEAD), self.site(vip)) else { return Ok(()) };
-        let Some(me) = site.node() else { return Ok(()) };
-        let marker = Marker { group: GroupId::of(self.settings.vips[0].address), message };
-        let frame = match ask {
-            Ask::Nothing => frame::probe(me, to, me.address, Some(marker)),
-            Ask::Gateway => site.gateway.and_then(|gateway| frame::lookup(me, to, gateway)),
-            Ask::Vip(vip) => {
-                let about = self.settings.vips[usize::from(vip.0)].address;
-                // A marked frame names its sender, so it must come from the address that the node goes by.
-                match lead.node().filter(|me| site.index == lead.index && me.address.is_ipv6() == about.is_ipv6()) {
-                    Some(me) => frame::probe(me, to, about, Some(marker)),
-                    None => frame::probe(me, to, about, None),
+    /// The MAC that a host has on this VIP's link, as far as is known.
+    fn mac_beside(&self, placement: &Placement, mac: Mac) -> Mac {
+        let link = self.paths.segment_of(placement).and_then(|segment| segment.link);
+        link.and_then(|link| self.peer_macs.on_link(mac, link)).unwrap_or(mac)
+    }
+
+    /// Notes what a frame shows besides its event.
+    fn learn_from(&mut self, Parsed { sender, kind, .. }: Parsed, event: Event) {
+        match (event, kind) {
+            (Event::Marked { from, link, .. }, Kind::Question { marker: Some(marker), .. }) => {
+                self.peer_macs.record_frame(from.mac, link, sender.mac);
+                if let Some(witness) = marker.extension.and_then(|extension| extension.witness) {
+                    self.witnesses[link.position()].add(witness);
+                }
+                let is_shared = self
+                    .paths
+                    .identity
+                    .is_some_and(|it| (it.address, it.kind) == (from.address, IdentityKind::Borrowed));
+                if is_shared && !self.paths.ambiguous.contains(&from.address) {
+                    self.paths.ambiguous.push(from.address);
+                    self.place_again();
                 }
             }
-        };
-        self.frames_sent += network.sender.send(frame.iter().map(|frame| (site.index, frame)))? as u64;
-        Ok(())
+            (Event::WitnessAnswered(link), _) => self.witnesses[link.position()].answered(sender.address),
+            _ => {}
+        }
     }
+
+    /// Carries out [`Action::Frame`](crate::election::Action::Frame). A frame that cannot be sent is as good as lost.
+    pub fn send_frame(&mut self, to: Option<Mac>, ask: Ask, message: Message, network: &mut Network) {
+        match ask {
+            Ask::Nothing | Ask::Vip(VipIndex::LEAD) => {
+                for link in LinkIndex::all() {
+                    self.send(self.copy_for(link, to, ask, message), network);
+                }
+            }
+            Ask::Vip(vip) => self.send(self.probe(vip, to, message), network),
+            Ask::Gateway => {
+                let lead = &self.paths.segments[0];
+                self.send(lead.usable_site().and_then(|site| lookup(lead, site.gateway?)), network);
+            }
+            Ask::Witness(link) => self.ask_witness(link, network),
+        }
+    }
+
+    fn send(&mut self, frame: Option<Outgoing>, network: &Network) {
+        let sent = frame.and_then(|Outgoing { index, frame }| network.sender.send([(index, &frame)]).ok());
+        self.frames_sent += sent.unwrap_or(0) as u64;
+    }
+
+    /// One link's copy of a beacon, or of a probe for the lead VIP.
+    fn copy_for(&self, link: LinkIndex, to: Option<Mac>, ask: Ask, message: Message) -> Option<Outgoing> {
+        let segment = self.paths.path(link)?;
+        let to = match to {
+            Some(peer) if link != LinkIndex::LEAD => Some(self.peer_macs.on_link(peer, link)?),
+            to => to,
+        };
+        let (index, source) = origin(segment)?;
+        let about = if ask == Ask::Nothing { source.address } else { segment.first_vip };
+        Some(Outgoing { index, frame: frame::probe(source, to, about, Some(self.marker(segment, source, message)?))? })
+    }
+
+    fn probe(&self, vip: VipIndex, to: Option<Mac>, message: Message) -> Option<Outgoing> {
+        let placement = self.placements.get(usize::from(vip.0))?;
+        let segment = self.paths.segment_of(placement)?;
+        let (index, source) = origin(segment)?;
+        let to = to.map(|mac| self.mac_beside(placement, mac));
+        let marker = self.marker(segment, source, message).filter(|_| segment.first_vip == self.placements[0].vip);
+        Some(Outgoing { index, frame: frame::probe(source, to, placement.vip, marker)? })
+    }
+
+    fn marker(&self, segment: &Segment, source: Node, message: Message) -> Option<Marker> {
+        let (sender, report) = (self.paths.me()?, message.report);
+        let witness = report.links.round.filter(|_| report.role == Role::Holder).and_then(|round| {
+            segment.site.as_ref()?.gateway.or(self.witnesses[segment.link?.position()].in_turn(round))
+        });
+        let is_extended = sender != source || report.links != LinkReport::default();
+        let extension = is_extended.then_some(Extension { sender, witness });
+        Some(Marker { group: GroupId::of(self.placements[0].vip), message, extension })
+    }
+
+    fn ask_witness(&mut self, link: LinkIndex, network: &mut Network) {
+        let (Some(segment), witnesses) = (self.paths.path(link), &mut self.witnesses[link.position()]) else { return };
+        match segment.site.as_ref().and_then(|site| site.gateway) {
+            Some(gateway) => witnesses.asked = Some(gateway),
+            None => _ = witnesses.ask_next(),
+        }
+        let frame = witnesses.asked.and_then(|witness| lookup(segment, witness));
+        if self.listen(true, network).is_ok() {
+            self.send(frame, network);
+        }
+    }
+}
+
+struct Outgoing {
+    /// The link's index in the kernel.
+    index: u32,
+    frame: Frame,
+}
+
+/// The index of a usable segment's link, and the source of the frames there.
+fn origin(segment: &Segment) -> Option<(u32, Node)> {
+    segment.usable_site().map(|site| (site.index, site.source(segment.first_vip.is_ipv6())))
+}
+
+fn lookup(segment: &Segment, host: IpAddr) -> Option<Outgoing> {
+    let (index, source) = origin(segment)?;
+    Some(Outgoing { index, frame: frame::lookup(source, None, host)? })
 }

@@ -7,6 +7,9 @@ mod frames;
 #[cfg(test)]
 mod in_a_namespace;
 mod links;
+mod paths;
+mod peer_macs;
+mod witnesses;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -22,7 +25,7 @@ use crate::driver::effects::{Effects, NoRoutes};
 use crate::driver::routes::Routes;
 use crate::driver::{Mailbox, SetupError, Shared, agreement};
 use crate::election::guards::GroupGuard;
-use crate::election::{Action, Datagram, Election, Event, LinkState, Node, Require, Role, Start, View};
+use crate::election::{Action, Datagram, Election, Event, LinkState, Node, Role, Start, View};
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
 use crate::net::udp::{self, Echoes, LocalEndpoint, Peers};
@@ -67,7 +70,8 @@ impl OnLink {
     ) -> Result<Self, SetupError> {
         let (settings, digests) = (&group.election, agreement::digests(group));
         let (lead, waker) = (settings.vips[0], mailbox.waker().clone());
-        let needs_echoes = settings.require == Some(Require::Quorum);
+        // A quorum counts them, and they probe a holder that frames do not reach.
+        let needs_echoes = !settings.peers.is_empty();
         let echoes = needs_echoes.then(|| Echoes::open(lead, &settings.peers)).transpose()?;
         echoes.iter().try_for_each(|echoes| waker.watch(echoes))?;
         let links = Links::open(link_settings(group), waker.clone(), network)?;
@@ -105,6 +109,10 @@ impl OnLink {
         self.effects.links.repair(network);
         cx.log.foreign_copies(self.effects.links.foreign_copies());
         let view = self.view();
+        if view.role == Role::Holder {
+            self.effects.links.find_witnesses(boot_time());
+        }
+        self.tell_peers_of_macs(network);
         self.tell_clients_of_peers(cx, &view);
         cx.log.link_faults(view.link_faults, self.local.map(|local| local.me.address), &self.peers);
         self.tell_store_of_addresses(cx);
@@ -115,9 +123,10 @@ impl OnLink {
         match event {
             Event::Link(state) => {
                 let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
-                self.local = me.zip(links.lead_index()).map(|(me, link)| LocalEndpoint { me, link });
+                self.local = me.map(|me| LocalEndpoint { me, link: links.lead_index().unwrap_or_default() });
                 self.switch_ports.set(&self.mailbox, links.lead_mac());
                 cx.log.link(me.map(|me| me.address).ok_or_else(|| links.obstacle()), links.lead_name());
+                self.tell_peers_of_macs(network);
             }
             Event::Marked { from, .. } | Event::Datagram { from, .. } => {
                 links.heard_peer(from.address, Some(from.mac), boot_time(), network)
@@ -131,8 +140,21 @@ impl OnLink {
     /// A challenge would cost both kernels an ARP frame (P9). What it answers may be a replay with an old MAC, so a
     /// neighbour entry that exists is left alone.
     fn next_datagram(&mut self, network: &Network) -> Option<(Node, Datagram)> {
-        let introduce = |peer: Node| neighbours::add_if_missing(&network.netlink, peer.address, peer.mac);
-        self.peers.next_introducing(self.local, introduce).map(|(from, _, datagram)| (from, datagram))
+        let links = &mut self.effects.links;
+        let introduce = |peer: Node| {
+            if links.link_to(peer.address, &network.monitor.topology).is_some() {
+                neighbours::add_if_missing(&network.netlink, peer.address, peer.mac);
+            }
+        };
+        let (from, _, datagram) = self.peers.next_introducing(self.local, introduce)?;
+        links.peer_macs.record_datagram(from.mac, self.peers.other_macs_of(from.address));
+        Some((from, datagram))
+    }
+
+    fn tell_peers_of_macs(&mut self, network: &Network) {
+        if let Some(LocalEndpoint { me, .. }) = self.local {
+            self.peers.set_other_macs(peer_macs::own_macs_besides(me.mac, &network.monitor.topology));
+        }
     }
 
     fn compare_vips_with(&mut self, cx: &mut Context, network: &mut Network, holder: IpAddr) {
@@ -223,6 +245,7 @@ impl Mode for OnLink {
             link: self.effects.links.lead_name().map(str::to_owned),
             peer_names: self.peers.names().map(|(address, name)| (address, name.to_owned())).collect(),
             peer_digests: self.peers.digests().collect(),
+            peer_macs: self.effects.links.peer_macs.list(),
             rejected_peers: self.peers.rejections(snapshot.now),
             port_error: self.peers.port_error().map(str::to_owned),
             clients: self.effects.clients.registration.counts(),

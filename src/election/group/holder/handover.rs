@@ -1,6 +1,7 @@
 //! Rule 8: a planned move. The holder offers the VIP, the successor acknowledges, and the holder releases it and sends
 //! "go".
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use crate::base::BootTime;
@@ -10,7 +11,7 @@ use crate::election::group::peers::Peer;
 use crate::election::group::receive::Received;
 use crate::election::group::transmit::Via;
 use crate::election::timing::{PRESENCE_EVERY, REPORT_EVERY};
-use crate::election::{Cause, Node, Note, Readiness, Report, Stop, Tag, Ticket};
+use crate::election::{Ask, Cause, Node, Note, Readiness, Report, Stop, Tag, Ticket};
 
 const SHORTEST_OFFER: Duration = Duration::from_millis(100);
 /// Two `Unanswered` notes that arrive closer together than this are copies of one frame.
@@ -41,7 +42,8 @@ pub struct Handover {
 
 /// Whether a standby may be given the VIP when nothing forces the holder to give it up.
 pub fn is_fit(standby: &Report, holder: &Report) -> bool {
-    standby.able && !standby.drained && standby.readiness >= holder.readiness
+    let serves_as_much = standby.links.shortfall <= holder.links.shortfall;
+    standby.able && serves_as_much && !standby.drained && standby.readiness >= holder.readiness
 }
 
 impl Handover {
@@ -85,6 +87,9 @@ impl Handover {
             Some(_) => Some(Cause::Stopping),
             None if theirs.unreachable && !named && !worth_a_retry => None,
             None if unreachable => Some(Cause::Unreachable),
+            None if theirs.links.shortfall < mine.links.shortfall && now >= cx.links.settles_at => {
+                Some(Cause::LostLink)
+            }
             None if !is_fit(theirs, mine) => None,
             None if self.request.is_some_and(asked) => Some(Cause::Asked),
             None if cx.drained => Some(Cause::Drained),
@@ -115,6 +120,7 @@ impl Handover {
             (
                 *cause == Cause::Asked,
                 !peer.report.unreachable,
+                Reverse(peer.report.links.shortfall),
                 !peer.report.drained,
                 peer.report.readiness,
                 now >= peer.passed_over_until,
@@ -123,12 +129,18 @@ impl Handover {
         });
         self.offer_from = best.map(|_| self.offer_from.unwrap_or(now + cx.port.offer_delay()));
         let Some(((peer, cause), offer_from)) = best.zip(self.offer_from) else { return false };
-        let by_udp = peer.confirmed.is_some_and(|sent| now - sent < cx.intervals.reply_window());
+        let by_udp = peer.confirmed.is_some_and(|sent| now - sent < cx.intervals.reply_window())
+            && cx.way_to(peer.node.address) == Via::Udp;
+        // The search for the fault has used most of the budget.
+        let urgency = if cause == Cause::LostLink { Urgency::Vital } else { Urgency::Urgent };
         let via = if by_udp { Via::Udp } else { Via::Link };
-        if cx.due(peer.passed_over_until.max(offer_from)) && (by_udp || cx.has_room(2, Urgency::Urgent)) {
+        if cx.due(peer.passed_over_until.max(offer_from)) && (by_udp || cx.has_room(2, urgency)) {
             let ticket = Ticket((cx.transmitter.stamp(now).0 >> 20) as u16);
             let expires = now + SHORTEST_OFFER.max(cx.intervals.heartbeat);
-            cx.send_to(peer.node, via, Some(Note::Offer(ticket)));
+            match via {
+                Via::Udp => cx.send(peer.node.address, Some(Note::Offer(ticket)), None),
+                Via::Link => cx.frame(Some(peer.node.mac), Ask::Nothing, Some(Note::Offer(ticket))),
+            }
             cx.due(expires);
             self.offer = Some(Offer { to: peer.node, via, ticket, cause, expires });
         }

@@ -198,6 +198,15 @@ impl Holder {
 
     /// Somebody else removed the address. After a stall, another node may have taken it since.
     pub fn address_gone(&mut self, cx: &mut Context) -> Option<Loss> {
+        let loss = self.put_back(cx);
+        if loss.is_none() {
+            cx.log(Change::Restored);
+        }
+        loss
+    }
+
+    /// Adds and announces the VIPs again.
+    pub fn put_back(&mut self, cx: &mut Context) -> Option<Loss> {
         if cx.was_just_stalled() || self.asking_until.is_some() {
             return Some(Loss::Lapsed);
         }
@@ -205,7 +214,6 @@ impl Holder {
         cx.act(Action::Take);
         self.announcements.restart(cx.now());
         self.announcements.advance(cx);
-        cx.log(Change::Restored);
         None
     }
 

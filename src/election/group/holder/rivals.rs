@@ -36,7 +36,9 @@ fn prevails(mine: (&Report, IpAddr), theirs: (&Report, IpAddr)) -> bool {
         (Some(mine), Some(theirs)) => theirs.wrapping_sub(mine).cmp(&mine.wrapping_sub(theirs)),
         (mine, theirs) => mine.is_some().cmp(&theirs.is_some()),
     };
-    let rest = |(it, address): (&Report, IpAddr)| (!it.drained, it.readiness, it.serving_for, Reverse(address));
+    let rest = |(it, address): (&Report, IpAddr)| {
+        (Reverse(it.links.shortfall), !it.drained, it.readiness, it.serving_for, Reverse(address))
+    };
     mine.0.has_quorum.cmp(&theirs.0.has_quorum).then(lease).then(rest(mine).cmp(&rest(theirs))) == Ordering::Greater
 }
 

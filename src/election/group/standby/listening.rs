@@ -49,7 +49,8 @@ impl Standby {
         if is_informed || cx.due(cx.link.listened_by()) {
             return true;
         }
-        let Some(since) = self.listening.since(cx) else { return false };
+        // Peers that frames do not reach are asked by UDP, and their answers may take longer.
+        let Some(since) = self.listening.since(cx).filter(|_| !cx.links.layout.has_remote_peers) else { return false };
         let shows_holder =
             |peer: &Peer| peer.report.role == Role::Holder || (peer.report.sees_holder && peer.last_seen >= since);
         let may_be_held = cx.now() < cx.transmitter.sees_holder_until || cx.peers.live(cx.now()).any(shows_holder);

@@ -16,7 +16,7 @@ use self::listening::Listening;
 use self::two_holders::TwoHolders;
 use super::budget::WINDOW;
 use super::context::Context;
-use super::peers::Answerer;
+use super::peers::{Answerer, Peer};
 use super::search::{Finding, Search, Target, Turn};
 use crate::base::{BootTime, Mac};
 use crate::election::common::lease::LeaseState;
@@ -301,8 +301,10 @@ impl Standby {
 
     fn check_holder(&mut self, cx: &mut Context, me: Node) {
         let Some(Followed { node, check, .. }) = &mut self.followed else { return };
-        let is_deaf = cx.peers.get(node.address).is_some_and(|peer| peer.report.deaf);
-        if self.successor == Some(me.address.into()) && cx.now() < cx.transmitter.sees_holder_until && !is_deaf {
+        // In these cases probes are lost for reasons that have nothing to do with the VIP.
+        let is_futile = |peer: &Peer| peer.report.deaf || cx.has_link_trouble(peer) || cx.is_remote(peer);
+        let is_futile = cx.peers.get(node.address).is_some_and(is_futile);
+        if self.successor == Some(me.address.into()) && cx.now() < cx.transmitter.sees_holder_until && !is_futile {
             check.advance(cx, *node);
         } else {
             check.pause();

@@ -141,6 +141,12 @@ impl Standby {
     }
 
     fn accept(&mut self, cx: &mut Context, received: &Received, ticket: Ticket) {
+        // An offer that comes as a frame has a copy on each link.
+        let is_copy =
+            |(from, known, at)| (from, known) == (received.from, ticket) && cx.now() - at < cx.intervals.tenths(1);
+        if self.accepted.is_some_and(is_copy) {
+            return;
+        }
         // The node that offers may not know that there is a second holder, but this one does (P2).
         let holds =
             |peer: &Peer| peer.is_working_holder() && cx.now() - peer.last_seen < PRESENCE_OVERDUE + peer.extra_gap;
@@ -148,8 +154,10 @@ impl Standby {
             return;
         }
         let frames = FIRST_FRAMES + usize::from(received.via == Via::Link);
+        // The search for a lost link has used some of the budget.
+        let is_for_lost_link = cx.report().links.shortfall < received.report.links.shortfall;
         if cx.is_able()
-            && cx.has_room(frames, Urgency::Urgent)
+            && cx.has_room(frames, if is_for_lost_link { Urgency::Vital } else { Urgency::Urgent })
             && cx.send_to(received.from, received.via, Some(Note::Accept(ticket)))
         {
             self.accepted = Some((received.from, ticket, cx.now()));
