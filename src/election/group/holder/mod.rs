@@ -232,6 +232,10 @@ impl Holder {
         if received.report.role == Role::Holder {
             return self.on_rival_report(cx, received);
         }
+        // In IPv6 the kernel's answers follow its neighbour entry, which may have the claimant's old MAC. NDP needs no budget.
+        if received.report.role == Role::Claimant && received.is_new_role && cx.settings.vips[0].is_ipv6() {
+            cx.frame(None, Ask::Vip(VipIndex::LEAD), None);
+        }
         self.acknowledged = self.handover.accepted(cx, received);
         self.acknowledged.map(|Offer { to, cause, .. }| Loss::HandedOver { to, cause })
     }
