@@ -18,6 +18,7 @@ use super::topology::Link;
 use crate::base::{BootTime, Mac};
 use crate::election::{MAX_PEERS, Node};
 use crate::net::sys;
+use crate::wire::frame;
 
 /// A peer that was heard this recently is reachable, whatever the kernel has seen.
 const HEARD_LATELY: Duration = Duration::from_secs(3);
@@ -117,8 +118,7 @@ fn align_entry(netlink: &Netlink, link: u32, address: IpAddr, mac: Mac) -> Reach
 /// Gives the kernel the MAC of a host on one of its links, unless it has an entry. If the MAC is wrong, or this fails,
 /// the kernel asks as usual.
 pub fn add_if_missing(netlink: &Netlink, address: IpAddr, mac: Mac) {
-    let is_one_hosts = mac.0[0] & 1 == 0;
-    if let Some(link) = link_of(netlink, address).filter(|_| is_one_hosts) {
+    if let Some(link) = link_of(netlink, address).filter(|_| frame::is_unicast(mac)) {
         let _ = write_entry(netlink, link, address, mac, NLM_F_EXCL);
     }
 }

@@ -184,7 +184,7 @@ pub fn parse(frame: &[u8]) -> Option<Parsed> {
     is_unicast(sender.mac).then_some(Parsed { source, sender, kind })
 }
 
-fn is_unicast(mac: Mac) -> bool {
+pub fn is_unicast(mac: Mac) -> bool {
     mac.0[0] & 1 == 0 && mac.0 != [0; 6]
 }
 

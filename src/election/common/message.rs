@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::base::Mac;
-use crate::election::{LinkReport, Shortfall};
+use crate::election::LinkReport;
 
 /// A node, with its MAC on the lead VIP's link. Its address identifies it, so two nodes with one name are still two
 /// nodes. The address may be of another link.
@@ -87,9 +87,10 @@ pub struct Report {
 /// Greater is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    shortfall: Reverse<Shortfall>,
+    unserved_vips: Reverse<u16>,
     in_service: bool,
     readiness: Readiness,
+    is_configured: bool,
     priority: u8,
     address: Reverse<IpAddr>,
 }
@@ -97,9 +98,10 @@ pub struct Rank {
 impl Report {
     pub fn rank(&self, address: IpAddr) -> Rank {
         Rank {
-            shortfall: Reverse(self.links.shortfall),
+            unserved_vips: Reverse(self.links.shortfall.vips),
             in_service: !self.drained,
             readiness: self.readiness,
+            is_configured: !self.links.shortfall.unconfigured,
             priority: self.priority,
             address: Reverse(address),
         }

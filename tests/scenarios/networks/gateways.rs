@@ -109,3 +109,16 @@ fn a_family_that_every_node_has_lost_takes_no_other_vip_down() {
     lab.assert_holder_stays(&b);
     lab.assert_never_two_answerers();
 }
+
+#[test]
+fn a_holder_that_loses_the_first_vlan_of_a_trunk_hands_over_on_the_second() {
+    let lab = nat_pair();
+    let (gateways, [a, b]) = (lab.make_gateways(), lab.each_node());
+    // To vipd, two links with one MAC are the VLANs of one port.
+    [&a, &b].into_iter().for_each(|node| _ = node.ip(&format!("link set dev wan address {}", node.mac())));
+    lab.start_with_holder(&a);
+    gateways.set_carrier(&a, LAN, false);
+    wait_until("b alone has both VIPs", || gateways.holder().as_ref() == Some(&b));
+    lab.assert_holder_stays(&b);
+    assert!(!a.has_address(WAN_VIP));
+}

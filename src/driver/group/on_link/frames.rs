@@ -5,11 +5,13 @@ use std::{io, mem};
 
 use super::links::Links;
 use super::paths::Segment;
-use crate::base::Mac;
+use crate::base::{BootTime, Mac};
+use crate::election::timing::PEER_LIVES_FOR;
 use crate::election::{Ask, Event, LinkIndex, LinkReport, Message, Node, Role, VipIndex};
 use crate::net::Network;
 use crate::net::listener::Interest;
 use crate::net::placement::{IdentityKind, Placement};
+use crate::net::sys::boot_time;
 use crate::net::topology::Topology;
 use crate::net::udp::LocalEndpoint;
 use crate::wire::frame::{self, Frame, Kind, Parsed};
@@ -57,7 +59,11 @@ impl Links {
             let is_first_host = interest.everything;
             self.postponed = frame.heard.and_then(|heard| self.interpret(heard, interest, topology));
             if let Some((heard, event)) = frame.heard.zip(self.postponed) {
-                self.learn_from(heard, event);
+                self.learn_from(heard, event, frame.link);
+                // A switch checks only the frame's own sender, so the kernel must learn no other from it.
+                if matches!(event, Event::Marked { from, link: LinkIndex::LEAD, .. } if from == heard.sender) {
+                    self.heard_peer(heard.sender.address, Some(heard.sender.mac), boot_time(), network);
+                }
             }
             // A frame that is read with no carrier may be from before it was lost.
             if is_first_host && self.has_carrier() {
@@ -95,7 +101,9 @@ impl Links {
                 let asks = index_of(about);
                 let ours = Some(marker.group) == interest.group && (asks.is_some() || about == sender.address);
                 let from = marker.extension.map_or(sender, |extension| extension.sender);
-                ours.then_some(Event::Marked { from, message: marker.message, asks, link: link? })
+                let is_a_node =
+                    from.address.is_ipv6() == self.placements[0].vip.is_ipv6() && frame::is_unicast(from.mac);
+                (ours && is_a_node).then_some(Event::Marked { from, message: marker.message, asks, link: link? })
             }
             Kind::Question { about, claims, .. } => {
                 index_of(about).filter(|_| claims).map(|vip| Event::Solicited { mac, vip })
@@ -132,11 +140,14 @@ impl Links {
     }
 
     /// Notes what a frame shows besides its event.
-    fn learn_from(&mut self, Parsed { sender, kind, .. }: Parsed, event: Event) {
+    fn learn_from(&mut self, Parsed { sender, kind, .. }: Parsed, event: Event, index: u32) {
         match (event, kind) {
             (Event::Marked { from, link, .. }, Kind::Question { marker: Some(marker), .. }) => {
                 self.peer_macs.record_frame(from.mac, link, sender.mac);
-                if let Some(witness) = marker.extension.and_then(|extension| extension.witness) {
+                if self.paths.path(link).and_then(origin).is_some_and(|(usual, _)| usual != index) {
+                    self.detour = Some(Detour { link, index, until: boot_time() + PEER_LIVES_FOR });
+                }
+                if let Some(witness) = marker.extension.and_then(|it| it.witness).filter(|it| !self.is_vip(*it)) {
                     self.witnesses[link.position()].add(witness);
                 }
                 let is_shared = self
@@ -158,8 +169,9 @@ impl Links {
         match ask {
             Ask::Nothing | Ask::Vip(VipIndex::LEAD) => {
                 for link in LinkIndex::all() {
-                    self.send(self.copy_for(link, to, ask, message), network);
+                    self.send(self.paths.path(link).and_then(|path| self.copy_for(path, to, ask, message)), network);
                 }
+                self.send(self.detour().and_then(|path| self.copy_for(path, to, ask, message)), network);
             }
             Ask::Vip(vip) => self.send(self.probe(vip, to, message), network),
             Ask::Gateway => {
@@ -175,9 +187,18 @@ impl Links {
         self.frames_sent += sent.unwrap_or(0) as u64;
     }
 
+    fn detour(&self) -> Option<&Segment> {
+        let Detour { link, index, .. } = self.detour.filter(|detour| boot_time() < detour.until)?;
+        self.paths.segments.iter().find(|it| it.link == Some(link) && origin(it).is_some_and(|(at, _)| at == index))
+    }
+
+    fn is_vip(&self, address: IpAddr) -> bool {
+        self.placements.binary_search_by_key(&address, |placement| placement.vip).is_ok()
+    }
+
     /// One link's copy of a beacon, or of a probe for the lead VIP.
-    fn copy_for(&self, link: LinkIndex, to: Option<Mac>, ask: Ask, message: Message) -> Option<Outgoing> {
-        let segment = self.paths.path(link)?;
+    fn copy_for(&self, segment: &Segment, to: Option<Mac>, ask: Ask, message: Message) -> Option<Outgoing> {
+        let link = segment.link?;
         let to = match to {
             Some(peer) if link != LinkIndex::LEAD => Some(self.peer_macs.on_link(peer, link)?),
             to => to,
@@ -217,6 +238,15 @@ impl Links {
             self.send(frame, network);
         }
     }
+}
+
+/// A peer has lost the first of a port's VLANs and sends on another, so it must be answered there too.
+#[derive(Clone, Copy)]
+pub struct Detour {
+    link: LinkIndex,
+    /// That VLAN's index in the kernel.
+    index: u32,
+    until: BootTime,
 }
 
 struct Outgoing {

@@ -48,6 +48,7 @@ pub struct Links {
     pub(super) host_heard: bool,
     /// A frame's own event, which waits while the frame is reported as [`Event::HostSeen`].
     pub(super) postponed: Option<Event>,
+    pub(super) detour: Option<super::frames::Detour>,
     pub frames_sent: u64,
 }
 
@@ -89,6 +90,7 @@ impl Links {
             listen_error: None,
             host_heard: false,
             postponed: None,
+            detour: None,
             frames_sent: 0,
         };
         links.adopt(links.place(network), network);

@@ -128,9 +128,7 @@ impl OnLink {
                 cx.log.link(me.map(|me| me.address).ok_or_else(|| links.obstacle()), links.lead_name());
                 self.tell_peers_of_macs(network);
             }
-            Event::Marked { from, .. } | Event::Datagram { from, .. } => {
-                links.heard_peer(from.address, Some(from.mac), boot_time(), network)
-            }
+            Event::Datagram { from, .. } => links.heard_peer(from.address, Some(from.mac), boot_time(), network),
             Event::EchoReply { from, .. } => links.heard_peer(from, None, boot_time(), network),
             _ => {}
         }

@@ -196,9 +196,9 @@ impl Paths {
         self.identity.is_some_and(|it| matches!(it.kind, IdentityKind::Listed | IdentityKind::Borrowed))
     }
 
-    /// The segment that carries the election on this link.
+    /// The segment that carries the election on this link. A port may drop the frames of one that has lost its address.
     pub fn path(&self, link: LinkIndex) -> Option<&Segment> {
-        self.usable().find(|segment| segment.link == Some(link))
+        self.usable().filter(|segment| segment.link == Some(link)).min_by_key(|segment| segment.has_lost_address())
     }
 
     pub fn segment_of(&self, placement: &Placement) -> Option<&Segment> {

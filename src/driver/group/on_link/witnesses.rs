@@ -63,6 +63,7 @@ impl Links {
             // If the table cannot be read, the known witnesses stay.
             let mut hosts = neighbours::hosts_on(site.index, path.first_vip.is_ipv6()).unwrap_or_default();
             hosts.retain(|host| !self.peer_macs.is_a_peers(host.mac) && !self.settings.ignore_macs.contains(&host.mac));
+            hosts.retain(|host| self.placements.iter().all(|placement| placement.vip != host.address));
             hosts.iter().take(PER_LINK).rev().for_each(|host| witnesses.add(host.address));
             witnesses.next_read = now + if witnesses.hosts.is_empty() { READ_EVERY / 5 } else { READ_EVERY };
         }

@@ -42,7 +42,9 @@ pub struct Handover {
 
 /// Whether a standby may be given the VIP when nothing forces the holder to give it up.
 pub fn is_fit(standby: &Report, holder: &Report) -> bool {
-    let serves_as_much = standby.links.shortfall <= holder.links.shortfall;
+    let (theirs, mine) = (standby.links.shortfall, holder.links.shortfall);
+    let is_healthier = holder.drained || standby.readiness > holder.readiness;
+    let serves_as_much = theirs <= mine || (theirs.vips == mine.vips && is_healthier);
     standby.able && serves_as_much && !standby.drained && standby.readiness >= holder.readiness
 }
 
@@ -78,6 +80,9 @@ impl Handover {
         let unhealthy = cx.health.is_worse_than(now, theirs, peer.last_seen);
         let worth_a_retry =
             (unreachable || unhealthy) && now - cx.transmitter.tenure_changed >= RETRY_UNREACHABLE_AFTER;
+        // A holder that has only lost an address of its own still serves, so it needs a successor that is fit.
+        let (their_lack, my_lack) = (theirs.links.shortfall, mine.links.shortfall);
+        let is_better_off = their_lack.vips < my_lack.vips || (their_lack < my_lack && is_fit(theirs, mine));
         match cx.stopping {
             // Only a datagram can pass the majority's support on.
             _ if cx.quorum.is_some() && !peer.udp_works(now) => None,
@@ -87,9 +92,7 @@ impl Handover {
             Some(_) => Some(Cause::Stopping),
             None if theirs.unreachable && !named && !worth_a_retry => None,
             None if unreachable => Some(Cause::Unreachable),
-            None if theirs.links.shortfall < mine.links.shortfall && now >= cx.links.settles_at => {
-                Some(Cause::LostLink)
-            }
+            None if is_better_off && now >= cx.links.settles_at => Some(Cause::LostLink),
             None if !is_fit(theirs, mine) => None,
             None if self.request.is_some_and(asked) => Some(Cause::Asked),
             None if cx.drained => Some(Cause::Drained),
@@ -120,9 +123,10 @@ impl Handover {
             (
                 *cause == Cause::Asked,
                 !peer.report.unreachable,
-                Reverse(peer.report.links.shortfall),
+                Reverse(peer.report.links.shortfall.vips),
                 !peer.report.drained,
                 peer.report.readiness,
+                !peer.report.links.shortfall.unconfigured,
                 now >= peer.passed_over_until,
                 peer.rank(),
             )

@@ -37,7 +37,8 @@ fn prevails(mine: (&Report, IpAddr), theirs: (&Report, IpAddr)) -> bool {
         (mine, theirs) => mine.is_some().cmp(&theirs.is_some()),
     };
     let rest = |(it, address): (&Report, IpAddr)| {
-        (Reverse(it.links.shortfall), !it.drained, it.readiness, it.serving_for, Reverse(address))
+        let lack = it.links.shortfall;
+        (Reverse(lack.vips), !it.drained, it.readiness, !lack.unconfigured, it.serving_for, Reverse(address))
     };
     mine.0.has_quorum.cmp(&theirs.0.has_quorum).then(lease).then(rest(mine).cmp(&rest(theirs))) == Ordering::Greater
 }
