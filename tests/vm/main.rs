@@ -5,10 +5,12 @@
 #[path = "../scenarios/lab/mod.rs"]
 pub mod lab;
 
-pub mod machine;
-pub mod pair;
-pub mod qmp;
+mod machine;
+mod pair;
+mod qmp;
 
+mod ipvs;
 mod links;
+mod managers;
 mod package;
 mod short;
