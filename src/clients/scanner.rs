@@ -14,7 +14,7 @@ use crate::net::sys::boot_time;
 use crate::net::tcp::{self, Activity, Scan};
 
 /// A scan follows a SYN by this long, which is enough for a nearby client to end its handshake.
-const AFTER_ACTIVITY: Duration = Duration::from_millis(20);
+pub const AFTER_ACTIVITY: Duration = Duration::from_millis(20);
 /// One more follows after this long, for a distant client.
 const FOLLOW_UP: Duration = Duration::from_secs(1);
 /// This finds the connections that timed out, and those that got no packet to notice.
@@ -47,7 +47,7 @@ impl Scanner {
             return;
         }
         self.addresses = addresses;
-        self.expect_change();
+        self.due = self.due.min(boot_time() + AFTER_ACTIVITY);
         for family in Family::BOTH {
             if let Err(error) = self.watch_family(family) {
                 warn!(
@@ -70,13 +70,8 @@ impl Scanner {
 
     pub fn notice_activity(&mut self, ready: &[Token]) {
         if ready.contains(&self.waker.token()) {
-            self.expect_change();
+            (self.saw_activity, self.due) = (true, self.due.min(boot_time() + AFTER_ACTIVITY));
         }
-    }
-
-    fn expect_change(&mut self) {
-        self.saw_activity = true;
-        self.due = self.due.min(boot_time() + AFTER_ACTIVITY);
     }
 
     /// When the next routine scan is due.

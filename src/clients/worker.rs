@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tracing::{debug, error};
 
 use super::election::Election;
-use super::scanner::Scanner;
+use super::scanner::{AFTER_ACTIVITY, Scanner};
 use super::tickles::Tickles;
 use super::{ElectionId, Event, MAX_CONNECTIONS, Notice, Progress};
 use crate::base::{BootTime, Connection, lock};
@@ -95,7 +95,8 @@ impl Worker {
                             self.departed.remove(&address);
                             taken.insert(address);
                         }
-                        Event::Announced => self.arrived.extend(self.is_enabled.then_some(address)),
+                        Event::Announced if self.is_enabled => self.note_arrival(address),
+                        Event::Announced => {}
                         Event::Released => _ = released.insert(address),
                         Event::Departed => _ = self.departed.insert(address, id),
                     }
@@ -109,6 +110,14 @@ impl Worker {
         self.scanner.watch(held.filter(|_| self.is_enabled).collect());
         self.to_close.retain(|socket| !taken.contains(&socket.local.ip()));
         self.tickles.schedule.cancel(|connection| released.contains(&connection.server.ip()));
+    }
+
+    /// The scan waits a moment, which leaves the CPU to the takeover and to the first clients.
+    fn note_arrival(&mut self, address: IpAddr) {
+        if self.arrived.is_empty() {
+            self.next_arrival_scan = self.next_arrival_scan.max(boot_time() + AFTER_ACTIVITY);
+        }
+        self.arrived.insert(address);
     }
 
     fn turn(&mut self) {
