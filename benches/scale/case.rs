@@ -57,6 +57,7 @@ impl FromStr for Case {
 impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Groups { count: 1, size } => write!(out, "1 group of {size}"),
             Self::Groups { count, size } => write!(out, "{count} groups of {size}"),
             Self::Routes(count) => write!(out, "{count} routes"),
             Self::Links(count) => write!(out, "{count} links"),
