@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::reclaim::Reclaim;
 use crate::base::BootTime;
-use crate::election::group::budget::Urgency;
+use crate::election::group::budget::{Urgency, WINDOW};
 use crate::election::group::context::Context;
 use crate::election::group::port::Slot;
 use crate::election::{Action, Forms, VipIndex, VipSet};
@@ -165,8 +165,10 @@ impl Announcements {
             (false, true) => Urgency::Urgent,
             (false, false) => Urgency::Routine,
         };
-        // A long list must leave room for the presence probe.
-        let spare = if vip == VipIndex::LEAD || forms == Forms::Request { 0 } else { 2 };
+        // A long list must leave room for the presence probe. A new holder's takeover has used most of the budget, so
+        // in a contest it must leave room for the kernel's reply to the rival's probe.
+        let expects_probe = is_contested && cx.now() - cx.transmitter.tenure_changed < WINDOW;
+        let spare = if vip == VipIndex::LEAD || forms == Forms::Request { usize::from(expects_probe) } else { 2 };
         let has_room = cx.has_room(frames + spare, urgency);
         if has_room {
             cx.budget.spend(cx.now(), frames);
