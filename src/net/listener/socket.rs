@@ -195,6 +195,6 @@ impl Selection {
     }
 }
 
-fn last_word(address: IpAddr) -> u32 {
+pub fn last_word(address: IpAddr) -> u32 {
     u128::from_be_bytes(octets(address)) as u32
 }

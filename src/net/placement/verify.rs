@@ -1,6 +1,9 @@
 //! Refuses settings that waiting cannot put right.
 
+use std::fmt::Display;
+
 use super::View;
+use crate::base::list_some;
 use crate::config::vips::is_link_local;
 use crate::net::topology::{Link, Topology};
 use crate::net::{Error, Settings};
@@ -56,12 +59,6 @@ fn verify_not_own(settings: &Settings, topology: &Topology) -> Result<(), Error>
 }
 
 /// A Kubernetes node has a link for each pod, which would bury the rest of a message.
-fn summary(items: &[impl AsRef<str>], if_empty: &str) -> String {
-    const SHOWN: usize = 12;
-    let shown = items.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    match items.len() {
-        0 => if_empty.to_owned(),
-        1..=SHOWN => shown,
-        len => format!("{shown} and {} more", len - SHOWN),
-    }
+fn summary(items: &[impl Display], if_empty: &str) -> String {
+    if items.is_empty() { if_empty.to_owned() } else { list_some(items, 12) }
 }

@@ -11,8 +11,8 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::base::Family;
 use crate::net::bpf::{Field, Filter};
+use crate::net::listener::last_word;
 use crate::net::poller::Waker;
-use crate::wire::octets;
 
 /// With more addresses than this, a connection to any address counts, as the kernel limits a filter's size.
 const MAX_LISTED: usize = 128;
@@ -50,7 +50,7 @@ impl Activity {
             return filter.accept_if(&[]).attach(&self.socket);
         }
         for address in addresses {
-            filter.accept_if(&[(destination, u128::from_be_bytes(octets(*address)) as u32)]);
+            filter.accept_if(&[(destination, last_word(*address))]);
         }
         filter.attach(&self.socket)
     }
