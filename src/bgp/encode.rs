@@ -22,7 +22,7 @@ use netgauze_parse_utils::WritablePdu;
 use super::decode::{HEADER, MAX_MESSAGE};
 use super::error::Notification;
 use crate::base::Family;
-use crate::config::{Attributes, Bgp};
+use crate::config::{Attributes, BgpSession};
 
 /// Stands in for an AS number that does not fit two bytes (RFC 6793).
 const AS_TRANS: u16 = 23456;
@@ -40,7 +40,7 @@ pub struct Path {
 }
 
 /// Offers both families, whatever is announced now, so that a new VIP never needs a new session.
-pub fn open(settings: &Bgp, router_id: Ipv4Addr, extended_next_hop: bool, out: &mut Vec<u8>) {
+pub fn open(settings: &BgpSession, router_id: Ipv4Addr, extended_next_hop: bool, out: &mut Vec<u8>) {
     let families = [AddressType::Ipv4Unicast, AddressType::Ipv6Unicast];
     let mut capabilities = Vec::from(
         families.map(|family| BgpCapability::MultiProtocolExtensions(MultiProtocolExtensionsCapability::new(family))),

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, mem};
@@ -13,10 +14,11 @@ use super::bfd::{self, Bfd};
 use super::error::SessionError;
 use super::session::{self, Action, Ending, Event, Routes, Session, State, Withheld};
 use super::sockets::bfd::BfdSockets;
+use super::sockets::mark;
 use super::sockets::neighbour::RouterDiscovery;
 use super::sockets::tcp::{self, Connection};
 use crate::base::{BootTime, lock};
-use crate::config::{Bgp, BgpPeer};
+use crate::config::{BgpPeer, BgpSession};
 use crate::net::sys::boot_time as now;
 
 const READ_SIZE: usize = 16 << 10;
@@ -35,6 +37,22 @@ pub struct PeerView {
     pub bfd: Option<bfd::State>,
     /// Why BFD cannot run.
     pub bfd_trouble: Option<String>,
+    /// What another vipd on this node is for, if that one was connected to the router when the session last failed.
+    pub other_vipd: Option<String>,
+}
+
+impl PeerView {
+    /// Why the session last failed.
+    pub fn fault(&self) -> Option<String> {
+        let fault = self.session.last_fault.as_ref()?;
+        Some(match &self.other_vipd {
+            None => fault.to_string(),
+            Some(other) => format!(
+                "{fault}. The vipd for {other} on this node is connected to that router, which takes one session from \
+                 each address. Run both in one process, or give this one another --bgp-source"
+            ),
+        })
+    }
 }
 
 /// What the speaker and a peer's thread share: commands for the thread, and the thread's latest view.
@@ -93,8 +111,12 @@ enum Transport {
 }
 
 pub struct Peer {
-    speaker: Arc<Bgp>,
     settings: BgpPeer,
+    hold_time: Duration,
+    /// What this process is for, and the mark that shows that to other processes while there is a connection.
+    serves: String,
+    mark: Option<UnixListener>,
+    other_vipd: Option<String>,
     mailbox: Arc<Mailbox>,
     session: Session,
     transport: Transport,
@@ -109,19 +131,24 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(speaker: Arc<Bgp>, settings: BgpPeer, mailbox: Arc<Mailbox>) -> Self {
-        let session = Session::new(speaker.clone(), settings.clone(), fastrand::u64(..), now());
+    pub fn new(of_session: BgpSession, serves: String, mailbox: Arc<Mailbox>) -> Self {
+        let (settings, hold_time) = (of_session.peer.clone(), of_session.hold_time);
+        let session = Session::new(of_session, fastrand::u64(..), now());
         let published = PeerView {
             name: settings.to_string(),
             port: settings.port,
             session: session.view(),
             bfd: settings.bfd.map(|_| bfd::State::Down),
             bfd_trouble: None,
+            other_vipd: None,
         };
         *lock(&mailbox.view) = Some(published.clone());
         Self {
-            speaker,
             settings,
+            hold_time,
+            serves,
+            mark: None,
+            other_vipd: None,
             mailbox,
             session,
             transport: Transport::Closed,
@@ -234,13 +261,14 @@ impl Peer {
     }
 
     fn dial(&self, router: IpAddr) -> io::Result<Transport> {
-        Connection::dial(&self.settings, router, self.speaker.hold_time).map(Transport::Dialling)
+        Connection::dial(&self.settings, router, self.hold_time).map(Transport::Dialling)
     }
 
     fn on_connected(&mut self, address: IpAddr) {
         let Transport::Dialling(connection) = mem::replace(&mut self.transport, Transport::Closed) else { return };
         let ends = (address, connection.router.ip());
         self.transport = Transport::Open(connection);
+        self.mark = mark::set(&self.published.name, &self.serves);
         let local = tcp::local(address, self.settings.link.as_deref());
         self.handle(Event::Connected(local));
 
@@ -279,6 +307,8 @@ impl Peer {
             (Action::Send(bytes), Transport::Open(connection)) => connection.send(&bytes)?,
             (Action::Send(_), _) => {}
             (Action::Close, _) => {
+                self.mark = None;
+                self.other_vipd = mark::find(&self.published.name);
                 if let Transport::Open(connection) | Transport::Closing(connection) =
                     mem::replace(&mut self.transport, Transport::Closed)
                 {
@@ -327,15 +357,16 @@ impl Peer {
             session: self.session.view(),
             bfd: self.bfd.as_ref().map(|(bfd, _)| bfd.state()).or(self.settings.bfd.map(|_| bfd::State::Down)),
             bfd_trouble: self.bfd_trouble.clone(),
+            other_vipd: self.other_vipd.clone(),
             ..self.published.clone()
         };
         let old = mem::replace(&mut self.published, view.clone());
         let (peer, was_up, is_up) =
             (&view.name, old.session.state == State::Established, view.session.state == State::Established);
-        match &view.session.last_fault {
+        match view.fault() {
             _ if is_up && !was_up => info!(peer, "BGP session established"),
             Some(error) if was_up && !is_up => warn!(peer, "BGP session lost: {error}"),
-            Some(error) if view.session.last_fault != old.session.last_fault => warn!(peer, "no BGP session: {error}"),
+            Some(error) if view.fault() != old.fault() => warn!(peer, "no BGP session: {error}"),
             _ if view.session.state != old.session.state => debug!(peer, state = view.session.state.name(), "BGP"),
             _ => {}
         }

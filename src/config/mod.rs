@@ -38,7 +38,10 @@ pub use load::{Loaded, Sources};
 pub use local_proxy::{KUBELET_CONF, LocalProxy, Seed};
 pub use names::Name;
 pub use openstack::{CloudAccess, FloatingSource, OpenStack};
-pub use routed::{AddressRules, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, RouteKind, RouteTable, Routed};
+pub use routed::{
+    AddressRules, Advertisement, Advertisements, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, BgpSession,
+    ListedSession, Recipients, RouteKind, RouteTable, Routed,
+};
 pub use services::{OwnLeases, Pool, Services};
 pub use settings::*;
 pub use store::ADMIN_CONF;

@@ -1,7 +1,7 @@
 //! What several kinds of socket need.
 
 use std::os::fd::AsFd;
-use std::{io, thread};
+use std::{fs, io, thread};
 
 use rustix::net::sockopt;
 
@@ -14,6 +14,17 @@ pub fn set_receive_buffer(socket: impl AsFd, size: usize) -> io::Result<()> {
 pub fn set_send_buffer(socket: impl AsFd, size: usize) -> io::Result<()> {
     let forced = sockopt::set_socket_send_buffer_size_force(&socket, size);
     Ok(forced.or_else(|_| sockopt::set_socket_send_buffer_size(&socket, size))?)
+}
+
+/// The abstract Unix sockets in this network namespace whose names `parse` knows, whoever owns them.
+pub fn listening<T>(parse: impl Fn(&str) -> Option<T>) -> io::Result<Vec<T>> {
+    const LISTENING: &str = "00010000";
+    let table = fs::read("/proc/self/net/unix")?;
+    let name = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, _, _, LISTENING, _, _, _, name] => parse(name.strip_prefix('@')?),
+        _ => None,
+    };
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(name).collect())
 }
 
 /// Closing a packet socket or a tap link blocks for tens of milliseconds, which an event loop must not.

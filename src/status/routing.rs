@@ -63,7 +63,7 @@ impl RoutingStatus {
             times_established: peer.session.times_established,
             bfd: peer.bfd.map(|state| state.name().into()),
             announced: vips.iter().copied().filter(|vip| peer.session.announces(*vip)).collect(),
-            last_error: peer.session.last_fault.as_ref().map(ToString::to_string),
+            last_error: peer.fault(),
         };
         Self {
             elect: false,
@@ -79,8 +79,8 @@ pub(super) fn problems(routing: &Routing, vips: &[IpAddr]) -> Vec<Problem> {
     if let Some(trouble) = &routing.error {
         add("kernel_refused", trouble.clone());
     }
-    for PeerView { name, session, bfd_trouble, .. } in &routing.sessions {
-        if let Some(fault) = session.last_fault.as_ref().filter(|_| session.state != State::Established) {
+    for peer @ PeerView { name, session, bfd_trouble, .. } in &routing.sessions {
+        if let Some(fault) = peer.fault().filter(|_| session.state != State::Established) {
             add("bgp_session", format!("no session with {name}: {fault}"));
         }
         for withheld in &session.withheld {

@@ -16,7 +16,7 @@ use super::decode::{self, Message, Open};
 use super::encode;
 use super::error::{Notification, SessionError};
 use crate::base::{BootTime, Family};
-use crate::config::{Bgp, BgpPeer};
+use crate::config::BgpSession;
 
 /// Long enough for the kernel to send its SYN three times.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -124,8 +124,7 @@ struct Negotiated {
 }
 
 pub struct Session {
-    settings: Arc<Bgp>,
-    peer: BgpPeer,
+    settings: BgpSession,
     phase: Phase,
     /// When the phase's wait is over: for the next attempt, for the connection, or for the router's next message.
     expires: Option<BootTime>,
@@ -148,11 +147,10 @@ pub struct Session {
 
 impl Session {
     /// The first attempt is due at once.
-    pub fn new(settings: Arc<Bgp>, peer: BgpPeer, seed: u64, now: BootTime) -> Self {
+    pub fn new(settings: BgpSession, seed: u64, now: BootTime) -> Self {
         Self {
+            remote_as: settings.peer.remote_as,
             settings,
-            remote_as: peer.remote_as,
-            peer,
             phase: Phase::Idle,
             expires: Some(now),
             keepalive_due: None,
@@ -283,7 +281,7 @@ impl Session {
     /// Sends the routes of each family that now has a next hop.
     fn on_readdressed(&mut self, local: &LocalAddresses, out: &mut Vec<u8>) {
         let Phase::Established(Negotiated { export, open, .. }) = &mut self.phase else { return };
-        let old = mem::replace(export, Export::new(self.settings.local_as, &self.peer, local, open));
+        let old = mem::replace(export, Export::new(self.settings.local_as, &self.settings.peer, local, open));
         for withheld in old.withheld() {
             if let Withheld::NoNextHop(family) = withheld {
                 export.refresh(family, &self.routes, out);
@@ -354,7 +352,7 @@ impl Session {
     }
 
     fn negotiate(&self, local: &LocalAddresses, open: &Open) -> Result<Negotiated, SessionError> {
-        if let Some(expected) = self.peer.remote_as.filter(|&expected| expected != open.asn) {
+        if let Some(expected) = self.settings.peer.remote_as.filter(|&expected| expected != open.asn) {
             return Err(SessionError::WrongAs { expected, found: open.asn });
         }
         // Only within one AS must the IDs differ (RFC 6286).
@@ -363,7 +361,7 @@ impl Session {
         }
         Ok(Negotiated {
             hold_time: self.settings.hold_time.min(Duration::from_secs(open.hold_seconds.into())),
-            export: Export::new(self.settings.local_as, &self.peer, local, open),
+            export: Export::new(self.settings.local_as, &self.settings.peer, local, open),
             open: open.clone(),
         })
     }

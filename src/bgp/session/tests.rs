@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::config::Attributes;
+use crate::config::{Attributes, Bgp, BgpPeer};
 
 const BOTH_FAMILIES: [u8; 12] = [1, 4, 0, 1, 0, 1, 1, 4, 0, 2, 0, 1];
 const FOUR_OCTET_AS: [u8; 6] = [65, 4, 0, 0, 0xfd, 0xe9];
@@ -69,9 +69,9 @@ impl Harness {
         let mut settings =
             Bgp { local_as: 65000, router_id: None, hold_time: secs(9), graceful_restart: None, peers: vec![peer] };
         change(&mut settings);
-        let (peer, now) = (settings.peers[0].clone(), BootTime::default());
+        let (settings, now) = (settings.sessions().remove(0), BootTime::default());
         let local = LocalAddresses { address: ip("192.0.2.11"), link_v4: None, link_v6: "2001:db8::11".parse().ok() };
-        Self { session: Session::new(settings.into(), peer, 1, now), now, local, sent: vec![], attempts: vec![] }
+        Self { session: Session::new(settings, 1, now), now, local, sent: vec![], attempts: vec![] }
     }
 
     fn handle(&mut self, event: Event<'_>) {

@@ -1,6 +1,7 @@
 //! The speaker's sockets. None of them ever blocks.
 
 pub mod bfd;
+pub mod mark;
 pub mod neighbour;
 pub mod tcp;
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::Secret;
@@ -42,6 +43,31 @@ pub struct Bgp {
     /// How long routers are asked to keep the routes of a lost session. Whole seconds, from 1 to 4095.
     pub graceful_restart: Option<Duration>,
     pub peers: Vec<BgpPeer>,
+}
+
+impl Bgp {
+    pub fn sessions(&self) -> Vec<BgpSession> {
+        let &Self { local_as, router_id, hold_time, graceful_restart, .. } = self;
+        let session = |peer| BgpSession { local_as, router_id, hold_time, graceful_restart, peer };
+        self.peers.iter().cloned().map(session).collect()
+    }
+}
+
+/// All that one session depends on, so it stays up for as long as this is the same. The fields are those of [`Bgp`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BgpSession {
+    pub local_as: u32,
+    pub router_id: Option<Ipv4Addr>,
+    pub hold_time: Duration,
+    pub graceful_restart: Option<Duration>,
+    pub peer: BgpPeer,
+}
+
+/// A session with one of `bgp-peers`. It carries only the Services' routes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListedSession {
+    pub name: String,
+    pub session: BgpSession,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,7 +127,26 @@ pub struct BfdTimes {
     pub multiplier: u8,
 }
 
-/// What a group's routes carry. The limits leave most of a BGP message for prefixes.
+/// Which routers get a route, and what it carries.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advertisement {
+    pub recipients: Recipients,
+    pub attributes: Arc<Attributes>,
+}
+
+/// A router gets the first that it is a recipient of, and no route if there is none.
+pub type Advertisements = Arc<[Advertisement]>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Recipients {
+    All,
+    /// The routers of `--bgp-peer`.
+    Configured,
+    /// Each by its name in `bgp-peers`, or as `status` shows it.
+    Named(Vec<String>),
+}
+
+/// What a route carries. The limits leave most of a BGP message for prefixes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attributes {
     /// At most [`Self::MAX_COMMUNITIES`], as are the large ones.

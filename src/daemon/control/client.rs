@@ -1,13 +1,14 @@
 //! The calling end of the control socket.
 
+use std::io;
 use std::time::Duration;
-use std::{fs, io};
 
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use super::trust::Peer;
 use super::{Connection, ControlAddress, PREFIX, Reply, Request, SocketName};
+use crate::net::socket::listening;
 
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
@@ -30,17 +31,6 @@ impl Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
         matches!(self, Self::Io(_, cause) if matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof | WouldBlock))
     }
-}
-
-/// The abstract sockets in this network namespace whose names `parse` knows, whoever owns them.
-fn listening<T>(parse: fn(&str) -> Option<T>) -> io::Result<Vec<T>> {
-    const LISTENING: &str = "00010000";
-    let table = fs::read("/proc/self/net/unix")?;
-    let name = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, _, _, LISTENING, _, _, _, name] => parse(name.strip_prefix('@')?),
-        _ => None,
-    };
-    Ok(String::from_utf8_lossy(&table).lines().filter_map(name).collect())
 }
 
 /// Every socket that is named like a group's.

@@ -99,7 +99,7 @@ pub async fn start(
         Some(routed) => {
             // Opening them may have to wait for BGP sessions to end, which the loop must not.
             let vips = &group.election.vips;
-            let routes = Routes::open(&routed.announcer, Owner::Group(vips[0]), vips, &shared.sessions)?;
+            let routes = Routes::open(Some(&routed.announcer), Owner::Group(vips[0]), vips, &shared.sessions)?;
             let (settings, routed, shared_too) = (group.clone(), routed.clone(), shared.clone());
             add_to_loop(group, shared, handover, balancer, move |_, cx, network| {
                 Routed::new(&settings, &routed, &shared_too, handover, routes, cx, network)

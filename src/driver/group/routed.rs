@@ -15,7 +15,8 @@ use crate::election::routed::{self, Action, Rules};
 use crate::election::{Change, Event, LinkState, MoveError, Node, Start, Stop, View};
 use crate::net::addresses::RoutedAddresses;
 use crate::net::sys::boot_time;
-use crate::net::{Network, topology};
+use crate::net::topology::{self, Topology};
+use crate::net::{self, Network};
 use crate::store::StoreHandle;
 
 pub struct Routed {
@@ -27,7 +28,23 @@ pub struct Routed {
     refusal: Option<String>,
     /// The kernel refused to remove the addresses, so each turn tries again.
     unreleased: bool,
+    departed: Option<Departed>,
     stop: Option<Stop>,
+}
+
+/// The VIPs that a reload took out of the group. They stay on the node while routers still send to them.
+struct Departed {
+    on_node: RoutedAddresses,
+    leave_at: BootTime,
+}
+
+impl Departed {
+    fn new(vips: &[IpAddr], topology: &Topology) -> Option<Self> {
+        vips.first()?;
+        let settings = net::Settings { vips: vips.iter().map(|vip| (*vip).into()).collect(), ..Default::default() };
+        let on_node = RoutedAddresses::new(settings, Default::default(), topology).ok()?;
+        Some(Self { on_node, leave_at: boot_time() + routed::CONVERGENCE })
+    }
 }
 
 struct Addresses {
@@ -78,6 +95,7 @@ impl Routed {
         let mut mode = Self {
             election: routed::Routed::new(&group.election, rules, start, handover.drained, boot_time()),
             me: source.or(on_node.own_address(topology)),
+            departed: Departed::new(&routes.departed, topology),
             effects: Effects::new(Addresses { on_node, lifetime: routes.address_lifetime() }, routes, shared)?,
             refusal: None,
             unreleased: false,
@@ -194,6 +212,9 @@ impl Mode for Routed {
         self.tell_election(cx, network, routed::Event::Timeout);
         if self.unreleased {
             self.release(cx, network);
+        }
+        if let Some(mut departed) = self.departed.take_if(|it| it.leave_at <= boot_time()) {
+            _ = cx.log.attempt(Step::Release, departed.on_node.release(network));
         }
         self.election.deadline()
     }

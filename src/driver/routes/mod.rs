@@ -2,7 +2,7 @@
 
 mod sessions;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,17 +13,23 @@ use tracing::warn;
 pub use self::sessions::{Owner, Sessions};
 use super::effects::{Effect, Request, Step};
 use crate::bgp::{PeerView, Speaker, State};
-use crate::config::{self, Attributes};
+use crate::config::{self, Advertisement, Advertisements, Announcer, ListedSession};
 use crate::net::Table;
 
 /// The address outlives its route by this much, less the time since the last refresh.
 const MARGIN: Duration = Duration::from_secs(5);
+/// Stands for the routes' lifetime while there is no router to announce to.
+const DEFAULT_HOLD_TIME: Duration = Duration::from_secs(9);
 
 pub struct Routes {
     owner: Owner,
     sessions: Sessions,
     target: Target,
     complete: bool,
+    /// The addresses whose routes have other recipients or attributes than the settings give.
+    advertised: BTreeMap<IpAddr, Advertisements>,
+    /// The addresses of the owner's last run that this one lacks. Their routes have been withdrawn.
+    pub departed: Vec<IpAddr>,
     /// The index of the addresses' link, which a table's routes go through if there can be no tap link.
     pub link: u32,
 }
@@ -32,11 +38,9 @@ pub struct Routes {
 enum Target {
     Bgp {
         speaker: Arc<Speaker>,
-        attributes: Attributes,
+        default: Advertisements,
         /// The addresses that may have routes.
         addresses: BTreeSet<IpAddr>,
-        /// Those of them that the speaker has with these attributes.
-        announced: BTreeSet<IpAddr>,
     },
     Table(Table),
 }
@@ -51,24 +55,46 @@ pub struct Routing {
 
 impl Routes {
     /// Takes over the routes that the owner's last run parked, if the settings allow it, and withdraws them if not.
-    pub fn open(settings: &config::Announcer, owner: Owner, vips: &[IpAddr], sessions: &Sessions) -> io::Result<Self> {
-        let target = Target::open(settings, vips, sessions, sessions.take_parked(owner))?;
-        Ok(Self { owner, sessions: sessions.clone(), target, complete: false, link: 0 })
+    ///
+    /// With no `settings`, the routes go by BGP to whichever routers the process has or is given later.
+    pub fn open(settings: Option<&Announcer>, owner: Owner, vips: &[IpAddr], sessions: &Sessions) -> io::Result<Self> {
+        let mut parked = sessions.take_parked(owner);
+        let mut departed = parked.as_ref().map(Target::addresses).unwrap_or_default();
+        departed.retain(|address| !vips.contains(address));
+        if let Some(parked) = &mut parked {
+            parked.withdraw(&departed)?;
+        }
+        let target = Target::open(settings, owner, vips, sessions, parked)?;
+        let (sessions, advertised) = (sessions.clone(), BTreeMap::new());
+        Ok(Self { owner, sessions, target, complete: false, advertised, departed, link: 0 })
     }
 
     /// The same for new settings, with no stop in between. [`Step::Announce`] then brings the routes up to date.
-    pub fn reopen(self, settings: &config::Announcer) -> io::Result<Self> {
-        let target = Target::open(settings, &self.target.addresses(), &self.sessions, Some(self.target))?;
+    pub fn reopen(self, settings: Option<&Announcer>) -> io::Result<Self> {
+        let target = Target::open(settings, self.owner, &self.target.addresses(), &self.sessions, Some(self.target))?;
         Ok(Self { target, complete: false, ..self })
+    }
+
+    /// Sets the sessions that carry only the Services' routes. A table has none.
+    pub fn set_listed(&self, listed: Vec<ListedSession>) -> io::Result<()> {
+        match &self.target {
+            Target::Bgp { speaker, .. } => speaker.set_listed(listed),
+            Target::Table(_) => Ok(()),
+        }
+    }
+
+    /// Sets who gets the address's route from the next [`Step::Announce`] on. `None` is as the settings say.
+    pub fn advertise(&mut self, address: IpAddr, advertisements: Option<Advertisements>) {
+        match advertisements {
+            Some(advertisements) => self.advertised.insert(address, advertisements),
+            None => self.advertised.remove(&address),
+        };
     }
 
     /// Longer than a route can outlast a vipd that is dead or frozen.
     pub fn address_lifetime(&self) -> Duration {
         match &self.target {
-            Target::Bgp { speaker, .. } => {
-                let settings = speaker.settings();
-                settings.hold_time + settings.graceful_restart.unwrap_or_default() + MARGIN
-            }
+            Target::Bgp { speaker, .. } => speaker.route_lifetime().unwrap_or(DEFAULT_HOLD_TIME) + MARGIN,
             Target::Table(_) => Table::LIFETIME + MARGIN,
         }
     }
@@ -76,7 +102,7 @@ impl Routes {
     /// Whether some router would learn of one of these VIPs. What becomes of a table's routes cannot be known.
     pub fn reach_a_router(&self, vips: &[IpAddr]) -> bool {
         let Target::Bgp { speaker, .. } = &self.target else { return true };
-        speaker.view().iter().any(|PeerView { session, .. }| {
+        speaker.view(&self.owner.recipients()).iter().any(|PeerView { session, .. }| {
             let is_carried = |vip: &IpAddr| session.withheld.iter().all(|withheld| !withheld.concerns(*vip));
             session.state == State::Established && vips.iter().any(is_carried)
         })
@@ -101,7 +127,7 @@ impl Routes {
 
     pub fn snapshot(&self, error: Option<String>) -> Routing {
         match &self.target {
-            Target::Bgp { speaker, .. } => Routing { sessions: speaker.view(), error },
+            Target::Bgp { speaker, .. } => Routing { sessions: speaker.view(&self.owner.recipients()), error },
             Target::Table(_) => Routing { sessions: Vec::new(), error },
         }
     }
@@ -110,7 +136,7 @@ impl Routes {
 impl Effect for Routes {
     fn apply(&mut self, request: &mut Request) -> io::Result<()> {
         match request.step {
-            Step::Announce => self.target.announce(request.addresses, self.link),
+            Step::Announce => self.target.announce(request.addresses, &self.advertised, self.link),
             Step::Withdraw => self.target.withdraw(request.addresses),
             _ => Ok(()),
         }
@@ -118,21 +144,29 @@ impl Effect for Routes {
 }
 
 impl Target {
-    fn open(settings: &config::Announcer, vips: &[IpAddr], sessions: &Sessions, old: Option<Self>) -> io::Result<Self> {
+    fn open(
+        settings: Option<&Announcer>,
+        owner: Owner,
+        vips: &[IpAddr],
+        sessions: &Sessions,
+        old: Option<Self>,
+    ) -> io::Result<Self> {
         match (settings, old) {
-            (config::Announcer::Table(table), Some(Self::Table(old))) if old.settings() == *table => {
-                Ok(Self::Table(old))
-            }
-            (config::Announcer::Table(table), old) => {
+            (Some(Announcer::Table(table)), Some(Self::Table(old))) if old.settings() == *table => Ok(Self::Table(old)),
+            (Some(Announcer::Table(table)), old) => {
                 old.into_iter().for_each(Self::discard);
                 Table::open(*table, vips).map(Self::Table)
             }
-            (config::Announcer::Bgp(bgp, attributes), old) => {
+            (settings, old) => {
+                let (bgp, attributes) = match settings {
+                    Some(Announcer::Bgp(bgp, attributes)) => (Some(bgp), attributes.clone()),
+                    _ => (None, config::Attributes::default()),
+                };
                 // The old routes stay with the speaker, which must not lose its last user in the meantime.
                 let speaker = sessions.speaker(bgp);
                 old.into_iter().filter(|old| speaker.is_err() || matches!(old, Self::Table(_))).for_each(Self::discard);
-                let (attributes, addresses) = (attributes.clone(), vips.iter().copied().collect());
-                Ok(Self::Bgp { speaker: speaker?, attributes, addresses, announced: BTreeSet::new() })
+                let default = [Advertisement { recipients: owner.recipients(), attributes: attributes.into() }].into();
+                Ok(Self::Bgp { speaker: speaker?, default, addresses: vips.iter().copied().collect() })
             }
         }
     }
@@ -145,15 +179,17 @@ impl Target {
     }
 
     /// Adds the routes, or renews them.
-    fn announce(&mut self, vips: &[IpAddr], link: u32) -> io::Result<()> {
+    fn announce(
+        &mut self,
+        vips: &[IpAddr],
+        advertised: &BTreeMap<IpAddr, Advertisements>,
+        link: u32,
+    ) -> io::Result<()> {
         match self {
-            Self::Bgp { speaker, attributes, addresses, announced } => {
-                let new = Vec::from_iter(vips.iter().copied().filter(|vip| announced.insert(*vip)));
+            Self::Bgp { speaker, default, addresses } => {
+                addresses.extend(vips);
                 // The speaker dials its peers once it has been given routes, or told that there are none.
-                if !new.is_empty() || announced.is_empty() {
-                    addresses.extend(&new);
-                    speaker.announce(&new, attributes);
-                }
+                speaker.announce(vips.iter().map(|vip| (*vip, advertised.get(vip).unwrap_or(default))));
                 Ok(())
             }
             Self::Table(table) => table.add(vips, link),
@@ -163,8 +199,8 @@ impl Target {
     fn withdraw(&mut self, vips: &[IpAddr]) -> io::Result<()> {
         match self {
             Self::Bgp { .. } if vips.is_empty() => Ok(()),
-            Self::Bgp { speaker, addresses, announced, .. } => {
-                vips.iter().for_each(|vip| _ = (addresses.remove(vip), announced.remove(vip)));
+            Self::Bgp { speaker, addresses, .. } => {
+                vips.iter().for_each(|vip| _ = addresses.remove(vip));
                 speaker.withdraw(vips);
                 Ok(())
             }

@@ -8,7 +8,7 @@ use std::{io, mem};
 use super::Target;
 use crate::base::lock;
 use crate::bgp::{Ending, Speaker};
-use crate::config::{self, Bgp, Settings};
+use crate::config::{self, Bgp, Recipients, Settings};
 use crate::net::Table;
 
 /// Whose routes they are.
@@ -19,12 +19,24 @@ pub enum Owner {
     Services,
 }
 
+impl Owner {
+    /// A VIP must not depend on the Kubernetes API, so the routers that are listed there get only the Services' routes.
+    pub(super) fn recipients(self) -> Recipients {
+        match self {
+            Self::Group(_) => Recipients::Configured,
+            Self::Services => Recipients::All,
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Sessions(Arc<Mutex<Users>>);
 
 #[derive(Default)]
 struct Users {
     speaker: Weak<Speaker>,
+    /// What tells this process from another on the node: its first VIP, or else its Services' Lease.
+    serves: String,
     /// All that the settings announce by BGP, whether or not they have started.
     expected: BTreeSet<Owner>,
     /// Those that have given the speaker all of their first routes.
@@ -43,6 +55,8 @@ impl Sessions {
         users.expected = groups.map(|group| Owner::Group(group.election.vips[0])).collect();
         users.expected.extend(services.map(|_| Owner::Services));
         users.end_restart_if_complete();
+        let lead = settings.groups.first().map(|group| group.election.vips[0].to_string());
+        users.serves = lead.or(settings.services.as_ref().map(|it| it.lease.to_string())).unwrap_or_default();
     }
 
     /// Withdraws the routes of owners that stopped in place and did not start again as routed ones.
@@ -71,16 +85,15 @@ impl Sessions {
         tables
     }
 
-    /// The process's one speaker. If it has other settings, it is given these and keeps its routes.
-    pub(super) fn speaker(&self, settings: &Bgp) -> io::Result<Arc<Speaker>> {
+    /// The process's one speaker. It is given any settings that there are, and keeps its routes.
+    pub(super) fn speaker(&self, settings: Option<&Bgp>) -> io::Result<Arc<Speaker>> {
         let mut users = self.users();
-        if let Some(speaker) = users.speaker.upgrade() {
-            return speaker.configure(settings).map(|()| speaker);
-        }
-        let speaker = Arc::new(Speaker::start(settings.clone())?);
+        let speaker = users.speaker.upgrade().unwrap_or_else(|| {
+            users.complete.clear();
+            Arc::new(Speaker::new(users.serves.clone()))
+        });
         users.speaker = Arc::downgrade(&speaker);
-        users.complete.clear();
-        Ok(speaker)
+        settings.map_or(Ok(()), |settings| speaker.configure(settings.sessions())).map(|()| speaker)
     }
 
     pub(super) fn complete(&self, owner: Owner) {

@@ -86,7 +86,7 @@ impl Routed {
         let mut writer = ServiceAddresses::new(MAX_IPV6, cx.filter.held_addresses(), network)?;
         writer.routed = Some(plan.settings.routed_addresses);
         let leftovers = writer.leftovers(network.topology());
-        let routes = Routes::open(announcer, Owner::Services, &[], &plan.shared.sessions)?;
+        let routes = Routes::open(Some(announcer), Owner::Services, &[], &plan.shared.sessions)?;
         let named = cx.wanted.iter().filter_map(|(address, want)| Some((*address, want.interface.clone()?))).collect();
         let (interface, lifetime) = (plan.settings.interface.clone(), routes.address_lifetime());
         Ok(Self {
@@ -246,7 +246,7 @@ impl Mode for Routed {
             self.effects.routes.close();
             return None;
         };
-        self.effects.routes = self.effects.routes.reopen(announcer).ok()?;
+        self.effects.routes = self.effects.routes.reopen(Some(announcer)).ok()?;
         self.effects.links.writer.routed = Some(settings.routed_addresses);
         (self.name, self.effects.links.interface) = (shared.node_name.as_str().into(), settings.interface.clone());
         self.refresh_at = BootTime::default();

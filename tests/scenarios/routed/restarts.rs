@@ -63,6 +63,34 @@ fn a_graceful_restart_waits_for_the_slowest_group_and_covers_every_reload() {
     log.assert_never_deleted(&[ROUTED, ROUTED6]);
 }
 
+#[test]
+fn a_reload_that_adds_changes_or_removes_one_router_leaves_the_others_session_alone() {
+    let lab = lab(["a"], "--bgp-as 65000 --config vipd.yaml");
+    let (a, first) = (lab.node("a"), router_for_all(&lab, &Bird, false));
+    let second = Router::start_on(lab.client(), &lab, &Bird, &[Neighbour::at(a.address())]);
+    lab.write("vipd.yaml", "bgp-peer: 192.0.2.1:65001");
+    let daemon = a.start();
+    first.wait_for_announcers(&lab, [&a]);
+    let log = RouteLog::start(lab.router());
+    let reload_with = |other: &str| {
+        lab.write("vipd.yaml", format!("bgp-peer: [{other} '192.0.2.1:65001']"));
+        reload(&daemon);
+    };
+
+    reload_with("'192.0.2.2:65001',");
+    second.wait_for_announcers(&lab, [&a]);
+    reload_with("'192.0.2.2:65001+next-hop=192.0.2.77',");
+    let has_new_hop = |path: &router::Path| path.next_hop == "192.0.2.77".parse().ok();
+    wait_until("the second router has the new next hop", || second.paths(ROUTED).iter().any(has_new_hop));
+    reload_with("");
+    wait_until("the second router has no route", || second.paths(ROUTED).is_empty());
+
+    log.assert_never_deleted(&[ROUTED, ROUTED6]);
+    let sessions = &a.status()["groups"][0]["routing"]["sessions"];
+    assert!(sessions[0]["times_established"] == 1 && sessions[1].is_null(), "{sessions}");
+    assert_eq!(daemon.log().matches("BGP session established").count(), 3);
+}
+
 /// The router would keep the routes for 90 s, which is longer than the lab waits.
 #[test]
 fn a_router_that_a_reload_gives_up_keeps_no_route_for_a_graceful_restart() {

@@ -37,6 +37,23 @@ fn status_says_why_there_is_no_session() {
 }
 
 #[test]
+fn a_second_process_names_the_one_that_has_the_session_and_gets_it_afterwards() {
+    const OTHER: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 2));
+    let lab = lab(["a"], EBGP);
+    let (a, router) = (lab.node("a"), router_for_all(&lab, &Bird, false));
+    let first = a.start();
+    router.wait_for_announcers(&lab, [&a]);
+    let second = a.start_daemon(a.command(vipd_path()).args(["run", "--vip", &OTHER.to_string()]).args(words(EBGP)));
+    let advice = format!("The vipd for {ROUTED} on this node is connected to that router");
+    second.wait_for_log(&advice);
+    a.wait_for_status(&advice);
+
+    assert!(first.terminate().success());
+    router.wait_for_path(OTHER);
+    assert!(!first.log().contains("BGP session lost"));
+}
+
+#[test]
 fn doctor_and_wait_tell_of_a_session_that_is_down() {
     let lab = lab(["a"], &format!("{EBGP} --bgp-next-hop 2001:db8::b"));
     let a = lab.node("a");

@@ -69,7 +69,11 @@ pub struct Router {
 impl Router {
     /// Starts it on the lab's router, and returns once it listens.
     pub fn start(lab: &Lab, make: &'static dyn Make, neighbours: &[Neighbour]) -> Self {
-        let host = lab.router().clone();
+        Self::start_on(lab.router(), lab, make, neighbours)
+    }
+
+    pub fn start_on(host: &Host, lab: &Lab, make: &'static dyn Make, neighbours: &[Neighbour]) -> Self {
+        let host = host.clone();
         let processes = make.start(lab, &host, neighbours);
         wait_until("the router listens", || make.is_listening(&host));
         Self { make, host, processes }
