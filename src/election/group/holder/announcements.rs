@@ -96,7 +96,7 @@ impl Announcements {
         let forms = self.forms(cx);
         for vip in contested.iter().chain(self.pending.iter().filter(|vip| !contested.contains(*vip))) {
             let takes_slot = self.slot.filter(|_| !contested.contains(vip));
-            if takes_slot.is_some_and(|slot| holds_back || !cx.due(slot)) {
+            if (holds_back && self.is_routine(vip)) || takes_slot.is_some_and(|slot| !cx.due(slot)) {
                 break;
             }
             if !self.admit(cx, vip, forms) {
@@ -115,6 +115,11 @@ impl Announcements {
         }
     }
 
+    /// A round may have begun before the holder became deaf, and have waited for a slot or for the budget since.
+    fn is_routine(&self, vip: VipIndex) -> bool {
+        !self.contested.contains(vip) && (self.slot.is_some() || self.gap > FIRST_GAP * 2)
+    }
+
     fn begin_round(&mut self, cx: &Context) {
         let vips = cx.settings.vips.len();
         self.pending.extend((0..vips as u16).map(VipIndex));
@@ -131,14 +136,19 @@ impl Announcements {
         !self.uses_slots && (cx.settings.is_large() || cx.warnings.recent(cx.now()).next().is_some())
     }
 
-    /// After a move, a few VIPs get only one frame each if that is what lets them all be announced at once.
+    /// After a move or in a contest, a few VIPs get only one frame each if that lets them be announced at once.
     fn forms(&self, cx: &Context) -> Forms {
-        if !self.urgent || self.is_burst(cx) || !self.contested.is_empty() {
+        if !self.contested.is_empty() {
+            // The kernel's reply to the rival's probe follows.
+            let fits = cx.budget.room_at(3, Urgency::Vital) <= cx.now();
+            return if fits || cx.settings.is_large() { Forms::Both } else { Forms::Request };
+        }
+        if !self.urgent || self.is_burst(cx) {
             return Forms::Both;
         }
         let ipv4 = cx.settings.ipv4_vips();
         // The presence probe follows.
-        let fits = || cx.budget.room_at(2 * ipv4 + 1, Urgency::Urgent) <= cx.now();
+        let fits = || cx.budget.room_at(2 * ipv4 + cx.links.copies(), Urgency::Urgent) <= cx.now();
         if ipv4 < 2 || ipv4 == 2 && fits() { Forms::Both } else { Forms::Request }
     }
 
