@@ -73,6 +73,10 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
             "Run `vipd doctor` on that node. If its links are up, check their cables, switch ports and VLANs. If every \
              node reports it, they do not hear each other on that link, and no other host there answers.",
         ),
+        "echo_blocked" => (
+            "ICMP echo is blocked between peers on different subnets",
+            "Let ICMP echo requests and replies pass between the nodes, in firewalls and security groups.",
+        ),
         "no_own_address" => (
             "this node has no address for peer UDP",
             "Give every node an IPv4 address on some link that they share. It need not be the VIP's link.",

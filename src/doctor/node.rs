@@ -38,7 +38,10 @@ pub fn examine(case: &Case<'_>, group: &Group, report: &mut Report) -> Option<In
                     .fix("Bring the link up in that family, or name another with --interface."),
             );
         } else if let Some(home) = links.home(vip) {
-            subnet(vip, &home, report);
+            // Between subnets, a hook has the VIP routed to its holder.
+            if !links.has_routed_peers() {
+                subnet(vip, &home, report);
+            }
             proxy_arp(vip, &home, &links, report);
         }
     }

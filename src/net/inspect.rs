@@ -95,6 +95,10 @@ impl Inspection {
         Some(&self.topology.links.get(&best.link)?.name)
     }
 
+    pub fn has_routed_peers(&self) -> bool {
+        self.settings.peers.iter().any(|peer| self.topology.is_behind_router(*peer))
+    }
+
     pub fn has_link(&self, name: &str) -> bool {
         self.topology.link_named(name).is_some()
     }

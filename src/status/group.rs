@@ -278,6 +278,7 @@ fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem>
             LinkFaultKind::Deaf => "receives_nothing",
             LinkFaultKind::Unreachable => "vip_unreachable",
             LinkFaultKind::LostLink(_) => "link_lost",
+            LinkFaultKind::EchoesBlocked => "echo_blocked",
         };
         add(problem, format!("{name} {kind}"));
     }

@@ -304,7 +304,12 @@ impl World {
         if network == Network::OneLink || self.setup.earlier_release == Some(index) {
             return;
         }
-        let mut layout = Layout { has_remote_peers: network != Network::TwoLinks, ..Layout::default() };
+        let mut layout = Layout {
+            has_remote_peers: matches!(network, Network::HeartbeatLink | Network::Routed),
+            has_routed_peers: network == Network::Routed,
+            has_trunk: network == Network::Trunk,
+            ..Layout::default()
+        };
         for link in self.setup.links().filter(|_| network != Network::Routed) {
             if self.hosts[index].ports[link.position()] == Port::NoCarrier {
                 layout.down.insert(link);

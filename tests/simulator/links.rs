@@ -1,6 +1,6 @@
 //! Rule 14, and peers that are not on the VIP's link.
 
-use crate::election::{LinkIndex, Outcome};
+use crate::election::{LinkFault, LinkFaultKind, LinkIndex, Outcome, Require};
 use crate::fault::{EVERYONE, Fault};
 use crate::scenario::{NO_UDP, Scenario};
 use crate::wire::{Block, Noise, Port};
@@ -12,7 +12,7 @@ const HEAL: Fault = Fault::Block { from: EVERYONE, to: EVERYONE, block: Block::N
 
 /// Two and three nodes, with and without a gateway and a store.
 fn setup(network: Network, seed: u64) -> Setup {
-    let vips = if network == Network::TwoLinks { 2 } else { 1 };
+    let vips = if matches!(network, Network::TwoLinks | Network::Trunk) { 2 } else { 1 };
     Setup { network, vips, gateway: seed & 2 != 0, store: seed & 4 != 0, ..Setup::of(2 + seed as usize % 2) }
 }
 
@@ -79,6 +79,20 @@ fn a_holder_whose_port_stops_forwarding_hands_over_within_a_second_and_for_good(
 }
 
 #[test]
+fn a_dead_vlan_of_a_trunk_moves_the_group_only_if_it_is_the_holders() {
+    for link in [0, 1].map(LinkIndex) {
+        for mut scenario in scenarios(Network::Trunk, &[]) {
+            scenario.assert_steady(&[Fault::Port(1, link, Port::Dead)], 20 * SECOND);
+            scenario.assert_steady(&[Fault::Port(1, link, Port::Works)], 10 * SECOND);
+            scenario.inject(&[Fault::Port(0, link, Port::Dead)]);
+            let time = scenario.time_until_moved();
+            assert!(time <= 2 * SECOND, "{link:?} took {} ms on {:?}", time / MS, scenario.0.setup);
+            scenario.assert_steady(&[], 10 * SECOND);
+        }
+    }
+}
+
+#[test]
 fn the_holder_stays_when_no_witness_shows_whose_port_is_dead() {
     for (link, mut scenario) in each_link() {
         scenario.0.wire.gateway_is_silent = true;
@@ -115,7 +129,7 @@ fn a_holder_hands_over_for_a_lost_carrier_unless_it_is_back_in_a_moment() {
 
 #[test]
 fn random_loss_is_not_taken_for_a_dead_port() {
-    for network in [Network::TwoLinks, Network::HeartbeatLink] {
+    for network in [Network::TwoLinks, Network::Trunk, Network::HeartbeatLink] {
         for mut scenario in scenarios(network, &[]) {
             scenario.assert_steady(&[Fault::Noise(Noise { loss_percent: 2, ..Noise::default() })], 120 * SECOND);
         }
@@ -124,7 +138,7 @@ fn random_loss_is_not_taken_for_a_dead_port() {
 
 #[test]
 fn power_loss_and_a_failed_check_move_the_vip_on_every_kind_of_network() {
-    for network in [Network::TwoLinks, Network::HeartbeatLink, Network::Routed] {
+    for network in [Network::TwoLinks, Network::Trunk, Network::HeartbeatLink, Network::Routed] {
         for mut scenario in scenarios(network, &[]) {
             scenario.inject(&[Fault::PowerOff(0)]);
             let outage = scenario.outage();
@@ -139,13 +153,42 @@ fn power_loss_and_a_failed_check_move_the_vip_on_every_kind_of_network() {
 
 #[test]
 fn two_nodes_never_have_the_vip_after_a_kill_and_a_short_stall_moves_nothing() {
-    for network in [Network::TwoLinks, Network::HeartbeatLink, Network::Routed] {
+    for network in [Network::TwoLinks, Network::Trunk, Network::HeartbeatLink, Network::Routed] {
         for mut scenario in scenarios(network, &[]) {
             scenario.assert_steady(&[Fault::Stall(0)], 3 * SECOND);
             scenario.assert_steady(&[Fault::Unstall(0)], 5 * SECOND);
             scenario.inject(&[Fault::Kill(0)]);
-            assert!(scenario.time_until_moved() <= 6500 * MS);
+            assert!(scenario.time_until_moved() <= 7 * SECOND);
         }
+    }
+}
+
+fn routed_quorums() -> impl Iterator<Item = Scenario> {
+    let setup = || Setup { network: Network::Routed, require: Some(Require::Quorum), ..Setup::of(3) };
+    (0..SEEDS).map(move |seed| Scenario::settled(setup(), seed, &[]))
+}
+
+#[test]
+fn a_quorum_on_several_subnets_never_has_two_holders() {
+    let mute = Fault::Block { from: 1, to: EVERYONE, block: Block::Udp };
+    for (fault, bound) in [(Fault::PowerOff(0), 500 * MS), (Fault::Kill(0), 7 * SECOND), (mute, 6500 * MS)] {
+        for mut scenario in routed_quorums() {
+            scenario.inject(&[fault]);
+            let time = scenario.time_until_moved();
+            assert!(time <= bound, "{fault:?} took {} ms", time / MS);
+        }
+    }
+}
+
+#[test]
+fn a_holder_on_another_subnet_that_echoes_do_not_reach_is_named_and_replaced_once_its_address_has_expired() {
+    for mut scenario in scenarios(Network::Routed, &[]).chain(routed_quorums()) {
+        scenario.0.wire.blocks_echoes = true;
+        scenario.assert_steady(&[], 5 * SECOND);
+        let fault = LinkFault { node: Setup::address(0), kind: LinkFaultKind::EchoesBlocked };
+        assert_eq!(scenario.0.hosts[1].view(scenario.0.now).unwrap().link_faults, [fault]);
+        scenario.inject(&[Fault::Kill(0)]);
+        assert!(scenario.time_until_moved() <= 7 * SECOND);
     }
 }
 

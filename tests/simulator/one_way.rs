@@ -73,6 +73,23 @@ fn a_deaf_holder_is_replaced_within_a_second_or_three_without_udp() {
 }
 
 #[test]
+fn a_deaf_holder_does_not_win_the_client_back_wherever_its_announcements_fall() {
+    for phase in 0..100 {
+        for mut scenario in scenarios(&[]).take(4) {
+            scenario.inject(&[Fault::Move { asked_on: 0, to: Some(1) }]);
+            scenario.holders_after(SECOND + phase * 30 * MS);
+            scenario.inject(&[block_receiving(1)]);
+            let deadline = scenario.0.now + 2 * SECOND;
+            while scenario.0.client_request().is_none_or(|server| server == 1) {
+                assert!(scenario.0.now < deadline, "nobody took over");
+                scenario.holders_after(MS);
+            }
+            scenario.assert_unserved_at_most(10 * MS, 4 * SECOND);
+        }
+    }
+}
+
+#[test]
 fn a_deaf_standby_does_not_hinder_a_planned_move_or_a_failover() {
     for (fault, bound) in [(Fault::Stop(0), 10 * MS), (Fault::PowerOff(0), 850 * MS)] {
         for mut scenario in scenarios(&[]).filter(|scenario| scenario.0.hosts.len() == 3) {
@@ -90,6 +107,18 @@ fn a_standby_that_cannot_send_costs_nothing_and_takes_nothing_if_the_holder_sees
         scenario.0.checker.steady = scenario.0.setup.gateway || scenario.0.hosts.len() > 2;
         scenario.inject(&[block_sending(1)]);
         scenario.assert_unserved_at_most(0, 30 * SECOND);
+    }
+}
+
+#[test]
+fn a_holder_that_cannot_send_yields_to_a_successor_that_sees_any_other_host() {
+    for mut scenario in scenarios(&[]).filter(|it| it.0.setup.gateway || it.0.hosts.len() > 2) {
+        scenario.inject(&[block_sending(0)]);
+        scenario.assert_unserved_at_most(350 * MS, 6 * SECOND);
+        assert_eq!(scenario.holders_after(0), [1]);
+        scenario.inject(&[HEAL]);
+        scenario.assert_unserved_at_most(0, 3 * SECOND);
+        assert_eq!(scenario.holders_after(0), [1]);
     }
 }
 

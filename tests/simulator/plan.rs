@@ -90,7 +90,8 @@ impl Plan {
         };
         // This draws no random number, so that the faults of a seed do not depend on it.
         if seed % 8 == 7 && !setup.caching_switch {
-            (setup.network, setup.vips) = (Network::TwoLinks, setup.vips.max(2));
+            let network = if seed % 16 == 7 { Network::TwoLinks } else { Network::Trunk };
+            (setup.network, setup.vips) = (network, setup.vips.max(2));
         }
         let end = FAULTS_FROM + random.span(2 * SECOND..if setup.store { 40 * SECOND } else { 16 * SECOND });
         let programs = vec![Program::Vipd; machines + spares];

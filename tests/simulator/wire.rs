@@ -56,6 +56,7 @@ pub struct Wire {
     blocks: [[Block; PORTS]; PORTS],
     pub noise: Noise,
     pub gateway_is_silent: bool,
+    pub blocks_echoes: bool,
     /// The last machine to announce, which a caching switch answers for.
     pub last_announcer: Option<usize>,
     /// Until when ARP from one machine to another was lost, or too slow to count as connected.
@@ -99,6 +100,7 @@ impl World {
         let link = match (packet, self.setup.network) {
             (Packet::Frame { .. } | Packet::Answer(_) | Packet::Announcement(_), Network::Routed) => return false,
             (Packet::VipEchoRequest(_), Network::Routed) => return false,
+            (Packet::EchoRequest(_), _) if self.wire.blocks_echoes => return false,
             (Packet::Frame { link, .. }, _) => link,
             (Packet::VipEchoRequest(vip) | Packet::VipEchoReply(vip), _) => self.setup.link_of(vip),
             (Packet::Answer(vip) | Packet::Announcement(vip), _) => self.setup.link_of(vip),
@@ -172,6 +174,9 @@ impl World {
 
     pub fn send_frame(&mut self, from: usize, to: Option<Mac>, ask: Ask, message: Message) {
         self.count_frame(from, None);
+        if self.setup.network == Network::Trunk && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD)) {
+            self.count_frame(from, None);
+        }
         let run = self.hosts[from].run().unwrap_or_default();
         for link in self.setup.links() {
             let is_copied = self.setup.earlier_release != Some(from) || link == LinkIndex::LEAD;
@@ -186,6 +191,7 @@ impl World {
                     continue;
                 }
                 Ask::Vip(VipIndex::LEAD) if is_copied => Ask::Vip(VipIndex(link.0.into())),
+                Ask::FirstVipOn(asked) if link == asked => Ask::Vip(VipIndex(link.0.into())),
                 Ask::Nothing if is_copied => ask,
                 Ask::Vip(vip) if self.setup.link_of(vip) == link => ask,
                 _ => continue,
@@ -232,7 +238,7 @@ impl World {
             Packet::Frame { ask: Ask::Vip(vip), message, link } => {
                 if self.hosts[to].vip.is_some() || self.hosts[to].proxy_arp {
                     // P9 is for each port, and the first link's has the most frames.
-                    if link == LinkIndex::LEAD {
+                    if link == LinkIndex::LEAD || self.setup.network == Network::Trunk {
                         self.count_frame(to, Some(from));
                     }
                     self.transmit(to, from, Packet::Answer(vip));
@@ -250,6 +256,9 @@ impl World {
             }
             Packet::EchoRequest(stamp) => {
                 self.transmit(to, from, Packet::EchoReply(stamp));
+                if self.setup.network == Network::Routed {
+                    return;
+                }
                 Event::EchoRequest { from: node.address }
             }
             Packet::EchoReply(stamp) => Event::EchoReply { from: node.address, stamp },

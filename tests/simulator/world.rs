@@ -49,6 +49,8 @@ pub enum Network {
     OneLink,
     /// The second VIP has a link of its own. Datagrams go by the first.
     TwoLinks,
+    /// The same, but both links are VLANs of one switch port.
+    Trunk,
     /// Datagrams have a link of their own.
     HeartbeatLink,
     /// A router is between the machines, so no frame passes.
@@ -76,7 +78,7 @@ impl Setup {
 
     /// The links with VIPs. Each one's first VIP has the link's index.
     pub fn links(&self) -> impl Iterator<Item = LinkIndex> + use<> {
-        LinkIndex::all().take(if self.network == Network::TwoLinks { 2 } else { 1 })
+        LinkIndex::all().take(if matches!(self.network, Network::TwoLinks | Network::Trunk) { 2 } else { 1 })
     }
 
     pub fn link_of(&self, vip: VipIndex) -> LinkIndex {

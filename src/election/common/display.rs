@@ -60,6 +60,7 @@ impl Display for Wait {
             Self::Link => write!(out, "the link is down, or the node has no address of its own on it"),
             Self::FreshLink => write!(out, "no other host has been heard on the link, so it may not be forwarding yet"),
             Self::HolderKernel(mac) => write!(out, "the holder's vipd is silent, but its kernel ({mac}) still answers"),
+            Self::RemoteHolder(node) => write!(out, "{} is silent, and its address may not have expired", node.address),
             Self::ForeignHost(mac) => write!(out, "{mac} answers for the VIP, and is not a vipd node"),
             Self::NotReady => write!(out, "this node is not ready or is drained, so others get the first chance"),
             Self::Lease => write!(out, "the Lease names another node and has not expired"),

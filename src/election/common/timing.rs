@@ -15,7 +15,7 @@ pub const LAPSES_AFTER: Duration = ADDRESS_LIFETIME.saturating_sub(millis(100));
 /// A dead daemon's address ends within 6.1 s. After this long, an answer from its MAC counts as a foreign host's.
 pub const KERNEL_OUTLIVES_DAEMON: Duration = millis(7000);
 /// The same, for a peer on another subnet, whose kernel cannot be asked whether it still has the address.
-pub const ADDRESS_OUTLIVES_DAEMON: Duration = millis(5500);
+pub const ADDRESS_OUTLIVES_DAEMON: Duration = millis(6000);
 /// A lone control-plane node's address outlasts its daemon by this much, so that its kubelet can replace the pod.
 pub const LINGER: Duration = millis(120_000);
 

@@ -100,6 +100,8 @@ pub enum Wait {
     FreshLink,
     /// The holder's daemon is silent, but its kernel still answers and serves clients.
     HolderKernel(Mac),
+    /// The holder is on another subnet, and echoes do not reach it.
+    RemoteHolder(Node),
     /// A host that is not a vipd node answers for the VIP.
     ForeignHost(Mac),
     /// This node is not ready, or is drained, and gives the others time.

@@ -49,6 +49,8 @@ pub enum Ask {
     /// A probe, sent on that VIP's link. It is marked only if the VIP shares the lead VIP's link and family.
     /// One for the lead VIP goes on every link, and asks for the first VIP there.
     Vip(VipIndex),
+    /// A marked probe on this link alone.
+    FirstVipOn(LinkIndex),
     /// A beacon, on every link. It asks for the sender's own address, so no kernel spends a frame on answering.
     Nothing,
     Gateway,

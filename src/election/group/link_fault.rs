@@ -25,6 +25,8 @@ pub enum LinkFaultKind {
     Unreachable,
     /// It cannot serve this many VIPs.
     LostLink(u16),
+    /// It holds the VIP on another subnet, and this node's echoes do not reach it.
+    EchoesBlocked,
 }
 
 impl Context {
@@ -43,6 +45,8 @@ impl Context {
             let deaf = peer.deaf_since.is_some_and(|since| peer.last_seen - since >= DEAFNESS_REPORTED_AFTER);
             add(peer.node.address, deaf, peer.report.unreachable, peer.report.links.shortfall.vips);
         }
+        let unasked = self.peers.live(now).filter(|it| it.report.role == Role::Holder && it.echo_tests.are_blocked());
+        faults.extend(unasked.map(|peer| LinkFault { node: peer.node.address, kind: LinkFaultKind::EchoesBlocked }));
         faults
     }
 }
@@ -55,6 +59,10 @@ impl fmt::Display for LinkFaultKind {
             Self::Unreachable => {
                 "could not be reached at the VIP when it held it, so other nodes come first: the network drops what it \
                  sends from that address, as a cloud port without an allowed address pair does"
+            }
+            Self::EchoesBlocked => {
+                "is on another subnet and answers no ICMP echo, so if it fails, this node must wait 6 s for its \
+                 address to expire"
             }
             Self::LostLink(vips) => {
                 let reason = "their link is down, has lost its address, or does not forward";

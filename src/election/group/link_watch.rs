@@ -13,7 +13,7 @@ use super::port::Slot;
 use super::search::PROBES;
 use crate::base::BootTime;
 use crate::election::timing::REPORT_EVERY;
-use crate::election::{Ask, LinkIndex, LinkReport, LinkSet, MAX_LINKS, Role, Shortfall};
+use crate::election::{Ask, LinkIndex, LinkReport, LinkSet, MAX_LINKS, Role, Shortfall, VipIndex};
 
 /// The least time that a broadcast has to arrive, and a witness to answer, however short the heartbeat.
 const SHORTEST_WAIT: Duration = Duration::from_millis(30);
@@ -29,6 +29,10 @@ pub struct Layout {
     pub shortfall: Shortfall,
     /// Some of `--peers` are outside the lead link's subnets, so frames may never reach them.
     pub has_remote_peers: bool,
+    /// Some are outside all of this node's subnets.
+    pub has_routed_peers: bool,
+    /// Two of the links are VLANs of one switch port, which has one frame budget for both.
+    pub has_trunk: bool,
 }
 
 /// Which of one peer's broadcasts have reached this node.
@@ -105,9 +109,31 @@ impl LinkWatch {
         self.doubts.iter().flatten().any(|doubt| doubt.verdict == Verdict::Open)
     }
 
-    /// A frame that is sent on every link costs each port one frame, so it is charged to the budget for this link only.
-    pub fn is_first_working(&self, link: LinkIndex) -> bool {
-        self.links().find(|link| self.doubts[link.position()].is_none()).is_none_or(|first| first == link)
+    fn working(&self) -> impl Iterator<Item = LinkIndex> {
+        self.links().filter(|link| self.doubts[link.position()].is_none())
+    }
+
+    /// What a frame that is sent on every link costs the busiest port.
+    pub fn copies(&self) -> usize {
+        1 + usize::from(self.layout.has_trunk)
+    }
+
+    /// Whether a reply on this link is charged to the budget. Where each link has a port of its own, one stands for all.
+    pub fn is_charged(&self, link: LinkIndex) -> bool {
+        self.layout.has_trunk || self.working().next().is_none_or(|first| first == link)
+    }
+
+    /// What the nth probe for a VIP asks. Those for the lead VIP go on every link, but a trunk's budget has no room for
+    /// that, so there the links take turns.
+    pub fn probe(&self, vip: VipIndex, nth: u8) -> Ask {
+        let takes_turns = self.layout.has_trunk && vip == VipIndex::LEAD;
+        let turn = usize::from(nth).checked_rem(self.working().count()).filter(|_| takes_turns);
+        turn.and_then(|turn| self.working().nth(turn)).map_or(Ask::Vip(vip), Ask::FirstVipOn)
+    }
+
+    /// Whether a standby sends beacons twice a second. A trunk's budget has room for that only during a fault.
+    pub fn needs_beacons(&self) -> bool {
+        self.is_active() && (!self.layout.has_trunk || self.has_trouble())
     }
 
     pub fn witness_answered(&mut self, link: LinkIndex) {

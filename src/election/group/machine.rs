@@ -105,7 +105,7 @@ impl Election {
             }
             Event::WitnessAnswered(link) => self.changing_rank(|cx| cx.links.witness_answered(link)),
             Event::Marked { from, message, asks, link } => {
-                if asks.is_some() && cx.links.is_first_working(link) {
+                if asks.is_some() && cx.links.is_charged(link) {
                     cx.count_reply(self.state.has_address());
                 }
                 let received = cx.receive_frame(from, message, link);

@@ -32,6 +32,7 @@ pub mod port;
 mod quorum;
 mod receive;
 mod reception;
+mod remote;
 mod search;
 mod transmit;
 mod unverified;

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::link_watch::Hearing;
+use super::remote::EchoTests;
 use crate::base::{BootTime, Mac};
 use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, LINGER, PEER_FORGOTTEN_AFTER, PEER_LIVES_FOR, UDP_WORKS_FOR};
 use crate::election::{MAX_PEERS, Node, Rank, Report, Role, Stamp};
@@ -24,6 +25,7 @@ pub struct Peer {
     /// How much longer than usual it may stay silent, because UDP does not work and its frames are slowed (rule 13).
     pub extra_gap: Duration,
     pub hearing: Hearing,
+    pub echo_tests: EchoTests,
     proxy_evidence: ProxyEvidence,
 }
 
@@ -126,6 +128,7 @@ impl Peers {
                 deaf_since,
                 extra_gap: Duration::ZERO,
                 hearing: Hearing::default(),
+                echo_tests: EchoTests::default(),
                 proxy_evidence,
             });
             self.0.len() - 1

@@ -3,16 +3,14 @@
 //! A broadcast only finds a MAC, since a switch may answer it from a cache. A unicast probe to that MAC shows that the
 //! host is up.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use super::budget::{Urgency, WINDOW};
 use super::context::Context;
-use super::peers::Peer;
 use super::port::Slot;
 use crate::base::{BootTime, Mac};
-use crate::election::timing::{ADDRESS_OUTLIVES_DAEMON, KERNEL_PROBE_EVERY, REPORT_EVERY};
-use crate::election::{Action, Ask, ExpiryWatch, Role, VipIndex};
+use crate::election::timing::{KERNEL_PROBE_EVERY, REPORT_EVERY};
+use crate::election::{Ask, ExpiryWatch, VipIndex};
 
 pub const PROBES: u8 = 3;
 const ANSWERS_A_SECOND: usize = 4;
@@ -231,7 +229,7 @@ impl Search {
             if self.target.is_none() {
                 cx.unverified.clear(vip);
             }
-            cx.frame(self.target.map(|target| target.mac), Ask::Vip(vip), None);
+            cx.frame(self.target.map(|target| target.mac), cx.links.probe(vip, self.unanswered), None);
             self.target.inspect(|target| cx.probe_remote(target.mac));
             (self.unanswered, self.probed) = (self.unanswered.wrapping_add(1), Some(cx.now()));
             cx.due(cx.now() + wait);
@@ -242,28 +240,5 @@ impl Search {
     pub fn probe_for_claim(&mut self, cx: &mut Context) {
         cx.frame(None, Ask::Vip(VipIndex::LEAD), None);
         self.probed = Some(cx.now());
-    }
-}
-
-/// Frames do not reach a holder on another subnet, so its kernel is sent an echo too. A reply counts as an answer for
-/// as long as the address can outlast the holder's last message. With a quorum, an echo would take the holder's vote.
-impl Context {
-    fn may_hold_remotely(&self, peer: &Peer) -> bool {
-        self.quorum.is_none()
-            && self.is_remote(peer)
-            && peer.report.role != Role::Standby
-            && self.now() - peer.last_seen < ADDRESS_OUTLIVES_DAEMON
-    }
-
-    fn probe_remote(&mut self, mac: Mac) {
-        let holder = self.peers.iter().find(|peer| peer.node.mac == mac && self.may_hold_remotely(peer));
-        if let Some(to) = holder.map(|peer| peer.node.address) {
-            self.act(Action::Echo { to, stamp: self.transmitter.stamp(self.now()) });
-        }
-    }
-
-    pub(super) fn remote_answer(&self, from: IpAddr) -> Option<Target> {
-        let holder = self.peers.get(from).filter(|peer| self.may_hold_remotely(peer))?;
-        Some(Target { mac: holder.node.mac, vip: VipIndex::LEAD })
     }
 }

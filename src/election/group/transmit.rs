@@ -154,12 +154,13 @@ impl Context {
 
     /// Sends a frame. The caller must have checked the budget.
     pub fn frame(&mut self, to: Option<Mac>, ask: Ask, note: Option<Note>) {
-        let is_broadcast_report = to.is_none() && matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD));
+        let is_on_every_link = matches!(ask, Ask::Nothing | Ask::Vip(VipIndex::LEAD));
+        let is_broadcast_report = to.is_none() && is_on_every_link;
         if is_broadcast_report && self.links.is_active() {
             self.links.count_broadcast();
         }
         let (now, report) = (self.now(), self.report());
-        self.budget.spend(now, 1);
+        self.budget.spend(now, if is_on_every_link { self.links.copies() } else { 1 });
         if is_broadcast_report {
             self.transmitter.last_on_link = Some((report, now));
             (self.transmitter.early_on_link, self.transmitter.owes_beacon) = (None, false);
@@ -191,7 +192,9 @@ impl Context {
     pub fn send_to(&mut self, to: Node, via: Via, note: Option<Note>) -> bool {
         match via {
             Via::Udp => self.send(to.address, note, None),
-            Via::Link if self.has_room(1, Urgency::Urgent) => self.frame(Some(to.mac), Ask::Nothing, note),
+            Via::Link if self.has_room(self.links.copies(), Urgency::Urgent) => {
+                self.frame(Some(to.mac), Ask::Nothing, note)
+            }
             Via::Link => return false,
         }
         true
@@ -238,7 +241,7 @@ impl Context {
         let (now, report) = (self.now(), self.report());
         // Rule 14: the holder learns from a standby's beacons that each of its ports receives.
         let is_watched = |peer: &Peer| peer.report.role == Role::Holder && peer.report.links.round.is_some();
-        let is_watched = self.links.is_active() && self.peers.live(now).any(is_watched);
+        let is_watched = self.links.needs_beacons() && self.peers.live(now).any(is_watched);
         let needed = is_watched || self.peers.live(now).any(|peer| !peer.udp_works(now));
         let (period, ask, urgency) = match report.role {
             Role::Holder if self.transmitter.serving_frozen_at.is_some() => {
@@ -270,7 +273,7 @@ impl Context {
                 |timer: &mut Timer| self.stopping.is_some() || timer.due(self.transmitter.udp_trial_ends);
             self.timer.due(next) || took_over || (has_news && has_tried_udp(&mut self.timer))
         });
-        if due && self.has_room(1, urgency) {
+        if due && self.has_room(self.links.copies(), urgency) {
             self.frame(None, ask, None);
             self.due(port.next_frame(Slot::Presence, now, period));
         }

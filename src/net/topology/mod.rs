@@ -218,6 +218,11 @@ impl Topology {
         self.by_subnet.range((subnet, 0)..=(subnet, u32::MAX)).filter_map(|((_, link), _)| self.links.get(link))
     }
 
+    /// Whether the address is outside all of the node's subnets.
+    pub fn is_behind_router(&self, address: IpAddr) -> bool {
+        prefixes_of(address).all(|subnet| self.links_in(subnet).next().is_none())
+    }
+
     /// The links on which a Service has this address.
     pub fn service_links(&self, address: IpAddr) -> impl Iterator<Item = u32> {
         self.services.range((address, 0)..=(address, u32::MAX)).map(|(_, link)| *link)

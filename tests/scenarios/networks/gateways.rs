@@ -111,14 +111,29 @@ fn a_family_that_every_node_has_lost_takes_no_other_vip_down() {
 }
 
 #[test]
-fn a_holder_that_loses_the_first_vlan_of_a_trunk_hands_over_on_the_second() {
+fn a_dead_vlan_of_a_trunk_moves_the_group_only_if_it_is_the_holders() {
     let lab = nat_pair();
     let (gateways, [a, b]) = (lab.make_gateways(), lab.each_node());
     // To vipd, two links with one MAC are the VLANs of one port.
     [&a, &b].into_iter().for_each(|node| _ = node.ip(&format!("link set dev wan address {}", node.mac())));
     lab.start_with_holder(&a);
-    gateways.set_carrier(&a, LAN, false);
-    wait_until("b alone has both VIPs", || gateways.holder().as_ref() == Some(&b));
-    lab.assert_holder_stays(&b);
-    assert!(!a.has_address(WAN_VIP));
+    let traffic = lab.client().watching(Gateways::SERVER);
+    wait_until_forwarded_by(&lab, &gateways, &traffic, &a);
+    // The nodes' first frames, which may have used up a budget, must be more than a second old.
+    thread::sleep(secs(3));
+    let since = Instant::now();
+    gateways.stop_forwarding(&b, LAN);
+    a.wait_for_status("b cannot serve 1 of the group's VIPs");
+    thread::sleep(secs(2));
+    lab.heal();
+    wait_until_whole(&lab);
+    traffic.assert_lost_nothing_since(since);
+    assert_eq!(events(&lab, &b), "lost");
+
+    gateways.stop_forwarding(&a, WAN);
+    wait_until_forwarded_by(&lab, &gateways, &traffic, &b);
+    lab.heal();
+    wait_until_whole(&lab);
+    gateways.set_carrier(&b, LAN, false);
+    wait_until_forwarded_by(&lab, &gateways, &traffic, &a);
 }

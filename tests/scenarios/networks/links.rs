@@ -209,3 +209,20 @@ fn a_second_nic_on_the_lan_does_not_hide_a_dead_port() {
         wait_until("a has the VIP again", || a.has_address(VIP));
     }
 }
+
+#[test]
+fn a_second_nic_on_the_lan_does_not_hide_a_port_that_cannot_send() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    add_second_nic(&lab, &a);
+    a.start().wait_for_log("holding");
+    b.start();
+    wait_until("a and b hear each other", || a.hears(&b, "standby") && b.hears(&a, "holder"));
+    // The holder that has served for longer would win an ordinary contest.
+    std::thread::sleep(secs(2));
+    lab.drop_frames("iifname a");
+    wait_until("b has the VIP", || b.has_address(VIP));
+    lab.assert_clients_reach(&b);
+    wait_until("a has let go, as its second NIC would answer for the VIP", || !a.has_address(VIP));
+    lab.assert_clients_reach(&b);
+}

@@ -42,6 +42,21 @@ fn the_largest_group_passes_to_a_spare_and_to_another_node_and_leaves_nothing_be
 }
 
 #[test]
+fn a_paced_group_announces_every_vip_within_the_rate() {
+    const RATE: usize = 10;
+    let vips = Vec::from_iter((100..112).map(ipv4));
+    let lab = Lab::with_nodes(["a"]).vips(vips.clone()).flags(["--announce-rate", &RATE.to_string()]).build();
+    let (a, since) = (lab.node("a"), Instant::now());
+    lab.observer().pause();
+    a.start();
+    wait_until_announced(&lab, &a, &vips, since);
+    let sent = Vec::from_iter(lab.frames().into_iter().filter(|it| it.from == a.mac() && it.subject.is_ipv4()));
+    let busiest_second =
+        sent.iter().map(|first| sent.iter().filter(|it| (first.at..first.at + secs(1)).contains(&it.at)).count());
+    assert!(busiest_second.max() < Some(15), "a switch that inspects ARP would shut the port down");
+}
+
+#[test]
 fn a_large_group_is_not_taken_while_another_host_has_one_of_its_addresses() {
     let lab = Lab::with_nodes(["a", "b"]).vips([]).build();
     let ([node, other], vips, since) = (lab.each_node(), lab.add_groups(1, 100).concat(), Instant::now());

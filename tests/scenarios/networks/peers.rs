@@ -144,6 +144,30 @@ fn peers_on_different_subnets_run_their_hooks_in_turn() {
 }
 
 #[test]
+fn a_quorum_on_different_subnets_waits_for_a_killed_holders_address_with_echoes_or_without() {
+    let fail_over = |blocks_echoes: bool| {
+        let lab = Lab::with_nodes([""; 0]).flags(["--require", "quorum", "--key-file", "key"]).build();
+        let nodes = ["a", "b", "c"].map(|name| lab.add_host_behind(lab.router(), name));
+        let peers = nodes.each_ref().map(|node| lab.addresses_behind(node)[0].to_string()).join(",");
+        for node in &nodes {
+            node.sysctl("net/ipv4/icmp_echo_ignore_all", if blocks_echoes { "1" } else { "0" });
+            node.start_with(["--peers", &peers]);
+        }
+        let holder = wait_for("a node has the VIP", || nodes.iter().find(|node| node.has_address(VIP)));
+        let standbys = Vec::from_iter(nodes.iter().filter(|node| *node != holder));
+        standbys.iter().for_each(|node| node.daemon().wait_for_log("standing by"));
+        if blocks_echoes {
+            standbys[0].wait_for_status("answers no ICMP echo");
+            standbys[0].doctor("").assert_only("echo_blocked", &["ICMP echo"]);
+        }
+        holder.kill();
+        wait_until("a standby has the VIP", || standbys.iter().any(|node| node.has_address(VIP)));
+        assert!(!holder.has_address(VIP));
+    };
+    thread::scope(|scope| [false, true].map(|blocks_echoes| _ = scope.spawn(move || fail_over(blocks_echoes))));
+}
+
+#[test]
 fn an_answer_from_a_peers_second_port_on_the_lan_is_no_conflict() {
     let lab = Lab::with_nodes(["a", "b"]).vips([VIP, ipv4(101)]).build();
     let [a, b] = lab.each_node();

@@ -173,6 +173,9 @@ impl Links {
                 }
                 self.send(self.detour().and_then(|path| self.copy_for(path, to, ask, message)), network);
             }
+            Ask::FirstVipOn(link) => {
+                self.send(self.paths.path(link).and_then(|path| self.copy_for(path, to, ask, message)), network);
+            }
             Ask::Vip(vip) => self.send(self.probe(vip, to, message), network),
             Ask::Gateway => {
                 let lead = &self.paths.segments[0];
@@ -240,7 +243,7 @@ impl Links {
     }
 }
 
-/// A peer has lost the first of a port's VLANs and sends on another, so it must be answered there too.
+/// A peer has lost the first of the VLANs that count as one link and sends on another, so it must be answered there too.
 #[derive(Clone, Copy)]
 pub struct Detour {
     link: LinkIndex,

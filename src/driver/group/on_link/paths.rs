@@ -21,7 +21,8 @@ pub struct Segment {
     pub first_vip: IpAddr,
     vips: u16,
     pub site: Option<Site>,
-    /// Links with one MAC, such as the VLANs of a trunk, share a switch port and its frame budget, so they count as one.
+    /// Links with one MAC, such as the VLANs of a trunk, share a switch port. Its frame budget has room for an election
+    /// on two links, so all VLANs after the first count as one.
     pub link: Option<LinkIndex>,
     /// Its VIPs can be put on the link.
     is_usable: bool,
@@ -68,7 +69,7 @@ impl Segment {
 
     fn shares_port_with(&self, other: &Self) -> bool {
         let mac = |segment: &Self| segment.site.as_ref().map(|site| site.mac);
-        self.name == other.name || (mac(self).is_some() && mac(self) == mac(other))
+        mac(self).is_some() && mac(self) == mac(other)
     }
 }
 
@@ -119,6 +120,7 @@ impl Paths {
         next.has_been_up |= matches!(next.state, LinkState::Up { .. });
         next.layout = next.lay_out(is_configured);
         next.layout.has_remote_peers = settings.peers.iter().any(|peer| next.is_remote(*peer, topology));
+        next.layout.has_routed_peers = settings.peers.iter().any(|peer| topology.is_behind_router(*peer));
         next
     }
 
@@ -130,7 +132,10 @@ impl Paths {
                 continue;
             }
             let segment = Segment::new(placement, self, topology, now);
-            let link = match segments.iter().find(|other| other.shares_port_with(&segment)) {
+            let same_link = segments.iter().find(|other| other.name == segment.name);
+            let mut on_port = segments.iter().filter(|other| other.shares_port_with(&segment));
+            let second_vlan = on_port.next().and_then(|first| on_port.find(|other| other.link != first.link));
+            let link = match same_link.or(second_vlan) {
                 Some(other) => other.link,
                 None if segment.name.is_none() && !segments.is_empty() => None,
                 None => free.next(),
@@ -172,6 +177,7 @@ impl Paths {
         let mut layout = Layout::default();
         layout.shortfall.unconfigured = !is_configured || self.segments.iter().any(Segment::has_lost_address);
         for segment in &self.segments {
+            layout.has_trunk |= self.segments.iter().any(|it| it.link != segment.link && it.shares_port_with(segment));
             layout.shortfall.vips += if segment.is_usable { 0 } else { segment.vips };
             match segment.link.filter(|_| is_watched) {
                 Some(link) if segment.is_usable => layout.watched[link.position()] += segment.vips,

@@ -138,7 +138,7 @@ impl Handover {
         // The search for the fault has used most of the budget.
         let urgency = if cause == Cause::LostLink { Urgency::Vital } else { Urgency::Urgent };
         let via = if by_udp { Via::Udp } else { Via::Link };
-        if cx.due(peer.passed_over_until.max(offer_from)) && (by_udp || cx.has_room(2, urgency)) {
+        if cx.due(peer.passed_over_until.max(offer_from)) && (by_udp || cx.has_room(2 * cx.links.copies(), urgency)) {
             let ticket = Ticket((cx.transmitter.stamp(now).0 >> 20) as u16);
             let expires = now + SHORTEST_OFFER.max(cx.intervals.heartbeat);
             match via {

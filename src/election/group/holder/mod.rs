@@ -44,6 +44,8 @@ pub struct Holder {
     /// The holder whose silence made this node take the VIP.
     silent_predecessor: Option<Node>,
     rival_seen: Option<BootTime>,
+    /// Since when a rival that is not deaf has stayed, although this holder prevails over it.
+    ignored_since: Option<BootTime>,
     /// When another node last reported that it holds the VIP, or that it had until now.
     contested: Option<BootTime>,
     challenger: Option<Challenger>,
@@ -71,6 +73,7 @@ impl Holder {
             lease_found: cx.lease.tenure(),
             silent_predecessor: None,
             rival_seen: None,
+            ignored_since: None,
             contested: None,
             challenger: None,
             last_countered: None,
@@ -178,6 +181,7 @@ impl Holder {
 
     pub fn stalled(&mut self) {
         self.handover.withdraw();
+        self.ignored_since = None;
     }
 
     pub fn announce_again(&mut self, cx: &mut Context) {
@@ -284,9 +288,9 @@ impl Holder {
             });
             cx.send_to_all(ballot);
             // An echo reply from a peer's kernel counts towards the current holder's majority, so a stalled peer costs
-            // it nothing.
+            // it nothing. But an echo that has crossed a router does not bind that peer's vote.
             let stamp = cx.transmitter.stamp(now);
-            let missing = cx.quorum.iter().flat_map(|quorum| quorum.missing(now));
+            let missing = cx.quorum.iter().filter(|_| !cx.links.layout.has_routed_peers).flat_map(|it| it.missing(now));
             cx.actions.extend(missing.map(|to| Action::Echo { to, stamp }));
         }
         cx.report_on_link();

@@ -17,6 +17,7 @@ use crate::election::timing::{LISTEN, OWNER_MAY_EXPLAIN, REPORT_EVERY};
 use crate::election::{Ask, Change, Loss, Owner, Report, VipIndex, Warning};
 
 const RIVALRY_LASTS: Duration = Duration::from_millis(1500);
+const RIVAL_YIELDS_WITHIN: Duration = Duration::from_secs(2);
 /// Longer than the stall that P4 allows a standby.
 const LATE_OBJECTIONS_FOR: Duration = Duration::from_secs(4);
 
@@ -55,6 +56,12 @@ impl Holder {
             cx.warn_other_groups(Warning::Rival);
         }
         if !received.report.deaf && !prevails((&cx.report(), me.address), (&received.report, received.from.address)) {
+            return Some(Loss::Rival(received.from));
+        }
+        // A rival that hears other hosts and never yields shows that this node's port sends nothing.
+        let is_ignored = !received.report.deaf && cx.settings.require.is_none();
+        self.ignored_since = is_ignored.then(|| self.ignored_since.unwrap_or(now));
+        if self.ignored_since.is_some_and(|since| now - since >= RIVAL_YIELDS_WITHIN) {
             return Some(Loss::Rival(received.from));
         }
         cx.transmitter.serving_frozen_at.get_or_insert(now);
@@ -107,7 +114,7 @@ impl Holder {
     pub(super) fn watch_rivals(&mut self, cx: &mut Context) {
         let now = cx.now();
         if self.rival_seen.take_if(|seen| cx.due(*seen + RIVALRY_LASTS)).is_some() {
-            cx.transmitter.serving_frozen_at = None;
+            (cx.transmitter.serving_frozen_at, self.ignored_since) = (None, None);
             self.announcements.restart(now);
         }
         if self.contested.take_if(|seen| cx.due(*seen + RIVALRY_LASTS)).is_some() {

@@ -9,7 +9,7 @@ use crate::election::group::budget::Urgency;
 use crate::election::group::context::Context;
 use crate::election::group::port::Slot;
 use crate::election::group::search::PROBES;
-use crate::election::{Ask, Node, Note, VipIndex, VipSet};
+use crate::election::{Node, Note, VipIndex, VipSet};
 
 /// How many probes must be lost before that is reported to the holder, and how far apart they are.
 struct Retries {
@@ -87,7 +87,7 @@ impl AnswerCheck {
         } else if cx.has_room(1, Urgency::Routine) {
             // The other VIPs may be on links where the holder has another MAC.
             let to = (self.vip == VipIndex::LEAD).then_some(holder.mac);
-            cx.frame(to, Ask::Vip(self.vip), (self.unanswered >= retries.probes).then_some(Note::Unanswered));
+            cx.frame(to, cx.links.probe(self.vip, 0), (self.unanswered >= retries.probes).then_some(Note::Unanswered));
             (self.unanswered, self.next_probe) = (self.unanswered + 1, cx.now() + retries.gap);
         }
         cx.due(self.next_probe);

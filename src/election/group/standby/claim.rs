@@ -164,6 +164,10 @@ impl Standby {
             self.wait(cx, Wait::Peer(objector));
             return false;
         }
+        if let Some(holder) = cx.holder_that_may_remain() {
+            self.wait(cx, Wait::RemoteHolder(holder));
+            return false;
+        }
         // A claim that cannot win would only lock votes that another node could use.
         if !cx.reaches_majority() {
             self.wait(cx, Wait::Quorum);

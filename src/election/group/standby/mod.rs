@@ -259,6 +259,7 @@ impl Standby {
         };
         if let Some(followed) = &mut self.followed {
             followed.is_overdue = cx.due(cx.transmitter.sees_holder_until);
+            cx.test_echoes(followed.node.address);
         }
         self.reply_to_claim(cx);
         if !self.adopting && !cx.due(cx.link.forwards_from()) {
