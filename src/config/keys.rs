@@ -290,6 +290,8 @@ sections! {
         SERVICES_ON_EXCLUDED_NODES = switch("services-on-excluded-nodes"),
             "Hold addresses even if the Node has the label exclude-from-external-load-balancers. \
              kubeadm puts it on control planes, so with --control-plane the default is true";
+        FOLLOW_CORDON = switch("follow-cordon"),
+            "While this Node is cordoned, leave the Services' addresses to other nodes that may have them";
         SERVICES_PORT_FILTER = switch("services-port-filter").default("true"),
             "Drop traffic to a Service's address on any port but the Service's";
         SERVICES_STATUS = switch("services-status").default("true"),

@@ -204,7 +204,7 @@ impl Controller {
         let Some(cache) = &self.cache else { return };
         match notice {
             Notice::Leading(leading) => cache.set_leading(leading),
-            Notice::Placed(places) => places.into_iter().for_each(|(address, node)| cache.placed(address, node)),
+            Notice::Observed(observations) => cache.observe(observations),
             Notice::Peers { own, peers } => cache.set_addresses(&[own], &peers),
         }
     }

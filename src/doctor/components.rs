@@ -37,9 +37,9 @@ fn services(status: &ServicesStatus) -> Vec<Finding> {
     }
     let mut problems = status.services.iter().filter_map(|it| Some(format!("{}: {}", it.name, it.problem.as_ref()?)));
     if let Some(first) = problems.next() {
-        let finding = Finding::new("service_not_served", "some Services are not served as they ask")
-            .seen(first)
-            .fix("Correct each Service, or widen --pool. `vipd status` lists them all.");
+        let finding = Finding::new("service_not_served", "some Services are not served as they ask").seen(first).fix(
+            "Remove each cause: in the Service, its pods, the pools or the network. `vipd status` lists them all.",
+        );
         found.push(problems.take(SERVICES_SHOWN - 1).fold(finding, Finding::seen));
     }
     found

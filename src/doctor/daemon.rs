@@ -95,6 +95,21 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         "not_listed" => ("a node is missing from --peers", "Add it on every node, or stop its vipd."),
         "not_on_link" => ("a peer's datagrams cross a router", "Give every node the same --key-file."),
         "same_name" => ("two nodes have one name", "Give each its own host name, or its own --node-name."),
+        "no_node" => (
+            "the cluster has no Node of this daemon's name",
+            "Set --node-name to the name in `kubectl get nodes`. Until then this node gets no Service whose \
+             externalTrafficPolicy is Local. If the Node was deleted, restart its kubelet or stop vipd.",
+        ),
+        "wrong_node" => (
+            "the Node of this daemon's name is another machine",
+            "Set --node-name to this machine's name in `kubectl get nodes -o wide`. If the name is right, correct the \
+             kubelet's --node-ip.",
+        ),
+        "node_not_ready" => (
+            "the cluster reports a fault on this Node",
+            "See its conditions in `kubectl describe node`, and repair the kubelet or the CNI. `vipd drain` moves the \
+             addresses away meanwhile.",
+        ),
         "peer_port" => ("the peer port is not open", "Stop the program that has it, or set --peer-port on every node."),
         "bgp_family" => {
             ("a router cannot be told of a VIP", "Enable that family on the router, or set --bgp-next-hop.")

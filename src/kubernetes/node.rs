@@ -1,4 +1,4 @@
-//! A Node's addresses, its labels, and the annotations that hold settings.
+//! A Node's addresses, its state, its labels, and the annotations that hold settings.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -18,13 +18,35 @@ const PLUGIN_DEADLINE: Duration = Duration::from_secs(5);
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct NodeBody {
+    spec: NodeSpec,
     status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeSpec {
+    unschedulable: bool,
+    taints: Vec<Taint>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Taint {
+    key: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeCondition {
+    r#type: String,
+    status: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct NodeStatus {
     addresses: Vec<NodeAddress>,
+    conditions: Vec<NodeCondition>,
 }
 
 #[derive(Default, Deserialize)]
@@ -35,6 +57,19 @@ struct NodeAddress {
 }
 
 impl NodeBody {
+    pub fn is_cordoned(&self) -> bool {
+        self.spec.unschedulable
+    }
+
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.spec.taints.iter().any(|taint| taint.key == key)
+    }
+
+    /// The status of the condition of this type.
+    pub fn condition(&self, kind: &str) -> Option<&str> {
+        self.status.conditions.iter().find(|condition| condition.r#type == kind).map(|condition| &*condition.status)
+    }
+
     /// Each IP address in the status, after its type.
     pub fn addresses(&self) -> impl Iterator<Item = (&str, IpAddr)> {
         self.status.addresses.iter().filter_map(|listed| Some((&*listed.r#type, listed.address.parse().ok()?)))

@@ -18,6 +18,8 @@ pub struct Metadata {
     pub uid: String,
     pub resource_version: String,
     pub creation_timestamp: Option<String>,
+    #[serde(skip_serializing)]
+    pub deletion_timestamp: Option<String>,
     pub labels: HashMap<String, String>,
     pub annotations: HashMap<String, String>,
     generate_name: String,

@@ -5,15 +5,17 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::{self, StreamExt};
 use hyper::StatusCode;
+use k8s_openapi::jiff::Timestamp;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::Observation;
 use super::cache::LeaseWrite;
 use super::lease::{Holder, LeaseState, Step};
 use super::shared::{Component, Shared};
 use super::watches;
 use crate::base::jitter;
-use crate::election::assign::SyncState;
+use crate::election::assign::{NodeName, SyncState};
 use crate::http::dial::excerpt;
 use crate::kubernetes::{self, Event, within};
 
@@ -75,9 +77,19 @@ async fn campaign(shared: &Shared) {
     let (name, renew_every) = (&shared.settings.lease, shared.settings.lease_times.renew_every);
     // `None` while the watch is down. Otherwise the Lease, if there is one, and when its spec last changed.
     let (seen, mut changes) = watch::channel(None::<(Option<LeaseState>, Instant)>);
-    let mut latest = None;
-    let mut handle = |event| match event {
-        Event::Put(_, object) => latest = Some(shared.lease_writer().read(&object)),
+    let (mut latest, mut other_leader) = (None, None);
+    let mut handle = |event: Event<_>| match event {
+        Event::Put(_, object) => {
+            let object: kubernetes::Lease = object;
+            let lease: &LeaseState = latest.insert(shared.lease_writer().read(&object));
+            match lease.holder {
+                Holder::AnotherNode => other_leader = object.holder().map(NodeName::from),
+                Holder::ThisNode if let Some(name) = other_leader.take() => {
+                    shared.lock().cache.observe(Timestamp::now(), Observation::PreviousLeader(name));
+                }
+                Holder::ThisNode | Holder::Nobody => {}
+            }
+        }
         Event::Deleted(_) => latest = None,
         Event::Synced(_) => {
             shared.lock().cache.set_every_node_leads(false);

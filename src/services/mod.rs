@@ -4,7 +4,8 @@
 //!              watches                    Update
 //! API server ───────────► Cache ───────────────► the daemon, on every node
 //!     ▲                       │
-//!     └── writer, renewer ◄───┘  on the leader: addresses from the pools, status, and kube-vip's Leases
+//!     ├── writer, renewer ◄───┤  on the leader: addresses from the pools, status, and kube-vip's Leases
+//!     └── publisher ◄─────────┘  on a node that has an Observation: where each address is announced
 //! ```
 //!
 //! The [`cache`] does no I/O. A Service's status is the only lasting record of its address.
@@ -16,7 +17,10 @@ mod ignored;
 mod labels;
 mod lease;
 mod lease_renewer;
+mod node;
 mod owned;
+mod published;
+mod publisher;
 mod report;
 mod service;
 mod shared;
@@ -27,13 +31,16 @@ mod writer;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use tokio::sync::{mpsc, watch};
+use k8s_openapi::jiff::Timestamp;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::config::Services;
-use crate::election::assign::{Eligible, NodeName, SyncState};
+use crate::election::assign::{Departure, Eligible, NodeName, Outcome, SyncState};
 use crate::kubernetes::Addresses;
+pub use cache::Mismatch;
+pub use node::Fitness;
 pub use owned::LocalNetwork;
 pub use report::{PoolReport, Report, ServiceReport};
 pub use service::{Port, Protocol};
@@ -48,8 +55,21 @@ pub enum Update {
     Unwanted(IpAddr),
     /// It is [`SyncState::Missing`] at first, and changes after the first list's addresses.
     SyncState(SyncState),
-    /// It is false at first.
-    Excluded(bool),
+    /// It comes before the first list's addresses, and then whenever it changes.
+    Fitness(Fitness),
+}
+
+/// What this node has seen of where the addresses are announced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Observation {
+    /// This node leads the link of this address.
+    OnLink { address: IpAddr, outcome: Outcome, departure: Option<Departure> },
+    /// It no longer does, so what it said of the address is void.
+    NotLeading(IpAddr),
+    /// This node routes the address, unless there is an obstacle.
+    Route { address: IpAddr, obstacle: Option<&'static str> },
+    /// This node has taken over as leader from that one.
+    PreviousLeader(NodeName),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,6 +77,8 @@ pub struct DesiredState {
     pub eligible: Eligible,
     /// The nodes that also suit the Services of other namespaces on this address, if that is a narrower choice.
     pub preferred: Vec<NodeName>,
+    /// This node is a [last resort](Fitness::LastResort), and no eligible Node is known to be fit.
+    pub lacks_fit_node: bool,
     /// The link that a Service names, in place of the one in the settings. `auto` chooses by subnet.
     pub interface: Option<Arc<str>>,
     /// The only ports that may be reached, sorted. `None` leaves the address unfiltered.
@@ -74,22 +96,21 @@ pub fn start(
     notify: impl Fn(Update) + Send + Sync + 'static,
 ) -> ServicesHandle {
     let shared = Arc::new(Shared::new(settings, node_name, already_wanted, local_network, Box::new(notify)));
-    let (placements, placed) = mpsc::unbounded_channel();
     let mut tasks = JoinSet::new();
     tasks.spawn(connection::run(shared.clone()).in_current_span());
     tasks.spawn(watches::run(shared.clone()).in_current_span());
     tasks.spawn(lease_renewer::run(shared.clone()).in_current_span());
-    tasks.spawn(writer::run(shared.clone(), placed).in_current_span());
+    tasks.spawn(writer::run(shared.clone()).in_current_span());
+    tasks.spawn(publisher::run(shared.clone()).in_current_span());
     if settings.labels_node {
         tasks.spawn(labels::run(shared.clone()).in_current_span());
     }
-    ServicesHandle { shared, placements, tasks }
+    ServicesHandle { shared, tasks }
 }
 
 /// Dropping it ends every task, and leaves the Leases as they are.
 pub struct ServicesHandle {
     shared: Arc<Shared>,
-    placements: mpsc::UnboundedSender<(IpAddr, Option<NodeName>)>,
     tasks: JoinSet<()>,
 }
 
@@ -100,11 +121,10 @@ impl ServicesHandle {
         self.shared.set_leading(leading);
     }
 
-    /// The leader has put this address on that node, or on none.
-    pub fn placed(&self, address: IpAddr, node: Option<NodeName>) {
-        if self.shared.settings.kube_vip.names_host {
-            let _ = self.placements.send((address, node));
-        }
+    pub fn observe(&self, observations: Vec<Observation>) {
+        let (now, mut state) = (Timestamp::now(), self.shared.lock());
+        observations.into_iter().for_each(|observation| state.cache.observe(now, observation));
+        self.shared.publish(&mut state);
     }
 
     /// The addresses that this node announces. Only the Node's labels need them.
@@ -130,6 +150,10 @@ impl ServicesHandle {
     /// Releases the Leases that no other vipd will carry on with. Call it once the addresses are gone from this node.
     pub async fn stop(mut self) {
         self.tasks.shutdown().await;
-        tokio::join!(lease_renewer::resign(&self.shared), labels::remove(&self.shared));
+        tokio::join!(
+            lease_renewer::resign(&self.shared),
+            labels::remove(&self.shared),
+            publisher::retract(&self.shared)
+        );
     }
 }

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::cache::{Owned, Owner, Source};
+use super::cache::{Cache, Owned, Owner, Source};
+use super::node::Node;
 use super::shared::{Component, Shared};
 use super::watches;
 use crate::election::assign::SyncState;
@@ -24,6 +26,8 @@ const MAX_ADDRESSES: usize = 1024;
 /// What this node knows of its own network.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LocalNetwork {
+    /// Every address on its links.
+    pub addresses: Arc<BTreeSet<IpAddr>>,
     pub own: BTreeSet<IpAddr>,
     pub gateways: BTreeSet<IpAddr>,
     pub broadcasts: BTreeSet<IpAddr>,
@@ -41,12 +45,16 @@ pub async fn run(shared: &Shared) {
     let namespaces = BTreeSet::from([SYSTEM_NAMESPACE, &shared.settings.lease.namespace]);
     let leases = namespaces.into_iter().enumerate().map(|(index, namespace)| {
         let selection = format!("{}?labelSelector={}", leases_in(namespace), escape(GROUP_LABEL));
-        follow(shared, Component::GroupLeases(index), selection, Source::Lease, vips_of)
+        follow(shared, Component::GroupLeases(index), selection, owned(Source::Lease, vips_of))
     });
+    let set_node = |cache: &mut Cache, key: Key, node: Option<Object<NodeBody>>| {
+        cache.set_node(key.trim_start_matches('/'), node.as_ref().map(|node| Node::read(node, &shared.settings)));
+        cache.set_owned(Source::Node(key), node.map(addresses_of).unwrap_or_default());
+    };
     tokio::join!(
         this_node(shared),
-        follow(shared, Component::Nodes, "/api/v1/nodes".into(), Source::Node, addresses_of),
-        follow(shared, Component::ApiServers, ENDPOINTS.into(), Source::Endpoints, api_servers_of),
+        follow(shared, Component::Nodes, "/api/v1/nodes".into(), set_node),
+        follow(shared, Component::ApiServers, ENDPOINTS.into(), owned(Source::Endpoints, api_servers_of)),
         join_all(Vec::from_iter(leases)),
     );
 }
@@ -63,12 +71,14 @@ async fn this_node(shared: &Shared) {
             if is_current {
                 vips.clear();
             }
-            vips.extend(network.vips);
+            vips.extend(&network.vips);
             let owned = (Owner::NodeAlias.of(network.own))
                 .chain(Owner::Gateway.of(network.gateways))
                 .chain(Owner::Subnet.of(network.broadcasts))
                 .chain(Owner::GroupOnLink.of(vips.clone()));
             shared.lock().cache.set_owned(Source::ThisNode, owned.collect());
+            shared.lock().cache.set_heard_vips(network.vips);
+            shared.lock().cache.set_local_addresses(network.addresses);
             shared.lock().cache.set_ipvs_mode(network.ipvs_mode);
             watches::mark_synced(shared, Component::LocalNetwork);
             shared.has_listened.send_replace(network.has_listened);
@@ -80,18 +90,24 @@ async fn this_node(shared: &Shared) {
     }
 }
 
-/// Keeps the addresses in one selection of objects up to date. The role need not allow it to be read.
+fn owned<Body>(
+    source: fn(Key) -> Source,
+    read: fn(Object<Body>) -> Vec<Owned>,
+) -> impl Fn(&mut Cache, Key, Option<Object<Body>>) + Sync {
+    move |cache, key, object| cache.set_owned(source(key), object.map(read).unwrap_or_default())
+}
+
+/// Keeps the cache up to date with one selection of objects. The role need not allow it to be read.
 async fn follow<Body: DeserializeOwned>(
     shared: &Shared,
     component: Component,
     selection: String,
-    source: fn(Key) -> Source,
-    read: fn(Object<Body>) -> Vec<Owned>,
+    set: impl Fn(&mut Cache, Key, Option<Object<Body>>) + Sync,
 ) {
     shared.lock().sync_states.insert(component, SyncState::Missing);
     let mut handle = |event| match event {
-        Event::Put(key, object) => shared.lock().cache.set_owned(source(key), read(object)),
-        Event::Deleted(key) => shared.lock().cache.set_owned(source(key), Vec::new()),
+        Event::Put(key, object) => set(&mut shared.lock().cache, key, Some(object)),
+        Event::Deleted(key) => set(&mut shared.lock().cache, key, None),
         Event::Synced(_) | Event::Lost(WatchError { forbidden: true, .. }) => {
             _ = watches::mark_synced(shared, component)
         }

@@ -1,11 +1,13 @@
 //! What `status` and the metrics show of the Services. Fields are only ever added.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+use super::Mismatch;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
     /// The API server in use.
     pub server: Option<String>,
@@ -15,8 +17,11 @@ pub struct Report {
     pub leading: bool,
     /// How many Services are vipd's to serve.
     pub count: usize,
-    /// How many of them have a problem.
-    pub problems: usize,
+    /// How many of them have a problem, by its reason.
+    pub unserved: BTreeMap<String, usize>,
+    /// Why this node announces nothing, or only what no other node may.
+    pub unfit: Option<String>,
+    pub mismatch: Option<Mismatch>,
     pub pools: Vec<PoolReport>,
     /// In the order of their names.
     pub services: Vec<ServiceReport>,

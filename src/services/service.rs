@@ -7,13 +7,14 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
 use super::ignored::IgnoredAnnotation;
+use super::published::{ANNOTATION, Published, Reason, Verdict};
 use crate::base::Family;
 use crate::config::{self, OwnLeases, Services};
 use crate::election::assign::NodeName;
 use crate::http::dial::excerpt;
 use crate::kubernetes::{Key, Metadata, Object};
 
-/// The condition that a Service has, as false, while it has a [`Problem`].
+/// The condition that shows a Service's [`Problem`], or else its [`Verdict`].
 pub const CONDITION: &str = "vipd/Served";
 /// The condition that records when a Service began to share the address of a newer one.
 pub const JOINED: &str = "vipd/JoinedAddress";
@@ -53,6 +54,8 @@ pub struct Service {
     pub status_has_ports: bool,
     /// The problem in its status.
     pub status_problem: Option<Problem>,
+    /// Empty for a Service of another class.
+    pub published: Published,
     pub host: Option<NodeName>,
     pub ignored: Vec<IgnoredAnnotation>,
 }
@@ -65,7 +68,7 @@ pub enum Role {
     Unsupported,
     /// It belongs to another controller. Its addresses count as in use.
     Foreign,
-    /// It is no longer a LoadBalancer, and still shows a problem.
+    /// It is no longer a LoadBalancer, and still shows what vipd wrote.
     Former,
 }
 
@@ -179,14 +182,17 @@ impl Service {
         Object { metadata, body: Body { mut spec, status } }: Object<Body>,
         settings: &Services,
     ) -> Option<Self> {
-        let status_problem = status.conditions.iter().find(|condition| condition.r#type == CONDITION);
-        let status_problem = status_problem.map(|condition| Problem::new(&condition.reason, &condition.message));
+        let condition = status.conditions.iter().find(|condition| condition.r#type == CONDITION);
+        let verdict = condition.and_then(|it| Some(Verdict::new(Reason::named(&it.reason)?, &it.message)));
+        let status_problem = condition.filter(|_| verdict.is_none()).map(|it| Problem::new(&it.reason, &it.message));
+        let published = Published::new(metadata.annotations.get(ANNOTATION).map(String::as_str), verdict);
         let version = metadata.version();
         if spec.r#type != "LoadBalancer" {
-            return status_problem.is_some().then(|| Self {
+            return (condition.is_some() || published.annotation.is_some()).then(|| Self {
                 version,
                 role: Role::Former,
                 status_problem,
+                published,
                 ..Self::default()
             });
         }
@@ -232,6 +238,11 @@ impl Service {
             lists_ports: ingress.iter().all(|it| it.ports.iter().map(|port| (port.port, port.protocol)).eq(ports())),
             status_has_ports: !ingress.is_empty() && ingress.iter().all(|it| !it.ports.is_empty()),
             status_problem,
+            published: if settings.classes.contains(&spec.load_balancer_class) {
+                published
+            } else {
+                Published::default()
+            },
             ignored: if role == Role::Served {
                 IgnoredAnnotation::all_in(&metadata, has_own_lease)
             } else {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
-use super::cache::Cache;
+use super::cache::{Cache, Mismatch};
 use super::lease::LeaseWriter;
 use super::{LocalNetwork, Report, Update};
 use crate::base::lock;
@@ -31,6 +31,7 @@ pub enum Component {
     Leases(usize),
     LeaseRenewer,
     Writer,
+    Publisher,
     Labels,
 }
 
@@ -52,6 +53,7 @@ pub struct Shared {
     pub lists_done: watch::Sender<u64>,
     pub wake_writer: Notify,
     pub wake_renewer: Notify,
+    pub wake_publisher: Notify,
     realm: OnceLock<u64>,
     state: Mutex<State>,
     notify: Box<dyn Fn(Update) + Send + Sync>,
@@ -64,6 +66,7 @@ pub struct State {
     /// A Service has been put in the cache since the watch last synced, so a list may be incomplete.
     pub is_relisting: bool,
     errors: BTreeMap<Component, String>,
+    mismatch: Option<Mismatch>,
 }
 
 impl Shared {
@@ -74,7 +77,7 @@ impl Shared {
         local_network: watch::Receiver<Option<LocalNetwork>>,
         notify: Box<dyn Fn(Update) + Send + Sync>,
     ) -> Self {
-        let cache = Cache::new(settings, already_wanted);
+        let cache = Cache::new(settings, node_name, already_wanted);
         Self {
             settings: settings.clone(),
             node_name: node_name.to_owned(),
@@ -89,12 +92,14 @@ impl Shared {
             lists_done: watch::Sender::new(0),
             wake_writer: Notify::new(),
             wake_renewer: Notify::new(),
+            wake_publisher: Notify::new(),
             realm: OnceLock::new(),
             state: Mutex::new(State {
                 cache,
                 sync_states: BTreeMap::new(),
                 is_relisting: false,
                 errors: BTreeMap::new(),
+                mismatch: None,
             }),
             notify,
         }
@@ -131,8 +136,18 @@ impl Shared {
         }
     }
 
-    pub fn notify_excluded(&self, excluded: bool) {
-        (self.notify)(Update::Excluded(excluded));
+    /// Logs each new difference between this machine and its Node.
+    pub fn check_own_node(&self) {
+        let mut state = self.lock();
+        let components = [Component::OwnNode, Component::Nodes, Component::LocalNetwork];
+        if components.iter().any(|component| state.sync_states.get(component) != Some(&SyncState::Current)) {
+            return;
+        }
+        let mismatch = state.cache.nodes.mismatch();
+        if let Some(news) = mismatch.as_ref().filter(|_| mismatch != state.mismatch) {
+            warn!("{}", news.message);
+        }
+        state.mismatch = mismatch;
     }
 
     /// Sends what has changed. Nothing is sent before every watch has synced once.
@@ -145,6 +160,7 @@ impl Shared {
         if !state.is_relisting {
             state.cache.updates().into_iter().for_each(&self.notify);
             self.wake_writer.notify_one();
+            self.wake_publisher.notify_one();
         }
         let may_notify = !state.is_relisting || *self.sync_state.borrow() != SyncState::Missing;
         if may_notify && self.sync_state.send_if_modified(|sent| std::mem::replace(sent, sync_state) != sync_state) {
@@ -175,6 +191,6 @@ impl Shared {
         let leading = *self.leading.borrow();
         let state = self.lock();
         let trouble = state.errors.values().next().cloned();
-        Report { server, trouble, leading, ..state.cache.report(lists_services) }
+        Report { server, trouble, leading, mismatch: state.mismatch.clone(), ..state.cache.report(lists_services) }
     }
 }

@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::node::{Fitness, Node, Unfitness};
 use super::owned;
 use super::service::Service;
 use super::shared::{Component, Shared};
@@ -14,9 +15,8 @@ use super::slice::Slice;
 use crate::base::jitter;
 use crate::config::LeaseName;
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Event, NoBody, Reflector, WatchError, leases_in};
+use crate::kubernetes::{Event, NodeBody, Reflector, WatchError, leases_in};
 
-const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const NOT_HEADLESS: &str = "labelSelector=%21service.kubernetes.io%2Fheadless";
 const RETRY_FORBIDDEN_EVERY: Duration = Duration::from_secs(5);
 const POLL_LEASE_EVERY: Duration = Duration::from_secs(1);
@@ -66,6 +66,9 @@ pub fn mark_synced(shared: &Shared, component: Component) -> bool {
         before != Some(SyncState::Current)
     };
     shared.set_error(component, None);
+    if matches!(component, Component::OwnNode | Component::Nodes | Component::LocalNetwork) {
+        shared.check_own_node();
+    }
     is_change
 }
 
@@ -151,33 +154,34 @@ async fn endpoints(shared: &Shared) {
     }
 }
 
-/// A node that may not read its Node, or has none, is not excluded.
+/// A node that may not read its Node counts as fit.
 async fn own_node(shared: &Shared) {
-    if shared.settings.on_excluded_nodes {
-        return;
-    }
     shared.lock().sync_states.insert(Component::OwnNode, SyncState::Missing);
     let mut reflector = Reflector::of_one("/api/v1/nodes", &shared.node_name, None);
-    let mut sent = false;
-    let mut handle = |event: Event<NoBody>| {
-        let excluded = match event {
-            Event::Put(_, node) => node.metadata.labels.contains_key(EXCLUDED),
-            Event::Deleted(_) => false,
+    let mut handle = |event: Event<NodeBody>| {
+        let node = match event {
+            Event::Put(_, node) => Some(Node::read(&node, &shared.settings)),
+            Event::Deleted(_) => None,
             Event::Synced(_) | Event::Lost(WatchError { why: Some(_), busy: false, .. }) => {
                 mark_synced(shared, Component::OwnNode);
                 return;
             }
             Event::Lost(_) => return,
         };
-        match (std::mem::replace(&mut sent, excluded), excluded) {
-            (false, true) => warn!(
-                "this node holds no Service's address, as its Node has the label {EXCLUDED}. \
-                 Remove that, or add --services-on-excluded-nodes"
+        let cache = &mut shared.lock().cache;
+        let before = cache.nodes.own_unfitness();
+        cache.set_own_node(node);
+        match cache.nodes.own_unfitness() {
+            unchanged if unchanged == before => {}
+            None => info!("this Node is fit to announce Services again"),
+            Some(why @ Unfitness::Labelled) => warn!(
+                "this node holds no Service's address, as its Node {why}. Remove that, or add --services-on-excluded-nodes"
             ),
-            (true, false) => info!("this node is no longer excluded from load balancers"),
-            _ => return,
+            Some(why) if why.fitness() == Fitness::Excluded => {
+                warn!("this node holds no Service's address, as its Node {why}")
+            }
+            Some(why) => warn!("this node leaves the Services' addresses to other nodes, as its Node {why}"),
         }
-        shared.notify_excluded(excluded);
     };
     reflector.follow(shared.server.subscribe(), &mut handle).await;
 }

@@ -8,16 +8,16 @@ use futures_util::stream::{self, StreamExt};
 use hyper::{Method, StatusCode};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{debug, info, warn};
 
 use super::allocation_record::AllocationRecord;
-use super::cache::{Grants, Job};
-use super::service::{CONDITION, HOST, JOINED, Problem};
+use super::cache::{Grants, Job, ServiceEvent};
+use super::published::{Reason, Verdict};
+use super::service::{CONDITION, JOINED, Problem};
 use super::shared::{Component, Shared};
 use crate::base::Backoff;
-use crate::election::assign::{NodeName, SyncState};
+use crate::election::assign::SyncState;
 use crate::kubernetes::{Api, ApiError, Key, escape, retry_while_busy};
 
 const BATCH: usize = 64;
@@ -26,25 +26,15 @@ const DEADLINE: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-pub async fn run(shared: Arc<Shared>, mut placed: mpsc::UnboundedReceiver<(IpAddr, Option<NodeName>)>) {
-    let placing = async {
-        while let Some((address, node)) = placed.recv().await {
-            shared.lock().cache.set_host(address, node);
-            shared.wake_writer.notify_one();
+pub async fn run(shared: Arc<Shared>) {
+    let mut leading = shared.leading.subscribe();
+    while shared.settings.writes_status && leading.wait_for(|leading| *leading).await.is_ok() {
+        tokio::select! {
+            () = lead(&shared) => {}
+            _ = leading.wait_for(|leading| !leading) => {}
         }
-    };
-    let writing = async {
-        let mut leading = shared.leading.subscribe();
-        while shared.settings.writes_status && leading.wait_for(|leading| *leading).await.is_ok() {
-            tokio::select! {
-                () = lead(&shared) => {}
-                _ = leading.wait_for(|leading| !leading) => {}
-            }
-            shared.lock().cache.step_down();
-            shared.set_error(Component::Writer, None);
-        }
-    };
-    tokio::join!(placing, writing);
+        shared.set_error(Component::Writer, None);
+    }
 }
 
 async fn lead(shared: &Shared) {
@@ -144,34 +134,36 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
 
 /// kube-vip's role may update a Service but not patch it, so the whole object is read and sent back.
 async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
-    let (namespace, name) = job.key.split_once('/').unwrap_or_default();
-    let in_namespace = format!("/api/v1/namespaces/{}", escape(namespace));
-    let path = format!("{in_namespace}/services/{}", escape(name));
+    let path = service_path(&job.key);
     let mut service = api.get(&path).await?;
     if service["metadata"]["resourceVersion"].as_str() != Some(&job.version.to_string()) {
         return Ok(());
     }
-    if job.ingress.is_some() || job.problem_is_news {
-        set_status(field(&mut service, "status"), job);
-        service = api.write(Method::PUT, &format!("{path}/status"), &service).await?;
-    }
+    set_status(field(&mut service, "status"), job);
+    service = api.write(Method::PUT, &format!("{path}/status"), &service).await?;
     if let Some((addresses, _)) = job.ingress.as_ref().filter(|_| job.is_grant) {
         info!("gave {} to Service {}", Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(" and "), job.key);
     }
     if let Some(problem) = job.problem.as_ref().filter(|_| job.problem_is_news) {
         warn!("Service {}: {}", job.key, problem.message);
-        // `kubectl describe` shows events and no conditions. kube-vip's role has no right to make them.
-        let _ = api.write(Method::POST, &format!("{in_namespace}/events"), &event(&service, problem, node_name)).await;
-    }
-    if let Some(host) = &job.host {
-        *field(field(field(&mut service, "metadata"), "annotations"), HOST) = host.to_string().into();
-        api.write(Method::PUT, &path, &service).await?;
+        let event =
+            ServiceEvent { is_warning: true, reason: problem.reason.clone(), message: problem.message.to_string() };
+        post_event(api, &service, &event, node_name).await;
     }
     Ok(())
 }
 
+pub(super) fn service_path(key: &str) -> String {
+    let (namespace, name) = key.split_once('/').unwrap_or_default();
+    format!("/api/v1/namespaces/{}/services/{}", escape(namespace), escape(name))
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
 /// The field of that name, which is made if need be. Unlike indexing, it cannot panic on what a server sent.
-fn field<'a>(object: &'a mut Value, name: &str) -> &'a mut Value {
+pub(super) fn field<'a>(object: &'a mut Value, name: &str) -> &'a mut Value {
     if !object.is_object() {
         *object = json!({});
     }
@@ -187,6 +179,11 @@ pub(super) fn set_status(status: &mut Value, job: &Job) {
         let ports =
             Value::from_iter(ports.iter().map(|it| json!({ "port": it.number, "protocol": it.protocol.name() })));
         let ingress = Value::from_iter(addresses.iter().map(|address| json!({ "ip": address, "ports": ports })));
+        let listed = |ingress: &Value| Vec::from_iter(items(ingress).map(|it| it["ip"].clone()));
+        if listed(&status["loadBalancer"]["ingress"]) != listed(&ingress) {
+            // The verdict was on the old addresses.
+            set_condition(status, None);
+        }
         *field(status, "loadBalancer") = json!({ "ingress": ingress });
     }
     if job.problem_is_news {
@@ -211,17 +208,35 @@ pub(super) fn set_status(status: &mut Value, job: &Job) {
     }
 }
 
-fn event(service: &Value, Problem { reason, message }: &Problem, node_name: &str) -> Value {
+/// Shows the verdict in the condition, unless that shows a problem.
+pub(super) fn set_condition(status: &mut Value, verdict: Option<&Verdict>) {
+    let (own, others): (Vec<_>, Vec<_>) = items(&status["conditions"]).cloned().partition(|it| it["type"] == CONDITION);
+    if own.iter().any(|it| it["reason"].as_str().and_then(Reason::named).is_none()) {
+        return;
+    }
+    let condition = verdict.map(|Verdict { reason, message }| {
+        let value = reason.is_served().map_or("Unknown", |is_served| if is_served { "True" } else { "False" });
+        let unchanged = own.first().filter(|old| old["status"] == value);
+        let since = unchanged.map_or_else(|| now().into(), |old| old["lastTransitionTime"].clone());
+        json!({ "type": CONDITION, "status": value, "reason": reason.name(), "message": message, "lastTransitionTime": since })
+    });
+    *field(status, "conditions") = condition.into_iter().chain(others).collect();
+}
+
+/// A failure is ignored, as kube-vip's role has no right to make events.
+pub(super) async fn post_event(api: &Api, service: &Value, event: &ServiceEvent, node_name: &str) {
     let [namespace, name, uid] = ["namespace", "name", "uid"].map(|name| &service["metadata"][name]);
-    json!({
+    let event = json!({
         "metadata": { "generateName": "vipd-" },
         "involvedObject": { "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid },
-        "type": "Warning",
-        "reason": reason,
-        "message": message,
+        "type": if event.is_warning { "Warning" } else { "Normal" },
+        "reason": event.reason,
+        "message": event.message,
         "source": { "component": "vipd", "host": node_name },
         "firstTimestamp": now(),
         "lastTimestamp": now(),
         "count": 1,
-    })
+    });
+    let path = format!("/api/v1/namespaces/{}/events", escape(namespace.as_str().unwrap_or_default()));
+    let _ = api.write(Method::POST, &path, &event).await;
 }

@@ -169,18 +169,21 @@ fn relays(page: &mut Page, prefix: &str, relays: &[(Labels, &RelayStatus)]) {
 fn services(page: &mut Page, status: &ServicesStatus) {
     let gauges = [
         ("vipd_services", "Services that are vipd's to serve", status.count),
-        ("vipd_services_with_problems", "Services whose owners must fix something", status.with_problems),
+        ("vipd_services_with_problems", "Services that are not served as they ask", status.with_problems),
         ("vipd_services_addresses_held", "Addresses that this node announces", status.held),
         ("vipd_services_nodes", "Nodes that share the addresses on the link", status.nodes.len()),
         ("vipd_services_settled", "1 if no address is moving", status.settled.into()),
         ("vipd_services_leading", "1 if this node writes to Services", status.leading.into()),
         ("vipd_services_drained", "1 if this node is drained", status.drained.into()),
+        ("vipd_services_unfit", "1 if this Node is unfit to announce", status.unfit.is_some().into()),
         ("vipd_services_api_up", "1 if the API answers", (status.server.is_some() && status.trouble.is_none()).into()),
         ("vipd_services_problems", "Problems of this node that vipd status lists", status.problems.len()),
     ];
     for (name, help, value) in gauges {
         page.gauge(name, help, [(vec![], value as u64)]);
     }
+    let unserved = status.unserved.iter().map(|(reason, count)| (vec![("reason", reason.clone())], *count as u64));
+    page.gauge("vipd_services_unserved", "Services whose condition vipd/Served is false, by its reason", unserved);
     let totals = &status.counters;
     let counters = [
         ("vipd_services_gains", "Addresses that this node took", totals.gains),

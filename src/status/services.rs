@@ -1,5 +1,6 @@
 //! The status of the Services.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,8 @@ pub struct ServicesStatus {
     pub drained: bool,
     /// The Node is excluded from load balancers.
     pub excluded: bool,
+    /// Why it is excluded, or else why it announces only what no other node may.
+    pub unfit: Option<String>,
     /// How many addresses this node announces.
     pub held: usize,
     /// No address is moving.
@@ -39,6 +42,8 @@ pub struct ServicesStatus {
     /// How many Services are vipd's to serve, and how many of those have a problem.
     pub count: usize,
     pub with_problems: usize,
+    /// The latter, by the problem's reason.
+    pub unserved: BTreeMap<String, usize>,
     pub pools: Vec<PoolReport>,
     pub problems: Vec<Problem>,
     pub counters: Counters,
@@ -99,6 +104,7 @@ impl ServicesStatus {
                 routes.keys().next().into_iter().chain(routes.keys().next_back()).copied()
             }));
         snapshot.problems.extend(routed.into_iter().flat_map(|(_, routing)| routing::problems(routing, &announced)));
+        snapshot.problems.extend(report.mismatch.map(|mismatch| Problem::new(mismatch.kind, mismatch.message)));
         Self {
             spare: false,
             nodes: members.collect(),
@@ -114,7 +120,9 @@ impl ServicesStatus {
             trouble: report.trouble,
             leading: report.leading,
             count: report.count,
-            with_problems: report.problems,
+            with_problems: report.unserved.values().sum(),
+            unserved: report.unserved,
+            unfit: report.unfit,
             pools: report.pools,
             problems: snapshot.problems,
             counters: snapshot.counters,

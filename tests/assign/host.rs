@@ -325,7 +325,7 @@ impl World {
             }
             Action::Tell(change) => self.checker.changes.push(change),
             Action::AskGateway => self.ask_gateway(host),
-            Action::Placed(..) => {}
+            Action::Placed(..) | Action::Departed(..) => {}
         }
     }
 }

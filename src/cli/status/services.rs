@@ -39,7 +39,9 @@ fn details(status: &ServicesStatus) -> String {
     let mut fields = Fields::default();
     fields.add("waiting", status.waiting.as_deref().map(warning));
     fields.add("api", [api]);
-    fields.add("excluded", status.excluded.then(|| warning("this Node is labelled as excluded from load balancers")));
+    let announces = if status.excluded { "nothing" } else { "only what no other node may" };
+    fields
+        .add("unfit", status.unfit.as_ref().map(|why| styled(format!("{why}, so it announces {announces}"), WARNING)));
     fields.add("drained", status.drained.then(|| warning("other nodes come first, until `vipd undrain`")));
     fields.add("pool", status.pools.iter().map(pool));
     fields.add("bgp", status.routing.iter().flat_map(|routing| &routing.sessions).map(session));

@@ -44,6 +44,7 @@ pub struct Services {
     /// Label the Node with the Services that it announces, as kube-vip does.
     pub labels_node: bool,
     pub on_excluded_nodes: bool,
+    pub follow_cordon: bool,
     pub filter_ports: bool,
     pub kube_vip: BesideKubeVip,
 
@@ -134,6 +135,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         counts_unready_endpoints: values.switch(&KUBE_VIP_UNREADY_ENDPOINTS)?,
         labels_node: values.switch(&KUBE_VIP_SERVICE_LABELS)?,
         on_excluded_nodes: values.get_or(&SERVICES_ON_EXCLUDED_NODES, Some(&on_excluded_nodes), parse::boolean)?,
+        follow_cordon: values.switch(&FOLLOW_CORDON)?,
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },
         announcer,

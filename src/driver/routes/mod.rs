@@ -99,6 +99,10 @@ impl Routes {
         }
     }
 
+    pub fn is_bgp(&self) -> bool {
+        matches!(self.target, Target::Bgp { .. })
+    }
+
     /// Whether some router would learn of one of these VIPs. What becomes of a table's routes cannot be known.
     pub fn reach_a_router(&self, vips: &[IpAddr]) -> bool {
         let Target::Bgp { speaker, .. } = &self.target else { return true };

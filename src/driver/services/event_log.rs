@@ -12,7 +12,7 @@ use super::addresses;
 use super::running::Snapshot;
 use crate::base::BootTime;
 use crate::election::Loss;
-use crate::election::assign::Change;
+use crate::election::assign::{Change, MemberView};
 use crate::net::Refusal;
 use crate::net::sys::boot_time;
 
@@ -32,6 +32,8 @@ pub struct EventLog {
     refusals: BTreeMap<IpAddr, Arc<str>>,
     last_refusal: Arc<str>,
     all_answer: Option<Change>,
+    /// Says which two members have one name.
+    same_name: Option<String>,
 }
 
 /// The addresses to which one thing has happened.
@@ -110,6 +112,19 @@ impl EventLog {
         }
     }
 
+    /// Two daemons under one name follow the same Node, and each takes the other's endpoints for its own.
+    pub fn members(&mut self, members: &[MemberView]) {
+        let mut by_name = BTreeMap::new();
+        let same_name = members.iter().find_map(|MemberView { name, address, .. }| {
+            let first = by_name.insert(name, address)?;
+            Some(format!("the daemons at {first} and {address} both run under the name {name}"))
+        });
+        if let Some(news) = same_name.as_ref().filter(|_| same_name != self.same_name) {
+            warn!("{news}: give each its Node's name with --node-name");
+        }
+        self.same_name = same_name;
+    }
+
     /// Writes the lines that are due, and returns when the next are.
     pub fn turn(&mut self) -> Option<BootTime> {
         let now = boot_time();
@@ -141,6 +156,7 @@ impl EventLog {
             };
             add("refused", format!("this node cannot hold {which}: {why}"));
         }
+        self.same_name.iter().for_each(|message| add("same_name", message.clone()));
         self.all_answer.iter().for_each(|change| add("all_answer", change.to_string()));
     }
 }

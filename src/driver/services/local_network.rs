@@ -1,8 +1,9 @@
 //! Tells the cache which addresses are in use around this node. It runs on the Services' loop, and outlasts reloads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -31,9 +32,16 @@ pub struct LocalNetworkWatcher {
 impl LocalNetworkWatcher {
     pub(super) fn start(event_loop: &EventLoop) -> Self {
         let ((found, network), (interface, named)) = (watch::channel(None), watch::channel(None));
-        let (survey, last_heard) = Default::default();
-        let surveyor =
-            Surveyor { survey, is_outdated: true, started: boot_time(), last_heard, found, interface: named };
+        let (survey, addresses, last_heard) = Default::default();
+        let surveyor = Surveyor {
+            survey,
+            addresses,
+            is_outdated: true,
+            started: boot_time(),
+            last_heard,
+            found,
+            interface: named,
+        };
         drop(event_loop.add(event_loop.new_waker().token(), |_| Ok(surveyor)));
         Self { network, interface }
     }
@@ -47,6 +55,7 @@ impl LocalNetworkWatcher {
 
 struct Surveyor {
     survey: Survey,
+    addresses: Arc<BTreeSet<IpAddr>>,
     is_outdated: bool,
     started: BootTime,
     last_heard: BTreeMap<IpAddr, BootTime>,
@@ -64,6 +73,8 @@ impl Driver for Surveyor {
         let (now, topology, interface) = (boot_time(), network.topology(), self.interface.borrow().clone());
         if mem::take(&mut self.is_outdated) {
             self.survey.update(topology);
+            let links = topology.links.values().filter(|link| link.name != IPVS_LINK);
+            self.addresses = Arc::new(links.flat_map(|link| &link.addresses).map(|it| it.net.addr()).collect());
         }
         for vip in self.survey.take_vips(interface.as_deref(), topology) {
             if self.last_heard.len() < MAX_VIPS || self.last_heard.contains_key(&vip) {
@@ -72,6 +83,7 @@ impl Driver for Surveyor {
         }
         self.last_heard.retain(|_, heard| now - *heard < REMEMBER_FOR);
         let found = Some(LocalNetwork {
+            addresses: self.addresses.clone(),
             own: self.survey.own_addresses(),
             gateways: topology.default_routes.iter().filter_map(|route| route.gateway).collect(),
             broadcasts: self.survey.broadcasts(),

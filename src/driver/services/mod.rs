@@ -12,6 +12,7 @@ mod filter;
 mod local_network;
 mod notice;
 mod on_link;
+mod route_reports;
 mod routed;
 mod running;
 mod status;

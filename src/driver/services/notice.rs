@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::election::assign::NodeName;
+use crate::services::Observation;
 
 pub enum Notice {
     Leading(bool),
-    Placed(Vec<(IpAddr, Option<NodeName>)>),
+    Observed(Vec<Observation>),
     Peers { own: IpAddr, peers: Vec<IpAddr> },
 }
 

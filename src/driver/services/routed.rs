@@ -9,16 +9,18 @@ use std::time::Duration;
 use tracing::error;
 
 use super::Plan;
+use super::route_reports::RouteReports;
 use super::running::{Context, Input, Mode, Snapshot};
 use crate::base::BootTime;
 use crate::config;
 use crate::driver::SetupError;
 use crate::driver::effects::{Effect, Effects, Request, Step};
 use crate::driver::routes::{Owner, Routes};
-use crate::election::assign::{Eligible, Location, NodeName, SyncState};
+use crate::election::assign::{Location, NodeName, SyncState};
 use crate::net::addresses::{ServiceAddresses, named_or_loopback, routed_link};
 use crate::net::sys::boot_time;
 use crate::net::{Network, Refusal};
+use crate::services::Fitness;
 
 /// Well within the 5 s by which an address outlives its route.
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
@@ -38,6 +40,7 @@ pub struct Routed {
     /// Addresses without a route, and when each is to leave the node.
     leaving: BTreeMap<IpAddr, BootTime>,
     changed: BTreeSet<IpAddr>,
+    reports: RouteReports,
     refresh_at: BootTime,
     links_changed: bool,
     stopping: bool,
@@ -96,6 +99,7 @@ impl Routed {
             leaving: leftovers.iter().map(|address| (*address, BootTime::default())).collect(),
             leftovers: Some(leftovers),
             changed: BTreeSet::new(),
+            reports: RouteReports::default(),
             refresh_at: BootTime::default(),
             links_changed: false,
             stopping: false,
@@ -106,12 +110,11 @@ impl Routed {
     fn should_announce(&self, cx: &Context, address: IpAddr) -> bool {
         let is_eligible = match &self.leftovers {
             Some(leftovers) => leftovers.contains(&address),
-            None => cx.wanted.get(&address).is_some_and(|want| match &want.eligible {
-                Eligible::AnyNode => true,
-                Eligible::Only(nodes) => nodes.contains(&self.name),
+            None => cx.wanted.get(&address).is_some_and(|want| {
+                want.eligible.allows(&self.name) && (cx.fitness == Fitness::Fit || want.lacks_fit_node)
             }),
         };
-        is_eligible && !(cx.drained || cx.excluded || self.stopping)
+        is_eligible && !(cx.drained || cx.fitness == Fitness::Excluded || self.stopping)
     }
 
     /// Runs once, when the Services have been listed. Only now can kube-vip's leftovers be told from other addresses.
@@ -190,8 +193,15 @@ impl Mode for Routed {
                 named.remove(&address);
                 named.extend(cx.wanted.get(&address).and_then(|want| Some((address, want.interface.clone()?))));
                 self.changed.insert(address);
+                self.reports.note_change(address, boot_time());
             }
-            _ => self.refresh_at = BootTime::default(),
+            _ => {
+                if matches!(input, Input::Resync) {
+                    self.reports = RouteReports::default();
+                }
+                self.refresh_at = BootTime::default();
+                self.reports.report_soon(boot_time());
+            }
         }
     }
 
@@ -222,8 +232,12 @@ impl Mode for Routed {
             self.effects.routes.complete();
         }
         self.remove_due(network, now);
-        let next = self.leaving.values().copied().min();
-        if self.stopping { next } else { Some(next.map_or(self.refresh_at, |next| next.min(self.refresh_at))) }
+        if self.reports.due <= now {
+            let (routing, is_bgp) = (self.effects.routes.snapshot(self.error.clone()), self.effects.routes.is_bgp());
+            self.reports.report(cx, now, &routing, is_bgp, |address| self.announced.contains(&address));
+        }
+        let running = [self.refresh_at, self.reports.due].into_iter().filter(|_| !self.stopping);
+        self.leaving.values().copied().chain(running).min()
     }
 
     /// A routed node knows only what it announces itself.

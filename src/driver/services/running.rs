@@ -30,7 +30,7 @@ use crate::net::Network;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
-use crate::services::{DesiredState, Update};
+use crate::services::{DesiredState, Fitness, Update};
 
 /// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
 const BUDGET: usize = 1024;
@@ -75,7 +75,7 @@ pub struct Snapshot {
 pub struct Context {
     pub wanted: BTreeMap<IpAddr, DesiredState>,
     pub sync_state: SyncState,
-    pub excluded: bool,
+    pub fitness: Fitness,
     pub drained: bool,
     pub log: EventLog,
     pub filter: Filter,
@@ -121,7 +121,7 @@ pub fn start(
     let cx = Context {
         wanted: BTreeMap::new(),
         sync_state: SyncState::Missing,
-        excluded: false,
+        fitness: Fitness::Fit,
         drained: false,
         log: EventLog::default(),
         filter: Filter::start(waker.clone())?,
@@ -138,7 +138,6 @@ pub fn start(
         leftovers: None,
         failure: None,
         stopping: None,
-        exclusion_is_old: false,
     };
     span.in_scope(|| drop(event_loop.add(token, |_| Ok(running))));
     Ok((mailbox, LocalNetworkWatcher::start(&event_loop)))
@@ -156,9 +155,6 @@ struct Running {
     /// Why the mode did not start, and when it may be tried again.
     failure: Option<(String, BootTime)>,
     stopping: Option<oneshot::Sender<Handover>>,
-    /// The node was excluded before a reload, and the new cache has not said so. It says nothing of a node that is
-    /// not excluded, so the exclusion ends when it has read everything.
-    exclusion_is_old: bool,
 }
 
 impl Driver for Running {
@@ -276,7 +272,6 @@ impl Running {
                 if self.cx.sync_state == SyncState::Current {
                     self.update(Update::SyncState(SyncState::Stale), network);
                 }
-                self.exclusion_is_old = self.cx.excluded;
                 Input::Resync
             }
             Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
@@ -319,13 +314,10 @@ impl Running {
             }
             Update::SyncState(sync_state) => {
                 cx.sync_state = sync_state;
-                if sync_state == SyncState::Current && self.exclusion_is_old {
-                    (cx.excluded, self.exclusion_is_old) = (false, false);
-                }
                 Input::NodeState
             }
-            Update::Excluded(excluded) => {
-                (cx.excluded, self.exclusion_is_old) = (excluded, false);
+            Update::Fitness(fitness) => {
+                cx.fitness = fitness;
                 Input::NodeState
             }
         };
@@ -353,7 +345,7 @@ impl Running {
             let place = |&address: &IpAddr| (address, (mode.location(address), cx.log.refusal(address)));
             snapshot.places = cx.wanted.keys().map(place).collect();
         }
-        (snapshot.drained, snapshot.excluded) = (cx.drained, cx.excluded);
+        (snapshot.drained, snapshot.excluded) = (cx.drained, cx.fitness == Fitness::Excluded);
         cx.log.fill_in(&mut snapshot);
         snapshot.problems.extend(cx.filter.problem());
         snapshot

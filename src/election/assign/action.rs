@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::{Beacon, Change, Datagram, NodeName};
+use super::{Beacon, Change, Datagram, Departure};
 use crate::base::{BootTime, Mac};
 use crate::election::Node;
 
@@ -38,8 +38,10 @@ pub enum Action {
         to: IpAddr,
         datagram: Datagram,
     },
-    /// The leader has assigned this address to that node, or to none.
-    Placed(IpAddr, Option<NodeName>),
+    /// On the leader, this address may have a new [`outcome`](super::Election::outcome).
+    Placed(IpAddr),
+    /// The leader is taking this address from a member.
+    Departed(IpAddr, Departure),
     /// Something that an operator would want to know.
     Tell(Change),
     Stopped,

@@ -78,10 +78,7 @@ impl Context {
 
     /// Whether the node called `name` may have `address`, as far as this node knows.
     pub fn allows(&self, address: IpAddr, name: &str) -> bool {
-        match self.wanted.get(&address) {
-            None | Some(Eligible::AnyNode) => true,
-            Some(Eligible::Only(names)) => names.iter().any(|eligible| **eligible == *name),
-        }
+        self.wanted.get(&address).is_none_or(|eligible| eligible.allows(name))
     }
 
     pub fn prefers(&self, address: IpAddr, name: &str) -> bool {

@@ -33,6 +33,15 @@ pub enum Eligible {
     Only(Vec<NodeName>),
 }
 
+impl Eligible {
+    pub fn allows(&self, name: &str) -> bool {
+        match self {
+            Self::AnyNode => true,
+            Self::Only(names) => names.iter().any(|eligible| **eligible == *name),
+        }
+    }
+}
+
 /// How up to date this node's list of Services is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyncState {

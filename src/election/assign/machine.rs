@@ -9,7 +9,8 @@ use super::leader::{Inherited, Leader};
 use super::leader_election::LeaderElection;
 use super::member::Member;
 use super::{
-    Action, Beacon, Change, Datagram, Eligibility, Event, Location, MAX_ADDRESSES, NodeName, Settings, SyncState, View,
+    Action, Beacon, Change, Datagram, Eligibility, Event, Location, MAX_ADDRESSES, NodeName, Outcome, Settings,
+    SyncState, View,
 };
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
@@ -94,6 +95,22 @@ impl Election {
         } else {
             self.member.replica.location(address)
         }
+    }
+
+    /// On the leader, where `address` has ended up. `None` while it moves, and until its new holder has been heard.
+    pub fn outcome(&self, address: IpAddr) -> Option<Outcome> {
+        let outcome = self.leader.as_ref()?.outcome(address, &self.member.replica)?;
+        let is_sure = match &outcome {
+            Outcome::Held(name) => {
+                self.holds(address) || *name != self.cx.settings.name && !self.member.reachability.is_in_doubt(address)
+            }
+            _ => true,
+        };
+        is_sure.then_some(outcome)
+    }
+
+    pub fn is_wanted(&self, address: IpAddr) -> bool {
+        self.cx.wanted.contains_key(&address)
     }
 
     pub fn holds(&self, address: IpAddr) -> bool {

@@ -18,6 +18,7 @@
 mod action;
 mod event;
 mod message;
+mod outcome;
 mod view;
 
 // The state machine, and a node's two roles.
@@ -38,4 +39,5 @@ pub use action::*;
 pub use event::*;
 pub use machine::Election;
 pub use message::*;
+pub use outcome::*;
 pub use view::*;

@@ -53,6 +53,11 @@ impl Reachability {
         }
     }
 
+    /// Whether the holder of `address` has yet to be heard.
+    pub fn is_in_doubt(&self, address: IpAddr) -> bool {
+        self.checks.contains_key(&address) || self.failed.contains_key(&address)
+    }
+
     /// The host with this MAC answered for `address`, or announced it.
     pub fn heard(&mut self, cx: &Context, replica: &Replica, mac: Mac, address: IpAddr) {
         let Some(holder) = self.checks.get(&address).map(|check| check.holder) else { return };

@@ -1,6 +1,6 @@
 //! The desired state: which addresses are to be announced, on which nodes, and why the others are not.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use super::jobs::OTHER_CONTROLLER;
@@ -8,24 +8,33 @@ use super::{Cache, Owner};
 use crate::base::Family;
 use crate::election::assign::{Eligible, NodeName};
 use crate::kubernetes::Key;
-use crate::services::service::{Role, Service};
+use crate::services::service::{Problem, Role, Service};
 use crate::services::slice::Endpoint;
-use crate::services::{DesiredState, PoolReport, Report, ServiceReport, Update};
+use crate::services::{DesiredState, Fitness, PoolReport, Report, ServiceReport, Update};
 
 impl Cache {
     /// What has changed since the last call.
     pub fn updates(&mut self) -> Vec<Update> {
         let mut updates = Vec::new();
+        let fitness = self.nodes.take_fitness().map(Update::Fitness);
         for address in std::mem::take(&mut self.dirty_addresses) {
+            self.review_publications_at(address);
             match self.want(address) {
                 Some(want) if self.wanted.get(&address).is_some_and(|sent| sent.as_ref() == Some(&want)) => {}
                 Some(want) => {
                     self.wanted.insert(address, Some(want.clone()));
                     updates.push(Update::Wanted(address, want));
                 }
-                None => updates.extend(self.wanted.remove(&address).map(|_| Update::Unwanted(address))),
+                None => {
+                    self.observations.forget(address);
+                    updates.extend(self.wanted.remove(&address).map(|_| Update::Unwanted(address)));
+                }
             }
         }
+        // A last resort first learns which addresses it is to keep, so that their routes stay up.
+        let is_last_resort = fitness == Some(Update::Fitness(Fitness::LastResort));
+        let place = if is_last_resort { updates.len() } else { 0 };
+        updates.splice(place..place, fitness);
         updates
     }
 
@@ -56,7 +65,7 @@ impl Cache {
         sharers
     }
 
-    fn is_vip(&self, address: IpAddr) -> bool {
+    pub(super) fn is_vip(&self, address: IpAddr) -> bool {
         self.owners.get(address).is_some_and(Owner::is_group)
     }
 
@@ -76,6 +85,7 @@ impl Cache {
             _ => Vec::new(),
         };
         Some(DesiredState {
+            lacks_fit_node: self.nodes.is_last_resort_among(&eligible),
             eligible,
             preferred,
             interface: first.interface.clone(),
@@ -99,7 +109,7 @@ impl Cache {
 
     /// A node whose endpoints are all terminating is eligible only while no node has a ready one, so a rollout
     /// moves the address before the old pod is gone.
-    fn eligible(&self, key: &Key, service: &Service, address: IpAddr) -> Eligible {
+    pub(super) fn eligible(&self, key: &Key, service: &Service, address: IpAddr) -> Eligible {
         let family = Some(Family::of(address)).filter(|family| service.families.contains(family));
         let endpoints = || self.endpoints(key).filter(|it| family.zip(it.family).is_none_or(|(a, b)| a == b));
         let nodes = |terminating| -> BTreeSet<NodeName> {
@@ -143,16 +153,22 @@ impl Cache {
         addresses.iter().find_map(note).or(unassigned.then_some("it asks for no address, and vipd has no pool"))
     }
 
+    /// What is wrong with a Service's request, or else why it gets no traffic.
+    fn problem(&self, key: &Key, service: &Service) -> Option<Problem> {
+        let verdict = || match self.settings.writes_status {
+            true => service.published.verdict.clone(),
+            false => self.assess(key, service).published.verdict,
+        };
+        let fault = || verdict().filter(|it| it.is_fault()).map(|it| Problem::new(it.reason.name(), it.message));
+        service.spec_problem.clone().or_else(|| service.status_problem.clone()).or_else(fault)
+    }
+
     pub fn report(&self, lists_services: bool) -> Report {
         let own = || self.services.iter().filter(|(_, it)| matches!(it.role, Role::Served | Role::Unsupported));
         let listed = own().filter(|_| lists_services).map(|(key, service)| ServiceReport {
             name: key.to_string(),
             addresses: self.addresses(key, service),
-            problem: service
-                .spec_problem
-                .as_ref()
-                .or(service.status_problem.as_ref())
-                .map(|problem| problem.message.to_string()),
+            problem: self.problem(key, service).map(|problem| problem.message.into()),
             note: self.note(key, service).map(str::to_owned),
         });
         let mut services: Vec<ServiceReport> = listed.collect();
@@ -163,11 +179,14 @@ impl Cache {
             size: pool.size(),
             used: self.users.range(pool.first..=pool.last).count() as u64,
         });
+        let mut unserved = BTreeMap::new();
+        for problem in own().filter_map(|(key, service)| self.problem(key, service)) {
+            *unserved.entry(problem.reason.into()).or_default() += 1;
+        }
         Report {
             count: own().count(),
-            problems: own()
-                .filter(|(_, service)| service.spec_problem.is_some() || service.status_problem.is_some())
-                .count(),
+            unserved,
+            unfit: self.nodes.own_unfitness().map(|why| format!("the Node {} {why}", self.nodes.own_name)),
             pools: pools.collect(),
             services,
             ..Report::default()

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use super::allocation::Decision;
 use super::{Cache, Grant, Grants};
-use crate::election::assign::NodeName;
 use crate::kubernetes::Key;
 use crate::services::service::{Port, Problem, Role, Service};
 
@@ -26,8 +25,6 @@ pub struct Job {
     pub problem_is_news: bool,
     /// It gives the Service an address, and so must wait until the allocation record has the grants.
     pub is_grant: bool,
-    /// `None` leaves the annotation as it is.
-    pub host: Option<NodeName>,
     /// It gives the Service the address of a newer one, created at this second, which must still come first there.
     pub joins_after: Option<i64>,
 }
@@ -117,18 +114,16 @@ impl Cache {
         let must_give_up = service.spec_problem.is_some() && addresses != service.assigned;
         let writes_ingress = is_own && (has_pools || !service.requested.is_empty() && !is_kube_vips) || must_give_up;
         let is_outdated = addresses != service.assigned || !service.lists_ports;
-        let host = addresses.first().and_then(|address| self.hosts.get(address)).filter(|_| is_own && !is_kube_vips);
         let job = Job {
             key,
             version: service.version,
-            host: host.filter(|host| service.host.as_ref() != Some(host)).cloned(),
             ingress: (writes_ingress && is_outdated && !is_left).then_some((addresses, service.ports)),
             problem_is_news: problem != service.status_problem,
             problem,
             is_grant,
             joins_after: joins_after.filter(|_| writes_ingress),
         };
-        (job.ingress.is_some() || job.problem_is_news || job.host.is_some()).then_some(job)
+        (job.ingress.is_some() || job.problem_is_news).then_some(job)
     }
 }
 

@@ -8,9 +8,13 @@ mod allocation;
 mod desired;
 mod jobs;
 mod kube_vip_leases;
+mod nodes;
+mod observations;
 mod owners;
+mod publishing;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -23,13 +27,17 @@ use super::lease::{LeaseState, Step};
 use super::service::{Role, Service};
 use super::slice::Slice;
 use crate::config::Services;
-use crate::election::assign::NodeName;
 use crate::kubernetes::Key;
 pub use jobs::Job;
 use kube_vip_leases::KubeVipLeases;
 pub use kube_vip_leases::LeaseWrite;
+pub use nodes::Mismatch;
+use nodes::Nodes;
+use observations::Observations;
 use owners::Owners;
 pub use owners::{Owned, Owner, Source};
+use publishing::Publishing;
+pub use publishing::{PACE, Publication, ServiceEvent};
 
 /// Addresses that are promised to Services, by name, and may not have reached their status.
 pub type Grants = BTreeMap<String, Grant>;
@@ -53,6 +61,7 @@ pub struct Cache {
     endpoints_forbidden: bool,
     kube_vip_leases: KubeVipLeases,
     owners: Owners,
+    pub nodes: Nodes,
     ipvs_mode: bool,
     /// The role allows no Lease to elect a leader with.
     every_node_leads: bool,
@@ -71,11 +80,13 @@ pub struct Cache {
     full: HashSet<usize>,
     /// The last address given from each pool. The search goes on from it, so a freed address is not reused at once.
     cursors: HashMap<usize, IpAddr>,
-    hosts: HashMap<IpAddr, NodeName>,
+
+    observations: Observations,
+    publishing: Publishing,
 }
 
 impl Cache {
-    pub fn new(settings: &Services, already_wanted: Vec<IpAddr>) -> Self {
+    pub fn new(settings: &Services, node_name: &str, already_wanted: Vec<IpAddr>) -> Self {
         Self {
             settings: settings.clone(),
             services: HashMap::new(),
@@ -86,6 +97,7 @@ impl Cache {
             endpoints_forbidden: false,
             kube_vip_leases: KubeVipLeases::new(settings),
             owners: Owners::new(settings),
+            nodes: Nodes::new(node_name.into()),
             ipvs_mode: false,
             every_node_leads: false,
             overwrites: HashMap::new(),
@@ -95,7 +107,8 @@ impl Cache {
             waiting: HashSet::new(),
             full: HashSet::new(),
             cursors: HashMap::new(),
-            hosts: HashMap::new(),
+            observations: Observations::default(),
+            publishing: Publishing::default(),
         }
     }
 
@@ -120,6 +133,7 @@ impl Cache {
             self.reconsider(key);
         }
         self.reindex(key, &before);
+        self.review_publication(key);
     }
 
     pub fn set_slice(&mut self, key: &Key, slice: Option<Slice>) {
@@ -149,19 +163,6 @@ impl Cache {
 
     pub fn set_every_node_leads(&mut self, every_node_leads: bool) {
         self.every_node_leads = every_node_leads;
-    }
-
-    /// Forgets the addresses' nodes, which only a leader learns.
-    pub fn step_down(&mut self) {
-        self.hosts.clear();
-    }
-
-    pub fn set_host(&mut self, address: IpAddr, node: Option<NodeName>) {
-        match node {
-            Some(node) => self.hosts.insert(address, node),
-            None => self.hosts.remove(&address),
-        };
-        self.users_of(address).to_vec().iter().for_each(|key| self.reconsider(key));
     }
 
     /// Returns whether vipd may have to write this Lease.
@@ -231,7 +232,6 @@ impl Cache {
             users.extend(after.contains(&address).then(|| key.clone()));
             if users.is_empty() {
                 self.users.remove(&address);
-                self.hosts.remove(&address);
             }
             if !after.contains(&address) {
                 self.on_freed(address);

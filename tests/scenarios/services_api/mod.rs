@@ -15,6 +15,9 @@ use serde_json::{Value, json};
 use crate::lab::*;
 
 const DUAL_STACK: &str = "--service-cluster-ip-range=198.51.100.0/24,2001:db8:5::/112";
+/// The reasons of the condition that say where an address is, and nothing against the Service's request.
+const VERDICTS: [&str; 7] =
+    ["Announced", "Unconfirmed", "NoAddress", "NoEndpoints", "NoNode", "ForeignHost", "NotAnnounced"];
 
 /// A cluster whose one API server is on the router, with the namespaces `x` and `y`.
 fn cluster(plan: Plan) -> Cluster {
@@ -86,11 +89,12 @@ impl<'a> LoadBalancer<'a> {
         wait_for(&format!("{} has an address", self.name), || Some(self.addresses()).filter(|it| !it.is_empty()))
     }
 
-    /// Waits until its status has these addresses and no problem.
+    /// Waits until its status has these addresses, and its request is not refused.
     #[track_caller]
     fn wait_until_at(&self, addresses: &[IpAddr]) {
         wait_until(&format!("{} has {addresses:?}", self.name), || {
-            self.addresses() == addresses && self.get()["status"]["conditions"][0].is_null()
+            let reason = self.get()["status"]["conditions"][0]["reason"].take();
+            self.addresses() == addresses && reason.as_str().is_none_or(|reason| VERDICTS.contains(&reason))
         });
     }
 

@@ -5,6 +5,7 @@ mod frames;
 mod in_a_namespace;
 mod leftovers;
 mod links;
+mod placements;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -16,6 +17,7 @@ use tracing::{error, info, warn};
 
 pub use self::leftovers::Leftovers;
 use self::links::{ServiceLinks, ServiceSettings};
+use self::placements::Placements;
 use super::Plan;
 use super::Problem;
 use super::notice::Notice;
@@ -26,13 +28,12 @@ use crate::clients::{Channel, Membership};
 use crate::driver::SetupError;
 use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::election::LinkState;
-use crate::election::assign::{
-    self, Action, Change, Datagram, Election, Event, Location, MAX_MEMBERS, NodeName, SyncState,
-};
+use crate::election::assign::{self, Action, Change, Datagram, Election, Event, Location, MAX_MEMBERS, SyncState};
 use crate::election::guards::ServicesGuard;
 use crate::net::sys::boot_time;
 use crate::net::udp::{self, LocalEndpoint, Peers, Port};
 use crate::net::{self, Network};
+use crate::services::Fitness;
 use crate::wire::assign::{BeaconPayload, Realm};
 
 /// How many other members the cache may try as API servers.
@@ -54,7 +55,7 @@ pub struct OnLink {
     ports: HashMap<IpAddr, u16>,
     /// Released since the last housekeeping. Local sockets may still use them.
     departed: Vec<IpAddr>,
-    placed: Vec<(IpAddr, Option<NodeName>)>,
+    placements: Placements,
     housekeeping_due: BootTime,
     /// What the election was last told, as it reviews every address when it is told again.
     sync_state: SyncState,
@@ -91,7 +92,7 @@ impl OnLink {
             ports: HashMap::new(),
             guard: ServicesGuard::default(),
             departed: Vec::new(),
-            placed: Vec::new(),
+            placements: Placements::new(cx),
             housekeeping_due: BootTime::default(),
             sync_state: SyncState::Missing,
             reported_peers: None,
@@ -180,10 +181,14 @@ impl OnLink {
                 let port = self.ports.get(&to).copied().unwrap_or(self.port.number);
                 peers.send_to(local, SocketAddr::new(to, port), datagram, false, boot_time());
             }
-            Action::Placed(address, node) => self.placed.push((address, node)),
+            Action::Placed(address) => self.placements.note_change(address),
+            Action::Departed(address, departure) => self.placements.note_departure(address, departure),
             Action::Tell(change) => {
                 if let Change::Leading(leading) = change {
                     let _ = cx.notices.send(Notice::Leading(leading));
+                }
+                if change == Change::Leading(false) {
+                    self.placements.withdraw();
                 }
                 cx.log.change(change);
             }
@@ -198,11 +203,13 @@ impl OnLink {
         }
     }
 
-    fn housekeeping(&mut self, cx: &Context, network: &mut Network) {
+    fn housekeeping(&mut self, cx: &mut Context, network: &mut Network) {
         if let (Some(local), Some(peers)) = (self.local, &mut self.peers) {
             let own = local.me.address;
             peers.open_port(own.is_ipv6(), &mut network.udp);
             let view = self.election.view();
+            self.placements.report(&self.election, &view);
+            cx.log.members(&view.members);
             let others = Vec::from_iter(view.members.iter().map(|member| member.address).filter(|it| *it != own));
             let peer_ports = self.port.number..=self.port.number.saturating_add(1);
             let channel = Channel { port: peers.port().clone(), peer_ports, election: self.realm.group() };
@@ -236,16 +243,15 @@ impl OnLink {
         let leading = self.election.view().leading;
         let _ = cx.notices.send(Notice::Leading(leading));
         self.reported_peers = None;
-        for &address in cx.wanted.keys().filter(|_| leading) {
-            if let Location::On(node) = self.election.location(address) {
-                self.placed.push((address, Some(node)));
-            }
-        }
+        cx.wanted.keys().for_each(|address| self.placements.note_change(*address));
     }
 }
 
 impl Mode for OnLink {
     fn apply(&mut self, cx: &mut Context, network: &mut Network, input: Input) {
+        if let Input::Address(address) = input {
+            self.placements.note_change(address);
+        }
         let events = match input {
             Input::Address(address) => match cx.wanted.get(&address) {
                 Some(want) => {
@@ -264,7 +270,9 @@ impl Mode for OnLink {
             Input::NodeState => {
                 let sync_state = (mem::replace(&mut self.sync_state, cx.sync_state) != cx.sync_state)
                     .then_some(Event::SyncState(cx.sync_state));
-                [Event::Excluded(cx.excluded), Event::Drain(cx.drained)].into_iter().chain(sync_state).collect()
+                let excluded = Event::Excluded(cx.fitness == Fitness::Excluded);
+                let drained = Event::Drain(cx.drained || cx.fitness == Fitness::LastResort);
+                [excluded, drained].into_iter().chain(sync_state).collect()
             }
             Input::Rebalance => vec![Event::Rebalance],
             Input::Stop => vec![Event::Stop],
@@ -306,9 +314,6 @@ impl Mode for OnLink {
         let now = boot_time();
         if self.election.deadline()? <= now {
             self.handle(cx, network, Event::Timeout);
-        }
-        if !self.placed.is_empty() {
-            let _ = cx.notices.send(Notice::Placed(mem::take(&mut self.placed)));
         }
         if self.housekeeping_due <= now {
             self.housekeeping_due = now + HOUSEKEEPING_EVERY;

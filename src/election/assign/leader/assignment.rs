@@ -17,7 +17,9 @@ use super::liveness::Startup;
 use super::lookups::{Effort, LookupResult};
 use crate::base::{BootTime, Mac};
 use crate::election::assign::context::Context;
-use crate::election::assign::{Action, Change, Correction, CorrectionKind, Eligibility, Entry, Owner, Report};
+use crate::election::assign::{
+    Action, Cause, Change, Correction, CorrectionKind, Departure, Eligibility, Entry, Owner, Report,
+};
 
 /// The most that one member releases at once, as each is unanswered until all are gone and taken.
 pub const RELEASE_BATCH: usize = 64;
@@ -85,6 +87,7 @@ impl Leader {
             member.releasing.remove(&address);
         }
         self.lookups.cancel(address);
+        self.unanswered.remove(&address);
         if owner.is_none() {
             self.forget_unreachable(address);
         }
@@ -98,12 +101,21 @@ impl Leader {
                     self.pending.releasing_members.insert(node);
                 } else {
                     member.assigned.insert(address);
-                    cx.actions.push(Action::Placed(address, Some(member.info.name.clone())));
+                    cx.actions.push(Action::Placed(address));
                 }
             }
-            Some(Owner::Nobody | Owner::ForeignHost(_)) => cx.actions.push(Action::Placed(address, None)),
+            Some(Owner::Nobody | Owner::ForeignHost(_)) => cx.actions.push(Action::Placed(address)),
             // A node's own kernel does not answer its probes, so its member has to report that it holds the address.
             Some(Owner::Unknown) | None => _ = self.to_update.insert(self.me.address),
+        }
+    }
+
+    /// Reports why `address` is about to leave its member.
+    pub(super) fn depart(&self, cx: &mut Context, address: IpAddr, cause: Cause) {
+        if let Some(Owner::Member(node, _)) = self.table.owner(address)
+            && let Some(member) = self.members.get(&node)
+        {
+            cx.actions.push(Action::Departed(address, Departure { from: member.info.name.clone(), cause }));
         }
     }
 
@@ -153,14 +165,17 @@ impl Leader {
         let has_better_member = || {
             self.best_for(cx, address, |_, _| 0).is_some_and(|(_, best)| best.available > Some(Eligibility::Drained))
         };
-        let must_leave = match last.eligibility {
-            Eligibility::Leaving => true,
-            Eligibility::Drained if has_better_member() => true,
-            _ => cx.forbids(address, &member.info.name) || self.may_work_elsewhere(cx, node, address),
+        let cause = match last.eligibility {
+            Eligibility::Leaving => Cause::Leaving,
+            Eligibility::Drained if has_better_member() => Cause::Drained,
+            _ if cx.forbids(address, &member.info.name) => Cause::Ineligible,
+            _ if self.may_work_elsewhere(cx, node, address) => Cause::Unreachable,
+            _ => return,
         };
-        if must_leave && member.releasing.len() < RELEASE_BATCH {
+        if member.releasing.len() < RELEASE_BATCH {
+            self.depart(cx, address, cause);
             self.write(cx, address, Some(Owner::Releasing(node)));
-        } else if must_leave {
+        } else {
             self.members.entry(node).and_modify(|member| _ = member.queued.insert(address));
         }
     }
@@ -199,6 +214,7 @@ impl Leader {
                     }
                     self.refusals.by_member.entry(from).or_default().insert(address);
                 }
+                self.depart(cx, address, if kind == CorrectionKind::Refused { Cause::Refused } else { Cause::Missing });
                 self.look_up(cx, address, Effort::Thorough);
             }
             (CorrectionKind::Refused, Owner::Member(node, _)) => self.note_unreachable(cx, node, address),

@@ -13,7 +13,7 @@ use super::member_state::{Liveness, MemberState};
 use crate::base::BootTime;
 use crate::election::assign::context::Context;
 use crate::election::assign::leader_election::LAST_RANK;
-use crate::election::assign::{Change, Eligibility, Entry, SyncState, Version};
+use crate::election::assign::{Cause, Change, Eligibility, Entry, SyncState, Version};
 
 /// Nodes count as starting together while each comes this soon after the last.
 const JOIN_WINDOW: Duration = Duration::from_secs(1);
@@ -137,6 +137,7 @@ impl Leader {
         let expired = self.members.iter_mut().map(|(node, member)| (*node, member.find_expired(cx)));
         for (node, addresses) in Vec::from_iter(expired.filter(|(_, addresses)| !addresses.is_empty())) {
             let is_certain = self.all_have_applied(cx, Some(node));
+            addresses.iter().for_each(|address| self.depart(cx, *address, Cause::Expired));
             self.reassign(cx, addresses, is_certain);
         }
     }
@@ -154,6 +155,10 @@ impl Leader {
             return;
         }
         let is_certain = liveness == Liveness::Dead && self.all_have_applied(cx, Some(node));
+        if let Some(member) = self.members.get(&node) {
+            let cause = if member.expiring.is_some() { Cause::Expired } else { Cause::Silent };
+            member.assigned.iter().for_each(|address| self.depart(cx, *address, cause));
+        }
         let Some(member) = self.members.remove(&node) else { return };
         if member.has_joined {
             let expired = member.expiring.map_or(0, |expiring| expiring.expired);

@@ -26,7 +26,7 @@ use super::held::HeldAddresses;
 use super::leader_election::Heard;
 use super::table::{Replica, Table};
 use super::timing::PROBE_FIRST_FOR;
-use super::{Beacon, Change, Datagram, Entry, MAX_MEMBERS, Owner, Precedence, Report, Update, Version};
+use super::{Beacon, Change, Datagram, Entry, MAX_MEMBERS, Outcome, Owner, Precedence, Report, Update, Version};
 use crate::base::{BootTime, Mac};
 use crate::election::Node;
 use crate::election::timing::PEER_LIVES_FOR;
@@ -69,6 +69,8 @@ pub struct Leader {
     lookups: Lookups,
     pending: Pending,
     refusals: Refusals,
+    /// The addresses for which their present holders do not answer.
+    unanswered: BTreeSet<IpAddr>,
     reported: Reported,
 }
 
@@ -95,6 +97,7 @@ impl Leader {
             lookups: Lookups::default(),
             pending: Pending { to_review: cx.wanted.keys().copied().collect(), review_all: true, ..Pending::default() },
             refusals: Refusals::default(),
+            unanswered: BTreeSet::new(),
             reported: Reported::default(),
         };
         leader.inherit(cx, inherited);
@@ -128,6 +131,19 @@ impl Leader {
 
     pub fn reconsider_all(&mut self) {
         self.pending.review_all = true;
+    }
+
+    /// Where the table has `address`, once this node's own `replica` has caught up and unless it is moving.
+    pub fn outcome(&self, address: IpAddr, replica: &Replica) -> Option<Outcome> {
+        match self.table.owner(address).filter(|owner| replica.owners.get(&address) == Some(owner))? {
+            Owner::Member(node, _) => {
+                let name = self.members.get(&node)?.info.name.clone();
+                Some(if self.unanswered.contains(&address) { Outcome::Unreachable(name) } else { Outcome::Held(name) })
+            }
+            Owner::Nobody => Some(Outcome::Nowhere),
+            Owner::ForeignHost(mac) => Some(Outcome::ForeignHost(mac)),
+            Owner::Unknown | Owner::Releasing(_) => None,
+        }
     }
 
     fn member_with_mac(&self, mac: Mac) -> Option<(IpAddr, &MemberState)> {

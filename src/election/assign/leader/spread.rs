@@ -8,7 +8,7 @@ use super::Leader;
 use super::assignment::RELEASE_BATCH;
 use super::member_state::MemberState;
 use crate::election::assign::context::Context;
-use crate::election::assign::{Eligibility, Owner};
+use crate::election::assign::{Cause, Eligibility, Owner};
 
 struct Move {
     address: IpAddr,
@@ -49,6 +49,7 @@ impl Leader {
         let batch = if unevenness < before { self.plan_moves(cx) } else { Vec::new() };
         self.pending.rebalance = (!batch.is_empty()).then_some(unevenness);
         for Move { address, from } in batch {
+            self.depart(cx, address, Cause::Rebalance);
             self.write(cx, address, Some(Owner::Releasing(from)));
         }
     }

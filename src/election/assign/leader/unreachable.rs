@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::Leader;
 use crate::election::assign::context::Context;
-use crate::election::assign::{Change, NodeName};
+use crate::election::assign::{Action, Change, NodeName};
 
 /// An address that has failed on this many members stays where it is, as the fault is then unlikely to be theirs.
 const MOST_MEMBERS_TRIED: usize = 16;
@@ -18,10 +18,14 @@ impl Leader {
         if member.unreachable.insert(address) {
             self.reconsider(address);
         }
+        if self.unanswered.insert(address) {
+            cx.actions.push(Action::Placed(address));
+        }
     }
 
     /// The address is gone, or works where it had failed. Either way its failures no longer count against any member.
     pub(super) fn forget_unreachable(&mut self, address: IpAddr) {
+        self.unanswered.remove(&address);
         self.members.values_mut().for_each(|member| _ = member.unreachable.remove(&address));
     }
 

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::config::{Layer, Sources};
 use crate::election::assign::Eligible;
-use crate::services::Update;
 use crate::services::lease::{Author, Holder};
+use crate::services::{Fitness, Update};
 
 /// Each word is a variable without its `VIPD_`.
 fn settings(words: &str) -> Services {
@@ -45,13 +45,14 @@ struct Cluster {
     cache: Cache,
     objects: BTreeMap<String, Value>,
     wanted: BTreeMap<IpAddr, DesiredState>,
+    fitness: Fitness,
     version: u64,
 }
 
 impl Cluster {
     fn new(words: &str) -> Self {
-        let cache = Cache::new(&settings(words), Vec::new());
-        Self { cache, objects: BTreeMap::new(), wanted: BTreeMap::new(), version: 0 }
+        let cache = Cache::new(&settings(words), "n1", Vec::new());
+        Self { cache, objects: BTreeMap::new(), wanted: BTreeMap::new(), fitness: Fitness::Fit, version: 0 }
     }
 
     /// A new Service has a port of its own, and is younger than all before it.
@@ -98,6 +99,7 @@ impl Cluster {
             match update {
                 Update::Wanted(address, want) => assert_ne!(self.wanted.insert(address, want.clone()), Some(want)),
                 Update::Unwanted(address) => assert!(self.wanted.remove(&address).is_some()),
+                Update::Fitness(fitness) => self.fitness = fitness,
                 other => panic!("{other:?}"),
             }
         }
@@ -150,7 +152,10 @@ fn a_pool_gives_out_each_free_address_once_and_the_oldest_waiter_gets_a_freed_on
     assert_eq!(all(&cluster), ["192.0.2.5", "PoolExhausted", "PoolExhausted"]);
     assert_eq!(cluster.wanted(), "192.0.2.1 192.0.2.5");
     let report = cluster.cache.report(true);
-    assert_eq!((report.count, report.problems, report.pools[0].size, report.pools[0].used), (4, 2, 5, 3));
+    assert_eq!(
+        (report.count, report.unserved["PoolExhausted"], report.pools[0].size, report.pools[0].used),
+        (4, 2, 5, 3)
+    );
 
     cluster.delete("x/a");
     assert_eq!(all(&cluster), ["192.0.2.5", "192.0.2.1", "PoolExhausted"]);
@@ -362,8 +367,8 @@ fn the_older_endpoints_stand_for_both_families_and_with_neither_kind_any_node_wi
 
 #[test]
 fn what_was_wanted_before_a_reload_and_is_gone_is_unwanted() {
-    let mut cache = Cache::new(&settings(""), vec![ip("192.0.2.1")]);
-    assert_eq!(cache.updates(), [Update::Unwanted(ip("192.0.2.1"))]);
+    let mut cache = Cache::new(&settings(""), "n1", vec![ip("192.0.2.1")]);
+    assert_eq!(cache.updates(), [Update::Fitness(Fitness::Fit), Update::Unwanted(ip("192.0.2.1"))]);
 }
 
 /// kube-vip's Leases, at its default timers.

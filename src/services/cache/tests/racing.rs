@@ -46,7 +46,7 @@ struct Leader {
 
 impl Leader {
     fn new(settings: &Services) -> Self {
-        Self { cache: Cache::new(settings, Vec::new()), watched: 0, record: None }
+        Self { cache: Cache::new(settings, "n1", Vec::new()), watched: 0, record: None }
     }
 
     fn watch(&mut self, store: &Store, most: usize) {

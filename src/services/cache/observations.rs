@@ -1,0 +1,112 @@
+//! What this node has seen for itself of where the addresses are announced.
+//!
+//! A link's leader sees every address of its election. With BGP or a routing table, each node sees only its own routes.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::IpAddr;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::Cache;
+use crate::base::Mac;
+use crate::election::assign::{Cause, Departure, NodeName, Outcome};
+use crate::services::Observation;
+use crate::services::node::Fitness;
+use crate::services::published::Medium;
+
+#[derive(Default)]
+pub struct Observations {
+    pub on_link: HashMap<IpAddr, OnLink>,
+    pub routes: HashMap<IpAddr, Route>,
+    pub previous_leader: Option<NodeName>,
+    /// The groups' VIPs whose holders this node has heard.
+    pub heard_vips: BTreeSet<IpAddr>,
+}
+
+pub struct OnLink {
+    pub outcome: Outcome,
+    pub since: Timestamp,
+    /// `None` if the address has not moved under this leader.
+    pub moved_because: Option<Box<str>>,
+}
+
+pub struct Route {
+    /// Why this node does not route the address.
+    pub obstacle: Option<&'static str>,
+    pub since: Timestamp,
+}
+
+impl Observations {
+    pub fn forget(&mut self, address: IpAddr) {
+        self.on_link.remove(&address);
+        self.routes.remove(&address);
+    }
+}
+
+impl Cache {
+    pub fn observe(&mut self, now: Timestamp, observation: Observation) {
+        let since = Timestamp::from_second(now.as_second()).unwrap_or(now);
+        match observation {
+            Observation::OnLink { address, outcome, departure } => {
+                let known = self.observations.on_link.get(&address).map(|known| &known.outcome);
+                // An address that no node will take is offered to each again from time to time.
+                if known == Some(&outcome) && (departure.is_none() || !matches!(outcome, Outcome::Held(_))) {
+                    return;
+                }
+                let foreign_host = self.foreign_host(address);
+                let moved_because = departure.map(|departure| self.explain(&departure).into());
+                self.observations.on_link.insert(address, OnLink { outcome, since, moved_because });
+                self.review_publications_at(address);
+                if self.foreign_host(address) != foreign_host {
+                    self.users_of(address).to_vec().iter().for_each(|key| self.reconsider(key));
+                }
+            }
+            Observation::NotLeading(address) => {
+                self.observations.on_link.remove(&address);
+                self.review_publications_at(address);
+            }
+            Observation::Route { address, obstacle } => {
+                self.observations.routes.insert(address, Route { obstacle, since });
+                self.review_publications_at(address);
+            }
+            Observation::PreviousLeader(name) => {
+                self.doubt(|announcement| announcement.medium == Medium::Route && announcement.node == name);
+                self.observations.previous_leader = Some(name);
+            }
+        }
+    }
+
+    pub fn set_heard_vips(&mut self, vips: BTreeSet<IpAddr>) {
+        let changed = Vec::from_iter(vips.symmetric_difference(&self.observations.heard_vips).copied());
+        self.observations.heard_vips = vips;
+        changed.into_iter().for_each(|vip| self.review_publications_at(vip));
+    }
+
+    /// The host that answers for this address and is no vipd node. Only the leader of the address's link knows it.
+    pub fn foreign_host(&self, address: IpAddr) -> Option<Mac> {
+        if let Outcome::ForeignHost(mac) = self.observations.on_link.get(&address)?.outcome { Some(mac) } else { None }
+    }
+
+    /// The election sees only that a member is leaving or drained. Its Node may say why.
+    pub(super) fn explain(&self, Departure { from, cause }: &Departure) -> String {
+        let node = if *from == self.nodes.own_name { self.nodes.own() } else { self.nodes.get(from) };
+        let unfitness = node.and_then(|node| node.unfitness).map(|unfitness| (unfitness, unfitness.fitness()));
+        match (cause, unfitness) {
+            (Cause::Leaving, Some((why, Fitness::Excluded))) | (Cause::Drained, Some((why, Fitness::LastResort))) => {
+                format!("{from} {why}")
+            }
+            (Cause::Leaving, _) if node.is_none() && self.nodes.iter().len() > 0 => {
+                format!("vipd on {from} stopped, or its Node was deleted")
+            }
+            (Cause::Leaving, _) => format!("vipd on {from} stopped"),
+            (Cause::Drained, _) => format!("{from} was drained"),
+            (Cause::Silent, _) => format!("{from} fell silent"),
+            (Cause::Expired, _) => format!("vipd on {from} died or froze"),
+            (Cause::Ineligible, _) => format!("{from} has no ready endpoint, or is otherwise not eligible"),
+            (Cause::Unreachable, _) => format!("{from} did not answer for it"),
+            (Cause::Refused, _) => format!("{from} could not hold it"),
+            (Cause::Missing, _) => format!("{from} lost it in a restart or a fault of its link"),
+            (Cause::Rebalance, _) => format!("a rebalance took it from {from}"),
+        }
+    }
+}
