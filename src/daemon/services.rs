@@ -1,4 +1,4 @@
-//! Runs `--services`. A task waits until no other instance serves them, and then connects the cache of the API's
+//! Runs `--services`. A task waits until no other instance of the installation serves them, and then connects the cache of the API's
 //! objects to the thread that announces the addresses.
 
 use std::net::IpAddr;
@@ -20,6 +20,7 @@ use crate::status::{STUCK_AFTER, ServicesStatus};
 const REVIEW_LABELS_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Services {
+    installation: config::Installation,
     handle: Handle,
     controller: JoinHandle<()>,
 }
@@ -31,13 +32,11 @@ impl Services {
         wanted: Option<&config::Services>,
         shared: &Shared,
     ) -> Result<(), SetupError> {
-        let Some(settings) = wanted else {
-            if let Some(services) = running.take() {
-                services.stop().await;
-                services.finish().await;
-            }
-            return Ok(());
-        };
+        if let Some(services) = running.take_if(|it| wanted.is_none_or(|new| new.installation != it.installation)) {
+            services.stop().await;
+            services.finish().await;
+        }
+        let Some(settings) = wanted else { return Ok(()) };
         let plan = Plan { settings: settings.clone(), shared: shared.clone() };
         match running {
             Some(services) => _ = services.handle.commands.send(Command::Apply(Box::new(plan))),
@@ -47,12 +46,12 @@ impl Services {
     }
 
     fn start(plan: Plan) -> Result<Self, SetupError> {
-        let span = error_span!("services");
+        let (span, installation) = (error_span!("services"), plan.settings.installation);
         let (commands, inbox) = mpsc::unbounded_channel();
         let (notify, notices) = mpsc::unbounded_channel();
-        let (mailbox, network) = driver::start(notify, span.clone())?;
+        let (mailbox, network) = driver::start(installation, notify, span.clone())?;
         let controller = tokio::spawn(run(plan, network, mailbox.clone(), inbox, notices).instrument(span));
-        Ok(Self { handle: Handle { commands, mailbox }, controller })
+        Ok(Self { installation, handle: Handle { commands, mailbox }, controller })
     }
 
     pub fn handle(&self) -> Handle {
@@ -133,7 +132,7 @@ async fn run(
     mut inbox: mpsc::UnboundedReceiver<Command>,
     mut notices: mpsc::UnboundedReceiver<Notice>,
 ) {
-    let mut waiting = std::pin::pin!(ServicesLock::wait::<Handover>());
+    let mut waiting = std::pin::pin!(ServicesLock::wait::<Handover>(plan.settings.installation));
     let (lock, handover) = loop {
         tokio::select! {
             lock = &mut waiting => break lock,

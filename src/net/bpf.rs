@@ -62,12 +62,17 @@ impl Filter {
         self
     }
 
-    /// Drops a netlink message that has this 32-bit attribute with this value. The attributes begin at `start`.
-    pub fn drop_if_attribute(&mut self, start: u32, kind: u16, value: u32) -> &mut Self {
+    /// Drops a netlink message whose 32-bit attribute has this value in the bits of `mask`. The attributes begin at
+    /// `start`.
+    pub fn drop_if_attribute(&mut self, start: u32, kind: u16, mask: u32, value: u32) -> &mut Self {
         let find = step(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_NLATTR) as u32);
-        self.0.extend([step(BPF_LD | BPF_IMM, start), step(BPF_LDX | BPF_IMM, kind.into()), find, compare(0, 4, 0)]);
+        self.0.extend([step(BPF_LD | BPF_IMM, start), step(BPF_LDX | BPF_IMM, kind.into()), find, compare(0, 5, 0)]);
         self.0.extend([step(BPF_MISC | BPF_TAX, 0), step(BPF_LD | BPF_W | BPF_IND, 4)]);
-        self.0.extend([compare(value.to_be(), 0, 1), keep(0)]);
+        self.0.extend([
+            step(libc::BPF_ALU | libc::BPF_AND | BPF_K, mask.to_be()),
+            compare(value.to_be(), 0, 1),
+            keep(0),
+        ]);
         self
     }
 

@@ -7,7 +7,7 @@ use libc::{RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_IFADDR, RTMGRP_IPV
 use rustix::io::Errno;
 
 use super::netlink::{BUFFER_LEN, Message, Netlink};
-use super::topology::{Change, IFA_RT_PRIORITY, SERVICE_METRIC, Topology};
+use super::topology::{Change, IFA_RT_PRIORITY, SERVICE_METRIC, SERVICE_METRIC_MASK, Topology};
 use crate::net::bpf::{Field, Filter};
 use crate::net::socket::set_receive_buffer;
 
@@ -88,7 +88,7 @@ fn relevant_events() -> Filter {
         filter.accept_if(&[(MESSAGE_TYPE, kind), (PREFIX_LEN, 0)]).drop_if(MESSAGE_TYPE, kind);
     }
     filter.accept_unless(MESSAGE_TYPE, libc::RTM_NEWADDR.to_be().into());
-    filter.drop_if_attribute(ADDRESS_ATTRIBUTES, IFA_RT_PRIORITY, SERVICE_METRIC).accept_if(&[]);
+    filter.drop_if_attribute(ADDRESS_ATTRIBUTES, IFA_RT_PRIORITY, SERVICE_METRIC_MASK, SERVICE_METRIC).accept_if(&[]);
     filter
 }
 

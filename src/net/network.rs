@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::addresses::ServicesScope;
 use super::listener::Listeners;
 use super::monitor::Monitor;
 use super::neighbours::Neighbours;
@@ -22,6 +23,7 @@ pub struct Network {
     pub udp: udp::Readers,
     /// By the index of their link.
     pub neighbours: BTreeMap<u32, Neighbours>,
+    pub services: ServicesScope,
     twins: Twins,
     monitor_token: Token,
 }
@@ -39,6 +41,7 @@ impl Network {
             echoes: Echoes::new(poller.waker()),
             udp: udp::Readers::new(poller.waker()),
             neighbours: BTreeMap::new(),
+            services: ServicesScope::default(),
             twins: Twins::new(poller.waker(), &mut monitor.topology),
             monitor,
             monitor_token: waker.token(),

@@ -1,5 +1,6 @@
 //! The settings of `--services`.
 
+mod installation;
 mod pool;
 #[cfg(test)]
 mod tests;
@@ -8,6 +9,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+pub use self::installation::Installation;
 pub use self::pool::Pool;
 use super::keys::*;
 use super::values::Values;
@@ -34,6 +36,7 @@ pub struct Services {
     /// Elects the node that writes to Services, where there is no link to elect on.
     pub lease: LeaseName,
     pub lease_times: LeaseTimes,
+    pub installation: Installation,
     /// Without one, it is learnt from the cluster.
     pub realm: Option<String>,
     pub writes_status: bool,
@@ -118,16 +121,25 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     let rate = if on_link { super::group::announce_rate(values)? } else { None };
     let prefix_lengths =
         if on_link { values.list(&SERVICES_PREFIX_LENGTH, parse::number(0..=128))? } else { Vec::new() };
+    let namespace = values.optional(&SERVICES_NAMESPACE, parse::namespace)?;
+    let lease = values.get(&SERVICES_LEASE, |text| match parse::lease(text)? {
+        lease if lease.name.len() > 200 => Err("Choose a name of at most 200 characters.".into()),
+        lease => Ok(lease),
+    })?;
+    let has_own_lease = Some(&*lease.to_string()) != SERVICES_LEASE.default;
+    let has_own_services = namespace.is_some() || classes != [None, Some("vipd".into())];
     Ok(Some(Services {
         access,
-        namespace: values.optional(&SERVICES_NAMESPACE, parse::namespace)?,
+        namespace,
         classes,
         pools,
         reserved,
-        lease: values.get(&SERVICES_LEASE, |text| match parse::lease(text)? {
-            lease if lease.name.len() > 200 => Err("Choose a name of at most 200 characters.".into()),
-            lease => Ok(lease),
-        })?,
+        installation: if has_own_lease && has_own_services {
+            Installation::of(&lease)
+        } else {
+            Installation::default()
+        },
+        lease,
         lease_times: store::lease_times(values)?,
         realm: values.optional(&SERVICES_REALM, parse::word(253))?,
         writes_status,

@@ -1,6 +1,7 @@
-//! Lets one instance at a time serve Services in a network namespace, as each would clear the other's addresses.
+//! Lets one instance of an installation serve Services in a network namespace, as two would clear each other's addresses.
 //!
-//! The acting instance has the socket `vipd/services`. A spare connects to it and waits for it to close.
+//! The acting instance has the socket `vipd/services`, with the number of its [`Installation`] if it has one. A spare
+//! connects to it and waits for it to close.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::base::{Task, lock};
+use crate::config::Installation;
 use crate::daemon::control::{Connection, PREFIX, Peer};
 
 const MAX_SPARES: usize = 16;
@@ -28,8 +30,9 @@ pub struct ServicesLock {
 
 impl ServicesLock {
     /// Waits until no other instance acts. Also returns that one's handover, if it had any.
-    pub async fn wait<T: DeserializeOwned>() -> (Self, Option<T>) {
-        let (path, mut handover, mut refusals) = (format!("\0{PREFIX}services"), None, 0);
+    pub async fn wait<T: DeserializeOwned>(installation: Installation) -> (Self, Option<T>) {
+        let name = installation.name(&format!("{PREFIX}services"));
+        let (path, mut handover, mut refusals) = (format!("\0{name}"), None, 0);
         while refusals < MAX_REFUSALS {
             if let Ok(listener) = UnixListener::bind(&path) {
                 let spares = Arc::default();
@@ -40,7 +43,10 @@ impl ServicesLock {
             }
             match UnixStream::connect(&path).await {
                 Ok(stream) if is_a_daemon(&stream) => {
-                    info!("another vipd on this node serves the Services, so this one waits as a spare");
+                    info!(
+                        "another vipd on this node serves the Services, so this one waits as a spare. \
+                         To run beside it, give this one its own --services-class and --services-lease"
+                    );
                     (handover, refusals) = (Connection::new(stream).receive().await.ok(), 0);
                 }
                 Ok(_) => break,
@@ -50,9 +56,7 @@ impl ServicesLock {
                 sleep(RETRY_AFTER).await;
             }
         }
-        warn!(
-            "something that is not a vipd has the socket @{PREFIX}services, so a second vipd would not wait for this one"
-        );
+        warn!("something that is not a vipd has the socket @{name}, so a second vipd would not wait for this one");
         (Self::default(), None)
     }
 

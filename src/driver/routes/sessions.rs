@@ -59,6 +59,13 @@ impl Sessions {
         users.serves = lead.or(settings.services.as_ref().map(|it| it.lease.to_string())).unwrap_or_default();
     }
 
+    /// Gives the routes that a group has parked to its next run, which has another lead VIP.
+    pub fn rename(&self, old: Owner, new: Owner) {
+        let parked = &mut self.users().parked;
+        let routes = parked.remove(&old);
+        parked.extend(routes.map(|routes| (new, routes)));
+    }
+
     /// Withdraws the routes of owners that stopped in place and did not start again as routed ones.
     pub fn withdraw_parked(&self) {
         let parked = mem::take(&mut self.users().parked);

@@ -8,6 +8,7 @@ use std::{io, mem};
 
 use super::Problem;
 use super::running::Mail;
+use crate::config::Installation;
 use crate::net::poller::Waker;
 use crate::net::{self, HeldAddresses, OpenPorts, PortFilter};
 use crate::services::{DesiredState, Port, Protocol, Update};
@@ -26,8 +27,8 @@ pub struct Filter {
 
 impl Filter {
     /// Wakes the driver when mail is ready.
-    pub fn start(waker: Waker) -> io::Result<Self> {
-        let kernel = PortFilter::start(move || waker.wake())?;
+    pub fn start(installation: Installation, waker: Waker) -> io::Result<Self> {
+        let kernel = PortFilter::start(installation, move || waker.wake())?;
         Ok(Self {
             kernel,
             queued: VecDeque::new(),

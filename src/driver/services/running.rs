@@ -23,6 +23,7 @@ use super::status::Counters;
 use crate::base::BootTime;
 use crate::base::logging::one_line;
 use crate::clients::{self, Progress};
+use crate::config::Installation;
 use crate::driver::event_loop::{Driver, EventLoop};
 use crate::driver::{Mailbox, Routing, SetupError};
 use crate::election::assign::{Location, SyncState, View};
@@ -112,6 +113,7 @@ pub trait Mode: Send {
 }
 
 pub fn start(
+    installation: Installation,
     notices: mpsc::UnboundedSender<Notice>,
     span: Span,
 ) -> Result<(Mailbox<Mail>, LocalNetworkWatcher), SetupError> {
@@ -124,7 +126,7 @@ pub fn start(
         fitness: Fitness::Fit,
         drained: false,
         log: EventLog::default(),
-        filter: Filter::start(waker.clone())?,
+        filter: Filter::start(installation, waker.clone())?,
         waker,
         notices,
     };
@@ -248,6 +250,7 @@ impl Running {
     fn read(&mut self, mail: Mail, network: &mut Network) {
         let input = match mail {
             Mail::Plan(plan) => {
+                network.services.installation = plan.settings.installation;
                 if self.plan.as_ref().is_some_and(|old| !announce_alike(old, &plan)) {
                     info!("restarting in place, as the settings have changed");
                     self.mode = self.mode.take().and_then(|mode| mode.reconfigure(&plan));

@@ -21,10 +21,10 @@ use rustix::io::Errno;
 
 pub use self::prebuilt::PrebuiltAddresses;
 pub use self::routed::{RoutedAddresses, lasting_addresses_beside, named_or_loopback, routed_link};
-pub use self::services::{Refusal, ServiceAddresses};
+pub use self::services::{Refusal, ServiceAddresses, ServicesScope};
 use super::netlink::{Batch, Netlink};
 use super::placement::Copies;
-use super::topology::{ADDRESS_MARK, Address, SERVICE_METRIC};
+use super::topology::{ADDRESS_MARK, Address};
 
 /// An address as vipd puts it on a link: deprecated from the start, so that it is not chosen as a source. It is a
 /// host prefix, unless it is to bring an IPv4 subnet.
@@ -36,13 +36,14 @@ pub(super) struct Addition {
     pub lifetime: Duration,
     /// An address that is there already keeps the scope that it has.
     pub scope: AddressScope,
-    pub for_service: bool,
+    /// The metric that marks a Service's address.
+    pub service_metric: Option<u32>,
 }
 
 impl Addition {
     pub fn new(address: IpAddr, link: u32, lifetime: Duration) -> Self {
         let prefix_len = IpNet::from(address).prefix_len();
-        Self { address, prefix_len, link, lifetime, scope: AddressScope::Universe, for_service: false }
+        Self { address, prefix_len, link, lifetime, scope: AddressScope::Universe, service_metric: None }
     }
 
     fn net(self) -> IpNet {
@@ -61,7 +62,7 @@ impl Addition {
             message.attributes.push(AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute));
         }
         let of_subnet = (self.net() != self.address.into()).then_some(subnets::METRIC);
-        let metric = self.for_service.then_some(SERVICE_METRIC).or(of_subnet);
+        let metric = self.service_metric.or(of_subnet);
         message.attributes.extend(metric.map(AddressAttribute::RoutePriority));
         message
     }

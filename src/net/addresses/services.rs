@@ -10,11 +10,11 @@ use rtnetlink::packet_route::address::{AddressFlags, AddressScope};
 
 use super::subnets::SubnetRoute;
 use super::{Addition, is_already_gone, put, remove, remove_leftovers, routed};
-use crate::config::{AddressRules, PrefixLengths};
+use crate::config::{AddressRules, Installation, PrefixLengths};
 use crate::election::ADDRESS_LIFETIME;
 use crate::net::netlink::{Batch, Failure, Netlink, PER_CALL};
 use crate::net::placement::{self, Placement, View};
-use crate::net::topology::{Address, SERVICE_METRIC, Topology};
+use crate::net::topology::{Address, Lifetime, Topology, service_lifetimes, service_metric};
 use crate::net::{Error, HeldAddresses, IPVS_LINK, Network, Settings};
 
 /// Where kube-proxy and kube-router keep every Service's address, for IPVS.
@@ -37,10 +37,28 @@ pub enum Refusal {
     Kernel(#[from] io::Error),
 }
 
+/// Which of the Services' addresses on a node are a process's own.
+#[derive(Clone, Copy, Default)]
+pub struct ServicesScope {
+    pub installation: Installation,
+    /// Some may be announced on their link while others are routed, so each way leaves the other's alone.
+    pub has_both_ways: bool,
+}
+
+impl Lifetime {
+    /// Whether the address was added to be announced on its link. A routed one lives longer, and is usually on `lo`.
+    pub fn is_on_link(&self, topology: &Topology) -> bool {
+        self.left <= ADDRESS_LIFETIME && topology.links.get(&self.link).is_some_and(|link| link.has_neighbours())
+    }
+}
+
 /// The Services' addresses that this node holds.
 pub struct ServiceAddresses {
     /// Each with the index of its link.
     held: BTreeMap<IpAddr, u32>,
+    scope: ServicesScope,
+    /// The installation's addresses that were on the node at the start, and whether each was announced on its link.
+    found: BTreeMap<IpAddr, bool>,
     /// To refresh one IPv6 address, the kernel goes through them all. With too many, every address would lapse.
     max_ipv6: usize,
     /// The only addresses whose copies may be taken for kube-vip's leftovers. Anybody's Service can name any other.
@@ -57,8 +75,12 @@ impl ServiceAddresses {
     pub fn new(max_ipv6: usize, port_filter: HeldAddresses, network: &mut Network) -> Result<Self, Error> {
         // The monitor is not told when a Service's address is added, and another vipd may have added some.
         network.monitor.read_everything().map_err(Error::during("list the node's links"))?;
+        let scope = network.services;
+        let found = service_lifetimes(scope.installation).map_err(Error::during("list the node's addresses"))?;
         Ok(Self {
             held: BTreeMap::new(),
+            scope,
+            found: found.iter().map(|it| (it.address, it.is_on_link(network.topology()))).collect(),
             max_ipv6,
             present_at_start: HashSet::new(),
             port_filter,
@@ -96,9 +118,11 @@ impl ServiceAddresses {
         &self.held
     }
 
-    /// What an earlier vipd left on the node.
+    /// What an earlier vipd of this installation left on the node.
     pub fn leftovers(&self, topology: &Topology) -> BTreeSet<IpAddr> {
-        topology.services.iter().map(|(address, _)| *address).filter(|it| !self.held.contains_key(it)).collect()
+        let own =
+            self.found.iter().filter(|(_, on_link)| !self.scope.has_both_ways || **on_link == self.routed.is_none());
+        own.map(|(address, _)| *address).filter(|it| topology.has_service(*it) && !self.held.contains_key(it)).collect()
     }
 
     /// Whether kube-vip left this address on the node.
@@ -122,6 +146,7 @@ impl ServiceAddresses {
         network: &mut Network,
     ) -> Vec<(IpAddr, Refusal)> {
         let (topology, mut refused) = (&mut network.monitor.topology, Vec::new());
+        let metric = Some(service_metric(self.scope.installation));
         let mut ipv6 = self.held.range(IpAddr::from(Ipv6Addr::UNSPECIFIED)..).count();
         for places in places.chunks(PER_CALL) {
             let (mut batch, earlier, mut filtered) = (Batch::default(), refused.len(), Vec::new());
@@ -139,7 +164,8 @@ impl ServiceAddresses {
                         let routed = self.routed.zip(topology.links.get(&link));
                         let scope =
                             routed.map_or(AddressScope::Universe, |(rules, on)| routed::scope(address, on, rules));
-                        let addition = Addition { scope, for_service: true, ..Addition::new(address, link, lifetime) };
+                        let addition =
+                            Addition { scope, service_metric: metric, ..Addition::new(address, link, lifetime) };
                         put(&mut batch, addition, copies.as_ref().map_or(&[], |it| &it.copies));
                         let elsewhere = topology.service_links(address).filter(|other| *other != link);
                         elsewhere.for_each(|other| remove(&mut batch, address, other));
@@ -172,7 +198,7 @@ impl ServiceAddresses {
         for ((subnet, link), address) in BTreeMap::<(IpNet, u32), _>::from_iter(changed.iter().filter_map(subnet_of)) {
             let is_lacking =
                 topology.links.get(&link).is_some_and(|on| View::new(address, &no_vips, topology).lacks(subnet, on));
-            let route = SubnetRoute { subnet, link, metric: SERVICE_METRIC };
+            let route = SubnetRoute { subnet, link, metric: service_metric(self.scope.installation) };
             match self.held.range(subnet.network()..=subnet.broadcast()).find(|(_, on)| **on == link) {
                 _ if !is_lacking => {}
                 Some((source, _)) => route.put(&mut batch, *source, lifetime),

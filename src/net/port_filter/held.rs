@@ -14,6 +14,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use super::{Shared, describe};
 use crate::base::lock;
+use crate::election::ADDRESS_LIFETIME;
 
 /// A failure is reported for longer than the time between two refreshes.
 const REPORT_FOR: Duration = Duration::from_secs(5);
@@ -35,7 +36,11 @@ impl HeldAddresses {
     /// Call it before the addresses are added or refreshed with this lifetime.
     pub fn hold(&self, addresses: impl IntoIterator<Item = IpAddr>, lifetime: Duration) {
         self.0.signals.send(Signal::Hold, addresses);
-        if self.0.state().address_lifetime.replace(lifetime) != Some(lifetime) {
+        let mut state = self.0.state();
+        // Routed addresses live longer than those on a link, and a process may have both.
+        let counts = state.address_lifetime.is_none_or(|known| lifetime != ADDRESS_LIFETIME || known < lifetime);
+        if counts && state.address_lifetime.replace(lifetime) != Some(lifetime) {
+            drop(state);
             self.0.change(|_| {});
         }
     }

@@ -57,7 +57,7 @@ fn set(filter: &PortFilter, addresses: impl IntoIterator<Item = IpAddr>, ports: 
 
 /// A filter that holds the Services' addresses, with port 80 open.
 fn filter_with(lifetime: Duration) -> PortFilter {
-    let filter = PortFilter::start(|| {}).unwrap();
+    let filter = PortFilter::start(Default::default(), || {}).unwrap();
     filter.held_addresses().hold([], lifetime);
     set(&filter, SERVICES, Some(&[tcp(80)]));
     filter.held_addresses().hold(SERVICES, lifetime);
@@ -136,7 +136,7 @@ fn the_filter_outlasts_its_process_and_then_lapses() {
     assert_only_open(80, 22);
 
     // The next process has not listed the Services yet, and its addresses have a shorter lifetime.
-    let next = PortFilter::start(|| {}).unwrap();
+    let next = PortFilter::start(Default::default(), || {}).unwrap();
     next.held_addresses().hold(SERVICES, LONG / 2);
     wait_until("it has taken the table over", || next.is_written());
     assert_only_open(80, 22);
@@ -185,7 +185,7 @@ fn a_flush_opens_nothing_and_a_saved_ruleset_loads_and_is_put_right() {
     wait_until("the owned table's copy is gone", || nft("list tables").lines().count() == 2);
     assert!(nft("list tables").contains("firewall"));
     assert_eq!(nft("list ruleset").matches("expires").count(), 2);
-    let without_filter = PortFilter::start(|| {}).unwrap();
+    let without_filter = PortFilter::start(Default::default(), || {}).unwrap();
     set(&without_filter, SERVICES, None);
     assert_eq!(nft("list tables"), "table inet firewall\n");
 }

@@ -25,6 +25,8 @@ use tracing::{error, info};
 pub use self::held::HeldAddresses;
 use self::held::Signals;
 use self::tables::Tables;
+use crate::base::lock;
+use crate::config::Installation;
 
 /// How soon the rules are put right after another program has changed them.
 const CHECK_EVERY: Duration = Duration::from_millis(250);
@@ -73,10 +75,10 @@ struct Changes {
 impl PortFilter {
     /// Leaves nftables alone until it is first told of an address, as until then the rules may be another vipd's.
     /// Calls `on_written` whenever [`Self::is_written`] may have become true.
-    pub fn start(on_written: impl Fn() + Send + 'static) -> io::Result<Self> {
+    pub fn start(installation: Installation, on_written: impl Fn() + Send + 'static) -> io::Result<Self> {
         let shared = Arc::new(Shared { state: Mutex::default(), changed: Condvar::new(), signals: Signals::open() });
         let filter = Self(shared.clone());
-        thread::Builder::new().name("port filter".into()).spawn(move || shared.run(on_written))?;
+        thread::Builder::new().name("port filter".into()).spawn(move || shared.run(installation, on_written))?;
         Ok(filter)
     }
 
@@ -139,7 +141,7 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    fn run(&self, on_written: impl Fn()) {
+    fn run(&self, installation: Installation, on_written: impl Fn()) {
         let mut tables: Option<Tables> = None;
         loop {
             let is_idle = |state: &mut State| state.pending.is_none() && !state.is_stopping;
@@ -153,7 +155,7 @@ impl Shared {
             state.is_writing = changes.is_some();
             drop(state);
 
-            let tables = tables.get_or_insert_with(Tables::new);
+            let tables = tables.get_or_insert_with(|| Tables::new(installation));
             tables.update(changes.unwrap_or_default(), address_lifetime, &self.signals);
             self.report(tables.refusal().map(describe));
             if mem::take(&mut self.state().is_writing) {
@@ -176,4 +178,3 @@ impl Shared {
         }
     }
 }
-use crate::base::lock;

@@ -48,7 +48,7 @@ impl Rules {
             let is_held = Rule::new().family(family).in_set(held(family), &address);
             prerouting.push(is_held.in_set(filtered(family), &address).go_to(CHECK_PORTS));
             check_ports.push(Rule::new().family(family).not_in_set(open(family), &port).for_this_node().discard());
-            signals.extend(signal_rules(family, timeout, table.is_owned()));
+            signals.extend(signal_rules(family, timeout));
         }
         // What is left of these is for an open port, or is a later fragment of a local packet and so has no port.
         let with_ports = [libc::IPPROTO_TCP, libc::IPPROTO_UDP, libc::IPPROTO_SCTP];
@@ -57,6 +57,10 @@ impl Rules {
         transaction.add_regular_chain(CHECK_PORTS, check_ports);
         transaction.add_chain("prerouting", Hook::Prerouting, FILTER_PRIORITY, prerouting);
         transaction.add_chain("signals", Hook::Output, SIGNAL_PRIORITY - i32::from(table.is_owned()), signals);
+        if !table.is_owned() {
+            let discard = [Signal::Hold, Signal::Release, Signal::Reset].map(|signal| matching(signal).discard());
+            transaction.add_chain("discard-signals", Hook::Output, SIGNAL_PRIORITY + 1, discard);
+        }
         transaction.commit()?;
 
         let mut elements = BTreeSet::new();
@@ -138,16 +142,20 @@ impl Rules {
     }
 }
 
-/// A signal is for both tables. The owned one sees it first, and passes it on.
-fn signal_rules(family: Family, timeout: Duration, passes_on: bool) -> [Rule; 3] {
+fn matching(signal: Signal) -> Rule {
+    Rule::new().on_loopback(Field::OutputLink).protocol(signal as i32)
+}
+
+/// A signal is for both tables of every installation on the node, so a later chain discards it.
+fn signal_rules(family: Family, timeout: Duration) -> [Rule; 3] {
     let (set, address) = (held(family), Field::Destination(family));
-    let on = |signal: Signal| Rule::new().on_loopback(Field::OutputLink).family(family).protocol(signal as i32);
+    let on = |signal: Signal| matching(signal).family(family);
     let rules = [
         on(Signal::Hold).refresh(set, address, timeout),
         on(Signal::Release).remove(set, address),
         on(Signal::Reset).remove(set, address).refresh(set, address, timeout),
     ];
-    rules.map(if passes_on { Rule::accept } else { Rule::discard })
+    rules.map(Rule::accept)
 }
 
 fn open(family: Family) -> &'static str {

@@ -12,16 +12,18 @@ use tracing::{debug, info};
 use super::held::{Signal, Signals};
 use super::rules::Rules;
 use super::{Changes, OpenPorts};
+use crate::config::Installation;
 use crate::election::ADDRESS_LIFETIME;
 use crate::net::nftables::{Fingerprint, Refusal, Table};
 
-const PURPOSE: &str = "ports";
 /// How often a refused table is tried again, and addresses that no Service has are taken off the lists.
 const MAINTAIN_EVERY: Duration = Duration::from_secs(5);
 /// An address counts as held for this much longer than its lifetime, as a busy kernel removes it late.
 const MARGIN: Duration = Duration::from_secs(5);
 
 pub struct Tables {
+    /// Part of the tables' names.
+    purpose: String,
     wanted: OpenPorts,
     /// How long an address counts as held after a signal.
     timeout: Duration,
@@ -37,16 +39,18 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new() -> Self {
+    pub fn new(installation: Installation) -> Self {
+        let purpose = installation.name("ports");
         Self {
             wanted: OpenPorts::new(),
             timeout: ADDRESS_LIFETIME + MARGIN,
             owned: None,
             persistent: None,
             fingerprint: None,
-            is_in_use: Table::persistent(PURPOSE).is_ok_and(|table| table.fingerprint().is_some()),
+            is_in_use: Table::persistent(&purpose).is_ok_and(|table| table.fingerprint().is_some()),
             refusal: None,
             maintain_at: Instant::now() + MAINTAIN_EVERY,
+            purpose,
         }
     }
 
@@ -86,9 +90,10 @@ impl Tables {
         signals.set_enabled(self.rules().next().is_some());
     }
 
-    /// For when vipd stops.
+    /// For when vipd stops. The held addresses include those of other installations, whose signals every table sees.
     pub fn remove_unless_held(&mut self) {
-        if self.rules().all(|rules| rules.held().is_ok_and(|held| held.is_empty())) {
+        let holds_none = |rules: &Rules| rules.held().is_ok_and(|held| rules.addresses().all(|it| !held.contains(&it)));
+        if self.rules().all(holds_none) {
             self.remove();
         }
     }
@@ -105,17 +110,17 @@ impl Tables {
 
     fn install(&mut self, signals: &Signals) {
         signals.set_enabled(true);
-        let owned = self.owned.take().map_or_else(|| Table::create(PURPOSE), |rules| Ok(rules.table));
+        let owned = self.owned.take().map_or_else(|| Table::create(&self.purpose), |rules| Ok(rules.table));
         let owned = owned.and_then(|table| self.fill(table));
         self.owned = owned.inspect_err(|refusal| debug!("the port filter has no owned table: {refusal}")).ok();
 
         // The table that is there may be of another shape, if a saved copy was loaded.
-        let fill_persistent = || self.fill(Table::persistent(PURPOSE)?);
-        (self.persistent, self.refusal) = match fill_persistent().or_else(|_| delete().and_then(|()| fill_persistent()))
-        {
-            Ok(rules) => (Some(rules), None),
-            Err(refusal) => (None, Some(refusal)),
-        };
+        let fill_persistent = || self.fill(Table::persistent(&self.purpose)?);
+        (self.persistent, self.refusal) =
+            match fill_persistent().or_else(|_| self.delete().and_then(|()| fill_persistent())) {
+                Ok(rules) => (Some(rules), None),
+                Err(refusal) => (None, Some(refusal)),
+            };
         // Until the Services have been listed, only a table knows the ports of the last process's addresses.
         let inherited = self.rules().flat_map(Rules::ports).filter(|(address, _)| !self.wanted.contains_key(address));
         self.write(&OpenPorts::from_iter(inherited));
@@ -146,14 +151,14 @@ impl Tables {
 
     fn remove(&mut self) {
         if self.persistent.take().is_some()
-            && let Err(refusal) = delete()
+            && let Err(refusal) = self.delete()
         {
             debug!("cannot delete the port filter's table: {refusal}");
         }
         (self.owned, self.refusal, self.is_in_use) = (None, None, false);
     }
-}
 
-fn delete() -> Result<(), Refusal> {
-    Table::persistent(PURPOSE)?.delete()
+    fn delete(&self) -> Result<(), Refusal> {
+        Table::persistent(&self.purpose)?.delete()
+    }
 }

@@ -10,8 +10,12 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressFlags, AddressHeader};
 use rtnetlink::packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 
-use super::{ADDRESS_MARK, Address, Change, Link, Route, SERVICE_METRIC, SUBNET_METRIC, Topology, routes};
+use super::{
+    ADDRESS_MARK, Address, Change, Link, Route, SERVICE_METRIC, SERVICE_METRIC_MASK, SUBNET_METRIC, Topology, routes,
+    service_metric,
+};
 use crate::base::Mac;
+use crate::config::Installation;
 use crate::net::netlink::{Message, Netlink, attribute, ip_address, number};
 use crate::wire::infiniband::{LinkAddress, Port};
 
@@ -114,7 +118,10 @@ impl Topology {
         let (link, ip) = (header.index, address.net.addr());
         let change = |is_vipds| Change::Address { link, address: ip, is_vipds };
         let after = (message.kind == libc::RTM_NEWADDR).then_some(address);
-        if after.is_some() && address.is_host_prefix() && metric == Some(SERVICE_METRIC) {
+        if after.is_some()
+            && address.is_host_prefix()
+            && metric.is_some_and(|it| it & SERVICE_METRIC_MASK == SERVICE_METRIC)
+        {
             return self.add_service(ip, link).then_some(change(true));
         }
         let was_a_services = address.is_host_prefix() && self.services.remove(&(ip, link));
@@ -187,10 +194,12 @@ pub struct Lifetime {
     pub left: Duration,
 }
 
-pub fn service_lifetimes() -> io::Result<Vec<Lifetime>> {
+pub fn service_lifetimes(installation: Installation) -> io::Result<Vec<Lifetime>> {
     let parse = |message: Message<'_>| {
         let attributes = message.payload.get(ADDRESS_HEADER_LEN..)?;
-        attribute(attributes, IFA_RT_PRIORITY).and_then(number).filter(|metric| *metric == SERVICE_METRIC)?;
+        attribute(attributes, IFA_RT_PRIORITY)
+            .and_then(number)
+            .filter(|metric| *metric == service_metric(installation))?;
         // The preferred lifetime comes first, and then the valid one.
         let seconds = number(attribute(attributes, libc::IFA_CACHEINFO)?.get(4..8)?)?;
         Some(Lifetime {

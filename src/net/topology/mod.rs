@@ -13,10 +13,10 @@ use ipnet::IpNet;
 use rtnetlink::packet_route::address::AddressFlags;
 use rtnetlink::packet_route::link::LinkFlags;
 
-pub use self::messages::{IFA_RT_PRIORITY, service_lifetimes};
+pub use self::messages::{IFA_RT_PRIORITY, Lifetime, service_lifetimes};
 pub use self::routes::Route;
 use crate::base::Mac;
-use crate::config::Vip;
+use crate::config::{Installation, Vip};
 use crate::wire::infiniband;
 
 /// vipd's `IFA_PROTO`, which `ip address` shows as `proto 0x76`.
@@ -25,8 +25,14 @@ pub const ADDRESS_MARK: u8 = b'v';
 /// The metric of a Service's address, which tells it from a group's VIP. A host prefix has no route for it to affect,
 /// and unlike a protocol it is kept by kernels since 4.18.
 pub const SERVICE_METRIC: u32 = 7446;
+/// The bits of a metric that say so. The others tell the installations apart.
+pub const SERVICE_METRIC_MASK: u32 = 0xffff;
 /// The metric of a VIP that has a subnet's prefix.
 pub const SUBNET_METRIC: u32 = 7445;
+
+pub fn service_metric(installation: Installation) -> u32 {
+    u32::from(installation.0) << 16 | SERVICE_METRIC
+}
 
 #[derive(Debug, Default)]
 pub struct Topology {
@@ -34,7 +40,7 @@ pub struct Topology {
     pub links: BTreeMap<u32, Link>,
     /// Those of the main table, with the lowest metric first.
     pub default_routes: Vec<Route>,
-    /// The Services' addresses, each with the index of its link. They are not among [`Link::addresses`].
+    /// The Services' addresses of every installation, each with the index of its link. They are not among [`Link::addresses`].
     pub services: BTreeSet<(IpAddr, u32)>,
     /// Each link's MAC and index.
     macs: BTreeSet<(Mac, u32)>,

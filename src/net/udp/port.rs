@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 
 use ring::hmac;
@@ -17,6 +18,7 @@ use crate::net::sys::{self, Received};
 use crate::wire::datagram::{self, MAGIC, ROOM};
 
 const UDP_HEADER_LEN: u32 = 8;
+const FURTHER_PORTS: u16 = 3;
 
 /// What a small datagram takes of a socket's buffer, at the least.
 pub(super) const BYTES_PER_DATAGRAM: usize = 256;
@@ -103,15 +105,24 @@ impl Port {
         Self { number, keys: Arc::default(), sockets: Mutex::default(), members: Mutex::default() }
     }
 
-    /// This port or, if another process has it, the next one, with the same keys. It serves only those who tell
-    /// each other their ports, as the Services' nodes do.
+    /// The ports that the Services try in turn, as several processes may share a node.
+    fn candidates(&self) -> RangeInclusive<u16> {
+        self.number..=self.number.saturating_add(FURTHER_PORTS)
+    }
+
+    /// Those that other nodes are likely to use: the first two, and any up to the highest that a node was heard from.
+    pub fn up_to_highest(&self, heard: impl Iterator<Item = u16>) -> RangeInclusive<u16> {
+        self.number
+            ..=heard.filter(|port| self.candidates().contains(port)).fold(self.number.saturating_add(1), u16::max)
+    }
+
+    /// This port or, if another process has it, the next that is free, with the same keys. It serves only those who
+    /// tell each other their ports, as the Services' nodes do.
     pub fn or_next(self: &Arc<Self>, ipv6: bool) -> Arc<Self> {
-        match (self.socket(ipv6), self.number.checked_add(1)) {
-            (Err(error), Some(next)) if error.kind() == io::ErrorKind::AddrInUse => {
-                Arc::new(Self { keys: self.keys.clone(), ..Self::new(next) })
-            }
-            _ => self.clone(),
-        }
+        let is_free = |port: &Arc<Self>| !port.socket(ipv6).is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse);
+        let further =
+            self.candidates().skip(1).map(|number| Arc::new(Self { keys: self.keys.clone(), ..Self::new(number) }));
+        [self.clone()].into_iter().chain(further).find(is_free).unwrap_or_else(|| self.clone())
     }
 
     pub fn set_keys<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {

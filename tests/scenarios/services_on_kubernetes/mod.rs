@@ -2,6 +2,7 @@
 //!
 //! An API server takes long to start, so each test is a series of steps that start from what the last one left.
 
+mod installations;
 mod neighbours;
 mod one_way;
 mod port_filter;

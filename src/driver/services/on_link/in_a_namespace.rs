@@ -74,7 +74,7 @@ fn start_with(before: &[&str], adjust: impl FnOnce(&mut ServiceSettings)) -> (No
         succeeds_kube_vip: true,
     };
     adjust(&mut settings);
-    let (poller, filter) = (Poller::new().unwrap(), PortFilter::start(|| {}).unwrap());
+    let (poller, filter) = (Poller::new().unwrap(), PortFilter::start(Default::default(), || {}).unwrap());
     let mut network = Network::open(&poller).unwrap();
     let links = ServiceLinks::open(settings, Realm(1), filter.held_addresses(), poller.waker(), &mut network).unwrap();
     let mut node = Node { links, network, filter };

@@ -64,7 +64,8 @@ impl Leftovers {
         network: &mut Network,
     ) -> Result<Option<Self>, Error> {
         let now = boot_time();
-        let lifetimes = service_lifetimes().map_err(Error::during("list the node's addresses"))?;
+        let lifetimes =
+            service_lifetimes(network.services.installation).map_err(Error::during("list the node's addresses"))?;
         if lifetimes.is_empty() {
             return Ok(None);
         }
@@ -72,8 +73,7 @@ impl Leftovers {
         writer.prefix_lengths = settings.prefix_lengths;
         let mut sites = Sites::new(settings.interface.clone(), settings.fallback_interface.clone());
         sites.update(network.topology());
-        // An address with a longer lifetime was announced by a route.
-        let on_link = lifetimes.iter().filter(|found| found.left <= ADDRESS_LIFETIME);
+        let on_link = lifetimes.iter().filter(|found| found.is_on_link(network.topology()));
         let kept = BTreeMap::from_iter(on_link.map(|found| {
             (found.address, Leftover { link: found.link, refresh_by: now + found.left.saturating_sub(LIFETIME_ERROR) })
         }));

@@ -211,7 +211,7 @@ impl OnLink {
             self.placements.report(&self.election, &view);
             cx.log.members(&view.members);
             let others = Vec::from_iter(view.members.iter().map(|member| member.address).filter(|it| *it != own));
-            let peer_ports = self.port.number..=self.port.number.saturating_add(1);
+            let peer_ports = self.port.up_to_highest(self.ports.values().copied());
             let channel = Channel { port: peers.port().clone(), peer_ports, election: self.realm.group() };
             let peers = Vec::from_iter(others.iter().copied().take(PEERS_TO_DIAL));
             // Nodes that datagrams do not reach are no members, and one of them may still take over.
