@@ -24,6 +24,7 @@ mod idle_client;
 mod informer;
 mod kube_vip;
 mod load_balancers;
+pub mod manual;
 mod namespace;
 mod observer;
 mod pki;
