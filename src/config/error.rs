@@ -20,7 +20,17 @@ impl ConfigError {
     }
 
     pub(super) fn in_group(self, name: &str) -> Self {
-        Self { what: format!("group {name}: {}", self.what), ..self }
+        self.within(format_args!("group {name}"))
+    }
+
+    /// Puts the place of the mistake in front.
+    pub(super) fn within(self, place: impl fmt::Display) -> Self {
+        Self { what: format!("{place}: {}", self.what), ..self }
+    }
+
+    /// The cause and the fix on one line, for an event or a status.
+    pub fn one_line(&self) -> String {
+        format!("{}. {}", self.what, self.notes.join(" ")).trim_end_matches([' ', '.']).to_owned()
     }
 }
 

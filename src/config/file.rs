@@ -114,6 +114,9 @@ impl Reader {
             _ => std::slice::from_ref(node),
         };
         let origin = Origin::File { path: self.path.clone(), line: node.line };
+        if key.placeholder == keys::YAML && matches!(node.value, Value::List(_) | Value::Map(_)) {
+            return Ok(Entry::new(key, [node.to_json().to_string().as_str()], origin));
+        }
         if *key == keys::POOL {
             let mut pools = Vec::new();
             self.add_pools(node, "", &mut pools)?;

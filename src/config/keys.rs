@@ -24,6 +24,9 @@ pub enum Shape {
     Files,
 }
 
+/// The placeholder of a setting whose value is a YAML list. The file has the list itself, and a flag has it as text.
+pub const YAML: &str = "YAML";
+
 pub struct Section {
     pub title: &'static str,
     pub scope: Scope,
@@ -272,7 +275,11 @@ sections! {
             "Serve the Services of type LoadBalancer, with their addresses spread over the nodes. It needs no VIP";
         POOL = list("pool", "CIDR|FIRST-LAST"),
             "Addresses to give to Services. NAMESPACE= in front keeps them for that namespace. \
-             Without it, vipd serves the addresses that Services ask for or that another controller assigns";
+             With no pools at all, vipd serves the addresses that Services ask for or that another controller assigns";
+        POOLS = one("pools", YAML),
+            "Named pools, each with the Services that it is for and the way it is announced, as a YAML list";
+        CONFIG_MAP = one("config-map", "NAMESPACE/NAME"),
+            "A ConfigMap with more pools, in vipd's form or kube-vip-cloud-provider's. Edits apply at once";
         SERVICES_CLASS = list("services-class", "CLASS").default("none,vipd"),
             "The values of loadBalancerClass to serve. none stands for a Service that has no class";
         SERVICES_NAMESPACE = one("services-namespace", "NAMESPACE"),
@@ -308,6 +315,8 @@ sections! {
             "kube-vip's one Lease for all Services. vipd serves them only while it holds this";
         KUBE_VIP_SERVICE_ELECTION = one("kube-vip-service-election", "all|annotated"),
             "Which Services have a Lease of their own in kube-vip. vipd holds those while a kube-vip contends for them";
+        KUBE_VIP_FREE_SHARING = switch("kube-vip-free-sharing"),
+            "With no pools, let Services of different namespaces share an address without a sharing key";
         KUBE_VIP_HOST_ANNOTATION = switch("kube-vip-host-annotation"),
             "Name each Service's node in its annotation kube-vip.io/vipHost";
         KUBE_VIP_SERVICE_LABELS = switch("kube-vip-service-labels"),

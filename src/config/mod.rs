@@ -42,7 +42,7 @@ pub use routed::{
     AddressRules, Advertisement, Advertisements, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, BgpSession,
     ListedSession, Recipients, RouteKind, RouteTable, Routed,
 };
-pub use services::{Installation, OwnLeases, Pool, Services};
+pub use services::{Applicant, Form, Installation, Labels, OwnLeases, Pool, Pools, Services};
 pub use settings::*;
 pub use store::ADMIN_CONF;
 pub use vips::{PrefixLengths, Vip};

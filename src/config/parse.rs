@@ -10,7 +10,7 @@ use std::time::Duration;
 use humantime::format_duration;
 use hyper::Uri;
 
-use super::{Command, LeaseName, read};
+use super::{Command, LeaseName, ObjectName, read};
 use crate::base::Mac;
 
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -177,10 +177,16 @@ pub fn namespace(text: &str) -> Result<String, String> {
 }
 
 pub fn lease(text: &str) -> Result<LeaseName, String> {
-    let (namespace, name) = text.split_once('/').ok_or("Write NAMESPACE/NAME, such as kube-system/plndr-cp-lock.")?;
-    if self::namespace(namespace).is_ok() && name.split('.').all(is_label) && name.len() <= 253 {
-        Ok(LeaseName { namespace: namespace.to_owned(), name: name.to_owned() })
-    } else {
-        Err("Kubernetes takes lower-case letters, digits and inner dashes: kube-system/plndr-cp-lock.".into())
+    object_name("kube-system/plndr-cp-lock")(text)
+}
+
+pub fn object_name(example: &str) -> impl Fn(&str) -> Result<ObjectName, String> {
+    move |text| {
+        let (namespace, name) = text.split_once('/').ok_or(format!("Write NAMESPACE/NAME, such as {example}."))?;
+        if self::namespace(namespace).is_ok() && name.split('.').all(is_label) && name.len() <= 253 {
+            Ok(ObjectName { namespace: namespace.to_owned(), name: name.to_owned() })
+        } else {
+            Err(format!("Kubernetes takes lower-case letters, digits and inner dashes: {example}."))
+        }
     }
 }

@@ -150,13 +150,16 @@ pub struct KubeAccess {
     pub control_plane: bool,
 }
 
+pub type LeaseName = ObjectName;
+
+/// Names a Kubernetes object.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LeaseName {
+pub struct ObjectName {
     pub namespace: String,
     pub name: String,
 }
 
-impl fmt::Display for LeaseName {
+impl fmt::Display for ObjectName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}/{}", self.namespace, self.name)
     }

@@ -8,6 +8,7 @@ use std::fmt::Write;
 use super::error::{ConfigError, quoted};
 use super::keys::{self, Key, Shape};
 use super::layer::{Entry, Layer, Origin};
+use super::yaml::{self, Node};
 use super::{Secret, parse, read};
 
 pub struct Values<'a> {
@@ -88,6 +89,17 @@ impl<'a> Values<'a> {
         self.get_or(key, key.default, parse)
     }
 
+    /// Reads each item of a setting whose value is a YAML list.
+    pub fn yaml<T>(
+        &self,
+        key: &'static Key,
+        read: impl Fn(&Node) -> Result<T, ConfigError>,
+    ) -> Result<Vec<T>, ConfigError> {
+        let (text, spelling) = (self.optional(key, |text| Ok(text.to_owned()))?, self.spelling(key));
+        let list = yaml::parse_one(&spelling, &text.unwrap_or_default())?;
+        list.iter().flat_map(Node::items).map(|node| read(node).map_err(|error| error.within(&spelling))).collect()
+    }
+
     pub fn switch(&self, key: &'static Key) -> Result<bool, ConfigError> {
         Ok(self.optional(key, parse::boolean)?.unwrap_or(false))
     }
@@ -118,7 +130,14 @@ impl<'a> Values<'a> {
 }
 
 fn describe(entry: &Entry) -> String {
-    let items = entry.items.iter().map(|item| scalar(item)).collect::<Vec<_>>().join(", ");
+    let is_json =
+        |item: &str| entry.key.placeholder == keys::YAML && serde_json::from_str::<serde_json::Value>(item).is_ok();
+    let items = entry
+        .items
+        .iter()
+        .map(|item| if is_json(item) { item.replace('\n', " ") } else { scalar(item) })
+        .collect::<Vec<_>>()
+        .join(", ");
     let mut line = match entry.key.shape {
         Shape::Switch => format!("{}: {}", entry.key.name, parse::boolean(&items) == Ok(true)),
         Shape::One => format!("{}: {items}", entry.key.name),

@@ -51,6 +51,21 @@ impl Node {
         if let Some(Self { value: Value::List(nodes), .. }) = self.at(path) { nodes } else { &[] }
     }
 
+    /// The items of a list. Anything else is a list of one.
+    pub fn items(&self) -> &[Self] {
+        if let Value::List(nodes) = &self.value { nodes } else { std::slice::from_ref(self) }
+    }
+
+    /// JSON, which reads back as the same YAML.
+    pub fn to_json(&self) -> serde_json::Value {
+        match &self.value {
+            Value::Null => serde_json::Value::Null,
+            Value::Text(text) => text.as_str().into(),
+            Value::List(nodes) => nodes.iter().map(Self::to_json).collect(),
+            Value::Map(pairs) => pairs.iter().map(|(key, node)| (key.as_str(), node.to_json())).collect(),
+        }
+    }
+
     /// Its rough size in bytes, and its depth.
     fn measure(&self) -> (usize, usize) {
         let add = |(weight, depth): (usize, usize), key: &str, node: &Node| {
@@ -78,6 +93,16 @@ pub fn parse(name: &Path, text: &str) -> Result<Vec<Node>, ConfigError> {
     documents(text).map_err(|SyntaxError { line, why }| {
         ConfigError::new(format!("{} is not valid YAML at line {line}", name.display())).note(why)
     })
+}
+
+/// Like [`parse`], for text that has one document, or none.
+pub fn parse_one(name: &str, text: &str) -> Result<Option<Node>, ConfigError> {
+    let mut documents = parse(name.as_ref(), text)?;
+    match documents.get(1) {
+        Some(second) => Err(ConfigError::new(format!("{name} has a second YAML document at line {}", second.line))
+            .note("Remove the `---`.")),
+        None => Ok(documents.pop()),
+    }
 }
 
 struct SyntaxError {

@@ -10,13 +10,12 @@ use crate::net::{self, Home, Inspection};
 const CHECK: &str = "this node's fitness for Services";
 
 pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Cluster>, report: &mut Report) {
-    let pools =
-        services.pools.iter().map(|pool| (format!("the pool {}-{}", pool.first, pool.last), pool.first..=pool.last));
+    let pools = services.pools.ranges().map(|range| (format!("the pool {range}"), range.bounds()));
     ranges::examine(case, &Vec::from_iter(pools), true, cluster, report).await;
     if !case.has_daemon {
         node::capabilities(report);
     }
-    let firsts: Vec<IpAddr> = services.pools.iter().map(|pool| pool.first).filter(IpAddr::is_ipv4).collect();
+    let firsts: Vec<IpAddr> = services.pools.ranges().map(|range| range.first).filter(IpAddr::is_ipv4).collect();
     let (interface, peers, ignore_macs) = (services.interface.clone(), Vec::new(), Vec::new());
     let vips = firsts.iter().map(|&first| first.into()).collect();
     let links = match Inspection::read(net::Settings { vips, interface, peers, ignore_macs }) {

@@ -102,7 +102,7 @@ async fn campaign(shared: &Shared) {
             });
         }
         // kube-vip needs no Lease in these modes. Without pools there is nothing to give out, so every node may write.
-        Event::Lost(error) if error.forbidden && shared.settings.pools.is_empty() => {
+        Event::Lost(error) if error.forbidden && !shared.settings.allocates() => {
             shared.lock().cache.set_every_node_leads(true);
             shared.set_leading(true);
             seen.send_replace(None);

@@ -1,10 +1,9 @@
 //! The fields of a Node that decide whether it should get the Services' traffic.
 
-use std::collections::HashMap;
 use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
 
-use crate::config::Services;
+use crate::config::{Labels, Services};
 use crate::kubernetes::{NodeBody, Object};
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -15,7 +14,7 @@ const MAX_ADDRESSES: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
-    pub labels: HashMap<String, String>,
+    pub labels: Labels,
     pub addresses: Vec<IpAddr>,
     /// It has the condition `Ready`, and that is not true.
     pub is_not_ready: bool,
@@ -53,7 +52,7 @@ impl Node {
             (Unfitness::Cordoned, body.is_cordoned() && settings.follow_cordon),
         ];
         Self {
-            labels: metadata.labels.clone(),
+            labels: metadata.labels.clone().into_iter().collect(),
             addresses: body.addresses().map(|(_, address)| address).take(MAX_ADDRESSES).collect(),
             is_not_ready: body.condition("Ready").is_some_and(|status| status != "True"),
             unfitness: tests.into_iter().find_map(|(unfitness, applies)| applies.then_some(unfitness)),

@@ -30,6 +30,8 @@ pub struct Report {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PoolReport {
+    /// A pool with several ranges has a report for each. A `--pool` has no name.
+    pub name: Option<String>,
     /// `FIRST-LAST`.
     pub range: String,
     pub namespace: Option<String>,

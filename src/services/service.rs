@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::ignored::IgnoredAnnotation;
 use super::published::{ANNOTATION, Published, Reason, Verdict};
 use crate::base::Family;
-use crate::config::{self, OwnLeases, Services};
+use crate::config::{self, Labels, OwnLeases, Services};
 use crate::election::assign::NodeName;
 use crate::http::dial::excerpt;
 use crate::kubernetes::{Key, Metadata, Object};
@@ -19,7 +19,16 @@ pub const CONDITION: &str = "vipd/Served";
 /// The condition that records when a Service began to share the address of a newer one.
 pub const JOINED: &str = "vipd/JoinedAddress";
 pub const HOST: &str = "kube-vip.io/vipHost";
-const REQUESTS: [&str; 2] = ["vipd/addresses", "kube-vip.io/loadbalancerIPs"];
+/// In each of these lists of annotations, the first that is set counts.
+const REQUESTS: [&str; 4] = [
+    "vipd/addresses",
+    "kube-vip.io/loadbalancerIPs",
+    "metallb.io/loadBalancerIPs",
+    "metallb.universe.tf/loadBalancerIPs",
+];
+const POOLS: [&str; 3] = ["vipd/pool", "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
+const SHARING_KEYS: [&str; 3] =
+    ["vipd/sharing-key", "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
 const MAX_ADDRESSES: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,12 +43,20 @@ pub struct Service {
     pub requested: Vec<IpAddr>,
     /// The request is `spec.loadBalancerIP`, which says nothing of the other family.
     pub requests_one_family: bool,
+    /// The pool that it asks for.
+    pub pool: Option<Box<str>>,
+    /// Services with the same key have agreed to share an address.
+    pub sharing_key: Option<Box<str>>,
+    /// They are kept only if a pool may select by them.
+    pub labels: Labels,
     pub families: Vec<Family>,
     pub needs_both_families: bool,
     /// Sorted.
     pub ports: Vec<Port>,
     /// `externalTrafficPolicy: Local`.
     pub local: bool,
+    /// The selector of a `Local` Service's pods.
+    pub local_pods: Labels,
     pub needs_endpoints: bool,
     pub filtered: bool,
     pub interface: Option<Arc<str>>,
@@ -135,6 +152,7 @@ struct Spec {
     ip_families: Vec<String>,
     ip_family_policy: String,
     external_traffic_policy: String,
+    selector: Labels,
     ports: Vec<Port>,
 }
 
@@ -197,7 +215,7 @@ impl Service {
             });
         }
         let is_set = |name| annotation(&metadata, name) == Some("true");
-        let annotated = REQUESTS.into_iter().find_map(|name| Some((name, annotation(&metadata, name)?)));
+        let annotated = first_annotation(&metadata, &REQUESTS);
         let (source, request) = annotated.unwrap_or(("spec.loadBalancerIP", &spec.load_balancer_ip));
         let (requested, spec_problem) = match addresses(source, request) {
             Ok(requested) => (requested, None),
@@ -217,6 +235,9 @@ impl Service {
         let skips_endpoints = annotation(&metadata, "kube-vip.io/allow-reconcile-without-endpoints")
             .is_some_and(|text| text.eq_ignore_ascii_case("true"));
         let families = Vec::from_iter(spec.ip_families.iter().map(|name| family(name)));
+        let local = spec.external_traffic_policy == "Local";
+        let keeps_labels =
+            settings.config_map.is_some() || settings.pools.list.iter().any(|pool| pool.service_selector.is_some());
         spec.ports.sort();
         let ingress = &status.load_balancer.ingress;
         let ports = || spec.ports.iter().map(|port| (i64::from(port.number), port.protocol));
@@ -229,7 +250,11 @@ impl Service {
             requested,
             requests_one_family: annotated.is_none(),
             needs_both_families: spec.ip_family_policy == "RequireDualStack",
-            local: spec.external_traffic_policy == "Local",
+            pool: first_annotation(&metadata, &POOLS).map(|(_, name)| name.into()),
+            sharing_key: first_annotation(&metadata, &SHARING_KEYS).map(|(_, key)| key.into()),
+            labels: if keeps_labels { metadata.labels.clone().into_iter().collect() } else { Labels::new() },
+            local,
+            local_pods: if local { spec.selector } else { Labels::new() },
             needs_endpoints: settings.need_endpoints && !skips_endpoints,
             filtered: settings.filter_ports && !is_set("kube-vip.io/ignore-service-security"),
             interface: annotation(&metadata, "kube-vip.io/serviceInterface").map(|link| excerpt(link).into()),
@@ -282,6 +307,15 @@ const UNSUPPORTED: &str = "Unsupported";
 
 fn annotation<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a str> {
     metadata.annotations.get(name).map(|text| text.trim()).filter(|text| !text.is_empty())
+}
+
+/// As in MetalLB, an annotation under its new prefix hides the one under its old prefix even if it is empty.
+fn first_annotation<'a>(metadata: &'a Metadata, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
+    let is_hidden = |name: &str| {
+        let newer = name.strip_prefix("metallb.universe.tf/").map(|rest| format!("metallb.io/{rest}"));
+        newer.is_some_and(|newer| metadata.annotations.contains_key(&newer))
+    };
+    names.iter().find_map(|&name| Some((name, annotation(metadata, name).filter(|_| !is_hidden(name))?)))
 }
 
 fn unsupported(source: &str, feature: &str) -> Problem {

@@ -72,7 +72,7 @@ async fn api(shared: &Shared) -> Arc<Api> {
 /// Lasts for as long as this node is sure to have made the allocation record's last entry.
 async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
     let mut record = None;
-    if !shared.settings.pools.is_empty() {
+    if shared.settings.allocates() {
         let key = shared.settings.pools_lease().to_string();
         let api = api(shared).await;
         record = Some(AllocationRecord::read(&api, &key).await?);
@@ -81,6 +81,7 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
         let _ = shared.lists_done.subscribe().wait_for(|done| *done >= asked).await;
     }
     shared.lock().cache.take_over(record.as_ref().map_or_else(Grants::new, AllocationRecord::grants));
+    shared.lock().cache.resume_search(record.as_ref().map_or_else(Vec::new, AllocationRecord::last_given));
 
     let (mut failed, mut retry_at) = (Vec::<Key>::new(), Instant::now());
     let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
@@ -109,7 +110,8 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
         if let Some(grants) = grants
             && let Some(last) = record.take()
         {
-            record = Some(last.write(&api, &grants).await?);
+            let last_given = shared.lock().cache.last_given();
+            record = Some(last.write(&api, &grants, &last_given).await?);
         }
         let (api, node_name) = (&*api, &shared.node_name);
         let attempt = |job: Job| async move {

@@ -202,8 +202,9 @@ fn services(page: &mut Page, status: &ServicesStatus) {
 
     let by_pool = |value: fn(&PoolReport) -> u64| {
         status.pools.iter().map(move |pool| {
-            let labels =
+            let mut labels =
                 vec![("pool", pool.range.clone()), ("for_namespace", pool.namespace.clone().unwrap_or_default())];
+            labels.extend(pool.name.clone().map(|name| ("name", name)));
             (labels, value(pool).min(i64::MAX as u64))
         })
     };

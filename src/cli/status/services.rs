@@ -49,9 +49,10 @@ fn details(status: &ServicesStatus) -> String {
     fields.render()
 }
 
-fn pool(PoolReport { range, namespace, used, size }: &PoolReport) -> Styled {
+fn pool(PoolReport { name, range, namespace, used, size }: &PoolReport) -> Styled {
     let namespace = namespace.as_ref().map(|namespace| format!(" for {namespace}")).unwrap_or_default();
-    styled(format!("{range}{namespace}: {used} of {size} in use"), if used < size { PLAIN } else { WARNING })
+    let name = name.as_ref().map(|name| format!("{name} ")).unwrap_or_default();
+    styled(format!("{name}{range}{namespace}: {used} of {size} in use"), if used < size { PLAIN } else { WARNING })
 }
 
 fn session(session: &SessionStatus) -> Styled {

@@ -14,6 +14,7 @@ impl Translator<'_> {
         for key in [&SERVICES, &SERVICES_ON_EXCLUDED_NODES, &SERVICES_NEED_ENDPOINTS, &KUBE_VIP_UNREADY_ENDPOINTS] {
             self.set(key, "svc_enable", ["true"]);
         }
+        self.set(&KUBE_VIP_FREE_SHARING, "svc_enable", ["true"]);
         self.copy_switch(&KUBE_VIP_SERVICE_LABELS, "enable_node_labeling")?;
         self.classes()?;
         self.copy(&SERVICES_NAMESPACE, "svc_namespace");

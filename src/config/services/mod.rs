@@ -1,7 +1,12 @@
 //! The settings of `--services`.
 
+mod cloud_provider;
+mod fields;
 mod installation;
 mod pool;
+mod pools;
+mod range;
+mod selector;
 #[cfg(test)]
 mod tests;
 
@@ -10,10 +15,12 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 pub use self::installation::Installation;
-pub use self::pool::Pool;
+pub use self::pool::{Applicant, Form, Pool};
+pub use self::pools::Pools;
+pub use self::selector::{Labels, Selector};
 use super::keys::*;
 use super::values::Values;
-use super::{Announcer, ConfigError, Group, KubeAccess, LeaseName, parse, routed, store};
+use super::{Announcer, ConfigError, Group, KubeAccess, LeaseName, ObjectName, parse, routed, store};
 use crate::base::Mac;
 use crate::election::LeaseTimes;
 use crate::wire::datagram::HEARTBEATS;
@@ -21,6 +28,7 @@ use crate::wire::datagram::HEARTBEATS;
 /// Stands for a Service that names no class.
 pub const NO_CLASS: &str = "none";
 const POOLS_SUFFIX: &str = "-pools";
+const SETTINGS_SUFFIX: &str = "-settings";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Services {
@@ -29,8 +37,12 @@ pub struct Services {
     pub namespace: Option<String>,
     /// The values of `loadBalancerClass` that are served, sorted. `None` is a Service without one.
     pub classes: Vec<Option<String>>,
-    /// With none, vipd serves the addresses that others assign.
-    pub pools: Vec<Pool>,
+    /// Those of the flags and the file.
+    pub pools: Pools,
+    /// It has more pools, which may change at any time.
+    pub config_map: Option<ObjectName>,
+    /// Without pools, Services of any namespace share an address if each asks for it.
+    pub shares_freely: bool,
     /// The groups' VIPs and `--services-reserved`. A Service may share one, but does not cause it to be announced.
     pub reserved: Vec<IpAddr>,
     /// Elects the node that writes to Services, where there is no link to elect on.
@@ -83,6 +95,16 @@ pub enum OwnLeases {
 }
 
 impl Services {
+    /// Whether vipd gives out addresses. If not, it serves those that Services ask for or that others assign.
+    pub fn allocates(&self) -> bool {
+        !self.pools.is_empty() || self.config_map.is_some()
+    }
+
+    /// Where the leader records which pools it has, for the other nodes.
+    pub fn settings_lease(&self) -> LeaseName {
+        LeaseName { name: format!("{}{SETTINGS_SUFFIX}", self.lease.name), ..self.lease.clone() }
+    }
+
     /// Where allocations are recorded before they are made.
     pub fn pools_lease(&self) -> LeaseName {
         LeaseName { name: format!("{}{POOLS_SUFFIX}", self.lease.name), ..self.lease.clone() }
@@ -99,9 +121,9 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     routed::check_services_share_sessions(announcer.as_ref(), groups)?;
     let on_link = announcer.is_none();
 
-    let (pools, writes_status) = (pool::all(values)?, values.switch(&SERVICES_STATUS)?);
-    if !pools.is_empty() && !writes_status {
-        let (pool, status) = (values.spelling(&POOL), values.spelling(&SERVICES_STATUS));
+    let (pools, writes_status) = (Pools::from_settings(values)?, values.switch(&SERVICES_STATUS)?);
+    if let Some(key) = [&POOL, &POOLS, &CONFIG_MAP].into_iter().find(|key| values.is_set(key) && !writes_status) {
+        let (pool, status) = (values.spelling(key), values.spelling(&SERVICES_STATUS));
         return Err(ConfigError::new(format!("{pool} is given, but {status} forbids writing to Services"))
             .note("A Service's status is where its address is kept. Remove either."));
     }
@@ -133,6 +155,8 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         namespace,
         classes,
         pools,
+        config_map: values.optional(&CONFIG_MAP, parse::object_name("kube-system/kubevip"))?,
+        shares_freely: values.switch(&KUBE_VIP_FREE_SHARING)?,
         reserved,
         installation: if has_own_lease && has_own_services {
             Installation::of(&lease)

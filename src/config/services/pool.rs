@@ -1,116 +1,146 @@
-//! The addresses that vipd may give to Services.
+//! One pool: its addresses, which Services may have them, and where they are announced.
 
-use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
-use ipnet::IpNet;
-
-use crate::config::keys::POOL;
-use crate::config::values::Values;
+use super::fields::Fields;
+use super::range::{Range, number};
+use super::{Labels, Selector};
+use crate::base::Family;
+use crate::config::yaml::Node;
 use crate::config::{ConfigError, parse};
 
-const MAX_POOLS: usize = 4096;
+const KEYS: &[&str] = &[
+    "name",
+    "addresses",
+    "auto-assign",
+    "avoid-buggy-ips",
+    "namespaces",
+    "namespace-selector",
+    "service-selector",
+    "priority",
+    "exclusive",
+    "node-selector",
+    "interfaces",
+];
 
-/// A range of addresses of one family. No two overlap, unless they are the same range for different namespaces.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pool {
-    /// `None` serves every namespace that has no pool of its own.
-    pub namespace: Option<String>,
-    pub first: IpAddr,
-    pub last: IpAddr,
-    /// It was given as a CIDR, so it may cover a subnet's network and broadcast addresses.
-    avoids_ends: bool,
+    /// That of a `--pool` is its range, and that of one of kube-vip-cloud-provider's is its key.
+    pub name: String,
+    pub form: Form,
+    /// Sorted.
+    pub ranges: Vec<Range>,
+    /// It is only for Services that name it, or one of its addresses.
+    pub is_manual: bool,
+    /// The lowest is tried first.
+    pub priority: Option<u32>,
+    pub namespaces: Vec<String>,
+    pub namespace_selector: Option<Selector>,
+    pub service_selector: Option<Selector>,
+    /// The Services that it admits use no pool that is open to all.
+    pub is_exclusive: bool,
+    /// Addresses are given out from the highest down.
+    pub descends: bool,
+    pub node_selector: Option<Selector>,
+    /// Its addresses go on the first of these links that a node has.
+    pub interfaces: Vec<String>,
+}
+
+/// How a pool was written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Form {
+    /// An entry of `pools`.
+    #[default]
+    Named,
+    /// An item of `--pool`.
+    Plain,
+    /// A key in kube-vip-cloud-provider's ConfigMap.
+    CloudProvider,
+}
+
+/// What decides whether a pool admits a Service.
+#[derive(Clone, Copy)]
+pub struct Applicant<'a> {
+    pub namespace: &'a str,
+    /// `None` while the Namespace has not been read.
+    pub namespace_labels: Option<&'a Labels>,
+    pub labels: &'a Labels,
 }
 
 impl Pool {
-    /// `[NAMESPACE=]CIDR`, `[NAMESPACE=]FIRST-LAST` or `[NAMESPACE=]ADDRESS`.
+    /// An item of `--pool`: a range, with `NAMESPACE=` in front if it is for that namespace.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (namespace, run) = match text.split_once('=') {
-            Some((namespace, run)) => (Some(parse::namespace(namespace)?), run),
-            None => (None, text),
+        let (namespace, range) = match text.split_once('=') {
+            Some((namespace, range)) => (Some(parse::namespace(namespace)?), Range::parse(range)?),
+            None => (None, Range::parse(text)?),
         };
-        let layout =
-            || "Write a CIDR such as 192.0.2.16/28, or a range, with no spaces, such as 192.0.2.20-192.0.2.29.";
-        let address = |text: &str| text.parse::<IpAddr>().map_err(|_| layout());
-        let (first, last, avoids_ends) = match run.split_once('-') {
-            Some((first, last)) => (address(first)?, address(last)?, false),
-            None if run.contains('/') => {
-                let net: IpNet = run.parse().map_err(|_| layout())?;
-                if net.addr() != net.network() {
-                    return Err(format!("That lies inside {}. Write that, or a range as FIRST-LAST.", net.trunc()));
-                }
-                (net.network(), net.broadcast(), net.prefix_len() + 1 < net.max_prefix_len())
-            }
-            None => (address(run)?, address(run)?, false),
-        };
-        for end in [first, last] {
-            if parse::unicast(&end.to_string())? != end {
-                return Err("Write an IPv4 address in its own form, without ::ffff: in front.".into());
-            }
-        }
-        match (first.is_ipv4() == last.is_ipv4(), first <= last) {
-            (false, _) => Err("A range has one family. Give one pool for IPv4 and another for IPv6.".into()),
-            (true, false) => Err(format!("The lower address comes first: {last}-{first}")),
-            (true, true) => Ok(Self { namespace, first, last, avoids_ends }),
-        }
-    }
-
-    pub fn contains(&self, address: IpAddr) -> bool {
-        (self.first..=self.last).contains(&address)
-    }
-
-    /// The addresses that are allocated automatically: first the ones above `after`, and then the rest.
-    pub fn addresses(&self, after: Option<IpAddr>) -> impl Iterator<Item = IpAddr> + use<> {
-        let (first, last, is_ipv4) = (number(self.first), number(self.last), self.first.is_ipv4());
-        let start = after.filter(|after| self.contains(*after)).map_or(first, |after| number(after) + 1);
-        let avoids_ends = self.avoids_ends;
-        let is_end = move |number: u128| if is_ipv4 { matches!(number as u8, 0 | 255) } else { number as u64 == 0 };
-        let numbers = (start..=last).chain(first..start).filter(move |number| !(avoids_ends && is_end(*number)));
-        numbers.map(move |number| match is_ipv4 {
-            true => Ipv4Addr::from_bits(number as u32).into(),
-            false => Ipv6Addr::from_bits(number).into(),
+        Ok(Self {
+            name: range.to_string(),
+            form: Form::Plain,
+            ranges: vec![range],
+            is_exclusive: namespace.is_some(),
+            namespaces: namespace.into_iter().collect(),
+            ..Self::default()
         })
     }
 
-    /// How many [`Pool::addresses`] yields, saturating.
-    pub fn size(&self) -> u64 {
-        let (first, last) = (number(self.first), number(self.last));
-        let ends = match self.first {
-            _ if !self.avoids_ends => 0,
-            IpAddr::V4(_) => 2 * ((last - first) >> 8) + u128::from(first as u8 == 0) + u128::from(last as u8 == 255),
-            IpAddr::V6(_) => ((last - first) >> 64) + u128::from(first as u64 == 0),
+    /// An entry of `pools`.
+    pub(super) fn read(node: &Node) -> Result<Self, ConfigError> {
+        let fields = Fields::of(node, "pool", KEYS)?;
+        let mut ranges = fields.list("addresses", Range::parse)?;
+        if ranges.is_empty() {
+            return Err(fields.missing("addresses"));
+        }
+        ranges.sort();
+        if let Some(avoids_ends) = fields.optional("avoid-buggy-ips", parse::boolean)? {
+            ranges.iter_mut().for_each(|range| range.avoids_ends = avoids_ends);
+        }
+        let name = |text: &str| if text.is_empty() { Err("Choose a name.".into()) } else { parse::word(253)(text) };
+        Ok(Self {
+            name: fields.required("name", name)?,
+            form: Form::Named,
+            ranges,
+            is_manual: fields.optional("auto-assign", parse::boolean)? == Some(false),
+            priority: fields.optional("priority", parse::number(1..=u32::MAX))?,
+            namespaces: fields.list("namespaces", parse::namespace)?,
+            namespace_selector: fields.selector("namespace-selector")?,
+            service_selector: fields.selector("service-selector")?,
+            is_exclusive: fields.optional("exclusive", parse::boolean)? == Some(true),
+            descends: false,
+            node_selector: fields.selector("node-selector")?,
+            interfaces: fields.list("interfaces", parse::link)?,
+        })
+    }
+
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.ranges.iter().any(|range| range.contains(address))
+    }
+
+    pub fn ranges_of(&self, family: Family) -> impl DoubleEndedIterator<Item = &Range> {
+        self.ranges.iter().filter(move |range| range.family() == family)
+    }
+
+    pub fn is_open_to_all(&self) -> bool {
+        self.namespaces.is_empty() && self.namespace_selector.is_none() && self.service_selector.is_none()
+    }
+
+    pub fn admits(&self, applicant: Applicant) -> bool {
+        let is_listed = self.namespaces.iter().any(|namespace| namespace == applicant.namespace);
+        let admits_namespace = match &self.namespace_selector {
+            Some(selector) => is_listed || applicant.namespace_labels.is_some_and(|labels| selector.matches(labels)),
+            None => is_listed || self.namespaces.is_empty(),
         };
-        (last - first + 1 - ends).try_into().unwrap_or(u64::MAX)
+        admits_namespace && self.service_selector.as_ref().is_none_or(|selector| selector.matches(applicant.labels))
     }
-}
 
-impl fmt::Display for Pool {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}-{}", self.first, self.last)
-    }
-}
-
-fn number(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
-pub fn all(values: &Values) -> Result<Vec<Pool>, ConfigError> {
-    let (pools, spelling) = (values.list(&POOL, Pool::parse)?, values.spelling(&POOL));
-    if pools.len() > MAX_POOLS {
-        return Err(ConfigError::new(format!("{spelling} has {} entries", pools.len()))
-            .note(format!("The most is {MAX_POOLS}. Write neighbouring addresses as one range.")));
-    }
-    let mut sorted: Vec<&Pool> = pools.iter().collect();
-    sorted.sort_by_key(|pool| (pool.first, pool.last, &pool.namespace));
-    for [lower, upper] in sorted.array_windows() {
-        let is_shared = (lower.first, lower.last) == (upper.first, upper.last) && lower.namespace != upper.namespace;
-        if lower.contains(upper.first) && !is_shared {
-            return Err(ConfigError::new(format!("{spelling} has {lower} and {upper}, which overlap"))
-                .note("Make them distinct. Namespaces may share a pool if each names the whole of it."));
+    /// The addresses that are given out unasked, in order: first those that follow `after`, and then the rest.
+    pub fn addresses(&self, family: Family, after: Option<IpAddr>) -> Box<dyn Iterator<Item = IpAddr> + '_> {
+        let part = |from, to| self.ranges_of(family).flat_map(move |range| range.addresses(from..=to));
+        match (self.descends, after.map(number)) {
+            (false, None) => Box::new(part(0, u128::MAX)),
+            (true, None) => Box::new(part(0, u128::MAX).rev()),
+            (false, Some(after)) => Box::new(part(after.saturating_add(1), u128::MAX).chain(part(0, after))),
+            (true, Some(after)) => Box::new(part(0, after.saturating_sub(1)).rev().chain(part(after, u128::MAX).rev())),
         }
     }
-    Ok(pools)
 }

@@ -32,11 +32,12 @@ fn a_pool_leaves_out_what_a_subnet_keeps_only_if_it_is_a_cidr() {
         ("2001:db8::100/120", "2001:db8::100", 256),
     ] {
         let pool = Pool::parse(text).unwrap();
-        assert_eq!(pool.addresses(None).next().unwrap().to_string(), first);
-        let counts = [None, Some(pool.first), Some(pool.last)].map(|after| pool.addresses(after).count() as u64);
-        assert_eq!((pool.size(), counts), (size, [size; 3]), "{text}");
+        let (range, family) = (pool.ranges[0], pool.ranges[0].family());
+        assert_eq!(pool.addresses(family, None).next().unwrap().to_string(), first);
+        let counts = [None, Some(range.first), Some(range.last)].map(|it| pool.addresses(family, it).count() as u64);
+        assert_eq!((range.size(), counts), (size, [size; 3]), "{text}");
     }
-    assert_eq!(Pool::parse("2001:db8::/32").unwrap().size(), u64::MAX);
+    assert_eq!(Pool::parse("2001:db8::/32").unwrap().ranges[0].size(), u64::MAX);
 }
 
 #[test]

@@ -358,7 +358,7 @@ impl Running {
 /// Whether one mode serves both.
 fn announce_alike(old: &Plan, new: &Plan) -> bool {
     let [old_key, new_key] = [old, new].map(|Plan { settings, shared }| {
-        let pool = settings.pools.first().filter(|_| settings.announcer.is_none()).map(|pool| pool.first);
+        let pool = settings.pools.first_address().filter(|_| settings.announcer.is_none());
         let placing = (pool, &settings.fallback_interface, settings.prefix_lengths);
         let on_link = (placing, &settings.ignore_macs, settings.heartbeat, settings.rate);
         (&settings.announcer, settings.routed_addresses, &settings.interface, on_link, Arc::as_ptr(&shared.port))

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use super::jobs::OTHER_CONTROLLER;
-use super::{Cache, Owner};
+use super::{Cache, Owner, namespace};
 use crate::base::Family;
 use crate::election::assign::{Eligible, NodeName};
 use crate::kubernetes::Key;
 use crate::services::service::{Problem, Role, Service};
 use crate::services::slice::Endpoint;
-use crate::services::{DesiredState, Fitness, PoolReport, Report, ServiceReport, Update};
+use crate::services::{DesiredState, Fitness, Report, ServiceReport, Update};
 
 impl Cache {
     /// What has changed since the last call.
@@ -44,23 +44,23 @@ impl Cache {
         let is_refused =
             service.status_problem.is_some() && !service.has_problem(OTHER_CONTROLLER) && self.settings.writes_status;
         match service.role {
-            Role::Served if self.settings.pools.is_empty() && !needs_approval && !is_refused => service.chosen(),
+            Role::Served if !self.settings.allocates() && !needs_approval && !is_refused => service.chosen(),
             Role::Served => service.assigned.clone(),
             Role::Unsupported | Role::Foreign | Role::Former => Vec::new(),
         }
     }
 
     /// The addresses at which a Service is served.
-    fn addresses(&self, key: &Key, service: &Service) -> Vec<IpAddr> {
+    fn addresses(&self, service: &Service) -> Vec<IpAddr> {
         let mut addresses = self.candidates(service);
-        addresses.retain(|address| self.check_owner(key, service, *address).is_ok());
+        addresses.retain(|address| self.check_owner(service, *address).is_ok());
         addresses
     }
 
     /// The Services that are served at an address, in the order in which they came to it.
     pub fn sharers(&self, address: IpAddr) -> Vec<(&Key, &Service)> {
         let users = self.users_of(address).iter().map(|key| (key, &*self.services[key]));
-        let mut sharers: Vec<_> = users.filter(|(key, it)| self.addresses(key, it).contains(&address)).collect();
+        let mut sharers: Vec<_> = users.filter(|(_, it)| self.addresses(it).contains(&address)).collect();
         sharers.sort_by_key(|(key, service)| (!service.assigned.contains(&address), service.created, *key));
         sharers
     }
@@ -130,7 +130,7 @@ impl Cache {
     }
 
     fn note(&self, key: &Key, service: &Service) -> Option<&'static str> {
-        let addresses = self.addresses(key, service);
+        let addresses = self.addresses(service);
         let note = |address: &IpAddr| {
             let wanted = self.wanted.get(address).and_then(Option::as_ref).map(|want| &want.eligible);
             match (self.eligible(key, service, *address), wanted) {
@@ -149,7 +149,7 @@ impl Cache {
         if self.candidates(service) != addresses && service.status_problem.is_none() {
             return Some("its address belongs to something else");
         }
-        let unassigned = service.chosen().is_empty() && service.role == Role::Served && self.settings.pools.is_empty();
+        let unassigned = service.chosen().is_empty() && service.role == Role::Served && !self.settings.allocates();
         addresses.iter().find_map(note).or(unassigned.then_some("it asks for no address, and vipd has no pool"))
     }
 
@@ -167,18 +167,12 @@ impl Cache {
         let own = || self.services.iter().filter(|(_, it)| matches!(it.role, Role::Served | Role::Unsupported));
         let listed = own().filter(|_| lists_services).map(|(key, service)| ServiceReport {
             name: key.to_string(),
-            addresses: self.addresses(key, service),
+            addresses: self.addresses(service),
             problem: self.problem(key, service).map(|problem| problem.message.into()),
             note: self.note(key, service).map(str::to_owned),
         });
         let mut services: Vec<ServiceReport> = listed.collect();
         services.sort_by(|a, b| a.name.cmp(&b.name));
-        let pools = self.settings.pools.iter().map(|pool| PoolReport {
-            range: pool.to_string(),
-            namespace: pool.namespace.clone(),
-            size: pool.size(),
-            used: self.users.range(pool.first..=pool.last).count() as u64,
-        });
         let mut unserved = BTreeMap::new();
         for problem in own().filter_map(|(key, service)| self.problem(key, service)) {
             *unserved.entry(problem.reason.into()).or_default() += 1;
@@ -187,15 +181,11 @@ impl Cache {
             count: own().count(),
             unserved,
             unfit: self.nodes.own_unfitness().map(|why| format!("the Node {} {why}", self.nodes.own_name)),
-            pools: pools.collect(),
+            pools: self.pool_reports(),
             services,
             ..Report::default()
         }
     }
-}
-
-fn namespace(key: &str) -> &str {
-    key.split_once('/').unwrap_or_default().0
 }
 
 /// The nodes that are eligible for both Services. If there are none, the older decides.

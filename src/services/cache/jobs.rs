@@ -91,7 +91,7 @@ impl Cache {
             true => Decision { addresses: service.assigned.clone(), problem: Some(other_controller()) },
             false => self.decide(&key, &service),
         };
-        let has_pools = !self.settings.pools.is_empty();
+        let has_pools = self.settings.allocates();
         let gained: Vec<IpAddr> = addresses.iter().copied().filter(|it| !service.assigned.contains(it)).collect();
         let is_grant = has_pools && !gained.is_empty();
         let sharers = gained.iter().flat_map(|address| self.sharers(*address));
@@ -102,8 +102,8 @@ impl Cache {
             // An earlier grant for this version may yet be written, so it stays.
             let mut granted = self.granted(&key).to_vec();
             for address in gained {
-                if !service.requested.contains(&address) {
-                    self.advance_past(address);
+                if self.users_of(address).is_empty() {
+                    self.search.advance_past(&self.pools, address);
                 }
                 granted.extend(Some(address).filter(|address| !granted.contains(address)));
             }

@@ -11,7 +11,10 @@ mod kube_vip_leases;
 mod nodes;
 mod observations;
 mod owners;
+mod pool_report;
+mod pools;
 mod publishing;
+mod sharing;
 #[cfg(test)]
 mod tests;
 mod verdict;
@@ -26,7 +29,7 @@ use super::DesiredState;
 use super::lease::{LeaseState, Step};
 use super::service::{Role, Service};
 use super::slice::Slice;
-use crate::config::Services;
+use crate::config::{Labels, Pools, Services};
 use crate::kubernetes::Key;
 pub use jobs::Job;
 use kube_vip_leases::KubeVipLeases;
@@ -36,6 +39,7 @@ use nodes::Nodes;
 use observations::Observations;
 use owners::Owners;
 pub use owners::{Owned, Owner, Source};
+use pools::Search;
 use publishing::Publishing;
 pub use publishing::{PACE, Publication, ServiceEvent};
 
@@ -51,6 +55,11 @@ pub struct Grant {
 
 pub struct Cache {
     settings: Services,
+    /// Those of the settings and of the ConfigMap.
+    pools: Pools,
+    /// Why the ConfigMap's pools are not known.
+    missing_pools: Option<String>,
+    namespaces: HashMap<String, Labels>,
     services: HashMap<Key, Box<Service>>,
     grants: Grants,
     /// The Services that have, ask for or are granted each address.
@@ -76,10 +85,7 @@ pub struct Cache {
     queue: BTreeSet<Queued>,
     /// The Services that wait for any address to become free.
     waiting: HashSet<Key>,
-    /// The pools, by index, in which the last search found nothing.
-    full: HashSet<usize>,
-    /// The last address given from each pool. The search goes on from it, so a freed address is not reused at once.
-    cursors: HashMap<usize, IpAddr>,
+    search: Search,
 
     observations: Observations,
     publishing: Publishing,
@@ -89,6 +95,9 @@ impl Cache {
     pub fn new(settings: &Services, node_name: &str, already_wanted: Vec<IpAddr>) -> Self {
         Self {
             settings: settings.clone(),
+            pools: settings.pools.clone(),
+            missing_pools: None,
+            namespaces: HashMap::new(),
             services: HashMap::new(),
             grants: Grants::new(),
             users: BTreeMap::new(),
@@ -105,8 +114,7 @@ impl Cache {
             dirty_addresses: already_wanted.into_iter().collect(),
             queue: BTreeSet::new(),
             waiting: HashSet::new(),
-            full: HashSet::new(),
-            cursors: HashMap::new(),
+            search: Search::default(),
             observations: Observations::default(),
             publishing: Publishing::default(),
         }
@@ -251,7 +259,7 @@ impl Cache {
     }
 
     fn on_freed(&mut self, address: IpAddr) {
-        self.full.retain(|index| !self.settings.pools[*index].contains(address));
+        self.search.on_freed(&self.pools, address);
         let refused = self.users_of(address).iter().filter(|key| self.services[*key].status_problem.is_some());
         let refused: Vec<Key> = refused.cloned().collect();
         let waiting: Vec<Key> = self.waiting.drain().chain(refused).collect();
@@ -278,6 +286,10 @@ impl Queued {
     fn new(key: &Key, service: &Service) -> Self {
         Self { asks_for_nothing: service.requested.is_empty(), created: service.created, key: key.clone() }
     }
+}
+
+fn namespace(key: &str) -> &str {
+    key.split_once('/').unwrap_or_default().0
 }
 
 fn remove_from(lists: &mut HashMap<Key, Vec<Key>>, list: &Key, item: &Key) {

@@ -135,29 +135,30 @@ impl Cache {
     }
 
     /// Whether the Service may have this address in its status. kube-proxy captures traffic to whatever is there.
-    pub(super) fn check_owner(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+    pub(super) fn check_owner(&self, service: &Service, address: IpAddr) -> Result<(), Problem> {
         // Nodes have different gateways, so if each of them writes, none may undo another's refusal.
         let is_refused = |problem: &&Problem| problem.message.starts_with(&format!("{address} is "));
         if let Some(refusal) = service.status_problem.as_ref().filter(|_| self.every_node_leads).filter(is_refused) {
             return Err(refusal.clone());
         }
-        let Some(owner) = self.owner_against(key, service, address) else {
+        let Some(owner) = self.owner_against(service, address) else {
             let is_vip = self.owners.get(address).is_some_and(Owner::is_group);
-            return if is_vip { self.check_vip(service, address) } else { self.check_node_list(key, service, address) };
+            return if is_vip { self.check_vip(service, address) } else { self.check_node_list(service, address) };
         };
         Err(Problem::new("AddressInUse", format!("{address} is {}", owner.description())))
     }
 
     /// The owner of the address, unless that allows the Service to use it.
-    fn owner_against(&self, key: &Key, service: &Service, address: IpAddr) -> Option<Owner> {
+    fn owner_against(&self, service: &Service, address: IpAddr) -> Option<Owner> {
         self.owners.get(address).filter(|owner| {
             let (asks, has_it) = (service.asks_for(address), service.assigned.contains(&address));
+            let may_be_from_a_pool = || self.missing_pools.is_some() || self.pools.containing(address).is_some();
             let allows = match owner {
                 Owner::Group => asks,
                 Owner::GroupOnLink => asks && has_it,
                 // A status without ports was written by another controller, such as k3s's ServiceLB.
                 Owner::NodeAlias if !service.status_has_ports => false,
-                Owner::NodeAlias | Owner::ApiUrl => has_it && (asks || self.is_in_pools(key, address)),
+                Owner::NodeAlias | Owner::ApiUrl => has_it && (asks || may_be_from_a_pool()),
                 Owner::Node | Owner::Gateway | Owner::BgpPeer | Owner::ApiServer | Owner::Subnet => false,
             };
             !allows
@@ -183,9 +184,9 @@ impl Cache {
 
     /// k3s's ServiceLB fills a status with Nodes' addresses. If one is known to be a Node's then the others are too,
     /// even those whose Node has been deleted or cannot be read.
-    fn check_node_list(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+    fn check_node_list(&self, service: &Service, address: IpAddr) -> Result<(), Problem> {
         let is_a_nodes =
-            |other: &IpAddr| matches!(self.owner_against(key, service, *other), Some(Owner::Node | Owner::NodeAlias));
+            |other: &IpAddr| matches!(self.owner_against(service, *other), Some(Owner::Node | Owner::NodeAlias));
         let is_from_status = !service.status_has_ports && service.assigned.contains(&address);
         if is_from_status && !service.asks_for(address) && service.assigned.iter().any(is_a_nodes) {
             return Err(Problem::new("AddressInUse", format!("{address} is in a list of the Nodes' own addresses")));

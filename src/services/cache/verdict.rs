@@ -106,7 +106,7 @@ impl Cache {
     fn verdict(&self, key: &Key, service: &Service, announcements: &[Announcement]) -> Option<Verdict> {
         if service.assigned.is_empty() {
             let why = "it asks for no address, and vipd has no pool";
-            let gets_none = self.settings.pools.is_empty() && service.chosen().is_empty();
+            let gets_none = !self.settings.allocates() && service.chosen().is_empty();
             return gets_none.then(|| Verdict::new(Reason::NoAddress, why));
         }
         let mut summaries = Vec::from_iter(announcements.iter().map(Announcement::summary));

@@ -67,7 +67,7 @@ pub fn link_settings(Plan { settings, .. }: &Plan) -> ServiceSettings {
     ServiceSettings {
         interface: settings.interface.clone(),
         fallback_interface: settings.fallback_interface.clone(),
-        pool: settings.pools.first().map(|pool| pool.first),
+        pool: settings.pools.first_address(),
         prefix_lengths: settings.prefix_lengths,
         ignore_macs: settings.ignore_macs.clone(),
         succeeds_kube_vip: settings.kube_vip != Default::default(),

@@ -188,22 +188,22 @@ fn a_namespace_with_a_pool_uses_no_other_and_keeps_it_to_itself() {
 }
 
 #[test]
-fn services_share_an_address_only_while_each_asks_for_it() {
+fn a_namespaces_services_share_an_address_only_while_each_asks_for_it() {
     let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.9 SERVICES_PORT_FILTER=true");
     cluster.apply("x/a", json!({}));
-    cluster.apply("y/b", asking("192.0.2.1"));
-    assert_eq!(["x/a", "y/b"].map(|key| cluster.shows(key)), ["192.0.2.1", "AddressInUse"]);
+    cluster.apply("x/b", asking("192.0.2.1"));
+    assert_eq!(["x/a", "x/b"].map(|key| cluster.shows(key)), ["192.0.2.1", "AddressInUse"]);
 
     cluster.apply("x/a", json!({ "spec": { "loadBalancerIP": "192.0.2.1" } }));
-    cluster.apply("y/c", json!({ "spec": { "loadBalancerIP": "192.0.2.1", "ports": [{ "port": 1 }] } }));
-    assert_eq!(["x/a", "y/b", "y/c"].map(|key| cluster.shows(key)), ["192.0.2.1", "192.0.2.1", "PortInUse"]);
-    cluster.apply("y/c", json!({ "spec": { "ports": [{ "port": 1, "protocol": "UDP" }] } }));
+    cluster.apply("x/c", json!({ "spec": { "loadBalancerIP": "192.0.2.1", "ports": [{ "port": 1 }] } }));
+    assert_eq!(["x/a", "x/b", "x/c"].map(|key| cluster.shows(key)), ["192.0.2.1", "192.0.2.1", "PortInUse"]);
+    cluster.apply("x/c", json!({ "spec": { "ports": [{ "port": 1, "protocol": "UDP" }] } }));
     assert_eq!(cluster.wanted[&ip("192.0.2.1")].ports.as_ref().unwrap().len(), 3);
 
-    cluster.apply("y/b", asking("192.0.2.l"));
+    cluster.apply("x/b", asking("192.0.2.l"));
     cluster.apply("x/a", json!({ "spec": { "loadBalancerIP": "" } }));
-    assert_eq!(["x/a", "y/b", "y/c"].map(|key| cluster.shows(key)), ["192.0.2.2", "192.0.2.1 BadRequest", "192.0.2.1"]);
-    cluster.delete("y/b");
+    assert_eq!(["x/a", "x/b", "x/c"].map(|key| cluster.shows(key)), ["192.0.2.2", "192.0.2.1 BadRequest", "192.0.2.1"]);
+    cluster.delete("x/b");
     assert_eq!(cluster.wanted(), "192.0.2.1 192.0.2.2");
 }
 

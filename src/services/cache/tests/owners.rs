@@ -147,6 +147,10 @@ fn nothing_in_a_second_service_changes_how_the_firsts_address_is_held() {
                 cluster.apply("y/second", asking("192.0.2.2"));
             }
             cluster.write("x/first", on_port(80));
+            for key in ["x/first", "y/second"] {
+                cluster.write(key, annotated("vipd/sharing-key", "k"));
+            }
+            cluster.write("y/second", asking("192.0.2.2"));
             cluster.apply("x/first", asking("192.0.2.1"));
             cluster.endpoints("y/second", "elsewhere");
             cluster.apply("y/second", asking("192.0.2.1"));
@@ -167,6 +171,7 @@ fn a_sharer_is_told_of_its_link_only_while_the_first_service_names_another() {
     let mut cluster = Cluster::new("");
     for key in ["x/first", "y/second"] {
         cluster.write(key, annotated(LINK, "eth1"));
+        cluster.write(key, annotated("vipd/sharing-key", "k"));
         cluster.apply(key, asking("192.0.2.1"));
     }
     assert_eq!(cluster.shows("y/second"), "192.0.2.1");
