@@ -9,11 +9,9 @@ use super::{Action, Beacon, Change, Datagram, Eligible, NodeName, Settings, Sync
 use crate::base::BootTime;
 use crate::election::Stamp;
 use crate::election::common::link::Link;
+use crate::election::common::pacer::Pacer;
 use crate::election::common::timer::Timer;
 use crate::election::timing::Intervals;
-
-/// Frames that are overdue by no more than this are still sent, as timers are coarser than a high rate.
-const CATCH_UP: Duration = Duration::from_millis(5);
 
 pub struct Context {
     pub settings: Settings,
@@ -27,12 +25,14 @@ pub struct Context {
     pub actions: Vec<Action>,
     /// Datagrams between this node's member and its own leader.
     pub loopback: Vec<Datagram>,
-    rate_allows_at: BootTime,
+    pacer: Pacer,
 }
 
 impl Context {
     pub fn new(settings: Settings, now: BootTime) -> Self {
         let intervals = Intervals { heartbeat: settings.heartbeat };
+        let mut pacer = Pacer::default();
+        pacer.set_gap(settings.rate.map(|rate| Duration::from_secs(1) / rate.get()));
         Self {
             intervals,
             settings,
@@ -44,7 +44,7 @@ impl Context {
             sync_state: SyncState::Missing,
             actions: Vec::new(),
             loopback: Vec::new(),
-            rate_allows_at: now,
+            pacer,
         }
     }
 
@@ -107,13 +107,7 @@ impl Context {
     }
 
     /// Takes `frames` from the rate setting's allowance, or else sets the timer for when it can.
-    pub fn take_frames(&mut self, frames: u32) -> bool {
-        let Some(rate) = self.settings.rate else { return true };
-        let allowed = self.timer.due(self.rate_allows_at);
-        if allowed {
-            let cost = Duration::from_secs(frames.into()) / rate.get();
-            self.rate_allows_at = self.rate_allows_at.max(self.now() - CATCH_UP) + cost;
-        }
-        allowed
+    pub fn take_frames(&mut self, frames: usize) -> bool {
+        self.pacer.admit(&mut self.timer, frames)
     }
 }

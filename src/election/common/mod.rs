@@ -7,6 +7,7 @@ pub mod lease;
 pub mod link;
 pub mod links;
 pub mod message;
+pub mod pacer;
 pub mod settings;
 pub mod timer;
 pub mod timing;

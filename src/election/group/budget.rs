@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::base::BootTime;
+use crate::election::common::pacer::Pacer;
 
 const PER_SECOND: usize = 12;
 /// A little over a second, because frames reach the wire a little after they are decided.
@@ -20,16 +21,12 @@ pub enum Urgency {
     Vital = 12,
 }
 
-/// Frames that are overdue by no more than this are still sent, as timers are coarser than a high rate.
-const CATCH_UP: Duration = Duration::from_millis(5);
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Budget {
     /// When the latest frames were sent, newest first. A burst's are not among them.
     sent: [Option<BootTime>; PER_SECOND],
-    /// How long each frame puts off the next frame of a burst.
-    pub per_frame: Option<Duration>,
-    pub burst_from: BootTime,
+    /// Every frame delays the next frame of a burst.
+    pub bursts: Pacer,
 }
 
 impl Budget {
@@ -42,12 +39,6 @@ impl Budget {
     pub fn spend(&mut self, now: BootTime, frames: usize) {
         self.sent.rotate_right(frames);
         self.sent[..frames].fill(Some(now));
-        self.put_off_burst(now, frames);
-    }
-
-    pub fn put_off_burst(&mut self, now: BootTime, frames: usize) {
-        if let Some(per_frame) = self.per_frame {
-            self.burst_from = self.burst_from.max(now - CATCH_UP) + per_frame * frames as u32;
-        }
+        self.bursts.charge(now, frames);
     }
 }

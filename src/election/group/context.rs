@@ -93,7 +93,7 @@ impl Context {
     pub fn share_port(&mut self, port: PortShare) {
         self.port = port;
         let by_rate = self.settings.rate.map(|rate| Duration::from_secs(port.groups.into()) / rate.get());
-        self.budget.per_frame = by_rate.or(self.settings.is_large().then_some(SHORTEST_PER_FRAME));
+        self.budget.bursts.set_gap(by_rate.or(self.settings.is_large().then_some(SHORTEST_PER_FRAME)));
     }
 
     pub fn now(&self) -> BootTime {
@@ -119,11 +119,7 @@ impl Context {
 
     /// Whether `frames` may go now as part of a burst, which is outside the budget. If not, the timer fires when they may.
     pub fn admit_to_burst(&mut self, frames: usize) -> bool {
-        let is_admitted = self.timer.due(self.budget.burst_from);
-        if is_admitted {
-            self.budget.put_off_burst(self.now(), frames);
-        }
-        is_admitted
+        self.budget.bursts.admit(&mut self.timer, frames)
     }
 
     /// Charges the budget for the kernel's reply to a probe. Probes that queued up during a stall were answered long

@@ -83,7 +83,7 @@ impl Sweep {
         // Under a rate, a batch is what that allows in a tenth of a second.
         let limit = cx.settings.rate.map_or(AT_ONCE, |rate| (rate.get() as usize / 10).clamp(1, AT_ONCE));
         let addresses = Vec::from_iter(self.silent.range((self.from, Unbounded)).copied().take(limit));
-        let Some(&last) = addresses.last().filter(|_| cx.take_frames(addresses.len() as u32 + 1)) else { return };
+        let Some(&last) = addresses.last().filter(|_| cx.take_frames(addresses.len() + 1)) else { return };
         let probe = |address| Probe { address, to: Some(self.member.mac) };
         cx.actions.push(Action::Probe(addresses.into_iter().chain([self.member.address]).map(probe).collect()));
         self.batch = Some(Batch { last, sent: cx.now() });

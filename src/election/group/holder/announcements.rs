@@ -161,7 +161,7 @@ impl Announcements {
         if is_burst {
             // The other nodes wait for the lead VIP's announcement, so that is never put off.
             if vip == VipIndex::LEAD && self.urgent && !is_contested {
-                cx.budget.put_off_burst(cx.now(), frames);
+                cx.budget.bursts.charge(cx.now(), frames);
                 return true;
             }
             return cx.admit_to_burst(frames);
