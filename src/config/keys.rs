@@ -299,6 +299,9 @@ sections! {
              kubeadm puts it on control planes, so with --control-plane the default is true";
         FOLLOW_CORDON = switch("follow-cordon"),
             "While this Node is cordoned, leave the Services' addresses to other nodes that may have them";
+        SERVICES_REBALANCE_AFTER = one("services-rebalance-after", "DURATION"),
+            "Spread the addresses evenly again once no node has joined or returned for this long. \
+             A move ends an address's connections, so without it they stay until `vipd move --rebalance`";
         SERVICES_PORT_FILTER = switch("services-port-filter").default("true"),
             "Drop traffic to a Service's address on any port but the Service's";
         SERVICES_STATUS = switch("services-status").default("true"),

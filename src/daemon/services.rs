@@ -13,7 +13,7 @@ use super::takeover::ServicesLock;
 use crate::config;
 use crate::driver::services::{self as driver, Handover, LocalNetworkWatcher, Mail, Notice, Plan, Snapshot};
 use crate::driver::{Mailbox, SetupError, Shared};
-use crate::election::assign::Location;
+use crate::election::assign::{Location, MoveRefusal};
 use crate::services::{self, Report, ServicesHandle, Update};
 use crate::status::{STUCK_AFTER, ServicesStatus};
 
@@ -99,6 +99,13 @@ impl Handle {
 
     pub fn rebalance(&self) {
         self.mailbox.post(Mail::Rebalance);
+    }
+
+    /// Asks the leader to move `address`. Returns `None` if the thread is stuck.
+    pub async fn move_address(&self, address: IpAddr, to: Option<String>) -> Option<Result<(), MoveRefusal>> {
+        let (reply, answer) = oneshot::channel();
+        self.mailbox.post(Mail::Move { address, to, reply });
+        timeout(STUCK_AFTER, answer).await.ok()?.ok()
     }
 
     /// Returns `None` if the thread is stuck.

@@ -53,6 +53,13 @@ pub trait Body: Clone {
     fn encode(&self, group: IpAddr, bytes: &mut Bytes);
 
     fn decode(reader: &mut Reader<'_>, flags: u8) -> Option<Self>;
+
+    /// Fields that go last before the tag, where a release that does not know them ignores them.
+    fn encode_trailer(&self, _: &mut Bytes) {}
+
+    fn decode_trailer(&mut self, _: &mut Reader<'_>) -> Option<()> {
+        Some(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,6 +135,7 @@ impl<'a, B: Body> Envelope<'a, B> {
             bytes.put(marker::encode_links(links)).put([macs().count() as u8]);
             macs().for_each(|mac| _ = bytes.put(mac.0));
         }
+        self.datagram.iter().for_each(|datagram| datagram.encode_trailer(&mut bytes));
         bytes
     }
 
@@ -164,6 +172,9 @@ impl<'a, B: Body> Envelope<'a, B> {
             for mac in other_macs.0.iter_mut().take(reader.u8()?.into()) {
                 *mac = Some(Mac(reader.array()?));
             }
+        }
+        if let Some(datagram) = &mut datagram {
+            datagram.decode_trailer(&mut reader)?;
         }
         Some(Self { group, from, to, name, digests, other_macs, proof, datagram })
     }

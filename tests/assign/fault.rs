@@ -38,6 +38,12 @@ pub enum Fault {
     Datagrams(u64, u64),
     Drain(usize, bool),
     Rebalance(usize),
+    /// `vipd move --service`, typed on the host `on`.
+    Move {
+        on: usize,
+        address: IpAddr,
+        to: Option<usize>,
+    },
     Service(usize, Option<Eligible>),
 }
 
@@ -114,6 +120,12 @@ impl World {
             Fault::Datagrams(percent, delay) => (self.datagram_loss, self.datagram_delay) = (percent, delay),
             Fault::Drain(host, drained) => self.deliver(host, Event::Drain(drained)),
             Fault::Rebalance(host) => self.deliver(host, Event::Rebalance),
+            Fault::Move { on, address, to } => {
+                let (daemon, to) = (self.hosts[on].daemon.as_ref(), to.map(|to| &*self.hosts[to].name));
+                if let Some(Ok(request)) = daemon.map(|daemon| daemon.election.check_move(address, to)) {
+                    self.deliver(on, Event::Move(request));
+                }
+            }
             Fault::Service(number, eligible) => self.edit(service(number), eligible),
         }
         if was_impaired {

@@ -131,7 +131,12 @@ impl Host {
 impl World {
     pub fn start(&mut self, host: usize) {
         let (seed, this) = (self.random.next() as u32, &mut self.hosts[host]);
-        let settings = Settings { name: this.name.clone(), heartbeat: Duration::from_millis(100), rate: self.rate };
+        let settings = Settings {
+            name: this.name.clone(),
+            heartbeat: Duration::from_millis(100),
+            rate: self.rate,
+            rebalance_after: self.rebalance_after,
+        };
         let election = Election::new(settings, seed, this.clock(self.now));
         this.daemon = Some(Daemon {
             election,

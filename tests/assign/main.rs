@@ -22,6 +22,8 @@ mod world;
 // The runs.
 mod breakages;
 mod expiry;
+mod moves;
 mod one_way;
+mod scale;
 mod scenarios;
 mod seeds;

@@ -24,7 +24,7 @@ impl World {
 
     /// How long it takes, to within `step`, until every address is where it may be and the client knows it.
     #[track_caller]
-    fn time_to_serve(&mut self, step: u64) -> u64 {
+    pub fn time_to_serve(&mut self, step: u64) -> u64 {
         let is_known =
             |world: &Self, address| world.holders(address).all(|at| world.cached_host(0, address) == Some(at));
         let serves = |world: &Self| {
@@ -38,7 +38,7 @@ impl World {
         self.hosts.iter().map(|host| host.addresses.len()).collect()
     }
 
-    fn all_holders(&self) -> BTreeMap<IpAddr, Vec<usize>> {
+    pub fn all_holders(&self) -> BTreeMap<IpAddr, Vec<usize>> {
         self.services.keys().map(|address| (*address, self.holders(*address).collect())).collect()
     }
 
@@ -60,11 +60,11 @@ impl World {
     }
 }
 
-fn cluster(hosts: usize, services: usize) -> World {
+pub fn cluster(hosts: usize, services: usize) -> World {
     World::new(hosts, services, 1).start_all()
 }
 
-fn only(names: &[&str]) -> Option<Eligible> {
+pub fn only(names: &[&str]) -> Option<Eligible> {
     Some(Eligible::Only(names.iter().map(|name| (*name).into()).collect()))
 }
 
@@ -102,7 +102,7 @@ fn a_new_service_is_served_within_100_ms() {
 
 #[test]
 fn power_loss_costs_six_probes_and_moves_only_that_nodes_addresses() {
-    for (lost_after_leader, bound) in [(0, 600 * MS), (1, 250 * MS), (2, 250 * MS)] {
+    for (lost_after_leader, bound) in [(0, 450 * MS), (1, 250 * MS), (2, 250 * MS)] {
         let mut world = cluster(3, 999);
         let (lost, before) = ((world.leader() + lost_after_leader) % 3, world.all_holders());
         (0..3).for_each(|host| world.inject(Fault::Api(host, false)));
@@ -203,19 +203,6 @@ fn a_drained_node_keeps_what_no_other_can_have() {
     world.inject(Fault::Drain(1, true));
     world.settle();
     assert_eq!((world.counts(), world.checker.broken), (vec![3, 1], None));
-}
-
-#[test]
-fn a_rebalance_makes_the_fewest_moves() {
-    let mut world = cluster(4, 400);
-    world.inject(Fault::PowerOff(3));
-    world.time_to_serve(10 * MS);
-    world.inject(Fault::Start(3));
-    world.settle();
-    world.checker.additions = 0;
-    world.inject(Fault::Rebalance(2));
-    assert!(world.longest_gap(300 * MS) <= 10 * MS);
-    assert_eq!((world.counts(), world.checker.additions), (vec![100; 4], 100));
 }
 
 #[test]
@@ -342,34 +329,4 @@ fn the_rate_setting_bounds_announcements_and_probes() {
         assert!(traffic.announcements + traffic.probes <= 12, "{traffic:?}");
     }
     assert_eq!(world.misplaced(), None);
-}
-
-#[test]
-fn traffic_at_rest_grows_with_the_nodes_and_not_with_the_services() {
-    for (hosts, services) in [(3, 10), (3, 3000), (30, 300)] {
-        let Traffic { datagrams, beacons, probes, echoes, announcements } =
-            cluster(hosts, services).traffic_in(5 * SECOND);
-        assert!(datagrams <= (hosts - 1) * 2 * 51 && beacons <= 11, "{datagrams} datagrams, {beacons} beacons");
-        assert!(probes <= 12 && announcements == 0, "{probes} probes, {announcements} announcements");
-        assert_eq!(echoes, 0);
-    }
-}
-
-/// With `--nocapture`, it prints the figures in `docs/assignment.md`.
-#[test]
-fn five_hundred_nodes_share_evenly_and_outlive_their_leader() {
-    let services = if cfg!(debug_assertions) { 500 } else { 10_000 };
-    let mut world = cluster(500, services);
-    assert_eq!(world.counts(), [services / 500; 500]);
-    println!("{services} addresses, a second at rest: {:?}", world.traffic_in(SECOND).datagrams);
-    for (role, lost) in [("member", (world.leader() + 250) % 500), ("leader", world.leader())] {
-        (world.traffic, world.checker.additions) = (Traffic::default(), 0);
-        let count = world.counts()[lost];
-        world.inject(Fault::PowerOff(lost));
-        let time = world.time_to_serve(10 * MS);
-        println!("one {role} loses power: served in {} ms, after {:?}", time / MS, world.traffic);
-        assert!(time < SECOND);
-        assert_eq!(world.checker.additions, count);
-        world.run_for(SECOND / 2);
-    }
 }

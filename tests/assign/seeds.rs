@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ops::Range;
+use std::time::Duration;
 
 use crate::checker::HEALS_WITHIN;
 use crate::election::assign::Eligible;
@@ -12,7 +13,7 @@ use crate::runs::assert_no_seed_fails;
 use crate::world::{MS, SECOND, World, service};
 
 const USUAL_SEEDS: Range<u64> = 0..300;
-const KINDS: usize = 19;
+const KINDS: usize = 20;
 const KINDS_IN_PINNED_RUNS: usize = 17;
 
 /// One fault of this kind, and what repairs it.
@@ -39,6 +40,10 @@ fn random_fault(kind: usize, random: &mut Random, hosts: usize, services: usize)
             let percent = random.pick(&[30, 100]);
             let addresses = (0..services).filter(|_| random.percent(percent)).map(service).collect();
             (Fault::Filter(host, addresses), Some(Fault::Filter(host, [].into())))
+        }
+        19 => {
+            let to = random.percent(70).then(|| random.below(hosts));
+            (Fault::Move { on: host, address: service(number), to }, None)
         }
         _ => {
             let names = (0..hosts).filter(|_| random.percent(40)).map(|host| format!("n{host}").into()).collect();
@@ -162,8 +167,13 @@ fn start(seed: u64, explained: bool, choose_link: impl Fn(&mut World)) -> World 
 fn play(seed: u64, explained: bool) -> World {
     let mut random = Random::new(seed.rotate_left(32));
     let (has_gateway, is_silent) = (random.percent(60), random.percent(50));
-    let mut world = start(seed, explained, |world| (world.has_gateway, world.is_silent) = (has_gateway, is_silent));
-    match random.below(16) {
+    let story = random.below(16);
+    // The other stories check that addresses stay where they are.
+    let rebalance_after = (story >= 8 && seed.is_multiple_of(4)).then(|| Duration::from_millis(seed % 2000));
+    let mut world = start(seed, explained, |world| {
+        (world.has_gateway, world.is_silent, world.rebalance_after) = (has_gateway, is_silent, rebalance_after);
+    });
+    match story {
         0 | 1 => harmless_faults(&mut world, random),
         2 | 3 => partition(&mut world, random),
         4 | 5 => one_way_fault(&mut world, random),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU32;
+use std::time::Duration;
 
 use crate::base::Mac;
 use crate::checker::Checker;
@@ -69,6 +70,7 @@ pub struct World {
     /// No other host sends a frame unasked.
     pub is_silent: bool,
     pub rate: Option<NonZeroU32>,
+    pub rebalance_after: Option<Duration>,
     /// Every kernel answers for every address, as under kube-proxy's IPVS mode without `strictARP`.
     pub all_answer: bool,
     pub frame_loss: u64,
@@ -97,6 +99,7 @@ impl World {
             has_gateway: false,
             is_silent: true,
             rate: None,
+            rebalance_after: None,
             all_answer: false,
             frame_loss: 0,
             datagram_loss: 0,

@@ -74,6 +74,8 @@ pub struct Services {
     pub heartbeat: Duration,
     /// The most ARP and NDP frames a second.
     pub rate: Option<NonZeroU32>,
+    /// How long after the last node became ready the addresses are spread evenly again. `None` is never.
+    pub rebalance_after: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -182,6 +184,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         ignore_macs: values.list(&IGNORE_MAC, parse::mac)?,
         heartbeat: values.get(&HEARTBEAT, parse::duration(HEARTBEATS))?,
         rate,
+        rebalance_after: values.optional(&SERVICES_REBALANCE_AFTER, parse::duration(Duration::ZERO..=parse::DAY))?,
     }))
 }
 

@@ -45,6 +45,11 @@ pub enum Request {
     Undrain,
     /// Spreads the Services' addresses evenly again.
     Rebalance,
+    /// Moves a Service's addresses to a node by name or address, or to the best other one.
+    MoveService {
+        addresses: Vec<IpAddr>,
+        to: Option<String>,
+    },
     /// From a second instance. The connection stays open for the handover.
     WaitAsSpare {
         release: String,

@@ -60,7 +60,7 @@ impl GroupServer {
                 self.status().await.map(|status| Reply::Status(status.into()))
             }
             Request::Settings => settings(peer, &self.description),
-            Request::Unknown | Request::Rebalance => Err(not_understood()),
+            Request::Unknown | Request::Rebalance | Request::MoveService { .. } => Err(not_understood()),
             Request::WaitAsSpare { release, vips } if peer.may_be_a_daemon() && self.spares().len() < MAX_SPARES => {
                 let instance = Instance { pid: peer.pid, version: release };
                 return self.add_spare(Spare { connection, instance, vips }).await;

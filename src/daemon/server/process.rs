@@ -51,6 +51,10 @@ async fn answer(components: Handles, description: watch::Receiver<String>, mut c
         Request::Settings => settings(peer, &description),
         Request::Unknown | Request::Move { .. } | Request::WaitAsSpare { .. } => Err(not_understood()),
         _ if !peer.is_root_or_this_user() => Err(may_not_move(peer)),
+        Request::MoveService { addresses, to } => match components.active_services().await {
+            Some(handle) => services::move_addresses(handle, &addresses, to.as_deref()).await.map(Reply::Done),
+            None => Ok(Reply::Idle),
+        },
         Request::Drain | Request::Undrain | Request::Rebalance => match (components.active_services().await, request) {
             (None, _) => Ok(Reply::Idle),
             (Some(handle), Request::Rebalance) => services::rebalance(handle).await.map(Reply::Done),

@@ -1,15 +1,19 @@
-//! Carries out `vipd drain` and `vipd move --rebalance` for the Services. Each returns what to tell the operator.
+//! Carries out `vipd drain` and `vipd move` for the Services. Each returns what to tell the operator.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use crate::daemon::services::Handle;
 use crate::driver::services::addresses;
-use crate::election::assign::View;
+use crate::election::assign::{Location, MoveRefusal, NodeName, View};
 
 /// How long a command waits for addresses to move. Its caller waits for longer.
 const MOVES_WITHIN: Duration = Duration::from_secs(15);
+/// The same for each address of one Service. The leader does not answer a request that it cannot meet.
+const ONE_MOVES_WITHIN: Duration = Duration::from_secs(4);
+const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 /// Returns once the addresses that can leave have left.
 pub async fn drain(services: &Handle, drained: bool) -> Result<String, String> {
@@ -44,6 +48,50 @@ pub async fn rebalance(services: &Handle) -> Result<String, String> {
     Ok(format!("rebalanced {}: each node has {each}", addresses(shares().sum())))
 }
 
+/// Moves the addresses in turn, and stops at the first that does not move.
+pub async fn move_addresses(services: &Handle, addresses: &[IpAddr], to: Option<&str>) -> Result<String, String> {
+    let mut lines = Vec::new();
+    for &address in addresses {
+        match move_address(services, address, to).await {
+            Ok(line) => lines.push(line),
+            Err(why) => return Err(lines.into_iter().fold(why, |why, line| format!("{why}\n  Before that: {line}."))),
+        }
+    }
+    Ok(lines.join("\n"))
+}
+
+async fn move_address(services: &Handle, address: IpAddr, to: Option<&str>) -> Result<String, String> {
+    let (began, before) = (Instant::now(), holder(services, address).await?);
+    match services.move_address(address, to.map(str::to_owned)).await.ok_or_else(stuck)? {
+        Ok(()) => {}
+        Err(MoveRefusal::AlreadyThere(node)) => return Ok(format!("{address} is already on {node}")),
+        Err(why) => return Err(format!("cannot move {address}: {why}\n  See where it is with: vipd status")),
+    }
+    while began.elapsed() < ONE_MOVES_WITHIN {
+        sleep(LOOK_EVERY).await;
+        let Some(node) = holder(services, address).await?.filter(|node| Some(node) != before.as_ref()) else {
+            continue;
+        };
+        return match to.filter(|to| **to != *node && to.parse::<IpAddr>().is_err()) {
+            None => Ok(format!("moved {address} to {node}")),
+            Some(to) => Err(format!(
+                "{to} could not take {address}, so it went to {node}\n  See why on {to}, with: vipd status"
+            )),
+        };
+    }
+    Err(format!(
+        "{address} did not move\n  It goes only to a node that runs, can hold it, and is neither drained nor excluded. \
+         The leader for Services must run a release that has this command."
+    ))
+}
+
+async fn holder(services: &Handle, address: IpAddr) -> Result<Option<NodeName>, String> {
+    match services.snapshot(true).await.ok_or_else(stuck)?.places.remove(&address) {
+        Some((Location::On(node), _)) => Ok(Some(node)),
+        _ => Ok(None),
+    }
+}
+
 /// Waits until nothing is on its way, and either that is as `expected` or it has been so for a while.
 async fn settle(services: &Handle, expected: impl Fn(&View) -> bool) -> Result<View, String> {
     const AT_REST_FOR: Duration = Duration::from_secs(2);
@@ -56,7 +104,7 @@ async fn settle(services: &Handle, expected: impl Fn(&View) -> bool) -> Result<V
         if view.settled && (expected(&view) || changed.elapsed() > AT_REST_FOR) {
             return Ok(view);
         }
-        sleep(Duration::from_millis(20)).await;
+        sleep(LOOK_EVERY).await;
     }
     Err("the Services' addresses are still moving\n  Follow them with: vipd status --watch".into())
 }

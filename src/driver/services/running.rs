@@ -26,7 +26,7 @@ use crate::clients::{self, Progress};
 use crate::config::Installation;
 use crate::driver::event_loop::{Driver, EventLoop};
 use crate::driver::{Mailbox, Routing, SetupError};
-use crate::election::assign::{Location, SyncState, View};
+use crate::election::assign::{Location, MoveRefusal, MoveRequest, SyncState, View};
 use crate::net::Network;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
@@ -43,6 +43,12 @@ pub enum Mail {
     Update(Update),
     Drain(bool),
     Rebalance,
+    /// It is answered once the leader is being asked, which is before the address has moved.
+    Move {
+        address: IpAddr,
+        to: Option<String>,
+        reply: oneshot::Sender<Result<(), MoveRefusal>>,
+    },
     /// A new cache is to start. It is answered with the wanted addresses, and told all that the last one was.
     Resync(oneshot::Sender<Vec<IpAddr>>),
     Snapshot {
@@ -90,6 +96,7 @@ pub enum Input {
     Address(IpAddr),
     NodeState,
     Rebalance,
+    Move(MoveRequest),
     Resync,
     Stop,
 }
@@ -102,6 +109,9 @@ pub trait Mode: Send {
     fn deliver(&mut self, _: &mut Context, _: &mut Network) {}
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime>;
     fn location(&self, address: IpAddr) -> Location;
+    fn check_move(&self, _address: IpAddr, _to: Option<&str>) -> Result<MoveRequest, MoveRefusal> {
+        Err(MoveRefusal::NotOnALink)
+    }
     /// Its own part of the snapshot.
     fn snapshot(&self) -> Snapshot;
     /// Goes on with new settings. Returns `None` if it has ended, so that a new mode must start.
@@ -270,6 +280,13 @@ impl Running {
                 Input::NodeState
             }
             Mail::Rebalance => Input::Rebalance,
+            Mail::Move { address, to, reply } => {
+                let check = self.mode.as_ref().map(|mode| mode.check_move(address, to.as_deref()));
+                let request = check.unwrap_or(Err(MoveRefusal::NoLeader));
+                let _ = reply.send(request.clone().map(drop));
+                let Ok(request) = request else { return };
+                Input::Move(request)
+            }
             Mail::Resync(reply) => {
                 let _ = reply.send(self.cx.wanted.keys().copied().collect());
                 if self.cx.sync_state == SyncState::Current {
@@ -360,7 +377,7 @@ fn announce_alike(old: &Plan, new: &Plan) -> bool {
     let [old_key, new_key] = [old, new].map(|Plan { settings, shared }| {
         let pool = settings.pools.first_address().filter(|_| settings.announcer.is_none());
         let placing = (pool, &settings.fallback_interface, settings.prefix_lengths);
-        let on_link = (placing, &settings.ignore_macs, settings.heartbeat, settings.rate);
+        let on_link = (placing, &settings.ignore_macs, settings.heartbeat, settings.rate, settings.rebalance_after);
         (&settings.announcer, settings.routed_addresses, &settings.interface, on_link, Arc::as_ptr(&shared.port))
     });
     old_key == new_key

@@ -13,6 +13,10 @@ use crate::election::common::pacer::Pacer;
 use crate::election::common::timer::Timer;
 use crate::election::timing::Intervals;
 
+/// The probes in quick succession that a silent member may leave unanswered. With fewer, the first moments of loss on a
+/// link could move a healthy member's addresses.
+const QUICK_PROBES: u8 = 6;
+
 pub struct Context {
     pub settings: Settings,
     pub intervals: Intervals,
@@ -104,6 +108,15 @@ impl Context {
 
     pub fn tell(&mut self, change: Change) {
         self.actions.push(Action::Tell(change));
+    }
+
+    /// A switch that limits the rate of ARP gets half as many in the same time.
+    pub fn quick_probes(&self) -> u8 {
+        if self.settings.rate.is_some() { QUICK_PROBES / 2 } else { QUICK_PROBES }
+    }
+
+    pub fn quick_probe_gap(&self) -> Duration {
+        self.intervals.probe_wait() * 3 / self.quick_probes().into()
     }
 
     /// Takes `frames` from the rate setting's allowance, or else sets the timer for when it can.

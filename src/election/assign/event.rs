@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Beacon, Datagram};
+use super::{Beacon, Datagram, MoveRequest};
 use crate::base::Mac;
 use crate::election::{LinkState, Node};
 
@@ -23,6 +23,8 @@ pub struct Settings {
     pub heartbeat: Duration,
     /// The most frames a second for announcing addresses and asking who has them.
     pub rate: Option<NonZeroU32>,
+    /// The leader rebalances by itself once no member has become ready for this long.
+    pub rebalance_after: Option<Duration>,
 }
 
 /// The nodes that may hold an address.
@@ -119,6 +121,8 @@ pub enum Event {
     Drain(bool),
     /// `vipd move --rebalance`, on any node. It is over when [`View::settled`](super::View::settled) is true again.
     Rebalance,
+    /// `vipd move --service`, on any member. [`Election::check_move`](super::Election::check_move) makes the request.
+    Move(MoveRequest),
     /// Answered by exactly one [`Action::Stopped`](super::Action::Stopped), once the addresses are handed over.
     Stop,
 }

@@ -176,6 +176,10 @@ impl LeaderElection {
         }
     }
 
+    pub fn is_claiming(&self) -> bool {
+        self.claim.is_some()
+    }
+
     /// Claims when this node's rank allows it, and returns whether this node has become the leader.
     pub fn wins_claim(&mut self, cx: &mut Context, eligibility: Eligibility) -> bool {
         let first = (self.claim_from + RANK_DELAY * self.rank.into()).max(cx.link.listened_by());

@@ -8,9 +8,10 @@ use super::context::Context;
 use super::leader::{Inherited, Leader};
 use super::leader_election::LeaderElection;
 use super::member::Member;
+use super::predecessor::PredecessorProbes;
 use super::{
-    Action, Beacon, Change, Datagram, Eligibility, Event, Location, MAX_ADDRESSES, NodeName, Outcome, Settings,
-    SyncState, View,
+    Action, Beacon, Change, Datagram, Eligibility, Event, Location, MAX_ADDRESSES, MoveRefusal, MoveRequest, NodeName,
+    Outcome, Probe, Settings, SyncState, View,
 };
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
@@ -33,6 +34,7 @@ pub struct Election {
     cx: Context,
     member: Member,
     leader_election: LeaderElection,
+    predecessor_probes: PredecessorProbes,
     leader: Option<Leader>,
     drained: bool,
     excluded: bool,
@@ -49,6 +51,7 @@ impl Election {
             cx: Context::new(settings, now),
             member: Member::new(seed),
             leader_election: LeaderElection::default(),
+            predecessor_probes: PredecessorProbes::default(),
             leader: None,
             drained: false,
             excluded: false,
@@ -117,6 +120,14 @@ impl Election {
         self.member.held.holds(address)
     }
 
+    /// The request for an [`Event::Move`] of `address`, to the member with this name or address, or else to any other.
+    pub fn check_move(&self, address: IpAddr, to: Option<&str>) -> Result<MoveRequest, MoveRefusal> {
+        if !self.leader_election.is_in_touch(&self.cx) {
+            return Err(MoveRefusal::NoLeader);
+        }
+        MoveRequest::check(&self.cx, &self.member.replica, address, to)
+    }
+
     /// On the leader, each member that was not heard to answer for an address, with one such address.
     pub fn unreachable_members(&self) -> impl Iterator<Item = (NodeName, IpAddr)> {
         self.leader.iter().flat_map(Leader::unreachable_members)
@@ -169,6 +180,7 @@ impl Election {
             }
             Event::Datagram { .. } => {}
             Event::Answer { mac, address } => {
+                self.predecessor_probes.handle_answer(address);
                 member.reachability.heard(cx, &member.replica, mac, address);
                 self.leader.iter_mut().for_each(|leader| leader.answered(cx, mac, address))
             }
@@ -192,6 +204,7 @@ impl Election {
             Event::RefreshLate => member.drop_all(cx, Loss::Lapsed),
             Event::Drain(drained) => self.drained = drained,
             Event::Rebalance => member.ask_for_rebalance(now),
+            Event::Move(request) => member.ask_for_move(request),
             Event::Stop if self.run_state == RunState::Running => {
                 self.run_state = RunState::StoppingBy(now + HAND_OVER_WITHIN)
             }
@@ -338,16 +351,27 @@ impl Election {
             member.begin_session();
         }
         leader_election.check_missing_updates(cx, !member.held.is_empty());
+        let is_recent = cx.within(cx.intervals.replica_valid_for(), member.replicated_at);
+        if !leader_election.is_claiming() {
+            self.predecessor_probes = PredecessorProbes::default();
+        }
         if self.run_state == RunState::Running && leader_election.wins_claim(cx, eligibility) {
             let inherited = Inherited {
                 replica: &member.replica,
-                is_recent: cx.within(cx.intervals.replica_valid_for(), member.replicated_at),
+                is_recent,
                 predecessor: leader_election.last_update,
                 probe_address: member.leader_probe_address,
+                unanswered_probes: self.predecessor_probes.unanswered(member.leader_probe_address),
             };
             self.leader = Some(Leader::new(cx, me, &inherited));
             leader_election.follow(cx, me.address);
             member.begin_session();
+        } else if leader_election.is_claiming()
+            && is_recent
+            && let Some(address) = member.leader_probe_address
+            && let Some(leader) = leader_election.last_update.and_then(|last| member.replica.members.get(&last.from))
+        {
+            self.predecessor_probes.turn(cx, Probe { address, to: Some(leader.mac) });
         }
     }
 

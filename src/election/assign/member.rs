@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::held::HeldAddresses;
+use super::moves::MoveQueue;
 use super::reachability::Reachability;
 use super::table::Replica;
 use super::{BATCH, Beacon, Change, Correction, CorrectionKind, Datagram, Eligibility, Entry, MAX_CORRECTIONS};
-use super::{MemberInfo, Owner, Report, Session, Update, Version};
+use super::{MemberInfo, MoveRequest, Owner, Report, Session, Update, Version};
 use crate::base::{BootTime, Mac};
 use crate::election::timing::KERNEL_OUTLIVES_DAEMON;
 use crate::election::{Loss, Node, Stamp};
@@ -21,7 +22,7 @@ const WATCH_MAY_LAG: Duration = Duration::from_secs(1);
 /// The state that is reset when a new session begins.
 #[derive(Default)]
 struct SessionState {
-    /// The new replica, until it is complete for the first time.
+    /// The new replica, until it is complete for the first time or the leader accepts the old one.
     new_replica: Option<Replica>,
     replicated: Version,
     applied: Version,
@@ -34,6 +35,8 @@ struct SessionState {
     awaited: BTreeMap<IpAddr, BootTime>,
     refused: BTreeSet<IpAddr>,
     corrections: BTreeMap<IpAddr, CorrectionKind>,
+    /// They end with the session, so that none is carried out long after its command has given up.
+    moves: MoveQueue,
     report_at: BootTime,
 }
 
@@ -73,10 +76,10 @@ impl Member {
     }
 
     pub fn is_settled(&self) -> bool {
-        let SessionState { is_current, to_take, awaited, corrections, .. } = &self.state;
+        let SessionState { is_current, to_take, awaited, corrections, moves, .. } = &self.state;
         let is_busy =
             self.rebalance_asked.is_some() || !(to_take.is_empty() && awaited.is_empty() && corrections.is_empty());
-        *is_current && !is_busy && self.replica.is_settled()
+        *is_current && !is_busy && moves.is_empty() && self.replica.is_settled()
     }
 
     pub fn reconsider(&mut self, address: IpAddr) {
@@ -96,6 +99,11 @@ impl Member {
         self.report_now();
     }
 
+    pub fn ask_for_move(&mut self, request: MoveRequest) {
+        self.state.moves.push(request);
+        self.report_now();
+    }
+
     pub fn forget_leader_probe_address(&mut self, now: BootTime) {
         (self.leader_probe_address, self.probe_address_gone) = (None, now);
     }
@@ -104,9 +112,17 @@ impl Member {
     pub fn handle_update(&mut self, cx: &Context, update: Update) -> bool {
         let (state, echo) = (&mut self.state, BootTime::from_nanos(update.echo.0));
         let overtaken = state.last_update.is_some_and(|last| update.stamp.0 < last.0);
-        if update.session.0 != self.session || overtaken || update.after > state.replicated || echo > cx.now() {
+        let (is_first, skips) = (state.last_update.is_none(), update.after > state.replicated);
+        if update.session.0 != self.session || overtaken || (skips && !is_first) || echo > cx.now() {
             return false;
         }
+        if skips {
+            // The leader has recognised the replica. A copy would have this node look at each of its addresses again.
+            (state.new_replica, state.replicated) = (None, update.after);
+            self.changed.extend(self.held.addresses());
+            self.changed.extend(cx.link.me().into_iter().flat_map(|me| self.replica.addresses_of(me.address)));
+        }
+        state.moves.acknowledge(echo);
         (state.last_update, state.may_take_until) = (Some(update.stamp), echo + cx.intervals.may_take_for());
         self.leader_probe_address = update.probe_address.filter(|_| echo >= self.probe_address_gone);
         self.rebalance_asked.take_if(|asked| *asked <= echo);
@@ -275,6 +291,8 @@ impl Member {
             probe_address: self.held.probe_address(),
             wants_rebalance: self.rebalance_asked.is_some(),
             corrections,
+            digest: state.last_update.is_none().then(|| self.replica.digest()),
+            wants_move: state.moves.report(cx.now()),
         };
         cx.send(leader, Datagram::Report(report));
     }

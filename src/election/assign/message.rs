@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::NodeName;
+use super::{Digest, MoveRequest, NodeName};
 use crate::base::Mac;
 use crate::election::Stamp;
 
@@ -87,6 +87,9 @@ pub struct Report {
     pub probe_address: Option<IpAddr>,
     pub wants_rebalance: bool,
     pub corrections: Vec<Correction>,
+    /// Until a session's first update, the digest of the replica that the sender already has.
+    pub digest: Option<Digest>,
+    pub wants_move: Option<MoveRequest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,7 +120,8 @@ pub struct Update {
     pub rank: u8,
     /// The leader's own probe address.
     pub probe_address: Option<IpAddr>,
-    /// `entries` brings a replica from this version to `through`.
+    /// `entries` brings a replica from this version to `through`. In a session's first update, any version but 0 says
+    /// that the replica whose digest was reported amounts to this one.
     pub after: Version,
     pub through: Version,
     pub latest: Version,

@@ -16,8 +16,10 @@
 
 // The types that the rest of vipd uses.
 mod action;
+mod digest;
 mod event;
 mod message;
+mod moves;
 mod outcome;
 mod view;
 
@@ -30,14 +32,17 @@ mod member;
 mod context;
 mod held;
 mod leader_election;
+mod predecessor;
 mod reachability;
 mod reception;
 mod table;
 mod timing;
 
 pub use action::*;
+pub use digest::Digest;
 pub use event::*;
 pub use machine::Election;
 pub use message::*;
+pub use moves::{MoveRefusal, MoveRequest};
 pub use outcome::*;
 pub use view::*;

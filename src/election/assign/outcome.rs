@@ -37,4 +37,6 @@ pub enum Cause {
     /// It no longer had the address when it came back in touch.
     Missing,
     Rebalance,
+    /// An operator asked for it, with `vipd move --service`.
+    Requested,
 }

@@ -98,7 +98,7 @@ impl Reachability {
         let holders = || replica.counts().filter(|(holder, _)| is_watched(cx, *holder));
         let count = holders().count().max(1);
         let Some((holder, assigned)) = holders().nth(self.sweeps % count) else { return };
-        if let Some(address) = addresses_of(replica, holder).nth(self.sweeps / count % assigned) {
+        if let Some(address) = replica.addresses_of(holder).nth(self.sweeps / count % assigned) {
             self.checks.insert(address, Check { holder, from: cx.now(), probes: 0 });
         }
         self.sweeps = self.sweeps.wrapping_add(1);
@@ -115,7 +115,7 @@ impl Reachability {
         holders.retain(|holder| !self.failed.values().any(|node| node == holder));
         self.failed.extend(failures);
         for holder in holders {
-            for address in addresses_of(replica, holder).filter(|address| !self.failed.contains_key(address)) {
+            for address in replica.addresses_of(holder).filter(|address| !self.failed.contains_key(address)) {
                 self.checks.entry(address).or_insert(Check { holder, from: cx.now(), probes: 0 });
             }
         }
@@ -155,10 +155,4 @@ impl Reachability {
 
 fn holder_of(replica: &Replica, address: IpAddr) -> Option<IpAddr> {
     if let Owner::Member(holder, _) = replica.owners.get(&address)? { Some(*holder) } else { None }
-}
-
-fn addresses_of(replica: &Replica, holder: IpAddr) -> impl Iterator<Item = IpAddr> {
-    let held =
-        replica.owners.iter().filter(move |(_, owner)| matches!(owner, Owner::Member(node, _) if *node == holder));
-    held.map(|(address, _)| *address)
 }

@@ -1,10 +1,18 @@
 //! Who has each address: the leader's [`Table`], and each member's [`Replica`] of it.
+//!
+//! A new leader makes its table from its replica. The other members' replicas are the same, or a few changes older, and
+//! it recognises them by their [`Digest`]s. So it sends each only what that one lacks.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::{Entry, Location, MAX_ADDRESSES, MAX_MEMBERS, MAX_UPDATE_SIZE, MemberInfo, MemberView, Owner, Version};
+use super::{
+    Digest, Entry, Location, MAX_ADDRESSES, MAX_MEMBERS, MAX_UPDATE_SIZE, MemberInfo, MemberView, Owner, Version,
+};
+
+/// A member whose replica is more changes than this behind a new leader's copies the whole table.
+const CHANGES_REMEMBERED: usize = 1024;
 
 #[derive(Default)]
 pub struct Replica {
@@ -13,11 +21,41 @@ pub struct Replica {
     /// Counts of `owners`, so that a view costs the same however many addresses there are.
     counts: BTreeMap<IpAddr, usize>,
     moving: usize,
+    digest: Digest,
+    /// The latest changes, oldest first.
+    history: VecDeque<PastChange>,
+}
+
+struct PastChange {
+    key: Key,
+    digest_before: Digest,
 }
 
 impl Replica {
-    /// Entries beyond the limits are left out.
     pub fn write(&mut self, entry: Entry) {
+        let key = Key::of(&entry);
+        if self.history.len() == CHANGES_REMEMBERED {
+            self.history.pop_front();
+        }
+        self.history.push_back(PastChange { key, digest_before: self.digest });
+        self.digest ^= Digest::of_entry(&self.entry(key));
+        self.store(entry);
+        self.digest ^= Digest::of_entry(&self.entry(key));
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    fn entry(&self, key: Key) -> Entry {
+        match key {
+            Key::Address(address) => Entry::Address(address, self.owners.get(&address).copied()),
+            Key::Member(node) => Entry::Member(node, self.members.get(&node).cloned()),
+        }
+    }
+
+    /// Entries beyond the limits are left out.
+    fn store(&mut self, entry: Entry) {
         match entry {
             Entry::Member(node, None) => _ = self.members.remove(&node),
             Entry::Member(node, Some(info)) => {
@@ -54,6 +92,12 @@ impl Replica {
         self.counts.iter().map(|(node, count)| (*node, *count))
     }
 
+    pub fn addresses_of(&self, member: IpAddr) -> impl Iterator<Item = IpAddr> {
+        let assigned =
+            self.owners.iter().filter(move |(_, owner)| matches!(owner, Owner::Member(node, _) if *node == member));
+        assigned.map(|(address, _)| *address)
+    }
+
     pub fn is_settled(&self) -> bool {
         self.moving == 0
     }
@@ -86,6 +130,15 @@ enum Key {
     Member(IpAddr),
 }
 
+impl Key {
+    fn of(entry: &Entry) -> Self {
+        match entry {
+            Entry::Address(address, _) => Self::Address(*address),
+            Entry::Member(node, _) => Self::Member(*node),
+        }
+    }
+}
+
 /// The latest value of every entry, in the order of their changes. So a replica of any age is brought up to date by the
 /// entries that follow its version.
 #[derive(Default)]
@@ -94,15 +147,34 @@ pub struct Table {
     versions: BTreeMap<Key, Version>,
     /// The entries that record a deletion, oldest first.
     tombstones: VecDeque<(Version, Key)>,
+    /// The version of the last tombstone that was dropped.
+    compacted: Version,
+    /// The version that each replica of the previous leader's table amounts to, by its digest.
+    inherited: BTreeMap<Digest, Version>,
     pub latest: Version,
 }
 
 impl Table {
+    /// A table with the replica's entries. Those that changed last come last, so an older replica lacks only the end.
+    pub fn from_replica(replica: &Replica) -> Self {
+        let mut table = Self::default();
+        replica.members.iter().for_each(|(node, info)| table.write(Entry::Member(*node, Some(info.clone()))));
+        replica.owners.iter().for_each(|(address, owner)| table.write(Entry::Address(*address, Some(*owner))));
+        for change in &replica.history {
+            table.inherited.insert(change.digest_before, table.latest);
+            table.write(replica.entry(change.key));
+        }
+        table.inherited.insert(replica.digest, table.latest);
+        table
+    }
+
+    /// The version from which a replica with this digest can be brought up to date, if there is one.
+    pub fn version_of(&self, digest: Digest) -> Option<Version> {
+        self.inherited.get(&digest).copied().filter(|version| *version >= self.compacted)
+    }
+
     pub fn write(&mut self, entry: Entry) {
-        let (key, is_deletion) = match &entry {
-            Entry::Address(address, owner) => (Key::Address(*address), owner.is_none()),
-            Entry::Member(node, info) => (Key::Member(*node), info.is_none()),
-        };
+        let (key, is_deletion) = (Key::of(&entry), matches!(entry, Entry::Address(_, None) | Entry::Member(_, None)));
         self.latest.0 += 1;
         if let Some(old) = self.versions.insert(key, self.latest) {
             self.entries.remove(&old);
@@ -152,6 +224,7 @@ impl Table {
         while let Some((version, key)) = self.tombstones.pop_front_if(|(version, _)| *version <= replicated) {
             if self.entries.remove(&version).is_some() {
                 self.versions.remove(&key);
+                self.compacted = version;
             }
         }
     }

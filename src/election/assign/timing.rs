@@ -56,7 +56,7 @@ impl Intervals {
         self.tenths(40)
     }
 
-    /// It does not wait for one that has not even reported in this time, which is how long it probes its predecessor.
+    /// It does not wait for one that has not even reported in this time.
     pub fn first_report_wait(self) -> Duration {
         self.probe_wait() * 3
     }

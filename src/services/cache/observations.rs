@@ -107,6 +107,7 @@ impl Cache {
             (Cause::Refused, _) => format!("{from} could not hold it"),
             (Cause::Missing, _) => format!("{from} lost it in a restart or a fault of its link"),
             (Cause::Rebalance, _) => format!("a rebalance took it from {from}"),
+            (Cause::Requested, _) => format!("`vipd move` took it from {from}"),
         }
     }
 }

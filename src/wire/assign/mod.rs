@@ -7,8 +7,8 @@ use super::{Packet, Reader, marker};
 use crate::base::Mac;
 use crate::election::Stamp;
 use crate::election::assign::{
-    Beacon, Correction, CorrectionKind, Datagram, Eligibility, Entry, MAX_CORRECTIONS, MAX_UPDATE_SIZE, MemberInfo,
-    Owner, Precedence, Report, Session, Update, Version,
+    Beacon, Correction, CorrectionKind, Datagram, Digest, Eligibility, Entry, MAX_CORRECTIONS, MAX_UPDATE_SIZE,
+    MemberInfo, MoveRequest, Owner, Precedence, Report, Session, Update, Version,
 };
 
 /// Like a marker's, these read as a locally administered unicast address in ARP's target MAC field.
@@ -23,6 +23,10 @@ const CORRECTION_KINDS: [CorrectionKind; 3] = [CorrectionKind::Held, CorrectionK
 
 const HAS_ECHO: u8 = 1 << 0;
 const WANTS_REBALANCE: u8 = 1 << 1;
+
+/// The fields that a report's trailer has.
+const HAS_DIGEST: u8 = 1 << 0;
+const WANTS_MOVE: u8 = 1 << 1;
 
 /// Tells the clusters on one link apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +104,32 @@ impl Body for Datagram {
             _ => None,
         }
     }
+
+    fn encode_trailer(&self, bytes: &mut Bytes) {
+        let Self::Report(Report { digest, wants_move, .. }) = self else { return };
+        let fields = digest.map_or(0, |_| HAS_DIGEST) | wants_move.map_or(0, |_| WANTS_MOVE);
+        if fields != 0 {
+            bytes.put([fields]);
+        }
+        if let Some(digest) = digest {
+            bytes.put(digest.0.to_be_bytes());
+        }
+        if let Some(MoveRequest { address, from, to }) = *wants_move {
+            [Some(address), Some(from), to].into_iter().fold(bytes, put_address);
+        }
+    }
+
+    fn decode_trailer(&mut self, reader: &mut Reader<'_>) -> Option<()> {
+        let (Self::Report(report), Some(fields)) = (self, reader.u8()) else { return Some(()) };
+        if fields & HAS_DIGEST != 0 {
+            report.digest = Some(Digest(reader.u64()?));
+        }
+        if fields & WANTS_MOVE != 0 {
+            report.wants_move =
+                Some(MoveRequest { address: address(reader)?, from: address(reader)?, to: optional_address(reader)? });
+        }
+        Some(())
+    }
 }
 
 fn put_report(bytes: &mut Bytes, report: &Report) {
@@ -132,6 +162,8 @@ fn report(reader: &mut Reader<'_>) -> Option<Report> {
         probe_address: optional_address(reader)?,
         info: info(reader)?,
         corrections: list(reader, correction).filter(|corrections| corrections.len() <= MAX_CORRECTIONS)?,
+        digest: None,
+        wants_move: None,
     })
 }
 

@@ -66,9 +66,8 @@ fn version_1_of_the_envelope() {
     assert_eq!(<Envelope>::decode(&bytes), None, "a group would read it");
 }
 
-#[test]
-fn version_1_of_a_report() {
-    let report = Report {
+fn a_report() -> Report {
+    Report {
         session: Session(7),
         stamp: Stamp(1),
         echo: Some(Stamp(2)),
@@ -79,10 +78,44 @@ fn version_1_of_a_report() {
         probe_address: Some(ip("192.0.2.100")),
         wants_rebalance: true,
         corrections: vec![Correction { address: ip("2001:db8::1"), kind: CorrectionKind::Refused }],
-    };
+        digest: None,
+        wants_move: None,
+    }
+}
+
+#[test]
+fn version_1_of_a_report() {
     let golden = "01 00000007 03 04  0000000000000001 0000000000000002 0000000000000003 0000000000000004
          04 c0000264  02000000000b 02 6e31  01 10 20010db8000000000000000000000001 02";
-    assert_golden(Datagram::Report(report), golden);
+    assert_golden(Datagram::Report(a_report()), golden);
+}
+
+#[test]
+fn a_reports_digest_and_move_come_after_all_that_the_first_release_reads() {
+    let wants_move = Some(MoveRequest { address: ip("192.0.2.100"), from: ip("192.0.2.11"), to: None });
+    let longer = Report { digest: Some(Digest(9)), wants_move, ..a_report() };
+    let [plain, longer] = [a_report(), longer].map(|report| envelope(Datagram::Report(report), None).encode());
+    assert_eq!(longer.strip_prefix(&*plain), Some(&*hex("03 0000000000000009 04c0000264 04c000020b 00")));
+}
+
+#[test]
+fn the_longest_report_fits_a_datagram() {
+    let address = ip("2001:db8::1");
+    let report = Report {
+        info: MemberInfo { mac: MAC, name: "n".repeat(MAX_NAME_LEN).into() },
+        probe_address: Some(address),
+        corrections: vec![Correction { address, kind: CorrectionKind::Held }; MAX_CORRECTIONS],
+        digest: Some(Digest(9)),
+        wants_move: Some(MoveRequest { address, from: address, to: Some(address) }),
+        ..a_report()
+    };
+    assert!(envelope(Datagram::Report(report), Some(Proof::default())).encode().len() + TAG_LEN <= Datagram::MAX_LEN);
+}
+
+#[test]
+fn version_1_of_an_entrys_digest() {
+    let entry = Entry::Address(ip("192.0.2.100"), Some(Owner::Member(ip("192.0.2.11"), Session(9))));
+    assert_eq!(Digest::of_entry(&entry), Digest(0xf74d_e61b_97c5_1b03));
 }
 
 #[test]
@@ -166,6 +199,7 @@ prop_compose! {
         let (replicated, applied) = (Version(replicated), Version(applied));
         Datagram::Report(Report {
             session, stamp, echo, info, eligibility, replicated, applied, probe_address, wants_rebalance, corrections,
+            digest: None, wants_move: None,
         })
     }
 }
@@ -193,7 +227,15 @@ proptest! {
     }
 
     #[test]
-    fn a_signed_datagram_survives_and_an_update_is_never_fragmented(datagram in prop_oneof![any_update(), any_report()]) {
+    fn a_signed_datagram_survives_and_an_update_is_never_fragmented(
+        mut datagram in prop_oneof![any_update(), any_report()],
+        digest in any::<Option<u64>>(),
+        wants_move in option::of((any_address(), any_address(), option::of(any_address()))),
+    ) {
+        if let Datagram::Report(report) = &mut datagram {
+            report.digest = digest.map(Digest);
+            report.wants_move = wants_move.map(|(address, from, to)| MoveRequest { address, from, to });
+        }
         let is_update = matches!(datagram, Datagram::Update(_));
         let envelope = envelope(datagram, Some(Proof::default()));
         let bytes = *envelope.encode().put([0; TAG_LEN]);

@@ -30,6 +30,7 @@ fn addresses_are_spread_evenly_and_only_a_lost_nodes_move() {
         status_and_metrics_tell_what_the_link_shows,
         a_local_service_follows_its_endpoints,
         a_power_loss_moves_one_share_and_a_rebalance_brings_it_back,
+        one_service_is_moved_by_name_or_address,
         a_drain_and_a_stop_hand_the_share_over,
         without_the_api_the_addresses_stay_and_the_leaders_still_move,
     ];
@@ -138,6 +139,27 @@ fn a_power_loss_moves_one_share_and_a_rebalance_brings_it_back(Cluster { lab, ..
     let even = rebalance(lab, other);
     assert_eq!(even.iter().filter(|(address, node)| after[*address] != **node).count(), 4);
     assert_clients_reach(lab, &even);
+}
+
+fn one_service_is_moved_by_name_or_address(Cluster { lab, .. }: &Cluster) {
+    let (mut expected, [v4, v6]) = (wait_for_shares(lab, [4, 4, 4]), [ipv4(130), ipv6(130)]);
+    let member = lab.nodes_other_than(&leader(lab, &lab.node("a"))).remove(0);
+    let target = lab.nodes().into_iter().find(|node| expected[&v4] != *node && expected[&v6] != *node).unwrap();
+    let said = member.vipd(["move", "--service", "default/web-0", target.name()]).expect_success();
+    assert_eq!(said, format!("moved {v4} to {target}\nmoved {v6} to {target}\n"));
+    expected.extend([(v4, target.clone()), (v6, target.clone())]);
+    assert_clients_reach(lab, &expected);
+    let again = member.vipd(["move", "--service", "web-0", target.name()]).expect_success();
+    assert!(again.starts_with(&format!("{v4} is already on {target}")), "{again}");
+
+    let said = member.vipd(["move", "--service", &v6.to_string()]).expect_success();
+    let chosen = lab.node(said.split_whitespace().last().unwrap());
+    assert_ne!(expected.insert(v6, chosen.clone()), Some(chosen));
+    assert_clients_reach(lab, &expected);
+
+    assert!(member.vipd(["move", "--service", "web-0", "z"]).stderr.contains("no node called z"));
+    assert!(member.vipd(["move", "--service", "other/web-0"]).stderr.contains("is no Service"));
+    rebalance(lab, &member);
 }
 
 fn a_drain_and_a_stop_hand_the_share_over(Cluster { lab, .. }: &Cluster) {

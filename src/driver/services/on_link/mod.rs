@@ -28,7 +28,9 @@ use crate::clients::{Channel, Membership};
 use crate::driver::SetupError;
 use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::election::LinkState;
-use crate::election::assign::{self, Action, Change, Datagram, Election, Event, Location, MAX_MEMBERS, SyncState};
+use crate::election::assign::{
+    self, Action, Change, Datagram, Election, Event, Location, MAX_MEMBERS, MoveRefusal, MoveRequest, SyncState,
+};
 use crate::election::guards::ServicesGuard;
 use crate::net::sys::boot_time;
 use crate::net::udp::{self, LocalEndpoint, Peers, Port};
@@ -78,7 +80,12 @@ impl OnLink {
     pub fn start(plan: &Plan, realm: u64, cx: &mut Context, network: &mut Network) -> Result<Self, SetupError> {
         let Plan { settings, shared } = plan;
         let (name, realm) = (shared.node_name.as_str().into(), Realm(realm));
-        let rules = assign::Settings { name, heartbeat: settings.heartbeat, rate: settings.rate };
+        let rules = assign::Settings {
+            name,
+            heartbeat: settings.heartbeat,
+            rate: settings.rate,
+            rebalance_after: settings.rebalance_after,
+        };
         let links =
             ServiceLinks::open(link_settings(plan), realm, cx.filter.held_addresses(), cx.waker.clone(), network)?;
         let mut mode = Self {
@@ -275,6 +282,7 @@ impl Mode for OnLink {
                 [excluded, drained].into_iter().chain(sync_state).collect()
             }
             Input::Rebalance => vec![Event::Rebalance],
+            Input::Move(request) => vec![Event::Move(request)],
             Input::Stop => vec![Event::Stop],
             Input::Resync => return self.resync(cx),
         };
@@ -324,6 +332,10 @@ impl Mode for OnLink {
 
     fn location(&self, address: IpAddr) -> Location {
         self.election.location(address)
+    }
+
+    fn check_move(&self, address: IpAddr, to: Option<&str>) -> Result<MoveRequest, MoveRefusal> {
+        self.election.check_move(address, to)
     }
 
     fn snapshot(&self) -> Snapshot {

@@ -35,6 +35,8 @@ pub struct Pending {
     pub releasing_members: BTreeSet<IpAddr>,
     /// During a rebalance, how uneven the spread was before the last batch.
     pub rebalance: Option<usize>,
+    /// When a rebalance begins that nobody has asked for.
+    pub rebalance_at: Option<BootTime>,
 }
 
 /// The addresses that members could not add. All are forgotten at once.
@@ -67,6 +69,7 @@ impl Leader {
         for address in mem::take(&mut self.pending.to_review) {
             self.review(cx, address);
         }
+        self.begin_moves(cx);
         self.rebalance(cx);
         if self.may_assign(cx) {
             for (address, result) in self.lookups.turn(cx) {
@@ -91,7 +94,15 @@ impl Leader {
         if owner.is_none() {
             self.forget_unreachable(address);
         }
+        if !matches!(owner, Some(Owner::Releasing(_) | Owner::Unknown)) {
+            self.moves.end(address);
+        }
         self.table.write(Entry::Address(address, owner));
+        self.track_owner(cx, address, owner);
+    }
+
+    /// The table has just been given this entry, or was inherited with it.
+    pub(super) fn track_owner(&mut self, cx: &mut Context, address: IpAddr, owner: Option<Owner>) {
         match owner {
             Some(Owner::Member(node, _) | Owner::Releasing(node)) => {
                 let Some(member) = self.members.get_mut(&node) else { return };
@@ -135,7 +146,8 @@ impl Leader {
 
     /// Assigns `address`, which no host has, to the best member.
     fn assign(&mut self, cx: &mut Context, address: IpAddr) {
-        let chosen = self.best_for(cx, address, |_, member| member.assigned.len());
+        let chosen =
+            self.move_target(cx, address).or_else(|| self.best_for(cx, address, |_, member| member.assigned.len()));
         let owner = chosen.and_then(|(node, member)| Some(Owner::Member(node, member.last_report?.session)));
         let owner = (!cx.is_unwanted(address)).then_some(owner.unwrap_or(Owner::Nobody));
         self.write(cx, address, owner);

@@ -69,7 +69,11 @@ impl Leader {
         for member in self.members.values_mut() {
             let available =
                 member.responsive(cx).filter(|_| cx.timer.due(member.admitted)).map(|last| last.eligibility);
-            self.pending.review_all |= mem::replace(&mut member.available, available) != available;
+            let has_changed = mem::replace(&mut member.available, available) != available;
+            self.pending.review_all |= has_changed;
+            if has_changed && available == Some(Eligibility::Ready) {
+                self.pending.rebalance_at = cx.settings.rebalance_after.map(|wait| cx.now() + wait);
+            }
         }
     }
 

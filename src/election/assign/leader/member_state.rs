@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use super::Inherited;
 use super::expiring::Expiring;
 use crate::base::BootTime;
 use crate::election::assign::context::Context;
@@ -11,10 +12,7 @@ use crate::election::assign::{Action, Change, Eligibility, MemberInfo, Probe, Re
 use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, KERNEL_PROBE_EVERY, PEER_LIVES_FOR};
 use crate::election::{Node, Stamp};
 
-/// The probes in quick succession that a silent member may leave unanswered. With fewer, the first moments of loss on a
-/// link could move a healthy member's addresses.
-const PROBES: u8 = 6;
-/// The slower probes that follow them on a lossy link.
+/// The slower probes that follow the quick ones on a lossy link.
 const PROBES_FOR_LOSS: u8 = 4;
 
 /// What the leader keeps of a member's last report.
@@ -110,8 +108,9 @@ impl MemberState {
     }
 
     /// This member was the leader, and has been silent for long enough to be replaced.
-    pub fn inherited_from(&mut self, cx: &Context, last_heard: BootTime, probe_address: Option<IpAddr>) {
-        (self.last_heard, self.probe_address, self.probes_from) = (last_heard, probe_address, cx.now());
+    pub fn inherited_from(&mut self, cx: &Context, last_heard: BootTime, inherited: &Inherited<'_>) {
+        (self.last_heard, self.probe_address, self.probes_from) = (last_heard, inherited.probe_address, cx.now());
+        self.probes.unanswered = inherited.unanswered_probes;
     }
 
     /// What a liveness check would see. One runs as soon as this changes.
@@ -214,8 +213,7 @@ impl MemberState {
         if !cx.timer.due(self.probes.probe_at) {
             return None;
         }
-        // A switch that limits the rate of ARP gets half as many in the same time.
-        let quick = if cx.settings.rate.is_some() { PROBES / 2 } else { PROBES };
+        let quick = cx.quick_probes();
         if self.probes.unanswered >= quick + if cx.reception.is_lossy(cx.now()) { PROBES_FOR_LOSS } else { 0 } {
             // Lifetimes do not all end at once, so a kernel that was alive may still answer for others.
             let all_end =
@@ -233,11 +231,7 @@ impl MemberState {
             expiring.start_sweep(cx, self.assigned.clone());
         }
         self.probes.unanswered = self.probes.unanswered.saturating_add(1);
-        let wait = if self.probes.unanswered <= quick {
-            cx.intervals.probe_wait() * 3 / quick.into()
-        } else {
-            KERNEL_PROBE_EVERY / 3
-        };
+        let wait = if self.probes.unanswered <= quick { cx.quick_probe_gap() } else { KERNEL_PROBE_EVERY / 3 };
         cx.timer.every(&mut self.probes.probe_at, wait);
         cx.actions.push(Action::Probe(vec![Probe { address, to: Some(self.info.mac) }]));
         None

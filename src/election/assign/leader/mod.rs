@@ -6,6 +6,7 @@ mod expiring;
 mod liveness;
 mod lookups;
 mod member_state;
+mod moves;
 mod presence;
 mod spread;
 mod sweep;
@@ -20,6 +21,7 @@ use self::assignment::{Pending, Refusals, Reported};
 use self::liveness::Startup;
 use self::lookups::{Effort, Lookups};
 use self::member_state::MemberState;
+use self::moves::Moves;
 use self::presence::Presence;
 use super::context::Context;
 use super::held::HeldAddresses;
@@ -39,6 +41,8 @@ pub struct Inherited<'a> {
     pub predecessor: Option<Heard>,
     /// The predecessor's probe address.
     pub probe_address: Option<IpAddr>,
+    /// How many probes for it went unanswered during the claim.
+    pub unanswered_probes: u8,
 }
 
 pub struct Leader {
@@ -68,6 +72,7 @@ pub struct Leader {
 
     lookups: Lookups,
     pending: Pending,
+    moves: Moves,
     refusals: Refusals,
     /// The addresses for which their present holders do not answer.
     unanswered: BTreeSet<IpAddr>,
@@ -80,7 +85,7 @@ impl Leader {
         let mut leader = Self {
             me,
             since: now,
-            table: Table::default(),
+            table: Table::from_replica(inherited.replica),
             inherited_version: Version::default(),
             predecessor: inherited.predecessor.map(|heard| heard.from),
             members: BTreeMap::new(),
@@ -96,6 +101,7 @@ impl Leader {
             successor_fresher_since: None,
             lookups: Lookups::default(),
             pending: Pending { to_review: cx.wanted.keys().copied().collect(), review_all: true, ..Pending::default() },
+            moves: Moves::default(),
             refusals: Refusals::default(),
             unanswered: BTreeSet::new(),
             reported: Reported::default(),
@@ -109,16 +115,16 @@ impl Leader {
             let mut member = MemberState::new(cx, info.clone(), cx.now());
             member.has_joined = true;
             if let Some(heard) = inherited.predecessor.filter(|heard| heard.from == node) {
-                member.inherited_from(cx, heard.at, inherited.probe_address);
+                member.inherited_from(cx, heard.at, inherited);
             }
             self.members.insert(node, member);
-            self.table.write(Entry::Member(node, Some(info.clone())));
         }
         for (&address, &owner) in &inherited.replica.owners {
             match owner {
                 Owner::Member(node, _) if inherited.is_recent && self.members.contains_key(&node) => {
-                    self.write(cx, address, Some(owner));
+                    self.track_owner(cx, address, Some(owner));
                 }
+                Owner::Nobody if inherited.is_recent => self.track_owner(cx, address, Some(owner)),
                 _ => self.look_up(cx, address, Effort::Thorough),
             }
         }
@@ -188,12 +194,15 @@ impl Leader {
         }
     }
 
-    pub fn handle_report(&mut self, cx: &mut Context, from: IpAddr, report: Report) {
+    pub fn handle_report(&mut self, cx: &mut Context, from: IpAddr, mut report: Report) {
         let member = self.members.get(&from);
         let last = member.and_then(|member| member.last_report).filter(|last| last.session == report.session);
         let sent = member.filter(|_| last.is_some()).map_or(Version::default(), |member| member.sent);
         if last.is_some_and(|last| last.is_broken(cx)) || report.replicated.max(report.applied) > sent {
             return cx.send(from, Datagram::Unknown(report.session));
+        }
+        if let Some(version) = report.digest.and_then(|digest| self.table.version_of(digest)) {
+            report.replicated = version;
         }
         let overtaken = last.is_some_and(|last| report.stamp.0 < last.stamp.0 || report.replicated < last.replicated);
         if overtaken || (member.is_none() && self.members.len() >= MAX_MEMBERS) {
@@ -224,6 +233,9 @@ impl Leader {
         if report.wants_rebalance {
             self.pending.rebalance = Some(usize::MAX);
             self.members.values_mut().for_each(|member| member.unreachable.clear());
+        }
+        if let Some(request) = report.wants_move {
+            self.moves.ask(request);
         }
         for &correction in &report.corrections {
             self.apply_correction(cx, from, &report, correction);

@@ -16,21 +16,33 @@ struct Move {
 }
 
 impl Leader {
-    /// Chooses among the members that may have `address`, in this order: one on which it has not failed, the most
-    /// eligible, one that is not silent, a preferred one, one on which no other address has failed, and the one with the least `load`.
+    /// The members that may have `address`.
+    pub(super) fn candidates(&self, cx: &Context, address: IpAddr) -> impl Iterator<Item = (IpAddr, &MemberState)> {
+        self.members.iter().map(|(node, member)| (*node, member)).filter(move |(node, member)| {
+            member.available >= Some(Eligibility::Drained)
+                && cx.allows(address, &member.info.name)
+                && self.refusals.by_member.get(node).is_none_or(|refused| !refused.contains(&address))
+        })
+    }
+
     pub(super) fn best_for(
         &self,
         cx: &Context,
         address: IpAddr,
         load: impl Fn(IpAddr, &MemberState) -> usize,
     ) -> Option<(IpAddr, &MemberState)> {
-        let may_have = |(node, member): &(IpAddr, &MemberState)| {
-            member.available >= Some(Eligibility::Drained)
-                && cx.allows(address, &member.info.name)
-                && self.refusals.by_member.get(node).is_none_or(|refused| !refused.contains(&address))
-        };
-        let members = self.members.iter().map(|(node, member)| (*node, member));
-        members.filter(may_have).min_by_key(|(node, member)| {
+        Self::best_of(self.candidates(cx, address), cx, address, load)
+    }
+
+    /// Chooses in this order: a member on which `address` has not failed, the most eligible, one that is not silent, a
+    /// preferred one, one on which no other address has failed, and the one with the least `load`.
+    pub(super) fn best_of<'a>(
+        candidates: impl Iterator<Item = (IpAddr, &'a MemberState)>,
+        cx: &Context,
+        address: IpAddr,
+        load: impl Fn(IpAddr, &MemberState) -> usize,
+    ) -> Option<(IpAddr, &'a MemberState)> {
+        candidates.min_by_key(|(node, member)| {
             let (has_failed, is_preferred) =
                 (member.unreachable.contains(&address), cx.prefers(address, &member.info.name));
             let readiness = (Reverse(member.available), member.is_silent(cx));
@@ -40,6 +52,9 @@ impl Leader {
 
     /// Moves one batch at a time, for as long as that makes the spread more even.
     pub(super) fn rebalance(&mut self, cx: &mut Context) {
+        if self.pending.rebalance_at.take_if(|time| cx.timer.due(*time)).is_some() {
+            self.pending.rebalance = Some(usize::MAX);
+        }
         let Some(before) =
             self.pending.rebalance.filter(|_| self.pending.releasing_members.is_empty() && self.lookups.is_idle())
         else {
