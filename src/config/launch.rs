@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::error::quoted;
 use super::file::File;
-use super::keys::{self, BGP_PEER, CONFIG, CONTROL_PLANE, KUBECONFIG, Key, NODE_NAME, Shape, VIP};
+use super::keys::{
+    self, API_SERVER, BGP_PEER, CONFIG, CONTROL_PLANE, KUBECONFIG, Key, NODE_NAME, SERVICES_ON_EXCLUDED_NODES,
+    SERVICES_RESERVED, Shape, VIP,
+};
 use super::layer::{Entry, Origin};
 use super::local_proxy::{KUBELET_CERTIFICATE, KUBELET_CONF};
 use super::{
@@ -26,6 +29,11 @@ pub struct Launch {
     pub names_node: bool,
     pub warnings: Vec<String>,
     settings: Settings,
+}
+
+pub struct WithWorkers {
+    pub control_plane: Launch,
+    pub workers: Launch,
 }
 
 impl Launch {
@@ -62,6 +70,31 @@ impl Launch {
             sources.flags.entries.push(Entry::new(&VIP, [PLACEHOLDER_VIP], Origin::Default));
         }
         Self::new(&sources)
+    }
+
+    /// Splits the settings of a control plane that also serves Services into its own and the workers'.
+    ///
+    /// The workers get all that the Services read, and reach the API as any pod does. A control plane then holds no
+    /// Service's address if its Node is excluded from load balancers.
+    pub fn with_workers(sources: &Sources) -> Result<WithWorkers, ConfigError> {
+        let given = Self::new(sources)?;
+        if !(given.has_vip() && given.control_plane && given.services().is_some()) {
+            return Err(ConfigError::new("--services-on-workers needs --vip, --control-plane and --services")
+                .note("Add them. Without --control-plane, the one DaemonSet runs on the workers already."));
+        }
+        if sources.entry(&CONFIG).is_some() {
+            return Err(ConfigError::new("--services-on-workers cannot take the workers' settings from --config")
+                .note("Give the settings as flags, or make the workers' DaemonSet from a file of its own."));
+        }
+        let (mut control_plane, mut workers) = (sources.clone(), sources.clone());
+        if sources.entry(&SERVICES_ON_EXCLUDED_NODES).is_none() {
+            control_plane.flags.entries.push(Entry::new(&SERVICES_ON_EXCLUDED_NODES, ["false"], Origin::Flag));
+        }
+        let reserved = Vec::from_iter(given.services().iter().flat_map(|it| &it.reserved).map(ToString::to_string));
+        workers.remove(&[&VIP, &CONTROL_PLANE, &KUBECONFIG, &API_SERVER, &SERVICES_RESERVED]);
+        workers.flags.entries.push(Entry::new(&SERVICES_RESERVED, reserved.iter().map(String::as_str), Origin::Flag));
+        workers.remove(&with_placeholder_files(&workers).load()?.unused);
+        Ok(WithWorkers { control_plane: Self::new(&control_plane)?, workers: Self::new(&workers)? })
     }
 
     pub fn leases(&self) -> Vec<LeaseName> {
@@ -127,6 +160,12 @@ impl Launch {
 impl Sources {
     pub(super) fn entry(&self, key: &Key) -> Option<&Entry> {
         self.flags.get(key).or_else(|| self.variables.get(key))
+    }
+
+    fn remove(&mut self, keys: &[&Key]) {
+        for layer in [&mut self.flags, &mut self.variables] {
+            layer.entries.retain(|entry| !keys.contains(&entry.key));
+        }
     }
 }
 

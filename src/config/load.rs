@@ -35,6 +35,8 @@ pub struct Loaded {
     pub description: String,
     /// The VIPs that were given as DNS names. When one changes, the settings are out of date.
     pub names: Vec<Name>,
+    /// The settings outside `groups:` that are given, and that nothing reads.
+    pub(super) unused: Vec<&'static Key>,
 }
 
 impl Sources {
@@ -108,6 +110,7 @@ impl Sources {
 
         let shared = above_file.iter().copied().chain([&file.top]).flat_map(|layer| &layer.entries);
         let unused = shared.filter(|entry| !scopes.iter().chain([&top]).any(|values| values.was_read(entry.key)));
+        let unused_keys = unused.clone().map(|entry| entry.key).collect();
         let unused_in_groups = file
             .groups
             .iter()
@@ -118,7 +121,7 @@ impl Sources {
         }
         let mut seen = HashSet::new();
         warnings.retain(|warning| seen.insert(warning.clone()));
-        Ok(Loaded { settings, warnings, names, description: describe(&top, &scopes) })
+        Ok(Loaded { settings, warnings, names, unused: unused_keys, description: describe(&top, &scopes) })
     }
 }
 

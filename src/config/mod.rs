@@ -32,7 +32,7 @@ pub mod yaml;
 
 pub use balance::Balance;
 pub use error::{ConfigError, quoted};
-pub use launch::Launch;
+pub use launch::{Launch, WithWorkers};
 pub use layer::Layer;
 pub use load::{Loaded, Sources};
 pub use local_proxy::{KUBELET_CONF, LocalProxy, Seed};

@@ -27,6 +27,8 @@ localProxy:
 # Services of type LoadBalancer. With no VIPs and `controlPlane: false`, their addresses are spread over every node.
 services:
   enabled: false
+  # With VIPs on the control plane, add a DaemonSet that serves the Services on the other nodes.
+  onWorkers: false
   # CIDRs and ranges, such as 192.0.2.64/27 or team-a=192.0.2.96-192.0.2.99. With none, vipd gives out no addresses.
   pools: []
   # The values of loadBalancerClass to serve. The default is [none, vipd], where none is a Service with no class.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use clap::CommandFactory;
 
-use super::workload::{Identity, Kind, Workload};
+use super::workload::{Identity, Kind, Nodes, Workload};
 use super::{DEFAULT_IMAGE, mounts};
 use crate::cli::{Cli, warn};
 use crate::config::ConfigError;
@@ -70,7 +70,7 @@ impl CommandLine {
             node_name_variable: asked.node_name_variable,
             mounts: mounts::for_files(asked.files.iter())?,
             account: asked.in_cluster.then(|| "kube-vip".to_owned()),
-            node_roles: if asked.only_control_plane { &["control-plane", "master"] } else { &[] },
+            nodes: if asked.only_control_plane { Nodes::WithRole(&["control-plane", "master"]) } else { Nodes::Any },
             holds_addresses: true,
         };
         Ok(io::stdout().write_all(workload.render(kind).as_bytes())?)

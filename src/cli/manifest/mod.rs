@@ -12,8 +12,8 @@ use std::io::{self, Write};
 use std::path::Path;
 
 pub use self::kube_vip::CommandLine as KubeVipCommandLine;
-use self::workload::{Identity, Kind, Workload};
-use crate::config::{ConfigError, Launch, Layer, LeaseName, Sources, parse};
+use self::workload::{Identity, Kind, Nodes, Workload};
+use crate::config::{ConfigError, Launch, Layer, LeaseName, Sources, WithWorkers, parse};
 use crate::openstack;
 
 /// A release sets `DEFAULT_IMAGE` to where it is published. Any other build names what `deploy/image/build` makes.
@@ -55,6 +55,9 @@ struct ForKubernetes {
     /// or vipd-proxy. Give a second installation of one kind its own
     #[arg(long, value_name = "NAME", value_parser = label)]
     instance: Option<String>,
+    /// Beside the control plane's DaemonSet, print one that serves the Services on the other nodes, named NAME-workers
+    #[arg(long)]
+    services_on_workers: bool,
     #[command(flatten)]
     settings: Layer,
 }
@@ -70,8 +73,15 @@ struct ForSystemd {
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let text = match arguments.manifest {
-        Manifest::Pod(options) => options.workload(Kind::StaticPod)?,
-        Manifest::Daemonset(options) => options.workload(Kind::DaemonSet)?,
+        Manifest::Pod(options) if options.services_on_workers => {
+            return Err(ConfigError::new("a static pod cannot serve the Services on the workers")
+                .note("Print a DaemonSet for them: vipd manifest daemonset --services")
+                .into());
+        }
+        Manifest::Daemonset(options) if options.services_on_workers => options.daemon_sets()?,
+        Manifest::Rbac(options) if options.services_on_workers => options.rbac_with_workers()?,
+        Manifest::Pod(options) => options.one_workload(Kind::StaticPod)?,
+        Manifest::Daemonset(options) => options.one_workload(Kind::DaemonSet)?,
         Manifest::Rbac(options) => options.rbac()?,
         Manifest::Systemd(options) => systemd::unit(&options.binary, &launch(options.settings)?),
     };
@@ -85,8 +95,35 @@ fn launch(settings: Layer) -> Result<Launch, ConfigError> {
 }
 
 impl ForKubernetes {
-    fn workload(self, kind: Kind) -> Result<String, ConfigError> {
-        let launch = launch(self.settings)?;
+    fn sources(&self) -> Result<Sources, ConfigError> {
+        Sources::new(self.settings.clone(), env::vars_os())
+    }
+
+    fn instance<'a>(&'a self, launch: &Launch) -> &'a str {
+        self.instance.as_deref().unwrap_or(default_instance(launch))
+    }
+
+    /// The name of the workers' objects, which goes in a label too.
+    fn workers_instance(&self, control_plane: &Launch) -> Result<String, ConfigError> {
+        let name = format!("{}-workers", self.instance(control_plane));
+        label(&name).map_err(|why| ConfigError::new(format!("the workers' objects cannot be named {name}")).note(why))
+    }
+
+    fn one_workload(self, kind: Kind) -> Result<String, ConfigError> {
+        let launch = launch(self.settings.clone())?;
+        Ok(self.workload(&launch, self.instance(&launch), kind)?.render(kind))
+    }
+
+    fn daemon_sets(self) -> Result<String, ConfigError> {
+        let WithWorkers { control_plane, workers } = Launch::with_workers(&self.sources()?)?;
+        control_plane.warnings.iter().for_each(super::warn);
+        let first = self.workload(&control_plane, self.instance(&control_plane), Kind::DaemonSet)?;
+        let second = self.workload(&workers, &self.workers_instance(&control_plane)?, Kind::DaemonSet)?;
+        let second = Workload { nodes: Nodes::Workers, ..second };
+        Ok([first, second].map(|workload| workload.render(Kind::DaemonSet)).join("---\n"))
+    }
+
+    fn workload(&self, launch: &Launch, instance: &str, kind: Kind) -> Result<Workload, ConfigError> {
         if kind == Kind::DaemonSet && launch.names_node {
             return Err(ConfigError::new("a DaemonSet would give every node the same --node-name")
                 .note("Leave it out. Each pod takes the name of its Node."));
@@ -107,24 +144,22 @@ impl ForKubernetes {
             mounts.push(mounts::for_cache(cache, &mounts)?);
         }
         let uses_the_api = !launch.leases().is_empty() || launch.local_proxy().is_some() || launch.services().is_some();
-        let instance = self.instance.unwrap_or_else(|| default_instance(&launch).to_owned());
-        let workload = Workload {
-            identity: Identity::of(&instance),
-            namespace: self.namespace,
-            image: self.image,
+        Ok(Workload {
+            identity: Identity::of(instance),
+            namespace: self.namespace.clone(),
+            image: self.image.clone(),
             arguments: ["run".to_owned()].into_iter().chain(launch.flags.iter().cloned()).collect(),
             variables: Vec::new(),
             node_name_variable: (!launch.names_node).then_some("VIPD_NODE_NAME"),
             mounts,
-            account: (kind == Kind::DaemonSet && uses_the_api).then_some(instance),
-            node_roles: if launch.control_plane { &["control-plane"] } else { &[] },
+            account: (kind == Kind::DaemonSet && uses_the_api).then(|| instance.to_owned()),
+            nodes: if launch.control_plane { Nodes::WithRole(&["control-plane"]) } else { Nodes::Any },
             holds_addresses: !launch.is_only_a_proxy(),
-        };
-        Ok(workload.render(kind))
+        })
     }
 
     fn rbac(self) -> Result<String, ConfigError> {
-        let launch = Launch::with_any_vip(&Sources::new(self.settings, env::vars_os())?)?;
+        let launch = Launch::with_any_vip(&self.sources()?)?;
         let mut leases = launch.leases();
         let mut default_name = default_instance(&launch);
         // Settings that need no role at all stand for the control plane's.
@@ -132,10 +167,20 @@ impl ForKubernetes {
             leases.push(control_plane_lease());
             default_name = CONTROL_PLANE_INSTANCE;
         }
-        let name = self.instance.as_deref().unwrap_or(default_name);
+        Ok(self.roles(&launch, self.instance.as_deref().unwrap_or(default_name), &leases))
+    }
+
+    /// The workers have an account of their own, which cannot write the control plane's Lease.
+    fn rbac_with_workers(self) -> Result<String, ConfigError> {
+        let WithWorkers { control_plane, workers } = Launch::with_workers(&self.sources()?)?;
+        let first = self.roles(&control_plane, self.instance(&control_plane), &control_plane.leases());
+        Ok([first, self.roles(&workers, &self.workers_instance(&control_plane)?, &[])].join("---\n"))
+    }
+
+    fn roles(&self, launch: &Launch, name: &str, leases: &[LeaseName]) -> String {
         let account = rbac::Account { name, namespace: &self.namespace };
         let for_services = launch.services().map(|services| account.services_roles(services));
-        Ok(account.render(&leases, launch.labels_node(), launch.services()) + &for_services.unwrap_or_default())
+        account.render(leases, launch.labels_node(), launch.services()) + &for_services.unwrap_or_default()
     }
 }
 

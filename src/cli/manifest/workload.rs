@@ -3,6 +3,9 @@
 use super::mounts::Mount;
 use super::quote::{for_kubelet, yaml};
 
+const EVERY_TAINT: &str = "tolerations:\n  - operator: Exists\n";
+const NOT_READY_TAINT: &str = "tolerations:\n  - {key: node.kubernetes.io/not-ready, operator: Exists}\n";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     StaticPod,
@@ -19,10 +22,17 @@ pub struct Workload {
     pub node_name_variable: Option<&'static str>,
     pub mounts: Vec<Mount>,
     pub account: Option<String>,
-    /// A DaemonSet runs only on the Nodes that have one of these roles. With none, it runs on any.
-    pub node_roles: &'static [&'static str],
+    pub nodes: Nodes,
     /// If not, it needs no capability, and every node needs it whatever its taints.
     pub holds_addresses: bool,
+}
+
+/// Where a DaemonSet runs.
+pub enum Nodes {
+    Any,
+    /// Those that have one of these roles.
+    WithRole(&'static [&'static str]),
+    Workers,
 }
 
 pub struct Identity {
@@ -70,22 +80,13 @@ spec:
     fn daemon_set(&self, metadata: &str) -> String {
         let labels: String =
             self.identity.selector.iter().map(|(key, value)| format!("{key}: {}\n", yaml(value))).collect();
-        let term = |role| format!("- matchExpressions: [{{key: node-role.kubernetes.io/{role}, operator: Exists}}]\n");
-        let placement = match self.node_roles {
-            [] if !self.holds_addresses => "tolerations:\n  - operator: Exists\n".to_owned(),
-            [] => "tolerations:\n  - {key: node.kubernetes.io/not-ready, operator: Exists}\n".to_owned(),
-            roles => format!(
-                "\
-affinity:
-  nodeAffinity:
-    requiredDuringSchedulingIgnoredDuringExecution:
-      nodeSelectorTerms:
-{}
-# A node has taints until its CNI and cloud provider run, and those may need the VIP.
-tolerations:
-  - operator: Exists
-",
-                indent(8, &roles.iter().map(term).collect::<String>())
+        let placement = match self.nodes {
+            Nodes::Any if !self.holds_addresses => EVERY_TAINT.to_owned(),
+            Nodes::Any => NOT_READY_TAINT.to_owned(),
+            Nodes::Workers => affinity(&["control-plane"], "DoesNotExist") + NOT_READY_TAINT,
+            Nodes::WithRole(roles) => format!(
+                "{}# A node has taints until its CNI and cloud provider run, and those may need the VIP.\n{EVERY_TAINT}",
+                affinity(roles, "Exists")
             ),
         };
         let no_account = if self.account.is_none() { "automountServiceAccountToken: false\n" } else { "" };
@@ -172,6 +173,21 @@ securityContext:
 {mounts}"
         )
     }
+}
+
+/// Selects the Nodes for which the operator holds of one of these roles' labels.
+fn affinity(roles: &[&str], operator: &str) -> String {
+    let term = |role| format!("- matchExpressions: [{{key: node-role.kubernetes.io/{role}, operator: {operator}}}]\n");
+    let terms = indent(8, &roles.iter().map(term).collect::<String>());
+    format!(
+        "\
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+{terms}
+"
+    )
 }
 
 /// A key and its items, or nothing if there are none.

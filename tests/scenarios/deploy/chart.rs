@@ -105,6 +105,26 @@ fn the_chart_and_the_generator_agree_on_services() {
 }
 
 #[test]
+fn one_installation_has_the_vip_on_the_control_plane_and_the_services_on_the_workers() {
+    let flags = "--vip=192.0.2.100 --control-plane --balance --services --pool=192.0.2.64/27 --services-on-workers";
+    let both = ["daemonset", "rbac"].map(|kind| generate([kind].into_iter().chain(flags.split(' '))));
+    let services = json!({ "enabled": true, "onWorkers": true, "pools": ["192.0.2.64/27"] });
+    assert_same(
+        template("vipd", "kube-system", &json!({ "vips": [VIP], "balance": true, "services": services })),
+        &both,
+    );
+
+    let [control_plane, workers] = &objects(&both[0])[..] else { panic!("{}", both[0]) };
+    let (first, second) = (&control_plane["spec"]["template"]["spec"], &workers["spec"]["template"]["spec"]);
+    assert!(first["containers"][0]["args"].to_string().contains("--services-on-excluded-nodes=false"));
+    let arguments = ["run", "--services", "--pool=192.0.2.64/27", "--services-reserved=192.0.2.100"];
+    assert_eq!(second["containers"][0]["args"], json!(arguments));
+    assert!(second["affinity"].to_string().contains("DoesNotExist") && second["serviceAccountName"] == "vipd-workers");
+    let of_workers = objects(&both[1]).into_iter().filter(|object| object.to_string().contains("vipd-workers"));
+    assert!(!Value::from_iter(of_workers).to_string().contains("plndr-cp-lock"));
+}
+
+#[test]
 fn openstack_credentials_are_mounted_where_the_daemon_looks() {
     let openstack = json!({ "enabled": true, "caKey": "cacert" });
     let chart =
@@ -137,6 +157,7 @@ fn the_chart_refuses_values_that_would_not_work() {
         (json!({}), "No VIP is given"),
         (json!({ "vip": VIP }), "vip"),
         (json!({ "vips": [VIP], "balance": true, "controlPlane": false }), "needs controlPlane"),
+        (json!({ "vips": [VIP], "services": { "onWorkers": true } }), "onWorkers needs"),
         (json!({ "vips": [VIP], "lease": "nameless" }), "lease"),
         (json!({ "localProxy": { "address": 7445, "cache": "/etc/kubernetes" } }), "cache"),
         (json!({ "localProxy": { "address": 7445, "cache": "/var/lib" } }), "cache"),

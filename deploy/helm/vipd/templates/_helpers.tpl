@@ -21,6 +21,27 @@ app.kubernetes.io/instance: {{ include "vipd.name" . | quote }}
 {{- end -}}
 {{- end -}}
 
+{{/*
+The release's DaemonSets as a JSON list, each with what its templates read of `$`. The workers' is like a release of
+its own, with the Services and no VIP.
+*/}}
+{{- define "vipd.parts" -}}
+{{- $chart := dict "AppVersion" .Chart.AppVersion -}}
+{{- $release := dict "Name" .Release.Name "Namespace" .Release.Namespace -}}
+{{- $parts := list (dict "Values" .Values "Chart" $chart "Release" $release) -}}
+{{- if .Values.services.onWorkers -}}
+{{- $values := deepCopy .Values -}}
+{{- $_ := set $values "vips" list -}}
+{{- $_ := set $values "controlPlane" false -}}
+{{- $_ := set $values "balance" false -}}
+{{- $_ := set $values "lease" "" -}}
+{{- $_ := set $values.openstack "enabled" false -}}
+{{- $release := dict "Name" (printf "%s-workers" (include "vipd.name" .)) "Namespace" .Release.Namespace -}}
+{{- $parts = append $parts (dict "Values" $values "Chart" $chart "Release" $release "ControlPlaneVips" .Values.vips) -}}
+{{- end -}}
+{{- toJson $parts -}}
+{{- end -}}
+
 {{/* One argument. A kubelet would expand $(NAME), and turns $$ into $. */}}
 {{- define "vipd.argument" -}}
 {{- . | replace "$" "$$" | quote -}}

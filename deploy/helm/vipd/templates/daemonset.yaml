@@ -1,5 +1,3 @@
-{{- $onlyProxy := and .Values.localProxy.address (not .Values.vips) (not .Values.services.enabled) }}
-{{- $cache := include "vipd.cache" . }}
 {{- if not (or .Values.vips .Values.localProxy.address .Values.services.enabled) }}
 {{- fail "No VIP is given. Name the address to keep: --set 'vips={192.0.2.100}'" }}
 {{- end }}
@@ -9,11 +7,18 @@
 {{- if and .Values.services.pools (not .Values.services.enabled) }}
 {{- fail "services.pools is given without services.enabled." }}
 {{- end }}
+{{- if and .Values.services.onWorkers (not (and .Values.vips .Values.controlPlane .Values.services.enabled)) }}
+{{- fail "services.onWorkers needs vips, controlPlane and services.enabled." }}
+{{- end }}
 {{- range .Values.extraArgs }}
 {{- if regexMatch "^--(lease|older-lease|label-node|control-plane|local-proxy|services|services-lease|kube-vip-(services-lease|service-election|host-annotation))(=|$)" . }}
 {{- fail (printf "extraArgs has %s, which the chart's roles would not follow. Use the values lease, controlPlane, localProxy and services, or `vipd manifest`." .) }}
 {{- end }}
 {{- end }}
+{{- range $ := include "vipd.parts" . | fromJsonArray }}
+{{- $onlyProxy := and .Values.localProxy.address (not .Values.vips) (not .Values.services.enabled) }}
+{{- $cache := include "vipd.cache" . }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -48,15 +53,14 @@ spec:
       nodeSelector:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- if .Values.controlPlane }}
+      {{- if or .Values.controlPlane .Values.services.onWorkers }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
-      tolerations:
-        - operator: Exists
-      {{- else if $onlyProxy }}
+              - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: {{ .Values.controlPlane | ternary "Exists" "DoesNotExist" }}}]
+      {{- end }}
+      {{- if or .Values.controlPlane $onlyProxy }}
       tolerations:
         - operator: Exists
       {{- else }}
@@ -111,6 +115,15 @@ spec:
             {{- end }}
             {{- range .Values.services.classes }}
             - {{ include "vipd.argument" (print "--services-class=" .) }}
+            {{- end }}
+            {{- range .ControlPlaneVips }}
+            {{- /* The workers learn a VIP that is a DNS name from its Lease. */}}
+            {{- if regexMatch "^[0-9.]+([/%]|$)|:" . }}
+            - {{ include "vipd.argument" (print "--services-reserved=" (regexFind "^[^/%]+" .)) }}
+            {{- end }}
+            {{- end }}
+            {{- if and .Values.controlPlane .Values.services.onWorkers (not (regexMatch "--services-on-excluded-nodes" (join " " .Values.extraArgs))) }}
+            - --services-on-excluded-nodes=false
             {{- end }}
             {{- with .Values.services.lease }}
             - {{ include "vipd.argument" (print "--services-lease=" .) }}
@@ -176,3 +189,4 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       {{- end }}
+{{- end }}

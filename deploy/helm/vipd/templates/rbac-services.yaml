@@ -1,8 +1,10 @@
+{{- range $ := include "vipd.parts" . | fromJsonArray }}
 {{- if .Values.services.enabled }}
 {{- $account := include "vipd.name" . }}
 {{- $role := printf "%s:%s" .Release.Namespace $account }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $account "namespace" .Release.Namespace) }}
 {{- $lease := splitList "/" (.Values.services.lease | default "kube-system/vipd-services") }}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: "{{ $role }}:services"}
@@ -37,4 +39,5 @@ kind: RoleBinding
 metadata: {name: "{{ $role }}:services-lease", namespace: {{ first $lease | quote }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "{{ $role }}:services-lease"}
 subjects: {{ toJson $subjects }}
+{{- end }}
 {{- end }}

@@ -1,7 +1,9 @@
+{{- range $ := include "vipd.parts" . | fromJsonArray }}
 {{- if or (include "vipd.lease" .) .Values.localProxy.address .Values.services.enabled }}
 {{- $account := include "vipd.name" $ }}
 {{- $role := printf "%s:%s" $.Release.Namespace $account }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $account "namespace" $.Release.Namespace) }}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ quote $account }}, namespace: {{ quote $.Release.Namespace }}}
@@ -46,4 +48,5 @@ kind: ClusterRoleBinding
 metadata: {name: "{{ $role }}:discovery"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $role }}:discovery"}
 subjects: {{ toJson $subjects }}
+{{- end }}
 {{- end }}
