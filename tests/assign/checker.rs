@@ -111,7 +111,11 @@ impl World {
 
     /// With every fault repaired, each address must reach a node that may have it, and then stay there.
     pub fn settle(&mut self) {
-        let misplaced = |world: &Self| world.misplaced().or_else(|| world.disagreement());
+        self.rest_until(|world| world.misplaced().or_else(|| world.disagreement()));
+    }
+
+    /// Runs until nothing has moved, and `misplaced` has found nothing, for a few seconds.
+    pub fn rest_until(&mut self, misplaced: impl Fn(&Self) -> Option<String>) {
         let end = self.now + SETTLES_WITHIN;
         let mut right_since = self.now;
         while self.checker.broken.is_none() && self.now < right_since + 3 * SECOND {

@@ -23,6 +23,7 @@ mod world;
 mod breakages;
 mod expiry;
 mod moves;
+mod no_udp;
 mod one_way;
 mod scale;
 mod scenarios;

@@ -277,17 +277,6 @@ fn nodes_that_answer_for_everything_are_reported_and_not_waited_for() {
 }
 
 #[test]
-fn without_udp_one_node_serves_everything_and_is_still_replaced() {
-    let mut world = World::new(3, 30, 1);
-    world.hosts.iter_mut().for_each(|host| host.blocks_udp = true);
-    let mut world = world.start_all();
-    assert_eq!(world.counts()[world.leader()], 30);
-    assert_eq!(world.checker.changes.iter().filter(|change| matches!(change, Change::NoUdp(_))).count(), 2);
-    world.inject(Fault::PowerOff(world.leader()));
-    assert!(world.time_to_serve(10 * MS) < 2500 * MS);
-}
-
-#[test]
 fn a_member_that_gets_no_updates_keeps_its_addresses_and_is_assigned_no_more() {
     let mut world = cluster(3, 30);
     let deaf = (world.leader() + 1) % 3;
@@ -300,6 +289,7 @@ fn a_member_that_gets_no_updates_keeps_its_addresses_and_is_assigned_no_more() {
     world.inject(Fault::PowerOff(deaf));
     world.inject(Fault::Start(deaf));
     world.time_to_serve(10 * MS);
+    world.run_for(SECOND);
     world.checker.changes.clear();
     world.run_for(20 * SECOND);
     assert_eq!(world.checker.changes, [Change::NoUdp(node(world.leader()).address)]);

@@ -14,6 +14,7 @@ use crate::world::{MS, SECOND, World, service};
 
 const USUAL_SEEDS: Range<u64> = 0..300;
 const KINDS: usize = 20;
+const ENDPOINTS_CHANGE: usize = 16;
 const KINDS_IN_PINNED_RUNS: usize = 17;
 
 /// One fault of this kind, and what repairs it.
@@ -127,6 +128,20 @@ fn harmless_faults(world: &mut World, mut random: Random) {
     (0..hosts).for_each(|host| world.inject(Fault::BlockUdp(host, false)));
 }
 
+/// Some nodes have no peer UDP and most addresses are for a few nodes only, from before the other faults until after them.
+fn firewall(world: &mut World, mut random: Random, steps: Vec<(u64, Fault)>) {
+    let (hosts, services, percent) = (world.hosts.len(), world.services.len(), random.pick(&[50, 100]));
+    let blocked = Vec::from_iter((0..hosts).filter(|_| random.percent(percent)));
+    blocked.iter().for_each(|host| world.inject(Fault::BlockUdp(*host, true)));
+    world.run_for(random.within(0..9 * SECOND));
+    for _ in 0..services {
+        world.inject(random_fault(ENDPOINTS_CHANGE, &mut random, hosts, services).0);
+    }
+    passing_faults(world, random, KINDS, steps);
+    world.rest_until(World::misplaced);
+    blocked.iter().for_each(|host| world.inject(Fault::BlockUdp(*host, false)));
+}
+
 /// Each side serves every address until the link heals, with or without UDP.
 fn partition(world: &mut World, mut random: Random) {
     world.settle();
@@ -173,6 +188,7 @@ fn play(seed: u64, explained: bool) -> World {
     let mut world = start(seed, explained, |world| {
         (world.has_gateway, world.is_silent, world.rebalance_after) = (has_gateway, is_silent, rebalance_after);
     });
+    let late_actions = failing_actions(Random::new(seed.rotate_left(16) ^ 1), world.hosts.len());
     match story {
         0 | 1 => harmless_faults(&mut world, random),
         2 | 3 => partition(&mut world, random),
@@ -181,10 +197,9 @@ fn play(seed: u64, explained: bool) -> World {
         7 => one_way_fault_among_others(&mut world, random, |world, random| {
             passing_faults(world, random, KINDS, Vec::new())
         }),
-        8..12 => {
-            let steps = failing_actions(Random::new(seed.rotate_left(16) ^ 1), world.hosts.len());
-            passing_faults(&mut world, random, KINDS, steps);
-        }
+        8..11 => passing_faults(&mut world, random, KINDS, late_actions),
+        11 => firewall(&mut world, random, late_actions),
+        12 => firewall(&mut world, random, Vec::new()),
         _ => passing_faults(&mut world, random, KINDS, Vec::new()),
     }
     world.settle();

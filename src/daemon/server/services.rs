@@ -23,7 +23,7 @@ pub async fn drain(services: &Handle, drained: bool) -> Result<String, String> {
         (false, None) => Ok("Services: no longer drained".into()),
         (false, Some(_)) => Ok("Services: no longer drained. `vipd move --rebalance` gives this node its share".into()),
         (true, None) => Ok("Services: drained, so this node announces none".into()),
-        (true, Some(view)) if view.held > 0 && (view.leader.is_none() || view.no_udp) => Err(no_leader()),
+        (true, Some(view)) if view.held > 0 && view.leader.is_none() => Err(no_leader()),
         (true, Some(_)) => match settle(services, |view| view.held == 0).await?.held {
             0 => Ok("Services: drained, and this node holds no address".into()),
             held => Ok(format!("Services: drained, but this node keeps {}, which no other can take", addresses(held))),
@@ -98,10 +98,12 @@ async fn settle(services: &Handle, expected: impl Fn(&View) -> bool) -> Result<V
     let (began, mut changed, mut held) = (Instant::now(), Instant::now(), None);
     while began.elapsed() < MOVES_WITHIN {
         let view = services.snapshot(false).await.ok_or_else(stuck)?.view.ok_or_else(no_leader)?;
-        if held.replace(view.held) != Some(view.held) || !view.settled {
+        // A node without peer UDP knows only its own addresses.
+        let is_settled = view.settled || view.no_udp;
+        if held.replace(view.held) != Some(view.held) || !is_settled {
             changed = Instant::now();
         }
-        if view.settled && (expected(&view) || changed.elapsed() > AT_REST_FOR) {
+        if is_settled && (expected(&view) || changed.elapsed() > AT_REST_FOR) {
             return Ok(view);
         }
         sleep(LOOK_EVERY).await;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::reception::Reception;
+use super::volunteers::Volunteers;
 use super::{Action, Beacon, Change, Datagram, Eligible, NodeName, Settings, SyncState};
 use crate::base::BootTime;
 use crate::election::Stamp;
@@ -26,6 +27,7 @@ pub struct Context {
     pub wanted: BTreeMap<IpAddr, Eligible>,
     pub preferred: BTreeMap<IpAddr, Vec<NodeName>>,
     pub sync_state: SyncState,
+    pub volunteers: Volunteers,
     pub actions: Vec<Action>,
     /// Datagrams between this node's member and its own leader.
     pub loopback: Vec<Datagram>,
@@ -46,6 +48,7 @@ impl Context {
             wanted: BTreeMap::new(),
             preferred: BTreeMap::new(),
             sync_state: SyncState::Missing,
+            volunteers: Volunteers::default(),
             actions: Vec::new(),
             loopback: Vec::new(),
             pacer,
@@ -122,5 +125,10 @@ impl Context {
     /// Takes `frames` from the rate setting's allowance, or else sets the timer for when it can.
     pub fn take_frames(&mut self, frames: usize) -> bool {
         self.pacer.admit(&mut self.timer, frames)
+    }
+
+    /// Takes `frames`, which are sent without waiting, from that allowance.
+    pub fn charge_frames(&mut self, frames: usize) {
+        self.pacer.charge(self.timer.now, frames);
     }
 }

@@ -28,6 +28,11 @@ impl Digest {
         };
         hash.finish()
     }
+
+    /// Stands for a node's name in a beacon, where the name may not fit.
+    pub fn of_name(name: &str) -> Self {
+        Fnv::default().bytes(name).finish()
+    }
 }
 
 impl BitXorAssign for Digest {

@@ -77,6 +77,10 @@ impl HeldAddresses {
         self.held.keys().chain(&self.leftovers).copied()
     }
 
+    pub fn leftovers(&self) -> impl Iterator<Item = IpAddr> {
+        self.leftovers.iter().copied()
+    }
+
     /// The address that others probe to see whether this node's kernel is alive. It is refreshed first, so it is on the
     /// link if any address is.
     pub fn probe_address(&self) -> Option<IpAddr> {

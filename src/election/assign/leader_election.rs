@@ -46,6 +46,8 @@ pub struct LeaderElection {
     claim: Option<Claim>,
     objected: Option<BootTime>,
     pub no_udp: bool,
+    /// It has had no update since it last found that, even if the leader has changed.
+    pub is_volunteer: bool,
     /// When a member that gets no updates next asks the others to announce.
     remind_at: BootTime,
     reminder_gap: Duration,
@@ -86,7 +88,7 @@ impl LeaderElection {
         }
         (self.last_update, self.rank, self.no_udp) =
             (Some(Heard { from: leader, at: cx.now() }), rank.min(LAST_RANK), false);
-        (self.claim_from, self.claim) = (cx.now() + cx.intervals.leader_overdue(), None);
+        (self.claim_from, self.claim, self.is_volunteer) = (cx.now() + cx.intervals.leader_overdue(), None, false);
         (self.remind_at, self.reminder_gap) = (cx.now() + cx.intervals.leader_overdue(), NO_UDP_AFTER);
     }
 
@@ -136,7 +138,11 @@ impl LeaderElection {
                     self.claim_from = self.claim_from.min(cx.now());
                 }
             }
-            Beacon::AnnounceAgain | Beacon::ProbeAddressGone => {}
+            Beacon::AnnounceAgain
+            | Beacon::ProbeAddressGone
+            | Beacon::Volunteer(_)
+            | Beacon::Offer { .. }
+            | Beacon::Revoke { .. } => {}
         }
     }
 
@@ -171,7 +177,7 @@ impl LeaderElection {
             cx.beacon(Beacon::AnnounceAgain);
         }
         if !self.no_udp && cx.now() - self.last_contact() >= NO_UDP_AFTER {
-            self.no_udp = true;
+            (self.no_udp, self.is_volunteer) = (true, true);
             cx.tell(Change::NoUdp(leader));
         }
     }

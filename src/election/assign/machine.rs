@@ -9,6 +9,8 @@ use super::leader::{Inherited, Leader};
 use super::leader_election::LeaderElection;
 use super::member::Member;
 use super::predecessor::PredecessorProbes;
+use super::volunteering::Volunteering;
+use super::volunteers::VolunteerChanges;
 use super::{
     Action, Beacon, Change, Datagram, Eligibility, Event, Location, MAX_ADDRESSES, MoveRefusal, MoveRequest, NodeName,
     Outcome, Probe, Settings, SyncState, View,
@@ -33,6 +35,7 @@ enum RunState {
 pub struct Election {
     cx: Context,
     member: Member,
+    volunteering: Volunteering,
     leader_election: LeaderElection,
     predecessor_probes: PredecessorProbes,
     leader: Option<Leader>,
@@ -50,6 +53,7 @@ impl Election {
         Self {
             cx: Context::new(settings, now),
             member: Member::new(seed),
+            volunteering: Volunteering::default(),
             leader_election: LeaderElection::default(),
             predecessor_probes: PredecessorProbes::default(),
             leader: None,
@@ -93,16 +97,18 @@ impl Election {
     }
 
     pub fn location(&self, address: IpAddr) -> Location {
-        if self.holds(address) {
-            Location::On(self.cx.settings.name.clone())
-        } else {
-            self.member.replica.location(address)
+        match self.member.replica.location(address) {
+            _ if self.holds(address) => Location::On(self.cx.settings.name.clone()),
+            host @ Location::ForeignHost(mac) => {
+                self.cx.volunteers.with_mac(mac).map_or(host, |it| Location::On(it.name.clone()))
+            }
+            location => location,
         }
     }
 
     /// On the leader, where `address` has ended up. `None` while it moves, and until its new holder has been heard.
     pub fn outcome(&self, address: IpAddr) -> Option<Outcome> {
-        let outcome = self.leader.as_ref()?.outcome(address, &self.member.replica)?;
+        let outcome = self.leader.as_ref()?.outcome(&self.cx, address, &self.member.replica)?;
         let is_sure = match &outcome {
             Outcome::Held(name) => {
                 self.holds(address) || *name != self.cx.settings.name && !self.member.reachability.is_in_doubt(address)
@@ -156,6 +162,7 @@ impl Election {
             }
             Event::Wanted(address, eligible) => {
                 if cx.wanted.len() < MAX_ADDRESSES || cx.wanted.contains_key(&address) {
+                    cx.volunteers.learn_names(&eligible);
                     cx.wanted.insert(address, eligible);
                     self.reconsider(address);
                 }
@@ -189,6 +196,7 @@ impl Election {
             Event::Announcement { mac, address } => {
                 member.reachability.heard(cx, &member.replica, mac, address);
                 member.handle_conflict(cx, mac, address, self.leader.is_some() || self.leader_election.is_in_touch(cx));
+                self.leader.iter_mut().for_each(|leader| leader.handle_announcement(cx, mac, address));
             }
             Event::Solicited(address) | Event::Rewired(address) => member.held.solicited(now, address),
             Event::Found(address) => {
@@ -232,7 +240,21 @@ impl Election {
     fn handle_beacon(&mut self, Node { address: from, mac }: Node, beacon: Beacon) {
         let Some(me) = self.cx.link.me().filter(|me| me.address != from) else { return };
         self.cx.heard_host();
+        let is_from_leader = self.leader_election.leader == Some(from);
+        let is_for_me = |node| node == me.address && is_from_leader && self.leader_election.is_volunteer;
+        if matches!(beacon, Beacon::Claim(_) | Beacon::Resigned)
+            || matches!(beacon, Beacon::Presence(_)) && !is_from_leader
+        {
+            self.volunteering.forget_offers();
+        }
         match beacon {
+            Beacon::Volunteer(report) => {
+                self.cx.volunteers.heard(self.cx.now(), Node { address: from, mac }, report, &self.cx.wanted)
+            }
+            Beacon::Offer { address, to } if is_for_me(to) => self.volunteering.handle_offer(&self.cx, address),
+            Beacon::Revoke { address, from } if is_for_me(from) => {
+                self.volunteering.handle_revocation(&mut self.cx, &mut self.member, address)
+            }
             Beacon::Presence(_) => self.cx.reception.note_leader(self.cx.now(), mac, false),
             Beacon::Isolated => self.cx.reception.note_leader(self.cx.now(), mac, true),
             Beacon::AnnounceAgain => self.member.held.announce_all(),
@@ -299,7 +321,9 @@ impl Election {
         if self.cx.reception.should_warn(now) {
             self.cx.tell(Change::HearsNobody);
         }
+        self.cx.volunteers.turn(&mut self.cx.timer);
         if self.leader.is_none() {
+            self.cx.volunteers.changes = VolunteerChanges::default();
             self.look_for_leader(me, eligibility);
         }
 
@@ -309,6 +333,11 @@ impl Election {
         member.held.announce(cx);
         if let Some(leader) = self.leader_election.leader {
             member.report(cx, me, leader, eligibility);
+        }
+        if self.leader_election.is_volunteer && self.leader.is_none() {
+            self.volunteering.turn(cx, member, eligibility);
+        } else {
+            self.volunteering.forget_offers();
         }
         if !self.leader.as_mut().is_some_and(|leader| leader.is_paused(cx)) {
             member.take(cx);
@@ -385,6 +414,9 @@ impl Election {
             return;
         }
         self.member.drop_all(cx, Loss::Stopping);
+        if self.leader_election.is_volunteer {
+            cx.beacon(Beacon::Volunteer(Volunteering::report(cx, &self.member, Eligibility::Leaving)));
+        }
         if self.leader.is_some() {
             self.resign();
         }

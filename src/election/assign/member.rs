@@ -50,6 +50,8 @@ pub struct Member {
     pub leader_probe_address: Option<IpAddr>,
     /// Updates that echo an earlier report may name a probe address that the leader has released.
     probe_address_gone: BootTime,
+    /// Counts the times that it lost addresses which neither the leader nor the Services had taken from it.
+    pub losses: u16,
     session: u32,
     state: SessionState,
     /// Addresses that have changed in the table, on the link or in the Services.
@@ -60,7 +62,7 @@ pub struct Member {
 
 impl Member {
     pub fn new(seed: u32) -> Self {
-        let mut member = Self { session: seed, ..Self::default() };
+        let mut member = Self { session: seed, losses: seed as u16, ..Self::default() };
         member.begin_session();
         member
     }
@@ -168,10 +170,15 @@ impl Member {
     }
 
     pub fn release(&mut self, cx: &mut Context, address: IpAddr) {
-        self.held.release(cx, vec![address]);
+        self.lose(cx, vec![address]);
         self.reconsider(address);
         // It may have been the probe address.
         self.report_now();
+    }
+
+    fn lose(&mut self, cx: &mut Context, addresses: Vec<IpAddr>) {
+        self.held.release(cx, addresses);
+        self.losses = self.losses.wrapping_add(1);
     }
 
     /// Another host announced `address`. A member that is not in touch with a leader releases it, unless that host may
@@ -182,7 +189,7 @@ impl Member {
         if in_touch || may_be_deaf {
             self.held.defend(cx.now(), address);
         } else if self.held.has(address) {
-            self.held.release(cx, vec![address]);
+            self.lose(cx, vec![address]);
             self.begin_session();
         }
     }
@@ -190,7 +197,7 @@ impl Member {
     pub fn drop_all(&mut self, cx: &mut Context, why: Loss) {
         if !self.held.is_empty() {
             cx.tell(Change::Dropped(self.held.len(), why));
-            self.held.release(cx, self.held.addresses().collect());
+            self.lose(cx, self.held.addresses().collect());
         }
         self.begin_session();
     }

@@ -28,6 +28,20 @@ pub enum Beacon {
     ProbeAddressGone,
     /// In place of a presence: the sender is a leader that hears nobody. It may be deaf, so no node follows it.
     Isolated,
+    /// In place of a report: the sender hears a leader, and gets no datagrams from it.
+    Volunteer(VolunteerReport),
+    /// The leader asks the volunteer with the address `to` to take `address`.
+    Offer { address: IpAddr, to: IpAddr },
+    /// The leader asks the volunteer with the address `from` to release `address`.
+    Revoke { address: IpAddr, from: IpAddr },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VolunteerReport {
+    pub name: Digest,
+    pub eligibility: Eligibility,
+    /// It changes whenever the sender loses addresses for a reason that the leader cannot know.
+    pub losses: u16,
 }
 
 /// What decides which of two leaders stays (rule 7).

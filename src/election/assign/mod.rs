@@ -12,7 +12,8 @@
 //!                    Update, with the table's changes
 //! ```
 //!
-//! The leader is a member too, and sends itself the same datagrams.
+//! The leader is a member too, and sends itself the same datagrams. A node that datagrams do not reach is no member, but
+//! a *volunteer*: the leader offers it, by beacon, the addresses that no member may have.
 
 // The types that the rest of vipd uses.
 mod action;
@@ -37,6 +38,8 @@ mod reachability;
 mod reception;
 mod table;
 mod timing;
+mod volunteering;
+mod volunteers;
 
 pub use action::*;
 pub use digest::Digest;

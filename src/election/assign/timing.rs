@@ -67,6 +67,13 @@ impl Intervals {
         self.tenths(1) / 2
     }
 
+    /// A volunteer that has not acted on an offer in this time never will. The leader may have been late by
+    /// [`in_touch`](Self::in_touch) in sending it, and the volunteer by two [`overdue`](Self::overdue) turns and
+    /// [`go_valid`](Self::go_valid).
+    pub fn offer_wait(self) -> Duration {
+        self.in_touch() + self.overdue() * 2 + self.go_valid()
+    }
+
     /// A leader that was stalled, or heard another leader, decides nothing for this long, as it may have to resign.
     pub fn pause(self) -> Duration {
         self.tenths(20)

@@ -39,7 +39,11 @@ impl Display for Change {
             Self::Leading(false) => write!(out, "this node is no longer the leader for Services"),
             Self::Following(leader) => write!(out, "{leader} is the leader for Services"),
             Self::NoUdp(leader) => {
-                write!(out, "no datagram from {leader}, so this node gets no addresses: allow peer UDP")
+                write!(
+                    out,
+                    "no datagram from {leader}, so this node gets only the addresses that no other may have, and \
+                 failover is slower: allow peer UDP"
+                )
             }
             Self::Dropped(count, why) => write!(out, "released all {count} addresses: {why}"),
             Self::Joined(name) => write!(out, "{name} joined"),

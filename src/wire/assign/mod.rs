@@ -1,20 +1,22 @@
-//! The wire format of the Services' election: a beacon in 24 bytes, and the body of a datagram.
+//! The wire format of the Services' election: a beacon, and the body of a datagram.
 
 use std::net::{IpAddr, Ipv6Addr};
 
 use super::datagram::{self, Body, Bytes, MAX_NAME_LEN};
-use super::{Packet, Reader, marker};
+use super::{Packet, Reader, marker, octets};
 use crate::base::Mac;
 use crate::election::Stamp;
 use crate::election::assign::{
     Beacon, Correction, CorrectionKind, Datagram, Digest, Eligibility, Entry, MAX_CORRECTIONS, MAX_UPDATE_SIZE,
-    MemberInfo, MoveRequest, Owner, Precedence, Report, Session, Update, Version,
+    MemberInfo, MoveRequest, Owner, Precedence, Report, Session, Update, Version, VolunteerReport,
 };
 
 /// Like a marker's, these read as a locally administered unicast address in ARP's target MAC field.
 pub const MAGIC: [u8; 2] = *b"vs";
 /// Later versions keep this layout and only add to it, so every version is read as this one.
 const VERSION: u8 = 1;
+/// The unused bytes among a beacon's first 24.
+const SPARE: usize = 6;
 
 /// A value's number on the wire is its position here.
 const ELIGIBILITIES: [Eligibility; 5] =
@@ -49,7 +51,7 @@ pub struct BeaconPayload {
 }
 
 impl BeaconPayload {
-    pub fn encode(&self) -> [u8; marker::LEN] {
+    pub fn encode(&self) -> Packet<{ marker::MAX_LEN }> {
         let (kind, first, second) = match self.beacon {
             Beacon::Presence(Precedence { followers, serving_for }) => (1, followers, serving_for),
             Beacon::Claim(eligibility) => (2, number(&ELIGIBILITIES, eligibility).into(), 0),
@@ -58,10 +60,20 @@ impl BeaconPayload {
             Beacon::AnnounceAgain => (5, 0, 0),
             Beacon::ProbeAddressGone => (6, 0, 0),
             Beacon::Isolated => (7, 0, 0),
+            Beacon::Volunteer(report) => (8, number(&ELIGIBILITIES, report.eligibility).into(), report.losses),
+            Beacon::Offer { .. } => (9, 0, 0),
+            Beacon::Revoke { .. } => (10, 0, 0),
         };
-        let mut packet = Packet::<{ marker::LEN }>::default();
+        let mut packet = Packet::default();
         packet.put(MAGIC).put([VERSION]).put(self.realm.0.to_be_bytes()).put(self.port.to_be_bytes());
-        packet.put([kind]).put(u16::to_be_bytes(first)).put(u16::to_be_bytes(second)).bytes
+        packet.put([kind]).put(u16::to_be_bytes(first)).put(u16::to_be_bytes(second)).put([0; SPARE]);
+        match self.beacon {
+            Beacon::Volunteer(report) => *packet.put(report.name.0.to_be_bytes()),
+            Beacon::Offer { address, to: node } | Beacon::Revoke { address, from: node } => {
+                *packet.put(octets(address)).put(octets(node))
+            }
+            _ => packet,
+        }
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
@@ -70,6 +82,7 @@ impl BeaconPayload {
             return None;
         }
         let (realm, port) = (Realm(reader.u64()?), reader.u16()?);
+        let mut extension = Reader(bytes.get(marker::LEN..).unwrap_or_default());
         let beacon = match (reader.u8()?, reader.u16()?, reader.u16()?) {
             (1, followers, serving_for) => Beacon::Presence(Precedence { followers, serving_for }),
             (2, eligibility, _) => Beacon::Claim(*ELIGIBILITIES.get(usize::from(eligibility))?),
@@ -78,6 +91,12 @@ impl BeaconPayload {
             (5, ..) => Beacon::AnnounceAgain,
             (6, ..) => Beacon::ProbeAddressGone,
             (7, ..) => Beacon::Isolated,
+            (8, eligibility, losses) => {
+                let eligibility = *ELIGIBILITIES.get(usize::from(eligibility))?;
+                Beacon::Volunteer(VolunteerReport { name: Digest(extension.u64()?), eligibility, losses })
+            }
+            (9, ..) => Beacon::Offer { address: extension.address()?, to: extension.address()? },
+            (10, ..) => Beacon::Revoke { address: extension.address()?, from: extension.address()? },
             _ => return None,
         };
         Some(Self { realm, port, beacon })

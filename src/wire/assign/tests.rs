@@ -58,6 +58,16 @@ fn version_1_of_a_beacon() {
 }
 
 #[test]
+fn version_1_of_the_beacons_that_replace_datagrams() {
+    let encoded = |beacon| BeaconPayload { realm: REALM, port: 7446, beacon }.encode()[13..].to_vec();
+    let report = VolunteerReport { name: Digest::of_name("n1"), eligibility: Eligibility::Ready, losses: 3 };
+    assert_eq!(encoded(Beacon::Volunteer(report)), hex("08 0004 0003 000000000000 7562b2c445ff76d7"));
+    let offer = Beacon::Offer { address: ip("2001:db8::1"), to: ip("192.0.2.11") };
+    let golden = "09 0000 0000 000000000000 20010db8000000000000000000000001 00000000000000000000ffffc000020b";
+    assert_eq!(encoded(offer), hex(golden));
+}
+
+#[test]
 fn version_1_of_the_envelope() {
     let bytes = envelope(Datagram::Unknown(Session(7)), None).encode();
     let golden = hex("76697064 01 03 00 0100000000000000 0102030405060708
@@ -211,6 +221,11 @@ fn any_beacon() -> impl Strategy<Value = Beacon> {
         sample::select(&ELIGIBILITIES).prop_map(Beacon::Claim),
         sample::select(&[Beacon::Objection, Beacon::Resigned, Beacon::AnnounceAgain, Beacon::ProbeAddressGone]),
         Just(Beacon::Isolated),
+        (any::<(u64, u16)>(), sample::select(&ELIGIBILITIES)).prop_map(|((name, losses), eligibility)| {
+            Beacon::Volunteer(VolunteerReport { name: Digest(name), eligibility, losses })
+        }),
+        (any_address(), any_address()).prop_map(|(address, to)| Beacon::Offer { address, to }),
+        (any_address(), any_address()).prop_map(|(address, from)| Beacon::Revoke { address, from }),
     ]
 }
 

@@ -4,6 +4,7 @@
 
 mod installations;
 mod neighbours;
+mod no_udp;
 mod one_way;
 mod port_filter;
 mod spreading;

@@ -32,6 +32,7 @@ fn addresses_are_spread_evenly_and_only_a_lost_nodes_move() {
         a_power_loss_moves_one_share_and_a_rebalance_brings_it_back,
         one_service_is_moved_by_name_or_address,
         a_drain_and_a_stop_hand_the_share_over,
+        a_rolling_restart_ends_even_where_moves_are_allowed,
         without_the_api_the_addresses_stay_and_the_leaders_still_move,
     ];
     cluster.lab.assert_never_two_answerers();
@@ -178,6 +179,16 @@ fn a_drain_and_a_stop_hand_the_share_over(Cluster { lab, .. }: &Cluster) {
     assert_stayed(lab, &before, Some(&leaver), since);
     leaver.start_services(FLAGS);
     rebalance(lab, &leaver);
+}
+
+fn a_rolling_restart_ends_even_where_moves_are_allowed(Cluster { lab, .. }: &Cluster) {
+    for node in lab.nodes() {
+        assert!(node.terminate().success());
+        wait_until_all_leave(lab, &node);
+        node.start_services(&format!("{FLAGS} --services-rebalance-after 500ms"));
+        wait_until_settled(&node, 3);
+    }
+    assert_clients_reach(lab, &wait_for_shares(lab, [4, 4, 4]));
 }
 
 fn without_the_api_the_addresses_stay_and_the_leaders_still_move(cluster: &Cluster) {

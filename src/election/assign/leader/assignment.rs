@@ -39,11 +39,24 @@ pub struct Pending {
     pub rebalance_at: Option<BootTime>,
 }
 
-/// The addresses that members could not add. All are forgotten at once.
+/// The addresses that members or volunteers could not add. All are forgotten at once.
 #[derive(Default)]
 pub struct Refusals {
-    pub by_member: BTreeMap<IpAddr, BTreeSet<IpAddr>>,
+    by_member: BTreeMap<IpAddr, BTreeSet<IpAddr>>,
     until: BootTime,
+}
+
+impl Refusals {
+    pub fn add(&mut self, cx: &Context, node: IpAddr, address: IpAddr) {
+        if self.by_member.is_empty() {
+            self.until = cx.now() + REFUSALS_KEPT_FOR;
+        }
+        self.by_member.entry(node).or_default().insert(address);
+    }
+
+    pub fn has(&self, node: IpAddr, address: IpAddr) -> bool {
+        self.by_member.get(&node).is_some_and(|refused| refused.contains(&address))
+    }
 }
 
 /// The problems that are logged only once.
@@ -59,6 +72,7 @@ impl Leader {
             return;
         }
         self.collect_released(cx);
+        self.check_volunteers(cx);
         if !self.refusals.by_member.is_empty() && cx.timer.due(self.refusals.until) {
             self.refusals.by_member.clear();
             self.pending.review_all = true;
@@ -74,7 +88,7 @@ impl Leader {
         if self.may_assign(cx) {
             for (address, result) in self.lookups.turn(cx) {
                 match result {
-                    LookupResult::Silence => self.assign(cx, address),
+                    LookupResult::Silence => self.handle_silence(cx, address),
                     LookupResult::Alive { answerers, local } => self.handle_answerers(cx, address, &answerers, local),
                 }
             }
@@ -96,6 +110,7 @@ impl Leader {
         }
         if !matches!(owner, Some(Owner::Releasing(_) | Owner::Unknown)) {
             self.moves.end(address);
+            self.offers.settle(address);
         }
         self.table.write(Entry::Address(address, owner));
         self.track_owner(cx, address, owner);
@@ -121,13 +136,14 @@ impl Leader {
         }
     }
 
-    /// Reports why `address` is about to leave its member.
+    /// Reports why `address` is about to leave its member or volunteer.
     pub(super) fn depart(&self, cx: &mut Context, address: IpAddr, cause: Cause) {
-        if let Some(Owner::Member(node, _)) = self.table.owner(address)
-            && let Some(member) = self.members.get(&node)
-        {
-            cx.actions.push(Action::Departed(address, Departure { from: member.info.name.clone(), cause }));
-        }
+        let from = match self.table.owner(address) {
+            Some(Owner::Member(node, _)) => self.members.get(&node).map(|member| member.info.name.clone()),
+            Some(Owner::ForeignHost(mac)) => cx.volunteers.with_mac(mac).map(|volunteer| volunteer.name.clone()),
+            _ => None,
+        };
+        cx.actions.extend(from.map(|from| Action::Departed(address, Departure { from, cause })));
     }
 
     pub(super) fn look_up(&mut self, cx: &mut Context, address: IpAddr, effort: Effort) {
@@ -137,11 +153,29 @@ impl Leader {
 
     /// The member that had `address` has it no longer.
     pub(super) fn freed(&mut self, cx: &mut Context, address: IpAddr) {
-        if cx.now() < self.probe_first_until {
-            self.look_up(cx, address, Effort::Thorough)
+        if cx.now() < self.probe_first_until || self.volunteer_for(cx, address).is_some() {
+            self.look_up(cx, address, Effort::Quick)
         } else {
             self.assign(cx, address)
         }
+    }
+
+    fn handle_silence(&mut self, cx: &mut Context, address: IpAddr) {
+        self.note_volunteers_loss(cx, address);
+        if !self.offer(cx, address) {
+            self.assign(cx, address);
+        }
+    }
+
+    /// A host that is no member has `address`.
+    pub(super) fn leave_to_host(&mut self, cx: &mut Context, address: IpAddr, mac: Mac) {
+        self.write(cx, address, Some(Owner::ForeignHost(mac)));
+        self.lookups.watch_foreign_host(address, mac);
+    }
+
+    pub(super) fn has_undrained_node_for(&self, cx: &Context, address: IpAddr) -> bool {
+        self.best_for(cx, address, |_, _| 0).is_some_and(|(_, best)| best.available > Some(Eligibility::Drained))
+            || self.volunteer_for(cx, address).is_some_and(|best| best.report.eligibility > Eligibility::Drained)
     }
 
     /// Assigns `address`, which no host has, to the best member.
@@ -158,8 +192,11 @@ impl Leader {
             None if cx.wanted.contains_key(&address) => self.look_up(cx, address, Effort::Quick),
             None | Some(Owner::Releasing(_)) => {}
             Some(Owner::Member(node, _)) => self.review_owner(cx, address, node),
+            Some(Owner::ForeignHost(mac)) if self.revoke(cx, address, mac) => {}
             Some(_) if cx.is_unwanted(address) => self.write(cx, address, None),
-            Some(Owner::Nobody) if self.best_for(cx, address, |_, _| 0).is_some() => {
+            Some(Owner::Nobody)
+                if self.candidates(cx, address).next().is_some() || self.volunteer_for(cx, address).is_some() =>
+            {
                 self.look_up(cx, address, Effort::Quick);
             }
             Some(_) => {}
@@ -174,12 +211,9 @@ impl Leader {
             self.members.entry(node).and_modify(|member| member.available = None);
             return;
         };
-        let has_better_member = || {
-            self.best_for(cx, address, |_, _| 0).is_some_and(|(_, best)| best.available > Some(Eligibility::Drained))
-        };
         let cause = match last.eligibility {
             Eligibility::Leaving => Cause::Leaving,
-            Eligibility::Drained if has_better_member() => Cause::Drained,
+            Eligibility::Drained if self.has_undrained_node_for(cx, address) => Cause::Drained,
             _ if cx.forbids(address, &member.info.name) => Cause::Ineligible,
             _ if self.may_work_elsewhere(cx, node, address) => Cause::Unreachable,
             _ => return,
@@ -221,10 +255,7 @@ impl Leader {
             }
             (CorrectionKind::Missing | CorrectionKind::Refused, Owner::Member(node, _)) if node == from => {
                 if kind == CorrectionKind::Refused {
-                    if self.refusals.by_member.is_empty() {
-                        self.refusals.until = cx.now() + REFUSALS_KEPT_FOR;
-                    }
-                    self.refusals.by_member.entry(from).or_default().insert(address);
+                    self.refusals.add(cx, from, address);
                 }
                 self.depart(cx, address, if kind == CorrectionKind::Refused { Cause::Refused } else { Cause::Missing });
                 self.look_up(cx, address, Effort::Thorough);
@@ -252,15 +283,18 @@ impl Leader {
             }
             self.assign(cx, address);
         } else if !matches!(owner, Owner::ForeignHost(known) if answerers.contains(&known)) {
-            self.write(cx, address, Some(Owner::ForeignHost(first)));
-            self.lookups.watch_foreign_host(address, first);
-            if self.reported.foreign_hosts.len() < MAX_REPORTED_FOREIGN_HOSTS
+            self.leave_to_host(cx, address, first);
+            if cx.volunteers.with_mac(first).is_none()
+                && self.reported.foreign_hosts.len() < MAX_REPORTED_FOREIGN_HOSTS
                 && self.reported.foreign_hosts.insert(first)
             {
                 // It may be the gateway, with a new MAC.
                 cx.link.doubt_gateway();
                 cx.tell(Change::ForeignHost(first, address));
             }
+        }
+        if cx.volunteers.with_mac(first).is_some() {
+            self.reconsider(address);
         }
     }
 }

@@ -158,7 +158,9 @@ impl Leader {
             cx.timer.due(cx.now() + cx.intervals.tenths(1));
             return;
         }
-        let is_certain = liveness == Liveness::Dead && self.all_have_applied(cx, Some(node));
+        // A volunteer may have released its probe address, and kept the others.
+        let is_volunteer = cx.volunteers.iter().any(|volunteer| volunteer.node.address == node && volunteer.is_alive);
+        let is_certain = liveness == Liveness::Dead && !is_volunteer && self.all_have_applied(cx, Some(node));
         if let Some(member) = self.members.get(&node) {
             let cause = if member.expiring.is_some() { Cause::Expired } else { Cause::Silent };
             member.assigned.iter().for_each(|address| self.depart(cx, *address, cause));
@@ -196,6 +198,7 @@ impl Leader {
     pub fn may_stop(&self, cx: &Context) -> bool {
         let is_done =
             |member: &MemberState| member.responsive(cx).is_none() || member.has_applied(cx, self.table.latest);
-        self.pending.releasing_members.is_empty() && self.members.values().all(is_done)
+        let is_offering = !(cx.volunteers.is_empty() || self.offers.is_empty() && self.lookups.is_idle());
+        self.pending.releasing_members.is_empty() && !is_offering && self.members.values().all(is_done)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A broadcast only finds a MAC, since a switch may answer it from a cache. A unicast probe to that MAC shows life.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
@@ -55,6 +55,8 @@ pub struct Lookups {
     foreign_hosts: BTreeMap<IpAddr, Mac>,
     rechecked: Option<IpAddr>,
     recheck_at: BootTime,
+    /// The addresses that are being looked up in place of all their hosts' others.
+    samples: BTreeSet<IpAddr>,
 }
 
 impl Lookups {
@@ -68,7 +70,14 @@ impl Lookups {
         }
     }
 
+    /// Probes that were sent before now do not count.
+    pub fn ask_again(&mut self, address: IpAddr) {
+        self.open.remove(&address);
+        self.ask(address, Effort::Thorough);
+    }
+
     pub fn cancel(&mut self, address: IpAddr) {
+        self.samples.remove(&address);
         self.waiting.remove(&address);
         self.open.remove(&address);
         self.foreign_hosts.remove(&address);
@@ -76,6 +85,27 @@ impl Lookups {
 
     pub fn watch_foreign_host(&mut self, address: IpAddr, mac: Mac) {
         self.foreign_hosts.insert(address, mac);
+    }
+
+    pub fn addresses_of(&self, foreign_host: Mac) -> impl Iterator<Item = IpAddr> {
+        self.foreign_hosts.iter().filter(move |(_, mac)| **mac == foreign_host).map(|(address, _)| *address)
+    }
+
+    /// If that address is silent, the host's others are looked up too.
+    pub fn recheck_one_of(&mut self, foreign_host: Mac) {
+        let first = self.addresses_of(foreign_host).next();
+        first.into_iter().for_each(|address| self.sample(address));
+    }
+
+    pub fn recheck_all_of(&mut self, foreign_host: Mac) {
+        for address in Vec::from_iter(self.addresses_of(foreign_host)) {
+            self.ask(address, Effort::Thorough);
+        }
+    }
+
+    fn sample(&mut self, address: IpAddr) {
+        self.samples.insert(address);
+        self.ask(address, Effort::Thorough);
     }
 
     /// What has been found so far may be out of date.
@@ -121,8 +151,12 @@ impl Lookups {
             }
         }
         for (address, result) in &results {
-            if matches!(result, LookupResult::Silence) && self.rechecked == Some(*address) {
-                self.recheck_the_rest(*address);
+            // A foreign host that has released one address may be gone altogether.
+            if self.samples.remove(address)
+                && matches!(result, LookupResult::Silence)
+                && let Some(foreign_host) = self.foreign_hosts.remove(address)
+            {
+                self.recheck_all_of(foreign_host);
             }
             cx.timer.again();
         }
@@ -137,16 +171,8 @@ impl Lookups {
         self.rechecked = later.chain(&self.foreign_hosts).next().map(|(address, _)| *address);
         // Under a low rate, rechecks must not pile up in front of new Services.
         if let Some(address) = self.rechecked.filter(|_| self.open.is_empty()) {
-            self.ask(address, Effort::Thorough);
+            self.sample(address);
         }
-    }
-
-    /// A foreign host that has released one address may be gone altogether.
-    fn recheck_the_rest(&mut self, silent: IpAddr) {
-        let Some(foreign_host) = self.foreign_hosts.get(&silent) else { return };
-        let theirs =
-            self.foreign_hosts.iter().filter(|(address, mac)| *mac == foreign_host && !self.open.contains_key(address));
-        self.waiting.extend(theirs.map(|(address, _)| (*address, Effort::Thorough)));
     }
 }
 

@@ -7,6 +7,7 @@ mod liveness;
 mod lookups;
 mod member_state;
 mod moves;
+mod offers;
 mod presence;
 mod spread;
 mod sweep;
@@ -22,6 +23,7 @@ use self::liveness::Startup;
 use self::lookups::{Effort, Lookups};
 use self::member_state::MemberState;
 use self::moves::Moves;
+use self::offers::Offers;
 use self::presence::Presence;
 use super::context::Context;
 use super::held::HeldAddresses;
@@ -73,6 +75,7 @@ pub struct Leader {
     lookups: Lookups,
     pending: Pending,
     moves: Moves,
+    offers: Offers,
     refusals: Refusals,
     /// The addresses for which their present holders do not answer.
     unanswered: BTreeSet<IpAddr>,
@@ -102,10 +105,15 @@ impl Leader {
             lookups: Lookups::default(),
             pending: Pending { to_review: cx.wanted.keys().copied().collect(), review_all: true, ..Pending::default() },
             moves: Moves::default(),
+            offers: Offers::default(),
             refusals: Refusals::default(),
             unanswered: BTreeSet::new(),
             reported: Reported::default(),
         };
+        if !cx.volunteers.is_empty() {
+            // The replica may lack the predecessor's last offers, and a volunteer cannot say that it has taken one.
+            leader.probe_first_until = now + PROBE_FIRST_FOR;
+        }
         leader.inherit(cx, inherited);
         leader
     }
@@ -140,14 +148,16 @@ impl Leader {
     }
 
     /// Where the table has `address`, once this node's own `replica` has caught up and unless it is moving.
-    pub fn outcome(&self, address: IpAddr, replica: &Replica) -> Option<Outcome> {
+    pub fn outcome(&self, cx: &Context, address: IpAddr, replica: &Replica) -> Option<Outcome> {
         match self.table.owner(address).filter(|owner| replica.owners.get(&address) == Some(owner))? {
             Owner::Member(node, _) => {
                 let name = self.members.get(&node)?.info.name.clone();
                 Some(if self.unanswered.contains(&address) { Outcome::Unreachable(name) } else { Outcome::Held(name) })
             }
             Owner::Nobody => Some(Outcome::Nowhere),
-            Owner::ForeignHost(mac) => Some(Outcome::ForeignHost(mac)),
+            Owner::ForeignHost(mac) => {
+                Some(cx.volunteers.with_mac(mac).map_or(Outcome::ForeignHost(mac), |it| Outcome::Held(it.name.clone())))
+            }
             Owner::Unknown | Owner::Releasing(_) => None,
         }
     }
@@ -273,6 +283,7 @@ impl Leader {
     fn suspect_rival(&mut self, cx: &Context) {
         (self.paused_until, self.probe_first_until) = (cx.now() + cx.intervals.pause(), cx.now() + PROBE_FIRST_FOR);
         self.lookups.start_over();
+        self.offers.wait_again(cx);
         self.members.values_mut().for_each(MemberState::forget_probes);
     }
 

@@ -21,7 +21,7 @@ impl Leader {
         self.members.iter().map(|(node, member)| (*node, member)).filter(move |(node, member)| {
             member.available >= Some(Eligibility::Drained)
                 && cx.allows(address, &member.info.name)
-                && self.refusals.by_member.get(node).is_none_or(|refused| !refused.contains(&address))
+                && !self.refusals.has(*node, address)
         })
     }
 
