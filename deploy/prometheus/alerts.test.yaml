@@ -115,8 +115,8 @@ tests:
     interval: 1m
     input_series:
       - {series: 'vipd_services_api_up{instance="a"}', values: 0x20}
-      - {series: 'vipd_services_with_problems{instance="a"}', values: 2x20}
-      - {series: 'vipd_services_with_problems{instance="b"}', values: 2x20}
+      - {series: 'vipd_services_unserved{instance="a", reason="NoNode"}', values: 2x20}
+      - {series: 'vipd_services_unserved{instance="b", reason="NoNode"}', values: 2x20}
       - {series: 'vipd_services_problems{instance="a"}', values: 1x20}
       - {series: 'vipd_services_bgp_session_up{instance="a", peer="r"}', values: 0x20}
       - {series: 'vipd_services_pool_size{instance="a", pool="full"}', values: 20x20}

@@ -143,11 +143,11 @@ groups:
           summary: "{{ $labels.instance }} cannot follow the Services. It goes on with what it last saw."
 
       - alert: VipdServiceNotServed
-        expr: max by (cluster) (vipd_services_with_problems) > 0
+        expr: max by (cluster, reason) (vipd_services_unserved) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} Services have a problem. `vipd status` lists them."
+          summary: "{{ $value }} Services are not served, for the reason {{ $labels.reason }}. `vipd status` lists them."
 
       - alert: VipdServicesProblem
         expr: vipd_services_problems > 0

@@ -77,7 +77,7 @@ pub struct DesiredState {
     pub eligible: Eligible,
     /// The nodes that also suit the Services of other namespaces on this address, if that is a narrower choice.
     pub preferred: Vec<NodeName>,
-    /// This node is a [last resort](Fitness::LastResort), and no eligible Node is known to be fit.
+    /// This node is a [last resort](Fitness::LastResort), and no fit node is known to route the address.
     pub lacks_fit_node: bool,
     /// The link that a Service names, in place of the one in the settings. `auto` chooses by subnet.
     pub interface: Option<Arc<str>>,

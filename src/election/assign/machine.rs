@@ -13,7 +13,7 @@ use super::volunteering::Volunteering;
 use super::volunteers::VolunteerChanges;
 use super::{
     Action, Beacon, Change, Datagram, Eligibility, Event, Location, MAX_ADDRESSES, MoveRefusal, MoveRequest, NodeName,
-    Outcome, Probe, Settings, SyncState, View,
+    Outcome, Owner, Probe, Settings, SyncState, View,
 };
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
@@ -109,10 +109,9 @@ impl Election {
     /// On the leader, where `address` has ended up. `None` while it moves, and until its new holder has been heard.
     pub fn outcome(&self, address: IpAddr) -> Option<Outcome> {
         let outcome = self.leader.as_ref()?.outcome(&self.cx, address, &self.member.replica)?;
-        let is_sure = match &outcome {
-            Outcome::Held(name) => {
-                self.holds(address) || *name != self.cx.settings.name && !self.member.reachability.is_in_doubt(address)
-            }
+        let is_sure = match (&outcome, self.member.replica.owners.get(&address)) {
+            (Outcome::Held(_), Some(Owner::Member(node, _))) if self.cx.is_me(*node) => self.holds(address),
+            (Outcome::Held(_), _) => !self.member.reachability.is_in_doubt(address),
             _ => true,
         };
         is_sure.then_some(outcome)

@@ -85,7 +85,7 @@ impl Cache {
             _ => Vec::new(),
         };
         Some(DesiredState {
-            lacks_fit_node: self.nodes.is_last_resort_among(&eligible),
+            lacks_fit_node: self.nodes.must_route(address, &eligible, &first.published),
             eligible,
             preferred,
             interface: first.interface.clone(),

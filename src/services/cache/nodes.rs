@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::Cache;
 use crate::election::assign::{Eligible, NodeName};
 use crate::services::node::{Fitness, Node, Unfitness};
+use crate::services::published::{Medium, Published};
 
 pub struct Nodes {
     pub own_name: NodeName,
@@ -63,14 +64,31 @@ impl Nodes {
         (self.reported.replace(fitness) != Some(fitness)).then_some(fitness)
     }
 
-    /// Whether this node is a last resort, and knows of no better one among these.
-    pub(super) fn is_last_resort_among(&self, eligible: &Eligible) -> bool {
-        let is_fit = |name: &NodeName| self.get(name).is_some_and(Node::is_fit_and_ready);
-        self.own_fitness() == Fitness::LastResort
-            && match eligible {
-                Eligible::AnyNode => self.fit == 0,
-                Eligible::Only(names) => !names.iter().any(is_fit),
-            }
+    /// A machine without a Node counts as fit.
+    pub(super) fn is_fit(&self, name: &str) -> bool {
+        match *self.own_name == *name {
+            true => self.own_unfitness().is_none(),
+            false => self.get(name).is_none_or(|node| node.unfitness.is_none()),
+        }
+    }
+
+    /// Whether this node is a last resort that must route the address.
+    ///
+    /// A fit Node need not run vipd or reach a router. So the route stays until the Service names a fit node that has
+    /// one. Only while a Service shows nothing yet is a fit Node enough.
+    pub(super) fn must_route(&self, address: IpAddr, eligible: &Eligible, published: &Published) -> bool {
+        if self.own_fitness() != Fitness::LastResort {
+            return false;
+        }
+        let announcements = published.announcements();
+        let route = announcements.iter().find(|it| it.address == address && it.medium == Medium::Route);
+        let is_ready = |name: &NodeName| self.get(name).is_some_and(Node::is_fit_and_ready);
+        match (route, eligible) {
+            (Some(route), _) => !self.is_fit(&route.node),
+            (None, _) if published.verdict.is_some() => true,
+            (None, Eligible::AnyNode) => self.fit == 0,
+            (None, Eligible::Only(names)) => !names.iter().any(is_ready),
+        }
     }
 
     fn is_this_machine(&self, node: &Node) -> bool {
@@ -118,6 +136,9 @@ impl Cache {
         self.nodes.fit = self.nodes.fit + usize::from(is_fit) - usize::from(was_fit);
         if was_fit != is_fit && self.nodes.own_fitness() == Fitness::LastResort {
             self.dirty_addresses.extend(self.users.keys());
+        } else if !self.nodes.is_fit(name) && old.is_none_or(|old| old.unfitness.is_none()) {
+            // This node may have to say that it routes what that one is named for.
+            self.review_every_publication();
         }
         if was_up && !is_up {
             self.doubt_node(name);

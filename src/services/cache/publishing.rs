@@ -101,11 +101,15 @@ impl Cache {
         self.publishing.to_review.extend(self.users.get(&address).into_iter().flatten().cloned());
     }
 
+    pub(super) fn review_every_publication(&mut self) {
+        self.publishing.to_review.extend(self.services.keys().cloned());
+    }
+
     pub fn set_leading(&mut self, is_leading: bool) {
         if mem::replace(&mut self.publishing.is_leading, is_leading) == is_leading {
             return;
         }
-        self.publishing.to_review.extend(self.services.keys().cloned());
+        self.review_every_publication();
         if is_leading {
             let down = self.nodes.iter().filter(|(_, node)| node.is_not_ready);
             let down: HashSet<NodeName> = down.map(|(name, _)| name.clone()).collect();

@@ -81,7 +81,7 @@ impl Cache {
         Some(Announcement { address, medium: Medium::Link, node: node.clone(), since: *since, moved_because })
     }
 
-    /// The Service names one of the nodes that route the address. That stays for as long as it is true.
+    /// The Service names one of the nodes that route the address. That stays while it is true, unless this one is better.
     fn routed(
         &self,
         key: &Key,
@@ -95,7 +95,8 @@ impl Cache {
             Some(Route { obstacle: Some(_), .. }) => believed.filter(|old| old.node != *own_name).cloned(),
             Some(Route { obstacle: None, since }) => {
                 let eligible = self.eligible(key, service, address);
-                let kept = believed.filter(|old| eligible.allows(&old.node) || !eligible.allows(own_name)).cloned();
+                let rank = |name: &str| (eligible.allows(name), self.nodes.is_fit(name));
+                let kept = believed.filter(|old| rank(&old.node) >= rank(own_name)).cloned();
                 let node = own_name.clone();
                 kept.or(Some(Announcement { address, medium: Medium::Route, node, since: *since, moved_because: None }))
             }

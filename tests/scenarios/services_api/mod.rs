@@ -1,6 +1,7 @@
 //! What vipd makes of the Services in a real API server, and what it writes to them.
 
 mod beside_kube_vip;
+mod kubectl;
 mod lifecycle;
 mod manager;
 mod overload;

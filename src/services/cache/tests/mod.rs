@@ -1,7 +1,9 @@
 //! From objects, as the API spells them, to updates and jobs.
 
 mod annotations;
+mod nodes;
 mod owners;
+mod publishing;
 mod racing;
 
 use std::time::Duration;
