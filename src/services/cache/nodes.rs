@@ -97,7 +97,8 @@ impl Nodes {
 
     pub fn mismatch(&self) -> Option<Mismatch> {
         let name = &self.own_name;
-        let with_advice = |fact: String| match self.iter().find(|(_, node)| self.is_this_machine(node)) {
+        let with_advice = |fact: String| match self.iter().find(|(it, node)| *it != name && self.is_this_machine(node))
+        {
             Some((other, _)) => format!("{fact}. The Node {other} has this machine's address: set --node-name {other}"),
             None => fact,
         };

@@ -11,8 +11,7 @@ use super::Cache;
 use super::verdict::Assessment;
 use crate::election::assign::{Eligible, NodeName};
 use crate::kubernetes::Key;
-use crate::services::published::{Announcement, Medium, Published, Reason};
-use crate::services::service::Service;
+use crate::services::published::{Announcement, Medium, Published, Reason, Verdict};
 
 /// One write in this time. Each wakes every kube-proxy, and after a failover the API server has better things to do.
 pub const PACE: Duration = Duration::from_millis(50);
@@ -221,33 +220,28 @@ impl Cache {
             key: key.clone(),
             version: service.version,
             host: host.cloned(),
-            events: if is_repeat { Vec::new() } else { events(service, &shown, &new, &published) },
+            events: if is_repeat { Vec::new() } else { events(&service.published, &published, &new) },
             published,
             writers: writers as u32,
         })
     }
 }
 
-fn events(
-    service: &Service,
-    shown: &[Announcement],
-    new: &[&Announcement],
-    published: &Published,
-) -> Vec<ServiceEvent> {
-    let of_announcement = |new: &&Announcement| {
-        let (reason, message) = match (&new.moved_because, new.medium) {
-            (Some(why), _) => ("Moved", format!("{} moved to {}: {why}", new.address, new.node)),
-            // Which of the nodes that route an address is named is no news.
-            (None, Medium::Route) if shown.iter().any(|old| old.address == new.address) => return None,
-            (None, _) => (Reason::Announced.name(), new.summary()),
-        };
-        Some(ServiceEvent { is_warning: false, reason: reason.into(), message })
-    };
-    let fault = published.verdict.as_ref().filter(|it| it.is_fault() && Some(it.reason) != service.published.reason());
-    let warning = fault.map(|it| ServiceEvent {
-        is_warning: true,
-        reason: it.reason.name().into(),
-        message: it.message.to_string(),
+/// One for each move, and one when the Service begins to be served or has a new fault.
+fn events(old: &Published, new: &Published, new_announcements: &[&Announcement]) -> Vec<ServiceEvent> {
+    let moves = new_announcements.iter().filter_map(|Announcement { address, node, moved_because, .. }| {
+        let message = format!("{address} moved to {node}: {}", moved_because.as_ref()?);
+        Some(ServiceEvent { is_warning: false, reason: "Moved".into(), message })
     });
-    new.iter().filter_map(of_announcement).chain(warning).collect()
+    // Nothing has happened to the traffic if another node confirms a route.
+    let is_news = |verdict: &&Verdict| match (old.reason(), verdict.reason) {
+        (_, Reason::Unconfirmed) | (Some(Reason::Unconfirmed), Reason::Announced) => false,
+        (old, new) => old != Some(new),
+    };
+    let change = new.verdict.as_ref().filter(is_news).map(|verdict| ServiceEvent {
+        is_warning: verdict.is_fault(),
+        reason: verdict.reason.name().into(),
+        message: verdict.message.to_string(),
+    });
+    moves.chain(change).collect()
 }

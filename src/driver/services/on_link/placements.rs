@@ -10,11 +10,11 @@ use tokio::sync::mpsc;
 
 use crate::driver::services::notice::Notice;
 use crate::driver::services::running::Context;
-use crate::election::assign::{Departure, Election, NodeName, Outcome, View};
+use crate::election::assign::{Cause, Departure, Election, NodeName, Outcome, View};
 use crate::services::Observation;
 
 pub struct Placements {
-    /// The addresses whose outcome the cache has yet to learn, each with the departure that began its move.
+    /// The addresses whose outcome the cache has yet to learn, each with the reason for its last move.
     changed: BTreeMap<IpAddr, Option<Departure>>,
     reported: BTreeSet<IpAddr>,
     /// The last other node that led.
@@ -32,7 +32,11 @@ impl Placements {
     }
 
     pub fn note_departure(&mut self, address: IpAddr, departure: Departure) {
-        self.changed.entry(address).or_default().get_or_insert(departure);
+        let known = self.changed.entry(address).or_default();
+        // A member that was given the address and never took it is only a step of the earlier move.
+        if known.is_none() || !matches!(departure.cause, Cause::Refused | Cause::Missing) {
+            *known = Some(departure);
+        }
     }
 
     pub fn report(&mut self, election: &Election, view: &View) {
