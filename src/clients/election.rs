@@ -39,9 +39,11 @@ impl Election {
     pub fn set_members(&mut self, Membership { channel, local, peers, is_alone }: Membership, waker: &Waker) {
         self.tracker.is_alone = is_alone;
         self.tracker.set_peers(&peers, &channel.peer_ports, || udp::random() as u32);
-        let kept = self.link.take().map(|link| link.peers).filter(|peers| Arc::ptr_eq(peers.port(), &channel.port));
-        let new = || Peers::new(channel.port, waker.clone(), clients::group(channel.election), "", &[]);
-        let mut peers = kept.unwrap_or_else(new);
+        let group = clients::group(channel.election);
+        let is_same = |peers: &Peers<Datagram>| Arc::ptr_eq(peers.port(), &channel.port) && peers.group() == group;
+        let kept = self.link.take().map(|link| link.peers).filter(is_same);
+        let mut peers = kept.unwrap_or_else(|| Peers::new(channel.port, waker.clone(), group, "", &[]));
+        peers.receive_only_at(local.me.address);
         peers.share_port(local.me.address.is_ipv6());
         self.link = Some(Link { peers, local });
     }

@@ -166,6 +166,7 @@ impl Registration {
     pub fn set_members(&mut self, new: Membership) {
         let is_same = |old: &Membership| {
             (old.local, &old.peers, old.is_alone) == (new.local, &new.peers, new.is_alone)
+                && old.channel.election == new.channel.election
                 && Arc::ptr_eq(&old.channel.port, &new.channel.port)
         };
         if !self.members.as_ref().is_some_and(is_same) {

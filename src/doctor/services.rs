@@ -29,11 +29,12 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
         report.found(node::explained("no_link", &refusal));
     }
     let mut homes = firsts.iter().filter(|_| services.announcer.is_none()).filter_map(|first| links.home(*first));
-    if let Some(Home { name, .. }) = homes.find(|home| home.addresses.is_empty()) {
+    let has_no_route = |home: &Home| home.addresses.is_empty() && home.subnet.is_none() && home.gateway.is_none();
+    if let Some(Home { name, .. }) = homes.find(has_no_route).filter(|_| services.prefix_lengths.ipv4.is_none()) {
         report.found(
-            Finding::new("no_own_address", format!("this node cannot hold Services' addresses on {name}"))
-                .seen(format!("{name} has no IPv4 address of its own, which only a group's VIPs can do without"))
-                .fix(format!("Give every node an IPv4 address on {name}. A private one in any subnet will do.")),
+            Finding::new("no_own_address", format!("replies from the Services' addresses would not leave by {name}"))
+                .seen(format!("{name} has no IPv4 address of its own, and no route to the pool's subnet"))
+                .fix("Give the length of that subnet's prefix, as in --services-prefix-length 28."),
         );
     }
     if services.announcer.is_none() && links.has_link(net::IPVS_LINK) {

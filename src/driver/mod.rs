@@ -6,6 +6,7 @@ mod effects;
 mod event_loop;
 pub mod group;
 mod mailbox;
+mod peer_macs;
 mod routes;
 pub mod services;
 mod shared;

@@ -110,6 +110,11 @@ pub fn group(bytes: &[u8]) -> Option<IpAddr> {
     Reader(bytes.get(7..)?).address()
 }
 
+/// The node that a datagram claims to be for.
+pub fn receiver(bytes: &[u8]) -> Option<IpAddr> {
+    Reader(bytes.get(45..)?).address()
+}
+
 impl<'a, B: Body> Envelope<'a, B> {
     /// Everything but the tag.
     pub fn encode(&self) -> Bytes {

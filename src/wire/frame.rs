@@ -10,7 +10,7 @@ use pnet::packet::icmpv6::{self, Icmpv6Packet, Icmpv6Type, Icmpv6Types};
 use pnet::packet::ip::IpNextHeaderProtocols;
 use pnet::packet::ipv6::{Ipv6Packet, MutableIpv6Packet};
 
-use super::assign::BeaconPayload;
+use super::assign::{self, BeaconPayload};
 use super::marker::{self, Marker};
 use super::{Packet, Reader};
 use crate::base::Mac;
@@ -70,6 +70,13 @@ pub fn probe(from: Node, to: Option<Mac>, about: IpAddr, marker: Option<Marker>)
 /// A question to everybody about the sender's own address, which nobody answers.
 pub fn beacon(from: Node, payload: BeaconPayload) -> Frame {
     question(from, None, ALL_NODES, from.address, Some(&payload.encode())).expect("an address has its own family")
+}
+
+/// A beacon that has only its magic number, so that no election acts on it.
+pub fn empty_beacon(from: Node) -> Frame {
+    let mut payload = [0; marker::LEN];
+    payload[..assign::MAGIC.len()].copy_from_slice(&assign::MAGIC);
+    question(from, None, ALL_NODES, from.address, Some(&payload)).expect("an address has its own family")
 }
 
 /// Asks who has an address in the way that any host does.

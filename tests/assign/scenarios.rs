@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 
-use crate::base::BootTime;
+use crate::base::{BootTime, Mac};
 use crate::election::assign::{Action, Change, Eligible, Event, Location};
 use crate::election::guards::ServicesGuard;
+use crate::election::{LinkState, Node};
 use crate::fault::Fault;
 use crate::world::{MS, SECOND, Traffic, World, node, service};
 
@@ -88,6 +89,20 @@ fn an_address_goes_to_a_preferred_node_only_when_it_has_to_move() {
         world.time_to_serve(MS);
         assert_eq!(world.all_holders()[&address], [preferred]);
     }
+}
+
+#[test]
+fn a_new_mac_moves_neither_addresses_nor_the_leader() {
+    let mut world = cluster(3, 30);
+    let before = (world.leader(), world.all_holders());
+    for host in 0..3 {
+        let me = Node { mac: Mac([2, 0, 0, 0, 7, 7]), ..node(host) };
+        world.deliver(host, Event::Link(LinkState::Up { me, gateway: world.has_gateway }));
+        assert_eq!(world.longest_gap(200 * MS), 0);
+        world.deliver_link(host);
+        assert_eq!(world.longest_gap(2 * SECOND), 0);
+    }
+    assert_eq!((world.leader(), world.all_holders()), before);
 }
 
 #[test]

@@ -17,7 +17,7 @@ use super::event_log::EventLog;
 use super::filter::Filter;
 use super::local_network::LocalNetworkWatcher;
 use super::notice::{Handover, Notice};
-use super::on_link::{Leftovers, OnLink, link_settings};
+use super::on_link::{Leftovers, OnLink};
 use super::routed::Routed;
 use super::status::Counters;
 use crate::base::BootTime;
@@ -217,7 +217,7 @@ impl Running {
     }
 
     fn find_leftovers(&self, plan: &Plan, network: &mut Network) -> Option<Leftovers> {
-        let found = Leftovers::find(link_settings(plan), self.cx.filter.held_addresses(), &self.cx.waker, network);
+        let found = Leftovers::find(plan, self.cx.filter.held_addresses(), &self.cx.waker, network);
         found.inspect_err(|why| error!("cannot keep the addresses that the last vipd left: {why}")).ok().flatten()
     }
 

@@ -47,10 +47,10 @@ pub enum Action {
     Stopped,
 }
 
-/// Asks who has `address`, on that address's link.
+/// Asks who has `address`, on the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Probe {
     pub address: IpAddr,
-    /// The probe is broadcast if there is none, or if this is a member's MAC and the address is on another link.
+    /// The probe is broadcast if there is none.
     pub to: Option<Mac>,
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::reception::Reception;
@@ -120,6 +121,11 @@ impl Context {
 
     pub fn quick_probe_gap(&self) -> Duration {
         self.intervals.probe_wait() * 3 / self.quick_probes().into()
+    }
+
+    pub fn set_rate(&mut self, rate: NonZeroU32) {
+        self.settings.rate = Some(rate);
+        self.pacer.set_gap(Some(Duration::from_secs(1) / rate.get()));
     }
 
     /// Takes `frames` from the rate setting's allowance, or else sets the timer for when it can.

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::context::Context;
@@ -82,6 +83,11 @@ impl Election {
     /// When [`Event::Timeout`] is next due.
     pub fn deadline(&self) -> Option<BootTime> {
         (self.run_state != RunState::Stopped).then_some(self.cx.timer.next)
+    }
+
+    /// Replaces [`Settings::rate`].
+    pub fn set_rate(&mut self, rate: NonZeroU32) {
+        self.cx.set_rate(rate);
     }
 
     pub fn view(&self) -> View {
@@ -227,7 +233,13 @@ impl Election {
     fn link_changed(&mut self, state: LinkState) {
         let (before, now) = (self.cx.link.me(), self.cx.now());
         self.cx.link.change(now, state);
-        if before.is_some() && before != self.cx.link.me() {
+        if let Some((before, me)) = before.zip(self.cx.link.me())
+            && before.address == me.address
+        {
+            // At most the MAC is new, and the next report tells the leader.
+            self.leader.iter_mut().for_each(|leader| leader.set_mac(me.mac));
+            self.member.report_now();
+        } else if before.is_some() {
             self.member.drop_all(&mut self.cx, loss_reason(state));
             if self.leader.take().is_some() {
                 self.cx.tell(Change::Leading(false));

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -62,7 +63,7 @@ pub struct ServiceAddresses {
     /// To refresh one IPv6 address, the kernel goes through them all. With too many, every address would lapse.
     max_ipv6: usize,
     /// The only addresses whose copies may be taken for kube-vip's leftovers. Anybody's Service can name any other.
-    present_at_start: HashSet<IpAddr>,
+    pub present_at_start: Arc<HashSet<IpAddr>>,
     /// It learns of each address before it is added, and after it is removed.
     port_filter: HeldAddresses,
     /// `None` for addresses that are announced on their link.
@@ -82,17 +83,17 @@ impl ServiceAddresses {
             scope,
             found: found.iter().map(|it| (it.address, it.is_on_link(network.topology()))).collect(),
             max_ipv6,
-            present_at_start: HashSet::new(),
+            present_at_start: Arc::default(),
             port_filter,
             routed: None,
             prefix_lengths: PrefixLengths::default(),
         })
     }
 
-    /// For a vipd that replaces kube-vip, which may have left any of the addresses that are on the node now.
-    pub fn succeed_kube_vip(&mut self, topology: &Topology) {
+    /// The addresses that kube-vip may have left, for a vipd that replaces it now.
+    pub fn present_on_ethernet(topology: &Topology) -> Arc<HashSet<IpAddr>> {
         let on_ethernet = topology.all_addresses().filter(|(link, _)| link.has_neighbours());
-        self.present_at_start = on_ethernet.map(|(_, copy)| copy.net.addr()).collect();
+        Arc::new(on_ethernet.map(|(_, copy)| copy.net.addr()).collect())
     }
 
     /// Makes leftovers of the routed addresses that kube-vip left for these Services, and returns them.
@@ -147,12 +148,13 @@ impl ServiceAddresses {
     ) -> Vec<(IpAddr, Refusal)> {
         let (topology, mut refused) = (&mut network.monitor.topology, Vec::new());
         let metric = Some(service_metric(self.scope.installation));
-        let mut ipv6 = self.held.range(IpAddr::from(Ipv6Addr::UNSPECIFIED)..).count();
+        let mut ipv6 = topology.services.range((IpAddr::from(Ipv6Addr::UNSPECIFIED), 0)..).count();
         for places in places.chunks(PER_CALL) {
             let (mut batch, earlier, mut filtered) = (Batch::default(), refused.len(), Vec::new());
             for (label, &(address, link)) in (0..).zip(places) {
                 batch.label = label;
-                let is_one_more = address.is_ipv6() && !self.held.contains_key(&address);
+                let is_one_more =
+                    address.is_ipv6() && !self.held.contains_key(&address) && !topology.has_service(address);
                 match self.copies(address, topology) {
                     Ok(_) if is_one_more && ipv6 >= self.max_ipv6 => {
                         refused.push((address, Refusal::Full(self.max_ipv6)))

@@ -1,10 +1,7 @@
 //! Receives the ARP and NDP that concern Services. The filters name no address, so they do not grow with the Services.
 
-use std::collections::HashSet;
 use std::io;
 
-use crate::base::Mac;
-use crate::election::assign::MAX_MEMBERS;
 use crate::net::bpf::{Field, Filter};
 use crate::net::listener::{self, Receiver};
 use crate::net::poller::Waker;
@@ -29,8 +26,6 @@ pub struct ServiceReceiver {
     pub ipv6: bool,
     pub topic: Topic,
     pub socket: Receiver,
-    /// The hosts that have spoken for an address here.
-    hosts: HashSet<Mac>,
 }
 
 impl ServiceReceiver {
@@ -38,23 +33,12 @@ impl ServiceReceiver {
         // The kernel doubles it, and then has room for about 5,000 frames. It costs nothing while it is empty.
         let socket = Receiver::open(link, ipv6, filter(link, ipv6, topic), 2 << 20)?;
         waker.watch(&socket)?;
-        Ok(Self { link, ipv6, topic, socket, hosts: HashSet::new() })
+        Ok(Self { link, ipv6, topic, socket })
     }
 
     pub fn set_topic(&mut self, topic: Topic) -> io::Result<()> {
         self.topic = topic;
         self.socket.set_filter(filter(self.link, self.ipv6, topic))
-    }
-
-    pub fn note(&mut self, host: Mac) {
-        if self.hosts.len() > 2 * MAX_MEMBERS {
-            self.hosts.clear();
-        }
-        self.hosts.insert(host);
-    }
-
-    pub fn has_heard(&self, host: Mac) -> bool {
-        self.hosts.contains(&host)
     }
 }
 

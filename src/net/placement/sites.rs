@@ -1,4 +1,4 @@
-//! Which link each Service's address belongs on, and on which link the nodes elect.
+//! Which link each Service's address belongs on, and on which link the nodes meet.
 //!
 //! The rules are those of a group's VIP, applied once for each subnet and not for each address.
 
@@ -8,8 +8,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Choice, Site, View};
-use crate::base::Mac;
-use crate::net::topology::{Topology, prefixes_of};
+use crate::net::topology::Topology;
 
 /// Subnets that have gone are remembered until there are this many in all.
 const MAX_SUBNETS: usize = 256;
@@ -66,9 +65,9 @@ impl Sites {
         Some(&self.links.get(self.names.get(link)?)?[usize::from(ipv6)])
     }
 
-    /// Each link's index with its MAC.
-    pub fn macs(&self) -> BTreeSet<(u32, Mac)> {
-        self.links.values().map(|[site, _]| (site.index, site.mac)).collect()
+    /// The sites for IPv4 and for IPv6 of the link with this index, unless it is a port.
+    pub fn at(&self, index: u32) -> Option<&[Site; 2]> {
+        self.links.get(&index).filter(|[site, _]| site.index == index)
     }
 
     /// The name, unless it is that of a link without ARP and NDP, such as `lo`. Such a link counts as none.
@@ -88,7 +87,7 @@ impl Sites {
     }
 
     fn by_subnet_or<'a>(&'a self, named: Option<&'a str>, address: IpAddr) -> Option<&'a str> {
-        let by_subnet = prefixes_of(address).find_map(|subnet| self.by_subnet.get(&subnet)).map(|it| &*it.name);
+        let by_subnet = narrowest(&self.by_subnet, address).map(|(_, choice)| &*choice.name);
         let by_route = self.by_route[usize::from(address.is_ipv6())].as_ref().map(|it| &*it.name);
         by_subnet.or(named).or(by_route)
     }
@@ -102,4 +101,9 @@ impl Sites {
         let of_pool = || pool.and_then(|pool| self.by_subnet_or(None, pool));
         self.unless_without_arp(self.interface.as_deref()).or_else(of_pool).or_else(without_pool)
     }
+}
+
+/// The entry of the narrowest subnet that contains the address. Of two that do, that one sorts later.
+pub fn narrowest<T>(subnets: &BTreeMap<IpNet, T>, address: IpAddr) -> Option<(&IpNet, &T)> {
+    subnets.iter().rfind(|(subnet, _)| subnet.contains(&address))
 }

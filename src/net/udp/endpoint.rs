@@ -22,7 +22,7 @@ use crate::wire::Packet;
 use crate::wire::datagram::{Bytes, Digests, Envelope, OtherMacs, Proof, TAG_LEN};
 
 pub struct Endpoint<B = Datagram> {
-    group: IpAddr,
+    pub group: IpAddr,
     name: String,
     pub digests: Digests,
     pub other_macs: OtherMacs,

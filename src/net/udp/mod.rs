@@ -158,6 +158,15 @@ impl<B: Protocol> Peers<B> {
         self.endpoint.other_macs_of(peer)
     }
 
+    /// Leaves the group's datagrams for the node's other addresses to the elections on its other links.
+    pub fn receive_only_at(&self, address: IpAddr) {
+        self.port.set_address(&self.queue, address);
+    }
+
+    pub fn group(&self) -> IpAddr {
+        self.endpoint.group
+    }
+
     pub fn port(&self) -> &Arc<Port> {
         &self.port
     }

@@ -41,6 +41,8 @@ pub struct Port {
 
 struct Member {
     group: IpAddr,
+    /// With it, members may have the same group, and each gets only the datagrams for its own address.
+    address: Option<IpAddr>,
     waker: Waker,
     /// Its share of the socket's buffer, in bytes.
     buffer: usize,
@@ -148,8 +150,13 @@ impl Port {
     /// Returns the queue for this group's datagrams, of which `buffer` bytes may wait.
     pub(super) fn join(&self, group: IpAddr, waker: Waker, buffer: usize) -> Arc<Queue> {
         let queue = Arc::new(Queue(Mutex::new((VecDeque::with_capacity(8), VecDeque::with_capacity(ROOM)))));
-        lock(&self.members).push(Member { group, waker, buffer, queue: queue.clone() });
+        lock(&self.members).push(Member { group, address: None, waker, buffer, queue: queue.clone() });
         queue
+    }
+
+    pub(super) fn set_address(&self, queue: &Arc<Queue>, address: IpAddr) {
+        let mut members = lock(&self.members);
+        members.iter_mut().filter(|it| Arc::ptr_eq(&it.queue, queue)).for_each(|it| it.address = Some(address));
     }
 
     pub(super) fn leave(&self, queue: &Arc<Queue>) {
@@ -162,8 +169,9 @@ impl Port {
         for _ in 0..=limit {
             let Ok(received) = sys::receive(socket, &mut buffer) else { return };
             let bytes = &buffer[..received.len];
-            let group = datagram::group(bytes);
-            if let Some(member) = lock(&self.members).iter().rfind(|member| Some(member.group) == group) {
+            let (group, receiver) = (datagram::group(bytes), datagram::receiver(bytes));
+            let is_for = |it: &&Member| Some(it.group) == group && (it.address.is_none() || it.address == receiver);
+            if let Some(member) = lock(&self.members).iter().rfind(is_for) {
                 member.queue.push(received, bytes, member.buffer / BYTES_PER_DATAGRAM);
                 member.waker.wake();
             }

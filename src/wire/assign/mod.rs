@@ -15,8 +15,9 @@ use crate::election::assign::{
 pub const MAGIC: [u8; 2] = *b"vs";
 /// Later versions keep this layout and only add to it, so every version is read as this one.
 const VERSION: u8 = 1;
-/// The unused bytes among a beacon's first 24.
-const SPARE: usize = 6;
+/// The unused bytes before a beacon's channel, and where that is.
+const SPARE: usize = 4;
+const CHANNEL_AT: usize = 22;
 
 /// A value's number on the wire is its position here.
 const ELIGIBILITIES: [Eligibility; 5] =
@@ -39,6 +40,11 @@ impl Realm {
     pub fn group(self) -> IpAddr {
         Ipv6Addr::from_bits(0x100 << 112 | u128::from(self.0)).into()
     }
+
+    /// What takes its place in the datagrams of an election whose leader names this channel.
+    pub fn on_channel(self, channel: u16) -> Self {
+        Self(self.0 ^ u64::from(channel))
+    }
 }
 
 /// A beacon as it goes in a frame, in place of a group's marker.
@@ -47,6 +53,8 @@ pub struct BeaconPayload {
     pub realm: Realm,
     /// Where the sender receives datagrams.
     pub port: u16,
+    /// Zero if the sender goes by an address of this link alone. Otherwise it tells the sender's links apart.
+    pub channel: u16,
     pub beacon: Beacon,
 }
 
@@ -67,6 +75,7 @@ impl BeaconPayload {
         let mut packet = Packet::default();
         packet.put(MAGIC).put([VERSION]).put(self.realm.0.to_be_bytes()).put(self.port.to_be_bytes());
         packet.put([kind]).put(u16::to_be_bytes(first)).put(u16::to_be_bytes(second)).put([0; SPARE]);
+        packet.put(self.channel.to_be_bytes());
         match self.beacon {
             Beacon::Volunteer(report) => *packet.put(report.name.0.to_be_bytes()),
             Beacon::Offer { address, to: node } | Beacon::Revoke { address, from: node } => {
@@ -99,7 +108,8 @@ impl BeaconPayload {
             (10, ..) => Beacon::Revoke { address: extension.address()?, from: extension.address()? },
             _ => return None,
         };
-        Some(Self { realm, port, beacon })
+        let channel = Reader(bytes.get(CHANNEL_AT..)?).u16()?;
+        Some(Self { realm, port, channel, beacon })
     }
 }
 

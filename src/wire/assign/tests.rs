@@ -48,6 +48,7 @@ fn version_1_of_a_beacon() {
     let payload = BeaconPayload {
         realm: REALM,
         port: 7446,
+        channel: 0,
         beacon: Beacon::Presence(Precedence { followers: 2, serving_for: 9 }),
     };
     let golden = hex("ffffffffffff 02000000000b 0806  0001 0800 06 04 0001 02000000000b c000020b
@@ -55,11 +56,12 @@ fn version_1_of_a_beacon() {
     assert_eq!(*frame::beacon(me, payload), golden);
     let isolated = BeaconPayload { beacon: Beacon::Isolated, ..payload };
     assert_eq!(isolated.encode()[..], hex("7673 01 0102030405060708 1d16 07 0000 0000 000000000000"));
+    assert!(BeaconPayload { channel: 0x1234, ..payload }.encode().ends_with(&hex("0009 00000000 1234")));
 }
 
 #[test]
 fn version_1_of_the_beacons_that_replace_datagrams() {
-    let encoded = |beacon| BeaconPayload { realm: REALM, port: 7446, beacon }.encode()[13..].to_vec();
+    let encoded = |beacon| BeaconPayload { realm: REALM, port: 7446, channel: 0, beacon }.encode()[13..].to_vec();
     let report = VolunteerReport { name: Digest::of_name("n1"), eligibility: Eligibility::Ready, losses: 3 };
     assert_eq!(encoded(Beacon::Volunteer(report)), hex("08 0004 0003 000000000000 7562b2c445ff76d7"));
     let offer = Beacon::Offer { address: ip("2001:db8::1"), to: ip("192.0.2.11") };
@@ -234,9 +236,9 @@ proptest! {
 
     #[test]
     fn a_beacon_survives_a_frame_of_either_family(
-        address in any_address(), (realm, port) in any::<(u64, u16)>(), beacon in any_beacon(),
+        address in any_address(), (realm, port, channel) in any::<(u64, u16, u16)>(), beacon in any_beacon(),
     ) {
-        let (sender, payload) = (Node { address, mac: MAC }, BeaconPayload { realm: Realm(realm), port, beacon });
+        let (sender, payload) = (Node { address, mac: MAC }, BeaconPayload { realm: Realm(realm), port, channel, beacon });
         let heard = Parsed { source: MAC, sender, kind: Kind::Beacon(payload) };
         prop_assert_eq!(frame::parse(&frame::beacon(sender, payload)), Some(heard));
     }

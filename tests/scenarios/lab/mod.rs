@@ -23,6 +23,7 @@ mod host;
 mod idle_client;
 mod informer;
 mod kube_vip;
+mod lans;
 mod load_balancers;
 pub mod manual;
 mod namespace;

@@ -19,12 +19,6 @@ fn is_on_link(node: &Host, host: IpAddr) -> bool {
     !node.ip(&format!("route get {host}")).contains(" via ")
 }
 
-/// Gives the node an `eth1` on the lab's LAN.
-fn add_second_nic(lab: &Lab, node: &Host) {
-    lab.cable((node, "eth1"), (lab.switch(), &format!("{node}-2")));
-    lab.switch().ip(&format!("link set dev {node}-2 master br0"));
-}
-
 #[test]
 fn a_prefix_that_the_link_lacks_brings_its_subnet_for_as_long_as_the_vip_is_there() {
     let vips = ["203.0.113.2", "203.0.113.3", "2001:db8:7::2"].map(address);
@@ -166,7 +160,7 @@ fn a_holder_follows_its_link_through_a_new_mac_a_rename_and_into_a_bridge() {
     let vip = address("198.51.100.100");
     let lab = Lab::with_nodes(["a"]).flags(["--vip", "198.51.100.100%eth1"]).build();
     let a = lab.node("a");
-    add_second_nic(&lab, &a);
+    lab.add_second_nic(&a);
     a.ip("address add 198.51.100.11/24 dev eth1");
     a.start();
     wait_until("a has the VIP", || a.has_address(vip));
@@ -192,7 +186,7 @@ fn a_second_nic_on_the_lan_does_not_hide_a_dead_port() {
     for setup in ["link set dev eth1 up", "address add 192.0.2.77/24 dev eth1\nroute prepend 192.0.2.0/24 dev eth1"] {
         let lab = Lab::with_nodes(["a", "b"]).build();
         let [a, b] = lab.each_node();
-        add_second_nic(&lab, &a);
+        lab.add_second_nic(&a);
         a.ip(setup);
         a.start().wait_for_log("holding");
         b.start();
@@ -214,7 +208,7 @@ fn a_second_nic_on_the_lan_does_not_hide_a_dead_port() {
 fn a_second_nic_on_the_lan_does_not_hide_a_port_that_cannot_send() {
     let lab = Lab::with_nodes(["a", "b"]).build();
     let [a, b] = lab.each_node();
-    add_second_nic(&lab, &a);
+    lab.add_second_nic(&a);
     a.start().wait_for_log("holding");
     b.start();
     wait_until("a and b hear each other", || a.hears(&b, "standby") && b.hears(&a, "holder"));

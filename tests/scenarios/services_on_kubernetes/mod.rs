@@ -3,6 +3,7 @@
 //! An API server takes long to start, so each test is a series of steps that start from what the last one left.
 
 mod installations;
+mod links;
 mod neighbours;
 mod no_udp;
 mod one_way;
@@ -52,6 +53,13 @@ fn spread(lab: &Lab) -> Spread {
         Some((*vip, lab.nodes().into_iter().find(|node| round.answerers == [node.mac()])?))
     };
     lab.vips().iter().filter_map(holder).collect()
+}
+
+/// The node that alone has this address, on a link where the observer is not.
+fn sole_holder(lab: &Lab, address: IpAddr) -> Option<Host> {
+    let mut nodes = lab.nodes();
+    nodes.retain(|node| node.has_address(address));
+    nodes.pop().filter(|_| nodes.is_empty())
 }
 
 fn share(spread: &Spread, node: &Host) -> usize {

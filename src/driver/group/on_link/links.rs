@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::{io, mem};
 
 use super::paths::Paths;
-use super::peer_macs::PeerMacs;
 use super::witnesses::Witnesses;
 use crate::base::{BootTime, Mac};
 use crate::driver::effects::{Effect, Request, Step};
-use crate::election::{ADDRESS_LIFETIME, Event, Forms, LinkState, MAX_LINKS, VipIndex, VipSet};
+use crate::driver::peer_macs::PeerMacs;
+use crate::election::{ADDRESS_LIFETIME, Event, Forms, LinkState, MAX_LINKS, MAX_PEERS, VipIndex, VipSet};
 use crate::net::addresses::PrebuiltAddresses;
 use crate::net::listener::Interest;
 use crate::net::placement::{self, Placement};
@@ -75,7 +75,7 @@ impl Links {
             waker,
             placements: Vec::new(),
             paths: Paths::default(),
-            peer_macs: PeerMacs::new(),
+            peer_macs: PeerMacs::new(MAX_PEERS),
             witnesses: Default::default(),
             is_outdated: false,
             state: LinkState::NoCarrier,

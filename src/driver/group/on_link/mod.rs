@@ -8,7 +8,6 @@ mod frames;
 mod in_a_namespace;
 mod links;
 mod paths;
-mod peer_macs;
 mod witnesses;
 
 use std::net::IpAddr;
@@ -23,7 +22,7 @@ use crate::clients::{Channel, Membership};
 use crate::config::Group;
 use crate::driver::effects::{Effects, NoRoutes};
 use crate::driver::routes::Routes;
-use crate::driver::{Mailbox, SetupError, Shared, agreement};
+use crate::driver::{Mailbox, SetupError, Shared, agreement, peer_macs};
 use crate::election::guards::GroupGuard;
 use crate::election::{Action, Datagram, Election, Event, LinkState, Node, Role, Start, View};
 use crate::net::sys::boot_time;

@@ -1,20 +1,28 @@
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
-use super::links::{ServiceLinks, ServiceSettings};
-use crate::base::{BootTime, Mac};
+use super::link::{LinkSettings, ServiceLink};
+use super::places::{Place, Places};
+use crate::base::BootTime;
 use crate::config::PrefixLengths;
-use crate::election::assign::{Event, Probe};
+use crate::election::assign::Event;
 use crate::election::{ADDRESS_LIFETIME, LinkState};
 use crate::net::addresses::ServiceAddresses;
+use crate::net::placement::Sites;
 use crate::net::poller::Poller;
 use crate::net::sandbox::{self, ip, nft, wait_until};
+use crate::net::sys::boot_time;
 use crate::net::{Network, PortFilter, Refusal};
 use crate::wire::assign::Realm;
 
 const LOOPBACK: u32 = 1;
 
+/// The links without their elections.
 struct Node {
-    links: ServiceLinks,
+    places: Places,
+    /// By the names that they had at first.
+    links: BTreeMap<&'static str, ServiceLink>,
+    named: HashMap<IpAddr, &'static str>,
     network: Network,
     filter: PortFilter,
 }
@@ -22,22 +30,54 @@ struct Node {
 impl Node {
     fn changes(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
-        self.links.is_outdated = true;
-        self.links.read_changes(self.network.current_topology(), &mut events);
+        self.places.update(self.network.current_topology());
+        for link in self.links.values_mut() {
+            link.update(self.places.sites_at(link.index), &self.network, &mut events);
+        }
         events
     }
 
-    fn want(&mut self, address: IpAddr, link: Option<&str>) -> Option<Event> {
-        self.links.want(address, link.map(Into::into), self.network.topology())
+    fn place(&self, address: IpAddr) -> Place {
+        self.places.find(address, self.named.get(&address).copied())
     }
 
-    fn put(&mut self, addresses: &[IpAddr]) -> Vec<(IpAddr, Refusal)> {
-        self.links.put(addresses, &mut self.network)
+    fn find_inherited(&mut self, address: IpAddr) -> Option<Event> {
+        self.links.get_mut("eth0").unwrap().find_inherited(address, self.network.topology())
     }
 
-    fn release(&mut self, addresses: &[IpAddr]) -> Vec<(IpAddr, Refusal)> {
-        self.links.release(addresses, &mut self.network)
+    fn on_each_link(&mut self, addresses: &[IpAddr], work: Work) -> Refusals {
+        let places = Vec::from_iter(addresses.iter().map(|address| (*address, self.place(*address).link().unwrap())));
+        let on_link = |link: &mut ServiceLink| {
+            let own = places.iter().filter(|(_, index)| *index == link.index).map(|(address, _)| *address);
+            let own = Vec::from_iter(own);
+            work(link, &own, &mut self.network)
+        };
+        self.links.values_mut().flat_map(on_link).collect()
     }
+
+    fn put(&mut self, addresses: &[IpAddr]) -> Refusals {
+        self.on_each_link(addresses, ServiceLink::put)
+    }
+
+    fn release(&mut self, addresses: &[IpAddr]) -> Refusals {
+        self.on_each_link(addresses, ServiceLink::release)
+    }
+
+    /// The address that it goes by on this link.
+    fn goes_by(&mut self, link: &str) -> IpAddr {
+        self.changes();
+        self.links[link].me().unwrap().address
+    }
+}
+
+type Refusals = Vec<(IpAddr, Refusal)>;
+type Work = fn(&mut ServiceLink, &[IpAddr], &mut Network) -> Refusals;
+
+#[derive(Default)]
+struct Settings {
+    interface: Option<String>,
+    fallback_interface: Option<String>,
+    prefix_lengths: PrefixLengths,
 }
 
 fn address(text: &str) -> IpAddr {
@@ -49,7 +89,7 @@ fn start(before: &[&str]) -> (Node, Vec<Event>) {
     start_with(before, |_| {})
 }
 
-fn start_with(before: &[&str], adjust: impl FnOnce(&mut ServiceSettings)) -> (Node, Vec<Event>) {
+fn start_with(before: &[&str], adjust: impl FnOnce(&mut Settings)) -> (Node, Vec<Event>) {
     sandbox::enter();
     for (link, own) in [("eth0", "192.0.2.11/24"), ("eth1", "198.51.100.11/24")] {
         ip(&format!("link add name {link} type veth peer name {link}-end"));
@@ -65,19 +105,19 @@ fn start_with(before: &[&str], adjust: impl FnOnce(&mut ServiceSettings)) -> (No
     before.iter().for_each(|line| drop(ip(line)));
     // The kernel reports carrier a moment after it comes.
     wait_until("every link is up", || ip("-oneline link show").matches("state UP").count() == 4);
-    let mut settings = ServiceSettings {
-        interface: None,
-        fallback_interface: None,
-        pool: None,
-        prefix_lengths: PrefixLengths::default(),
-        ignore_macs: Vec::new(),
-        succeeds_kube_vip: true,
-    };
+    let mut settings = Settings::default();
     adjust(&mut settings);
     let (poller, filter) = (Poller::new().unwrap(), PortFilter::start(Default::default(), || {}).unwrap());
     let mut network = Network::open(&poller).unwrap();
-    let links = ServiceLinks::open(settings, Realm(1), filter.held_addresses(), poller.waker(), &mut network).unwrap();
-    let mut node = Node { links, network, filter };
+    let Settings { interface, fallback_interface, prefix_lengths } = settings;
+    let inherited = ServiceAddresses::present_on_ethernet(network.topology());
+    let settings = LinkSettings { realm: Realm(1), prefix_lengths, ignore_macs: Vec::new(), inherited };
+    let links = BTreeMap::from(["eth0", "eth1"].map(|name| {
+        let (index, held) = (network.topology().link_named(name).unwrap().index, filter.held_addresses());
+        (name, ServiceLink::open(index, settings.clone(), held, poller.waker(), &mut network).unwrap())
+    }));
+    let places = Places::new(Sites::new(interface, fallback_interface), None);
+    let mut node = Node { places, links, named: HashMap::new(), network, filter };
     let events = node.changes();
     (node, events)
 }
@@ -99,7 +139,8 @@ fn each_address_goes_on_its_own_link_and_follows_its_service_to_another() {
     assert_eq!(all.map(copies).concat(), expected);
     assert_eq!(node.changes(), []);
 
-    assert_eq!(node.want(elsewhere, Some("eth1")), Some(Event::Gone(elsewhere)));
+    assert!(node.release(&[elsewhere]).is_empty());
+    node.named.insert(elsewhere, "eth1");
     assert!(node.put(&[elsewhere]).is_empty());
     assert_eq!(copies(elsewhere), ["eth1 203.0.113.50/32"]);
 
@@ -116,10 +157,10 @@ fn an_address_that_auto_finds_no_subnet_for_goes_on_the_link_in_the_settings() {
     let (mut node, _) = start_with(&[], |settings| settings.fallback_interface = Some("eth1".into()));
     assert!(node.put(&all).is_empty());
     assert_eq!(all.map(copies).concat(), ["eth0 192.0.2.50/32", "eth1 203.0.113.50/32"]);
-    assert_eq!(node.links.election_link(), Some("eth0"));
+    assert_eq!(node.places.home_name(), Some("eth0"));
 
     let (mut node, _) = start_with(&[], |settings| settings.interface = Some("eth1".into()));
-    all.iter().for_each(|address| _ = node.want(*address, Some("auto")));
+    all.iter().for_each(|address| _ = node.named.insert(*address, "auto"));
     assert!(node.put(&all).is_empty());
     assert_eq!(all.map(copies).concat(), ["eth0 192.0.2.50/32", "eth1 203.0.113.50/32"]);
 }
@@ -155,7 +196,7 @@ fn an_address_whose_subnet_has_gone_is_refused_and_not_put_on_the_default_link()
     assert!(node.put(&[held]).is_empty());
     ip("address del 198.51.100.11/24 dev eth1");
     assert_eq!(node.changes(), [Event::Gone(held)]);
-    assert_eq!(node.put(&[held])[0].1.to_string(), "eth1 has no IPv4 address of its own");
+    assert!(node.put(&[held])[0].1.to_string().starts_with("eth1 has lost its IPv4 address"));
 }
 
 #[test]
@@ -169,8 +210,8 @@ fn leftovers_are_taken_or_cleared_and_what_is_not_vipds_stays() {
         "address add 192.0.2.100/32 dev eth0 valid_lft 60 preferred_lft 0",
     ]);
     let [vipds, taken, cleared, parked, vip, own] = [50, 51, 52, 53, 100, 11].map(|host| [192, 0, 2, host].into());
-    assert!(matches!(events[..], [Event::Link(LinkState::Up { .. }), Event::Found(found)] if found == vipds));
-    let found = [taken, cleared, parked, vip, own].map(|address| node.want(address, None).is_some());
+    assert!(matches!(events[..], [Event::Link(LinkState::Up { .. }), Event::Link(LinkState::Up { .. })]));
+    let found = [taken, cleared, parked, vip, own].map(|address| node.find_inherited(address).is_some());
     assert_eq!(found, [true, true, false, false, false]);
 
     let refused = node.put(&[vipds, vip, taken, own, parked]);
@@ -188,9 +229,9 @@ fn only_the_addresses_that_the_kernel_refuses_are_refused() {
     let (mut node, _) = start(&[]);
     let mut addresses = Vec::from_iter((20..220).map(|host| IpAddr::from([192, 0, 2, host])));
     addresses.insert(100, address("ff02::99"));
-    node.want(addresses[100], Some("eth0"));
+    node.named.insert(addresses[100], "eth0");
     assert!(matches!(node.put(&addresses)[..], [(refused, Refusal::Kernel(_))] if refused == addresses[100]));
-    assert_eq!(node.links.writer.held().len(), 200);
+    assert_eq!(node.links["eth0"].writer.held().len(), 200);
 }
 
 #[test]
@@ -244,9 +285,10 @@ fn an_address_that_somebody_else_adds_is_never_taken_for_a_leftover() {
     ip("address add 192.0.2.13/32 dev lo");
     node.changes();
     let (second, parked) = (address("192.0.2.12"), address("192.0.2.13"));
-    assert_eq!(node.want(second, None), None);
+    assert_eq!(node.find_inherited(second), None);
     assert!(matches!(node.put(&[second])[..], [(_, Refusal::Present)]));
-    let refused = node.links.writer.put(&[(parked, LOOPBACK)], ADDRESS_LIFETIME, &mut node.network);
+    let writer = &mut node.links.get_mut("eth0").unwrap().writer;
+    let refused = writer.put(&[(parked, LOOPBACK)], ADDRESS_LIFETIME, &mut node.network);
     assert!(matches!(refused[..], [(_, Refusal::Present)]));
     assert!(node.release(&[second, parked]).is_empty());
     assert_eq!([second, parked].map(copies).concat(), ["eth0 192.0.2.12/24", "lo 192.0.2.13/32"]);
@@ -256,18 +298,50 @@ fn an_address_that_somebody_else_adds_is_never_taken_for_a_leftover() {
 #[ignore = "needs a network namespace: tests/run runs it"]
 fn a_leftover_that_ends_is_reported() {
     let (mut node, _) = start(&["address add 192.0.2.50/32 dev eth0 metric 7446 valid_lft 60 preferred_lft 0"]);
+    assert!(node.links.get_mut("eth0").unwrap().find(address("192.0.2.50")).is_some());
     ip("address del 192.0.2.50/32 dev eth0");
     assert_eq!(node.changes(), [Event::Gone(address("192.0.2.50"))]);
 }
 
 #[test]
 #[ignore = "needs a network namespace: tests/run runs it"]
-fn a_member_that_cannot_be_asked_does_not_seem_silent() {
-    let (mut node, _) = start(&[]);
-    let (address, mac, mut events) = (address("192.0.2.50"), Mac([2, 0, 0, 0, 0, 12]), Vec::new());
-    node.want(address, Some("vlan7"));
-    node.links.probe(&[Probe { address, to: Some(mac) }], &node.network, &mut events);
-    assert_eq!(events, [Event::Answer { mac, address }]);
+fn an_address_needs_no_address_of_the_nodes_own_beside_it_if_replies_have_a_route() {
+    let (mut node, _) = start_with(&["address flush dev eth1"], |it| it.interface = Some("eth1".into()));
+    let [v4, v6] = ["203.0.113.50", "2001:db8:7::50"].map(address);
+    assert!(
+        matches!(&node.put(&[v4, v6])[..], [(refused, why)] if *refused == v6 && why.to_string().contains("reply"))
+    );
+    ip("route add ::/0 via 2001:db8::1");
+    node.changes();
+    assert!(node.put(&[v6]).is_empty());
+    assert_eq!([v4, v6].map(copies).concat(), ["eth1 203.0.113.50/32", "eth1 2001:db8:7::50/128"]);
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn a_node_goes_by_its_own_address_or_a_borrowed_one_and_in_the_family_of_the_others() {
+    let (mut node, _) = start(&["address flush dev eth1"]);
+    assert_eq!(node.goes_by("eth1"), address("192.0.2.11"));
+    assert!(node.links["eth1"].identity.is_borrowed());
+
+    let (mut node, _) = start(&["address flush dev eth1", "address add 2001:db8:1::11/64 dev eth1 nodad"]);
+    assert_eq!(node.goes_by("eth1"), address("2001:db8:1::11"));
+    node.links.get_mut("eth1").unwrap().identity.heard_beacon(address("198.51.100.12"), boot_time());
+    assert_eq!(node.goes_by("eth1"), address("192.0.2.11"));
+    ip("address add 198.51.100.11/24 dev eth1");
+    assert_eq!(node.goes_by("eth1"), address("198.51.100.11"));
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn a_node_that_loses_ipv4_keeps_its_ipv6_addresses_until_another_is_better_off() {
+    let (mut node, _) = start(&["address flush dev eth1"]);
+    assert!(node.put(&[address("2001:db8::50")]).is_empty());
+    ip("address del 192.0.2.11/24 dev eth0");
+    assert_eq!(node.goes_by("eth0"), address("192.0.2.11"));
+    assert!(node.put(&[address("2001:db8::50")]).is_empty());
+    node.links.get_mut("eth0").unwrap().identity.heard_answer();
+    assert_eq!(node.goes_by("eth0"), address("2001:db8::11"));
 }
 
 #[test]
@@ -295,11 +369,11 @@ fn an_address_stays_through_a_rename_and_is_announced_when_its_link_gets_a_new_m
     let (mut node, _) = start(&["link property add dev eth1 altname the-storage-network"]);
     let all @ [_, named, by_alias, on_loopback] = [50, 51, 52, 53].map(|host| IpAddr::from([203, 0, 113, host]));
     for (address, link) in [(named, "eth1"), (by_alias, "the-storage-network"), (on_loopback, "lo")] {
-        node.want(address, Some(link));
+        node.named.insert(address, link);
     }
     assert!(node.put(&all).is_empty());
     ip("link set dev eth1 address 02:00:00:00:07:07");
-    assert_eq!(node.changes(), [named, by_alias].map(Event::Rewired));
+    assert_eq!(node.changes()[1..], [named, by_alias].map(Event::Rewired));
 
     for change in ["eth1 down", "eth1 name storage", "storage up"] {
         ip(&format!("link set dev {change}"));

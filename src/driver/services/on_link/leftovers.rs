@@ -10,14 +10,15 @@ use std::{io, mem};
 
 use tracing::{info, warn};
 
-use super::links::{MAX_IPV6, ServiceSettings};
-use crate::base::BootTime;
+use super::link::MAX_IPV6;
+use super::places::Places;
+use crate::base::{BootTime, Mac};
+use crate::driver::services::Plan;
 use crate::election::ADDRESS_LIFETIME;
 use crate::election::timing::{LAPSES_AFTER, LISTEN, PRESENCE_EVERY, PRESENCE_OVERDUE, REFRESH_EVERY};
 use crate::net::addresses::ServiceAddresses;
 use crate::net::listener::{MAX_FRAME_LEN, ServiceReceiver, Topic};
 use crate::net::netlink::PER_CALL;
-use crate::net::placement::Sites;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::{Topology, service_lifetimes};
@@ -36,9 +37,9 @@ struct Leftover {
 }
 
 pub struct Leftovers {
-    settings: ServiceSettings,
+    ignore_macs: Vec<Mac>,
     writer: ServiceAddresses,
-    sites: Sites,
+    places: Places,
     kept: BTreeMap<IpAddr, Leftover>,
     receivers: Vec<ServiceReceiver>,
     /// The topology has changed since it was last read.
@@ -58,7 +59,7 @@ impl Leftovers {
     /// Returns `None` if there are none. It changes nothing at first, so a vipd that reaches the API in time starts as
     /// it would without this.
     pub fn find(
-        settings: ServiceSettings,
+        plan: &Plan,
         filter: HeldAddresses,
         waker: &Waker,
         network: &mut Network,
@@ -70,17 +71,17 @@ impl Leftovers {
             return Ok(None);
         }
         let mut writer = ServiceAddresses::new(MAX_IPV6, filter, network)?;
-        writer.prefix_lengths = settings.prefix_lengths;
-        let mut sites = Sites::new(settings.interface.clone(), settings.fallback_interface.clone());
-        sites.update(network.topology());
+        writer.prefix_lengths = plan.settings.prefix_lengths;
+        let mut places = Places::of(plan);
+        places.update(network.topology());
         let on_link = lifetimes.iter().filter(|found| found.is_on_link(network.topology()));
         let kept = BTreeMap::from_iter(on_link.map(|found| {
             (found.address, Leftover { link: found.link, refresh_by: now + found.left.saturating_sub(LIFETIME_ERROR) })
         }));
         let mut leftovers = Self {
-            settings,
+            ignore_macs: plan.settings.ignore_macs.clone(),
             writer,
-            sites,
+            places,
             kept,
             receivers: Vec::new(),
             is_outdated: false,
@@ -97,9 +98,9 @@ impl Leftovers {
     }
 
     fn listen(&mut self, waker: &Waker) -> io::Result<()> {
-        let election_site = self.sites.election_link(self.settings.pool).and_then(|name| self.sites.on(name, false));
-        for (site, ipv6) in election_site.into_iter().flat_map(|site| [(site, false), (site, true)]) {
-            self.receivers.push(ServiceReceiver::open(site.index, ipv6, Topic::Beacons, waker)?);
+        let links = BTreeSet::from_iter(self.kept.values().map(|it| it.link).chain(self.places.home().link()));
+        for (link, ipv6) in links.into_iter().flat_map(|link| [(link, false), (link, true)]) {
+            self.receivers.push(ServiceReceiver::open(link, ipv6, Topic::Beacons, waker)?);
         }
         for (link, ipv6) in BTreeSet::from_iter(self.kept.iter().map(|(address, it)| (it.link, address.is_ipv6()))) {
             self.receivers.push(ServiceReceiver::open(link, ipv6, Topic::Addresses, waker)?);
@@ -157,7 +158,7 @@ impl Leftovers {
         if !mem::take(&mut self.is_outdated) && self.has_refreshed {
             return Vec::new();
         }
-        self.sites.update(topology);
+        self.places.update(topology);
         self.kept.retain(|address, it| topology.services.contains(&(*address, it.link)));
         let (before, after) = (mem::replace(&mut self.carriers, carriers(topology)), &self.carriers);
         let is_offline = |link| !after.contains_key(link) || after.get(link) != before.get(link);
@@ -172,7 +173,7 @@ impl Leftovers {
                 let Some(bytes) = receiver.socket.receive(&mut buffer) else { break };
                 let Some(Parsed { sender, kind, .. }) = frame::parse(bytes) else { continue };
                 match kind {
-                    _ if self.settings.ignore_macs.contains(&sender.mac) || topology.owns(sender.mac) => {}
+                    _ if self.ignore_macs.contains(&sender.mac) || topology.owns(sender.mac) => {}
                     Kind::Beacon(_) => self.election_heard_until = boot_time() + PRESENCE_OVERDUE,
                     Kind::Announcement | Kind::Answer { .. } if self.kept.contains_key(&sender.address) => {
                         taken.push(sender.address)
@@ -190,9 +191,9 @@ impl Leftovers {
         let next = self.addresses().find(|address| Some(*address) > self.probed);
         self.probed = next.or_else(|| self.addresses().next());
         let probe = self.probed.and_then(|address| {
-            let link = network.topology().links.get(&self.kept.get(&address)?.link)?;
-            let me = self.sites.on(&link.name, address.is_ipv6())?.node()?;
-            Some((link.index, frame::probe(me, None, address, None)?))
+            let (link, ipv6) = (self.kept.get(&address)?.link, address.is_ipv6());
+            let me = self.places.sites_at(link)?[usize::from(ipv6)].source(ipv6);
+            Some((link, frame::probe(me, None, address, None)?))
         });
         // A frame that cannot be sent is as good as lost, and another follows.
         let _ = network.sender.send(probe.iter().map(|(link, frame)| (*link, frame)));

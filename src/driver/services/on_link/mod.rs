@@ -1,375 +1,362 @@
-//! Announces Services by ARP and NDP: feeds their election, and carries out its actions.
+//! Announces Services by ARP and NDP.
+//!
+//! Each link that has Services' addresses has an election of its own, among the nodes on that link. So a leader can
+//! always ask who has an address, and a link that fails takes no other link's addresses with it. [`OnLink`] gives each
+//! address to the election of its link.
 
+mod datagrams;
 mod frames;
+mod identity;
 #[cfg(test)]
 mod in_a_namespace;
 mod leftovers;
-mod links;
+mod link;
+mod link_election;
 mod placements;
+mod places;
+mod snapshot;
 
-use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem;
+use std::net::IpAddr;
+use std::num::NonZeroU32;
 use std::time::Duration;
-use std::{iter, mem};
 
-use tracing::{error, info, warn};
+use tracing::{Span, error_span};
 
+use self::datagrams::SharedPort;
 pub use self::leftovers::Leftovers;
-use self::links::{ServiceLinks, ServiceSettings};
-use self::placements::Placements;
+use self::link::LinkSettings;
+use self::link_election::LinkElection;
+use self::places::{Place, Places};
 use super::Plan;
-use super::Problem;
 use super::notice::Notice;
 use super::running::{Context, Input, Mode, Snapshot};
-use super::status::Counters;
 use crate::base::BootTime;
-use crate::clients::{Channel, Membership};
+use crate::base::logging::one_line;
 use crate::driver::SetupError;
-use crate::driver::effects::{Effects, NoRoutes, Step};
-use crate::election::LinkState;
-use crate::election::assign::{
-    self, Action, Change, Datagram, Election, Event, Location, MAX_MEMBERS, MoveRefusal, MoveRequest, SyncState,
-};
-use crate::election::guards::ServicesGuard;
+use crate::election::assign::{Event, Location, MoveRefusal, MoveRequest};
+use crate::net::addresses::ServiceAddresses;
 use crate::net::sys::boot_time;
-use crate::net::udp::{self, LocalEndpoint, Peers, Port};
-use crate::net::{self, Network};
-use crate::services::Fitness;
-use crate::wire::assign::{BeaconPayload, Realm};
+use crate::net::{Network, Refusal};
+use crate::wire::assign::Realm;
 
-/// How many other members the cache may try as API servers.
-const PEERS_TO_DIAL: usize = 8;
+const MAX_ELECTIONS: usize = 256;
 const HOUSEKEEPING_EVERY: Duration = Duration::from_millis(250);
+/// An election with no addresses goes on for this long, as a new one takes seconds to assign its first.
+const IDLE_FOR: Duration = Duration::from_secs(60);
 
 pub struct OnLink {
-    election: Election,
-    guard: ServicesGuard,
-    realm: Realm,
-    effects: Effects<ServiceLinks>,
-    port: Arc<Port>,
-    /// That port or the next, from when the link was first up.
-    port_in_use: Option<Arc<Port>>,
-    /// Both are present while the link is up.
-    local: Option<LocalEndpoint>,
-    peers: Option<Peers<Datagram>>,
-    /// Where other nodes receive datagrams.
-    ports: HashMap<IpAddr, u16>,
-    /// Released since the last housekeeping. Local sockets may still use them.
-    departed: Vec<IpAddr>,
-    placements: Placements,
+    plan: Plan,
+    settings: LinkSettings,
+    port: SharedPort,
+    places: Places,
+    /// The link of each wanted address that has one.
+    links: HashMap<IpAddr, u32>,
+    /// By the index of their link.
+    elections: BTreeMap<u32, Running>,
+    /// The topology has changed since it was last read.
+    is_outdated: bool,
+    /// Some address or the home link may lack the election that it needs.
+    needs_placing: bool,
+    is_stopping: bool,
     housekeeping_due: BootTime,
-    /// What the election was last told, as it reviews every address when it is told again.
-    sync_state: SyncState,
-    /// This node and some of its peers, as the cache last heard.
+    /// What the cache last heard: whether this node leads, and its address with some of its peers'.
+    reported_leading: Option<bool>,
     reported_peers: Option<(IpAddr, Vec<IpAddr>)>,
 }
 
-pub fn link_settings(Plan { settings, .. }: &Plan) -> ServiceSettings {
-    ServiceSettings {
-        interface: settings.interface.clone(),
-        fallback_interface: settings.fallback_interface.clone(),
-        pool: settings.pools.first_address(),
-        prefix_lengths: settings.prefix_lengths,
-        ignore_macs: settings.ignore_macs.clone(),
-        succeeds_kube_vip: settings.kube_vip != Default::default(),
+struct Running {
+    election: LinkElection,
+    /// It names the link in the log, unless that is the home link.
+    span: Span,
+    /// How many wanted addresses belong on its link.
+    addresses: usize,
+    last_needed: BootTime,
+}
+
+impl Running {
+    fn with<T>(&mut self, work: impl FnOnce(&mut LinkElection) -> T) -> T {
+        self.span.in_scope(|| work(&mut self.election))
     }
 }
 
 impl OnLink {
     pub fn start(plan: &Plan, realm: u64, cx: &mut Context, network: &mut Network) -> Result<Self, SetupError> {
-        let Plan { settings, shared } = plan;
-        let (name, realm) = (shared.node_name.as_str().into(), Realm(realm));
-        let rules = assign::Settings {
-            name,
-            heartbeat: settings.heartbeat,
-            rate: settings.rate,
-            rebalance_after: settings.rebalance_after,
-        };
-        let links =
-            ServiceLinks::open(link_settings(plan), realm, cx.filter.held_addresses(), cx.waker.clone(), network)?;
+        let leftovers = ServiceAddresses::new(0, cx.filter.held_addresses(), network)?.leftovers(network.topology());
+        let succeeds_kube_vip = plan.settings.kube_vip != Default::default();
+        let inherited = succeeds_kube_vip.then(|| ServiceAddresses::present_on_ethernet(network.topology()));
         let mut mode = Self {
-            election: Election::new(rules, udp::random() as u32, boot_time()),
-            realm,
-            effects: Effects::new(links, NoRoutes, shared)?,
-            port: shared.port.clone(),
-            port_in_use: None,
-            local: None,
-            peers: None,
-            ports: HashMap::new(),
-            guard: ServicesGuard::default(),
-            departed: Vec::new(),
-            placements: Placements::new(cx),
+            plan: plan.clone(),
+            settings: LinkSettings {
+                realm: Realm(realm),
+                prefix_lengths: plan.settings.prefix_lengths,
+                ignore_macs: plan.settings.ignore_macs.clone(),
+                inherited: inherited.unwrap_or_default(),
+            },
+            port: SharedPort::new(plan.shared.port.clone()),
+            places: Places::of(plan),
+            links: HashMap::new(),
+            elections: BTreeMap::new(),
+            is_outdated: true,
+            needs_placing: false,
+            is_stopping: false,
             housekeeping_due: BootTime::default(),
-            sync_state: SyncState::Missing,
+            reported_leading: None,
             reported_peers: None,
         };
-        let _ = cx.notices.send(Notice::Leading(false));
-        mode.deliver(cx, network);
-        for address in Vec::from_iter(cx.wanted.keys().copied()) {
-            mode.apply(cx, network, Input::Address(address));
-        }
-        mode.apply(cx, network, Input::NodeState);
+        mode.places.update(network.topology());
+        leftovers.into_iter().try_for_each(|address| mode.find_leftover(address, cx, network))?;
+        mode.place_all(cx, network);
         Ok(mode)
     }
 
-    fn use_link(&mut self, cx: &Context, network: &mut Network, state: LinkState) {
-        let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
-        let old = mem::replace(
-            &mut self.local,
-            me.zip(self.effects.links.election_link_index()).map(|(me, link)| LocalEndpoint { me, link }),
-        );
-        if me.is_some() && me == old.map(|old| old.me) {
-            return;
+    /// Gives it to the election of the link that it is on, which takes or releases it.
+    fn find_leftover(&mut self, address: IpAddr, cx: &mut Context, network: &mut Network) -> Result<(), SetupError> {
+        let link = network.topology().service_links(address).find(|link| self.places.sites_at(*link).is_some());
+        if let Some(link) = link.or(self.places.home().link()) {
+            self.election_on(link, cx, network)?.with(|election| election.find(cx, network, address));
         }
-        self.peers = None;
-        let Some(me) = me else { return warn!("waiting for the link: {}", self.effects.links.obstacle()) };
-        info!("using {} as {}", self.effects.links.election_link().unwrap_or("the link"), me.address);
-        // The lists of connections may be keeping the last one open.
-        let port = self.port_in_use.get_or_insert_with(|| self.port.or_next(me.address.is_ipv6())).clone();
-        if port.number != self.port.number {
-            info!("another process has UDP port {}, so the Services use {}", self.port.number, port.number);
-        }
-        let peers = self.peers.insert(Peers::new(port, cx.waker.clone(), self.realm.group(), "", &[]));
-        peers.open_port(me.address.is_ipv6(), &mut network.udp);
+        Ok(())
     }
 
-    fn handle(&mut self, cx: &mut Context, network: &mut Network, event: Event) {
-        let (mut actions, mut answers, now) = (Vec::new(), Vec::new(), boot_time());
-        self.election.handle(now, event, &mut actions);
-        self.guard.begin(now);
-        for mut action in actions {
-            if self.guard.allows(&mut action, boot_time()) {
-                self.act(cx, network, action, &mut answers);
-            }
-        }
-        self.guard.take_failures().into_iter().chain(answers).for_each(|event| self.handle(cx, network, event));
+    /// Starts the election if need be.
+    fn election_on(&mut self, link: u32, cx: &mut Context, network: &mut Network) -> Result<&mut Running, SetupError> {
+        let vacancy = match self.elections.entry(link) {
+            Entry::Occupied(running) => return Ok(running.into_mut()),
+            Entry::Vacant(vacancy) => vacancy,
+        };
+        let name = network.topology().links.get(&link).map(|link| &link.name);
+        let is_home = self.places.home() == Place::Link(link);
+        let span = name.filter(|_| !is_home).map_or_else(Span::none, |name| error_span!("link", %name));
+        let election = LinkElection::new(link, &self.plan, self.settings.clone(), self.port.clone(), cx, network)?;
+        let running = vacancy.insert(Running { election, span, addresses: 0, last_needed: boot_time() });
+        running.with(|election| {
+            election.update_link(cx, network, self.places.sites_at(link));
+            election.update_node_state(cx, network);
+        });
+        Ok(running)
     }
 
-    fn act(&mut self, cx: &mut Context, network: &mut Network, action: Action, answers: &mut Vec<Event>) {
-        match action {
-            Action::Take { mut addresses, by } => {
-                // Each batch takes a while on a link that has thousands, so the clock is read between them.
-                for batch in addresses.chunks(net::netlink::PER_CALL) {
-                    if self.guard.may_take(batch, by, boot_time()) {
-                        self.put(cx, network, Step::Take, batch);
-                    }
+    /// Makes sure that the place has an election, or says why it cannot have one.
+    fn prepare(&mut self, place: Place, cx: &mut Context, network: &mut Network) -> Place {
+        match place {
+            Place::Link(link) if self.elections.contains_key(&link) => place,
+            Place::Link(_) if self.is_stopping => Place::Missing("vipd is stopping".into()),
+            Place::Link(_) if self.elections.len() >= MAX_ELECTIONS => {
+                Place::Missing(format!("the Services use {MAX_ELECTIONS} other links, which is the limit"))
+            }
+            Place::Link(link) => match self.election_on(link, cx, network).err() {
+                None => place,
+                Some(error) => {
+                    self.needs_placing = true;
+                    Place::Missing(one_line(error))
                 }
-                addresses.retain(|address| self.effects.links.writer.held().contains_key(address));
-                self.guard.taken(&addresses);
-                cx.log.taken(&addresses);
-            }
-            Action::Refresh { addresses, by } => {
-                self.put(cx, network, Step::Refresh, &addresses);
-                self.guard.check_refresh(by, boot_time());
-            }
-            Action::Release(addresses) => {
-                let held = |address: &IpAddr| self.effects.links.writer.held().contains_key(address);
-                let departing = Vec::from_iter(addresses.iter().copied().filter(held));
-                cx.log.released(&departing);
-                self.departed.extend(departing);
-                self.effects.run_each(Step::Withdraw, &addresses, network);
-                for (address, why) in self.effects.run_each(Step::Release, &addresses, network) {
-                    if self.guard.release_failed(address) {
-                        error!("cannot remove {address}: {why}");
-                    }
-                }
-            }
-            Action::Announce(addresses) => _ = self.effects.run_each(Step::Announce, &addresses, network),
-            Action::Probe(probes) => self.effects.links.probe(&probes, network, answers),
-            Action::Echo(to) => self.effects.links.echo(to, network),
-            Action::Beacon(beacon) => {
-                let port = self.peers.as_ref().map_or(&self.port, Peers::port).number;
-                self.effects.links.beacon(BeaconPayload { realm: self.realm, port, beacon }, network);
-            }
-            Action::AskGateway => self.effects.links.ask_gateway(network),
-            Action::Send { to, datagram } => {
-                let (Some(local), Some(peers)) = (self.local, &mut self.peers) else { return };
-                let port = self.ports.get(&to).copied().unwrap_or(self.port.number);
-                peers.send_to(local, SocketAddr::new(to, port), datagram, false, boot_time());
-            }
-            Action::Placed(address) => self.placements.note_change(address),
-            Action::Departed(address, departure) => self.placements.note_departure(address, departure),
-            Action::Tell(change) => {
-                if let Change::Leading(leading) = change {
-                    let _ = cx.notices.send(Notice::Leading(leading));
-                }
-                if change == Change::Leading(false) {
-                    self.placements.withdraw();
-                }
-                cx.log.change(change);
-            }
-            Action::Stopped => self.depart(network),
+            },
+            _ => place,
         }
     }
 
-    fn put(&mut self, cx: &mut Context, network: &mut Network, step: Step, addresses: &[IpAddr]) {
-        for (address, why) in self.effects.run_each(step, addresses, network) {
-            cx.log.refused(address, &why);
-            self.guard.refused(address);
+    fn place_all(&mut self, cx: &mut Context, network: &mut Network) {
+        self.needs_placing = false;
+        self.prepare(self.places.home(), cx, network);
+        for address in Vec::from_iter(cx.wanted.keys().copied()) {
+            if self.place(address, cx, network) {
+                self.tell_election_of(address, cx, network);
+            }
+        }
+    }
+
+    /// Finds the address's link, and takes it from any other's election. Returns whether the link has changed.
+    fn place(&mut self, address: IpAddr, cx: &mut Context, network: &mut Network) -> bool {
+        let place = cx.wanted.get(&address).map(|want| self.places.find(address, want.interface.as_deref()));
+        let place = place.map(|place| self.prepare(place, cx, network));
+        let link = place.as_ref().and_then(Place::link);
+        let before = match link {
+            Some(link) => self.links.insert(address, link),
+            None => self.links.remove(&address),
+        };
+        if before != link {
+            cx.log.forget(address);
+            link.and_then(|link| self.elections.get_mut(&link)).into_iter().for_each(|it| it.addresses += 1);
+            if let Some(running) = before.and_then(|link| self.elections.get_mut(&link)) {
+                running.addresses -= 1;
+                running.with(|election| match place {
+                    Some(_) => election.give_up(cx, network, address),
+                    None => election.unwant(cx, network, address),
+                });
+            }
+        }
+        if let Some(Place::Missing(why)) = place {
+            cx.log.refused(address, &Refusal::Link(why));
+        }
+        before != link
+    }
+
+    fn tell_election_of(&mut self, address: IpAddr, cx: &mut Context, network: &mut Network) {
+        if let (Some(want), Some(running)) = (cx.wanted.get(&address).cloned(), self.election_of(address)) {
+            running.with(|election| election.want(cx, network, address, want));
+        }
+    }
+
+    fn election_of(&mut self, address: IpAddr) -> Option<&mut Running> {
+        self.elections.get_mut(self.links.get(&address)?)
+    }
+
+    fn home(&self) -> Option<&LinkElection> {
+        Some(&self.elections.get(&self.places.home().link()?)?.election)
+    }
+
+    fn for_each(&mut self, mut work: impl FnMut(&mut LinkElection)) {
+        self.elections.values_mut().for_each(|running| running.with(&mut work));
+    }
+
+    fn read_changes(&mut self, cx: &mut Context, network: &mut Network) {
+        let has_moved = self.places.update(network.topology());
+        for (link, running) in &mut self.elections {
+            running.with(|election| election.update_link(cx, network, self.places.sites_at(*link)));
+        }
+        if has_moved {
+            self.place_all(cx, network);
         }
     }
 
     fn housekeeping(&mut self, cx: &mut Context, network: &mut Network) {
-        if let (Some(local), Some(peers)) = (self.local, &mut self.peers) {
-            let own = local.me.address;
-            peers.open_port(own.is_ipv6(), &mut network.udp);
-            let view = self.election.view();
-            self.placements.report(&self.election, &view);
-            cx.log.members(&view.members);
-            let others = Vec::from_iter(view.members.iter().map(|member| member.address).filter(|it| *it != own));
-            let peer_ports = self.port.up_to_highest(self.ports.values().copied());
-            let channel = Channel { port: peers.port().clone(), peer_ports, election: self.realm.group() };
-            let peers = Vec::from_iter(others.iter().copied().take(PEERS_TO_DIAL));
-            // Nodes that datagrams do not reach are no members, and one of them may still take over.
-            self.effects.clients.registration.set_members(Membership {
-                channel,
-                local,
-                peers: others,
-                is_alone: false,
-            });
-            if self.reported_peers.replace((own, peers.clone())) != self.reported_peers {
-                let _ = cx.notices.send(Notice::Peers { own, peers });
-            }
+        if self.needs_placing {
+            self.place_all(cx, network);
         }
-        for (address, _) in self.effects.run_each(Step::Release, &self.guard.take_unreleased(), network) {
-            if network.topology().has_service(address) {
-                self.guard.release_failed(address);
-            }
+        self.stop_idle_elections(cx, network);
+        self.share_rate();
+        self.home().inspect(|home| cx.log.members(&home.view().members));
+        if let Some((own, peers)) = self.home().and_then(LinkElection::addresses)
+            && self.reported_peers.replace((own, peers.clone())) != self.reported_peers
+        {
+            let _ = cx.notices.send(Notice::Peers { own, peers });
         }
-        self.depart(network);
     }
 
-    fn depart(&mut self, network: &mut Network) {
-        let mut departed = mem::take(&mut self.departed);
-        departed.retain(|address| !self.election.holds(*address));
-        self.effects.run_each(Step::Depart, &departed, network);
+    fn stop_idle_elections(&mut self, cx: &mut Context, network: &mut Network) {
+        let (home, now) = (self.places.home().link(), boot_time());
+        for (&link, running) in &mut self.elections {
+            if home == Some(link) || running.addresses > 0 || running.election.view().held > 0 {
+                running.last_needed = now;
+            } else if now - running.last_needed > IDLE_FOR || self.places.sites_at(link).is_none() {
+                running.with(|election| election.handle(cx, network, Event::Stop));
+            }
+        }
     }
 
-    fn resync(&mut self, cx: &Context) {
-        let leading = self.election.view().leading;
-        let _ = cx.notices.send(Notice::Leading(leading));
-        self.reported_peers = None;
-        cx.wanted.keys().for_each(|address| self.placements.note_change(*address));
+    /// Links with one MAC, such as the VLANs of a trunk, share a switch port, and so get equal parts of its rate.
+    fn share_rate(&mut self) {
+        let Some(rate) = self.plan.settings.rate else { return };
+        let macs = Vec::from_iter(self.elections.values().filter_map(|running| running.election.mac()));
+        self.for_each(|election| {
+            let sharers = macs.iter().filter(|mac| Some(**mac) == election.mac()).count().max(1);
+            election.set_rate(NonZeroU32::new(rate.get() / sharers as u32).unwrap_or(NonZeroU32::MIN));
+        });
+    }
+
+    fn report_leading(&mut self, cx: &Context) {
+        let is_leading = self.home().is_some_and(LinkElection::is_leading);
+        if self.reported_leading.replace(is_leading) != Some(is_leading) {
+            let _ = cx.notices.send(Notice::Leading(is_leading));
+        }
     }
 }
 
 impl Mode for OnLink {
     fn apply(&mut self, cx: &mut Context, network: &mut Network, input: Input) {
-        if let Input::Address(address) = input {
-            self.placements.note_change(address);
-        }
-        let events = match input {
-            Input::Address(address) => match cx.wanted.get(&address) {
-                Some(want) => {
-                    let wanted = Event::Wanted(address, want.eligible.clone());
-                    let preferred = Event::Preferred(address, want.preferred.clone());
-                    [preferred, wanted]
-                        .into_iter()
-                        .chain(self.effects.links.want(address, want.interface.clone(), network.topology()))
-                        .collect()
-                }
-                None => {
-                    self.effects.links.unwant(address);
-                    vec![Event::Unwanted(address)]
-                }
-            },
-            Input::NodeState => {
-                let sync_state = (mem::replace(&mut self.sync_state, cx.sync_state) != cx.sync_state)
-                    .then_some(Event::SyncState(cx.sync_state));
-                let excluded = Event::Excluded(cx.fitness == Fitness::Excluded);
-                let drained = Event::Drain(cx.drained || cx.fitness == Fitness::LastResort);
-                [excluded, drained].into_iter().chain(sync_state).collect()
+        match input {
+            Input::Address(address) => {
+                self.place(address, cx, network);
+                self.tell_election_of(address, cx, network);
             }
-            Input::Rebalance => vec![Event::Rebalance],
-            Input::Move(request) => vec![Event::Move(request)],
-            Input::Stop => vec![Event::Stop],
-            Input::Resync => return self.resync(cx),
-        };
-        events.into_iter().for_each(|event| self.handle(cx, network, event));
+            Input::NodeState => self.for_each(|election| election.update_node_state(cx, network)),
+            Input::Rebalance => self.for_each(|election| election.handle(cx, network, Event::Rebalance)),
+            Input::Move(request) => {
+                if let Some(running) = self.election_of(request.address) {
+                    running.with(|election| election.handle(cx, network, Event::Move(request)));
+                }
+            }
+            Input::Stop => {
+                self.is_stopping = true;
+                self.for_each(|election| election.handle(cx, network, Event::Stop));
+            }
+            Input::Resync => {
+                (self.reported_leading, self.reported_peers) = (None, None);
+                self.report_leading(cx);
+                for &address in cx.wanted.keys() {
+                    self.election_of(address).into_iter().for_each(|running| running.election.resync(address));
+                }
+            }
+        }
     }
 
     fn links_changed(&mut self) {
-        self.effects.links.is_outdated = true;
+        self.is_outdated = true;
     }
 
     /// The links' state comes first, as it decides what the rest means.
     fn deliver(&mut self, cx: &mut Context, network: &mut Network) {
-        let mut events = Vec::new();
-        self.effects.links.read_changes(network.topology(), &mut events);
-        for event in events.drain(..) {
-            match event {
-                Event::Link(state) => self.use_link(cx, network, state),
-                Event::Gone(address) if self.election.holds(address) => cx.log.missing(address),
-                _ => {}
-            }
-            self.handle(cx, network, event);
+        if mem::take(&mut self.is_outdated) {
+            self.read_changes(cx, network);
         }
-        if self.ports.len() > 2 * MAX_MEMBERS {
-            self.ports.clear();
+        while let Some(address) = network.echoes.next_reply(&cx.waker) {
+            self.for_each(|election| election.handle(cx, network, Event::EchoReply(address)));
         }
-        self.effects.links.read_frames(network.topology(), &mut events, |node, port| _ = self.ports.insert(node, port));
-        events.extend(iter::from_fn(|| network.echoes.next_reply(&cx.waker)).map(Event::EchoReply));
-        events.into_iter().for_each(|event| self.handle(cx, network, event));
-
-        while let Some((from, port, datagram)) = self.peers.as_mut().and_then(|peers| peers.next(self.local)) {
-            self.ports.insert(from.address, port);
-            self.handle(cx, network, Event::Datagram { from: from.address, datagram });
-        }
+        self.for_each(|election| election.deliver(cx, network));
     }
 
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime> {
         let now = boot_time();
-        if self.election.deadline()? <= now {
-            self.handle(cx, network, Event::Timeout);
-        }
-        if self.housekeeping_due <= now {
+        if self.housekeeping_due <= now && !self.is_stopping {
             self.housekeeping_due = now + HOUSEKEEPING_EVERY;
             self.housekeeping(cx, network);
         }
-        self.election.deadline()
+        let (mut due, mut stopped) = (None, BTreeSet::new());
+        for (&link, running) in &mut self.elections {
+            match running.with(|election| election.advance(cx, network)) {
+                Some(next) => due = Some(due.map_or(next, |due: BootTime| due.min(next))),
+                None => _ = stopped.insert(link),
+            }
+        }
+        if !stopped.is_empty() {
+            self.elections.retain(|link, _| !stopped.contains(link));
+            // An address may have come while its election was stopping.
+            self.links.retain(|_, link| !stopped.contains(link));
+            self.needs_placing = true;
+        }
+        self.report_leading(cx);
+        due
     }
 
     fn location(&self, address: IpAddr) -> Location {
-        self.election.location(address)
+        let running = self.links.get(&address).and_then(|link| self.elections.get(link));
+        // Until the Services have been listed, only the elections know where an address belongs.
+        let mut locations = running.into_iter().chain(self.elections.values()).map(|it| it.election.location(address));
+        let known = if running.is_some() { locations.next() } else { locations.find(|it| *it != Location::Pending) };
+        known.unwrap_or(Location::Pending)
     }
 
     fn check_move(&self, address: IpAddr, to: Option<&str>) -> Result<MoveRequest, MoveRefusal> {
-        self.election.check_move(address, to)
+        let running = self.links.get(&address).and_then(|link| self.elections.get(link));
+        running.ok_or(MoveRefusal::NotOnALink)?.election.check_move(address, to)
     }
 
     fn snapshot(&self) -> Snapshot {
-        let (view, peers) = (self.election.view(), self.peers.as_ref());
-        let mut problems = Vec::new();
-        let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
-        if let Some(leader) = view.leader.filter(|_| view.no_udp) {
-            add("no_udp", Change::NoUdp(leader).to_string());
-        }
-        for (name, address) in self.election.unreachable_members() {
-            add("service_unreachable", Change::Unreachable(name, address).to_string());
-        }
-        if let Some(error) = peers.and_then(Peers::port_error) {
-            add("peer_port", error.to_owned());
-        }
-        for (sender, error) in peers.into_iter().flat_map(|peers| peers.rejections(boot_time())) {
-            add(error.name(), format!("refusing datagrams from {sender}: {error}"));
-        }
-        let traffic = peers.map(|peers| peers.traffic).unwrap_or_default();
-        Snapshot {
-            waiting: self.local.is_none().then(|| self.effects.links.obstacle()),
-            link: self.effects.links.election_link().map(str::to_owned),
-            held: view.held,
-            view: Some(view),
-            problems,
-            clients: self.effects.clients.registration.counts(),
-            counters: Counters {
-                frames_sent: self.effects.links.frames_sent,
-                datagrams_sent: traffic.sent,
-                datagrams_received: traffic.received,
-                datagrams_refused: traffic.refused,
-                ..Counters::default()
-            },
+        let home = self.places.home();
+        let others = self.elections.iter().filter(|(link, it)| home.link() != Some(**link) && it.addresses > 0);
+        let others = others.map(|(_, running)| running.election.snapshot());
+        let without_home = || Snapshot {
+            waiting: Some(if let Place::Missing(why) = &home {
+                why.clone()
+            } else {
+                "its election has not begun".into()
+            }),
+            link: self.places.home_name().map(str::to_owned),
             ..Snapshot::default()
-        }
+        };
+        others.fold(self.home().map_or_else(without_home, LinkElection::snapshot), snapshot::merge)
     }
 }

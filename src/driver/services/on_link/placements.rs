@@ -48,7 +48,6 @@ impl Placements {
         let mut observations = Vec::from_iter(self.other_leader.take().map(Observation::PreviousLeader));
         self.changed.retain(|&address, departure| {
             if !election.is_wanted(address) {
-                observations.extend(self.reported.take(&address).map(Observation::NotLeading));
                 return false;
             }
             let Some(outcome) = election.outcome(address) else { return true };
@@ -59,6 +58,13 @@ impl Placements {
             is_watched
         });
         self.send(observations);
+    }
+
+    /// The cache learns at once that the address has left this election, as another link's may report it next.
+    pub fn forget(&mut self, address: IpAddr) {
+        self.changed.remove(&address);
+        let observation = self.reported.take(&address).map(Observation::NotLeading);
+        self.send(Vec::from_iter(observation));
     }
 
     /// This node has stopped leading.

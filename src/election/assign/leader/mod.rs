@@ -139,6 +139,10 @@ impl Leader {
         self.inherited_version = self.table.latest;
     }
 
+    pub fn set_mac(&mut self, mac: Mac) {
+        self.me.mac = mac;
+    }
+
     pub fn reconsider(&mut self, address: IpAddr) {
         self.pending.to_review.insert(address);
     }

@@ -1,12 +1,15 @@
-//! The MACs that belong to each peer. The election knows a peer by one MAC, which is that of its lead VIP's link.
+//! The MACs that belong to each peer. The election knows a peer by one MAC, which is that of the link where they elect.
 
 use crate::base::Mac;
 use crate::election::{LinkIndex, MAX_LINKS, MAX_PEERS};
 use crate::net::topology::Topology;
 use crate::wire::datagram::OtherMacs;
 
-/// The peer that was heard of last comes last.
-pub struct PeerMacs(Vec<Peer>);
+pub struct PeerMacs {
+    /// The one that has changed last comes last.
+    peers: Vec<Peer>,
+    limit: usize,
+}
 
 struct Peer {
     mac: Mac,
@@ -23,22 +26,23 @@ impl Peer {
 }
 
 impl PeerMacs {
-    pub fn new() -> Self {
-        Self(Vec::with_capacity(MAX_PEERS))
+    /// It allocates only for more peers than a group can have.
+    pub fn new(limit: usize) -> Self {
+        Self { peers: Vec::with_capacity(MAX_PEERS), limit }
     }
 
     fn get(&self, mac: Mac) -> Option<&Peer> {
-        self.0.iter().find(|peer| peer.mac == mac)
+        self.peers.iter().find(|peer| peer.mac == mac)
     }
 
     fn update(&mut self, mac: Mac, change: impl FnOnce(&mut Peer)) {
-        let known = self.0.iter().position(|peer| peer.mac == mac).map(|position| self.0.remove(position));
-        if self.0.len() == MAX_PEERS {
-            self.0.remove(0);
+        let known = self.peers.iter().position(|peer| peer.mac == mac).map(|position| self.peers.remove(position));
+        if self.peers.len() == self.limit {
+            self.peers.remove(0);
         }
         let mut peer = known.unwrap_or(Peer { mac, on_link: [None; MAX_LINKS], listed: OtherMacs::default() });
         change(&mut peer);
-        self.0.push(peer);
+        self.peers.push(peer);
     }
 
     pub fn record_frame(&mut self, peer: Mac, link: LinkIndex, source: Mac) {
@@ -46,12 +50,14 @@ impl PeerMacs {
     }
 
     pub fn record_datagram(&mut self, peer: Mac, listed: OtherMacs) {
-        self.update(peer, |peer| peer.listed = listed);
+        if self.get(peer).is_none_or(|known| known.listed != listed) {
+            self.update(peer, |peer| peer.listed = listed);
+        }
     }
 
     /// The MAC by which the election knows the host with this one.
     pub fn resolve(&self, mac: Mac) -> Mac {
-        let owner = || self.0.iter().rfind(|peer| peer.others().any(|other| other == mac));
+        let owner = || self.peers.iter().rfind(|peer| peer.others().any(|other| other == mac));
         self.get(mac).or_else(owner).map_or(mac, |peer| peer.mac)
     }
 
@@ -67,7 +73,7 @@ impl PeerMacs {
     /// Each peer's MAC, with its others.
     pub fn list(&self) -> Vec<(Mac, Vec<Mac>)> {
         let others = |peer: &Peer| Vec::from_iter(std::collections::BTreeSet::from_iter(peer.others()));
-        self.0.iter().map(|peer| (peer.mac, others(peer))).collect()
+        self.peers.iter().map(|peer| (peer.mac, others(peer))).collect()
     }
 }
 
