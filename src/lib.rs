@@ -15,6 +15,7 @@ mod kubernetes;
 mod net;
 mod openstack;
 mod proxy;
+mod scripts;
 mod services;
 mod status;
 mod store;

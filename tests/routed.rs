@@ -13,9 +13,12 @@ use proptest::test_runner::RngSeed;
 
 use crate::base::BootTime;
 use crate::election::routed::*;
-use crate::election::{Change, Gain, LeaseTimes, Outcome, Owner, Record, Settings, Start, Stop, StoreEvent, Write};
+use crate::election::{
+    Change, Gain, LeaseTimes, Outcome, Owner, Record, Settings, Start, Stop, StoreEvent, Tally, Thresholds, Write,
+};
 
 const TICK: Duration = Duration::from_millis(50);
+const READYZ: Thresholds = Thresholds { rise: 1, fall: 2, is_patient: true, starts_failed: false };
 const TIMES: LeaseTimes = LeaseTimes {
     duration: Duration::from_secs(15),
     renew_deadline: Duration::from_secs(9),
@@ -33,6 +36,7 @@ struct Node {
     /// `None` while no daemon runs.
     machine: Option<Routed>,
     check: Outcome,
+    tally: Tally,
     remote: bool,
     kernel_accepts: bool,
     has_address: bool,
@@ -44,6 +48,7 @@ struct Node {
 struct Cluster {
     now: BootTime,
     rules: Rules,
+    check_required: bool,
     store: Store,
     record: Record,
     nodes: [Node; 3],
@@ -56,6 +61,7 @@ impl Cluster {
         let nodes = std::array::from_fn(|_| Node {
             machine: None,
             check: Outcome::Passed,
+            tally: Tally::new(READYZ),
             remote: false,
             kernel_accepts: true,
             has_address: false,
@@ -66,7 +72,8 @@ impl Cluster {
         let record = Record { revision: 0, renewal: 0, owner: Owner::Absent, term: 0, duration: None };
         Self {
             now: BootTime::default(),
-            rules: Rules { elect, struggles_together: true },
+            rules: Rules { elect },
+            check_required: false,
             store,
             record,
             nodes,
@@ -90,13 +97,15 @@ impl Cluster {
             preempt_after: None,
             rate: None,
             checked: true,
+            check_required: self.check_required,
+            witness: false,
             lease: Some(TIMES),
             peers: Vec::new(),
             require: None,
         };
         let machine = self.nodes[node].machine.insert(Routed::new(&settings, self.rules, start, false, self.now));
         machine.set_identity([192, 0, 2, node as u8].into());
-        self.nodes[node].has_address = start != Start::Clean;
+        (self.nodes[node].has_address, self.nodes[node].tally) = (start != Start::Clean, Tally::new(READYZ));
         self.tell(node, Event::Timeout);
     }
 
@@ -159,7 +168,9 @@ impl Cluster {
             self.now = self.now + TICK;
             for node in 0..3 {
                 if tick % 20 == 0 {
-                    self.tell(node, Event::Check(self.nodes[node].check));
+                    let Node { tally, check, .. } = &mut self.nodes[node];
+                    let outcome = tally.count(*check);
+                    self.tell(node, Event::Check(outcome));
                 }
                 let away = self.store == Store::Away;
                 self.tell_store(node, if away { StoreEvent::Unavailable } else { StoreEvent::Read(self.record) });
@@ -228,14 +239,31 @@ fn a_node_that_struggles_while_another_serves_withdraws() {
 }
 
 #[test]
-fn a_service_of_another_kind_is_withdrawn_when_it_goes_on_struggling() {
+fn a_service_of_another_kind_goes_after_fall_failures_and_stays_out_while_it_flaps() {
     let mut cluster = Cluster::new(false, Store::Away);
-    cluster.rules.struggles_together = false;
+    cluster.start(0, Start::Clean);
+    cluster.nodes[0].tally = Tally::new(Thresholds { rise: 2, is_patient: false, ..READYZ });
+    cluster.expect_after(1, &[0]);
+    cluster.nodes[0].check = Outcome::Struggling;
+    cluster.expect_after(1, &[0]);
+    for check in [Outcome::Struggling, Outcome::Passed, Outcome::Unauthorised].repeat(6) {
+        cluster.nodes[0].check = check;
+        cluster.expect_after(1, &[]);
+    }
+    cluster.nodes[0].check = Outcome::Passed;
+    cluster.expect_after(1, &[]);
+    cluster.expect_after(1, &[0]);
+}
+
+#[test]
+fn a_required_check_of_an_api_server_is_not_excused_for_ever() {
+    let mut cluster = Cluster { check_required: true, ..Cluster::new(false, Store::Away) };
     cluster.start(0, Start::Clean);
     cluster.run(1);
-    cluster.nodes[0].check = Outcome::Struggling;
+    cluster.start(1, Start::Leftover);
+    [cluster.nodes[0].check, cluster.nodes[1].check] = [Outcome::Struggling, Outcome::Unauthorised];
     cluster.expect_after(9, &[0]);
-    cluster.expect_after(2, &[]);
+    cluster.expect_after(3, &[]);
 }
 
 #[test]

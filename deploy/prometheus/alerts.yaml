@@ -35,7 +35,8 @@ groups:
           summary: "{{ $labels.instance }} holds {{ $labels.group }} though its check fails, as no node is better."
 
       - alert: VipdNodeNotReady
-        expr: vipd_ready == 0 and vipd_holder == 0
+        # A witness is never ready, and with --check-required neither is a database's replica.
+        expr: vipd_ready == 0 and vipd_holder == 0 unless vipd_witness == 1 unless vipd_check_required == 1
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -11,6 +11,7 @@ mod manifest;
 mod r#move;
 mod openstack;
 mod run;
+mod scripts;
 mod status;
 mod style;
 mod translate;
@@ -58,6 +59,8 @@ enum Command {
     Completions(completions::Arguments),
     #[command(hide = true)]
     Man(man::Arguments),
+    #[command(hide = true)]
+    Scripts(scripts::Arguments),
 }
 
 fn dispatch(arguments: Vec<OsString>) -> anyhow::Result<()> {
@@ -78,6 +81,7 @@ fn dispatch(arguments: Vec<OsString>) -> anyhow::Result<()> {
         Command::Manifest(arguments) => manifest::run(arguments),
         Command::Openstack(arguments) => openstack::run(arguments),
         Command::Completions(arguments) => completions::run(arguments),
+        Command::Scripts(arguments) => scripts::run(arguments),
         Command::Man(arguments) => man::run(arguments),
     }
 }

@@ -6,8 +6,8 @@ use std::io::{self, Write};
 use tracing::{info, warn};
 
 use crate::base::logging;
-use crate::config::{Layer, Loaded, Sources};
-use crate::daemon;
+use crate::config::{Group, Layer, Loaded, Sources};
+use crate::{daemon, scripts};
 
 /// Keep a VIP on one healthy node. Run the same command on each
 #[derive(clap::Args)]
@@ -27,8 +27,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 pub(super) fn dry_run(sources: &Sources) -> anyhow::Result<()> {
-    let Loaded { warnings, description, .. } = sources.load()?;
-    warnings.iter().for_each(super::warn);
+    let Loaded { settings, warnings, description, .. } = sources.load()?;
+    let obstacles = scripts::obstacles_before_start(settings.groups.iter().flat_map(Group::commands));
+    warnings.iter().chain(&obstacles).for_each(super::warn);
     Ok(io::stdout().write_all(description.as_bytes())?)
 }
 

@@ -26,7 +26,7 @@ fn the_reference_lists_every_setting() -> std::fmt::Result {
         let scope = if section.scope == Scope::Process { " (not in a group)" } else { "" };
         writeln!(tables, "\n### {}{scope}\n\n| Key | Value | Default | Meaning |\n|---|---|---|---|", section.title)?;
         for key in section.keys {
-            let more = if matches!(key.shape, Shape::List | Shape::Files) { "..." } else { "" };
+            let more = if matches!(key.shape, Shape::List | Shape::Files | Shape::Texts) { "..." } else { "" };
             let default = key.default.or((key.shape == Shape::Switch).then_some("false"));
             let default = default.map(|default| format!("`{default}`")).unwrap_or_default();
             let [value, help] = [key.placeholder, key.help].map(|text| text.replace('|', "\\|"));

@@ -7,6 +7,7 @@ use super::error::{ConfigError, nearest, quoted};
 use super::keys::{self, Key, Scope, Shape};
 use super::layer::{Entry, Layer, Origin};
 use super::yaml::{self, Node, Value};
+use super::{HookKind, checks, hooks, options};
 
 const GROUPS: &str = "groups";
 const MAX_GROUPS: usize = 256;
@@ -108,7 +109,7 @@ impl Reader {
     }
 
     fn entry(&self, key: &'static Key, node: &Node) -> Result<Entry, ConfigError> {
-        let takes_several = matches!(key.shape, Shape::List | Shape::Files);
+        let takes_several = matches!(key.shape, Shape::List | Shape::Files | Shape::Texts);
         let nodes = match &node.value {
             Value::List(nodes) if takes_several => nodes.as_slice(),
             _ => std::slice::from_ref(node),
@@ -123,15 +124,19 @@ impl Reader {
             return Ok(Entry::new(key, pools.iter().map(String::as_str), origin));
         }
         let texts = nodes.iter().map(|item| match &item.value {
-            Value::Null => Ok(""),
-            Value::Text(text) => Ok(text.as_str()),
+            Value::Null => Ok(String::new()),
+            Value::Text(text) => Ok(text.clone()),
+            Value::Map(_) if *key == keys::CHECK => self.with_options(key, item, "target", checks::OPTIONS),
+            Value::Map(_) if HookKind::ALL.iter().any(|kind| kind.key() == key) => {
+                self.with_options(key, item, "command", hooks::OPTIONS)
+            }
             Value::List(_) | Value::Map(_) => {
                 let expected = if takes_several { "a value or a list of values" } else { "one value" };
                 let fix = format!("Write `{}: {}`, in quotes if it has brackets or `: `.", key.name, key.placeholder);
                 Err(self.error(item, &format!("{} takes {expected}", key.name)).note(fix))
             }
         });
-        let mut entry = Entry::new(key, texts.collect::<Result<Vec<_>, _>>()?, origin);
+        let mut entry = Entry::new(key, texts.collect::<Result<Vec<_>, _>>()?.iter().map(String::as_str), origin);
         entry.check_size()?;
         if let ("FILE", Some(directory)) = (key.placeholder, self.path.parent()) {
             for item in &mut entry.items {
@@ -139,6 +144,41 @@ impl Reader {
             }
         }
         Ok(entry)
+    }
+
+    /// A check or a hook in the flag's form: `{target: "link:eth1", fall: 3}` becomes `fall=3 link:eth1`.
+    fn with_options(
+        &self,
+        key: &Key,
+        map: &Node,
+        main: &'static str,
+        options: &[&'static str],
+    ) -> Result<String, ConfigError> {
+        let (mut words, mut main_text) = (Vec::new(), None);
+        for (name, node) in self.pairs(map)? {
+            if name != main && !options.contains(&name.as_str()) {
+                let fix = options::hint(name, &[&[main], options].concat());
+                return Err(self.error(node, &format!("unknown key {} in {}", quoted(name), key.name)).note(fix));
+            }
+            match &node.value {
+                Value::Null => {}
+                Value::Text(text) if name == main => main_text = Some(text.trim().to_owned()),
+                // Only a duration, such as `1m 30s`, may have a space.
+                Value::Text(text)
+                    if !text.trim().contains(char::is_whitespace) || humantime::parse_duration(text).is_ok() =>
+                {
+                    words.push(format!("{name}={}", String::from_iter(text.split_whitespace())));
+                }
+                _ => {
+                    let fix = if name == main { "Write it as text, in quotes." } else { "Write one word." };
+                    return Err(self.error(node, &format!("{name} cannot be a list of values")).note(fix));
+                }
+            }
+        }
+        words.push(main_text.ok_or_else(|| {
+            self.error(map, &format!("{} has no {main}", key.name)).note(format!("Add `{main}: {}`", key.placeholder))
+        })?);
+        Ok(words.join(" "))
     }
 
     /// Adds the pools under this node, in the flag's form: `team-a: [192.0.2.16/28]` becomes `team-a=192.0.2.16/28`.

@@ -22,6 +22,8 @@ pub enum Shape {
     List,
     /// Paths, which may hold spaces. The flag may be repeated, and the variable takes commas.
     Files,
+    /// Texts that may hold commas and spaces. The flag may be repeated, and the variable takes one.
+    Texts,
 }
 
 /// The placeholder of a setting whose value is a YAML list. The file has the list itself, and a flag has it as text.
@@ -111,32 +113,56 @@ sections! {
         PRIORITY = one("priority", "N").default("100"),
             "From 0 to 255. Among nodes that are equally ready, the highest takes a vacant VIP";
         PREEMPT_AFTER = one("preempt-after", "DURATION"),
-            "Take the VIP from a holder of lower priority after being ready for this long. Without it, the VIP stays";
+            "Take the VIP from a holder of lower priority after being ready for this long, or never. \
+             Without it the VIP stays, unless a check has a weight: then it is 0s";
         HEARTBEAT = one("heartbeat", "DURATION").default("100ms"),
             "How often the holder tells the others that it is alive, from 10ms to 1s";
         PEERS = list("peers", "IP"),
             "The only nodes that may take part. It may include this node. Without it, nodes find each other on the link";
         REQUIRE = one("require", "lease|quorum"),
             "Hold the VIP only while the store, or a majority of the peers, agrees. A node that is cut off lets go";
+        WITNESS = switch("witness"),
+            "This node votes for --require quorum, and never holds the VIP";
         ELECT = switch("elect"),
             "With BGP or a routing table, only the store's holder announces. Without it, every ready node does";
     }
     "Checks and hooks", Group {
-        CHECK = one("check", "CHECK"),
-            "What makes this node ready: tcp://HOST:PORT, an http(s):// URL, exec:COMMAND, api-server, or none. \
-             On a control plane the default is the local API server's /readyz";
+        CHECK = Key::new(Shape::Texts, "check", "CHECK"),
+            "What makes this node ready: tcp://HOST:PORT, an http(s):// URL, exec:COMMAND, link:NAME, process:NAME, \
+             readyz, api-server, or none. Several must all pass. Options for one may come first, such as fall=3 or \
+             weight=-20. On a control plane the default is readyz, the local API server's /readyz";
         CHECK_INTERVAL = one("check-interval", "DURATION").default("1s"),
-            "How often the check runs";
+            "How often each check runs";
         CHECK_TIMEOUT = one("check-timeout", "DURATION").default("2s"),
             "How long one check may take";
+        CHECK_FALL = one("check-fall", "N").default("2"),
+            "How many failures in a row move the VIP";
+        CHECK_RISE = one("check-rise", "N"),
+            "How many passes in a row make the node ready again. Without it, 1, or with BGP or a routing table 2";
+        CHECK_REQUIRED = switch("check-required"),
+            "Never hold the VIP while a check fails, even if no other node can take it";
         CHECK_CA_FILE = one("check-ca-file", "FILE"),
             "Certificates that an https check trusts besides the system's";
         CHECK_INSECURE = switch("check-insecure"),
             "Let an https check accept any certificate";
         ON_CHANGE = one("on-change", "COMMAND"),
             "Run on each gain and loss of the VIP, in order, with VIPD_EVENT set to gained or lost";
+        ON_HOLDER = one("on-holder", "COMMAND"),
+            "Run when this node becomes the holder";
+        ON_STANDBY = one("on-standby", "COMMAND"),
+            "Run when this node becomes a standby whose link and checks are good";
+        ON_FAULT = one("on-fault", "COMMAND"),
+            "Run when this node does not hold the VIP, and its link or a check has failed";
+        ON_STOP = one("on-stop", "COMMAND"),
+            "Run when the group stops on this node";
+        NOTIFY = one("notify", "COMMAND"),
+            "Run in each of those four cases, with keepalived's arguments added: INSTANCE, the group's name, \
+             MASTER, BACKUP, FAULT or STOP, and the priority";
         ON_CHANGE_TIMEOUT = one("on-change-timeout", "DURATION").default("10s"),
-            "How long that command may take before it is killed";
+            "How long each of those commands may take before it is killed";
+        SCRIPT_USER = one("script-user", "USER[:GROUP]"),
+            "The user that runs exec: checks and hooks, outside the sandbox of the systemd unit. \
+             Without it, they run as the daemon does";
     }
     "Kubernetes", Group {
         CONTROL_PLANE = switch("control-plane"),

@@ -11,8 +11,8 @@ use super::keys::{
 use super::layer::{Entry, Origin};
 use super::local_proxy::{KUBELET_CERTIFICATE, KUBELET_CONF};
 use super::{
-    CheckTarget, CloudAccess, ConfigError, Group, KubeAccess, LeaseName, Loaded, LocalProxy, Services, Settings,
-    Sources, Store, parse,
+    CloudAccess, Command, ConfigError, Group, KubeAccess, LeaseName, Loaded, LocalProxy, Services, Settings, Sources,
+    Store, parse,
 };
 
 /// Replaces a file that only the nodes have. Its 36 characters are a valid key or password.
@@ -135,7 +135,7 @@ impl Launch {
             if let Some(Store::Kubernetes { access, .. }) = &group.store {
                 accesses.push(access);
             }
-            accesses.extend(group.check.as_ref().and_then(|check| check.kube_access()));
+            accesses.extend(group.checks.iter().filter_map(|check| check.kube_access()));
         }
         let mut files: Vec<PathBuf> = accesses.into_iter().flat_map(|access| access.kubeconfigs.clone()).collect();
         if files.contains(&KUBELET_CONF.into()) {
@@ -144,16 +144,9 @@ impl Launch {
         files
     }
 
-    /// The programs that checks and hooks run.
-    pub fn programs(&self) -> Vec<&str> {
-        let mut programs = Vec::new();
-        for group in &self.settings.groups {
-            if let Some(CheckTarget::Exec(command)) = group.check.as_ref().map(|check| &check.target) {
-                programs.push(command.program.as_str());
-            }
-            programs.extend(group.on_change.as_ref().map(|hook| hook.command.program.as_str()));
-        }
-        programs
+    /// What checks and hooks run.
+    pub fn commands(&self) -> impl Iterator<Item = &Command> {
+        self.settings.groups.iter().flat_map(Group::commands)
     }
 }
 

@@ -50,7 +50,7 @@ impl Entry {
         let separates = |letter: char| match key.shape {
             Shape::List => letter == ',' || letter.is_whitespace(),
             Shape::Files => letter == ',' && origin == Origin::Variable,
-            Shape::Switch | Shape::One => false,
+            Shape::Switch | Shape::One | Shape::Texts => false,
         };
         let items = texts.into_iter().flat_map(|text| text.split(separates)).map(str::trim);
         Self { key, items: items.filter(|item| !item.is_empty()).map(str::to_owned).collect(), origin }
@@ -155,7 +155,7 @@ fn flag(key: &'static Key) -> Arg {
         Shape::Switch => flag.num_args(0..=1).require_equals(true).default_missing_value("true"),
         Shape::One => flag.allow_negative_numbers(true),
         Shape::List => flag.num_args(1..).action(ArgAction::Append),
-        Shape::Files => flag.action(ArgAction::Append),
+        Shape::Files | Shape::Texts => flag.action(ArgAction::Append),
     }
 }
 

@@ -131,7 +131,6 @@ fn runs_without_a_group(values: &Values) -> Result<bool, ConfigError> {
 }
 
 fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> Result<Settings, ConfigError> {
-    let host_name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
     let key_count = values.list(&KEY_FILE, parse::path)?.len();
     if key_count > 2 {
         return Err(ConfigError::new(format!("{} names {key_count} keys", values.spelling(&KEY_FILE)))
@@ -148,7 +147,7 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
     ];
     let metrics_address = values.optional(&METRICS_ADDRESS, parse::listener)?;
     Ok(Settings {
-        node_name: values.get_or(&NODE_NAME, Some(&host_name), parse::word(253))?,
+        node_name: node_name(values)?,
         peer_port: values.get(&PEER_PORT, parse::port)?,
         keys,
         wake_clients: values.switch(&WAKE_CLIENTS)?,
@@ -162,6 +161,11 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         services: services::build(values, &groups, warnings)?,
         groups,
     })
+}
+
+pub(super) fn node_name(values: &Values) -> Result<String, ConfigError> {
+    let host_name = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+    values.get_or(&NODE_NAME, Some(&host_name), parse::word(253))
 }
 
 /// Builds the entries of `groups:`.

@@ -4,11 +4,14 @@
 //! [`Sources::load`] looks through the layers to build [`Settings`], or returns a [`ConfigError`].
 
 mod balance;
+mod checks;
+mod command;
 #[cfg(test)]
 mod docs;
 mod error;
 mod file;
 mod group;
+mod hooks;
 mod keys;
 pub mod kube_vip;
 mod launch;
@@ -18,9 +21,11 @@ mod local_proxy;
 mod names;
 mod of_daemon;
 mod openstack;
+mod options;
 pub mod parse;
 pub mod read;
 mod routed;
+mod scripts;
 mod services;
 mod settings;
 mod store;
@@ -31,7 +36,10 @@ pub mod vips;
 pub mod yaml;
 
 pub use balance::Balance;
+pub use checks::{Check, CheckTarget};
+pub use command::{Command, User};
 pub use error::{ConfigError, quoted};
+pub use hooks::{Hook, HookKind};
 pub use launch::{Launch, WithWorkers};
 pub use layer::Layer;
 pub use load::{Loaded, Sources};
@@ -42,6 +50,7 @@ pub use routed::{
     AddressRules, Advertisement, Advertisements, Announcer, Attributes, BfdTimes, Bgp, BgpPeer, BgpSession,
     ListedSession, Recipients, RouteKind, RouteTable, Routed,
 };
+pub use scripts::{Script, Scripts};
 pub use services::{Applicant, Form, Installation, Labels, OwnLeases, Pool, Pools, Services};
 pub use settings::*;
 pub use store::ADMIN_CONF;

@@ -10,13 +10,12 @@ use std::time::Duration;
 use humantime::format_duration;
 use hyper::Uri;
 
-use super::{Command, LeaseName, ObjectName, read};
+use super::{LeaseName, ObjectName, read};
 use crate::base::Mac;
 
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// humantime panics if the parts add up to exactly 2^64 seconds, which cannot be written in so few digits.
 const MAX_DURATION_DIGITS: usize = 15;
-const MAX_COMMAND_WORDS: usize = 256;
 
 pub fn boolean(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
@@ -127,24 +126,6 @@ pub fn path(text: &str) -> Result<PathBuf, String> {
 
 pub fn readable_file(text: &str) -> Result<PathBuf, String> {
     read::readable(text.as_ref()).map(|()| text.into())
-}
-
-/// Splits words as a shell would. Nothing else of a shell applies.
-pub fn command(text: &str) -> Result<Command, String> {
-    let words = shlex::split(text).ok_or("A quote is not closed.")?;
-    if words.len() > MAX_COMMAND_WORDS {
-        return Err(format!("It has {} words, and the most is {MAX_COMMAND_WORDS}. Put it in a script.", words.len()));
-    }
-    let operators = ["|", "||", "&&", "&", ">", ">>", "<", "2>&1", ">/dev/null", "2>/dev/null"];
-    if let Some(operator) = words.iter().find(|word| operators.contains(&word.as_str())) {
-        return Err(format!("No shell runs the command, so {operator} would be an argument. Write: sh -c '...'"));
-    }
-    match words.split_first() {
-        Some((program, arguments)) if !program.is_empty() && !text.contains('\0') => {
-            Ok(Command { program: program.clone(), arguments: arguments.to_vec() })
-        }
-        _ => Err("Name a program, then its arguments.".into()),
-    }
 }
 
 /// A URL with one of these schemes, a host, and no login.

@@ -3,11 +3,10 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use hyper::Uri;
 
-use super::{LocalProxy, OpenStack, Routed, Services, Vip};
+use super::{Check, Command, Hook, LocalProxy, OpenStack, Routed, Services, Vip};
 use crate::base::Mac;
 use crate::base::logging::Log;
 use crate::election;
@@ -41,9 +40,10 @@ pub struct Group {
     /// The link for the VIPs that name none.
     pub interface: Option<String>,
     pub ignore_macs: Vec<Mac>,
-    pub check: Option<Check>,
+    pub checks: Vec<Check>,
     pub store: Option<Store>,
-    pub on_change: Option<Hook>,
+    /// In the order in which they run for one change.
+    pub hooks: Vec<Hook>,
     pub balance: Option<super::Balance>,
     /// The `lease_name` under which to serve kube-vip's metrics too.
     pub kube_vip_metrics: Option<String>,
@@ -57,8 +57,13 @@ impl Group {
     pub fn kube_access(&self) -> Option<&KubeAccess> {
         match &self.store {
             Some(Store::Kubernetes { access, .. }) => Some(access),
-            _ => self.check.as_ref().and_then(Check::kube_access),
+            _ => self.checks.iter().find_map(Check::kube_access),
         }
+    }
+
+    /// What its checks and hooks run.
+    pub fn commands(&self) -> impl Iterator<Item = &Command> {
+        self.checks.iter().filter_map(Check::command).chain(self.hooks.iter().map(|hook| &hook.command))
     }
 
     /// The Leases that it elects on, if its store is Kubernetes. The older one comes first.
@@ -73,55 +78,6 @@ impl Group {
     pub fn control_plane(&self) -> Option<&KubeAccess> {
         self.kube_access().filter(|access| access.control_plane)
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Hook {
-    pub command: Command,
-    pub timeout: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Check {
-    pub target: CheckTarget,
-    pub interval: Duration,
-    pub timeout: Duration,
-}
-
-impl Check {
-    /// How it reaches the API server, if it checks one.
-    pub fn kube_access(&self) -> Option<&KubeAccess> {
-        match &self.target {
-            CheckTarget::Readyz(access) | CheckTarget::ApiServer(access) => Some(access),
-            CheckTarget::Tcp { .. } | CheckTarget::Http { .. } | CheckTarget::Exec(_) => None,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum CheckTarget {
-    /// The local API server's `/readyz`, asked with the kubeconfig's credential.
-    Readyz(KubeAccess),
-    /// The same for the server that `--api-server` names.
-    ApiServer(KubeAccess),
-    Tcp {
-        host: String,
-        port: u16,
-    },
-    /// `ca_file` is trusted besides the system's roots.
-    Http {
-        url: Uri,
-        ca_file: Option<PathBuf>,
-        insecure: bool,
-    },
-    Exec(Command),
-}
-
-/// A program and its arguments. No shell is involved.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Command {
-    pub program: String,
-    pub arguments: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

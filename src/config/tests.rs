@@ -53,7 +53,7 @@ pub(super) fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, String>, wor
 fn a_vip_alone_is_complete() {
     let Loaded { settings, warnings, .. } = load("--vip 192.0.2.10").unwrap();
     let [group] = &settings.groups[..] else { panic!() };
-    assert_eq!((group.name.as_str(), &group.store, &group.check), ("192.0.2.10", &None, &None));
+    assert_eq!((group.name.as_str(), &group.store, group.checks.len()), ("192.0.2.10", &None, 0));
     assert_eq!((group.election.priority, group.election.heartbeat), (100, Duration::from_millis(100)));
     assert_eq!((settings.peer_port, settings.metrics_address, warnings), (7446, None, vec![]));
 }
@@ -64,10 +64,10 @@ fn a_control_plane_has_kube_vips_lease_and_the_readyz_check() {
     let Some(Store::Kubernetes { access, lease, .. }) = group.store else { panic!() };
     assert_eq!(lease.to_string(), "kube-system/plndr-cp-lock");
     assert_eq!(access.kubeconfigs, [std::path::Path::new("/etc/kubernetes/admin.conf")]);
-    assert_eq!(group.check.unwrap().target, CheckTarget::Readyz(access));
+    assert_eq!(group.checks[0].target, CheckTarget::Readyz(access));
     let times = group.election.lease.unwrap();
     assert_eq!([times.duration, times.renew_deadline, times.renew_every].map(|time| time.as_secs()), [15, 9, 2]);
-    assert_eq!(self::group("--control-plane --check none").check, None);
+    assert_eq!(self::group("--control-plane --check none").checks, []);
     assert_eq!(self::group("VIPD_CONTROL_PLANE=True --control-plane=false").store, None);
 }
 
@@ -113,10 +113,13 @@ fn vips_are_sorted_however_they_are_listed() {
 
 #[test]
 fn checks_and_commands_are_read_as_typed() {
-    let target = |check: &str| group(&format!("--check {}", shlex::try_quote(check).unwrap())).check.unwrap().target;
+    let target = |check: &str| group(&format!("--check {}", shlex::try_quote(check).unwrap())).checks.remove(0).target;
     assert_eq!(target("tcp://[::1]:80"), CheckTarget::Tcp { host: "::1".into(), port: 80 });
     let arguments = vec!["-c".into(), "a && b $HOME".into()];
-    assert_eq!(target("exec: sh -c 'a && b $HOME'"), CheckTarget::Exec(Command { program: "sh".into(), arguments }));
+    assert_eq!(
+        target("exec: sh -c 'a && b $HOME'"),
+        CheckTarget::Exec(Command { program: "sh".into(), arguments, user: None })
+    );
     assert!(
         matches!(target("HTTPS://localhost/up?x=1"), CheckTarget::Http { url, .. } if url == "https://localhost/up?x=1")
     );

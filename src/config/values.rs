@@ -140,8 +140,8 @@ fn describe(entry: &Entry) -> String {
         .join(", ");
     let mut line = match entry.key.shape {
         Shape::Switch => format!("{}: {}", entry.key.name, parse::boolean(&items) == Ok(true)),
-        Shape::One => format!("{}: {items}", entry.key.name),
-        Shape::List | Shape::Files => format!("{}: [{items}]", entry.key.name),
+        Shape::One | Shape::Texts if entry.items.len() == 1 => format!("{}: {items}", entry.key.name),
+        Shape::One | Shape::List | Shape::Files | Shape::Texts => format!("{}: [{items}]", entry.key.name),
     };
     let _ = match entry.origin {
         Origin::Default => write!(line, "  # default"),

@@ -11,6 +11,8 @@ use super::error::{ConfigError, quoted};
 use super::read;
 
 const MAX_DEPTH: usize = 32;
+const NOT_A_COMMENT: &str =
+    "In YAML a comment starts with #, not with !. If the ! belongs to a value, put that in quotes.";
 /// The most that a file may grow to when its aliases are expanded, in rough bytes.
 const MAX_WEIGHT: usize = 4 << 20;
 
@@ -114,6 +116,15 @@ fn error_at(line: usize, why: impl Into<String>) -> SyntaxError {
     SyntaxError { line, why: why.into() }
 }
 
+/// A comment in keepalived's style makes the parser fail on its line, or on the next.
+fn syntax_error(text: &str, line: usize, why: impl Into<String>) -> SyntaxError {
+    let mut suspects = (1..).zip(text.lines()).skip(line.saturating_sub(2)).take(2);
+    match suspects.find(|(_, text)| text.trim_start().starts_with('!')) {
+        Some((line, _)) => error_at(line, NOT_A_COMMENT),
+        None => error_at(line, why),
+    }
+}
+
 /// A list or a map whose end has not been read yet.
 struct Open {
     anchor: usize,
@@ -127,8 +138,12 @@ fn documents(text: &str) -> Result<Vec<Node>, SyntaxError> {
     let mut anchors: HashMap<usize, Node> = HashMap::new();
     let mut weight = 0;
     for next in Parser::new_from_str(text) {
-        let (event, span) = next.map_err(|error| error_at(error.marker().line(), error.info()))?;
+        let (event, span) = next.map_err(|error| syntax_error(text, error.marker().line(), error.info()))?;
         let line = span.start.line();
+        // To YAML, `! priority: 150` is a setting with a tag, while its writer meant to turn it off.
+        if event.tag().is_some_and(|tag| tag.to_string().starts_with('!')) {
+            return Err(error_at(line, NOT_A_COMMENT));
+        }
         let anchor = event.anchor_id().unwrap_or(0);
         let too_deep = || error_at(line, format!("It is nested more than {MAX_DEPTH} deep."));
         let (anchor, node) = match event {

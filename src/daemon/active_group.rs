@@ -129,6 +129,7 @@ impl ActiveGroup {
         let settings = self.running().settings;
         self.close().await;
         if successor.hand_over(handover).await {
+            self.hooks.is_handed_over = true;
             return info!(parent: &about(&settings.name), "handed over to the spare in place");
         }
         let Ok(_name) = control::bind(self.lead()) else {

@@ -1,111 +1,212 @@
-//! Runs `--on-change` for one group, one command at a time and in order.
+//! Runs a group's hooks, one command at a time and in order.
 //!
-//! The command is told this node's state as soon as the election knows it, and then each change. So it also undoes
-//! what it did for an earlier daemon that crashed.
+//! They are told this node's state as soon as the election knows it, and then each change. So they also undo what they
+//! did for an earlier daemon that crashed.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::sync::mpsc::Receiver;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
-use tracing::{debug, warn};
+use tracing::{debug, info, warn};
 
 use super::registry::Running;
 use crate::base::logging::about;
-use crate::config::{Command, Group};
+use crate::config::{Command, Hook, HookKind};
 use crate::driver::group::{HookEvent, Transition};
-use crate::election::Gain;
-use crate::health::run_command;
+use crate::election::{Cause, Gain, Loss};
+use crate::scripts::{self, Notice, State};
 
 /// When more events than this wait for a slow command, the oldest are skipped. The newest is always run.
 const MAX_BACKLOG: usize = 16;
 
 #[derive(Default)]
 pub struct Hooks {
-    worker: Option<JoinHandle<LastRun>>,
-    /// Time for a command that is under way, and for that of the last loss.
+    worker: Option<JoinHandle<Worker>>,
+    /// Time for the commands that are under way, and for those of the last change.
     grace: Duration,
-}
-
-/// The last state that the group reported, and the command that was told of it.
-#[derive(Default, PartialEq)]
-struct LastRun {
-    /// `None` until this process has learnt the state.
-    holds: Option<bool>,
-    command: Option<Command>,
+    /// Another instance on this node goes on with the group, so the group has not stopped.
+    pub is_handed_over: bool,
 }
 
 impl Hooks {
     /// Follows a new run of the group, once the commands of the run before it are done.
     pub fn follow(&mut self, running: &Running) {
         let Some(events) = running.handle.hook_events() else { return };
-        let (group, node_name, earlier) = (running.settings.clone(), running.node_name.clone(), self.worker.take());
-        self.grace = self.grace.max(group.on_change.as_ref().map_or(Duration::ZERO, |hook| 2 * hook.timeout));
+        self.grace = self.grace.max(running.settings.hooks.iter().map(|hook| 2 * hook.timeout).sum());
+        let (running, earlier) = (running.clone(), self.worker.take());
         self.worker = Some(tokio::spawn(async move {
-            let last = match earlier {
-                Some(earlier) => earlier.await.unwrap_or_default(),
-                None => LastRun::default(),
+            let told = match earlier {
+                Some(earlier) => earlier.await.ok().map(|worker| worker.told),
+                None => None,
             };
-            run_all(group, node_name, events, last).await
+            Worker::new(running, told).run(events).await
         }));
     }
 
-    /// After the group has stopped, waits for its last commands.
+    /// After the group has stopped, runs and awaits its last commands.
     pub async fn finish(self) {
-        if let Some(worker) = self.worker
-            && timeout(self.grace + Duration::from_secs(1), worker).await.is_err()
-        {
-            warn!("gave up waiting for on-change commands");
-        }
-    }
-}
-
-async fn run_all(group: Arc<Group>, node_name: String, mut events: Receiver<HookEvent>, mut last: LastRun) -> LastRun {
-    while let Some(event) = events.recv().await {
-        if events.len() >= MAX_BACKLOG {
-            // A skipped event may have been the only sign of a change, so the next one must run.
-            last.holds = None;
-            continue;
-        }
-        let (holds, reason) = describe(event);
-        let this = LastRun { holds: Some(holds), command: group.on_change.as_ref().map(|hook| hook.command.clone()) };
-        let has_changed = match event {
-            // After a restart in place, the node holds what it held before. Only a new command has to be told.
-            HookEvent::Moved(Transition::Gained(Gain::Inherited)) => last.holds.is_some() && last != this,
-            HookEvent::Moved(Transition::Gained(_)) | HookEvent::RivalYielded => true,
-            HookEvent::Moved(Transition::Lost(_)) | HookEvent::StandingBy => last != this,
+        let Some(worker) = self.worker else { return };
+        let last_commands = async {
+            // A VIP that is still held was left on the link for the next daemon.
+            if let Ok(mut worker) = worker.await
+                && !self.is_handed_over
+                && worker.known.holds != Some(true)
+            {
+                worker.known.stop();
+                worker.tell(false).await;
+            }
         };
-        last = this;
-        if has_changed {
-            run(&group, &node_name, if holds { "gained" } else { "lost" }, reason).await;
+        if timeout(self.grace + Duration::from_secs(1), last_commands).await.is_err() {
+            warn!("gave up waiting for hooks");
         }
     }
-    last
 }
 
-/// Whether this node holds the VIP after the event, and why.
-fn describe(event: HookEvent) -> (bool, String) {
-    match event {
-        HookEvent::Moved(Transition::Gained(gain)) => (true, gain.to_string()),
-        HookEvent::Moved(Transition::Lost(loss)) => (false, loss.to_string()),
-        HookEvent::StandingBy => (false, "vipd has started, and this node is a standby".into()),
-        HookEvent::RivalYielded => (true, "another node may have held it too, and this one keeps it".into()),
+/// What the group has reported since it started.
+#[derive(Default)]
+struct Known {
+    holds: Option<bool>,
+    is_stopping: bool,
+    /// Why `holds` is as it is, or why the node is a standby again.
+    reason: String,
+    link_fault: Option<String>,
+    check_fault: Option<String>,
+    /// The checks have yet to tell a standby from a node at fault.
+    awaits_checks: bool,
+}
+
+impl Known {
+    fn learn(&mut self, event: HookEvent) {
+        let had_fault = self.fault().is_some();
+        match event {
+            HookEvent::Moved(Transition::Gained(gain)) => (self.holds, self.reason) = (Some(true), gain.to_string()),
+            HookEvent::Moved(Transition::Lost(loss)) => {
+                (self.holds, self.reason) = (Some(false), loss.to_string());
+                self.is_stopping = matches!(
+                    loss,
+                    Loss::Stopping | Loss::HandedOver { cause: Cause::Stopping, .. } | Loss::Withdrawn(Cause::Stopping)
+                );
+            }
+            HookEvent::StandingBy => {
+                (self.holds, self.reason) = (Some(false), "vipd has started, and this node is a standby".into());
+            }
+            HookEvent::RivalYielded => self.reason = "another node may have held it too, and this one keeps it".into(),
+            HookEvent::LinkFault(fault) => self.link_fault = fault,
+            HookEvent::CheckFault(fault) => (self.check_fault, self.awaits_checks) = (fault, false),
+        }
+        if had_fault && self.fault().is_none() && self.holds == Some(false) {
+            self.reason = "the link and the checks are good again".into();
+        }
+    }
+
+    fn stop(&mut self) {
+        (self.is_stopping, self.reason) = (true, Cause::Stopping.to_string());
+    }
+
+    fn fault(&self) -> Option<&String> {
+        self.link_fault.as_ref().or(self.check_fault.as_ref())
+    }
+
+    fn state(&self) -> Option<State> {
+        match self.holds {
+            Some(true) => Some(State::Holder),
+            _ if self.is_stopping => Some(State::Stopped),
+            Some(false) if self.fault().is_some() => Some(State::Fault),
+            Some(false) if !self.awaits_checks => Some(State::Standby),
+            Some(false) | None => None,
+        }
+    }
+
+    /// The state as far as this kind of hook tells states apart.
+    fn state_for(&self, kind: HookKind) -> Option<State> {
+        match kind {
+            HookKind::Change => self.holds.map(|holds| if holds { State::Holder } else { State::Standby }),
+            _ => self.state(),
+        }
     }
 }
 
-async fn run(group: &Group, node_name: &str, event: &str, reason: String) {
-    let Some(hook) = &group.on_change else { return };
-    let vips: Vec<String> = group.election.vips.iter().map(ToString::to_string).collect();
-    let variables = [
-        ("VIPD_EVENT", event.to_owned()),
-        ("VIPD_REASON", reason),
-        ("VIPD_GROUP", group.name.clone()),
-        ("VIPD_VIP", vips.join(" ")),
-        ("VIPD_NODE_NAME", node_name.to_owned()),
-    ];
-    match run_command(&hook.command, &variables, hook.timeout).await {
-        Ok(()) => debug!(parent: &about(&group.name), event, "the on-change command ran"),
-        Err(error) => warn!(parent: &about(&group.name), event, "the on-change command failed: {error}"),
+/// Each hook's command, and the last state that it has seen. After a reload, only a new command is told the state again.
+type Told = HashMap<HookKind, (Command, State)>;
+
+/// Runs the hooks for one run of the group.
+struct Worker {
+    running: Running,
+    known: Known,
+    told: Told,
+    is_first_run: bool,
+}
+
+impl Worker {
+    fn new(running: Running, told: Option<Told>) -> Self {
+        let known = Known { awaits_checks: running.settings.election.checked, ..Known::default() };
+        let (is_first_run, mut told) = (told.is_none(), told.unwrap_or_default());
+        told.retain(|kind, _| running.settings.hooks.iter().any(|hook| hook.kind == *kind));
+        Self { running, known, told, is_first_run }
+    }
+
+    async fn run(mut self, mut events: Receiver<HookEvent>) -> Self {
+        while let Some(event) = events.recv().await {
+            let is_inherited = event == HookEvent::Moved(Transition::Gained(Gain::Inherited));
+            let is_gain = matches!(event, HookEvent::Moved(Transition::Gained(_)) | HookEvent::RivalYielded);
+            self.known.learn(event);
+            if is_inherited && self.is_first_run {
+                // The instance before this one has told them.
+                let hooks = self.running.settings.hooks.iter();
+                self.told = hooks.map(|hook| (hook.kind, (hook.command.clone(), State::Holder))).collect();
+            } else if events.len() >= MAX_BACKLOG {
+                // A skipped event may have been the only sign of a change, so the next one must run.
+                self.told.clear();
+            } else {
+                self.tell(is_gain && !is_inherited).await;
+            }
+        }
+        self
+    }
+
+    /// Runs the hooks for which the state is news, or with `again` all that are for this state.
+    async fn tell(&mut self, again: bool) {
+        for hook in &self.running.settings.clone().hooks {
+            let Some(state) = self.known.state_for(hook.kind) else { continue };
+            let seen = (hook.command.clone(), state);
+            let is_news = self.told.insert(hook.kind, seen.clone()) != Some(seen);
+            if (is_news || again) && runs_in(hook.kind, state) {
+                self.run_hook(hook).await;
+            }
+        }
+    }
+
+    async fn run_hook(&self, hook: &Hook) {
+        let Running { settings: group, node_name, handle, .. } = &self.running;
+        let state = self.known.state().unwrap_or(State::Standby);
+        let fault = self.known.fault().filter(|_| state == State::Fault && hook.kind != HookKind::Change);
+        let priority = if hook.kind == HookKind::Notify { handle.snapshot().await.view.priority } else { None };
+        let notice = Notice {
+            hook: hook.kind,
+            state,
+            reason: fault.unwrap_or(&self.known.reason).clone(),
+            group: group.name.clone(),
+            vips: group.election.vips.clone(),
+            node_name: node_name.clone(),
+            priority: priority.unwrap_or(group.election.priority),
+        };
+        let (span, name, state) = (about(&group.name), hook.kind.name(), state.name());
+        let log_line = |line| info!(parent: &span, "{name}: {line}");
+        match scripts::run(&hook.command, Some(&notice), hook.timeout, log_line).await {
+            Ok(()) => debug!(parent: &span, state, "the {name} command ran"),
+            Err(error) => warn!(parent: &span, state, "the {name} command failed: {error}"),
+        }
+    }
+}
+
+fn runs_in(kind: HookKind, state: State) -> bool {
+    match kind {
+        HookKind::Change | HookKind::Notify => true,
+        HookKind::Holder => state == State::Holder,
+        HookKind::Standby => state == State::Standby,
+        HookKind::Fault => state == State::Fault,
+        HookKind::Stop => state == State::Stopped,
     }
 }

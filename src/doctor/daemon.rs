@@ -1,7 +1,7 @@
 //! What a running daemon knows to be wrong: with its peers, its store, its check and its routers.
 
 use super::{Finding, Report};
-use crate::status::{GroupStatus, Problem, Ready, RoutingStatus, SessionStatus};
+use crate::status::{GroupStatus, Problem, Ready, Role, RoutingStatus, SessionStatus};
 
 pub const CHECK: &str = "the daemon's peers, store, check and routers";
 
@@ -23,7 +23,10 @@ fn findings(status: &GroupStatus) -> Vec<Finding> {
                 .fix("Remove the cause of the wait. If a kube-vip holds the VIP during a migration, nothing is wrong."),
         );
     }
-    if let Some(me) = status.nodes.first().filter(|me| me.ready != Ready::Yes) {
+    // With `--check-required`, the check usually passes on the holder alone, as on a database's primary.
+    let is_expected =
+        status.witness || (status.check_required && status.role == Role::Standby && status.holder.is_some());
+    if let Some(me) = status.nodes.first().filter(|me| me.ready != Ready::Yes && !is_expected) {
         found.push(
             Finding::new("not_ready", format!("this node is not ready for {name}"))
                 .seen(me.reason.as_deref().unwrap_or("its check has yet to pass"))
@@ -122,6 +125,7 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         ),
         "all_answer" => ("every node answers for an address", "Set `ipvs.strictARP: true` for kube-proxy."),
         "refused" => ("this node cannot hold an address", "Give the Service another, or correct --services-interface."),
+        "command" => return Some(of_command(group, message)),
         "balancer" => ("connections are not being spread", "Remove the cause. vipd then starts to balance by itself."),
         "openstack_api" => {
             ("the daemon cannot use OpenStack", "Repair its credentials, or its way to the cloud's API.")
@@ -132,6 +136,12 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         _ => ("the daemon has a problem", "See `vipd status` and the daemon's log."),
     };
     Some(Finding::new(kind, format!("{summary} ({group})")).seen(message).fix(fix))
+}
+
+pub fn of_command(group: &str, obstacle: &str) -> Finding {
+    Finding::new("command", format!("a check or a hook cannot run ({group})"))
+        .seen(obstacle)
+        .fix("Correct the file or the setting. A changed setting needs `vipd reload`.")
 }
 
 fn of_session(session: &SessionStatus) -> Option<Finding> {

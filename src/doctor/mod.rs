@@ -20,6 +20,7 @@ use self::cluster::Clusters;
 pub use self::ranges::{Range, Use};
 pub use self::report::{Finding, Report};
 use crate::config::{Group, Loaded};
+use crate::scripts;
 use crate::status::GroupStatus;
 
 /// The settings of one daemon, which runs here or is about to.
@@ -60,6 +61,9 @@ pub async fn examine(case: &Case<'_>, report: &mut Report) {
             cluster.examine(case, group, report).await;
         }
         if case.status(group).is_none() {
+            for obstacle in scripts::obstacles_before_start(group.commands()) {
+                report.found(daemon::of_command(&group.name, &obstacle));
+            }
             report.skipped(daemon::CHECK, format!("no vipd runs here for {}", group.name));
         }
     }

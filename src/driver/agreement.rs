@@ -13,7 +13,7 @@ use crate::wire::datagram::Digests;
 const PEERS: &str = "--peers";
 
 /// Each setting's name, and its value if it applies. The order and the values' spelling are part of the protocol.
-fn shared(group: &Group) -> [(&'static str, Option<String>); 7] {
+fn shared(group: &Group) -> [(&'static str, Option<String>); 8] {
     let election = &group.election;
     let millis = |time: Duration| format!("{}ms", time.as_millis());
     let require = match election.require {
@@ -27,6 +27,7 @@ fn shared(group: &Group) -> [(&'static str, Option<String>); 7] {
         None => "none".into(),
     };
     let timers = election.lease.map(|it| [it.duration, it.renew_deadline, it.renew_every].map(millis).join(","));
+    let unless_a_witness = |value: &str| (!election.witness).then(|| value.to_owned());
     [
         ("--vip", Some(list(&election.vips))),
         (PEERS, Some(list(&election.peers))),
@@ -34,7 +35,8 @@ fn shared(group: &Group) -> [(&'static str, Option<String>); 7] {
         ("--require", Some(require.into())),
         ("the store", Some(store)),
         ("the Lease's timers", timers),
-        ("--check", Some(if election.checked { "set" } else { "none" }.into())),
+        ("--check", unless_a_witness(if election.checked { "set" } else { "none" })),
+        ("--check-required", unless_a_witness(if election.check_required { "set" } else { "not set" })),
     ]
 }
 

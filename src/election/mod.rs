@@ -16,6 +16,7 @@ pub use common::expiry::*;
 pub use common::links::*;
 pub use common::message::*;
 pub use common::settings::*;
+pub use common::tally::{Tally, Thresholds};
 pub(crate) use common::timing;
 pub use common::view::*;
 pub use group::action::*;

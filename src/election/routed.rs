@@ -72,13 +72,12 @@ pub enum Action {
 pub struct Rules {
     /// Only the store's holder announces. Without this, the store is never written.
     pub elect: bool,
-    /// A check that struggles is likely to do so on every node at once.
-    pub struggles_together: bool,
 }
 
 #[derive(Clone, Debug)]
 pub struct Routed {
     rules: Rules,
+    settings: Settings,
     start: Start,
     health: Health,
     /// Whether the checks so far allow announcing. `None` until the first has ended.
@@ -109,8 +108,9 @@ impl Routed {
         let inherited = matches!(start, Start::Inherited(_));
         Self {
             rules,
+            settings: settings.clone(),
             start,
-            health: Health::new(now, settings.checked),
+            health: Health::new(now, settings),
             healthy: (inherited || !settings.checked).then_some(true),
             remote_answers_since: None,
             unreachable_since: None,
@@ -176,6 +176,7 @@ impl Routed {
             link: LinkState::NoAddress,
             role: if self.announcing_since.is_some() { Role::Holder } else { Role::Standby },
             readiness: self.health.readiness,
+            priority: None,
             drained: self.drained,
             holder: None,
             waiting: self.waiting,
@@ -203,14 +204,21 @@ impl Routed {
         let lasting = now - self.health.since >= STRUGGLE_TOLERATED;
         self.healthy = Some(match outcome {
             Outcome::Passed => true,
+            _ if self.settings.check_required => {
+                self.may_go_on_announcing() && self.health.bars_holding(now, &self.settings).is_none()
+            }
             // A starting server answers 401 or 403 for a few seconds. If that lasts, vipd's credential is wrong, not
             // the server.
             Outcome::Unauthorised if lasting => true,
-            Outcome::Struggling if lasting && !self.rules.struggles_together => false,
             _ if self.health.is_down() || remote_answers => false,
             // An address that is already there shows that the node was announcing until vipd restarted.
-            _ => self.healthy.unwrap_or(self.start == Start::Leftover && outcome != Outcome::Down),
+            _ => self.healthy.unwrap_or(self.start == Start::Leftover && outcome != Outcome::Failing),
         });
+    }
+
+    /// Whether this node announces, or did until a restart in place, and its checks have allowed that so far.
+    fn may_go_on_announcing(&self) -> bool {
+        self.healthy == Some(true) && (self.announcing_since.is_some() || matches!(self.start, Start::Inherited(_)))
     }
 
     /// Why this node may not announce, whichever node the store names.

@@ -1,32 +1,99 @@
 //! Health checks. They only observe: the election decides what an [`Outcome`] is worth.
 
-mod command;
+mod checker;
 mod http;
+mod process;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
+use futures_util::future::join_all;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{MissedTickBehavior, interval};
 
-use tokio::net::TcpStream;
-use tokio::sync::watch;
-use tokio::time::{MissedTickBehavior, interval, timeout};
-
+use self::checker::Checker;
 use crate::base::{Registry, Task};
-use crate::config::{Check, CheckTarget, Command};
-use crate::election::Outcome;
-use crate::http::dial::DialError;
+use crate::config::{Check, CheckTarget};
+use crate::election::{Outcome, Tally};
 use crate::http::status::CheckResult;
-use crate::kubernetes::Readyz;
 
-pub use command::{CommandError, run_command};
+/// What is known of one of a group's checks.
+#[derive(Clone, Debug)]
+pub struct CheckState {
+    pub name: Option<String>,
+    pub weight: i16,
+    pub is_local_readyz: bool,
+    /// What its results so far amount to, and the latest one's reason. `None` until the first has come.
+    pub result: Option<CheckResult>,
+    /// It has passed, and has not failed `fall` times in a row since.
+    pub is_up: bool,
+}
 
-/// Checks until dropped, never twice at once, and reports every outcome with its reason.
-///
-/// Groups that have the same network check share one. A command runs for each group, as it may have side effects.
-pub async fn run(check: Check, report: impl Fn(Outcome, &str) + Send + 'static) {
+/// The worst result among the checks that decide readiness.
+pub fn worst<'a>(checks: impl IntoIterator<Item = &'a CheckState>) -> CheckResult {
+    let results = checks.into_iter().filter(|check| check.weight == 0).filter_map(|check| check.result.as_ref());
+    let worst = results.max_by_key(|result| result.outcome).cloned();
+    worst.unwrap_or_else(|| CheckResult::new(Outcome::Passed, "no check decides against it"))
+}
+
+/// What the checks add to the priority.
+pub fn weight(checks: &[CheckState]) -> i16 {
+    checks.iter().filter(|check| check.weight_applies()).map(|check| check.weight).sum()
+}
+
+/// Runs a group's checks until dropped. After each result, it reports all their states and whether that result was a
+/// failure. It reports nothing while the node would be ready but for a check that has yet to end for the first time.
+pub async fn run(checks: Vec<Check>, report: impl Fn(&[CheckState], bool)) {
+    let (sender, mut results) = mpsc::unbounded_channel();
+    let running = join_all(checks.iter().enumerate().map(|(index, check)| {
+        let sender = sender.clone();
+        run_one(check.clone(), move |result| _ = sender.send((index, result)))
+    }));
+    let counting = async {
+        let mut tallies = Vec::from_iter(checks.iter().map(|check| Tally::new(check.thresholds)));
+        let mut states = Vec::from_iter(checks.iter().map(CheckState::new));
+        while let Some((index, result)) = results.recv().await {
+            let has_failed = states[index].record(&checks[index], &mut tallies[index], result);
+            if states.iter().all(|state| state.result.is_some()) || worst(&states).outcome != Outcome::Passed {
+                report(&states, has_failed);
+            }
+        }
+    };
+    tokio::join!(running, counting);
+}
+
+impl CheckState {
+    fn new(check: &Check) -> Self {
+        let is_local_readyz = matches!(check.target, CheckTarget::Readyz(_));
+        Self { name: check.name.clone(), weight: check.weight, is_local_readyz, result: None, is_up: false }
+    }
+
+    pub fn weight_applies(&self) -> bool {
+        self.result.is_some() && self.is_up == (self.weight > 0)
+    }
+
+    /// Returns whether the result counts as a failure.
+    fn record(&mut self, check: &Check, tally: &mut Tally, result: CheckResult) -> bool {
+        let (found, remark) = match (check.is_reversed, result.outcome) {
+            (false, outcome) => (outcome, ""),
+            (true, Outcome::Passed) => (Outcome::Down, ", and the check is reversed"),
+            (true, _) => (Outcome::Passed, ", and the check is reversed"),
+        };
+        let outcome = tally.count(found);
+        let name = self.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+        let mut reason = format!("{name}{}{remark}", result.reason);
+        if found == Outcome::Passed && outcome != Outcome::Passed {
+            reason += &format!(", but has yet to pass {} times in a row", check.thresholds.rise);
+        }
+        (self.result, self.is_up) = (Some(CheckResult { outcome, reason }), tally.is_up());
+        found != Outcome::Passed
+    }
+}
+
+/// Groups that have the same check share one, but a command runs for each group, as it may have side effects.
+async fn run_one(check: Check, report: impl Fn(CheckResult)) {
     static RUNNING: Registry<Check, SharedCheck> = Registry::new();
-    if let CheckTarget::Exec(_) = check.target {
-        return repeat(check, move |result| report(result.outcome, &result.reason)).await;
+    if check.command().is_some() {
+        return repeat(check, report).await;
     }
     let shared = RUNNING.get_or_create(&check, || {
         let (sender, latest) = watch::channel(None);
@@ -34,9 +101,7 @@ pub async fn run(check: Check, report: impl Fn(Outcome, &str) + Send + 'static) 
     });
     let mut latest = shared.latest.clone();
     while latest.changed().await.is_ok() {
-        if let Some(result) = &*latest.borrow() {
-            report(result.outcome, &result.reason);
-        }
+        latest.borrow().clone().into_iter().for_each(&report);
     }
 }
 
@@ -46,6 +111,7 @@ struct SharedCheck {
     _task: Task,
 }
 
+/// It never runs the check twice at once.
 async fn repeat(check: Check, report: impl Fn(CheckResult)) {
     let mut checker = Checker::new(check.target);
     let mut ticks = interval(check.interval);
@@ -54,58 +120,5 @@ async fn repeat(check: Check, report: impl Fn(CheckResult)) {
         ticks.tick().await;
         let result = checker.check(check.timeout).await;
         report(result);
-    }
-}
-
-enum Checker {
-    Readyz(Box<Readyz>),
-    Tcp { host: String, port: u16 },
-    Http(Box<http::Http>),
-    Exec(Command),
-}
-
-impl Checker {
-    fn new(target: CheckTarget) -> Self {
-        match target {
-            CheckTarget::Readyz(access) => Self::Readyz(Box::new(Readyz::new(&access))),
-            CheckTarget::ApiServer(access) => Self::Readyz(Box::new(Readyz::of_named_server(&access))),
-            CheckTarget::Tcp { host, port } => Self::Tcp { host, port },
-            CheckTarget::Http { url, ca_file, insecure } => {
-                Self::Http(Box::new(http::Http::new(url, ca_file, insecure)))
-            }
-            CheckTarget::Exec(command) => Self::Exec(command),
-        }
-    }
-
-    async fn check(&mut self, deadline: Duration) -> CheckResult {
-        let (subject, result) = match self {
-            Self::Readyz(readyz) => ("/readyz".to_owned(), timeout(deadline, readyz.check()).await),
-            Self::Tcp { host, port } => (endpoint(host, *port), timeout(deadline, connect(host, *port)).await),
-            Self::Http(http) => (http.subject(), timeout(deadline, http.check()).await),
-            Self::Exec(command) => return execute(command, deadline).await,
-        };
-        let CheckResult { outcome, reason } = result.unwrap_or_else(|_| {
-            CheckResult::new(Outcome::Struggling, format!("did not answer in {}", humantime::format_duration(deadline)))
-        });
-        CheckResult::new(outcome, format!("{subject} {reason}"))
-    }
-}
-
-fn endpoint(host: &str, port: u16) -> String {
-    if host.parse::<std::net::Ipv6Addr>().is_ok() { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
-}
-
-async fn connect(host: &str, port: u16) -> CheckResult {
-    match TcpStream::connect((host.trim_matches(['[', ']']), port)).await {
-        Ok(_) => CheckResult::new(Outcome::Passed, "accepted the connection"),
-        Err(error) => CheckResult::new(Outcome::Down, DialError::from_cause(&error)),
-    }
-}
-
-async fn execute(command: &Command, deadline: Duration) -> CheckResult {
-    match run_command(command, &[], deadline).await {
-        Ok(()) => CheckResult::new(Outcome::Passed, format!("{} succeeded", command.program)),
-        Err(error @ CommandError::TimedOut { .. }) => CheckResult::new(Outcome::Struggling, error),
-        Err(error) => CheckResult::new(Outcome::Down, error),
     }
 }

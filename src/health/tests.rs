@@ -1,15 +1,19 @@
+use std::process::Stdio;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
+use tokio::time::timeout;
 
 use super::*;
+use crate::config::Command;
+use crate::election::Thresholds;
 
 const LONG: Duration = Duration::from_secs(30);
 const SHORT: Duration = Duration::from_millis(300);
 
-fn shell(script: &str) -> Command {
-    Command { program: "sh".into(), arguments: vec!["-c".into(), script.into()] }
+fn shell(script: &str) -> CheckTarget {
+    CheckTarget::Exec(Command { program: "sh".into(), arguments: vec!["-c".into(), script.into()], user: None })
 }
 
 /// Checks a server that sends `answer` and then keeps the connection open.
@@ -29,6 +33,9 @@ async fn check_http(answer: &'static str, deadline: Duration) -> CheckResult {
 async fn http_statuses_are_ranked_and_an_endless_body_is_not_awaited() {
     for (answer, expected) in [
         ("HTTP/1.1 200 OK\r\ncontent-length: 99999999999\r\n\r\n", Outcome::Passed),
+        ("HTTP/1.1 200 OK\r\nServer : old\r\n\r\n", Outcome::Passed),
+        ("HTTP/1.0 200 OK\r\nServer: old\r\n\tand folded\r\n\r\n", Outcome::Passed),
+        ("HTTP/1.1 200\nX Y: z\nno colon\n\n", Outcome::Passed),
         ("HTTP/1.1 302 Found\r\n\r\n", Outcome::Passed),
         ("HTTP/1.1 403 Forbidden\r\n\r\n", Outcome::Unauthorised),
         ("HTTP/1.1 404 Not Found\r\n\r\n", Outcome::Down),
@@ -102,42 +109,75 @@ async fn a_port_passes_only_while_it_listens() {
 
 #[tokio::test]
 async fn a_failed_command_is_down_and_its_last_line_says_why() {
-    let CheckResult { outcome, reason: why } = execute(&shell("seq 100000; echo disk full >&2; exit 3"), LONG).await;
+    let mut checker = Checker::new(shell("seq 20000; echo disk full >&2; exit 3"));
+    let CheckResult { outcome, reason: why } = checker.check(LONG).await;
     assert_eq!((outcome, &*why), (Outcome::Down, "sh failed (exit status: 3): disk full"));
-    let missing = Command { program: "/no/such/program".into(), arguments: Vec::new() };
-    assert_eq!(execute(&missing, LONG).await.outcome, Outcome::Down);
 }
 
 #[tokio::test]
-async fn a_command_gets_its_variables_and_is_not_held_up_by_a_background_child() {
-    let script = shell(r#"(while echo; do sleep 0.1; done) & test "$WORD" = 'a $b'"#);
-    run_command(&script, &[("WORD", "a $b".into())], LONG).await.unwrap();
+async fn a_link_passes_only_if_it_exists_and_is_up() {
+    for name in ["no-such-link", "a-name-that-only-an-alternative-name-can-be"] {
+        let CheckResult { outcome, reason } = Checker::new(CheckTarget::Link(name.into())).check(LONG).await;
+        assert_eq!((outcome, reason), (Outcome::Down, format!("the link {name} does not exist")));
+    }
+    assert_eq!(Checker::new(CheckTarget::Link("lo".into())).check(LONG).await.outcome, Outcome::Passed);
 }
 
 #[tokio::test]
-async fn a_command_that_overruns_is_killed_with_its_children() {
+async fn a_process_passes_until_it_ends_even_if_nobody_reaps_it() {
     let directory = tempfile::tempdir().unwrap();
-    let file = directory.path().join("child");
-    let script = shell(&format!("sleep 100 & echo $! > '{}'; wait", file.display()));
-    assert_eq!(execute(&script, Duration::from_secs(2)).await.outcome, Outcome::Struggling);
-    let stat = format!("/proc/{}/stat", std::fs::read_to_string(file).unwrap().trim());
-    let ended = async {
-        while std::fs::read_to_string(&stat).is_ok_and(|stat| !stat.contains(") Z ")) {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    };
-    timeout(LONG, ended).await.expect("the child outlived the deadline");
+    let name = format!("{}) a long name", std::process::id());
+    std::os::unix::fs::symlink("/bin/sh", directory.path().join(&name)).unwrap();
+    let mut child = std::process::Command::new(directory.path().join(&name)).stdin(Stdio::piped()).spawn().unwrap();
+    let mut checker = Checker::new(CheckTarget::Process(name));
+    let mut reach = async |outcome| while checker.check(LONG).await.outcome != outcome {};
+    timeout(LONG, reach(Outcome::Passed)).await.expect("the process was not found");
+    child.kill().unwrap();
+    timeout(LONG, reach(Outcome::Down)).await.expect("a zombie passed");
+    child.wait().unwrap();
+}
+
+fn often(target: CheckTarget, weight: i16) -> Check {
+    let thresholds = Thresholds { rise: 1, fall: 2, is_patient: false, starts_failed: false };
+    Check {
+        name: None,
+        target,
+        interval: Duration::from_millis(1),
+        timeout: LONG,
+        thresholds,
+        weight,
+        is_reversed: false,
+    }
+}
+
+/// The first reports of these checks: the outcome and the weight.
+async fn reports<const N: usize>(checks: Vec<Check>) -> [(Outcome, i16); N] {
+    let (sender, mut receiver) = mpsc::unbounded_channel();
+    let _task = Task::spawn(run(checks, move |states, _| _ = sender.send((worst(states).outcome, weight(states)))));
+    let mut reports = Vec::new();
+    while reports.len() < N {
+        reports.extend(receiver.recv().await);
+    }
+    reports.try_into().unwrap()
 }
 
 #[tokio::test]
 async fn checks_never_overlap_however_short_the_interval() {
     let directory = tempfile::tempdir().unwrap();
     let script = format!("cd '{}' && mkdir busy && sleep 0.05 && rmdir busy", directory.path().display());
-    let target = CheckTarget::Exec(shell(&script));
-    let check = Check { target, interval: Duration::from_millis(1), timeout: LONG };
-    let (sender, mut outcomes) = tokio::sync::mpsc::unbounded_channel();
-    tokio::spawn(run(check, move |outcome, _| sender.send(outcome).unwrap()));
-    for _ in 0..5 {
-        assert_eq!(outcomes.recv().await, Some(Outcome::Passed));
-    }
+    assert_eq!(reports(vec![often(shell(&script), 0)]).await, [(Outcome::Passed, 0); 5]);
+}
+
+#[tokio::test]
+async fn the_first_report_has_every_weight_and_weights_leave_readiness_alone() {
+    let reversed = Check { is_reversed: true, ..often(shell("false"), 16) };
+    let weighted = [("sleep 0.1", 1), ("false", 2), ("true", -4), ("false", -8)];
+    let checks = weighted.map(|(script, weight)| often(shell(script), weight)).into_iter().chain([reversed]);
+    assert_eq!(reports(checks.collect()).await, [(Outcome::Passed, 1 - 8 + 16)]);
+}
+
+#[tokio::test]
+async fn a_failure_is_reported_while_another_check_hangs() {
+    let checks = vec![often(shell("sleep 100"), 0), often(shell("false"), 0)];
+    assert_eq!(reports(checks).await, [(Outcome::Failing, 0), (Outcome::Down, 0)]);
 }

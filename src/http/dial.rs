@@ -20,6 +20,7 @@ use crate::base::first_answer;
 
 /// Any one Kubernetes object fits. At most 2 MiB go to etcd, and JSON spells a byte such as `<` in six.
 pub const MAX_BODY_BYTES: usize = 16 << 20;
+const MAX_HEADERS: usize = 500;
 /// How long one address of a name is tried alone. RFC 8305 recommends this value.
 const HEAD_START: Duration = Duration::from_millis(250);
 
@@ -107,7 +108,11 @@ impl Connection {
 async fn start(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) -> Result<SendRequest<Full<Bytes>>, DialError> {
-    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(DialError::new)?;
+    // A server that curl can read is up, even if its headers are sloppy or many.
+    let mut lenient = http1::Builder::new();
+    lenient.allow_spaces_after_header_name_in_responses(true).allow_obsolete_multiline_headers_in_responses(true);
+    lenient.ignore_invalid_headers_in_responses(true).max_headers(MAX_HEADERS);
+    let (sender, connection) = lenient.handshake(TokioIo::new(stream)).await.map_err(DialError::new)?;
     tokio::spawn(connection);
     Ok(sender)
 }

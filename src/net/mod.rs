@@ -3,6 +3,7 @@
 pub mod addresses;
 mod attributes;
 pub mod bpf;
+pub mod carrier;
 mod echoes;
 mod error;
 mod inspect;

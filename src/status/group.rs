@@ -9,7 +9,9 @@ use crate::clients;
 use crate::config::{Group, Store};
 use crate::driver::agreement;
 use crate::driver::group::{Counters, Snapshot, Transition};
-use crate::election::{self, LinkFault, LinkFaultKind, LinkState, PeerView};
+use crate::election::{self, Ineligible, LinkFault, LinkFaultKind, LinkState, Outcome, PeerView};
+use crate::health::CheckState;
+use crate::http::status::CheckResult;
 use crate::net::placement::is_made_up;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +27,9 @@ pub struct GroupStatus {
     pub waiting: Option<String>,
     /// `lease` or `quorum`.
     pub require: Option<String>,
+    pub check_required: bool,
+    /// This node votes, and never holds the VIP.
+    pub witness: bool,
     /// The API servers' port, for a control plane.
     pub api_port: Option<u16>,
     pub store: Option<StoreStatus>,
@@ -35,6 +40,8 @@ pub struct GroupStatus {
     /// Present with `--balance`.
     pub balancer: Option<BalancerStatus>,
     pub last_move: Option<LastMove>,
+    /// This node's checks, in the order of the settings, once there is a result.
+    pub checks: Vec<CheckStatus>,
     /// This node is the first.
     pub nodes: Vec<NodeStatus>,
     pub problems: Vec<Problem>,
@@ -89,6 +96,26 @@ pub struct StoreStatus {
     pub server: Option<String>,
     pub trouble: Option<String>,
     pub trouble_for_seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckStatus {
+    pub name: Option<String>,
+    /// It has passed, and has not failed `fall` times in a row since.
+    pub up: bool,
+    pub weight: i16,
+    /// What its last run found.
+    pub reason: Option<String>,
+}
+
+impl From<&CheckState> for CheckStatus {
+    fn from(check: &CheckState) -> Self {
+        let reason = check.result.as_ref().map(|result| result.reason.clone());
+        let is_in_doubt = |result: &CheckResult| matches!(result.outcome, Outcome::Unauthorised | Outcome::Struggling);
+        let up = check.is_up && !check.result.as_ref().is_some_and(is_in_doubt);
+        Self { name: check.name.clone(), up, weight: check.weight, reason }
+    }
 }
 
 /// This node's last gain or loss.
@@ -173,12 +200,15 @@ impl GroupStatus {
             holder,
             waiting: view.waiting.map(|wait| wait.to_string()),
             require,
+            check_required: group.election.check_required,
+            witness: group.election.witness,
             api_port: group.control_plane().map(|access| access.port),
             store: store(group, snapshot),
             routing: RoutingStatus::new(group, snapshot),
             openstack: None,
             balancer: None,
             last_move,
+            checks: snapshot.checks.iter().map(Into::into).collect(),
             nodes: nodes(group, node_name, snapshot),
             problems: [
                 problems(group, node_name, snapshot),
@@ -219,6 +249,9 @@ fn nodes(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<NodeStatus>
     let (me, ready, reason) = match (view.link, view.readiness.into()) {
         (LinkState::NoCarrier, _) => (None, Ready::No, Some("the link is missing or has no carrier".into())),
         (LinkState::NoAddress, _) => (None, Ready::No, Some("the node has no address on the link".into())),
+        (LinkState::Up { me, .. }, _) if group.election.witness => {
+            (Some(me), Ready::No, Some(Ineligible::Witness.to_string()))
+        }
         (LinkState::Up { me, .. }, Ready::Yes) => (Some(me), Ready::Yes, None),
         (LinkState::Up { me, .. }, ready) => (Some(me), ready, snapshot.check_reason.clone()),
     };
@@ -232,7 +265,7 @@ fn nodes(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<NodeStatus>
         ready,
         reason,
         drained: view.drained,
-        priority: group.routed.is_none().then_some(group.election.priority),
+        priority: view.priority,
         heard_seconds_ago: None,
         udp: None,
     }];
@@ -268,6 +301,7 @@ fn peer(peer: &PeerView, snapshot: &Snapshot) -> NodeStatus {
 fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem> {
     let mut problems = Vec::new();
     let mut add = |kind, message: String| problems.push(Problem::new(kind, message));
+    snapshot.command_obstacles.iter().for_each(|obstacle| add("command", obstacle.clone()));
     for conflict in &snapshot.view.conflicts {
         add("conflict", format!("{}: {conflict}", group.election.vips[usize::from(conflict.vip.0)]));
     }

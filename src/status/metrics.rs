@@ -29,6 +29,8 @@ const GAUGES: &[Metric] = &[
         Some(group.routing.as_ref().is_none_or(|routing| routing.elect).into())
     }),
     ("vipd_ready", "1 if this node is ready", |group| Some((group.nodes.first()?.ready == Ready::Yes).into())),
+    ("vipd_check_required", "1 with --check-required", |group| Some(group.check_required.into())),
+    ("vipd_witness", "1 with --witness", |group| Some(group.witness.into())),
     ("vipd_drained", "1 if this node is drained", |group| Some(group.nodes.first()?.drained.into())),
     ("vipd_peers", "Other nodes that are being heard", |group| {
         Some(group.nodes.iter().filter(|node| !node.this_node && node.role != Role::Silent).count() as u64)

@@ -42,6 +42,12 @@ fn letting_an_unready_node_outrank_a_ready_one() {
 
 #[test]
 #[ignore = "compiles a broken simulator: tests/run runs it"]
+fn keeping_the_vip_although_a_required_check_fails() {
+    assert_caught("common/health.rs", "Ineligible::Witness || has_failed", "Ineligible::Witness", "required check");
+}
+
+#[test]
+#[ignore = "compiles a broken simulator: tests/run runs it"]
 fn overwriting_a_live_lease_of_kube_vip() {
     assert_caught(
         "common/lease.rs",

@@ -48,6 +48,8 @@ pub enum Fault {
     FilterVip(usize, bool),
     /// What the machine's health check returns from now on.
     Service(usize, Outcome),
+    /// What the checks' weights add to the priority from now on.
+    Weight(usize, i16),
     Move {
         asked_on: usize,
         to: Option<usize>,
@@ -128,6 +130,10 @@ impl World {
             Fault::ProxyArp(host) => self.hosts[host].proxy_arp = true,
             Fault::FilterVip(host, filtered) => self.hosts[host].vip_filtered = filtered,
             Fault::Service(host, outcome) => self.hosts[host].service = outcome,
+            Fault::Weight(host, weight) => {
+                self.hosts[host].weight = weight;
+                self.deliver(host, Event::Weight(weight));
+            }
             Fault::Move { asked_on, to } => {
                 let to = to.map(|to| self.hosts[to].node.address);
                 self.deliver(asked_on, Event::Move { to });

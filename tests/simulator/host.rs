@@ -6,7 +6,7 @@ use crate::base::{BootTime, Mac};
 use crate::election::guards::GroupGuard;
 use crate::election::{
     Action, Change, Datagram, Election, Event, Forms, Layout, LinkIndex, LinkState, Node, Outcome, Role, Start, Stop,
-    View,
+    Tally, View,
 };
 use crate::fault::{ActionKind, Fault};
 use crate::kube_vip::KubeVip;
@@ -51,10 +51,13 @@ pub struct Daemon {
     is_asleep: bool,
     spins: u32,
     next_check: Nanos,
+    tally: Tally,
+    /// Since when the tally has said that the service is down.
+    pub down_since: Option<Nanos>,
     pub next_store_check: Nanos,
     pub holds: bool,
     pub stopping: Option<Stop>,
-    /// The check's last result, and since when it has been that.
+    /// The outcome with which the check last began to pass or to fail, and when.
     pub checked: (Outcome, Nanos),
 }
 
@@ -75,6 +78,7 @@ pub struct Host {
     /// Its port drops whatever it sends from the VIP.
     pub vip_filtered: bool,
     pub service: Outcome,
+    pub weight: i16,
     pub store_access: Access,
     pub vip: Option<Vip>,
     pub daemon: Option<Box<Daemon>>,
@@ -110,6 +114,7 @@ impl Host {
             proxy_arp: false,
             vip_filtered: false,
             service: Outcome::Passed,
+            weight: 0,
             store_access: Access::Prompt,
             vip: None,
             daemon: None,
@@ -216,7 +221,9 @@ impl World {
             wake: now,
             is_asleep: false,
             spins: 0,
-            next_check: now + self.random.span(MS..100 * MS),
+            next_check: if self.setup.witness == Some(index) { NEVER } else { now + self.random.span(MS..100 * MS) },
+            tally: Tally::new(self.setup.thresholds),
+            down_since: None,
             next_store_check: if self.setup.store { now + self.random.span(5 * MS..200 * MS) } else { NEVER },
             holds: false,
             stopping: None,
@@ -344,10 +351,16 @@ impl World {
         let Some(daemon) = &mut host.daemon else { return self.wake_kube_vip(index) };
         if daemon.next_check <= now {
             daemon.next_check = now + SECOND;
-            if daemon.checked.0 != host.service {
-                daemon.checked = (host.service, now);
+            let outcome = daemon.tally.count(host.service);
+            if (daemon.checked.0 == Outcome::Passed) != (outcome == Outcome::Passed) {
+                daemon.checked = (outcome, now);
             }
-            let outcome = host.service;
+            daemon.down_since = (outcome == Outcome::Down).then(|| daemon.down_since.unwrap_or(now));
+            let weight = host.weight;
+            if weight != 0 {
+                self.deliver(index, Event::Weight(weight));
+            }
+            self.check_eligibility(index);
             self.deliver(index, Event::Check(outcome));
         } else if daemon.next_store_check <= now {
             self.check_store(index);

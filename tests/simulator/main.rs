@@ -24,6 +24,7 @@ mod settling;
 
 // The runs.
 mod breakages;
+mod checks;
 mod links;
 mod many_vips;
 mod one_way;

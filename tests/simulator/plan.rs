@@ -1,6 +1,6 @@
 //! Turns a seed into a cluster and its faults.
 
-use crate::election::{Outcome, Require};
+use crate::election::{Outcome, Require, Thresholds};
 use crate::fault::{ActionKind, EVERYONE, Fault, Step};
 use crate::host::Program;
 use crate::random::Random;
@@ -101,6 +101,9 @@ impl Plan {
         let mut random = Random::new(seed.rotate_left(32) ^ 1);
         if matches!(profile, Profile::Transient | Profile::Permanent) && random.percent(25) {
             (0..random.within(1..4)).for_each(|_| plan.failing_action(&mut random));
+        }
+        if matches!(profile, Profile::Transient | Profile::Permanent) && seed % 5 == 4 {
+            plan.use_own_checks(&mut Random::new(seed.rotate_left(32) ^ 2));
         }
         plan.steps.sort_by_key(|step| step.at);
         plan
@@ -274,6 +277,23 @@ impl Plan {
             }
         };
         steps.into_iter().for_each(|(at, fault)| self.repair(at, fault));
+    }
+
+    /// Replaces `/readyz` by a user's check, which may be required or have a weight, and may make one machine a witness.
+    fn use_own_checks(&mut self, random: &mut Random) {
+        let (rise, fall) = (random.pick(&[1, 1, 3]), random.pick(&[1, 2, 3]));
+        self.setup.thresholds = Thresholds { rise, fall, is_patient: false, starts_failed: random.percent(20) };
+        self.setup.check_required = random.percent(60);
+        self.setup.witness = random.percent(50).then(|| random.below(self.machines));
+        for _ in 0..random.within(1..5) {
+            let (host, at) = (random.below(self.machines), random.within(SECOND..self.end));
+            if random.percent(30) {
+                self.add(at, Fault::Weight(host, random.pick(&[-120, 0, 120])));
+            } else {
+                self.add(at, Fault::Service(host, random.pick(&[Outcome::Down, Outcome::Struggling])));
+                self.repair(at + random.span(500 * MS..8 * SECOND), Fault::Service(host, Outcome::Passed));
+            }
+        }
     }
 
     /// Makes an action late, or has the kernel refuse it for a while. A planned move gives the nodes something to do.

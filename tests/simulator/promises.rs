@@ -156,6 +156,10 @@ impl World {
                 (daemon.checked.0 == Outcome::Passed) == ready && daemon.checked.1 + time <= self.now
             })
         };
+        let is_barred = self.setup.witness == Some(host) || (self.setup.check_required && has_been(host, false, 0));
+        if is_barred && matches!(change, Change::Gained(gain) if gain != Gain::Inherited) {
+            return self.fail(format!("P5: n{host} took the VIP as a witness, or while its required check fails"));
+        }
         let passed_over = match change {
             Change::Lost(Loss::HandedOver { to, cause })
                 if !matches!(cause, Cause::Stopping | Cause::Unreachable | Cause::LostLink) =>
@@ -181,6 +185,15 @@ impl World {
         };
         if let Some((ready, unready)) = passed_over {
             self.fail(format!("P5: n{unready} is not ready, and got the VIP although n{ready} is"));
+        }
+    }
+
+    /// P5 with `--check-required`: a holder whose service is down lets go, whether or not another node takes the VIP.
+    pub fn check_eligibility(&mut self, host: usize) {
+        let is_overdue = |since| since + SECOND <= self.now && self.running_for(host, SECOND);
+        let daemon = self.hosts[host].daemon.as_ref().filter(|_| self.setup.check_required);
+        if daemon.is_some_and(|daemon| daemon.holds && daemon.down_since.is_some_and(is_overdue)) {
+            self.fail(format!("P5: n{host} keeps the VIP while its required check fails"));
         }
     }
 

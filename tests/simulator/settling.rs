@@ -62,7 +62,9 @@ impl World {
                     && hosts().count() > self.hosts.len() / 2
             }
         };
-        let able = hosts().find(|&host| self.hosts[host].is_running() && self.could_serve(host) && can_hold(host));
+        let able = hosts().find(|&host| {
+            self.hosts[host].is_running() && self.is_eligible(host) && self.could_serve(host) && can_hold(host)
+        });
         able.map(|able| format!("the client gets nothing, although n{able} could serve it"))
     }
 
@@ -82,7 +84,7 @@ impl World {
         let has_store = |host: usize| self.hosts[host].store_access.writes();
         let has_majority =
             |host: usize| running().filter(|&other| self.passes_everything(host, other)).count() > self.hosts.len() / 2;
-        let someone_can = running().any(|host| match self.setup.require {
+        let someone_can = running().filter(|&host| self.is_eligible(host)).any(|host| match self.setup.require {
             None => true,
             Some(Require::Lease) => has_store(host),
             Some(Require::Quorum) => has_majority(host),
@@ -94,9 +96,9 @@ impl World {
         let receives_from = |host: usize, other: usize| self.wire.between(other, host) != Block::Everything;
         let is_served = |host: usize| holders.iter().any(|&holder| receives_from(host, holder));
         let knows_of_holder = |host: usize| running().any(|other| is_served(other) && receives_from(host, other));
-        if let Some(host) =
-            running().find(|&host| !self.setup.store && self.setup.require.is_none() && !knows_of_holder(host))
-        {
+        if let Some(host) = running().find(|&host| {
+            self.is_eligible(host) && !self.setup.store && self.setup.require.is_none() && !knows_of_holder(host)
+        }) {
             return Some(format!("nobody has the VIP on n{host}'s side"));
         }
         let [holder] = holders[..] else { return None };
@@ -113,12 +115,17 @@ impl World {
                 Some(Require::Quorum) => self.passes_everything(holder, other) && has_majority(other),
                 None => true,
             };
-            can && !self.hosts[other].vip_filtered
+            can && self.is_eligible(other)
+                && !self.hosts[other].vip_filtered
                 && self.hosts[other].service == Outcome::Passed
                 && self.hosts[other].view(self.now).is_some_and(|view| !view.drained)
         };
         let better = running().find(|&other| self.hosts[holder].service != Outcome::Passed && is_better(other));
         better.map(|better| format!("P5: n{holder} keeps the VIP although only n{better} is ready"))
+    }
+
+    fn is_eligible(&self, host: usize) -> bool {
+        self.setup.witness != Some(host) && (!self.setup.check_required || self.hosts[host].service == Outcome::Passed)
     }
 
     fn passes_everything(&self, one: usize, other: usize) -> bool {

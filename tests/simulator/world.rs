@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use crate::base::BootTime;
 use crate::client::Client;
-use crate::election::{Action, Event, LeaseTimes, LinkIndex, PortShare, Require, Settings, VipIndex, Warning, Write};
+use crate::election::{
+    Action, Event, LeaseTimes, LinkIndex, PortShare, Require, Settings, Thresholds, VipIndex, Warning, Write,
+};
 use crate::fault::Fault;
 use crate::host::Host;
 use crate::promises::Checker;
@@ -33,6 +35,9 @@ pub struct Setup {
     pub store: bool,
     pub require: Option<Require>,
     pub preempt: bool,
+    pub thresholds: Thresholds,
+    pub check_required: bool,
+    pub witness: Option<usize>,
     pub gateway: bool,
     /// The switch answers broadcasts for the VIP from a cache, as an EVPN leaf does.
     pub caching_switch: bool,
@@ -67,6 +72,9 @@ impl Setup {
             store: false,
             require: None,
             preempt: false,
+            thresholds: Thresholds { rise: 1, fall: 2, is_patient: true, starts_failed: false },
+            check_required: false,
+            witness: None,
             gateway: false,
             caching_switch: false,
             drift: 0,
@@ -103,7 +111,9 @@ impl Setup {
             heartbeat: Duration::from_nanos(self.heartbeat),
             priority: self.priorities[host],
             preempt_after: self.preempt.then_some(seconds(2)),
-            checked: true,
+            checked: self.witness != Some(host),
+            check_required: self.check_required,
+            witness: self.witness == Some(host),
             lease: self.store.then_some(LeaseTimes {
                 duration: seconds(15),
                 renew_deadline: seconds(9),

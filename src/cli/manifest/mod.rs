@@ -128,7 +128,7 @@ impl ForKubernetes {
             return Err(ConfigError::new("a DaemonSet would give every node the same --node-name")
                 .note("Leave it out. Each pod takes the name of its Node."));
         }
-        for program in launch.programs() {
+        for program in launch.commands().map(|command| &command.program) {
             super::warn(format_args!("vipd's image holds no other program. Run an image that adds {program}."));
         }
         // A static pod can have no service account.

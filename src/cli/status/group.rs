@@ -3,8 +3,8 @@
 use crate::base::list_some;
 use crate::cli::style::{BAD, BOLD, DIM, Fields, GOOD, PLAIN, Styled, WARNING, sections, styled, table};
 use crate::status::{
-    BalancerStatus, GroupStatus, Holder, Instance, LastMove, NodeStatus, OpenStackStatus, Pair, Ready, Role,
-    RoutingStatus, SessionStatus, StoreStatus,
+    BalancerStatus, CheckStatus, GroupStatus, Holder, Instance, LastMove, NodeStatus, OpenStackStatus, Pair, Ready,
+    Role, RoutingStatus, SessionStatus, StoreStatus,
 };
 
 /// The JSON has all of a group's VIPs.
@@ -80,10 +80,20 @@ fn details(group: &GroupStatus) -> String {
     fields.add("bgp", group.routing.iter().flat_map(|routing| &routing.sessions).map(session));
     fields.add("openstack", group.openstack.iter().map(openstack));
     fields.add("balancer", group.balancer.iter().map(|balancer| balancing(balancer, group.role)));
+    // The table of nodes says enough about a check that is alone in deciding readiness.
+    let is_listed = |check: &&CheckStatus| group.checks.len() > 1 || check.weight != 0;
+    fields.add("check", group.checks.iter().filter(is_listed).map(check));
     fields.add("last move", group.last_move.iter().map(last_move));
     fields.add("spare", group.spares.iter().map(spare));
     fields.add("problem", group.problems.iter().map(|problem| styled(&problem.message, BAD)));
     fields.render()
+}
+
+fn check(check: &CheckStatus) -> Styled {
+    let Some(reason) = &check.reason else { return styled("no result yet", DIM) };
+    let weight = if check.weight == 0 { String::new() } else { format!(", weight {:+}", check.weight) };
+    let (state, style) = if check.up { ("up", PLAIN) } else { ("down", WARNING) };
+    styled(format!("{state}{weight}: {reason}"), style)
 }
 
 fn last_move(last: &LastMove) -> Styled {

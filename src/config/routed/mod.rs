@@ -10,13 +10,12 @@ use std::net::{IpAddr, Ipv4Addr};
 pub use self::settings::*;
 use super::keys::*;
 use super::values::Values;
-use super::{Check, CheckTarget, ConfigError, Group, Store, parse};
+use super::{ConfigError, Group, Store, parse};
 
 /// `None` for a group on a link. A store that the group has no use for is dropped.
 pub fn build(
     values: &Values,
     vips: &[IpAddr],
-    check: Option<&Check>,
     store: &mut Option<Store>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Routed>, ConfigError> {
@@ -28,6 +27,13 @@ pub fn build(
         ))
         .note("A router may keep a route after its node has let go, so vipd cannot promise a single holder.")
         .note("Remove it. With --elect, one node announces for as long as the store answers."));
+    }
+    if values.switch(&WITNESS)? {
+        return Err(ConfigError::new(format!(
+            "{} is not supported with BGP or a routing table",
+            values.spelling(&WITNESS)
+        ))
+        .note("Routed nodes do not vote. Leave the group out on this node."));
     }
     for key in [&PEERS, &PRIORITY, &PREEMPT_AFTER, &HEARTBEAT, &IGNORE_MAC].into_iter().filter(|key| values.is_set(key))
     {
@@ -47,11 +53,7 @@ pub fn build(
         }
         _ => {}
     }
-    let asks_an_api_server = check.is_some_and(
-        |check| matches!(&check.target, CheckTarget::Http { url, .. } if ["/readyz", "/livez"].contains(&url.path())),
-    );
-    let depends_on_etcd = values.switch(&CONTROL_PLANE)? || asks_an_api_server;
-    Ok(Some(Routed { announcer, elect, depends_on_etcd, addresses: address_rules(values)? }))
+    Ok(Some(Routed { announcer, elect, addresses: address_rules(values)? }))
 }
 
 pub fn address_rules(values: &Values) -> Result<AddressRules, ConfigError> {

@@ -12,8 +12,6 @@ pub struct Routed {
     pub announcer: Announcer,
     /// Only the store's holder announces. Otherwise every ready node does, and the store is only read.
     pub elect: bool,
-    /// The check is of a Kubernetes API server, so a stalled etcd makes it fail on every node at once.
-    pub depends_on_etcd: bool,
     pub addresses: AddressRules,
 }
 

@@ -55,16 +55,6 @@ fn communities_are_sorted_by_kind() {
 }
 
 #[test]
-fn a_check_of_an_api_server_is_known_to_depend_on_etcd() {
-    let cases =
-        [("--control-plane", true), ("--check=https://[::1]:6443/readyz", true), ("--check=http://[::1]/up", false)];
-    for (flags, depends) in cases {
-        let group = load(&format!("--route-table=198 {flags}")).unwrap().settings.groups.remove(0);
-        assert_eq!(group.routed.unwrap().depends_on_etcd, depends, "{flags}");
-    }
-}
-
-#[test]
 fn bad_settings_are_refused_with_their_cause_and_never_show_a_password() {
     let cases = [
         ("--bgp-peer=192.0.2.1:1", "--bgp-as is missing"),

@@ -10,6 +10,8 @@ use super::{Counters, HookEvent, Transition};
 use crate::base::{BootTime, list_some};
 use crate::driver::effects::Step;
 use crate::election::{Change, LinkFault, Loss, Outcome, Wait};
+use crate::health::CheckState;
+use crate::http::status::CheckResult;
 use crate::net::sys::boot_time;
 use crate::net::udp::Peers;
 
@@ -25,7 +27,12 @@ pub struct EventLog {
     has_told_hooks: bool,
     pub counters: Counters,
     pub last_move: Option<(Transition, BootTime)>,
-    pub check: Option<(Outcome, String)>,
+    /// What the checks amount to.
+    pub check: Option<CheckResult>,
+    pub checks: Vec<CheckState>,
+    /// What the hooks were last told of the checks.
+    has_check_fault: Option<bool>,
+    pub command_obstacles: Vec<String>,
     link: Option<String>,
     foreign_copies: Vec<(IpAddr, String)>,
     link_faults: Vec<LinkFault>,
@@ -43,6 +50,9 @@ impl EventLog {
             counters: Counters::default(),
             last_move: None,
             check: None,
+            checks: Vec::new(),
+            has_check_fault: None,
+            command_obstacles: Vec::new(),
             link: None,
             foreign_copies: Vec::new(),
             link_faults: Vec::new(),
@@ -108,6 +118,10 @@ impl EventLog {
 
     fn tell_hooks(&mut self, event: HookEvent) {
         self.has_told_hooks = true;
+        self.send_to_hooks(event);
+    }
+
+    fn send_to_hooks(&self, event: HookEvent) {
         // The queue is full for good if nobody runs hooks, so this is not worth a line.
         let _ = self.transitions.try_send(event);
     }
@@ -125,6 +139,7 @@ impl EventLog {
                 warn!("{line}")
             }
             self.link = Some(line);
+            self.send_to_hooks(HookEvent::LinkFault(own.err()));
         }
     }
 
@@ -147,16 +162,38 @@ impl EventLog {
         self.link_faults = faults;
     }
 
-    pub fn checked(&mut self, outcome: Outcome, why: String) {
-        self.counters.failed_checks += u64::from(outcome != Outcome::Passed);
-        if self.check.as_ref().is_none_or(|(last, _)| *last != outcome) {
+    pub fn checked(&mut self, result: CheckResult, checks: Vec<CheckState>) {
+        let CheckResult { outcome, reason } = &result;
+        if self.check.as_ref().is_none_or(|last| last.outcome != *outcome) {
             match outcome {
-                Outcome::Passed => info!("ready: {why}"),
-                Outcome::Unauthorised => warn!("readiness unknown: {why}"),
-                Outcome::Struggling | Outcome::Down => warn!("not ready: {why}"),
+                Outcome::Passed => info!("ready: {reason}"),
+                Outcome::Unauthorised => warn!("readiness unknown: {reason}"),
+                Outcome::Failing | Outcome::Struggling => warn!("not ready: {reason}"),
+                Outcome::Down => warn!("not ready, and counted as down: {reason}"),
             }
         }
-        self.check = Some((outcome, why));
+        // Fewer than `fall` failures are no fault, unless the check has never passed.
+        let is_fault = if *outcome == Outcome::Failing {
+            self.has_check_fault != Some(false)
+        } else {
+            *outcome != Outcome::Passed
+        };
+        if self.has_check_fault.replace(is_fault) != Some(is_fault) {
+            self.send_to_hooks(HookEvent::CheckFault(is_fault.then(|| reason.clone())));
+        }
+        for (index, check) in checks.iter().enumerate().filter(|(_, check)| check.weight != 0) {
+            let was_up = self.checks.get(index).filter(|old| old.result.is_some()).map(|old| old.is_up);
+            if let Some(result) = check.result.as_ref().filter(|_| was_up != Some(check.is_up)) {
+                let verb = if check.weight_applies() { "applies" } else { "does not apply" };
+                info!("the weight of {:+} {verb}: {}", check.weight, result.reason);
+            }
+        }
+        (self.check, self.checks) = (Some(result), checks);
+    }
+
+    pub fn command_obstacles(&mut self, obstacles: Vec<String>) {
+        obstacles.iter().filter(|it| !self.command_obstacles.contains(it)).for_each(|obstacle| warn!("{obstacle}"));
+        self.command_obstacles = obstacles;
     }
 
     /// Logs a step's failure, unless it also failed the last time.

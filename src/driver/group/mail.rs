@@ -5,12 +5,16 @@ use std::net::IpAddr;
 use tokio::sync::oneshot;
 
 use super::{Handover, Snapshot, StopReason};
-use crate::election::{Event, MoveError, Node, Outcome, Role};
+use crate::election::{Event, MoveError, Node, Role};
+use crate::health::CheckState;
+use crate::http::status::CheckResult;
 
 pub enum Mail {
     /// It goes straight to the election.
     Event(Event),
     Check(Checked),
+    /// Why some commands of checks and hooks cannot run.
+    CommandObstacles(Vec<String>),
     Drain(bool),
     Snapshot(oneshot::Sender<Snapshot>),
     Move(Option<IpAddr>, oneshot::Sender<Result<Node, MoveError>>),
@@ -20,15 +24,18 @@ pub enum Mail {
     },
 }
 
-/// What one check means for this node, and why.
+/// What the checks mean for this node after one of them has ended, and why.
 pub struct Checked {
-    pub outcome: (Outcome, String),
-    /// What it means instead if this node is the holder.
-    pub for_a_holder: Option<(Outcome, String)>,
+    pub result: CheckResult,
+    /// What they mean instead if this node is the holder.
+    pub for_a_holder: Option<CheckResult>,
+    /// The check that has just ended did not pass.
+    pub has_failed: bool,
+    pub checks: Vec<CheckState>,
 }
 
 impl Checked {
-    pub fn outcome_for(self, role: Role) -> (Outcome, String) {
-        self.for_a_holder.filter(|_| role == Role::Holder).unwrap_or(self.outcome)
+    pub fn result_for(&self, role: Role) -> &CheckResult {
+        self.for_a_holder.as_ref().filter(|_| role == Role::Holder).unwrap_or(&self.result)
     }
 }

@@ -128,7 +128,9 @@ fn add_to_loop<M: Mode + 'static>(
         store::start(store, &shared.node_name, &group.election.vips, renew_every, report)
     });
     let (reconciler, cloud) = reconcile_openstack(group, shared, mailbox.clone()).unzip();
-    let check = Task::spawn(readiness::report(group.check.clone(), cloud.clone(), balancer, mailbox.clone()));
+    let checks =
+        Task::spawn(readiness::report(readiness::checks(group, handover), cloud.clone(), balancer, mailbox.clone()));
+    let commands = Task::spawn(readiness::verify_commands(group.commands().cloned().collect(), mailbox.clone()));
     let (transitions, hooks) = mpsc::channel(event_log::MAX_WAITING_TRANSITIONS);
     let handle = GroupHandle {
         mailbox: mailbox.clone(),
@@ -139,7 +141,7 @@ fn add_to_loop<M: Mode + 'static>(
 
     let cx = Context::new(&group.election.vips, store, transitions);
     let (heartbeat, last, shared) = (group.election.heartbeat, handle.last.clone(), shared.clone());
-    let (runtime, _tasks) = (runtime::Handle::current(), reconciler.into_iter().chain([check]).collect());
+    let (runtime, _tasks) = (runtime::Handle::current(), reconciler.into_iter().chain([checks, commands]).collect());
     let started = event_loop.add(mailbox.waker().token(), move |network| {
         let mode = mode(mailbox, &cx, network)?;
         Ok(Running { mode, cx, inbox, heartbeat, shared, runtime, _tasks, stoppers: Vec::new(), last })

@@ -1,70 +1,100 @@
-//! Tells the election how ready this node is: by its check, its balancer, and what is known of its OpenStack pair.
+//! Tells the election how ready this node is: by its checks, its balancer, and what is known of its OpenStack pair.
 
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use super::Handover;
 use super::mail::{Checked, Mail};
-use crate::config::{Check, CheckTarget};
+use crate::config::{Check, Command, Group};
 use crate::driver::Mailbox;
 use crate::election::Outcome;
-use crate::health;
+use crate::health::{self, CheckState};
+use crate::http::status::CheckResult;
 use crate::openstack::{CloudState, Pairing};
 use crate::proxy::balancer;
+use crate::scripts;
 
 /// How often a node without a check says how its pair is.
 const PAIR_EVERY: Duration = Duration::from_secs(1);
+/// How often the commands are verified while all can run, and while one cannot.
+const VERIFY_EVERY: Duration = Duration::from_secs(60);
+const VERIFY_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
+/// The group's checks. A holder that restarts in place has passed them before, so they do not start as failed.
+pub fn checks(group: &Group, handover: Handover) -> Vec<Check> {
+    let mut checks = group.checks.clone();
+    checks.iter_mut().for_each(|check| check.thresholds.starts_failed &= handover.holder_state.is_none());
+    checks
+}
 
 pub async fn report(
-    check: Option<Check>,
+    checks: Vec<Check>,
     cloud: Option<watch::Receiver<CloudState>>,
     balancer: Option<balancer::Handle>,
     mailbox: Mailbox<Mail>,
 ) {
-    match (check, cloud) {
-        (Some(check), cloud) => {
-            let balancer = balancer.filter(|_| matches!(check.target, CheckTarget::Readyz(_)));
-            let tell = move |outcome, why: &str| {
-                let handicap = cloud.as_ref().and_then(|cloud| cloud.borrow().missing_pair());
-                let for_a_holder =
-                    result_for_balancing_holder(outcome, why, balancer.as_ref()).map(|it| worse(it, handicap.clone()));
-                mailbox
-                    .post(Mail::Check(Checked { outcome: worse((outcome, why.to_owned()), handicap), for_a_holder }));
-            };
-            health::run(check, tell).await;
-        }
-        (None, Some(mut cloud)) => {
-            // Such a node is ready until it is told otherwise.
-            if cloud.wait_for(|known| known.missing_pair().is_some()).await.is_err() {
-                return;
-            }
-            loop {
-                let passed = (Outcome::Passed, "this node's OpenStack port no longer lacks a pair".to_owned());
-                let outcome = worse(passed, cloud.borrow().missing_pair());
-                mailbox.post(Mail::Check(Checked { outcome, for_a_holder: None }));
-                sleep(PAIR_EVERY).await;
-            }
-        }
-        (None, None) => {}
+    if !checks.is_empty() {
+        let tell = move |checks: &[CheckState], has_failed| {
+            let handicap = cloud.as_ref().and_then(|cloud| cloud.borrow().missing_pair());
+            let for_a_holder = balancer.as_ref().and_then(|balancer| result_for_balancing_holder(checks, balancer));
+            mailbox.post(Mail::Check(Checked {
+                for_a_holder: for_a_holder.map(|result| worse(result, handicap.clone())),
+                has_failed: has_failed || handicap.is_some(),
+                result: worse(health::worst(checks), handicap),
+                checks: checks.to_vec(),
+            }));
+        };
+        return health::run(checks, tell).await;
+    }
+    let Some(mut cloud) = cloud else { return };
+    // Such a node is ready until it is told otherwise.
+    if cloud.wait_for(|known| known.missing_pair().is_some()).await.is_err() {
+        return;
+    }
+    loop {
+        let passed = CheckResult::new(Outcome::Passed, "this node's OpenStack port no longer lacks a pair");
+        let result = worse(passed, cloud.borrow().missing_pair());
+        let has_failed = result.outcome != Outcome::Passed;
+        mailbox.post(Mail::Check(Checked { result, for_a_holder: None, has_failed, checks: Vec::new() }));
+        sleep(PAIR_EVERY).await;
     }
 }
 
 /// A holder whose clients the balancer serves stays, as a move would end their connections to healthy servers too.
-fn result_for_balancing_holder(
-    outcome: Outcome,
-    why: &str,
-    balancer: Option<&balancer::Handle>,
-) -> Option<(Outcome, String)> {
-    let stays = outcome != Outcome::Passed && balancer?.stands_in();
-    stays.then(|| (Outcome::Passed, format!("the balancer has other API servers, though {why}")))
+fn result_for_balancing_holder(checks: &[CheckState], balancer: &balancer::Handle) -> Option<CheckResult> {
+    let readyz = health::worst(checks.iter().filter(|check| check.is_local_readyz));
+    let others = health::worst(checks.iter().filter(|check| !check.is_local_readyz));
+    (readyz.outcome != Outcome::Passed && balancer.stands_in()).then(|| match others.outcome {
+        Outcome::Passed => {
+            CheckResult::new(Outcome::Passed, format!("the balancer has other API servers, though {}", readyz.reason))
+        }
+        _ => others,
+    })
 }
 
 /// A CIDR is enough for every driver but OVN, so it ranks between ready and failed.
-fn worse(checked: (Outcome, String), handicap: Option<(Pairing, String)>) -> (Outcome, String) {
-    match (checked.0, handicap) {
-        (_, Some((Pairing::Missing, why))) => (Outcome::Down, why),
-        (Outcome::Passed, Some((Pairing::Cidr, why))) => (Outcome::Unauthorised, why),
-        _ => checked,
+fn worse(result: CheckResult, handicap: Option<(Pairing, String)>) -> CheckResult {
+    match (result.outcome, handicap) {
+        (_, Some((Pairing::Missing, why))) => CheckResult::new(Outcome::Down, why),
+        (Outcome::Passed, Some((Pairing::Cidr, why))) => CheckResult::new(Outcome::Unauthorised, why),
+        _ => result,
+    }
+}
+
+/// Reports the commands that cannot run, so that a hook's mistake shows before the day on which it is needed.
+pub async fn verify_commands(commands: Vec<Command>, mailbox: Mailbox<Mail>) {
+    if commands.is_empty() {
+        return;
+    }
+    loop {
+        let mut obstacles = Vec::new();
+        for command in &commands {
+            obstacles.extend(scripts::obstacle(command).await.filter(|obstacle| !obstacles.contains(obstacle)));
+        }
+        let pause = if obstacles.is_empty() { VERIFY_EVERY } else { VERIFY_AGAIN_AFTER };
+        mailbox.post(Mail::CommandObstacles(obstacles));
+        sleep(pause).await;
     }
 }

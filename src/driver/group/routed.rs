@@ -91,7 +91,7 @@ impl Routed {
             config::Announcer::Bgp(bgp, _) => bgp.peers.iter().find_map(|peer| peer.source.filter(is_global)),
             config::Announcer::Table(_) => None,
         };
-        let rules = Rules { elect: settings.elect, struggles_together: settings.depends_on_etcd };
+        let rules = Rules { elect: settings.elect };
         let mut mode = Self {
             election: routed::Routed::new(&group.election, rules, start, handover.drained, boot_time()),
             me: source.or(on_node.own_address(topology)),

@@ -20,6 +20,7 @@ use crate::driver::effects::{Effect, Effects, Step};
 use crate::driver::event_loop::Driver;
 use crate::driver::routes::Routes;
 use crate::election::{Event, HolderState, MoveError, Node, View};
+use crate::health;
 use crate::net::Network;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
@@ -77,7 +78,7 @@ pub struct Running<M> {
     pub heartbeat: Duration,
     pub shared: Shared,
     pub runtime: runtime::Handle,
-    /// The group's check and its OpenStack reconciler, which end with it.
+    /// The group's checks and its OpenStack reconciler, which end with it.
     pub _tasks: Vec<Task>,
     pub stoppers: Vec<oneshot::Sender<Handover>>,
     /// Where the group leaves its last state for its handles.
@@ -86,15 +87,22 @@ pub struct Running<M> {
 
 impl<M: Mode> Running<M> {
     /// Answers the mail, or turns it into an event.
-    fn read(&mut self, mail: Mail, network: &Network) -> Option<Event> {
+    fn read(&mut self, mail: Mail, network: &mut Network) -> Option<Event> {
         let cx = &mut self.cx;
         match mail {
             Mail::Event(event) => return Some(event),
             Mail::Check(checked) => {
-                let (outcome, why) = checked.outcome_for(self.mode.view().role);
-                cx.log.checked(outcome, why);
+                let (result, weight) =
+                    (checked.result_for(self.mode.view().role).clone(), health::weight(&checked.checks));
+                let (outcome, old_weight) = (result.outcome, health::weight(&cx.log.checks));
+                cx.log.counters.failed_checks += u64::from(checked.has_failed);
+                cx.log.checked(result, checked.checks);
+                if weight != old_weight {
+                    self.mode.handle(cx, network, Event::Weight(weight));
+                }
                 return Some(Event::Check(outcome));
             }
+            Mail::CommandObstacles(obstacles) => cx.log.command_obstacles(obstacles),
             Mail::Drain(drained) if drained == self.mode.view().drained => {}
             Mail::Drain(drained) => {
                 if drained {
@@ -129,7 +137,9 @@ impl<M: Mode> Running<M> {
             peer_macs: Vec::new(),
             rejected_peers: Vec::new(),
             port_error: None,
-            check_reason: log.check.as_ref().map(|(_, why)| why.clone()),
+            check_reason: log.check.as_ref().map(|result| result.reason.clone()),
+            checks: log.checks.clone(),
+            command_obstacles: log.command_obstacles.clone(),
             store: store.as_ref().map(StoreHandle::state),
             last_move: log.last_move,
             counters: log.counters,

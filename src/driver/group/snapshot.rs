@@ -8,6 +8,7 @@ use crate::base::{BootTime, Mac};
 use crate::clients;
 use crate::driver::Routing;
 use crate::election::{Gain, Loss, View};
+use crate::health::CheckState;
 use crate::net::udp::Rejection;
 use crate::store::StoreState;
 use crate::wire::datagram::Digests;
@@ -32,6 +33,9 @@ pub struct Snapshot {
     pub port_error: Option<String>,
     /// What the last check said, in words.
     pub check_reason: Option<String>,
+    pub checks: Vec<CheckState>,
+    /// Why some commands of checks and hooks cannot run.
+    pub command_obstacles: Vec<String>,
     pub store: Option<StoreState>,
     /// This node's last gain or loss.
     pub last_move: Option<(Transition, BootTime)>,
@@ -48,14 +52,18 @@ pub enum Transition {
     Lost(Loss),
 }
 
-/// What the `--on-change` command may have to be told.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the hooks may have to be told.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HookEvent {
     Moved(Transition),
     /// The group has started, and has found that this node is not the holder.
     StandingBy,
     /// This node stays the holder, but another node's command may have undone what this node's did.
     RivalYielded,
+    /// Why the link cannot be used, or `None` when it can be again.
+    LinkFault(Option<String>),
+    /// The same for the checks. It also comes with their first result.
+    CheckFault(Option<String>),
 }
 
 /// Totals since the group started.

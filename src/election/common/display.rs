@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Formatter, Result};
 
-use crate::election::{Cause, Conflict, Gain, Loss, MoveError, Wait};
+use crate::election::{Cause, Conflict, Gain, Ineligible, Loss, MoveError, Wait};
 
 impl Display for Gain {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
@@ -36,7 +36,17 @@ impl Display for Loss {
             Self::NoQuorum => write!(out, "no majority of the peers answers (--require quorum)"),
             Self::NoRouter => write!(out, "no BGP session carries the route, so another node may have the Lease"),
             Self::Withdrawn(cause) => write!(out, "the route was withdrawn: {cause}"),
+            Self::Ineligible(why) => why.fmt(out),
         }
+    }
+}
+
+impl Display for Ineligible {
+    fn fmt(&self, out: &mut Formatter<'_>) -> Result {
+        out.write_str(match self {
+            Self::Witness => "this node is a witness",
+            Self::CheckFails => "this node's check does not pass (--check-required)",
+        })
     }
 }
 
@@ -49,6 +59,7 @@ impl Display for Cause {
             Self::Unreachable => "the network drops what this node sends from the VIP",
             Self::LostLink => "this node has lost a link or an address, and that one is better off",
             Self::Unhealthy => "the health check fails",
+            Self::Witness => "this node is now a witness",
             Self::Preempted => "pre-empted by a higher priority",
         })
     }
@@ -63,6 +74,7 @@ impl Display for Wait {
             Self::RemoteHolder(node) => write!(out, "{} is silent, and its address may not have expired", node.address),
             Self::ForeignHost(mac) => write!(out, "{mac} answers for the VIP, and is not a vipd node"),
             Self::NotReady => write!(out, "this node is not ready or is drained, so others get the first chance"),
+            Self::Ineligible(why) => why.fmt(out),
             Self::Lease => write!(out, "the Lease names another node and has not expired"),
             Self::Store => write!(out, "the store does not answer (--require lease)"),
             Self::Quorum => write!(out, "no majority of the peers votes for this node (--require quorum)"),
@@ -95,7 +107,7 @@ impl Display for MoveError {
             Self::NoHolder => "no vipd node is known to hold the VIP",
             Self::AlreadyThere => "that node holds the VIP already",
             Self::NotSeen => "that node is not being heard",
-            Self::NotFit => "that node is drained, stopping, or less ready than the holder",
+            Self::NotFit => "that node is drained, stopping, a witness, or less ready than the holder",
             Self::NoSuccessor => "no standby is heard that is in service and as ready as the holder",
             Self::Busy => "another move, or a stop, is under way",
             Self::TimedOut => "the successor did not take the VIP in time",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::base::BootTime;
-use crate::election::{Outcome, Readiness, Report};
+use crate::election::{Ineligible, Outcome, Readiness, Report, Settings};
 
 /// A stalled etcd fails every node's `/readyz`, and they do not all recover at the same moment.
 pub const STRUGGLE_TOLERATED: Duration = Duration::from_secs(10);
@@ -19,24 +19,41 @@ pub struct Health {
     passed: Option<BootTime>,
     /// The first of the failures since the last pass.
     failing_since: BootTime,
-    downs_in_a_row: u8,
+    /// `None` until the first check has ended.
+    latest: Option<Outcome>,
+    /// The first failure was enough, as `fall` is 1.
+    fell_at_once: bool,
+    weight: i16,
+    /// When `weight` last rose.
+    pub weight_rose: BootTime,
 }
 
 impl Health {
-    /// A node with a check is not ready until it has passed.
-    pub fn new(now: BootTime, checked: bool) -> Self {
+    /// A node with a check is not ready until it has passed, and a witness never is.
+    pub fn new(now: BootTime, settings: &Settings) -> Self {
+        let checked = settings.checked || settings.witness;
         let readiness = if checked { Readiness::Failed } else { Readiness::Ready };
-        Self { checked, readiness, since: now, passed: None, failing_since: now, downs_in_a_row: 0 }
+        Self {
+            checked,
+            readiness,
+            since: now,
+            passed: None,
+            failing_since: now,
+            latest: None,
+            fell_at_once: false,
+            weight: 0,
+            weight_rose: now,
+        }
     }
 
     pub fn observe(&mut self, now: BootTime, outcome: Outcome) {
         let readiness = match outcome {
             Outcome::Passed => Readiness::Ready,
             Outcome::Unauthorised => Readiness::Unsure,
-            Outcome::Struggling | Outcome::Down => Readiness::Failed,
+            Outcome::Failing | Outcome::Struggling | Outcome::Down => Readiness::Failed,
         };
         if self.is_ready() {
-            self.failing_since = now;
+            (self.failing_since, self.fell_at_once) = (now, outcome == Outcome::Down);
         }
         if outcome == Outcome::Passed {
             self.passed = Some(now);
@@ -44,7 +61,43 @@ impl Health {
         if readiness != self.readiness {
             (self.readiness, self.since) = (readiness, now);
         }
-        self.downs_in_a_row = if outcome == Outcome::Down { self.downs_in_a_row.saturating_add(1) } else { 0 };
+        self.latest = Some(outcome);
+    }
+
+    pub fn set_weight(&mut self, now: BootTime, weight: i16) {
+        if weight > self.weight {
+            self.weight_rose = now;
+        }
+        self.weight = weight;
+    }
+
+    /// The node's priority, with the weights of its checks.
+    pub fn priority(&self, settings: &Settings) -> u8 {
+        i16::from(settings.priority).saturating_add(self.weight).clamp(0, u8::MAX.into()) as u8
+    }
+
+    /// The node has just started, so neither its readiness nor its priority is known.
+    pub fn awaits_first_result(&self) -> bool {
+        self.checked && self.latest.is_none()
+    }
+
+    /// Why this node may not take the VIP even if no other node can.
+    pub fn bars_taking(&self, settings: &Settings) -> Option<Ineligible> {
+        match settings.witness {
+            true => Some(Ineligible::Witness),
+            false => (settings.check_required && !self.is_ready()).then_some(Ineligible::CheckFails),
+        }
+    }
+
+    /// Why it may not keep the VIP either.
+    pub fn bars_holding(&self, now: BootTime, settings: &Settings) -> Option<Ineligible> {
+        let has_failed = self.is_down() || self.has_struggled_too_long(now);
+        self.bars_taking(settings).filter(|why| *why == Ineligible::Witness || has_failed)
+    }
+
+    fn has_struggled_too_long(&self, now: BootTime) -> bool {
+        matches!(self.latest, Some(Outcome::Unauthorised | Outcome::Struggling | Outcome::Down))
+            && now - self.failing_since >= STRUGGLE_TOLERATED
     }
 
     pub fn is_ready(&self) -> bool {
@@ -53,7 +106,7 @@ impl Health {
 
     /// The service is gone for certain, and not merely slow.
     pub fn is_down(&self) -> bool {
-        self.downs_in_a_row >= 2
+        self.latest == Some(Outcome::Down)
     }
 
     /// [`Report::steady_for`], rounded down.
@@ -75,11 +128,10 @@ impl Health {
         if self.is_ready() {
             return false;
         }
-        let has_lasted =
-            now - self.failing_since >= STRUGGLE_TOLERATED && TENTH * report.steady_for.into() >= STRUGGLE_TOLERATED;
+        let has_lasted = self.has_struggled_too_long(now) && TENTH * report.steady_for.into() >= STRUGGLE_TOLERATED;
         let passed_since = received - TENTH * report.passed_ago.into() > self.failing_since;
         match report.readiness {
-            Readiness::Ready => passed_since && (self.is_down() || has_lasted),
+            Readiness::Ready => (passed_since || self.fell_at_once) && (self.is_down() || has_lasted),
             Readiness::Unsure => self.is_down() && has_lasted,
             Readiness::Failed => false,
         }

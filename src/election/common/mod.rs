@@ -9,6 +9,7 @@ pub mod links;
 pub mod message;
 pub mod pacer;
 pub mod settings;
+pub mod tally;
 pub mod timer;
 pub mod timing;
 pub mod view;

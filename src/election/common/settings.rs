@@ -27,6 +27,10 @@ pub struct Settings {
     pub preempt_after: Option<Duration>,
     /// Whether [`Event::Check`](crate::election::Event::Check) will come. A node without a check is ready.
     pub checked: bool,
+    /// The node never holds the VIP while its check fails, even if no other node can take it.
+    pub check_required: bool,
+    /// The node votes, and never holds the VIP.
+    pub witness: bool,
     /// Present when there is a store.
     pub lease: Option<LeaseTimes>,
     /// `--peers`, which may include this node. When it is empty, any node on the link may take part.

@@ -78,6 +78,16 @@ pub enum Loss {
     Withdrawn(Cause),
     /// With `--elect`, no BGP session carried the route.
     NoRouter,
+    /// No other node accepted the VIP, and this one may not keep it.
+    Ineligible(Ineligible),
+}
+
+/// Why a node may not hold the VIP even if no other node can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ineligible {
+    Witness,
+    /// With `--check-required`.
+    CheckFails,
 }
 
 /// Why a planned move was made.
@@ -90,6 +100,8 @@ pub enum Cause {
     LostLink,
     Unhealthy,
     Preempted,
+    /// A reload has made the holder a witness.
+    Witness,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,6 +118,7 @@ pub enum Wait {
     ForeignHost(Mac),
     /// This node is not ready, or is drained, and gives the others time.
     NotReady,
+    Ineligible(Ineligible),
     /// The Lease names another node and has not expired.
     Lease,
     /// `--require lease`, and the store does not answer.
@@ -130,6 +143,8 @@ pub struct View {
     pub link: LinkState,
     pub role: Role,
     pub readiness: Readiness,
+    /// The priority, with the weights of the checks. A routed group has none.
+    pub priority: Option<u8>,
     pub drained: bool,
     /// The vipd node that holds the VIP, which may be this one, and since when.
     pub holder: Option<(Node, BootTime)>,

@@ -18,7 +18,7 @@ use crate::election::common::lease::{Lease, LeaseState};
 use crate::election::common::link::Link;
 use crate::election::common::timer::Timer;
 use crate::election::timing::{Intervals, REPORT_EVERY};
-use crate::election::{Action, Change, Conflict, Require, Settings, Stop, VipIndex};
+use crate::election::{Action, Change, Conflict, Require, Role, Settings, Stop, VipIndex};
 
 /// A burst must not overflow the queue of a link of 100 Mbit/s.
 const SHORTEST_PER_FRAME: Duration = Duration::from_micros(10);
@@ -69,7 +69,7 @@ impl Context {
             links: LinkWatch::default(),
             reception: Reception::new(now),
             unverified: Unverified::new(settings.vips.len()),
-            health: Health::new(now, settings.checked),
+            health: Health::new(now, &settings),
             peers: Peers::new(),
             lease: Lease::new(now, settings.lease, settings.require == Some(Require::Lease)),
             quorum: (settings.require == Some(Require::Quorum)).then(|| Quorum::new(now, intervals, &settings.peers)),
@@ -148,7 +148,7 @@ impl Context {
     }
 
     pub fn is_fit(&self) -> bool {
-        self.health.is_ready() && !self.drained
+        self.health.is_ready() && !self.drained && !self.settings.witness
     }
 
     pub fn is_able(&self) -> bool {
@@ -156,6 +156,7 @@ impl Context {
         self.link.me().is_some()
             && now >= self.link.forwards_from().max(self.abstains_until)
             && self.stopping.is_none()
+            && (self.transmitter.role == Role::Holder || self.health.bars_taking(&self.settings).is_none())
             && (!self.requires_lease() || self.lease.answers(now))
             && self.reaches_majority()
     }

@@ -70,6 +70,8 @@ pub enum Event {
     /// The reply to this node's [`Action::EchoVip`](crate::election::Action::EchoVip).
     VipEchoed(VipIndex),
     Check(Outcome),
+    /// What the checks' weights add to the priority from now on. It comes before the first [`Check`](Self::Check).
+    Weight(i16),
     Store(StoreEvent),
     /// A VIP left the link, and not through [`Action::Release`](crate::election::Action::Release).
     AddressGone,
@@ -101,15 +103,17 @@ pub enum LinkState {
     Up { me: Node, gateway: bool },
 }
 
-/// The result of one health check.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// The result of a health check, best first. The election is told what a [`Tally`](crate::election::Tally) makes of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Outcome {
     Passed,
     /// 401 or 403.
     Unauthorised,
-    /// A timeout or 5xx. A stalled etcd causes that on every node, so it is slow to move the VIP.
+    /// It has failed, but not yet `fall` times in a row. The node is not ready, but a holder keeps the VIP.
+    Failing,
+    /// A timeout or 5xx. A stalled etcd causes that on every node's `/readyz`, so it is slow to move the VIP.
     Struggling,
-    /// Refused, shutting down, or a failed command.
+    /// Refused, shutting down, or a failed command. From a tally, it means `fall` failures in a row.
     Down,
 }
 

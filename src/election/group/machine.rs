@@ -141,6 +141,7 @@ impl Election {
                 }
             }
             Event::Check(outcome) => self.changing_rank(|cx| cx.health.observe(now, outcome)),
+            Event::Weight(weight) => self.changing_rank(|cx| cx.health.set_weight(now, weight)),
             Event::Drain(drained) => self.changing_rank(|cx| cx.drained = drained),
             Event::Store(event) => cx.lease.handle(now, event),
             Event::AddressGone => match &mut self.state {
@@ -182,8 +183,8 @@ impl Election {
 
     fn demote(&mut self, loss: Loss) {
         let (State::Holder(holder), cx) = (&self.state, &mut self.cx) else { return };
-        if loss == Loss::Stopping && matches!(cx.stopping, Some((Stop::LeaveAlone, _))) && cx.settings.require.is_none()
-        {
+        let may_linger = cx.settings.require.is_none() && !cx.settings.check_required;
+        if loss == Loss::Stopping && matches!(cx.stopping, Some((Stop::LeaveAlone, _))) && may_linger {
             cx.act(Action::Linger(LINGER));
             cx.log(Change::Lingering(LINGER));
             return self.finish(None);
@@ -395,6 +396,7 @@ impl Election {
             link: cx.link.state,
             role: cx.transmitter.role,
             readiness: cx.health.readiness,
+            priority: Some(cx.health.priority(&cx.settings)),
             drained: cx.drained,
             holder: self.holder(),
             waiting: if let State::Standby(standby) = &self.state { standby.waiting } else { None },
@@ -419,7 +421,9 @@ fn begin(cx: &mut Context, start: Start) -> State {
     match start {
         Start::Clean => State::Standby(Standby::new(cx.now())),
         Start::Inherited(holder_state) => State::Holder(Holder::inherit(cx, holder_state)),
-        Start::Leftover if cx.settings.require.is_none() => State::Standby(Standby::adopting(cx)),
+        Start::Leftover if cx.settings.require.is_none() && !cx.settings.witness => {
+            State::Standby(Standby::adopting(cx))
+        }
         Start::Leftover => {
             cx.act(Action::Release);
             cx.log(Change::LeftoverCleared);

@@ -124,13 +124,13 @@ impl Context {
         let (now, transmitter) = (self.now(), &self.transmitter);
         let holding = transmitter.role == Role::Holder;
         let serving = transmitter.serving_frozen_at.unwrap_or(now) - transmitter.tenure_changed;
-        let settled_for = now - self.health.since.max(transmitter.tenure_changed);
+        let settled_for = now - self.health.since.max(self.health.weight_rose).max(transmitter.tenure_changed);
         Report {
             instance: transmitter.seed as u16,
             epoch: transmitter.epoch,
             role: transmitter.role,
             readiness: self.health.readiness,
-            priority: self.settings.priority,
+            priority: self.health.priority(&self.settings),
             drained: self.drained,
             able: self.is_able(),
             wants: !holding && self.settings.preempt_after.is_some_and(|delay| settled_for >= delay),

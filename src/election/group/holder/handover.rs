@@ -90,6 +90,7 @@ impl Handover {
                 None
             }
             Some(_) => Some(Cause::Stopping),
+            None if cx.settings.witness => Some(Cause::Witness),
             None if theirs.unreachable && !named && !worth_a_retry => None,
             None if unreachable => Some(Cause::Unreachable),
             None if is_better_off && now >= cx.links.settles_at => Some(Cause::LostLink),
@@ -97,6 +98,7 @@ impl Handover {
             None if self.request.is_some_and(asked) => Some(Cause::Asked),
             None if cx.drained => Some(Cause::Drained),
             None if unhealthy => Some(Cause::Unhealthy),
+            None if cx.health.awaits_first_result() => None,
             None if theirs.wants && theirs.readiness == Readiness::Ready && theirs.priority > mine.priority => {
                 Some(Cause::Preempted)
             }

@@ -29,6 +29,8 @@ use crate::election::{
 pub const FIRST_FRAMES: usize = 3;
 /// How long a stopping holder goes on offering the VIP to standbys that do not take it.
 const STOP_OFFERS_FOR: Duration = Duration::from_millis(1500);
+/// The same for a holder that may not keep the VIP.
+const INELIGIBLE_OFFERS_FOR: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Holder {
@@ -53,6 +55,7 @@ pub struct Holder {
     last_countered: Option<BootTime>,
     /// Which of the VIPs after the first was last probed for other hosts, and when.
     last_probe: (VipIndex, BootTime),
+    ineligible_since: Option<BootTime>,
 }
 
 impl Holder {
@@ -78,6 +81,7 @@ impl Holder {
             challenger: None,
             last_countered: None,
             last_probe: (VipIndex::LEAD, now),
+            ineligible_since: None,
         }
     }
 
@@ -141,7 +145,8 @@ impl Holder {
         // A vipd successor overwrites the Lease, and releasing it would let a kube-vip in first.
         let succeeded = self.acknowledged.is_some() || cx.peers.candidates(now).next().is_some();
         if cx.requires_lease()
-            || (!succeeded && matches!(loss, Loss::Stopping | Loss::NoCarrier | Loss::AddressRefused))
+            || (!succeeded
+                && matches!(loss, Loss::Stopping | Loss::NoCarrier | Loss::AddressRefused | Loss::Ineligible(_)))
         {
             cx.lease.start_releasing(now);
         }
@@ -267,8 +272,18 @@ impl Holder {
             cx.check_reception();
             self.probe_other_vips(cx);
         }
-        let (_, asked) = cx.stopping?;
-        (!has_successor || cx.due(asked + STOP_OFFERS_FOR)).then_some(Loss::Stopping)
+        self.check_eligibility(cx, has_successor).or_else(|| {
+            let (_, asked) = cx.stopping?;
+            (!has_successor || cx.due(asked + STOP_OFFERS_FOR)).then_some(Loss::Stopping)
+        })
+    }
+
+    /// Rule 9: with `--check-required`, and on a witness, the VIP goes whether or not another node takes it.
+    fn check_eligibility(&mut self, cx: &mut Context, has_successor: bool) -> Option<Loss> {
+        let why = cx.health.bars_holding(cx.now(), &cx.settings);
+        self.ineligible_since = why.map(|_| self.ineligible_since.unwrap_or(cx.now()));
+        let (why, since) = why.zip(self.ineligible_since)?;
+        (!has_successor || cx.due(since + INELIGIBLE_OFFERS_FOR)).then_some(Loss::Ineligible(why))
     }
 
     /// Sends the heartbeat and the presence probe when they are due.

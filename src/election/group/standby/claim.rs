@@ -133,6 +133,12 @@ impl Standby {
     }
 
     fn adopt(&mut self, cx: &mut Context) -> Option<Promotion> {
+        if cx.health.bars_taking(&cx.settings).is_some() {
+            if !cx.health.awaits_first_result() {
+                self.clear_leftover(cx);
+            }
+            return None;
+        }
         match cx.lease_state() {
             LeaseState::Unknown => {}
             // A standby may have acquired the Lease while it waited for this very address to go.
@@ -150,6 +156,10 @@ impl Standby {
     }
 
     fn may_claim(&mut self, cx: &mut Context) -> bool {
+        if let Some(why) = cx.health.bars_taking(&cx.settings) {
+            self.wait(cx, Wait::Ineligible(why));
+            return false;
+        }
         let permission = permission(cx);
         if let Permission::Wait(wait) = permission {
             wait.into_iter().for_each(|wait| self.wait(cx, wait));
@@ -206,7 +216,11 @@ impl Standby {
             return false;
         }
         let (now, began) = (cx.now(), ends - cx.intervals.claim_wait());
-        let standbys = cx.peers.candidates(now).filter(|peer| peer.udp_works(now));
+        // A witness replies too. Unlike a node that has stopped, it was heard until the holder fell silent.
+        let is_there =
+            |peer: &Peer| peer.report.able || peer.last_seen + cx.intervals.reply_window() >= self.last_in_use;
+        let standbys =
+            cx.peers.live(now).filter(|peer| peer.report.role != Role::Holder && peer.udp_works(now) && is_there(peer));
         let last_message = standbys.map(|peer| peer.last_seen).max();
         last_message.is_some_and(|seen| seen < began) && !cx.due(ends + cx.intervals.claim_reply_wait())
     }
