@@ -187,7 +187,7 @@ fn a_daemon_under_the_wrong_name_says_so(cluster: &Cluster) {
 fn by_bgp(cluster: &Cluster) {
     let (lab, [a, b, c]) = (&cluster.lab, cluster.lab.each_node());
     let (web, local) = (ipv4(WEB[0]), ipv4(142));
-    let condition = |name| get(cluster, name)["status"]["conditions"][0]["status"].take();
+    let condition = |name| get(cluster, name)["status"]["conditions"][0]["status"].clone();
     assert!([&a, &b, &c].iter().all(|node| node.terminate().success()));
 
     // The router has no session with the leader, so only `b` knows that the addresses are announced.

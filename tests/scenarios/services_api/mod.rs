@@ -94,7 +94,7 @@ impl<'a> LoadBalancer<'a> {
     #[track_caller]
     fn wait_until_at(&self, addresses: &[IpAddr]) {
         wait_until(&format!("{} has {addresses:?}", self.name), || {
-            let reason = self.get()["status"]["conditions"][0]["reason"].take();
+            let reason = self.get()["status"]["conditions"][0]["reason"].clone();
             self.addresses() == addresses && reason.as_str().is_none_or(|reason| VERDICTS.contains(&reason))
         });
     }
