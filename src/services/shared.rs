@@ -96,7 +96,8 @@ impl Shared {
             realm: OnceLock::new(),
             state: Mutex::new(State {
                 cache,
-                sync_states: BTreeMap::new(),
+                // An observation may come before the watches have started, and an empty cache must not be published.
+                sync_states: BTreeMap::from([(Component::Services, SyncState::Missing)]),
                 is_relisting: false,
                 errors: BTreeMap::new(),
                 mismatch: None,
