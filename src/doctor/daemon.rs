@@ -113,6 +113,28 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
             "See its conditions in `kubectl describe node`, and repair the kubelet or the CNI. `vipd drain` moves the \
              addresses away meanwhile.",
         ),
+        "config_map" => (
+            "the ConfigMap of the pools is not in force",
+            "Correct or create it. If it may not be read, apply the output of `vipd manifest rbac` with --config-map.",
+        ),
+        "pools_differ" => (
+            "nodes have different pools",
+            "Give every node the same --pool, --pools and --config-map. During a rollout this passes by itself.",
+        ),
+        "outside_pools" => (
+            "Services have addresses that are in no pool",
+            "Add a pool that has them, with `auto-assign: false` if it is to give out no more. Or move each Service \
+             with the annotation vipd/pool.",
+        ),
+        "pool_without_nodes" => (
+            "no node may announce a pool",
+            "Label the Nodes, or correct the pool's node-selector. vipd's role must allow Nodes to be listed.",
+        ),
+        "pool_outside_subnets" => (
+            "a pool lies outside this node's subnets, so hosts on its links may not reach it",
+            "Correct the pool's addresses. If a router sends them to a link, or only some nodes have that link, name \
+             it in the pool's `interfaces`.",
+        ),
         "peer_port" => ("the peer port is not open", "Stop the program that has it, or set --peer-port on every node."),
         "bgp_family" => {
             ("a router cannot be told of a VIP", "Enable that family on the router, or set --bgp-next-hop.")

@@ -23,7 +23,7 @@ pub struct Metadata {
     pub labels: HashMap<String, String>,
     pub annotations: HashMap<String, String>,
     generate_name: String,
-    finalizers: Vec<String>,
+    pub finalizers: Vec<String>,
     owner_references: Vec<Value>,
     /// Only in a list that has more pages.
     #[serde(skip_serializing)]

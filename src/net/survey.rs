@@ -65,10 +65,13 @@ impl Survey {
         self.segments.values().map(|segment| segment.own).collect()
     }
 
+    pub fn subnets(&self) -> impl Iterator<Item = &IpNet> {
+        self.segments.values().flat_map(|segment| &segment.subnets)
+    }
+
     /// A subnet of two addresses has none (RFC 3021).
     pub fn broadcasts(&self) -> BTreeSet<IpAddr> {
-        let subnets = self.segments.values().flat_map(|segment| &segment.subnets);
-        subnets.filter(|net| net.addr().is_ipv4() && net.prefix_len() < 31).map(IpNet::broadcast).collect()
+        self.subnets().filter(|net| net.addr().is_ipv4() && net.prefix_len() < 31).map(IpNet::broadcast).collect()
     }
 
     /// The VIPs that this node holds, and those that other holders have probed for since the last call.

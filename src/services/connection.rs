@@ -123,7 +123,7 @@ fn cluster_id<'a>(namespace: Option<&str>, authority: &'a [u8], answer: &'a List
 }
 
 /// The same in every version of vipd.
-fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
+pub(super) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
     let mut context = Context::new(&SHA256);
     for part in parts {
         context.update(part);

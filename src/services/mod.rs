@@ -12,6 +12,7 @@
 
 mod allocation_record;
 mod cache;
+mod config_map;
 mod connection;
 mod ignored;
 mod labels;
@@ -23,6 +24,7 @@ mod published;
 mod publisher;
 mod report;
 mod service;
+mod settings_record;
 mod shared;
 mod slice;
 mod watches;
@@ -99,6 +101,7 @@ pub fn start(
     let mut tasks = JoinSet::new();
     tasks.spawn(connection::run(shared.clone()).in_current_span());
     tasks.spawn(watches::run(shared.clone()).in_current_span());
+    tasks.spawn(config_map::run(shared.clone()).in_current_span());
     tasks.spawn(lease_renewer::run(shared.clone()).in_current_span());
     tasks.spawn(writer::run(shared.clone()).in_current_span());
     tasks.spawn(publisher::run(shared.clone()).in_current_span());

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
+use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -31,6 +32,9 @@ pub struct LocalNetwork {
     pub own: BTreeSet<IpAddr>,
     pub gateways: BTreeSet<IpAddr>,
     pub broadcasts: BTreeSet<IpAddr>,
+    /// The names of its links.
+    pub links: BTreeSet<String>,
+    pub subnets: BTreeSet<IpNet>,
     /// The VIPs of the vipd groups on this node and on its links.
     pub vips: BTreeSet<IpAddr>,
     /// kube-proxy runs in IPVS mode.
@@ -79,6 +83,7 @@ async fn this_node(shared: &Shared) {
             shared.lock().cache.set_owned(Source::ThisNode, owned.collect());
             shared.lock().cache.set_heard_vips(network.vips);
             shared.lock().cache.set_local_addresses(network.addresses);
+            shared.lock().cache.set_links(network.links, network.subnets);
             shared.lock().cache.set_ipvs_mode(network.ipvs_mode);
             watches::mark_synced(shared, Component::LocalNetwork);
             shared.has_listened.send_replace(network.has_listened);
@@ -98,7 +103,7 @@ fn owned<Body>(
 }
 
 /// Keeps the cache up to date with one selection of objects. The role need not allow it to be read.
-async fn follow<Body: DeserializeOwned>(
+pub(super) async fn follow<Body: DeserializeOwned>(
     shared: &Shared,
     component: Component,
     selection: String,

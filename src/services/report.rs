@@ -23,6 +23,7 @@ pub struct Report {
     pub unfit: Option<String>,
     pub mismatch: Option<Mismatch>,
     pub pools: Vec<PoolReport>,
+    pub pool_problems: Vec<Mismatch>,
     /// In the order of their names.
     pub services: Vec<ServiceReport>,
 }

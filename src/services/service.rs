@@ -29,6 +29,8 @@ const REQUESTS: [&str; 4] = [
 const POOLS: [&str; 3] = ["vipd/pool", "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
 const SHARING_KEYS: [&str; 3] =
     ["vipd/sharing-key", "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
+/// A cloud controller puts it on a Service, so as to delete the Service's load balancer first.
+pub const CLEANUP_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 const MAX_ADDRESSES: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -75,6 +77,15 @@ pub struct Service {
     pub published: Published,
     pub host: Option<NodeName>,
     pub ignored: Vec<IgnoredAnnotation>,
+    /// It has been deleted, and waits for the [`CLEANUP_FINALIZER`] of this controller.
+    pub cleanup: Option<Cleanup>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cleanup {
+    /// It has nothing to clean up and may be gone, so vipd removes its finalizer.
+    KubeVipCloudProvider,
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -205,8 +216,11 @@ impl Service {
         let status_problem = condition.filter(|_| verdict.is_none()).map(|it| Problem::new(&it.reason, &it.message));
         let published = Published::new(metadata.annotations.get(ANNOTATION).map(String::as_str), verdict);
         let version = metadata.version();
+        let cleanup = cleanup(&metadata);
         if spec.r#type != "LoadBalancer" {
-            return (condition.is_some() || published.annotation.is_some()).then(|| Self {
+            let cleanup = cleanup.filter(|cleanup| *cleanup == Cleanup::KubeVipCloudProvider);
+            return (condition.is_some() || published.annotation.is_some() || cleanup.is_some()).then(|| Self {
+                cleanup,
                 version,
                 role: Role::Former,
                 status_problem,
@@ -276,6 +290,7 @@ impl Service {
             host: annotation(&metadata, HOST).filter(|_| settings.kube_vip.names_host).map(NodeName::from),
             families: if families.is_empty() { vec![Family::V4] } else { families },
             ports: spec.ports,
+            cleanup,
         })
     }
 
@@ -357,6 +372,12 @@ fn addresses(source: &str, list: &str) -> Result<Vec<IpAddr>, Problem> {
         }
     }
     Ok(addresses)
+}
+
+fn cleanup(metadata: &Metadata) -> Option<Cleanup> {
+    let waits = metadata.deletion_timestamp.is_some() && metadata.finalizers.iter().any(|it| it == CLEANUP_FINALIZER);
+    let is_kube_vips = metadata.labels.get("implementation").is_some_and(|name| name == "kube-vip");
+    waits.then_some(if is_kube_vips { Cleanup::KubeVipCloudProvider } else { Cleanup::Unknown })
 }
 
 fn lease(metadata: &Metadata) -> Key {

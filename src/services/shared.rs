@@ -23,6 +23,9 @@ pub enum Component {
     Endpoints,
     OwnNode,
     Nodes,
+    Namespaces,
+    ConfigMap,
+    SettingsRecord,
     ApiServers,
     /// One watch of the Leases in which groups name their VIPs.
     GroupLeases(usize),
@@ -67,6 +70,9 @@ pub struct State {
     pub is_relisting: bool,
     errors: BTreeMap<Component, String>,
     mismatch: Option<Mismatch>,
+    /// Why the ConfigMap as it stands is not in force.
+    pub config_map_fault: Option<Mismatch>,
+    pub pools_differ: Option<Mismatch>,
 }
 
 impl Shared {
@@ -101,6 +107,8 @@ impl Shared {
                 is_relisting: false,
                 errors: BTreeMap::new(),
                 mismatch: None,
+                config_map_fault: None,
+                pools_differ: None,
             }),
             notify,
         }
@@ -192,6 +200,15 @@ impl Shared {
         let leading = *self.leading.borrow();
         let state = self.lock();
         let trouble = state.errors.values().next().cloned();
-        Report { server, trouble, leading, mismatch: state.mismatch.clone(), ..state.cache.report(lists_services) }
+        let of_settings = [&state.config_map_fault, &state.pools_differ].into_iter().flatten().cloned();
+        let pool_problems = of_settings.chain(state.cache.pool_problems()).collect();
+        Report {
+            server,
+            trouble,
+            leading,
+            pool_problems,
+            mismatch: state.mismatch.clone(),
+            ..state.cache.report(lists_services)
+        }
     }
 }

@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use super::cache::Cache;
 use super::node::{Fitness, Node, Unfitness};
 use super::owned;
 use super::service::Service;
@@ -15,7 +16,7 @@ use super::slice::Slice;
 use crate::base::jitter;
 use crate::config::LeaseName;
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Event, NodeBody, Reflector, WatchError, leases_in};
+use crate::kubernetes::{Event, Key, NoBody, NodeBody, Object, Reflector, WatchError, leases_in};
 
 const NOT_HEADLESS: &str = "labelSelector=%21service.kubernetes.io%2Fheadless";
 const RETRY_FORBIDDEN_EVERY: Duration = Duration::from_secs(5);
@@ -47,7 +48,7 @@ pub async fn run(shared: Arc<Shared>) {
     let leases =
         leases.into_iter().enumerate().map(|(index, (reflector, name))| self::leases(shared, index, reflector, name));
     let leases = join_all(Vec::from_iter(leases));
-    tokio::join!(own_node(shared), services(shared), endpoints(shared), leases, owned::run(shared));
+    tokio::join!(own_node(shared), services(shared), endpoints(shared), namespaces(shared), leases, owned::run(shared));
 }
 
 fn collection(shared: &Shared, group: &str, kind: &str) -> String {
@@ -81,6 +82,16 @@ fn mark_lost(shared: &Shared, component: Component, what: &str, error: WatchErro
         *sync_state = SyncState::Stale;
     }
     shared.publish(&mut state);
+}
+
+/// Only a pool's selector needs their labels.
+async fn namespaces(shared: &Shared) {
+    let set = |cache: &mut Cache, key: Key, namespace: Option<Object<NoBody>>| {
+        cache.set_namespace(key.trim_start_matches('/'), namespace.map(|it| it.metadata.labels.into_iter().collect()));
+    };
+    if shared.settings.may_select_namespaces() {
+        owned::follow(shared, Component::Namespaces, "/api/v1/namespaces".into(), set).await;
+    }
 }
 
 async fn services(shared: &Shared) {

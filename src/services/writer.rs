@@ -14,7 +14,7 @@ use tracing::{debug, info, warn};
 use super::allocation_record::AllocationRecord;
 use super::cache::{Grants, Job, ServiceEvent};
 use super::published::{Reason, Verdict};
-use super::service::{CONDITION, JOINED, Problem};
+use super::service::{CLEANUP_FINALIZER, CONDITION, JOINED, Problem};
 use super::shared::{Component, Shared};
 use crate::base::Backoff;
 use crate::election::assign::SyncState;
@@ -142,9 +142,18 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
         return Ok(());
     }
     set_status(field(&mut service, "status"), job);
+    if job.removes_finalizer {
+        // The status subresource takes changes to finalizers too, and is how the controller added this one.
+        let others =
+            items(&service["metadata"]["finalizers"]).filter(|it| **it != CLEANUP_FINALIZER).cloned().collect();
+        *field(field(&mut service, "metadata"), "finalizers") = others;
+    }
     service = api.write(Method::PUT, &format!("{path}/status"), &service).await?;
     if let Some((addresses, _)) = job.ingress.as_ref().filter(|_| job.is_grant) {
         info!("gave {} to Service {}", Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(" and "), job.key);
+    }
+    if job.removes_finalizer {
+        info!("removed kube-vip-cloud-provider's finalizer from Service {}, which is being deleted", job.key);
     }
     if let Some(problem) = job.problem.as_ref().filter(|_| job.problem_is_news) {
         warn!("Service {}: {}", job.key, problem.message);
@@ -226,11 +235,11 @@ pub(super) fn set_condition(status: &mut Value, verdict: Option<&Verdict>) {
 }
 
 /// A failure is ignored, as kube-vip's role has no right to make events.
-pub(super) async fn post_event(api: &Api, service: &Value, event: &ServiceEvent, node_name: &str) {
-    let [namespace, name, uid] = ["namespace", "name", "uid"].map(|name| &service["metadata"][name]);
+pub(super) async fn post_event(api: &Api, object: &Value, event: &ServiceEvent, node_name: &str) {
+    let [namespace, name, uid] = ["namespace", "name", "uid"].map(|name| &object["metadata"][name]);
     let event = json!({
         "metadata": { "generateName": "vipd-" },
-        "involvedObject": { "apiVersion": "v1", "kind": "Service", "namespace": namespace, "name": name, "uid": uid },
+        "involvedObject": { "apiVersion": "v1", "kind": object["kind"], "namespace": namespace, "name": name, "uid": uid },
         "type": if event.is_warning { "Warning" } else { "Normal" },
         "reason": event.reason,
         "message": event.message,

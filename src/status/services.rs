@@ -104,7 +104,8 @@ impl ServicesStatus {
                 routes.keys().next().into_iter().chain(routes.keys().next_back()).copied()
             }));
         snapshot.problems.extend(routed.into_iter().flat_map(|(_, routing)| routing::problems(routing, &announced)));
-        snapshot.problems.extend(report.mismatch.map(|mismatch| Problem::new(mismatch.kind, mismatch.message)));
+        let mismatches = report.mismatch.into_iter().chain(report.pool_problems);
+        snapshot.problems.extend(mismatches.map(|mismatch| Problem::new(mismatch.kind, mismatch.message)));
         Self {
             spare: false,
             nodes: members.collect(),

@@ -29,8 +29,10 @@ services:
   enabled: false
   # With VIPs on the control plane, add a DaemonSet that serves the Services on the other nodes.
   onWorkers: false
-  # CIDRs and ranges, such as 192.0.2.64/27 or team-a=192.0.2.96-192.0.2.99. With none, vipd gives out no addresses.
+  # CIDRs and ranges, such as 192.0.2.64/27 or team-a=192.0.2.96-192.0.2.99.
   pools: []
+  # A ConfigMap with more pools, as NAMESPACE/NAME. Edits to it apply at once. With no pools, vipd gives out no addresses.
+  configMap: ""
   # The values of loadBalancerClass to serve. The default is [none, vipd], where none is a Service with no class.
   classes: []
   # As NAMESPACE/NAME. The default is kube-system/vipd-services. Give each installation in a cluster its own.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::quote::yaml;
-use crate::config::{LeaseName, Services};
+use crate::config::{LeaseName, ObjectName, Services};
 
 pub struct Account<'a> {
     pub name: &'a str,
@@ -56,6 +56,28 @@ subjects: {subjects}
         roles.collect()
     }
 
+    /// Each document ends with a separator.
+    fn config_map_role(&self, config_map: &ObjectName) -> String {
+        let (role, subjects) = (self.role("config-map"), self.subjects());
+        let (namespace, name) = (yaml(&config_map.namespace), yaml(&config_map.name));
+        format!(
+            r#"apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{name: {role}, namespace: {namespace}}}
+rules:
+  - {{apiGroups: [""], resources: [configmaps], resourceNames: [{name}], verbs: [get, list, watch]}}
+  - {{apiGroups: [""], resources: [events], verbs: [create]}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{name: {role}, namespace: {namespace}}}
+roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: Role, name: {role}}}
+subjects: {subjects}
+---
+"#
+        )
+    }
+
     pub fn render(&self, leases: &[LeaseName], labels_node: bool, services: Option<&Services>) -> String {
         let (account, namespace, subjects) = (yaml(self.name), yaml(self.namespace), self.subjects());
         let (lease_roles, role) = (self.lease_roles("lease", leases), self.role("discovery"));
@@ -98,7 +120,7 @@ subjects: {subjects}
 
     /// To follow what [`Account::render`] gives.
     pub fn services_roles(&self, services: &Services) -> String {
-        let mut leases = vec![services.lease.clone(), services.pools_lease()];
+        let mut leases = vec![services.lease.clone(), services.pools_lease(), services.settings_lease()];
         leases.extend_from_slice(&services.kube_vip.leases);
         let (lease_roles, role, subjects) =
             (self.lease_roles("services-lease", &leases), self.role("services"), self.subjects());
@@ -108,13 +130,18 @@ subjects: {subjects}
         // Groups name their VIPs in their Leases.
         let group_leases = "  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}\n";
         let other_leases = if services.kube_vip.own_leases.is_some() { any_lease } else { group_leases };
+        let namespaces = match services.may_select_namespaces() {
+            true => "  - {apiGroups: [\"\"], resources: [namespaces], verbs: [list, watch]}\n",
+            false => "",
+        };
+        let config_map_role = services.config_map.as_ref().map(|name| self.config_map_role(name)).unwrap_or_default();
         let (binding, place) = match &services.namespace {
             Some(namespace) => ("RoleBinding", format!(", namespace: {}", yaml(namespace))),
             None => ("ClusterRoleBinding", String::new()),
         };
         format!(
             r#"---
-{lease_roles}apiVersion: rbac.authorization.k8s.io/v1
+{lease_roles}{config_map_role}apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {{name: {role}}}
 rules:
@@ -123,7 +150,7 @@ rules:
   - {{apiGroups: [""], resources: [events], verbs: [create]}}
   - {{apiGroups: [""], resources: [nodes], verbs: [list, watch]}}
   - {{apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}}
-{other_leases}---
+{other_leases}{namespaces}---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {binding}
 metadata: {{name: {role}{place}}}

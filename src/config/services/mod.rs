@@ -102,6 +102,10 @@ impl Services {
         !self.pools.is_empty() || self.config_map.is_some()
     }
 
+    pub fn may_select_namespaces(&self) -> bool {
+        self.config_map.is_some() || self.pools.list.iter().any(|pool| pool.namespace_selector.is_some())
+    }
+
     /// Where the leader records which pools it has, for the other nodes.
     pub fn settings_lease(&self) -> LeaseName {
         LeaseName { name: format!("{}{SETTINGS_SUFFIX}", self.lease.name), ..self.lease.clone() }

@@ -1,4 +1,5 @@
-use super::{Pool, Services};
+use super::{Labels, Pool, Pools, Selector, Services};
+use crate::base::Family;
 use crate::config::tests::{assert_refused, load_with};
 
 fn services(line: &str) -> Result<Services, String> {
@@ -74,4 +75,89 @@ fn an_error_names_its_cause() {
         assert_refused(services(line), words);
     }
     services("--pool a=192.0.2.0/24 b=192.0.2.0/24").unwrap();
+}
+
+fn config_map(data: &[(&str, &str)]) -> Result<Pools, String> {
+    let data = data.iter().map(|(key, text)| (key.to_string(), text.to_string())).collect();
+    Pools::from_config_map(&data).map_err(|error| error.to_string())
+}
+
+const NAMED: &str = "\
+pools:
+  - name: dmz
+    addresses: [192.0.2.254 - 192.0.3.1, '2001:db8::/120']
+    auto-assign: False
+    avoid-buggy-ips: yes
+    service-selector: tier in (web, api),!internal
+";
+
+#[test]
+fn named_pools_are_the_same_in_the_file_and_in_the_config_map_however_it_was_saved() {
+    let expected = config_map(&[("vipd.yaml", NAMED)]).unwrap();
+    let addresses = Vec::from_iter(expected.list[0].addresses(Family::V4, None).map(|it| it.to_string()));
+    assert_eq!(addresses, ["192.0.2.254", "192.0.3.1"]);
+    assert_eq!(expected.list[0].ranges[0].size(), 2);
+    assert_eq!(config_map(&[("vipd.yaml", &format!("\u{feff}{}", NAMED.replace('\n', " \r\n")))]).unwrap(), expected);
+
+    let loaded = load_with("--services --config DIR/f", &[("f", NAMED.as_bytes())]).unwrap();
+    assert_eq!(loaded.settings.services.as_ref().unwrap().pools, expected);
+    let again = load_with("--config DIR/f", &[("f", loaded.description.as_bytes())]).unwrap();
+    assert_eq!(again.settings, loaded.settings);
+}
+
+#[test]
+fn a_mistake_in_the_config_map_is_named() {
+    let one = "{name: a, addresses: 192.0.2.1}";
+    for (text, words) in [
+        ("pool: []".to_owned(), "Did you mean `pools`?"),
+        ("pools:\n- name: a\n  adresses: 192.0.2.1".into(), "pool \"a\": unknown key \"adresses\" (line 3)"),
+        ("pools: [{addresses: 192.0.2.1}]".into(), "name is missing"),
+        ("pools: [{name: a}]".into(), "addresses is missing"),
+        ("pools: [192.0.2.1]".into(), "expected settings"),
+        ("pools: [{name: a, addresses: 192.0.2.1, node-selector: {rack: a}}]".into(), "as for kubectl"),
+        ("pools: [{name: a, addresses: 192.0.2.1, node-selector: }]".into(), "as for kubectl"),
+        (format!("pools: [{one}, {one}]"), "two pools are named"),
+        (format!("pools: [{one}, {{name: b, addresses: 192.0.2.0/30}}]"), "overlap"),
+        ("pools: [{name: a, addresses: 203.0.113.1}]".into(), "in pool \"cidr-global\" and"),
+        ("pools: []\n---\npools: []".into(), "second YAML document"),
+        ("#".repeat(300 << 10), "200 KiB"),
+    ] {
+        assert_refused(config_map(&[("vipd.yaml", &text), ("cidr-global", "203.0.113.0/24")]), words);
+    }
+    for text in ["192.0.2.0/33", "192.0.2.9-192.0.2.1", "::/0", "255.255.255.0/24"] {
+        assert_refused(config_map(&[("cidr-global", text)]), "cidr-global cannot be");
+    }
+}
+
+#[test]
+fn the_cloud_providers_pools_may_overlap_and_its_cidr_keys_come_first() {
+    let data = [
+        ("cidr-global", "192.0.2.4/30,192.0.2.1/30\n"),
+        ("range-a", "192.0.2.2-192.0.2.5,192.0.2.4-192.0.2.9"),
+        ("skip-end-ips-in-cidr", "true"),
+        ("cidr_b", "192.0.2.0/24"),
+    ];
+    let pools = config_map(&data).unwrap();
+    assert_eq!(Vec::from_iter(pools.ranges().map(ToString::to_string)), ["192.0.2.1-192.0.2.6", "192.0.2.2-192.0.2.9"]);
+    assert!(pools.list[1].is_manual);
+    assert!(pools.warnings[0].contains("cidr_b is ignored") && pools.warnings[1].contains("cidr-global comes first"));
+}
+
+#[test]
+fn selectors_match_as_in_kubernetes() {
+    let labels = Labels::from([("example.com/rack", "a"), ("gpu", "")].map(|(key, text)| (key.into(), text.into())));
+    for (text, matches) in [
+        ("", true),
+        ("example.com/rack = a, gpu", true),
+        ("example.com/rack==a,!gpu", false),
+        ("example.com/rack in (b, a),gpu=", true),
+        ("example.com/rack notin(a)", false),
+        ("zone!=x,zone notin (x),! zone", true),
+        ("zone=", false),
+    ] {
+        assert_eq!(Selector::parse(text).unwrap().matches(&labels), matches, "{text}");
+    }
+    for text in ["rack: a", "a=b,", "=a", "a in b", "a in (b", "a is (b)", "a=b=c", "a=b c=d", "!"] {
+        assert!(Selector::parse(text).is_err(), "{text}");
+    }
 }

@@ -87,6 +87,13 @@ impl Driver for Surveyor {
             own: self.survey.own_addresses(),
             gateways: topology.default_routes.iter().filter_map(|route| route.gateway).collect(),
             broadcasts: self.survey.broadcasts(),
+            links: topology
+                .links
+                .values()
+                .flat_map(|it| it.alternative_names.iter().chain([&it.name]))
+                .cloned()
+                .collect(),
+            subnets: self.survey.subnets().copied().collect(),
             vips: self.last_heard.keys().copied().collect(),
             ipvs_mode: topology.link_named(IPVS_LINK).is_some(),
             has_listened: now - self.started > PRESENCE_EVERY * (1 << self.survey.slowdown) + LISTEN_MARGIN,

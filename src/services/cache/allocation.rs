@@ -8,7 +8,11 @@ use super::pools::{EXHAUSTED, NO_POOL};
 use super::{Cache, Owner};
 use crate::base::Family;
 use crate::kubernetes::Key;
-use crate::services::service::{Problem, Role, Service};
+use crate::services::published::Reason;
+use crate::services::service::{CLEANUP_FINALIZER, Cleanup, Problem, Role, Service};
+
+/// A host that answers for every address must not send a Service through its whole pool.
+const MAX_REPLACEMENTS: u32 = 8;
 
 pub struct Decision {
     pub addresses: Vec<IpAddr>,
@@ -17,6 +21,14 @@ pub struct Decision {
 
 impl Cache {
     pub(super) fn decide(&mut self, key: &Key, service: &Service) -> Decision {
+        if let Some(cleanup) = service.cleanup {
+            let why = format!(
+                "it was deleted, and keeps its address until the finalizer {CLEANUP_FINALIZER} is removed. \
+                 If the controller that added it is gone, remove it with kubectl edit"
+            );
+            let problem = (cleanup == Cleanup::Unknown).then(|| Problem::new("Deleting", why));
+            return Decision { addresses: service.assigned.clone(), problem };
+        }
         if service.spec_problem.is_some() || service.role != Role::Served {
             let mut addresses = service.assigned.clone();
             addresses
@@ -64,16 +76,10 @@ impl Cache {
             if addresses.iter().any(in_family) {
                 continue;
             }
-            let held = service.assigned.iter().chain(self.granted(key)).copied().filter(in_family);
-            let keepable = Vec::from_iter(held.filter(|address| self.check_keep(key, service, *address).is_ok()));
-            let suitable = keepable.iter().copied().find(|address| self.suits(service, *address));
-            let chosen = match suitable {
-                None if asked.is_empty() && may_choose => {
-                    self.choose(key, service, family).map_err(|problem| problems.push(problem)).ok()
-                }
-                suitable => suitable,
-            };
-            addresses.extend(chosen.or(keepable.first().copied()));
+            let may_choose = may_choose && asked.is_empty();
+            let Decision { addresses: found, problem } = self.keep_or_choose(key, service, family, may_choose);
+            addresses.extend(found);
+            problems.extend(problem);
         }
         if problems.iter().any(|problem| &*problem.reason == EXHAUSTED) {
             self.waiting.insert(key.clone());
@@ -87,10 +93,39 @@ impl Cache {
         Decision { addresses, problem: problems.into_iter().next() }
     }
 
+    /// The one address of a family for a Service that has none there by request. It leaves one only for a better.
+    fn keep_or_choose(&mut self, key: &Key, service: &Service, family: Family, may_choose: bool) -> Decision {
+        let held = service.assigned.iter().chain(self.granted(key)).copied();
+        let mut held = Vec::from_iter(held.filter(|address| Family::of(*address) == family));
+        held.retain(|address| self.check_keep(key, service, *address).is_ok());
+        let is_good = |address: &&IpAddr| self.suits(service, **address) && !self.is_foreign_hosts(service, **address);
+        let (good, fallback) = (held.iter().find(is_good).copied(), held.first().copied());
+        if good.is_some() || !may_choose {
+            return Decision { addresses: Vec::from_iter(good.or(fallback)), problem: None };
+        }
+        match self.choose(key, service, family) {
+            Ok(address) => Decision { addresses: vec![address], problem: None },
+            // The Service goes on showing the host that answers for its address.
+            Err(_) if fallback.is_some_and(|address| self.is_foreign_hosts(service, address)) => {
+                self.waiting.insert(key.clone());
+                Decision { addresses: Vec::from_iter(fallback), problem: None }
+            }
+            Err(problem) => Decision { addresses: Vec::from_iter(fallback), problem: Some(problem) },
+        }
+    }
+
     /// Whether a Service has no reason to leave an address that it did not ask for.
     fn suits(&self, service: &Service, address: IpAddr) -> bool {
         let is_in = |name: &str| self.pools.list.iter().any(|pool| pool.name == name && pool.contains(address));
         self.missing_pools.is_some() || service.pool.as_deref().is_none_or(is_in)
+    }
+
+    /// Whether another host turned out to have an address that this node has just chosen. A host that answers for any
+    /// other address may be the load balancer that vipd is replacing, and must not cost a Service its address.
+    fn is_foreign_hosts(&self, service: &Service, address: IpAddr) -> bool {
+        let verdict = service.published.verdict.as_ref().filter(|verdict| verdict.reason == Reason::ForeignHost);
+        self.untried.get(&address).is_some_and(|earlier| *earlier < MAX_REPLACEMENTS)
+            && verdict.is_some_and(|verdict| verdict.message.ends_with(&format!(" {address}")))
     }
 
     /// Whether a Service may have an address that it asks for.

@@ -72,12 +72,12 @@ impl Cache {
     /// The first Service on an address decides how it is held, so that a later one cannot disturb it.
     fn want(&self, address: IpAddr) -> Option<DesiredState> {
         let sharers = self.sharers(address);
-        let (_, first) = sharers.first()?;
+        let (key, first) = sharers.first()?;
         if self.is_vip(address) || self.kube_vip_leases.blocks(first) {
             return None;
         }
         let ports = || BTreeSet::from_iter(sharers.iter().flat_map(|(_, service)| service.ports.iter().copied()));
-        let eligible = self.eligible_for_all(&sharers, address);
+        let eligible = self.within_pool(address, self.eligible_for_all(&sharers, address));
         let each = sharers.iter().map(|(key, service)| self.eligible(key, service, address));
         let suits_all = each.filter(|nodes| *nodes != Eligible::Only(Vec::new())).fold(eligible.clone(), narrow);
         let preferred = match &suits_all {
@@ -88,7 +88,7 @@ impl Cache {
             lacks_fit_node: self.nodes.must_route(address, &eligible, &first.published),
             eligible,
             preferred,
-            interface: first.interface.clone(),
+            interface: self.interface(key, first, address),
             ports: first.filtered.then(|| ports().into_iter().collect()),
         })
     }

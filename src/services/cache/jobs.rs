@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::allocation::Decision;
 use super::{Cache, Grant, Grants};
 use crate::kubernetes::Key;
-use crate::services::service::{Port, Problem, Role, Service};
+use crate::services::service::{Cleanup, Port, Problem, Role, Service};
 
 /// Keeps the allocation record far below the size of an object, however many writes fail.
 const MAX_GRANTS: usize = 512;
@@ -27,6 +27,7 @@ pub struct Job {
     pub is_grant: bool,
     /// It gives the Service the address of a newer one, created at this second, which must still come first there.
     pub joins_after: Option<i64>,
+    pub removes_finalizer: bool,
 }
 
 impl Cache {
@@ -104,6 +105,8 @@ impl Cache {
             for address in gained {
                 if self.users_of(address).is_empty() {
                     self.search.advance_past(&self.pools, address);
+                    let earlier = service.assigned.iter().filter_map(|address| self.untried.get(address)).max();
+                    self.untried.insert(address, earlier.map_or(0, |count| count + 1));
                 }
                 granted.extend(Some(address).filter(|address| !granted.contains(address)));
             }
@@ -122,8 +125,9 @@ impl Cache {
             problem,
             is_grant,
             joins_after: joins_after.filter(|_| writes_ingress),
+            removes_finalizer: service.cleanup == Some(Cleanup::KubeVipCloudProvider),
         };
-        (job.ingress.is_some() || job.problem_is_news).then_some(job)
+        (job.ingress.is_some() || job.removes_finalizer || job.problem_is_news).then_some(job)
     }
 }
 

@@ -11,6 +11,7 @@ mod kube_vip_leases;
 mod nodes;
 mod observations;
 mod owners;
+mod placement;
 mod pool_report;
 mod pools;
 mod publishing;
@@ -39,6 +40,7 @@ use nodes::Nodes;
 use observations::Observations;
 use owners::Owners;
 pub use owners::{Owned, Owner, Source};
+use placement::Placement;
 use pools::Search;
 use publishing::Publishing;
 pub use publishing::{PACE, Publication, ServiceEvent};
@@ -86,6 +88,10 @@ pub struct Cache {
     /// The Services that wait for any address to become free.
     waiting: HashSet<Key>,
     search: Search,
+    placement: Placement,
+    /// The addresses that this node has chosen and that no node has announced yet, each with the number of others that
+    /// its Service was given before.
+    untried: HashMap<IpAddr, u32>,
 
     observations: Observations,
     publishing: Publishing,
@@ -115,6 +121,8 @@ impl Cache {
             queue: BTreeSet::new(),
             waiting: HashSet::new(),
             search: Search::default(),
+            placement: Placement::default(),
+            untried: HashMap::new(),
             observations: Observations::default(),
             publishing: Publishing::default(),
         }
@@ -137,6 +145,9 @@ impl Cache {
         let leases = [old.and_then(|old| old.lease), service.as_ref().and_then(|new| new.lease.clone())];
         self.kube_vip_leases.reassign(key, leases);
         if let Some(service) = service {
+            if service.assigned.iter().any(|address| self.untried.contains_key(address)) {
+                service.published.announcements().iter().for_each(|it| _ = self.untried.remove(&it.address));
+            }
             self.services.insert(key.clone(), Box::new(service));
             self.reconsider(key);
         }
@@ -240,6 +251,7 @@ impl Cache {
             users.extend(after.contains(&address).then(|| key.clone()));
             if users.is_empty() {
                 self.users.remove(&address);
+                self.untried.remove(&address);
             }
             if !after.contains(&address) {
                 self.on_freed(address);

@@ -23,7 +23,7 @@ pub struct Nodes {
     reported: Option<Fitness>,
 }
 
-/// A difference between vipd's idea of this node and the cluster's.
+/// Something in which vipd's settings, this node and the cluster do not agree.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mismatch {
     /// A stable name in snake case, which `docs/troubleshooting.md` lists.
@@ -141,6 +141,7 @@ impl Cache {
             // This node may have to say that it routes what that one is named for.
             self.review_every_publication();
         }
+        self.select_node(name);
         if was_up && !is_up {
             self.doubt_node(name);
         }
@@ -149,6 +150,7 @@ impl Cache {
     pub fn set_own_node(&mut self, node: Option<Node>) {
         let before = self.nodes.own_fitness();
         (self.nodes.was_deleted, self.nodes.own) = (node.is_none(), node);
+        self.select_node(&self.nodes.own_name.clone());
         if self.nodes.own_fitness() != before {
             self.dirty_addresses.extend(self.users.keys());
         }

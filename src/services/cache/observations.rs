@@ -8,7 +8,6 @@ use std::net::IpAddr;
 use k8s_openapi::jiff::Timestamp;
 
 use super::Cache;
-use crate::base::Mac;
 use crate::election::assign::{Cause, Departure, NodeName, Outcome};
 use crate::services::Observation;
 use crate::services::node::Fitness;
@@ -53,13 +52,9 @@ impl Cache {
                 if known == Some(&outcome) && (departure.is_none() || !matches!(outcome, Outcome::Held(_))) {
                     return;
                 }
-                let foreign_host = self.foreign_host(address);
                 let moved_because = departure.map(|departure| self.explain(&departure).into());
                 self.observations.on_link.insert(address, OnLink { outcome, since, moved_because });
                 self.review_publications_at(address);
-                if self.foreign_host(address) != foreign_host {
-                    self.users_of(address).to_vec().iter().for_each(|key| self.reconsider(key));
-                }
             }
             Observation::NotLeading(address) => {
                 self.observations.on_link.remove(&address);
@@ -80,11 +75,6 @@ impl Cache {
         let changed = Vec::from_iter(vips.symmetric_difference(&self.observations.heard_vips).copied());
         self.observations.heard_vips = vips;
         changed.into_iter().for_each(|vip| self.review_publications_at(vip));
-    }
-
-    /// The host that answers for this address and is no vipd node. Only the leader of the address's link knows it.
-    pub fn foreign_host(&self, address: IpAddr) -> Option<Mac> {
-        if let Outcome::ForeignHost(mac) = self.observations.on_link.get(&address)?.outcome { Some(mac) } else { None }
     }
 
     /// The election sees only that a member is leaving or drained. Its Node may say why.

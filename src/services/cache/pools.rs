@@ -55,6 +55,7 @@ impl Cache {
         }
         (self.pools, self.missing_pools) = (pools, missing);
         self.search.full.clear();
+        self.select_all_nodes();
         self.resume_search(self.last_given());
         self.dirty_addresses.extend(self.users.keys());
         Vec::from_iter(self.services.keys().cloned()).iter().for_each(|key| self.reconsider(key));

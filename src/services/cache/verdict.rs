@@ -94,7 +94,7 @@ impl Cache {
             None => believed.cloned(),
             Some(Route { obstacle: Some(_), .. }) => believed.filter(|old| old.node != *own_name).cloned(),
             Some(Route { obstacle: None, since }) => {
-                let eligible = self.eligible(key, service, address);
+                let eligible = self.within_pool(address, self.eligible(key, service, address));
                 let rank = |name: &str| (eligible.allows(name), self.nodes.is_fit(name));
                 let kept = believed.filter(|old| rank(&old.node) >= rank(own_name)).cloned();
                 let node = own_name.clone();
@@ -123,6 +123,14 @@ impl Cache {
             let eligible = self.eligible(key, service, address);
             if eligible == Eligible::Only(Vec::new()) {
                 return Some(Verdict::new(Reason::NoEndpoints, format!("it has no ready endpoint for {address}")));
+            }
+            let pool = self.pools.containing(address);
+            if let Some(pool) =
+                pool.filter(|_| self.within_pool(address, eligible.clone()) == Eligible::Only(Vec::new()))
+            {
+                let with_endpoints = if service.local { " that has its endpoints" } else { "" };
+                let why = format!("the node-selector of the pool {} matches no Node{with_endpoints}", pool.name);
+                return Some(Verdict::new(Reason::NoNode, why));
             }
             let mut own = announcements.iter().filter(|it| it.address == address).peekable();
             if own.peek().is_none() {

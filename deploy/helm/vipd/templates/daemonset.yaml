@@ -4,14 +4,14 @@
 {{- if and .Values.balance (not .Values.controlPlane) }}
 {{- fail "balance spreads connections over the API servers, so it needs controlPlane." }}
 {{- end }}
-{{- if and .Values.services.pools (not .Values.services.enabled) }}
-{{- fail "services.pools is given without services.enabled." }}
+{{- if and (or .Values.services.pools .Values.services.configMap) (not .Values.services.enabled) }}
+{{- fail "services.pools or services.configMap is given without services.enabled." }}
 {{- end }}
 {{- if and .Values.services.onWorkers (not (and .Values.vips .Values.controlPlane .Values.services.enabled)) }}
 {{- fail "services.onWorkers needs vips, controlPlane and services.enabled." }}
 {{- end }}
 {{- range .Values.extraArgs }}
-{{- if regexMatch "^--(lease|older-lease|label-node|control-plane|local-proxy|services|services-lease|kube-vip-(services-lease|service-election|host-annotation))(=|$)" . }}
+{{- if regexMatch "^--(lease|older-lease|label-node|control-plane|local-proxy|services|services-lease|config-map|kube-vip-(services-lease|service-election|host-annotation))(=|$)" . }}
 {{- fail (printf "extraArgs has %s, which the chart's roles would not follow. Use the values lease, controlPlane, localProxy and services, or `vipd manifest`." .) }}
 {{- end }}
 {{- end }}
@@ -112,6 +112,9 @@ spec:
             - --services
             {{- range .Values.services.pools }}
             - {{ include "vipd.argument" (print "--pool=" .) }}
+            {{- end }}
+            {{- with .Values.services.configMap }}
+            - {{ include "vipd.argument" (print "--config-map=" .) }}
             {{- end }}
             {{- range .Values.services.classes }}
             - {{ include "vipd.argument" (print "--services-class=" .) }}

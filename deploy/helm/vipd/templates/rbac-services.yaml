@@ -15,6 +15,9 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
+  {{- if .Values.services.configMap }}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -31,7 +34,7 @@ rules:
     verbs: [create]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ last $lease | quote }}, "{{ last $lease }}-pools"]
+    resourceNames: [{{ last $lease | quote }}, "{{ last $lease }}-pools", "{{ last $lease }}-settings"]
     verbs: [get, list, watch, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -39,5 +42,21 @@ kind: RoleBinding
 metadata: {name: "{{ $role }}:services-lease", namespace: {{ first $lease | quote }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "{{ $role }}:services-lease"}
 subjects: {{ toJson $subjects }}
+{{- with .Values.services.configMap }}
+{{- $configMap := splitList "/" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: "{{ $role }}:config-map", namespace: {{ first $configMap | quote }}}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ last $configMap | quote }}], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: "{{ $role }}:config-map", namespace: {{ first $configMap | quote }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "{{ $role }}:config-map"}
+subjects: {{ toJson $subjects }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -3,8 +3,10 @@
 mod annotations;
 mod nodes;
 mod owners;
+mod pools;
 mod publishing;
 mod racing;
+mod sharing;
 
 use std::time::Duration;
 
