@@ -99,6 +99,7 @@ pub struct Site {
     pub carrier_changes: u32,
     /// The node's own address there, in the VIP's family.
     pub own: Option<IpAddr>,
+    pub has_tentative_address: bool,
     pub gateway: Option<IpAddr>,
     /// The VIP is IPv6, and the node forwards there.
     pub is_router: bool,

@@ -129,6 +129,7 @@ impl<'a> View<'a> {
             carrier: link.has_carrier(),
             carrier_changes: link.carrier_changes,
             own: own.map(|address| address.net.addr()),
+            has_tentative_address: self.own_addresses(link).any(Address::is_tentative),
             gateway,
             is_router: self.vip.is_ipv6() && link.forwards_ipv6,
             forbidden: self.owner(Some(link.index)).is_some(),

@@ -169,6 +169,11 @@ impl Address {
         self.flags.intersects(AddressFlags::Deprecated | AddressFlags::Secondary)
     }
 
+    /// The kernel is still checking that no other host has it, which takes a second or two.
+    pub fn is_tentative(&self) -> bool {
+        self.flags.contains(AddressFlags::Tentative) && !self.flags.contains(AddressFlags::Dadfailed)
+    }
+
     pub fn is_usable(&self) -> bool {
         !self.flags.intersects(AddressFlags::Tentative | AddressFlags::Dadfailed)
     }

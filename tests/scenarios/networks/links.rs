@@ -181,6 +181,26 @@ fn a_holder_follows_its_link_through_a_new_mac_a_rename_and_into_a_bridge() {
 }
 
 #[test]
+fn a_holder_stays_while_the_kernel_checks_an_ipv6_address_that_a_network_manager_has_put_back() {
+    for vips in [&[VIP, VIP6][..], &[VIP6]] {
+        // A longer heartbeat gives a busy machine time for the two commands.
+        let lab = Lab::with_nodes(["a", "b"]).vips(vips.to_vec()).flags(["--heartbeat", "400ms"]).build();
+        let [a, b] = lab.each_node();
+        lab.start_with_holder(&a);
+        for (setting, value) in [("accept_dad", "1"), ("dad_transmits", "3")] {
+            a.sysctl(&format!("net/ipv6/conf/eth0/{setting}"), value);
+        }
+        let own = format!("{}/64 dev eth0", a.address6());
+        a.ip(&format!("address del {own}\naddress add {own}"));
+        let is_tentative = || a.ip("address show dev eth0 scope global").contains("tentative");
+        assert!(is_tentative());
+        wait_until("the kernel has checked the address", || !is_tentative());
+        lab.assert_clients_reach(&a);
+        assert!(!b.daemon().log().contains("holding"));
+    }
+}
+
+#[test]
 fn a_second_nic_on_the_lan_does_not_hide_a_dead_port() {
     // The second NIC has no address, or one that makes it the way to the LAN.
     for setup in ["link set dev eth1 up", "address add 192.0.2.77/24 dev eth1\nroute prepend 192.0.2.0/24 dev eth1"] {

@@ -26,7 +26,8 @@ pub struct Segment {
     pub link: Option<LinkIndex>,
     /// Its VIPs can be put on the link.
     is_usable: bool,
-    had_address: bool,
+    /// The link's count of carrier changes when it last had an address.
+    last_addressed: Option<u32>,
     /// Since when it has had carrier and no address.
     unaddressed_since: Option<BootTime>,
 }
@@ -34,7 +35,11 @@ pub struct Segment {
 impl Segment {
     fn new(placement: &Placement, previous: &Paths, topology: &Topology, now: BootTime) -> Self {
         let (site, before) = (placement.site.clone(), previous.segment_of(placement));
-        let has_address = site.as_ref().is_some_and(|site| site.own.is_some());
+        let last_addressed = before.and_then(|before| before.last_addressed);
+        // A network manager has put the address back. Its routes work, and so do the VIPs.
+        let is_back = |site: &Site| site.has_tentative_address && last_addressed == Some(site.carrier_changes);
+        let addressed = site.as_ref().filter(|site| site.own.is_some() || is_back(site)).map(|it| it.carrier_changes);
+        let has_address = addressed.is_some();
         let has_family = |site: &Site| has_address || placement.vip.is_ipv4() || topology.has_ipv6(site.index);
         let is_usable = site.as_ref().is_some_and(|site| site.carrier && has_family(site));
         let since = before.and_then(|before| before.unaddressed_since).unwrap_or(now);
@@ -45,7 +50,7 @@ impl Segment {
             site,
             link: None,
             is_usable,
-            had_address: has_address || before.is_some_and(|before| before.had_address),
+            last_addressed: addressed.or(last_addressed),
             unaddressed_since: (is_usable && !has_address).then_some(since),
         }
     }
@@ -64,7 +69,7 @@ impl Segment {
     }
 
     fn has_lost_address(&self) -> bool {
-        self.had_address && self.unaddressed_since.is_some()
+        self.last_addressed.is_some() && self.unaddressed_since.is_some()
     }
 
     fn shares_port_with(&self, other: &Self) -> bool {
@@ -102,7 +107,7 @@ impl Paths {
                 ipv6: lead.first_vip.is_ipv6(),
                 mac,
                 lead: lead.site.as_ref(),
-                lead_had_address: lead.had_address,
+                lead_had_address: lead.last_addressed.is_some(),
                 vip_links: &Vec::from_iter(sites().map(|site| site.index)),
                 listed: &settings.peers,
                 is_excluded: &|address| {
