@@ -13,18 +13,7 @@ fn start_cluster(nodes: &[&str], flags: &[&str]) -> Cluster {
     let flags = [&["--services", POOLS, LEASE_FLAG], flags].concat();
     let cluster = cluster(Lab::with_nodes(nodes.to_vec()).flags(flags.clone()).flags(["--kubeconfig=vip.conf"]));
     let lab = &cluster.lab;
-    let roles = lab.client().vipd([&["manifest", "rbac", "--vip=192.0.2.100"], &flags[..]].concat()).expect_success();
-    for mut object in serde_saphyr::from_multiple::<Value>(&roles).unwrap() {
-        let kind = object["kind"].as_str().unwrap().to_lowercase();
-        if kind.ends_with("binding") {
-            object["subjects"] = json!([{ "kind": "User", "name": "vip" }]);
-        }
-        let namespace = object["metadata"]["namespace"].as_str().map(|name| format!("namespaces/{name}/"));
-        if kind != "serviceaccount" {
-            let path = format!("/apis/rbac.authorization.k8s.io/v1/{}{kind}s", namespace.unwrap_or_default());
-            cluster.insist("POST", &path, &object);
-        }
-    }
+    grant_generated_roles(&cluster, &[&["--vip=192.0.2.100"], &flags[..]].concat());
     for node in lab.nodes() {
         cluster.add_node_object(&node);
     }
@@ -49,11 +38,13 @@ fn services_are_created_changed_shared_and_deleted() {
     web.wait_until_at(&[ipv4(110), ipv6(110)]);
     holder(lab, ipv6(110));
 
-    // Both must ask, and deleting one does not disturb the other.
+    // Another namespace needs the key, and deleting one Service does not disturb the other.
     let (first, since) = (holder(lab, ipv4(110)), Instant::now());
     let mail = LoadBalancer::create(&cluster, "y", "mail", 25, asking(ipv4(110)));
     mail.wait_for_problem("AddressInUse");
-    web.patch(json!({ "spec": { "loadBalancerIP": ipv4(110) } }));
+    for service in [&web, &mail] {
+        service.patch(json!({ "metadata": { "annotations": { "metallb.io/allow-shared-ip": "front" } } }));
+    }
     mail.wait_until_at(&[ipv4(110)]);
     web.delete();
     wait_until_gone(lab, ipv6(110));

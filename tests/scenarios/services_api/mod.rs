@@ -1,6 +1,7 @@
 //! What vipd makes of the Services in a real API server, and what it writes to them.
 
 mod beside_kube_vip;
+mod config_map;
 mod kubectl;
 mod lifecycle;
 mod manager;
@@ -44,6 +45,22 @@ fn kube_vips_rules(with_slices: bool) -> Value {
     let slices = json!({ "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": verbs });
     rules.extend(with_slices.then_some(slices));
     rules.into()
+}
+
+/// Gives the user `vip` the rights that `vipd manifest rbac` prints for these flags.
+fn grant_generated_roles(cluster: &Cluster, flags: &[&str]) {
+    let roles = cluster.lab.client().vipd([&["manifest", "rbac"], flags].concat()).expect_success();
+    for mut object in serde_saphyr::from_multiple::<Value>(&roles).unwrap() {
+        let kind = object["kind"].as_str().unwrap().to_lowercase();
+        if kind.ends_with("binding") {
+            object["subjects"] = json!([{ "kind": "User", "name": "vip" }]);
+        }
+        let namespace = object["metadata"]["namespace"].as_str().map(|name| format!("namespaces/{name}/"));
+        if kind != "serviceaccount" {
+            let path = format!("/apis/rbac.authorization.k8s.io/v1/{}{kind}s", namespace.unwrap_or_default());
+            cluster.insist("POST", &path, &object);
+        }
+    }
 }
 
 struct LoadBalancer<'a> {
