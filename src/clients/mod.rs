@@ -17,7 +17,7 @@ mod tracker;
 mod worker;
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
+use std::ops::{Add, RangeInclusive};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::{io, thread};
@@ -48,6 +48,19 @@ pub struct Counts {
     pub woken_total: u64,
     /// Connections that were left out because a limit was reached.
     pub dropped_total: u64,
+}
+
+impl Add for Counts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            local: self.local + other.local,
+            replicated: self.replicated + other.replicated,
+            woken_total: self.woken_total + other.woken_total,
+            dropped_total: self.dropped_total + other.dropped_total,
+        }
+    }
 }
 
 /// The other nodes of an election, and how to reach them.

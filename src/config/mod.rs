@@ -51,7 +51,7 @@ pub use routed::{
     ListedSession, Recipients, RouteKind, RouteTable, Routed,
 };
 pub use scripts::{Script, Scripts};
-pub use services::{Applicant, Form, Installation, Labels, OwnLeases, Pool, Pools, Services};
+pub use services::{Announcing, Applicant, Form, Installation, Labels, ListedPeer, OwnLeases, Pool, Pools, Services};
 pub use settings::*;
 pub use store::ADMIN_CONF;
 pub use vips::{PrefixLengths, Vip};

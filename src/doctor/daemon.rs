@@ -136,6 +136,9 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
              it in the pool's `interfaces`.",
         ),
         "peer_port" => ("the peer port is not open", "Stop the program that has it, or set --peer-port on every node."),
+        "bgp_peer" => {
+            ("a router in the ConfigMap is not dialled", "Correct the Secret, or the peer's entry in bgp-peers.")
+        }
         "bgp_family" => {
             ("a router cannot be told of a VIP", "Enable that family on the router, or set --bgp-next-hop.")
         }

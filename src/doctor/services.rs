@@ -15,7 +15,8 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
     if !case.has_daemon {
         node::capabilities(report);
     }
-    let firsts: Vec<IpAddr> = services.pools.ranges().map(|range| range.first).filter(IpAddr::is_ipv4).collect();
+    let ranges = services.pools_on_link().flat_map(|pool| &pool.ranges);
+    let firsts: Vec<IpAddr> = ranges.map(|range| range.first).filter(IpAddr::is_ipv4).collect();
     let (interface, peers, ignore_macs) = (services.interface.clone(), Vec::new(), Vec::new());
     let vips = firsts.iter().map(|&first| first.into()).collect();
     let links = match Inspection::read(net::Settings { vips, interface, peers, ignore_macs }) {
@@ -28,7 +29,7 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
     {
         report.found(node::explained("no_link", &refusal));
     }
-    let mut homes = firsts.iter().filter(|_| services.announcer.is_none()).filter_map(|first| links.home(*first));
+    let mut homes = firsts.iter().filter_map(|first| links.home(*first));
     let has_no_route = |home: &Home| home.addresses.is_empty() && home.subnet.is_none() && home.gateway.is_none();
     if let Some(Home { name, .. }) = homes.find(has_no_route).filter(|_| services.prefix_lengths.ipv4.is_none()) {
         report.found(
@@ -37,7 +38,7 @@ pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Clus
                 .fix("Give the length of that subnet's prefix, as in --services-prefix-length 28."),
         );
     }
-    if services.announcer.is_none() && links.has_link(net::IPVS_LINK) {
+    if (services.announcer.is_none() || !firsts.is_empty()) && links.has_link(net::IPVS_LINK) {
         let home = firsts.first().and_then(|first| links.home(*first)).map(|home| home.name);
         leftovers::strict_arp(
             "the Services' addresses",

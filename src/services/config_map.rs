@@ -161,6 +161,7 @@ impl Reader<'_> {
         } else {
             let pools =
                 Pools::from_config_map(&version.data).and_then(|it| self.shared.settings.pools.clone().with(it));
+            let pools = pools.and_then(|it| self.shared.settings.check_bgp_peers(&it.bgp_peers).map(|()| it));
             let pools = pools.map_err(|error| error.one_line())?;
             info!("read version {} of the ConfigMap {}", version.number, self.name);
             self.good = Some(Good { version, pools });

@@ -1,4 +1,4 @@
-//! Holds Leases: kube-vip's for as long as the cache says, and in routed modes the one that elects the leader.
+//! Holds Leases: kube-vip's for as long as the cache says, and while no pool is on a link, the one that elects the leader.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,11 +26,25 @@ const AT_ONCE: usize = 8;
 const SETTLE: Duration = Duration::from_millis(20);
 
 pub async fn run(shared: Arc<Shared>) {
-    let (settings, kube_vip) = (&shared.settings, &shared.settings.kube_vip);
-    if settings.announcer.is_some() && settings.writes_status {
-        campaign(&shared).await;
-    } else if kube_vip.own_leases.is_some() || !kube_vip.leases.is_empty() {
-        hold_kube_vip_leases(&shared).await;
+    let kube_vip = &shared.settings.kube_vip;
+    let beside_kube_vip = async {
+        if kube_vip.own_leases.is_some() || !kube_vip.leases.is_empty() {
+            hold_kube_vip_leases(&shared).await;
+        }
+    };
+    tokio::join!(choose_leader(&shared), beside_kube_vip);
+}
+
+/// An edit of the pools may bring the first address to a link, or take the last away.
+async fn choose_leader(shared: &Shared) {
+    let mut changes = shared.uses_link.subscribe();
+    loop {
+        let uses_link = *changes.borrow_and_update();
+        shared.set_leading(uses_link && *shared.leads_link.borrow());
+        tokio::select! {
+            () = campaign(shared), if !uses_link && shared.settings.writes_status => {}
+            _ = changes.changed() => {}
+        }
     }
 }
 
@@ -138,7 +152,7 @@ async fn campaign(shared: &Shared) {
 
 pub async fn resign(shared: &Shared) {
     let releasing = async {
-        if shared.settings.announcer.is_some() && *shared.leading.borrow() {
+        if !*shared.uses_link.borrow() && *shared.leading.borrow() {
             let key = shared.settings.lease.to_string();
             let object = kubernetes::Lease::read(&*shared.api()?, &key).await.ok()?;
             let lease = Some(shared.lease_writer().read(&object)).filter(|lease| lease.holder == Holder::ThisNode)?;

@@ -20,6 +20,7 @@ mod lease;
 mod lease_renewer;
 mod node;
 mod owned;
+mod passwords;
 mod published;
 mod publisher;
 mod report;
@@ -38,7 +39,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
-use crate::config::Services;
+use crate::config::{Announcing, ListedSession, Services};
 use crate::election::assign::{Departure, Eligible, NodeName, Outcome, SyncState};
 use crate::kubernetes::Addresses;
 pub use cache::Mismatch;
@@ -59,6 +60,10 @@ pub enum Update {
     SyncState(SyncState),
     /// It comes before the first list's addresses, and then whenever it changes.
     Fitness(Fitness),
+    /// Whether any pool or address is announced on a link. It comes after the addresses that it concerns.
+    UsesLink(bool),
+    /// All of this node's sessions with the ConfigMap's routers.
+    BgpPeers(Vec<ListedSession>),
 }
 
 /// What this node has seen of where the addresses are announced.
@@ -81,6 +86,8 @@ pub struct DesiredState {
     pub preferred: Vec<NodeName>,
     /// This node is a [last resort](Fitness::LastResort), and no fit node is known to route the address.
     pub lacks_fit_node: bool,
+    /// What the address's pool says. `None` is as the settings say.
+    pub announcing: Option<Announcing>,
     /// The link that a Service names, in place of the one in the settings. `auto` chooses by subnet.
     pub interface: Option<Arc<str>>,
     /// The only ports that may be reached, sorted. `None` leaves the address unfiltered.
@@ -105,6 +112,7 @@ pub fn start(
     tasks.spawn(lease_renewer::run(shared.clone()).in_current_span());
     tasks.spawn(writer::run(shared.clone()).in_current_span());
     tasks.spawn(publisher::run(shared.clone()).in_current_span());
+    tasks.spawn(passwords::run(shared.clone()).in_current_span());
     if settings.labels_node {
         tasks.spawn(labels::run(shared.clone()).in_current_span());
     }
@@ -118,10 +126,10 @@ pub struct ServicesHandle {
 }
 
 impl ServicesHandle {
-    /// On a link, the node that assigns the addresses also writes to Services. With BGP or a routing table a
-    /// Lease decides, and this is not called.
+    /// While any pool is on a link, the node that assigns the addresses there also writes to Services. Otherwise a
+    /// Lease decides.
     pub fn set_leading(&self, leading: bool) {
-        self.shared.set_leading(leading);
+        self.shared.set_leads_link(leading);
     }
 
     pub fn observe(&self, observations: Vec<Observation>) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
-use super::cache::{Cache, Mismatch};
+use super::cache::{Cache, Mismatch, Needs};
 use super::lease::LeaseWriter;
 use super::{LocalNetwork, Report, Update};
 use crate::base::lock;
@@ -32,6 +32,7 @@ pub enum Component {
     LocalNetwork,
     /// One watch of kube-vip's Leases.
     Leases(usize),
+    Passwords,
     LeaseRenewer,
     Writer,
     Publisher,
@@ -49,7 +50,11 @@ pub struct Shared {
     pub has_listened: watch::Sender<bool>,
     /// The addresses that this node announces, if it labels its Node.
     pub held: watch::Sender<Vec<IpAddr>>,
+    /// This node writes to Services. While `uses_link` is true that follows `leads_link`, and otherwise a Lease.
     pub leading: watch::Sender<bool>,
+    pub uses_link: watch::Sender<bool>,
+    pub leads_link: watch::Sender<bool>,
+    pub needs_passwords: watch::Sender<bool>,
     pub sync_state: watch::Sender<SyncState>,
     /// The writer counts up the first to have the Services listed again, and the second follows when they have been.
     pub lists_asked: watch::Sender<u64>,
@@ -93,6 +98,9 @@ impl Shared {
             has_listened: watch::Sender::new(false),
             held: watch::Sender::default(),
             leading: watch::Sender::new(false),
+            uses_link: watch::Sender::new(settings.default_announcing().on_link),
+            leads_link: watch::Sender::new(false),
+            needs_passwords: watch::Sender::new(false),
             sync_state: watch::Sender::new(SyncState::Missing),
             lists_asked: watch::Sender::new(0),
             lists_done: watch::Sender::new(0),
@@ -145,6 +153,13 @@ impl Shared {
         }
     }
 
+    pub fn set_leads_link(&self, leads: bool) {
+        self.leads_link.send_replace(leads);
+        if *self.uses_link.borrow() {
+            self.set_leading(leads);
+        }
+    }
+
     /// Logs each new difference between this machine and its Node.
     pub fn check_own_node(&self) {
         let mut state = self.lock();
@@ -168,6 +183,7 @@ impl Shared {
         let sync_state = if any(SyncState::Stale) { SyncState::Stale } else { SyncState::Current };
         if !state.is_relisting {
             state.cache.updates().into_iter().for_each(&self.notify);
+            self.publish_needs(&mut state.cache);
             self.wake_writer.notify_one();
             self.wake_publisher.notify_one();
         }
@@ -175,6 +191,16 @@ impl Shared {
         if may_notify && self.sync_state.send_if_modified(|sent| std::mem::replace(sent, sync_state) != sync_state) {
             (self.notify)(Update::SyncState(sync_state));
             self.wake_renewer.notify_one();
+        }
+    }
+
+    fn publish_needs(&self, cache: &mut Cache) {
+        let known = cache.needs.problems.clone();
+        cache.changed_needs().into_iter().for_each(&self.notify);
+        let Needs { uses_link, needs_passwords, ref problems, .. } = cache.needs;
+        problems.iter().filter(|problem| !known.contains(problem)).for_each(|problem| warn!("{problem}"));
+        for (flag, value) in [(&self.uses_link, uses_link == Some(true)), (&self.needs_passwords, needs_passwords)] {
+            flag.send_if_modified(|was| std::mem::replace(was, value) != value);
         }
     }
 

@@ -49,11 +49,11 @@ impl RoutingStatus {
         let (settings, routing) = group.routed.as_ref().zip(snapshot.routing.as_ref())?;
         Some(Self {
             elect: settings.elect,
-            ..Self::of(&settings.announcer, routing, &group.election.vips, snapshot.now)
+            ..Self::of(Some(&settings.announcer), routing, &group.election.vips, snapshot.now)
         })
     }
 
-    pub fn of(announcer: &Announcer, routing: &Routing, vips: &[IpAddr], now: BootTime) -> Self {
+    pub fn of(announcer: Option<&Announcer>, routing: &Routing, vips: &[IpAddr], now: BootTime) -> Self {
         let session = |peer: &PeerView| SessionStatus {
             peer: peer.name.clone(),
             port: peer.port,
@@ -67,7 +67,7 @@ impl RoutingStatus {
         };
         Self {
             elect: false,
-            table: if let Announcer::Table(table) = announcer { Some(table.id) } else { None },
+            table: if let Some(Announcer::Table(table)) = announcer { Some(table.id) } else { None },
             sessions: routing.sessions.iter().map(session).collect(),
         }
     }

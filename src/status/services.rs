@@ -96,20 +96,20 @@ impl ServicesStatus {
                 held: member.held,
             })
         });
-        let routed = plan.settings.announcer.as_ref().zip(snapshot.routing.as_ref());
+        let routed = snapshot.routing.as_ref();
         // The first and the last stand for both families.
-        let announced =
-            Vec::from_iter(routed.and_then(|(_, routing)| routing.sessions.first()).into_iter().flat_map(|peer| {
-                let routes = &peer.session.routes;
-                routes.keys().next().into_iter().chain(routes.keys().next_back()).copied()
-            }));
-        snapshot.problems.extend(routed.into_iter().flat_map(|(_, routing)| routing::problems(routing, &announced)));
+        let announced = Vec::from_iter(routed.iter().flat_map(|routing| &routing.sessions).flat_map(|peer| {
+            let routes = &peer.session.routes;
+            routes.keys().next().into_iter().chain(routes.keys().next_back()).copied()
+        }));
+        snapshot.problems.extend(routed.into_iter().flat_map(|routing| routing::problems(routing, &announced)));
         let mismatches = report.mismatch.into_iter().chain(report.pool_problems);
         snapshot.problems.extend(mismatches.map(|mismatch| Problem::new(mismatch.kind, mismatch.message)));
         Self {
             spare: false,
             nodes: members.collect(),
-            routing: routed.map(|(announcer, routing)| RoutingStatus::of(announcer, routing, &[], boot_time())),
+            routing: routed
+                .map(|routing| RoutingStatus::of(plan.settings.announcer.as_ref(), routing, &[], boot_time())),
             settled: snapshot.view.as_ref().map_or(snapshot.waiting.is_none(), |view| view.settled),
             services: report.services.into_iter().map(|service| ServiceStatus::new(service, &snapshot)).collect(),
             waiting: snapshot.waiting,
@@ -142,7 +142,6 @@ impl ServiceStatus {
                 Some((Location::ForeignHost(mac), _)) => Some(format!("{mac} answers for it")),
                 Some((_, Some(refusal))) => Some(refusal.to_string()),
                 Some((Location::Pending, _)) => Some("not assigned yet".into()),
-                Some((Location::Nowhere, _)) if snapshot.routing.is_some() => Some("not announced by this node".into()),
                 Some((Location::Nowhere, _)) => Some("no node has a serving endpoint, or can hold it".into()),
                 None => None,
             };

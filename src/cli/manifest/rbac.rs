@@ -65,7 +65,8 @@ subjects: {subjects}
 kind: Role
 metadata: {{name: {role}, namespace: {namespace}}}
 rules:
-  - {{apiGroups: [""], resources: [configmaps], resourceNames: [{name}], verbs: [get, list, watch]}}
+  # The Secret has the BGP peers' passwords.
+  - {{apiGroups: [""], resources: [configmaps, secrets], resourceNames: [{name}], verbs: [get, list, watch]}}
   - {{apiGroups: [""], resources: [events], verbs: [create]}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -18,6 +18,9 @@ fn headline(status: &ServicesStatus) -> String {
     let services = if status.count == 1 { "1 Service".into() } else { format!("{} Services", status.count) };
     let held = addresses(status.held);
     let text = match (&status.routing, &status.link) {
+        (Some(_), Some(link)) if !status.nodes.is_empty() => {
+            format!("{services}: this node announces {held} by route or on a link, and the election runs on {link}")
+        }
         (Some(routing), _) => match routing.table {
             Some(table) => format!("{services}: this node announces {held} in table {table}"),
             None => format!("{services}: this node announces {held} by BGP"),

@@ -1,11 +1,12 @@
 //! Builds the settings of a group that is announced by BGP or through a routing table.
 
-mod peer;
+pub mod peer;
 mod settings;
 #[cfg(test)]
 mod tests;
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 pub use self::settings::*;
 use super::keys::*;
@@ -20,6 +21,10 @@ pub fn build(
     warnings: &mut Vec<String>,
 ) -> Result<Option<Routed>, ConfigError> {
     let Some(announcer) = announcer(values, vips, warnings)? else { return Ok(None) };
+    if matches!(&announcer, Announcer::Bgp(bgp, _) if bgp.peers.is_empty()) {
+        return Err(ConfigError::new(format!("{} is given, but no --bgp-peer for the VIP", values.spelling(&BGP_AS)))
+            .note("The ConfigMap's routers get only the Services' routes. To keep the VIP on its link, give them `local-as` instead."));
+    }
     if values.is_set(&REQUIRE) {
         return Err(ConfigError::new(format!(
             "{} is not supported with BGP or a routing table",
@@ -133,15 +138,27 @@ fn table(values: &Values) -> Result<RouteTable, ConfigError> {
 fn bgp(values: &Values, vips: &[IpAddr]) -> Result<Bgp, ConfigError> {
     Ok(Bgp {
         local_as: values.get(&BGP_AS, as_number)?,
-        router_id: values.optional(&BGP_ROUTER_ID, |text| match text.parse::<Ipv4Addr>() {
-            Ok(id) if vips.contains(&id.into()) => Err("That is the VIP. Each node needs an ID of its own.".into()),
-            Ok(id) if !id.is_unspecified() => Ok(id),
-            _ => Err("Write it as an IPv4 address, usually one of this node's: 192.0.2.11.".into()),
-        })?,
-        hold_time: values.get(&BGP_HOLD_TIME, parse::whole_seconds(3..=u16::MAX.into()))?,
-        graceful_restart: values.optional(&BGP_GRACEFUL_RESTART, parse::whole_seconds(1..=4095))?,
+        router_id: values.optional(&BGP_ROUTER_ID, |text| router_id(text, vips))?,
+        hold_time: values.get(&BGP_HOLD_TIME, hold_time)?,
+        graceful_restart: values.optional(&BGP_GRACEFUL_RESTART, restart_time)?,
         peers: peer::all(values, vips)?,
     })
+}
+
+pub fn router_id(text: &str, vips: &[IpAddr]) -> Result<Ipv4Addr, String> {
+    match text.parse::<Ipv4Addr>() {
+        Ok(id) if vips.contains(&id.into()) => Err("That is the VIP. Each node needs an ID of its own.".into()),
+        Ok(id) if !id.is_unspecified() => Ok(id),
+        _ => Err("Write it as an IPv4 address, usually one of this node's: 192.0.2.11.".into()),
+    }
+}
+
+pub fn hold_time(text: &str) -> Result<Duration, String> {
+    parse::whole_seconds(3..=u16::MAX.into())(text)
+}
+
+pub fn restart_time(text: &str) -> Result<Duration, String> {
+    parse::whole_seconds(1..=4095)(text)
 }
 
 fn attributes(values: &Values, bgp: &Bgp, warnings: &mut Vec<String>) -> Result<Attributes, ConfigError> {
@@ -151,25 +168,11 @@ fn attributes(values: &Values, bgp: &Bgp, warnings: &mut Vec<String>) -> Result<
         prepend: values.optional(&BGP_PREPEND, parse::number(0..=Attributes::MAX_PREPEND))?.unwrap_or(0),
         ..Attributes::default()
     };
-    let mut communities = values.list(&BGP_COMMUNITY, community)?;
-    communities.sort();
-    communities.dedup();
-    if communities.len() > Attributes::MAX_COMMUNITIES {
-        return Err(ConfigError::new(format!(
-            "{} has {} communities",
-            values.spelling(&BGP_COMMUNITY),
-            communities.len()
-        ))
-        .note(format!("The most is {}.", Attributes::MAX_COMMUNITIES)));
-    }
-    for community in communities {
-        match community {
-            Community::Standard(value) => attributes.communities.push(value),
-            Community::Large(parts) => attributes.large_communities.push(parts),
-        }
-    }
+    set_communities(&mut attributes, values.list(&BGP_COMMUNITY, community)?).map_err(|why| {
+        ConfigError::new(format!("{} has too many communities", values.spelling(&BGP_COMMUNITY))).note(why)
+    })?;
     let internal = |peer: &BgpPeer| peer.remote_as.map(|asn| asn == bgp.local_as);
-    let all_are = |kind| bgp.peers.iter().all(|peer| internal(peer) == Some(kind));
+    let all_are = |kind| !bgp.peers.is_empty() && bgp.peers.iter().all(|peer| internal(peer) == Some(kind));
     if attributes.local_preference.is_some() && all_are(false) {
         let spelling = values.spelling(&BGP_LOCAL_PREFERENCE);
         warnings.push(format!("{spelling} has no effect: it is sent only to peers in this node's own AS."));
@@ -182,12 +185,27 @@ fn attributes(values: &Values, bgp: &Bgp, warnings: &mut Vec<String>) -> Result<
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Community {
+pub enum Community {
     Standard(u32),
     Large([u32; 3]),
 }
 
-fn community(text: &str) -> Result<Community, String> {
+pub fn set_communities(attributes: &mut Attributes, mut communities: Vec<Community>) -> Result<(), String> {
+    communities.sort();
+    communities.dedup();
+    if communities.len() > Attributes::MAX_COMMUNITIES {
+        return Err(format!("There are {}. The most is {}.", communities.len(), Attributes::MAX_COMMUNITIES));
+    }
+    for community in communities {
+        match community {
+            Community::Standard(value) => attributes.communities.push(value),
+            Community::Large(parts) => attributes.large_communities.push(parts),
+        }
+    }
+    Ok(())
+}
+
+pub fn community(text: &str) -> Result<Community, String> {
     let parts: Option<Vec<u32>> = text.split(':').map(|part| part.parse().ok()).collect();
     match (text.to_ascii_lowercase().replace('_', "-").as_str(), parts.as_deref()) {
         ("graceful-shutdown", _) => Ok(Community::Standard(0xffff_0000)),
@@ -202,7 +220,7 @@ fn community(text: &str) -> Result<Community, String> {
 }
 
 /// Plain, or in the dotted form of RFC 5396.
-fn as_number(text: &str) -> Result<u32, String> {
+pub fn as_number(text: &str) -> Result<u32, String> {
     let dotted = || {
         let (high, low) = text.split_once('.')?;
         Some(u32::from(high.parse::<u16>().ok()?) << 16 | u32::from(low.parse::<u16>().ok()?))

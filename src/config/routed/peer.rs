@@ -3,15 +3,12 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{BfdTimes, BgpPeer, as_number};
+use super::{BfdTimes, Bgp, BgpPeer, as_number};
 use crate::config::error::quoted;
 use crate::config::keys::*;
 use crate::config::values::Values;
 use crate::config::{ConfigError, Secret, parse};
 
-const MAX_PEERS: usize = 16;
-/// The kernel's `TCP_MD5SIG_MAXKEYLEN`.
-const MAX_PASSWORD: usize = 80;
 const FORMS: &str =
     "Write ADDR:AS, such as 192.0.2.1:65001, [2001:db8::1]:65001, [fe80::1%eth0]:65001 or unnumbered:eth0:65001.";
 
@@ -20,9 +17,9 @@ pub fn all(values: &Values, vips: &[IpAddr]) -> Result<Vec<BgpPeer>, ConfigError
     let sources = one_per_family(values, &BGP_SOURCE, own)?;
     let texts = values.list(&BGP_PEER, |text| Ok(text.to_owned()))?;
     let spelling = values.spelling(&BGP_PEER);
-    if !(1..=MAX_PEERS).contains(&texts.len()) {
+    if texts.len() > Bgp::MAX_PEERS || texts.is_empty() && !values.is_set(&CONFIG_MAP) {
         return Err(ConfigError::new(format!("{spelling} names {} routers", texts.len()))
-            .note(format!("BGP needs from 1 to {MAX_PEERS}: --bgp-peer 192.0.2.1:65001")));
+            .note(format!("BGP needs from 1 to {}: --bgp-peer 192.0.2.1:65001", Bgp::MAX_PEERS)));
     }
     let wants_bfd = values.switch(&BFD)?;
     let mut times = None;
@@ -85,11 +82,16 @@ fn router(text: &str, peer: &mut BgpPeer, vips: &[IpAddr]) -> Result<(), String>
     }
     peer.address = address.map(|address| not_a_vip(address, vips)).transpose()?;
     peer.link = link.map(parse::word(15)).transpose()?.or(peer.link.take());
-    peer.remote_as = if asn.eq_ignore_ascii_case("any") { None } else { Some(as_number(asn)?) };
+    peer.remote_as = remote_as(asn)?;
     if is_link_local(peer) && peer.link.is_none() {
         return Err("A link-local address needs its link: [fe80::1%eth0]:65001.".into());
     }
     Ok(())
+}
+
+/// `None` accepts any AS.
+pub fn remote_as(text: &str) -> Result<Option<u32>, String> {
+    if text.eq_ignore_ascii_case("any") { Ok(None) } else { as_number(text).map(Some) }
 }
 
 fn option(
@@ -101,18 +103,11 @@ fn option(
 ) -> Result<(), String> {
     match text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value))) {
         ("multihop", value) => peer.multihop = value.map_or(Ok(true), parse::boolean)?,
-        ("bfd", Some(value)) if value.contains('/') => peer.bfd = Some(bfd_times(value)?),
-        ("bfd", value) => {
-            let wanted = value.map_or(Ok(true), parse::boolean)?;
-            peer.bfd = times.filter(|_| wanted);
-        }
+        ("bfd", value) => peer.bfd = value.map_or(Ok(times), |value| bfd(value, times))?,
         ("port", Some(port)) => peer.port = parse::port(port)?,
         ("password-file", Some(path)) => peer.password = Some(password_file(values, path)?),
         ("next-hop", Some(address)) => set_next_hop(peer, not_a_vip(address, vips)?),
-        ("source", Some(address)) => match not_a_vip(address, vips)? {
-            source if is_of_session(source, peer) => peer.source = Some(source),
-            _ => return Err("The source must be the same kind of address as the router's.".into()),
-        },
+        ("source", Some(address)) => peer.source = Some(source(address, peer, vips)?),
         _ => {
             return Err("The options are +multihop, +bfd, +bfd=TRANSMIT/RECEIVE/MULTIPLIER, +port=N, \
                         +password-file=FILE, +source=ADDR and +next-hop=ADDR."
@@ -122,7 +117,14 @@ fn option(
     Ok(())
 }
 
-fn is_link_local(peer: &BgpPeer) -> bool {
+pub fn source(text: &str, peer: &BgpPeer, vips: &[IpAddr]) -> Result<IpAddr, String> {
+    match not_a_vip(text, vips)? {
+        source if is_of_session(source, peer) => Ok(source),
+        _ => Err("The source must be the same kind of address as the router's.".into()),
+    }
+}
+
+pub fn is_link_local(peer: &BgpPeer) -> bool {
     peer.address.is_none_or(|address| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()))
 }
 
@@ -135,7 +137,7 @@ fn is_of_session(source: IpAddr, peer: &BgpPeer) -> bool {
     }
 }
 
-fn set_next_hop(peer: &mut BgpPeer, address: IpAddr) {
+pub fn set_next_hop(peer: &mut BgpPeer, address: IpAddr) {
     match address {
         IpAddr::V4(v4) => peer.next_hop_v4 = Some(v4),
         IpAddr::V6(v6) => peer.next_hop_v6 = Some(v6),
@@ -143,7 +145,7 @@ fn set_next_hop(peer: &mut BgpPeer, address: IpAddr) {
 }
 
 /// A router may be a daemon on this node, so a loopback address is allowed.
-fn not_a_vip(text: &str, vips: &[IpAddr]) -> Result<IpAddr, String> {
+pub fn not_a_vip(text: &str, vips: &[IpAddr]) -> Result<IpAddr, String> {
     match text.parse().ok().filter(IpAddr::is_loopback).map_or_else(|| parse::unicast(text), Ok)? {
         address if vips.contains(&address) => Err("That is the VIP, which a session cannot depend on.".into()),
         address => Ok(address),
@@ -166,14 +168,23 @@ fn one_per_family(
 
 fn password_file(values: &Values, path: &str) -> Result<Secret, String> {
     match values.password(path)? {
-        password if password.expose().len() <= MAX_PASSWORD => Ok(password),
-        _ => Err(format!("A TCP MD5 password has at most {MAX_PASSWORD} bytes.")),
+        password if password.expose().len() <= BgpPeer::MAX_PASSWORD => Ok(password),
+        _ => Err(format!("A TCP MD5 password has at most {} bytes.", BgpPeer::MAX_PASSWORD)),
+    }
+}
+
+/// A switch that turns on the `usual` timers, or timers of its own.
+pub fn bfd(text: &str, usual: Option<BfdTimes>) -> Result<Option<BfdTimes>, String> {
+    if text.contains('/') {
+        bfd_times(text).map(Some)
+    } else {
+        parse::boolean(text).map(|is_on| usual.filter(|_| is_on))
     }
 }
 
 fn bfd_times(text: &str) -> Result<BfdTimes, String> {
     let [transmit, receive, count] = text.split('/').collect::<Vec<_>>()[..] else {
-        return Err("Write two intervals and a multiplier: +bfd=300ms/300ms/3.".into());
+        return Err("Write two intervals and a multiplier: 300ms/300ms/3.".into());
     };
     Ok(BfdTimes { transmit: interval(transmit)?, receive: interval(receive)?, multiplier: multiplier(count)? })
 }

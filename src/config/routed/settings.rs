@@ -44,6 +44,10 @@ pub struct Bgp {
 }
 
 impl Bgp {
+    pub const DEFAULT_HOLD_TIME: Duration = Duration::from_secs(9);
+    /// The most that `--bgp-peer` may name, and the most that `bgp-peers` may give one node.
+    pub const MAX_PEERS: usize = 16;
+
     pub fn sessions(&self) -> Vec<BgpSession> {
         let &Self { local_as, router_id, hold_time, graceful_restart, .. } = self;
         let session = |peer| BgpSession { local_as, router_id, hold_time, graceful_restart, peer };
@@ -88,6 +92,8 @@ pub struct BgpPeer {
 
 impl BgpPeer {
     pub const PORT: u16 = 179;
+    /// The kernel's `TCP_MD5SIG_MAXKEYLEN`.
+    pub const MAX_PASSWORD: usize = 80;
 
     /// A directly connected peer in any AS, with no options.
     pub fn at(address: Option<IpAddr>, link: Option<String>) -> Self {
@@ -123,6 +129,11 @@ pub struct BfdTimes {
     pub receive: Duration,
     /// The router declares the node down after missing this many packets. Never zero.
     pub multiplier: u8,
+}
+
+impl BfdTimes {
+    pub const DEFAULT: Self =
+        Self { transmit: Duration::from_millis(100), receive: Duration::from_millis(100), multiplier: 3 };
 }
 
 /// Which routers get a route, and what it carries.

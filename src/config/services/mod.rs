@@ -1,5 +1,7 @@
 //! The settings of `--services`.
 
+mod announcing;
+mod bgp_peers;
 mod cloud_provider;
 mod fields;
 mod installation;
@@ -14,6 +16,8 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+pub use self::announcing::Announcing;
+pub use self::bgp_peers::ListedPeer;
 pub use self::installation::Installation;
 pub use self::pool::{Applicant, Form, Pool};
 pub use self::pools::Pools;
@@ -63,7 +67,7 @@ pub struct Services {
     pub filter_ports: bool,
     pub kube_vip: BesideKubeVip,
 
-    /// `None` announces on the link, by ARP and NDP.
+    /// How an address is announced unless its pool says otherwise. `None` is on the link, by ARP and NDP.
     pub announcer: Option<Announcer>,
     pub routed_addresses: routed::AddressRules,
     pub interface: Option<String>,
@@ -106,6 +110,32 @@ impl Services {
         self.config_map.is_some() || self.pools.list.iter().any(|pool| pool.namespace_selector.is_some())
     }
 
+    pub fn default_announcing(&self) -> &'static Announcing {
+        if self.announcer.is_some() { &Announcing::ROUTED } else { &Announcing::ON_LINK }
+    }
+
+    /// Whether a pool may be announced otherwise than the settings say, now or after an edit.
+    pub fn pools_choose_announcing(&self) -> bool {
+        self.config_map.is_some() || self.pools.choose_announcing()
+    }
+
+    pub fn may_route(&self) -> bool {
+        self.announcer.is_some() || self.pools_choose_announcing()
+    }
+
+    pub fn may_be_on_link(&self) -> bool {
+        self.announcer.is_none() || self.pools_choose_announcing()
+    }
+
+    /// Those in the settings that are announced on a link.
+    pub fn pools_on_link(&self) -> impl Iterator<Item = &Pool> {
+        self.pools.list.iter().filter(|pool| pool.announcing.as_ref().unwrap_or(self.default_announcing()).on_link)
+    }
+
+    pub fn first_address_on_link(&self) -> Option<IpAddr> {
+        Some(self.pools_on_link().next()?.ranges.first()?.first)
+    }
+
     /// Where the leader records which pools it has, for the other nodes.
     pub fn settings_lease(&self) -> LeaseName {
         LeaseName { name: format!("{}{SETTINGS_SUFFIX}", self.lease.name), ..self.lease.clone() }
@@ -146,9 +176,11 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         Some(link) => (Some(link).filter(|link| link != "auto"), None),
         None => (values.optional(&INTERFACE, parse::link)?, None),
     };
-    let rate = if on_link { super::group::announce_rate(values)? } else { None };
+    let pools_choose = values.is_set(&CONFIG_MAP) || pools.choose_announcing();
+    let (may_be_on_link, may_route) = (on_link || pools_choose, !on_link || pools_choose);
+    let rate = if may_be_on_link { super::group::announce_rate(values)? } else { None };
     let prefix_lengths =
-        if on_link { values.list(&SERVICES_PREFIX_LENGTH, parse::number(0..=128))? } else { Vec::new() };
+        if may_be_on_link { values.list(&SERVICES_PREFIX_LENGTH, parse::number(0..=128))? } else { Vec::new() };
     let namespace = values.optional(&SERVICES_NAMESPACE, parse::namespace)?;
     let lease = values.get(&SERVICES_LEASE, |text| match parse::lease(text)? {
         lease if lease.name.len() > 200 => Err("Choose a name of at most 200 characters.".into()),
@@ -181,7 +213,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },
         announcer,
-        routed_addresses: if on_link { Default::default() } else { routed::address_rules(values)? },
+        routed_addresses: if may_route { routed::address_rules(values)? } else { Default::default() },
         interface,
         fallback_interface,
         prefix_lengths: super::PrefixLengths::new(&prefix_lengths),

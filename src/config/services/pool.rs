@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::fields::Fields;
 use super::range::{Range, number};
-use super::{Labels, Selector};
+use super::{Announcing, Labels, Selector};
 use crate::base::Family;
 use crate::config::yaml::Node;
 use crate::config::{ConfigError, parse};
@@ -21,6 +21,8 @@ const KEYS: &[&str] = &[
     "exclusive",
     "node-selector",
     "interfaces",
+    "announce",
+    "bgp",
 ];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -44,6 +46,8 @@ pub struct Pool {
     pub node_selector: Option<Selector>,
     /// Its addresses go on the first of these links that a node has.
     pub interfaces: Vec<String>,
+    /// `None` is as the settings say.
+    pub announcing: Option<Announcing>,
 }
 
 /// How a pool was written.
@@ -109,6 +113,7 @@ impl Pool {
             descends: false,
             node_selector: fields.selector("node-selector")?,
             interfaces: fields.list("interfaces", parse::link)?,
+            announcing: Announcing::read(&fields)?,
         })
     }
 

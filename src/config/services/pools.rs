@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
+use super::bgp_peers::{self, ListedPeer};
 use super::cloud_provider::{self, CloudProvider};
 use super::fields::Fields;
 use super::pool::{Applicant, Form, Pool};
@@ -15,7 +16,7 @@ use crate::config::yaml::{self, Node};
 
 /// The key of the ConfigMap that has vipd's own form.
 pub const DOCUMENT: &str = "vipd.yaml";
-const DOCUMENT_KEYS: &[&str] = &["pools"];
+const DOCUMENT_KEYS: &[&str] = &["pools", "bgp-peers"];
 const MAX_RANGES: usize = 4096;
 /// A copy of the ConfigMap must fit in an object's annotations, which hold 256 KiB.
 const MAX_CONFIG_MAP_BYTES: usize = 200 << 10;
@@ -25,6 +26,7 @@ pub struct Pools {
     /// In the order in which they were written.
     pub list: Vec<Pool>,
     pub cloud_provider: CloudProvider,
+    pub bgp_peers: Vec<ListedPeer>,
     /// What is legal in the ConfigMap, and yet has no effect.
     pub warnings: Vec<String>,
 }
@@ -54,12 +56,14 @@ impl Pools {
     fn read_document(document: &Node) -> Result<Self, ConfigError> {
         let fields = Fields::of(document, DOCUMENT, DOCUMENT_KEYS)?;
         let list = fields.items("pools").iter().map(Pool::read).collect::<Result<_, _>>()?;
-        Ok(Self { list, ..Self::default() })
+        let pools = Self { list, bgp_peers: bgp_peers::read_all(fields.items("bgp-peers"))?, ..Self::default() };
+        pools.check_peer_names().map(|()| pools)
     }
 
     /// Both together. Only `later` may have kube-vip-cloud-provider's settings.
     pub fn with(mut self, later: Self) -> Result<Self, ConfigError> {
         self.list.extend(later.list);
+        self.bgp_peers.extend(later.bgp_peers);
         self.warnings.extend(later.warnings);
         Self { cloud_provider: later.cloud_provider, ..self }.checked()
     }
@@ -100,8 +104,8 @@ impl Pools {
     }
 
     /// The nodes meet on this address's link, unless one is named.
-    pub fn first_address(&self) -> Option<IpAddr> {
-        self.ranges().next().map(|range| range.first)
+    pub(super) fn choose_announcing(&self) -> bool {
+        self.list.iter().any(|pool| pool.announcing.is_some())
     }
 
     /// The pool that says how an address is announced. Pools that overlap never differ in that.

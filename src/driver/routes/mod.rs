@@ -13,13 +13,11 @@ use tracing::warn;
 pub use self::sessions::{Owner, Sessions};
 use super::effects::{Effect, Request, Step};
 use crate::bgp::{PeerView, Speaker, State};
-use crate::config::{self, Advertisement, Advertisements, Announcer, ListedSession};
+use crate::config::{self, Advertisement, Advertisements, Announcer, Bgp, ListedSession};
 use crate::net::Table;
 
 /// The address outlives its route by this much, less the time since the last refresh.
 const MARGIN: Duration = Duration::from_secs(5);
-/// Stands for the routes' lifetime while there is no router to announce to.
-const DEFAULT_HOLD_TIME: Duration = Duration::from_secs(9);
 
 pub struct Routes {
     owner: Owner,
@@ -94,7 +92,7 @@ impl Routes {
     /// Longer than a route can outlast a vipd that is dead or frozen.
     pub fn address_lifetime(&self) -> Duration {
         match &self.target {
-            Target::Bgp { speaker, .. } => speaker.route_lifetime().unwrap_or(DEFAULT_HOLD_TIME) + MARGIN,
+            Target::Bgp { speaker, .. } => speaker.route_lifetime().unwrap_or(Bgp::DEFAULT_HOLD_TIME) + MARGIN,
             Target::Table(_) => Table::LIFETIME + MARGIN,
         }
     }

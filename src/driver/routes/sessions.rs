@@ -46,12 +46,17 @@ struct Users {
 }
 
 impl Sessions {
-    /// Notes whose routes a graceful restart must wait for. Call it before any of them starts.
+    /// Notes whose routes a graceful restart must wait for, and ends the sessions that none of them has in its
+    /// settings. Call it before any of them starts.
     pub fn expect(&self, settings: &Settings) {
         let is_bgp = |announcer: &config::Announcer| matches!(announcer, config::Announcer::Bgp(..));
         let groups = settings.groups.iter().filter(|group| group.routed.iter().any(|it| is_bgp(&it.announcer)));
-        let services = settings.services.iter().filter(|services| services.announcer.iter().any(is_bgp));
+        let services = settings.services.iter().filter(|it| it.may_route() && it.announcer.iter().all(is_bgp));
         let mut users = self.users();
+        // The Services may keep the speaker for the ConfigMap's routers. With no thread to start, this cannot fail.
+        if groups.clone().next().is_none() && services.clone().all(|services| services.announcer.is_none()) {
+            users.speaker.upgrade().inspect(|speaker| drop(speaker.configure(Vec::new())));
+        }
         users.expected = groups.map(|group| Owner::Group(group.election.vips[0])).collect();
         users.expected.extend(services.map(|_| Owner::Services));
         users.end_restart_if_complete();

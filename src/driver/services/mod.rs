@@ -3,13 +3,14 @@
 //! ```text
 //!  main thread                            the Services' thread
 //!  ── updates, drain, snapshot ─▶  ┌────────┐ ◀──▶ on_link: the election, addresses, frames and datagrams
-//!                                  │ thread │      or
+//!                                  │ thread │
 //!  ◀───────── notices ───────────  └────────┘ ◀──▶ routed: addresses, and BGP or a routing table
 //! ```
 
 mod event_log;
 mod filter;
 mod local_network;
+mod modes;
 mod notice;
 mod on_link;
 mod route_reports;

@@ -54,7 +54,7 @@ impl RouteReports {
             true => None,
         };
         let mut observations = Vec::new();
-        for &address in cx.wanted.keys() {
+        for address in cx.routed() {
             let obstacle = obstacle(address);
             if self.told.insert(address, obstacle) != Some(obstacle) {
                 observations.push(Observation::Route { address, obstacle });

@@ -12,7 +12,7 @@ use super::Plan;
 use super::route_reports::RouteReports;
 use super::running::{Context, Input, Mode, Snapshot};
 use crate::base::BootTime;
-use crate::config;
+use crate::config::ListedSession;
 use crate::driver::SetupError;
 use crate::driver::effects::{Effect, Effects, Request, Step};
 use crate::driver::routes::{Owner, Routes};
@@ -36,7 +36,14 @@ pub struct Routed {
     effects: Effects<Addresses, Routes>,
     /// What the last run left on the node, which is announced until the Services have been listed. `None` after that.
     leftovers: Option<BTreeSet<IpAddr>>,
+    /// The pools say which routers get a route, so the leftovers stay on the node without one.
+    waits_for_pools: bool,
+    /// The addresses that have a route, and those of them that are on the node for it. One that is also announced on a
+    /// link is only on its holder there, as any node that had it would answer ARP for it.
     announced: BTreeSet<IpAddr>,
+    on_node: BTreeSet<IpAddr>,
+    /// Their pool is no longer on a link, but the election there has yet to release them.
+    awaited: BTreeSet<IpAddr>,
     /// Addresses without a route, and when each is to leave the node.
     leaving: BTreeMap<IpAddr, BootTime>,
     changed: BTreeSet<IpAddr>,
@@ -80,22 +87,19 @@ impl Effect for Addresses {
 }
 
 impl Routed {
-    pub fn start(
-        plan: &Plan,
-        announcer: &config::Announcer,
-        cx: &Context,
-        network: &mut Network,
-    ) -> Result<Self, SetupError> {
+    pub fn start(plan: &Plan, cx: &Context, network: &mut Network) -> Result<Self, SetupError> {
         let mut writer = ServiceAddresses::new(MAX_IPV6, cx.filter.held_addresses(), network)?;
         writer.routed = Some(plan.settings.routed_addresses);
         let leftovers = writer.leftovers(network.topology());
-        let routes = Routes::open(Some(announcer), Owner::Services, &[], &plan.shared.sessions)?;
-        let named = cx.wanted.iter().filter_map(|(address, want)| Some((*address, want.interface.clone()?))).collect();
-        let (interface, lifetime) = (plan.settings.interface.clone(), routes.address_lifetime());
-        Ok(Self {
+        let routes = Routes::open(plan.settings.announcer.as_ref(), Owner::Services, &[], &plan.shared.sessions)?;
+        let (interface, named, lifetime) = (interface(plan), BTreeMap::new(), routes.address_lifetime());
+        let mut mode = Self {
             name: plan.shared.node_name.as_str().into(),
             effects: Effects::new(Addresses { writer, interface, named, lifetime }, routes, &plan.shared)?,
+            waits_for_pools: plan.settings.pools_choose_announcing(),
             announced: BTreeSet::new(),
+            on_node: BTreeSet::new(),
+            awaited: BTreeSet::new(),
             leaving: leftovers.iter().map(|address| (*address, BootTime::default())).collect(),
             leftovers: Some(leftovers),
             changed: BTreeSet::new(),
@@ -104,14 +108,64 @@ impl Routed {
             links_changed: false,
             stopping: false,
             error: None,
-        })
+        };
+        mode.effects.routes.set_listed(cx.bgp_peers.clone())?;
+        cx.wanted.keys().for_each(|address| mode.read_desired_state(cx, *address));
+        Ok(mode)
+    }
+
+    /// Goes on with new settings. Returns `None` if it has ended.
+    pub fn reconfigure(mut self, plan @ Plan { settings, shared }: &Plan) -> Option<Self> {
+        if !settings.may_route() {
+            self.dial(Vec::new());
+            self.effects.routes.close();
+            return None;
+        }
+        self.effects.routes = self.effects.routes.reopen(settings.announcer.as_ref()).ok()?;
+        self.effects.links.writer.routed = Some(settings.routed_addresses);
+        (self.name, self.effects.links.interface) = (shared.node_name.as_str().into(), interface(plan));
+        self.refresh_at = BootTime::default();
+        Some(self)
+    }
+
+    /// Ends at once, and leaves the routes to the next instance on this node.
+    pub fn abandon(self) {
+        self.effects.routes.park();
+    }
+
+    pub fn announced(&self) -> impl Iterator<Item = IpAddr> {
+        self.announced.iter().copied()
+    }
+
+    /// Whether it has anything to show. It runs wherever a pool could come to be routed.
+    pub fn is_in_use(&self, cx: &Context) -> bool {
+        !cx.bgp_peers.is_empty() || cx.default_announcing.routed || cx.routed().next().is_some()
+    }
+
+    fn read_desired_state(&mut self, cx: &Context, address: IpAddr) {
+        let Effects { links, routes, .. } = &mut self.effects;
+        links.named.remove(&address);
+        links.named.extend(cx.wanted.get(&address).and_then(|want| Some((address, want.interface.clone()?))));
+        routes.advertise(address, cx.announcing(address).and_then(|it| it.advertisements.clone()));
+    }
+
+    fn dial(&mut self, listed: Vec<ListedSession>) {
+        let outcome = self.effects.routes.set_listed(listed);
+        self.note(outcome, false);
+    }
+
+    /// Whether the node has the address because an election on a link put it there.
+    fn is_held_on_link(&self, address: IpAddr, network: &Network) -> bool {
+        let is_own = self.on_node.contains(&address) || self.leaving.contains_key(&address);
+        !is_own && network.topology().has_service(address)
     }
 
     fn should_announce(&self, cx: &Context, address: IpAddr) -> bool {
         let is_eligible = match &self.leftovers {
             Some(leftovers) => leftovers.contains(&address),
             None => cx.wanted.get(&address).is_some_and(|want| {
-                want.eligible.allows(&self.name) && (cx.fitness == Fitness::Fit || want.lacks_fit_node)
+                let is_fit = cx.fitness == Fitness::Fit || want.lacks_fit_node;
+                cx.announcing_of(want).routed && want.eligible.allows(&self.name) && is_fit
             }),
         };
         is_eligible && !(cx.drained || cx.fitness == Fitness::Excluded || self.stopping)
@@ -119,14 +173,13 @@ impl Routed {
 
     /// Runs once, when the Services have been listed. Only now can kube-vip's leftovers be told from other addresses.
     fn clean_up(&mut self, cx: &Context, network: &mut Network) {
-        let inherited = self
-            .effects
-            .links
-            .writer
-            .adopt_from_kube_vip(|address| cx.wanted.contains_key(&address), &mut network.monitor.topology);
+        let inherited = self.effects.links.writer.adopt_from_kube_vip(
+            |address| cx.announcing(address).is_some_and(|it| !it.on_link),
+            &mut network.monitor.topology,
+        );
         self.leaving.extend(inherited.into_iter().map(|address| (address, BootTime::default())));
         // A table keeps the routes of kube-vip, and of a killed vipd that had no tap link.
-        let mut unannounced = Vec::from_iter(cx.wanted.keys().copied());
+        let mut unannounced = Vec::from_iter(cx.routed());
         unannounced.retain(|address| !self.should_announce(cx, *address) && !self.announced.contains(address));
         let outcome = self.effects.run(Step::Withdraw, &unannounced, network);
         self.note(outcome, false);
@@ -134,8 +187,12 @@ impl Routed {
 
     /// Brings these addresses and then their routes into line with the Services. With `all`, it renews them too.
     fn review(&mut self, cx: &mut Context, network: &mut Network, addresses: BTreeSet<IpAddr>, all: bool) {
-        let (wanted, mut withdrawn): (Vec<_>, Vec<_>) = addresses.iter().partition(|it| self.should_announce(cx, **it));
-        let (kept, mut added): (Vec<_>, Vec<_>) = wanted.iter().partition(|address| self.announced.contains(*address));
+        let (mut wanted, mut withdrawn): (Vec<_>, Vec<_>) =
+            addresses.iter().partition(|it| self.should_announce(cx, **it));
+        let off_link = wanted.iter().filter(|address| cx.announcing(**address).is_none_or(|it| !it.on_link));
+        let (awaited, to_hold): (Vec<IpAddr>, Vec<_>) = off_link.partition(|it| self.is_held_on_link(**it, network));
+        self.awaited.extend(awaited);
+        let (kept, mut added): (Vec<_>, Vec<_>) = to_hold.iter().partition(|address| self.on_node.contains(*address));
         let Effects { links, routes, .. } = &mut self.effects;
         links.lifetime = routes.address_lifetime();
         routes.link = named_or_loopback(links.interface.as_deref(), network.topology()).map_or(0, |link| link.index);
@@ -145,17 +202,22 @@ impl Routed {
         }
         refused.iter().for_each(|(address, why)| cx.log.refused(*address, why));
 
-        added.retain(|address| !refused.contains_key(address) && self.announced.insert(*address));
+        added.retain(|address| !refused.contains_key(address) && self.on_node.insert(*address));
         withdrawn.extend(refused.keys());
-        withdrawn.retain(|address| self.announced.remove(address));
+        let released = Vec::from_iter(withdrawn.iter().copied().filter(|address| self.on_node.remove(address)));
         added.iter().for_each(|address| _ = self.leaving.remove(address));
-        self.leaving.extend(withdrawn.iter().map(|address| (*address, boot_time() + ROUTERS_LEARN_WITHIN)));
+        self.leaving.extend(released.iter().map(|address| (*address, boot_time() + ROUTERS_LEARN_WITHIN)));
         cx.log.taken(&added);
-        cx.log.released(&withdrawn);
+        cx.log.released(&released);
+        if self.waits_for_pools && self.leftovers.is_some() {
+            return;
+        }
 
-        let announced = if all { Vec::from_iter(self.announced.iter().copied()) } else { added };
+        withdrawn.retain(|address| self.announced.remove(address));
+        wanted.retain(|address| !refused.contains_key(address));
+        self.announced.extend(&wanted);
         let outcome = self.effects.run(Step::Withdraw, &withdrawn, network);
-        let outcome = outcome.and(self.effects.run(Step::Announce, &announced, network));
+        let outcome = outcome.and(self.effects.run(Step::Announce, &wanted, network));
         self.note(outcome, all);
     }
 
@@ -184,14 +246,22 @@ impl Routed {
     }
 }
 
+/// The link in the settings is for the addresses that are announced as the settings say.
+fn interface(Plan { settings, .. }: &Plan) -> Option<String> {
+    settings.interface.clone().filter(|_| settings.announcer.is_some())
+}
+
 impl Mode for Routed {
-    fn apply(&mut self, cx: &mut Context, _: &mut Network, input: Input) {
+    fn apply(&mut self, cx: &mut Context, network: &mut Network, input: Input) {
         self.stopping |= matches!(input, Input::Stop);
         match input {
             Input::Address(address) => {
-                let named = &mut self.effects.links.named;
-                named.remove(&address);
-                named.extend(cx.wanted.get(&address).and_then(|want| Some((address, want.interface.clone()?))));
+                self.read_desired_state(cx, address);
+                let is_on_link = cx.announcing(address).is_some_and(|it| it.on_link);
+                if is_on_link && (self.on_node.remove(&address) || self.leaving.remove(&address).is_some()) {
+                    self.leftovers.iter_mut().for_each(|leftovers| _ = leftovers.remove(&address));
+                    self.effects.run_each(Step::Release, &[address], network);
+                }
                 self.changed.insert(address);
                 self.reports.note_change(address, boot_time());
             }
@@ -222,8 +292,11 @@ impl Mode for Routed {
         let is_due = self.refresh_at <= now;
         if is_due {
             self.refresh_at = now + REFRESH_EVERY;
-            self.changed.extend(cx.wanted.keys().chain(&self.announced).chain(self.leftovers.iter().flatten()));
+            self.changed.extend(cx.routed());
+            self.changed.extend(self.announced.iter().chain(&self.on_node).chain(self.leftovers.iter().flatten()));
+            self.dial(if self.stopping { Vec::new() } else { cx.bgp_peers.clone() });
         }
+        self.changed.extend(self.awaited.extract_if(.., |address| !network.topology().has_service(*address)));
         if is_due || !self.changed.is_empty() {
             let changed = std::mem::take(&mut self.changed);
             self.review(cx, network, changed, is_due);
@@ -253,21 +326,5 @@ impl Mode for Routed {
             routing: Some(self.effects.routes.snapshot(self.error.clone())),
             ..Snapshot::default()
         }
-    }
-
-    fn reconfigure(mut self: Box<Self>, Plan { settings, shared }: &Plan) -> Option<Box<dyn Mode>> {
-        let Some(announcer) = &settings.announcer else {
-            self.effects.routes.close();
-            return None;
-        };
-        self.effects.routes = self.effects.routes.reopen(Some(announcer)).ok()?;
-        self.effects.links.writer.routed = Some(settings.routed_addresses);
-        (self.name, self.effects.links.interface) = (shared.node_name.as_str().into(), settings.interface.clone());
-        self.refresh_at = BootTime::default();
-        Some(self)
-    }
-
-    fn abandon(self: Box<Self>) {
-        self.effects.routes.park();
     }
 }

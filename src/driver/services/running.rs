@@ -1,11 +1,11 @@
-//! The Services' driver, on an event loop of its own. It remembers what it was told, so that new settings can replace its [`Mode`]
+//! The Services' driver, on an event loop of its own. It remembers what it was told, so that new settings can replace a [`Mode`]
 //! while the addresses stay in place.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::time::Duration;
 
 use tokio::runtime;
 use tokio::sync::{mpsc, oneshot};
@@ -16,18 +16,18 @@ use super::Problem;
 use super::event_log::EventLog;
 use super::filter::Filter;
 use super::local_network::LocalNetworkWatcher;
+use super::modes::{Modes, RETRY_EVERY};
 use super::notice::{Handover, Notice};
-use super::on_link::{Leftovers, OnLink};
-use super::routed::Routed;
+use super::on_link::Leftovers;
 use super::status::Counters;
 use crate::base::BootTime;
-use crate::base::logging::one_line;
 use crate::clients::{self, Progress};
-use crate::config::Installation;
+use crate::config::{Announcing, Installation, ListedSession};
 use crate::driver::event_loop::{Driver, EventLoop};
 use crate::driver::{Mailbox, Routing, SetupError};
 use crate::election::assign::{Location, MoveRefusal, MoveRequest, SyncState, View};
 use crate::net::Network;
+use crate::net::addresses::ServicesScope;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
@@ -35,7 +35,6 @@ use crate::services::{DesiredState, Fitness, Update};
 
 /// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
 const BUDGET: usize = 1024;
-const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 pub enum Mail {
     /// Nothing runs before the first.
@@ -81,6 +80,12 @@ pub struct Snapshot {
 /// What outlasts a mode.
 pub struct Context {
     pub wanted: BTreeMap<IpAddr, DesiredState>,
+    /// For an address whose pool does not say.
+    pub default_announcing: &'static Announcing,
+    /// Some pool or address is announced on a link. Until the cache has said, the settings decide.
+    pub uses_link: bool,
+    /// The sessions with those of the ConfigMap's routers that are for this node.
+    pub bgp_peers: Vec<ListedSession>,
     pub sync_state: SyncState,
     pub fitness: Fitness,
     pub drained: bool,
@@ -88,6 +93,26 @@ pub struct Context {
     pub filter: Filter,
     pub waker: Waker,
     pub notices: mpsc::UnboundedSender<Notice>,
+}
+
+impl Context {
+    pub fn announcing_of<'a>(&self, want: &'a DesiredState) -> &'a Announcing {
+        want.announcing.as_ref().unwrap_or(self.default_announcing)
+    }
+
+    /// `None` if the address is not wanted.
+    pub fn announcing(&self, address: IpAddr) -> Option<&Announcing> {
+        Some(self.announcing_of(self.wanted.get(&address)?))
+    }
+
+    pub fn wanted_on_link(&self, address: IpAddr) -> Option<&DesiredState> {
+        self.wanted.get(&address).filter(|want| self.announcing_of(want).on_link)
+    }
+
+    /// The wanted addresses that are to have a route.
+    pub fn routed(&self) -> impl Iterator<Item = IpAddr> {
+        self.wanted.iter().filter(|(_, want)| self.announcing_of(want).routed).map(|(address, _)| *address)
+    }
 }
 
 /// What has just changed in the [`Context`], or is asked of the mode.
@@ -114,12 +139,6 @@ pub trait Mode: Send {
     }
     /// Its own part of the snapshot.
     fn snapshot(&self) -> Snapshot;
-    /// Goes on with new settings. Returns `None` if it has ended, so that a new mode must start.
-    fn reconfigure(self: Box<Self>, _plan: &Plan) -> Option<Box<dyn Mode>> {
-        None
-    }
-    /// Ends at once, and leaves what it can to the next instance on this node.
-    fn abandon(self: Box<Self>) {}
 }
 
 pub fn start(
@@ -132,6 +151,9 @@ pub fn start(
     let ((mailbox, inbox), token) = (Mailbox::new(waker.clone()), waker.token());
     let cx = Context {
         wanted: BTreeMap::new(),
+        default_announcing: &Announcing::ON_LINK,
+        uses_link: false,
+        bgp_peers: Vec::new(),
         sync_state: SyncState::Missing,
         fitness: Fitness::Fit,
         drained: false,
@@ -146,9 +168,8 @@ pub fn start(
         runtime: runtime::Handle::current(),
         plan: None,
         realm: None,
-        mode: None,
+        modes: Modes::default(),
         leftovers: None,
-        failure: None,
         stopping: None,
     };
     span.in_scope(|| drop(event_loop.add(token, |_| Ok(running))));
@@ -161,40 +182,36 @@ struct Running {
     runtime: runtime::Handle,
     plan: Option<Box<Plan>>,
     realm: Option<u64>,
-    mode: Option<Box<dyn Mode>>,
+    modes: Modes,
     /// What the last vipd left on the link, until the mode can confirm or release it.
     leftovers: Option<Leftovers>,
-    /// Why the mode did not start, and when it may be tried again.
-    failure: Option<(String, BootTime)>,
     stopping: Option<oneshot::Sender<Handover>>,
 }
 
 impl Driver for Running {
     fn links_changed(&mut self, _: &[Change]) -> bool {
-        self.mode.iter_mut().for_each(|mode| mode.links_changed());
+        self.modes.each().for_each(|mode| mode.links_changed());
         self.leftovers.iter_mut().for_each(|leftovers| leftovers.is_outdated = true);
         true
     }
 
     fn deliver(&mut self, network: &mut Network) {
         self.read_mail(network);
-        if self.mode.is_none() && self.stopping.is_none() {
-            self.start_mode(network);
+        if let Some(plan) = self.plan.as_ref().filter(|_| self.stopping.is_none()) {
+            self.modes.follow(plan, self.realm, &mut self.cx, network);
         }
-        if let Some(mode) = &mut self.mode {
-            mode.deliver(&mut self.cx, network);
-        }
+        self.modes.each().for_each(|mode| mode.deliver(&mut self.cx, network));
     }
 
     fn advance(&mut self, network: &mut Network) -> Option<BootTime> {
-        let due = self.mode.as_mut().and_then(|mode| mode.advance(&mut self.cx, network));
+        let due = self.modes.advance(&mut self.cx, network);
         let due = due.or(self.stopping.is_none().then(|| boot_time() + RETRY_EVERY))?;
         [Some(due), self.keep_leftovers(network), self.cx.log.turn()].into_iter().flatten().min()
     }
 
     /// The process may exit as soon as it has the reply, so all else ends first.
     fn finish(mut self: Box<Self>, _: &mut Network) {
-        self.mode = None;
+        self.modes = Modes::default();
         self.cx.filter.stop();
         self.cx.log.flush();
         if let Some(plan) = &self.plan {
@@ -225,53 +242,47 @@ impl Running {
     fn keep_leftovers(&mut self, network: &mut Network) -> Option<BootTime> {
         let first = self.leftovers.as_ref()?.addresses().next();
         // The other nodes' table does as well as a list of this node's own.
-        let mode_knows = |address| {
-            self.mode
-                .as_ref()
-                .is_some_and(|it| self.cx.sync_state != SyncState::Missing || it.location(address) != Location::Pending)
+        let mode_knows = |address| match (&self.modes.link, self.cx.sync_state) {
+            (Some(link), SyncState::Missing) => link.location(address) != Location::Pending,
+            (_, SyncState::Missing) => false,
+            (link, _) => link.is_some() || !self.cx.uses_link,
         };
         if first.is_none_or(mode_knows) {
             self.leftovers = None;
         }
         let leftovers = self.leftovers.as_mut()?;
-        Some(if self.mode.is_some() { leftovers.turn_in_election(network) } else { leftovers.turn_alone(network) })
+        Some(if self.modes.link.is_some() {
+            leftovers.turn_in_election(network)
+        } else {
+            leftovers.turn_alone(network)
+        })
     }
 
-    fn start_mode(&mut self, network: &mut Network) {
-        let (Some(plan), now) = (&self.plan, boot_time()) else { return };
-        if self.failure.as_ref().is_some_and(|(_, retry_at)| now < *retry_at) {
-            return;
+    fn set_plan(&mut self, plan: Box<Plan>, network: &mut Network) {
+        let settings = &plan.settings;
+        let has_both_ways = settings.pools_choose_announcing();
+        network.services = ServicesScope { installation: settings.installation, has_both_ways };
+        let old_default = mem::replace(&mut self.cx.default_announcing, settings.default_announcing());
+        if self.plan.is_none() || !has_both_ways {
+            self.cx.uses_link = self.cx.default_announcing.on_link;
         }
-        let started: Result<Box<dyn Mode>, SetupError> = match (&plan.settings.announcer, self.realm) {
-            (Some(announcer), _) => Routed::start(plan, announcer, &self.cx, network).map(|mode| Box::new(mode) as _),
-            (None, Some(realm)) => OnLink::start(plan, realm, &mut self.cx, network).map(|mode| Box::new(mode) as _),
-            (None, None) => return,
-        };
-        match started.map_err(one_line) {
-            Ok(mode) => (self.mode, self.failure) = (Some(mode), None),
-            Err(why) => {
-                if self.failure.replace((why.clone(), now + RETRY_EVERY)).is_none() {
-                    error!("{why}");
-                }
-            }
+        match &self.plan {
+            Some(old) => self.modes.reconfigure(old, &plan),
+            None if settings.may_be_on_link() => self.leftovers = self.find_leftovers(&plan, network),
+            None => {}
+        }
+        self.leftovers.take_if(|_| !settings.may_be_on_link());
+        self.plan = Some(plan);
+        if old_default != self.cx.default_announcing {
+            Vec::from_iter(self.cx.wanted.keys().copied())
+                .into_iter()
+                .for_each(|it| self.apply(Input::Address(it), network));
         }
     }
 
     fn read(&mut self, mail: Mail, network: &mut Network) {
         let input = match mail {
-            Mail::Plan(plan) => {
-                network.services.installation = plan.settings.installation;
-                if self.plan.as_ref().is_some_and(|old| !announce_alike(old, &plan)) {
-                    info!("restarting in place, as the settings have changed");
-                    self.mode = self.mode.take().and_then(|mode| mode.reconfigure(&plan));
-                }
-                if plan.settings.announcer.is_some() {
-                    self.leftovers = None;
-                } else if self.plan.is_none() {
-                    self.leftovers = self.find_leftovers(&plan, network);
-                }
-                return self.plan = Some(plan);
-            }
+            Mail::Plan(plan) => return self.set_plan(plan, network),
             Mail::Update(update) => return self.update(update, network),
             Mail::Drain(drained) if drained == self.cx.drained => return,
             Mail::Drain(drained) => {
@@ -281,8 +292,13 @@ impl Running {
             }
             Mail::Rebalance => Input::Rebalance,
             Mail::Move { address, to, reply } => {
-                let check = self.mode.as_ref().map(|mode| mode.check_move(address, to.as_deref()));
-                let request = check.unwrap_or(Err(MoveRefusal::NoLeader));
+                let request = match &self.modes.link {
+                    _ if !self.cx.uses_link || self.cx.announcing(address).is_some_and(|it| !it.on_link) => {
+                        Err(MoveRefusal::NotOnALink)
+                    }
+                    Some(link) => link.check_move(address, to.as_deref()),
+                    None => Err(MoveRefusal::NoLeader),
+                };
                 let _ = reply.send(request.clone().map(drop));
                 let Ok(request) = request else { return };
                 Input::Move(request)
@@ -296,17 +312,14 @@ impl Running {
             }
             Mail::Snapshot { listed, reply } => return drop(reply.send(self.snapshot(listed))),
             Mail::Stop(reply) => {
-                if let Some(leftovers) = self.leftovers.take().filter(|_| self.mode.is_none()) {
+                if let Some(leftovers) = self.leftovers.take().filter(|_| self.modes.link.is_none()) {
                     leftovers.release_all(network);
                 }
                 self.stopping = Some(reply);
                 Input::Stop
             }
             Mail::StopInPlace(reply) => {
-                if let Some(mode) = self.mode.take() {
-                    info!("leaving the addresses in place, for the spare");
-                    mode.abandon();
-                }
+                self.modes.abandon();
                 return self.stopping = Some(reply);
             }
         };
@@ -317,11 +330,15 @@ impl Running {
         let cx = &mut self.cx;
         let input = match update {
             Update::Realm(realm) => {
-                let is_on_link = self.plan.as_ref().is_some_and(|plan| plan.settings.announcer.is_none());
-                if self.realm.replace(realm) != Some(realm) && is_on_link {
-                    self.mode = None;
+                if self.realm.replace(realm) != Some(realm) {
+                    self.modes.link = None;
                 }
                 return;
+            }
+            Update::UsesLink(uses_link) => return cx.uses_link = uses_link,
+            Update::BgpPeers(sessions) => {
+                cx.bgp_peers = sessions;
+                Input::NodeState
             }
             Update::Wanted(address, want) => {
                 cx.wanted.insert(address, want);
@@ -345,40 +362,24 @@ impl Running {
     }
 
     fn apply(&mut self, input: Input, network: &mut Network) {
-        if let Some(mode) = &mut self.mode {
-            mode.apply(&mut self.cx, network, input);
-        }
+        self.modes.each().for_each(|mode| mode.apply(&mut self.cx, network, input));
     }
 
     fn snapshot(&self, listed: bool) -> Snapshot {
-        let (cx, mode) = (&self.cx, self.mode.as_ref());
-        let mut snapshot = mode.map(|mode| mode.snapshot()).unwrap_or_default();
-        if let (None, Some(leftovers)) = (mode, &self.leftovers) {
-            snapshot.held = leftovers.addresses().len();
+        let cx = &self.cx;
+        let mut snapshot = self.modes.snapshot(cx);
+        if let (None, Some(leftovers)) = (&self.modes.link, &self.leftovers) {
+            snapshot.held += leftovers.addresses().len();
         }
-        if let Some((why, _)) = &self.failure {
-            snapshot.waiting = Some(why.clone());
-        } else if cx.sync_state == SyncState::Missing {
+        if cx.sync_state == SyncState::Missing {
             snapshot.waiting.get_or_insert("the Services have not been listed yet".into());
         }
-        if let Some(mode) = mode.filter(|_| listed) {
-            let place = |&address: &IpAddr| (address, (mode.location(address), cx.log.refusal(address)));
-            snapshot.places = cx.wanted.keys().map(place).collect();
+        if listed {
+            snapshot.places = cx.wanted.keys().filter_map(|&it| Some((it, self.modes.place(cx, it)?))).collect();
         }
         (snapshot.drained, snapshot.excluded) = (cx.drained, cx.fitness == Fitness::Excluded);
         cx.log.fill_in(&mut snapshot);
         snapshot.problems.extend(cx.filter.problem());
         snapshot
     }
-}
-
-/// Whether one mode serves both.
-fn announce_alike(old: &Plan, new: &Plan) -> bool {
-    let [old_key, new_key] = [old, new].map(|Plan { settings, shared }| {
-        let pool = settings.pools.first_address().filter(|_| settings.announcer.is_none());
-        let placing = (pool, &settings.fallback_interface, settings.prefix_lengths);
-        let on_link = (placing, &settings.ignore_macs, settings.heartbeat, settings.rate, settings.rebalance_after);
-        (&settings.announcer, settings.routed_addresses, &settings.interface, on_link, Arc::as_ptr(&shared.port))
-    });
-    old_key == new_key
 }

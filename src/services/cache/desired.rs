@@ -19,7 +19,9 @@ impl Cache {
         let fitness = self.nodes.take_fitness().map(Update::Fitness);
         for address in std::mem::take(&mut self.dirty_addresses) {
             self.review_publications_at(address);
-            match self.want(address) {
+            let want = self.want(address);
+            self.count_on_link(address, want.as_ref());
+            match want {
                 Some(want) if self.wanted.get(&address).is_some_and(|sent| sent.as_ref() == Some(&want)) => {}
                 Some(want) => {
                     self.wanted.insert(address, Some(want.clone()));
@@ -88,6 +90,7 @@ impl Cache {
             lacks_fit_node: self.nodes.must_route(address, &eligible, &first.published),
             eligible,
             preferred,
+            announcing: self.pools.containing(address).and_then(|pool| pool.announcing.clone()),
             interface: self.interface(key, first, address),
             ports: first.filtered.then(|| ports().into_iter().collect()),
         })

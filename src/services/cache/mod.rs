@@ -5,6 +5,7 @@
 //! [`Cache::updates`] and [`Cache::jobs`] look at those alone.
 
 mod allocation;
+mod announcing;
 mod desired;
 mod jobs;
 mod kube_vip_leases;
@@ -32,6 +33,7 @@ use super::service::{Role, Service};
 use super::slice::Slice;
 use crate::config::{Labels, Pools, Services};
 use crate::kubernetes::Key;
+pub use announcing::Needs;
 pub use jobs::Job;
 use kube_vip_leases::KubeVipLeases;
 pub use kube_vip_leases::LeaseWrite;
@@ -82,6 +84,7 @@ pub struct Cache {
     /// The last update for each address. `None` is an address that was desired before this cache was made.
     wanted: HashMap<IpAddr, Option<DesiredState>>,
     dirty_addresses: BTreeSet<IpAddr>,
+    pub needs: Needs,
 
     /// The Services that the leader must look at again.
     queue: BTreeSet<Queued>,
@@ -118,6 +121,7 @@ impl Cache {
             overwrites: HashMap::new(),
             wanted: already_wanted.iter().map(|address| (*address, None)).collect(),
             dirty_addresses: already_wanted.into_iter().collect(),
+            needs: Needs::default(),
             queue: BTreeSet::new(),
             waiting: HashSet::new(),
             search: Search::default(),

@@ -148,6 +148,7 @@ impl Cache {
     }
 
     pub fn set_own_node(&mut self, node: Option<Node>) {
+        self.needs.review();
         let before = self.nodes.own_fitness();
         (self.nodes.was_deleted, self.nodes.own) = (node.is_none(), node);
         self.select_node(&self.nodes.own_name.clone());

@@ -36,6 +36,7 @@ pub enum Owner {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     Settings,
+    ConfigMap,
     Kubeconfig,
     ThisNode,
     Node(Key),

@@ -40,6 +40,7 @@ impl Cache {
         let found = problems.into_iter().filter(|(_, _, names)| !names.is_empty());
         found
             .map(|(kind, what, names)| Mismatch { kind, message: format!("{what}: {}", list_some(&names, NAMED)) })
+            .chain(self.needs.problems.iter().map(|why| Mismatch { kind: "bgp_peer", message: why.clone() }))
             .collect()
     }
 
@@ -70,7 +71,8 @@ impl Cache {
         };
         let is_in_a_subnet = |address: IpAddr| subnets.iter().any(|subnet| subnet.contains(&address));
         let mut firsts = pool.ranges.iter().map(|range| range.first);
-        self.settings.announcer.is_none() && firsts.any(|it| !is_in_a_subnet(it) && !self.is_near_a_node(it))
+        self.announcing_by(pool.announcing.as_ref()).on_link
+            && firsts.any(|it| !is_in_a_subnet(it) && !self.is_near_a_node(it))
     }
 
     /// A Node does not show its prefix length, so the usual one is assumed.

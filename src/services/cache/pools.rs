@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
-use super::{Cache, namespace};
+use super::{Cache, Owner, Source, namespace};
 use crate::base::Family;
 use crate::config::{Applicant, Labels, Pool, Pools};
 use crate::kubernetes::Key;
@@ -56,6 +56,9 @@ impl Cache {
         (self.pools, self.missing_pools) = (pools, missing);
         self.search.full.clear();
         self.select_all_nodes();
+        self.needs.review();
+        let routers = Owner::BgpPeer.of(self.pools.bgp_peers.iter().filter_map(|listed| listed.peer.address));
+        self.set_owned(Source::ConfigMap, routers.collect());
         self.resume_search(self.last_given());
         self.dirty_addresses.extend(self.users.keys());
         Vec::from_iter(self.services.keys().cloned()).iter().for_each(|key| self.reconsider(key));

@@ -25,8 +25,9 @@ pub struct Assessment {
 
 impl Cache {
     /// How the address is announced.
-    fn media(&self, _: IpAddr) -> impl Iterator<Item = Medium> {
-        [if self.settings.announcer.is_some() { Medium::Route } else { Medium::Link }].into_iter()
+    fn media(&self, address: IpAddr) -> impl Iterator<Item = Medium> {
+        let announcing = self.announcing(address);
+        [announcing.on_link.then_some(Medium::Link), announcing.routed.then_some(Medium::Route)].into_iter().flatten()
     }
 
     pub(super) fn assess(&self, key: &Key, service: &Service) -> Assessment {
@@ -119,6 +120,10 @@ impl Cache {
                 }
                 summaries.push(format!("a group holds {address} as its VIP"));
                 continue;
+            }
+            if self.media(address).next().is_none() {
+                let why = format!("the pool of {address} leaves it to another program to announce");
+                return Some(Verdict::new(Reason::Unconfirmed, why));
             }
             let eligible = self.eligible(key, service, address);
             if eligible == Eligible::Only(Vec::new()) {

@@ -49,7 +49,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: "{{ $role }}:config-map", namespace: {{ first $configMap | quote }}}
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ last $configMap | quote }}], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [configmaps, secrets], resourceNames: [{{ last $configMap | quote }}], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

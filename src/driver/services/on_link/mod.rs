@@ -170,7 +170,7 @@ impl OnLink {
 
     /// Finds the address's link, and takes it from any other's election. Returns whether the link has changed.
     fn place(&mut self, address: IpAddr, cx: &mut Context, network: &mut Network) -> bool {
-        let place = cx.wanted.get(&address).map(|want| self.places.find(address, want.interface.as_deref()));
+        let place = cx.wanted_on_link(address).map(|want| self.places.find(address, want.interface.as_deref()));
         let place = place.map(|place| self.prepare(place, cx, network));
         let link = place.as_ref().and_then(Place::link);
         let before = match link {
@@ -195,7 +195,7 @@ impl OnLink {
     }
 
     fn tell_election_of(&mut self, address: IpAddr, cx: &mut Context, network: &mut Network) {
-        if let (Some(want), Some(running)) = (cx.wanted.get(&address).cloned(), self.election_of(address)) {
+        if let (Some(want), Some(running)) = (cx.wanted_on_link(address).cloned(), self.election_of(address)) {
             running.with(|election| election.want(cx, network, address, want));
         }
     }

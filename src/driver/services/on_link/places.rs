@@ -27,7 +27,7 @@ impl Places {
 
     pub fn of(Plan { settings, .. }: &Plan) -> Self {
         let sites = Sites::new(settings.interface.clone(), settings.fallback_interface.clone());
-        Self::new(sites, settings.pools.first_address())
+        Self::new(sites, settings.first_address_on_link())
     }
 
     /// Returns whether anything has changed.

@@ -24,9 +24,6 @@ pub fn merge(mut home: Snapshot, other: Snapshot) -> Snapshot {
     home.counters.datagrams_sent += other.counters.datagrams_sent;
     home.counters.datagrams_received += other.counters.datagrams_received;
     home.counters.datagrams_refused += other.counters.datagrams_refused;
-    home.clients.local += other.clients.local;
-    home.clients.replicated += other.clients.replicated;
-    home.clients.woken_total += other.clients.woken_total;
-    home.clients.dropped_total += other.clients.dropped_total;
+    home.clients = home.clients + other.clients;
     home
 }

@@ -1,6 +1,7 @@
 //! From objects, as the API spells them, to updates and jobs.
 
 mod annotations;
+mod announcing;
 mod nodes;
 mod owners;
 mod pools;
