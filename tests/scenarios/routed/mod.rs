@@ -17,6 +17,7 @@ mod failover;
 mod features;
 mod manager;
 mod on_kubernetes;
+mod pools_on_kubernetes;
 mod restarts;
 mod restarts_on_kubernetes;
 pub mod router;
