@@ -31,6 +31,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'up{job="kube-system/vipd", instance="c"}', values: 0x20}
+      - {series: 'vipd_reload_failed{instance="a"}', values: 1x20}
       - {series: 'vipd_holder_known{group="vacant", instance="a"}', values: 0x20}
       - {series: 'vipd_holder{group="split", instance="a"}', values: 1x20}
       - {series: 'vipd_holder{group="split", instance="b"}', values: 1x20}
@@ -50,6 +51,7 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="VipdDown"}', value: 1}
+          - {labels: '{alertname="VipdReloadFailed"}', value: 1}
           - {labels: '{alertname="VipdNoHolder", group="vacant"}', value: 1}
           - {labels: '{alertname="VipdSeveralHolders", group="split"}', value: 1}
           - {labels: '{alertname="VipdHolderNotReady", group="sick"}', value: 1}

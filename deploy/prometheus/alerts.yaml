@@ -12,6 +12,13 @@ groups:
         annotations:
           summary: "vipd on {{ $labels.instance }} does not answer. Its node may be unable to take a VIP."
 
+      - alert: VipdReloadFailed
+        expr: vipd_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "vipd on {{ $labels.instance }} could not apply its settings, and may not start again. See `vipd status`."
+
       - alert: VipdNoHolder
         # A holder that cannot be scraped is still known to its standbys.
         expr: max by (cluster, group) (vipd_holder_known) == 0

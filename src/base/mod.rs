@@ -9,6 +9,8 @@ mod list;
 mod lock;
 pub mod logging;
 mod mac;
+pub mod other_managers;
+pub mod processes;
 mod registry;
 mod task;
 mod time;

@@ -9,6 +9,14 @@ pub struct Arguments {
     choice: Choice,
 }
 
-pub fn run(arguments: Arguments, request: &Request) -> anyhow::Result<()> {
+pub fn drain(arguments: Arguments) -> anyhow::Result<()> {
+    send(&arguments, &Request::Drain { whole_node: arguments.choice.named().is_none() })
+}
+
+pub fn undrain(arguments: Arguments) -> anyhow::Result<()> {
+    send(&arguments, &Request::Undrain { whole_node: arguments.choice.named().is_none() })
+}
+
+fn send(arguments: &Arguments, request: &Request) -> anyhow::Result<()> {
     super::block_on_sockets(async { arguments.choice.find().await?.send(request).await })
 }

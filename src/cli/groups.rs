@@ -1,5 +1,6 @@
 //! Finds the groups and processes that run on this node, for the commands that talk to them.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use anyhow::{anyhow, bail};
@@ -45,11 +46,15 @@ pub async fn all() -> anyhow::Result<Found> {
 }
 
 impl Choice {
+    pub fn named(&self) -> Option<&str> {
+        self.group.as_deref().filter(|name| !name.is_empty())
+    }
+
     /// Finds at least one group or process.
     pub async fn find(&self) -> anyhow::Result<Found> {
         let Found { mut groups, mut processes, mut errors } = all().await?;
         let all = names(&groups);
-        if let Some(wanted) = self.group.as_deref().filter(|wanted| !wanted.is_empty()) {
+        if let Some(wanted) = self.named() {
             groups.retain(|group| group.name == wanted || wanted.parse().is_ok_and(|vip| group.vips.contains(&vip)));
             if !groups.is_empty() {
                 errors.clear();
@@ -73,6 +78,24 @@ pub fn names(groups: &[GroupStatus]) -> String {
 }
 
 impl Found {
+    /// For a question whose answer must not depend on which of several groups has answered.
+    pub fn into_one_group(mut self) -> anyhow::Result<GroupStatus> {
+        if self.groups.len() > 1 {
+            let fix = format!("Say which with --group: {}", names(&self.groups));
+            bail!(ConfigError::new("this node runs several groups").note(fix));
+        }
+        let group = self.groups.pop();
+        self.outcome()?;
+        group.ok_or_else(|| anyhow!("the vipd here keeps no VIP\n  Run this on a node whose vipd has --vip."))
+    }
+
+    /// Why each daemon's last reload failed, if it did.
+    pub fn reload_errors(&self) -> Vec<&str> {
+        let of_groups = self.groups.iter().map(|group| &group.reload_error);
+        let errors = of_groups.chain(self.processes.iter().map(|(_, process)| &process.reload_error));
+        Vec::from_iter(BTreeSet::from_iter(errors.filter_map(Option::as_deref)))
+    }
+
     /// The control socket of each group and process.
     pub fn sockets(&self) -> impl Iterator<Item = ControlAddress> {
         let groups = self.groups.iter().map(|group| ControlAddress::Group(group.vips[0]));
@@ -90,9 +113,7 @@ impl Found {
                 Ok(Reply::Done(what)) => drop(writeln!(io::stdout(), "{what}")),
                 Ok(Reply::Idle) => {}
                 Ok(Reply::Failed(why)) => self.errors.push(anyhow!(why)),
-                Ok(Reply::Status(_) | Reply::Process(_)) => {
-                    self.errors.push(anyhow!("the daemon answered with a status"));
-                }
+                Ok(_) => self.errors.push(anyhow!("the daemon's answer does not fit the request")),
                 Err(error) => self.errors.push(error.into()),
             }
         }

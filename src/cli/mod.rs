@@ -5,11 +5,13 @@ mod demo;
 mod doctor;
 mod drain;
 mod groups;
+mod holds;
 mod man;
 mod manager;
 mod manifest;
 mod r#move;
 mod openstack;
+mod reload;
 mod run;
 mod scripts;
 mod status;
@@ -28,7 +30,6 @@ use anyhow::anyhow;
 use clap::{Parser, Subcommand};
 
 use crate::config::ConfigError;
-use crate::daemon::control::Request;
 use crate::driver::SetupError;
 
 /// Keeps a virtual IP on exactly one healthy node.
@@ -43,13 +44,15 @@ struct Cli {
 enum Command {
     Run(run::Arguments),
     Status(status::Arguments),
+    Holds(holds::Arguments),
     Wait(wait::Arguments),
     Doctor(doctor::Arguments),
     Move(r#move::Arguments),
-    /// Move the VIP off this node and keep it off, for as long as another node can hold it
+    /// Move the VIP off this node and keep it off until `undrain`, for as long as another node can hold it
     Drain(drain::Arguments),
     /// Let this node hold the VIP again
     Undrain(drain::Arguments),
+    Reload(reload::Arguments),
     /// Watch three daemons fail over on a private network. It needs no root, and changes nothing on this machine
     Demo,
     Manager(manager::Arguments),
@@ -70,11 +73,13 @@ fn dispatch(arguments: Vec<OsString>) -> anyhow::Result<()> {
     match Cli::parse_from(arguments).command {
         Command::Run(arguments) => run::run(arguments),
         Command::Status(arguments) => status::run(arguments),
+        Command::Holds(arguments) => holds::run(arguments),
         Command::Wait(arguments) => wait::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Move(arguments) => r#move::run(arguments),
-        Command::Drain(arguments) => drain::run(arguments, &Request::Drain),
-        Command::Undrain(arguments) => drain::run(arguments, &Request::Undrain),
+        Command::Drain(arguments) => drain::drain(arguments),
+        Command::Undrain(arguments) => drain::undrain(arguments),
+        Command::Reload(arguments) => reload::run(arguments),
         Command::Demo => demo::run(),
         Command::Manager(arguments) => manager::run(arguments),
         Command::Translate(arguments) => translate::run(arguments),
@@ -93,6 +98,9 @@ pub fn main() -> ExitCode {
     // The reader of the output, such as `head`, has closed the pipe.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
+    }
+    if error.is::<holds::NotHolder>() {
+        return ExitCode::from(3);
     }
     print_to_stderr("error", style::BAD, &error);
     let is_usage = error.is::<ConfigError>() || error.downcast_ref().is_some_and(SetupError::is_usage);

@@ -18,6 +18,9 @@ pub struct Arguments {
     /// Spread the Services' addresses evenly over the nodes instead
     #[arg(long, conflicts_with = "node")]
     rebalance: bool,
+    /// Move the VIP even if a node with --preempt-after will take it back
+    #[arg(long, conflicts_with_all = ["service", "rebalance"])]
+    force: bool,
     #[command(flatten)]
     choice: Choice,
 }
@@ -41,7 +44,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             let fix = format!("Say which to move with --group: {}", names(&found.groups));
             return Err(ConfigError::new("this node runs several groups").note(fix).into());
         }
-        found.send(&Request::Move { to: arguments.node }).await
+        found.send(&Request::Move { to: arguments.node, force: arguments.force }).await
     })
 }
 

@@ -368,6 +368,8 @@ sections! {
              Without it, there is no limit";
         WAKE_CLIENTS = switch("wake-clients").default("true"),
             "After a move, tell the old holder's TCP clients at once that their connections are gone";
+        STATE_DIR = one("state-dir", "DIR").default("/var/lib/vipd"),
+            "The directory in which `vipd drain` is saved, so that it outlasts a restart and a reboot";
         METRICS_ADDRESS = one("metrics-address", "[IP]:PORT"),
             "Serve /metrics and /healthz here";
         HEALTH_ADDRESS = one("health-address", "[IP]:PORT"),

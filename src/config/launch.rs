@@ -1,5 +1,6 @@
 //! Validates the settings that go into a manifest, which may be written on a machine that is not a node.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::error::quoted;
@@ -28,6 +29,7 @@ pub struct Launch {
     /// The node's name is given, and so is the same wherever this runs.
     pub names_node: bool,
     pub warnings: Vec<String>,
+    names_state_directory: bool,
     settings: Settings,
 }
 
@@ -58,6 +60,7 @@ impl Launch {
             files: entries.iter().copied().flat_map(paths).map(Path::to_owned).collect(),
             control_plane: values(&CONTROL_PLANE).any(|value| parse::boolean(value) == Ok(true)),
             names_node: values(&NODE_NAME).next().is_some(),
+            names_state_directory: values(&keys::STATE_DIR).next().is_some(),
             warnings,
             settings,
         })
@@ -112,6 +115,12 @@ impl Launch {
 
     pub fn local_proxy(&self) -> Option<&LocalProxy> {
         self.settings.local_proxy.as_ref()
+    }
+
+    /// The local proxy's cache, and `--state-dir` if it is given.
+    pub fn writable_directories(&self) -> BTreeSet<&Path> {
+        let cache = self.local_proxy().and_then(|proxy| proxy.cache.as_deref());
+        cache.into_iter().chain(self.names_state_directory.then_some(&*self.settings.state_directory)).collect()
     }
 
     pub fn services(&self) -> Option<&Services> {

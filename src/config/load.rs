@@ -151,6 +151,7 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         peer_port: values.get(&PEER_PORT, parse::port)?,
         keys,
         wake_clients: values.switch(&WAKE_CLIENTS)?,
+        state_directory: values.get(&STATE_DIR, parse::path)?,
         metrics_address,
         health_address: values.optional(&HEALTH_ADDRESS, parse::listener)?.filter(|at| Some(*at) != metrics_address),
         log: Log {

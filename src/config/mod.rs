@@ -30,7 +30,7 @@ mod services;
 mod settings;
 mod store;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod values;
 pub mod vips;
 pub mod yaml;

@@ -18,6 +18,8 @@ pub struct Settings {
     /// The first key signs peer datagrams, and any of them is accepted. There are at most two.
     pub keys: Vec<Secret>,
     pub wake_clients: bool,
+    /// Where drains are saved.
+    pub state_directory: PathBuf,
     /// Where `/metrics` and `/healthz` are served.
     pub metrics_address: Option<SocketAddr>,
     /// Where `/healthz` alone is served.
@@ -53,6 +55,15 @@ pub struct Group {
 }
 
 impl Group {
+    /// The lowest VIP, by which nodes and commands know the group.
+    pub fn lead(&self) -> IpAddr {
+        self.election.vips[0]
+    }
+
+    pub fn has_vip(&self, address: IpAddr) -> bool {
+        self.election.vips.binary_search(&address).is_ok()
+    }
+
     /// How its store or its check reaches the Kubernetes API.
     pub fn kube_access(&self) -> Option<&KubeAccess> {
         match &self.store {

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::*;
 
 /// Loads a command line whose leading `NAME=value` words are variables. `DIR` is a directory with these files.
-pub(super) fn load_with(line: &str, files: &[(&str, &[u8])]) -> Result<Loaded, String> {
+pub(crate) fn load_with(line: &str, files: &[(&str, &[u8])]) -> Result<Loaded, String> {
     let directory = TempDir::new().unwrap();
     let path = directory.path().to_str().unwrap();
     for (name, contents) in files {

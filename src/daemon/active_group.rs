@@ -11,10 +11,11 @@ use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use super::control;
+use super::drains::Drained;
 use super::hooks::Hooks;
 use super::overlap::{self, Marks};
 use super::registry::Running;
-use super::server::GroupServer;
+use super::server::{GroupServer, InEffect};
 use super::takeover::group::Spare;
 use crate::base::Task;
 use crate::base::logging::{about, one_line};
@@ -30,8 +31,7 @@ const TIME_TO_MEET_PEERS: Duration = Duration::from_millis(700);
 #[derive(Clone)]
 pub struct NodeContext {
     pub shared: Shared,
-    /// The settings in effect, for `vipd doctor`.
-    pub description: watch::Receiver<String>,
+    pub in_effect: watch::Receiver<InEffect>,
 }
 
 impl NodeContext {
@@ -44,6 +44,14 @@ impl NodeContext {
         let balancer = Balancer::apply(balancer, &settings)?;
         let handle = group::start(&settings, &self.shared, handover, balancer.clone()).await?;
         Ok(Running { settings, node_name: self.shared.node_name.clone(), handle, balancer })
+    }
+
+    /// Saves the drain of a group that is new, or has a new name or new VIPs.
+    async fn save_drain(&self, group: &Group) {
+        let (saved, drained) = (self.in_effect.borrow().drains.clone(), Drained::group(group));
+        if !saved.list().contains(&drained) {
+            saved.add_or_warn(drained).await;
+        }
     }
 }
 
@@ -60,8 +68,9 @@ impl ActiveGroup {
         settings: Arc<Group>,
         node: &NodeContext,
         listener: Option<UnixListener>,
-        handover: Handover,
+        mut handover: Handover,
     ) -> Result<Self, SetupError> {
+        handover.drained |= node.in_effect.borrow().drains.covers(&Drained::group(&settings));
         let marks = Marks::set(&settings);
         // A successor's VIPs were its predecessor's a moment ago, and the peers are waiting for its heartbeat.
         if handover.holder_state.is_none() {
@@ -71,11 +80,11 @@ impl ActiveGroup {
         let running = node.start(settings, handover, &mut balancer).await?;
         let mut hooks = Hooks::default();
         hooks.follow(&running);
-        let control_server = GroupServer::new(running, node.description.clone());
-        let server = match listener {
-            Some(listener) => Task::spawn(control_server.clone().serve(listener)),
-            None => Task::spawn(serve_when_free(control_server.clone())),
-        };
+        if handover.drained {
+            node.save_drain(&running.settings).await;
+        }
+        let control_server = GroupServer::new(running, node.in_effect.clone());
+        let server = serve(control_server.clone(), listener);
         Ok(Self { control_server, server: Some(server), marks, hooks, balancer })
     }
 
@@ -84,7 +93,7 @@ impl ActiveGroup {
     }
 
     pub fn lead(&self) -> IpAddr {
-        self.running().settings.election.vips[0]
+        self.running().settings.lead()
     }
 
     pub async fn stop(&self, stop_reason: StopReason) -> Handover {
@@ -100,7 +109,18 @@ impl ActiveGroup {
     ) -> Result<(), SetupError> {
         let running = node.start(settings, handover, &mut self.balancer).await?;
         self.hooks.follow(&running);
+        let (old, new) = (self.running().settings, running.settings.clone());
         self.control_server.replace(running);
+        if new.election.vips != old.election.vips {
+            self.marks.remove().await;
+            self.marks = Marks::set(&new);
+        }
+        if new.lead() != old.lead() {
+            self.server = Some(serve(self.control_server.clone(), control::bind(new.lead()).ok()));
+        }
+        if handover.drained && Drained::group(&new) != Drained::group(&old) {
+            node.save_drain(&new).await;
+        }
         Ok(())
     }
 
@@ -164,11 +184,18 @@ impl ActiveGroup {
     }
 }
 
+fn serve(control_server: Arc<GroupServer>, listener: Option<UnixListener>) -> Task {
+    match listener {
+        Some(listener) => Task::spawn(control_server.serve(listener)),
+        None => Task::spawn(serve_when_free(control_server)),
+    }
+}
+
 async fn serve_when_free(control_server: Arc<GroupServer>) {
     let settings = control_server.running().settings;
     loop {
         sleep(Duration::from_secs(1)).await;
-        if let Ok(listener) = control::bind(settings.election.vips[0]) {
+        if let Ok(listener) = control::bind(settings.lead()) {
             info!(parent: &about(&settings.name), "the control socket is open again");
             return control_server.serve(listener).await;
         }

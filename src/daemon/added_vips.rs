@@ -43,7 +43,7 @@ pub async fn refuse_if_in_use(new: &Group, running: &[Running]) -> Result<(), Co
         if let Some(mac) = user.map_err(|error| ConfigError::new(format!("cannot probe for {vip}: {error}")))? {
             return Err(ConfigError::new(format!("{vip} is in use by another host, {mac}"))
                 .note("Check the address for a typo, or free it and reload again.")
-                .note(format!("If that host answers by proxy ARP, add its MAC to ignore-mac: {mac}")));
+                .note(format!("To learn what that host is, run: sudo vipd doctor --vip {vip}")));
         }
     }
     Ok(())

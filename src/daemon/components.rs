@@ -2,6 +2,7 @@
 //!
 //! The supervisor owns the [`Components`]. The control socket, the metrics and the watchdog see them through [`Handles`].
 
+use super::drains::{Drained, SavedDrains};
 use super::services::{self, Services};
 use crate::config::Settings;
 use crate::driver::{SetupError, Shared};
@@ -20,7 +21,15 @@ impl Components {
     pub async fn apply(&mut self, settings: &Settings, shared: &Shared) -> Result<(), SetupError> {
         self.node_name.clone_from(&settings.node_name);
         LocalProxy::apply(&mut self.local_proxy, settings.local_proxy.as_ref())?;
-        Services::apply(&mut self.services, settings.services.as_ref(), shared).await
+        let had_services = self.services.is_some();
+        Services::apply(&mut self.services, settings.services.as_ref(), shared).await?;
+        let saved = SavedDrains::of(settings);
+        if let Some(services) = self.services.as_ref().filter(|_| !had_services && saved.covers(&Drained::Services)) {
+            // Nothing has been awaited since they started, so they have announced nothing yet.
+            services.handle().drain(true);
+            saved.add_or_warn(Drained::Services).await;
+        }
+        Ok(())
     }
 
     pub fn handles(&self) -> Handles {
@@ -78,6 +87,11 @@ impl Handles {
             status.services = Some(services.status(listed).await.ok_or("the Services' thread")?);
         }
         Ok(status)
+    }
+
+    /// The Services, even if this instance is only their spare.
+    pub fn services(&self) -> Option<&services::Handle> {
+        self.services.as_ref()
     }
 
     /// The Services, unless this instance has none or is only their spare.

@@ -41,6 +41,8 @@ pub struct Registry {
     /// The names of the groups for which this instance is a spare.
     pub spare_for: Vec<String>,
     pub components: Handles,
+    /// Why the last reload failed.
+    pub reload_error: Option<String>,
 }
 
 impl Registry {
@@ -53,7 +55,9 @@ impl Registry {
         let stuck = |group: &Running| format!("the election of {}", group.settings.name);
         let asked = self.running.iter().map(async |group| group.status().await.ok_or_else(|| stuck(group)));
         let (groups, process) = tokio::join!(join_all(asked), self.components.status(false));
-        Ok(Statuses { groups: groups.into_iter().collect::<Result<_, _>>()?, process: process?, registry: self })
+        let groups = groups.into_iter().collect::<Result<_, _>>()?;
+        let process = ProcessStatus { reload_error: self.reload_error.clone(), ..process? };
+        Ok(Statuses { groups, process, registry: self })
     }
 }
 
@@ -68,29 +72,5 @@ impl Statuses {
     pub fn metrics(&self) -> String {
         let settings = Vec::from_iter(self.registry.running.iter().map(|group| &*group.settings));
         metrics::render(&self.groups, &settings, &self.process, &self.registry.spare_for)
-    }
-}
-
-/// What was drained before a reload, so that a group which the reload starts does not draw a VIP to this node.
-#[derive(Default)]
-pub struct Drains {
-    groups: Vec<Arc<Group>>,
-    whole_node: bool,
-}
-
-impl Drains {
-    pub async fn of(running: impl Iterator<Item = Running>) -> Self {
-        let asked = join_all(running.map(async |group| {
-            let snapshot = timeout(STUCK_AFTER, group.handle.snapshot()).await.ok()?;
-            snapshot.view.drained.then_some(group.settings)
-        }))
-        .await;
-        let whole_node = !asked.is_empty() && asked.iter().all(Option::is_some);
-        Self { groups: asked.into_iter().flatten().collect(), whole_node }
-    }
-
-    pub fn cover(&self, new: &Group) -> bool {
-        let shares_a_vip = |old: &Group| old.election.vips.iter().any(|vip| new.election.vips.contains(vip));
-        self.whole_node || self.groups.iter().any(|old| old.name == new.name || shares_a_vip(old))
     }
 }

@@ -9,8 +9,9 @@ use super::{Case, Finding, Report};
 use crate::base::Mac;
 use crate::config::Group;
 use crate::election::Role;
-use crate::net::{Home, Inspection, Prober};
+use crate::net::{Home, Inspection, Prober, VrrpListener};
 use crate::status::{self, GroupStatus};
+use crate::wire::vrrp::Advertisement;
 
 const CHECK: &str = "who answers on the link";
 /// Linux delays a proxy's answer by up to 0.8 s, and a holder says what it is twice a second.
@@ -51,12 +52,14 @@ impl Search<'_> {
         let me = self.home.me.ok_or(io::ErrorKind::NetworkDown)?;
         let mut prober = Prober::open(self.home.index, me, self.group.election.vips[0])?;
         let mut lead = self.listen_to_the_election()?;
+        let vrrp = VrrpListener::open(self.home.index, self.vip.is_ipv6())?;
         for _ in 0..2 {
             prober.ask(None, self.vip).await?;
         }
         prober.listen(LATE_ANSWERS).await;
         report.checked(CHECK);
 
+        let mut master = None;
         for mac in prober.answerers(self.vip).into_iter().take(MAX_SUSPECTS) {
             if let Some(lead) = &mut lead {
                 lead.listen(Duration::ZERO).await;
@@ -65,11 +68,18 @@ impl Search<'_> {
             if self.is_expected(mac, &prober) || !self.is_alive(mac, &mut prober).await? {
                 continue;
             }
-            if self.answers_for_anything(mac, &mut prober).await? {
-                report.found(self.proxy(mac, &mut prober).await?);
-            } else if !self.holds_the_lease(mac, &mut prober).await? && !self.is_expected(mac, &prober) {
-                report.found(self.foreign_host(mac, &mut prober).await?);
+            let is_proxy = self.answers_for_anything(mac, &mut prober).await?;
+            if !is_proxy && (self.holds_the_lease(mac, &mut prober).await? || self.is_expected(mac, &prober)) {
+                continue;
             }
+            if master.is_none() {
+                master = vrrp.master_of(self.vip).await;
+            }
+            report.found(match master.as_ref().filter(|master| master.mac == mac) {
+                Some(master) => self.vrrp_master(master, &mut prober).await?,
+                None if is_proxy => self.proxy(mac, &mut prober).await?,
+                None => self.foreign_host(mac, &mut prober).await?,
+            });
         }
         Ok(())
     }
@@ -168,10 +178,27 @@ impl Search<'_> {
         Ok(finding)
     }
 
+    async fn vrrp_master(&self, master: &Advertisement, prober: &mut Prober) -> io::Result<Finding> {
+        let Advertisement { router, mac, virtual_router, .. } = master;
+        let summary = format!("keepalived or another VRRP router on {router} has {}", self.vip);
+        let mut finding = Finding::new("vrrp_master", summary)
+            .seen(self.answered(*mac))
+            .seen(format!("{router} advertises it as the master of virtual router {virtual_router}"))
+            .fix(
+                "If vipd is to replace it, run `systemctl disable --now keepalived` there once vipd runs on every node. \
+                 Otherwise the address is in use, so choose another.",
+            );
+        finding.evidence.extend(self.identify(*mac, prober).await?);
+        Ok(finding)
+    }
+
     async fn foreign_host(&self, mac: Mac, prober: &mut Prober) -> io::Result<Finding> {
         let fix = match self.known_node(mac) {
             Some(node) => {
-                format!("Run `vipd doctor` on {}, to see whether kube-proxy or a leftover is the cause.", node.name)
+                format!(
+                    "Run `vipd doctor` on {}, to see whether keepalived, kube-proxy or a leftover is the cause.",
+                    node.name
+                )
             }
             None => {
                 "Check the address for a typo. Find that MAC in the switch's table and free the address, or choose \

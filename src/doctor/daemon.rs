@@ -7,7 +7,8 @@ pub const CHECK: &str = "the daemon's peers, store, check and routers";
 
 pub fn examine(before: &GroupStatus, now: &GroupStatus, report: &mut Report) {
     report.checked(CHECK);
-    let is_explained = report.findings.iter().any(|it| ["vip_in_use", "proxy_arp"].contains(&it.kind.as_str()));
+    let is_explained =
+        report.findings.iter().any(|it| ["vip_in_use", "proxy_arp", "vrrp_master"].contains(&it.kind.as_str()));
     let mut found = findings(now);
     found.retain(|finding| !(is_explained && finding.kind == "conflict"));
     report.found_twice(&findings(before), found);
@@ -91,6 +92,9 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         ),
         "settings_differ" => {
             ("nodes disagree on settings", "Compare `vipd run --dry-run` on both nodes, and give all the same.")
+        }
+        "reload_pending" => {
+            ("a reload waits for other nodes", "Give every node the same VIPs, and run `vipd reload` on each.")
         }
         "wrong_key" | "peer_has_no_key" | "no_key_here" => {
             ("nodes disagree on the key", "Give every node the same --key-file. Compare them with sha256sum.")

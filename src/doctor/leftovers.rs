@@ -49,9 +49,9 @@ async fn why_abandoned(case: &Case<'_>, group: &Group, cluster: Option<&Cluster>
     match holder {
         Some(holder) if holder != case.loaded.settings.node_name => Some(format!("{holder} holds the Lease")),
         Some(_) if case.status(group).is_none() => None,
-        _ => processes::named(&["kube-vip", "keepalived"])
+        _ => processes::named(&["kube-vip", "keepalived", "vip-manager"])
             .is_empty()
-            .then(|| "no kube-vip or keepalived runs here".into()),
+            .then(|| "no kube-vip, keepalived or vip-manager runs here".into()),
     }
 }
 

@@ -11,7 +11,7 @@ pub mod daemon;
 mod leftovers;
 mod node;
 mod openstack;
-mod processes;
+mod other_managers;
 mod ranges;
 mod report;
 mod services;
@@ -19,6 +19,8 @@ mod services;
 use self::cluster::Clusters;
 pub use self::ranges::{Range, Use};
 pub use self::report::{Finding, Report};
+use crate::base::processes;
+use crate::config::vips::is_link_local;
 use crate::config::{Group, Loaded};
 use crate::scripts;
 use crate::status::GroupStatus;
@@ -41,13 +43,20 @@ impl Case<'_> {
 
     /// `None` before the group is installed.
     pub fn status(&self, group: &Group) -> Option<&GroupStatus> {
-        self.running.iter().find(|status| status.vips.first() == group.election.vips.first())
+        self.running.iter().find(|status| describes(status, group))
     }
+}
+
+/// Whether the status is this group's. It has the old lowest VIP while a reload waits for other nodes.
+pub fn describes(status: &GroupStatus, group: &Group) -> bool {
+    status.vips.first() == Some(&group.lead())
+        || status.vips.iter().any(|vip| !is_link_local(*vip) && group.has_vip(*vip))
 }
 
 /// Runs every family that needs the settings.
 pub async fn examine(case: &Case<'_>, report: &mut Report) {
     let mut clusters = Clusters::default();
+    other_managers::examine(case, report);
     for group in case.groups() {
         let cluster = clusters.reach(case, group.kube_access(), report).await;
         if let Some(links) = node::examine(case, group, report) {

@@ -13,6 +13,6 @@ mod shared;
 mod verify;
 
 pub use self::mailbox::Mailbox;
-pub use self::routes::Routing;
+pub use self::routes::{Owner, Routing};
 pub use self::shared::{SetupError, Shared};
 pub use self::verify::verify;

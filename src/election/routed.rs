@@ -179,6 +179,7 @@ impl Routed {
             priority: None,
             drained: self.drained,
             holder: None,
+            reaches_holder: false,
             waiting: self.waiting,
             conflicts: Vec::new(),
             link_faults: Vec::new(),

@@ -30,6 +30,7 @@ pub mod tcp;
 pub mod topology;
 mod twins;
 pub mod udp;
+mod vrrp;
 
 use std::io;
 use std::net::IpAddr;
@@ -49,6 +50,7 @@ pub use self::redirect::{Keepalive, Redirect};
 pub use self::survey::Survey;
 pub use self::table::Table;
 use self::topology::Topology;
+pub use self::vrrp::VrrpListener;
 use crate::base::Mac;
 use crate::config::Vip;
 

@@ -46,6 +46,8 @@ pub struct GroupStatus {
     pub nodes: Vec<NodeStatus>,
     pub problems: Vec<Problem>,
     pub daemon: Instance,
+    /// Why the daemon's last reload failed.
+    pub reload_error: Option<String>,
     pub spares: Vec<Instance>,
     pub counters: Counters,
     pub clients: clients::Counts,
@@ -144,6 +146,8 @@ pub struct NodeStatus {
     pub reason: Option<String>,
     pub drained: bool,
     pub priority: Option<u8>,
+    /// It takes the VIP from a node of lower priority. A standby says so only once its delay has passed.
+    pub preempts: bool,
     pub heard_seconds_ago: Option<f64>,
     /// Peer datagrams pass in both directions.
     pub udp: Option<bool>,
@@ -175,7 +179,7 @@ impl GroupStatus {
         let holder = view.holder.map(|(node, since)| {
             let this_node = view.role == election::Role::Holder;
             Holder {
-                name: if this_node { node_name.to_owned() } else { name_of(node.address, snapshot) },
+                name: if this_node { node_name.to_owned() } else { snapshot.name_of(node.address) },
                 address: Some(node.address),
                 this_node,
                 for_seconds: seconds(snapshot.now - since),
@@ -217,16 +221,12 @@ impl GroupStatus {
             ]
             .concat(),
             daemon: Instance::this(),
+            reload_error: None,
             spares: Vec::new(),
             counters: snapshot.counters,
             clients: snapshot.clients,
         }
     }
-}
-
-fn name_of(address: IpAddr, snapshot: &Snapshot) -> String {
-    let known = snapshot.peer_names.iter().find(|(peer, _)| *peer == address);
-    known.map_or_else(|| address.to_string(), |(_, name)| name.clone())
 }
 
 fn store(group: &Group, snapshot: &Snapshot) -> Option<StoreStatus> {
@@ -266,6 +266,7 @@ fn nodes(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<NodeStatus>
         reason,
         drained: view.drained,
         priority: view.priority,
+        preempts: group.routed.is_none() && group.election.preempt_after.is_some(),
         heard_seconds_ago: None,
         udp: None,
     }];
@@ -273,7 +274,7 @@ fn nodes(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<NodeStatus>
     // Without an address of its own, this node cannot tell which of the listed peers it is.
     for &listed in group.election.peers.iter().filter(|_| me.is_some() && group.routed.is_none()) {
         if nodes.iter().all(|node| node.address != Some(listed)) {
-            nodes.push(NodeStatus { name: name_of(listed, snapshot), address: Some(listed), ..Default::default() });
+            nodes.push(NodeStatus { name: snapshot.name_of(listed), address: Some(listed), ..Default::default() });
         }
     }
     nodes[1..].sort_by_key(|node| node.address);
@@ -283,7 +284,7 @@ fn nodes(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<NodeStatus>
 fn peer(peer: &PeerView, snapshot: &Snapshot) -> NodeStatus {
     let macs = snapshot.peer_macs.iter().filter(|(mac, _)| *mac == peer.node.mac);
     NodeStatus {
-        name: name_of(peer.node.address, snapshot),
+        name: snapshot.name_of(peer.node.address),
         address: Some(peer.node.address),
         mac: Some(peer.node.mac.to_string()),
         other_macs: macs.flat_map(|(_, others)| others).map(ToString::to_string).collect(),
@@ -293,6 +294,7 @@ fn peer(peer: &PeerView, snapshot: &Snapshot) -> NodeStatus {
         reason: None,
         drained: peer.report.drained,
         priority: Some(peer.report.priority),
+        preempts: peer.report.wants,
         heard_seconds_ago: Some(seconds(snapshot.now - peer.last_seen)),
         udp: peer.live.then_some(peer.udp),
     }
@@ -307,7 +309,7 @@ fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem>
     }
     for LinkFault { node, kind } in &snapshot.view.link_faults {
         let is_me = matches!(snapshot.view.link, LinkState::Up { me, .. } if me.address == *node);
-        let name = if is_me { node_name.to_owned() } else { name_of(*node, snapshot) };
+        let name = if is_me { node_name.to_owned() } else { snapshot.name_of(*node) };
         let problem = match kind {
             LinkFaultKind::Deaf => "receives_nothing",
             LinkFaultKind::Unreachable => "vip_unreachable",
@@ -317,8 +319,9 @@ fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem>
         add(problem, format!("{name} {kind}"));
     }
     for (peer, trouble) in &snapshot.rejected_peers {
-        add(trouble.name(), format!("{}: {trouble}", name_of(*peer, snapshot)));
+        add(trouble.name(), format!("{}: {trouble}", snapshot.name_of(*peer)));
     }
+    snapshot.pending_reload().into_iter().for_each(|message| add("reload_pending", message));
     if let Some(trouble) = &snapshot.port_error {
         add("peer_port", trouble.clone());
         return problems;
@@ -331,7 +334,7 @@ fn problems(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Problem>
     }
     let is_refused = |address| snapshot.rejected_peers.iter().any(|(peer, _)| *peer == address);
     let blocked = snapshot.view.peers.iter().filter(|peer| peer.live && !peer.udp && !is_refused(peer.node.address));
-    let names: Vec<String> = blocked.map(|peer| name_of(peer.node.address, snapshot)).collect();
+    let names: Vec<String> = blocked.map(|peer| snapshot.name_of(peer.node.address)).collect();
     if !names.is_empty() {
         let fix = "Failover is slower until the firewall lets the peer port through.";
         add("udp_blocked", format!("peer UDP is blocked between this node and {}. {fix}", names.join(", ")));
@@ -345,7 +348,7 @@ fn disagreements(group: &Group, node_name: &str, snapshot: &Snapshot) -> Vec<Pro
     let mut problems = Vec::new();
     let mut add = |kind, message: String| problems.push(Problem::new(kind, message));
     for &(peer, digests) in snapshot.peer_digests.iter().filter(|(peer, _)| is_heard(*peer)) {
-        let name = name_of(peer, snapshot);
+        let name = snapshot.name_of(peer);
         for (setting, here) in agreement::differences(group, me.address, peer, digests) {
             add("settings_differ", format!("{name} differs from this node in {setting}, which here is {here}"));
         }

@@ -82,6 +82,7 @@ pub fn render(groups: &[GroupStatus], settings: &[&Group], process: &ProcessStat
     process.services.iter().for_each(|status| services(&mut page, status));
     let spare_for = spare_for.iter().map(|name| (vec![("group", name.clone())], 1));
     page.gauge("vipd_spare", "1 if this instance waits as a spare", by_group(|_| Some(0)).chain(spare_for));
+    page.gauge("vipd_reload_failed", "1 if the last reload failed", [(vec![], process.reload_error.is_some().into())]);
     page.gauge("vipd_build_info", "The version of vipd", [(vec![("version", Instance::this().version)], 1)]);
     page.counter("vipd_log_lines_dropped", "Log lines lost to a slow reader", [(vec![], logging::dropped_lines())]);
     kube_vip(&mut page, groups, settings);

@@ -30,6 +30,8 @@ pub const STUCK_AFTER: Duration = Duration::from_secs(3);
 pub struct ProcessStatus {
     pub node: String,
     pub daemon: Instance,
+    /// Why the daemon's last reload failed.
+    pub reload_error: Option<String>,
     pub local_proxy: Option<LocalProxyStatus>,
     pub services: Option<ServicesStatus>,
 }

@@ -82,9 +82,21 @@ pub struct Envelope<'a, B = Datagram> {
 pub struct Digests(pub [u16; 9]);
 
 impl Digests {
+    const NEXT_VIPS: usize = 8;
+
     /// The digest of the list of VIPs.
     pub fn vips(self) -> u16 {
         self.0[0]
+    }
+
+    /// The digest of the list that the sender will change to once its peers have it too, or 0.
+    pub fn next_vips(self) -> u16 {
+        self.0[Self::NEXT_VIPS]
+    }
+
+    pub fn with_next_vips(mut self, digest: u16) -> Self {
+        self.0[Self::NEXT_VIPS] = digest;
+        self
     }
 }
 

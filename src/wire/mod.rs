@@ -1,5 +1,5 @@
 //! The bytes that nodes exchange, as `docs/protocol.md` describes them. Nothing here does I/O, and nothing
-//! allocates but the reading of a Services' datagram or of a list of connections.
+//! allocates but the reading of a Services' datagram, a list of connections or a VRRP advertisement.
 
 pub mod assign;
 pub mod clients;
@@ -10,6 +10,7 @@ pub mod infiniband;
 pub mod marker;
 #[cfg(test)]
 mod tests;
+pub mod vrrp;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::Deref;

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::Instant;
 
 use serde_json::{Value, json};
 
@@ -157,6 +158,77 @@ fn a_drained_node_gives_the_vip_up_and_is_passed_over_until_undrained() {
     lab.assert_holder_stays(&other);
     other.vipd(["move", drained.name()]).expect_success();
     lab.wait_until_held_by(&drained);
+}
+
+#[test]
+fn a_drain_outlasts_a_restart_and_a_reboot_until_undrained() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    let start_a = || a.start_with(["--priority=200", "--preempt-after=0s"]);
+    start_a();
+    lab.wait_until_held_by(&a);
+    b.start();
+    lab.settle();
+    assert!(!a.vipd(["drain"]).expect_success().contains("will end"));
+    lab.wait_until_held_by(&b);
+
+    let since = Instant::now();
+    a.terminate();
+    start_a();
+    b.wait_for_status("standby, drained");
+    a.power_off();
+    a.power_on();
+    start_a();
+    a.wait_for_status("standby, drained");
+    lab.settle();
+    lab.assert_holder_stays(&b);
+    lab.assert_held_since(&b, since);
+
+    a.vipd(["undrain"]).expect_success();
+    a.kill();
+    start_a();
+    assert_eq!(group(&a)["nodes"][0]["drained"], false);
+    lab.wait_until_held_by(&a);
+}
+
+#[test]
+fn a_drain_that_cannot_be_saved_works_and_says_so() {
+    let lab = Lab::with_nodes(["a", "b"]).flags(["--state-dir", "absent/vipd"]).start();
+    let drained = lab.settle();
+    let said = drained.vipd(["drain"]).expect_success();
+    assert!(said.contains("will end when vipd restarts: cannot write to absent/vipd"), "{said}");
+    lab.wait_for_holder_other_than(&drained);
+    drained.vipd(["undrain"]).expect_success();
+}
+
+#[test]
+fn a_move_that_would_be_undone_is_refused_on_every_node_unless_forced() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    a.start_with(["--priority=200", "--preempt-after=1s"]);
+    lab.wait_until_held_by(&a);
+    b.start();
+    let since = Instant::now();
+    for (node, command) in [(&a, "move b"), (&b, "move b"), (&b, "move")] {
+        wait_until_acquainted(&lab, node);
+        assert_fails(node.vipd(command.split(' ')), 1, "a would take it back");
+    }
+    lab.assert_held_since(&a, since);
+
+    assert!(a.vipd(["move", "--force"]).expect_success().contains("moved to b, until a takes it back"));
+    b.daemon().wait_for_log("pre-empted");
+}
+
+#[test]
+fn holds_answers_by_its_exit_code() {
+    let lab = Lab::with_nodes(["a", "b"]).start();
+    let holder = lab.settle();
+    let standby = lab.nodes_other_than(&holder).remove(0);
+    assert_eq!(holder.vipd(["holds"]).expect_success(), format!("this node holds {VIP}\n"));
+    let no = standby.vipd(["holds", "--quiet", "--group", &VIP.to_string()]);
+    assert_eq!((no.code, &*no.stdout, &*no.stderr), (Some(3), "", ""));
+    assert_fails(holder.vipd(["holds", "--group", "web"]), 2, "there is no group");
+    assert_fails(lab.client().vipd(["holds"]), 1, "no vipd is running here");
 }
 
 #[test]

@@ -29,6 +29,7 @@ mod quorum;
 mod readiness;
 mod release;
 mod reload;
+mod reload_vips;
 mod routed;
 mod scale;
 mod services_api;

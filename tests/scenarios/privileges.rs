@@ -69,8 +69,10 @@ fn anybody_may_see_the_status_but_only_root_and_the_daemons_user_may_change_it()
         "{diagnosis}"
     );
     run_as(VISITOR, "wait").expect_success();
+    run_as(VISITOR, "holds").expect_success();
+    run_as(SERVICE, "reload").expect_success();
 
-    for change in ["move", "drain", "undrain"] {
+    for change in ["move", "drain", "undrain", "reload"] {
         assert_fails(run_as(VISITOR, change), 1, "Try sudo");
     }
     lab.assert_holder_stays(&a);

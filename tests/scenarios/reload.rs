@@ -1,4 +1,4 @@
-//! Several groups in one file, and SIGHUP.
+//! Several groups in one file, and reloads.
 
 use std::net::IpAddr;
 use std::time::Instant;
@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::commands::{assert_fails, group, wait_until_acquainted};
 use crate::lab::*;
+use crate::monitoring::wait_for_metric;
 
 const SECOND_VIP: IpAddr = ipv4(101);
 
@@ -56,6 +57,7 @@ fn groups_have_their_own_priorities_and_checks_and_move_apart() {
     a.wait_for_status(&format!("db ({SECOND_VIP}) is held by b"));
     assert!(!a.vipd(["status", "--group", "web"]).expect_success().contains("db ("));
     assert_fails(a.vipd(["move"]), 2, "--group: web, db");
+    assert_fails(a.vipd(["holds"]), 2, "--group: web, db");
 
     lab.write("b-is-sick", "");
     lab.wait_until_held_by(&a);
@@ -132,6 +134,11 @@ fn a_drain_covers_the_groups_that_a_reload_starts() {
     a.vipd(["undrain", "--group=web"]).expect_success();
     reload(&lab, &a, &file(&[("web", 100), ("db", 102), ("mail", 103)]));
     assert_eq!(drained(), [false, true, false]);
+
+    a.terminate();
+    start(&lab, &a, &file(&[("web", 100), ("database", 102), ("mail", 103)]));
+    wait_until("every group runs", || drained().len() == 3);
+    assert_eq!(drained(), [false, true, false]);
 }
 
 #[test]
@@ -148,6 +155,29 @@ fn a_bad_file_leaves_the_running_settings_in_force() {
         a.daemon().wait_for_log(complaint);
         assert_eq!(group(&a)["nodes"][0]["priority"], 120);
     }
+    lab.assert_held_since(&a, since);
+}
+
+#[test]
+fn the_command_reports_a_mistake_which_shows_everywhere_until_it_is_corrected() {
+    let file = |line| format!("vip: {VIP}\nmetrics-address: 2112\n{line}");
+    let (lab, a, _) = held_by_a(&file(""));
+    let (spare, since) = (a.spawn(&mut a.run_command()), Instant::now());
+    a.wait_for_status("waits to take over");
+
+    lab.write("a.yaml", file("prioity: 5"));
+    assert_fails(a.vipd(["reload"]), 2, "Did you mean `priority`?");
+    assert!(group(&a)["reload_error"].as_str().unwrap().contains("prioity"));
+    assert!(a.vipd(["status"]).expect_success().contains("The last reload failed: "));
+    a.doctor("").assert_only("reload_failed", &["prioity"]);
+    wait_for_metric(&a, "vipd_reload_failed 1");
+    spare.wait_for_log("reloaded the settings");
+    assert_fails(a.vipd(["reload", "--pid", "1"]), 1, "no vipd with process ID 1");
+
+    lab.write("a.yaml", file("priority: 5"));
+    assert!(a.vipd(["reload"]).expect_success().contains("restarting the group in place"));
+    assert_eq!((&group(&a)["nodes"][0]["priority"], &group(&a)["reload_error"]), (&json!(5), &json!(null)));
+    wait_for_metric(&a, "vipd_reload_failed 0");
     lab.assert_held_since(&a, since);
 }
 

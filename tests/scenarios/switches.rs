@@ -146,7 +146,8 @@ fn proxy_arp_on_another_host_is_overcome_by_ignoring_its_mac() {
     answer_all_arp(lab.client());
     lab.client().sysctl("net/ipv4/neigh/eth0/proxy_delay", "0");
     a.start();
-    a.wait_for_status(&format!("--ignore-mac {proxy}"));
+    a.wait_for_status(&format!("{proxy} answers for the VIP"));
+    a.doctor("").assert_says(&[&format!("--ignore-mac {proxy}")]);
     assert!(!a.has_address(VIP));
 
     a.terminate();

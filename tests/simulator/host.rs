@@ -509,7 +509,12 @@ impl World {
                 self.log(Some(index), || "stopped".to_owned());
                 if self.hosts[index].daemon.take().is_some_and(|daemon| daemon.stopping == Some(Stop::InPlace)) {
                     match holder_state {
-                        Some(holder_state) => self.start_vipd(index, Start::Inherited(holder_state)),
+                        Some(holder_state) => {
+                            self.start_vipd(index, Start::Inherited(holder_state));
+                            if self.setup.vips > 1 && self.random.percent(50) {
+                                self.deliver(index, Event::VipsChanged);
+                            }
+                        }
                         None => self.start(index, Program::Vipd),
                     }
                 }

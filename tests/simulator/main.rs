@@ -29,6 +29,7 @@ mod links;
 mod many_vips;
 mod one_way;
 mod plan;
+mod reloads;
 mod rules;
 mod runs;
 mod scenario;

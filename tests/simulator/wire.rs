@@ -250,7 +250,10 @@ impl World {
             Packet::Announcement(vip) => Event::Announcement { mac: node.mac, vip },
             Packet::Datagram(datagram) => {
                 if self.setup.vips > 1 && datagram.message.report.role == Role::Holder {
-                    self.deliver(to, Event::HolderHasSameVips);
+                    self.deliver(
+                        to,
+                        if self.lists_differ { Event::HolderHasOtherVips } else { Event::HolderHasSameVips },
+                    );
                 }
                 Event::Datagram { from: node, datagram }
             }

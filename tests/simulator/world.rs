@@ -175,6 +175,8 @@ pub struct SentFrame {
 pub struct World {
     pub now: Nanos,
     pub setup: Setup,
+    /// The holder's datagrams say that it has other VIPs than the standbys.
+    pub lists_differ: bool,
     pub random: Random,
     pub hosts: Vec<Host>,
     pub wire: Wire,
@@ -211,6 +213,7 @@ impl World {
             spare_actions: Vec::new(),
             warnings: Vec::new(),
             activity: None,
+            lists_differ: false,
             queue: BinaryHeap::new(),
             pending: Vec::new(),
             free: Vec::new(),

@@ -80,14 +80,24 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
 
     sleep_until(second_sample).await;
     let now = groups::all().await?;
-    let leads = Vec::from_iter(settings.iter().flat_map(|it| &it.settings.groups).map(|it| it.election.vips[0]));
-    for status in now.groups.iter().filter(|status| !sources.selects_workload() || leads.contains(&status.vips[0])) {
+    let is_given = |status| settings.iter().flat_map(|it| &it.settings.groups).any(|it| doctor::describes(status, it));
+    for status in now.groups.iter().filter(|status| !sources.selects_workload() || is_given(*status)) {
         let before = before.groups.iter().find(|before| before.vips == status.vips).unwrap_or(status);
         doctor::daemon::examine(before, status, &mut report);
     }
     for (socket, status) in &now.processes {
         let before = before.processes.iter().find(|(before, _)| before == socket).map_or(status, |(_, before)| before);
         doctor::components::examine(before, status, &mut report);
+    }
+    for error in now.reload_errors() {
+        report.found(
+            Finding::new(
+                "reload_failed",
+                "the last reload failed, so the daemon does not run with its file's settings",
+            )
+            .seen(one_line(error))
+            .fix("Correct the settings, and run `vipd reload`. Until then, a restart may fail."),
+        );
     }
     for error in now.errors {
         report.found(

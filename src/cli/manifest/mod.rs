@@ -140,8 +140,8 @@ impl ForKubernetes {
         let searches = launch.clouds().any(|access| access.credentials.is_none());
         let clouds_yaml = searches.then(|| Path::new(openstack::SYSTEM_DIRECTORY).join("clouds.yaml"));
         let mut mounts = mounts::for_files(launch.files.iter().chain(&kubeconfigs).chain(&clouds_yaml))?;
-        if let Some(cache) = launch.local_proxy().and_then(|proxy| proxy.cache.as_deref()) {
-            mounts.push(mounts::for_cache(cache, &mounts)?);
+        for directory in launch.writable_directories() {
+            mounts.push(mounts::for_writing(directory, &mounts)?);
         }
         let uses_the_api = !launch.leases().is_empty() || launch.local_proxy().is_some() || launch.services().is_some();
         Ok(Workload {

@@ -92,12 +92,12 @@ pub fn for_files<'a>(files: impl Iterator<Item = &'a PathBuf>) -> Result<Vec<Mou
 }
 
 /// The pod writes to this directory, so it must hold nothing else.
-pub fn for_cache(directory: &Path, others: &[Mount]) -> Result<Mount, ConfigError> {
+pub fn for_writing(directory: &Path, others: &[Mount]) -> Result<Mount, ConfigError> {
     let directory = whole_path(directory)?;
     let overlaps = |other: &Mount| other.path.starts_with(&directory) || directory.starts_with(&other.path);
     if is_shared(&directory) || directory.starts_with(KUBEADM_DIRECTORY) || others.iter().any(overlaps) {
         return Err(ConfigError::new(format!("a pod must not write to {}, which has other uses", directory.display()))
-            .note("Give --local-proxy-cache a directory of its own, such as /var/lib/vipd."));
+            .note("Give --local-proxy-cache or --state-dir a directory of its own, such as /var/lib/vipd."));
     }
     Ok(Mount { is_read_only: false, ..Mount::directory(&directory) })
 }

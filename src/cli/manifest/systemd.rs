@@ -25,9 +25,12 @@ pub fn unit(binary: &str, launch: &Launch) -> String {
         UNIT.to_owned()
     };
     let flags: String = launch.flags.iter().map(|flag| format!(" {}", quote::for_systemd(flag))).collect();
-    let cache = launch.local_proxy().and_then(|proxy| proxy.cache.as_deref()).map(allow_writing).unwrap_or_default();
+    let is_allowed = |line: &String| UNIT.contains(line);
+    let writable: String =
+        launch.writable_directories().into_iter().map(allow_writing).filter(|it| !is_allowed(it)).collect();
     let line = |line: &str| match line.starts_with("ExecStart=") {
-        true => format!("ExecStart={binary} run{flags}\n{cache}"),
+        true => format!("ExecStart={binary} run{flags}\n{writable}"),
+        false if line.starts_with("ExecReload=") => format!("ExecReload={binary} reload --pid $MAINPID\n"),
         false => format!("{line}\n"),
     };
     unit.lines().map(line).collect()

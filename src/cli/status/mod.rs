@@ -10,6 +10,8 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::groups::{Choice, Found};
+use super::style::{BAD, PLAIN, styled};
+use crate::base::logging::one_line;
 use crate::status::{GroupStatus, ProcessStatus};
 
 /// Show who holds the VIP, why, and how each node is
@@ -31,12 +33,16 @@ struct Document {
     processes: Vec<ProcessStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
+    /// In JSON, each group and process has its own.
+    #[serde(skip)]
+    reload_errors: Vec<String>,
 }
 
 impl Document {
     fn of(found: &Found) -> Self {
         let processes = found.processes.iter().map(|(_, status)| status.clone()).collect();
-        Self { groups: found.groups.clone(), processes, error: None }
+        let reload_errors = found.reload_errors().into_iter().map(one_line).collect();
+        Self { groups: found.groups.clone(), processes, error: None, reload_errors }
     }
 
     fn render(&self) -> String {
@@ -45,6 +51,8 @@ impl Document {
             sections.extend(process.local_proxy.as_ref().map(local_proxy::render));
             sections.extend(process.services.as_ref().map(services::render));
         }
+        let failed_reload = |why| format!("{}: {}\n", styled("The last reload failed", BAD), styled(why, PLAIN));
+        sections.extend(self.reload_errors.iter().map(failed_reload));
         sections.join("\n")
     }
 }

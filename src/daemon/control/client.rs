@@ -7,7 +7,7 @@ use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use super::trust::Peer;
-use super::{Connection, ControlAddress, PREFIX, Reply, Request, SocketName};
+use super::{Connection, ControlAddress, PREFIX, RELOAD_DEADLINE, Reply, Request, SocketName};
 use crate::net::socket::listening;
 
 const RETRY_AFTER: Duration = Duration::from_millis(20);
@@ -40,7 +40,17 @@ pub(in crate::daemon) fn socket_names() -> io::Result<Vec<SocketName>> {
 
 /// The groups and processes that have a control socket in this network namespace.
 pub fn discover() -> io::Result<Vec<ControlAddress>> {
+    control_sockets(|socket| !matches!(socket, ControlAddress::Daemon(_)))
+}
+
+/// The daemons in this network namespace, spares included.
+pub fn daemons() -> io::Result<Vec<ControlAddress>> {
+    control_sockets(|socket| matches!(socket, ControlAddress::Daemon(_)))
+}
+
+fn control_sockets(is_wanted: fn(&ControlAddress) -> bool) -> io::Result<Vec<ControlAddress>> {
     let mut sockets = listening(ControlAddress::parse)?;
+    sockets.retain(is_wanted);
     sockets.sort();
     sockets.dedup();
     Ok(sockets)
@@ -59,9 +69,19 @@ async fn open(path: String, socket: ControlAddress) -> Result<Connection, Error>
     }
 }
 
+/// `None` for a daemon that this PID namespace cannot see.
+pub async fn pid_of(socket: ControlAddress) -> Result<Option<u32>, Error> {
+    let Connection(stream) = open(socket.path(), socket).await?;
+    Peer::of(stream.get_ref()).map(|peer| peer.pid).map_err(|error| Error::Io(socket, error))
+}
+
 pub async fn ask(socket: impl Into<ControlAddress>, request: &Request) -> Result<Reply, Error> {
     let socket = socket.into();
-    let patience = Duration::from_secs(if matches!(request, Request::Status) { 5 } else { 20 });
+    let patience = match request {
+        Request::Status => Duration::from_secs(5),
+        Request::Reload => RELOAD_DEADLINE,
+        _ => Duration::from_secs(20),
+    };
     let exchange = async {
         loop {
             let reply = async {

@@ -2,12 +2,13 @@
 //!
 //! It is the abstract Unix socket `vipd/` and the lead VIP. That name belongs to the network namespace and
 //! vanishes with its process, so it is also the lock that lets only one instance act. Messages are lines of JSON.
-//! What belongs to no group is reached at `vipd/process/` and a number.
+//! What belongs to no group is reached at `vipd/process/` and a number, and a reload at `vipd/daemon/` and a number.
 
 mod client;
 mod trust;
 
 use std::net::IpAddr;
+use std::time::Duration;
 use std::{fmt, io};
 
 use serde::de::DeserializeOwned;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
-pub use self::client::{Error, ask, discover};
+pub use self::client::{Error, ask, daemons, discover, pid_of};
 pub(super) use self::client::{connect, socket_names};
 pub(super) use self::trust::Peer;
 use crate::status::{GroupStatus, ProcessStatus};
@@ -23,6 +24,8 @@ use crate::status::{GroupStatus, ProcessStatus};
 /// Raised only by a change that an older daemon would misread. Added fields and commands need none.
 const VERSION: u32 = 1;
 pub(super) const PREFIX: &str = "vipd/";
+/// A reload probes for each added VIP, three a second, and a group may have a thousand.
+pub(super) const RELOAD_DEADLINE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Versioned<T> {
@@ -40,9 +43,20 @@ pub enum Request {
     /// To a node by name or address, or to the best one.
     Move {
         to: Option<String>,
+        /// Even if another node will take the VIP back.
+        #[serde(default)]
+        force: bool,
     },
-    Drain,
-    Undrain,
+    Drain {
+        /// No group was named, so the drain also covers what is added to the settings later.
+        #[serde(default)]
+        whole_node: bool,
+    },
+    Undrain {
+        #[serde(default)]
+        whole_node: bool,
+    },
+    Reload,
     /// Spreads the Services' addresses evenly again.
     Rebalance,
     /// Moves a Service's addresses to a node by name or address, or to the best other one.
@@ -68,6 +82,19 @@ pub enum Reply {
     /// The process has nothing that the request applies to.
     Idle,
     Failed(String),
+    Reloaded(Reloaded),
+    /// The new settings have this mistake, and nothing was changed.
+    Refused(String),
+}
+
+/// What a reload did, in sentences.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reloaded {
+    pub changes: Vec<String>,
+    pub warnings: Vec<String>,
+    /// The parts that could not be applied, though the settings are valid.
+    pub failures: Vec<String>,
 }
 
 /// Whom a command calls.
@@ -76,6 +103,8 @@ pub enum ControlAddress {
     /// The daemon that acts for the group with this lead VIP.
     Group(IpAddr),
     Process(u8),
+    /// A daemon as a whole, whatever it runs. It answers only reloads.
+    Daemon(u8),
 }
 
 impl From<IpAddr> for ControlAddress {
@@ -89,6 +118,7 @@ impl fmt::Display for ControlAddress {
         match self {
             Self::Group(lead) => lead.fmt(out),
             Self::Process(number) => write!(out, "process/{number}"),
+            Self::Daemon(number) => write!(out, "daemon/{number}"),
         }
     }
 }
@@ -96,9 +126,10 @@ impl fmt::Display for ControlAddress {
 impl ControlAddress {
     fn parse(name: &str) -> Option<Self> {
         let name = name.strip_prefix(PREFIX)?;
-        match name.strip_prefix("process/") {
-            Some(number) => number.parse().ok().map(Self::Process),
-            None => name.parse().ok().map(Self::Group),
+        match name.split_once('/') {
+            Some(("process", number)) => number.parse().ok().map(Self::Process),
+            Some(("daemon", number)) => number.parse().ok().map(Self::Daemon),
+            _ => name.parse().ok().map(Self::Group),
         }
     }
 

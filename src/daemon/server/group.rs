@@ -1,6 +1,5 @@
 //! Answers calls to a group's control socket.
 
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -9,13 +8,16 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use super::{accept, callers, may_not_move, not_understood, read_request, settings};
+use super::{
+    CALL_DEADLINE, InEffect, accept, callers, drain, may_not_move, moves, not_understood, read_request, settings,
+};
 use crate::base::lock;
 use crate::base::logging::about;
 use crate::daemon::control::{Connection, Peer, Reply, Request};
+use crate::daemon::drains::Drained;
 use crate::daemon::registry::Running;
 use crate::daemon::takeover::group::Spare;
-use crate::status::{GroupStatus, Instance, NodeStatus, Role};
+use crate::status::{GroupStatus, Instance, Role};
 
 const MAX_SPARES: usize = 8;
 /// How long `drain` waits to see the VIP leave.
@@ -25,12 +27,12 @@ const DRAIN_WAIT: Duration = Duration::from_secs(3);
 pub struct GroupServer {
     running: Mutex<Running>,
     spares: Mutex<Vec<Spare>>,
-    description: watch::Receiver<String>,
+    in_effect: watch::Receiver<InEffect>,
 }
 
 impl GroupServer {
-    pub fn new(running: Running, description: watch::Receiver<String>) -> Arc<Self> {
-        Arc::new(Self { running: Mutex::new(running), spares: Mutex::default(), description })
+    pub fn new(running: Running, in_effect: watch::Receiver<InEffect>) -> Arc<Self> {
+        Arc::new(Self { running: Mutex::new(running), spares: Mutex::default(), in_effect })
     }
 
     pub fn running(&self) -> Running {
@@ -49,7 +51,7 @@ impl GroupServer {
     }
 
     pub async fn serve(self: Arc<Self>, listener: UnixListener) {
-        accept(listener, move |connection, peer| self.clone().answer(connection, peer)).await;
+        accept(listener, CALL_DEADLINE, move |connection, peer| self.clone().answer(connection, peer)).await;
     }
 
     async fn answer(self: Arc<Self>, mut connection: Connection, peer: Peer) {
@@ -57,19 +59,21 @@ impl GroupServer {
         let reply = match request {
             Request::Status => {
                 callers::GROUP_STATUS.wait(peer).await;
-                self.status().await.map(|status| Reply::Status(status.into()))
+                self.status(peer).await.map(|status| Reply::Status(status.into()))
             }
-            Request::Settings => settings(peer, &self.description),
-            Request::Unknown | Request::Rebalance | Request::MoveService { .. } => Err(not_understood()),
+            Request::Settings => settings(peer, &self.in_effect),
+            Request::Unknown | Request::Reload | Request::Rebalance | Request::MoveService { .. } => {
+                Err(not_understood())
+            }
             Request::WaitAsSpare { release, vips } if peer.may_be_a_daemon() && self.spares().len() < MAX_SPARES => {
                 let instance = Instance { pid: peer.pid, version: release };
                 return self.add_spare(Spare { connection, instance, vips }).await;
             }
             Request::WaitAsSpare { .. } => Err("it has spares enough, or cannot verify this one".into()),
             _ if !peer.is_root_or_this_user() => Err(may_not_move(peer)),
-            Request::Move { to } => self.move_to(to.as_deref()).await.map(Reply::Done),
-            Request::Drain => self.drain().await.map(Reply::Done),
-            Request::Undrain => self.undrain().await.map(Reply::Done),
+            Request::Move { to, force } => moves::move_to(&self.running(), to.as_deref(), force).await.map(Reply::Done),
+            Request::Drain { whole_node } => self.drain(whole_node).await.map(Reply::Done),
+            Request::Undrain { whole_node } => self.undrain(whole_node).await.map(Reply::Done),
         };
         let _ = connection.send(&reply.unwrap_or_else(Reply::Failed)).await;
     }
@@ -81,33 +85,24 @@ impl GroupServer {
         }
     }
 
-    async fn status(&self) -> Result<GroupStatus, String> {
-        let status = self.running().status().await.ok_or("the daemon's election is stuck\n  Restart the daemon.")?;
-        Ok(GroupStatus { spares: self.spares().iter().map(|spare| spare.instance.clone()).collect(), ..status })
+    async fn status(&self, peer: Peer) -> Result<GroupStatus, String> {
+        let status = status_of(&self.running()).await?;
+        let spares = self.spares().iter().map(|spare| spare.instance.clone()).collect();
+        Ok(GroupStatus { spares, reload_error: self.in_effect.borrow().reload_error_for(peer), ..status })
     }
 
-    async fn move_to(&self, to: Option<&str>) -> Result<String, String> {
-        let status = self.status().await?;
-        let address = to.map(|to| address_of(to, &status.nodes)).transpose()?;
-        if let Some(holder) = status.holder.as_ref().filter(|holder| address.is_some() && holder.address == address) {
-            return Ok(format!("{} is already held by {}", status.name, holder.name));
-        }
-        match self.running().handle.move_to(address).await {
-            Ok(holder) => {
-                let known = status.nodes.iter().find(|node| node.address == Some(holder.address));
-                let name = known.map_or_else(|| holder.address.to_string(), |node| node.name.clone());
-                Ok(format!("{} moved to {name}", status.name))
-            }
-            Err(error) => Err(format!("cannot move {}: {error}\n  `vipd status` shows each node.", status.name)),
-        }
+    async fn drain(&self, whole_node: bool) -> Result<String, String> {
+        self.running().handle.drain(true);
+        let saved = self.in_effect.borrow().drains.clone();
+        let note = drain::save(&saved, Drained::group(&self.running().settings), whole_node).await;
+        self.until_vip_has_left().await.map(|done| done + &note).map_err(|why| why + &note)
     }
 
     /// Fails if the VIP stays, so that a script does not go on to stop the node.
-    async fn drain(&self) -> Result<String, String> {
-        self.running().handle.drain(true);
+    async fn until_vip_has_left(&self) -> Result<String, String> {
         let deadline = Instant::now() + DRAIN_WAIT;
         loop {
-            let GroupStatus { name, role, holder, .. } = self.status().await?;
+            let GroupStatus { name, role, holder, .. } = status_of(&self.running()).await?;
             let is_late = Instant::now() > deadline;
             match holder {
                 Some(holder) if role != Role::Holder => {
@@ -125,25 +120,14 @@ impl GroupServer {
         }
     }
 
-    async fn undrain(&self) -> Result<String, String> {
+    async fn undrain(&self, whole_node: bool) -> Result<String, String> {
+        let saved = self.in_effect.borrow().drains.clone();
+        drain::forget(&saved, Drained::group(&self.running().settings), whole_node).await?;
         self.running().handle.drain(false);
-        Ok(format!("this node may hold {} again", self.status().await?.name))
+        Ok(format!("this node may hold {} again", status_of(&self.running()).await?.name))
     }
 }
 
-fn address_of(typed: &str, nodes: &[NodeStatus]) -> Result<IpAddr, String> {
-    if let Ok(address) = typed.parse() {
-        return Ok(address);
-    }
-    let named: Vec<&NodeStatus> = nodes.iter().filter(|node| node.name.eq_ignore_ascii_case(typed)).collect();
-    // A machine that was replaced lingers under its name, silent.
-    let heard: Vec<&NodeStatus> = named.iter().copied().filter(|node| node.role != Role::Silent).collect();
-    match (&heard[..], &named[..]) {
-        ([node], _) | ([], [node, ..]) => node.address.ok_or_else(|| format!("{typed} has no address on the link")),
-        ([], []) => Err(format!(
-            "no node is named {typed:?}\n  Name one of these, or give an address: {}",
-            nodes.iter().map(|node| node.name.as_str()).collect::<Vec<_>>().join(", ")
-        )),
-        _ => Err(format!("{} nodes are named {typed:?}\n  Give the address that `vipd status` shows.", heard.len())),
-    }
+pub(super) async fn status_of(group: &Running) -> Result<GroupStatus, String> {
+    group.status().await.ok_or_else(|| "the daemon's election is stuck\n  Restart the daemon.".into())
 }

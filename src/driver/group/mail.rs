@@ -8,6 +8,7 @@ use super::{Handover, Snapshot, StopReason};
 use crate::election::{Event, MoveError, Node, Role};
 use crate::health::CheckState;
 use crate::http::status::CheckResult;
+use crate::net;
 
 pub enum Mail {
     /// It goes straight to the election.
@@ -16,6 +17,13 @@ pub enum Mail {
     /// Why some commands of checks and hooks cannot run.
     CommandObstacles(Vec<String>),
     Drain(bool),
+    /// The group has restarted in place as the holder, with other VIPs than before.
+    VipsChanged {
+        removed: net::Settings,
+        done: oneshot::Sender<()>,
+    },
+    /// The digest of a list of VIPs that waits for the peers, or 0.
+    NextVips(u16),
     Snapshot(oneshot::Sender<Snapshot>),
     Move(Option<IpAddr>, oneshot::Sender<Result<Node, MoveError>>),
     Stop {

@@ -32,7 +32,7 @@ use self::running::{Context, Mode, Running};
 pub use self::snapshot::*;
 pub(super) use self::switch_ports::SwitchPorts;
 use super::routes::{Owner, Routes};
-use super::{Mailbox, SetupError, Shared};
+use super::{Mailbox, SetupError, Shared, agreement};
 use crate::base::{Task, logging};
 use crate::config::Group;
 use crate::election::{Event, HolderState, MoveError, Node, Stop};
@@ -187,6 +187,16 @@ impl GroupHandle {
 
     pub fn drain(&self, drained: bool) {
         self.mailbox.post(Mail::Drain(drained));
+    }
+
+    /// For a holder that has restarted in place with other VIPs: adds the new ones now, and removes those of `removed`.
+    pub async fn vips_changed(&self, removed: &Group) {
+        self.ask(|done| Mail::VipsChanged { removed: link_settings(removed), done }).await;
+    }
+
+    /// Tells the peers that this node is ready to run with these settings' VIPs, or with no others than now.
+    pub fn set_next_vips(&self, next: Option<&Group>) {
+        self.mailbox.post(Mail::NextVips(next.map_or(0, |next| agreement::digests(next).vips())));
     }
 
     /// When it returns, the group has let go of the peer port.

@@ -21,9 +21,9 @@ use crate::driver::event_loop::Driver;
 use crate::driver::routes::Routes;
 use crate::election::{Event, HolderState, MoveError, Node, View};
 use crate::health;
-use crate::net::Network;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
+use crate::net::{self, Network};
 use crate::store::StoreHandle;
 
 /// One way to elect a group's holder and to announce its VIPs.
@@ -38,6 +38,10 @@ pub trait Mode: Send {
     fn links_changed(&mut self, changes: &[Change]) -> bool;
     fn deliver(&mut self, cx: &mut Context, network: &mut Network);
     fn advance(&mut self, cx: &mut Context, network: &mut Network) -> Option<BootTime>;
+    /// Takes VIPs that are no longer the group's off the node. Otherwise they expire.
+    fn remove_vips(&mut self, _: &mut Context, _: &mut Network, _: &net::Settings) {}
+    /// Tells the peers, if there are any, of a list of VIPs that waits for them.
+    fn set_next_vips(&mut self, _digest: u16) {}
     /// Adds what only this mode knows.
     fn complete_snapshot(&self, snapshot: Snapshot, network: &Network) -> Snapshot;
     /// Lets go of its sockets. Returns the routes that nobody takes over.
@@ -112,6 +116,12 @@ impl<M: Mode> Running<M> {
                 }
                 return Some(Event::Drain(drained));
             }
+            Mail::VipsChanged { removed, done } => {
+                self.mode.remove_vips(cx, network, &removed);
+                self.mode.handle(cx, network, Event::VipsChanged);
+                let _ = done.send(());
+            }
+            Mail::NextVips(digest) => self.mode.set_next_vips(digest),
             Mail::Snapshot(reply) => _ = reply.send(self.snapshot(network)),
             Mail::Move(_, reply) if cx.mover.is_some() => _ = reply.send(Err(MoveError::Busy)),
             Mail::Move(to, reply) => {
@@ -134,6 +144,8 @@ impl<M: Mode> Running<M> {
             link: None,
             peer_names: Vec::new(),
             peer_digests: Vec::new(),
+            not_reloaded: Vec::new(),
+            has_a_vip: false,
             peer_macs: Vec::new(),
             rejected_peers: Vec::new(),
             port_error: None,

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::{BootTime, Mac};
+use crate::base::{BootTime, Mac, list_some};
 use crate::clients;
 use crate::driver::Routing;
 use crate::election::{Gain, Loss, View};
@@ -25,6 +25,10 @@ pub struct Snapshot {
     pub peer_names: Vec<(IpAddr, String)>,
     /// What they said of their settings.
     pub peer_digests: Vec<(IpAddr, Digests)>,
+    /// While a new lowest VIP is waiting, the peers that do not have the same new list of VIPs yet.
+    pub not_reloaded: Vec<IpAddr>,
+    /// One of the VIPs is on this node's links, whoever put it there.
+    pub has_a_vip: bool,
     /// Each peer's MAC, with the others that it is known to have.
     pub peer_macs: Vec<(Mac, Vec<Mac>)>,
     /// Senders whose datagrams are being refused.
@@ -43,6 +47,21 @@ pub struct Snapshot {
     pub clients: clients::Counts,
     /// `None` for a group on a link. A routed group's view has no peers, and names a holder only when that is this node.
     pub routing: Option<Routing>,
+}
+
+impl Snapshot {
+    /// A peer's name, or its address if it has sent none.
+    pub fn name_of(&self, address: IpAddr) -> String {
+        let known = self.peer_names.iter().find(|(peer, _)| *peer == address);
+        known.map_or_else(|| address.to_string(), |(_, name)| name.clone())
+    }
+
+    /// What the group's new settings are waiting for, in words.
+    pub fn pending_reload(&self) -> Option<String> {
+        let names = Vec::from_iter(self.not_reloaded.iter().map(|peer| self.name_of(*peer)));
+        let names = Some(list_some(&names, 8)).filter(|names| !names.is_empty())?;
+        Some(format!("the lowest VIP changes, so the new settings wait until these nodes have the same VIPs: {names}"))
+    }
 }
 
 /// This node became the holder, or stopped being it.

@@ -89,13 +89,13 @@ impl Display for Conflict {
         match self.standby {
             Some(standby) => write!(
                 out,
-                "the standby {standby} ({mac}) answers for the VIP without holding it: \
-                 turn off proxy ARP there, or set strictARP if kube-proxy runs in IPVS mode"
+                "the standby {standby} ({mac}) answers for the VIP without holding it: `sudo vipd doctor` there tells \
+                 whether keepalived, proxy ARP or kube-proxy without strictARP is the cause"
             ),
             None => write!(
                 out,
-                "{mac} answers for the VIP: check that the address is free, or pass --ignore-mac {mac} \
-                 if it is proxy ARP, or set strictARP if it is a node with kube-proxy in IPVS mode"
+                "{mac} answers for the VIP: `sudo vipd doctor` tells whether that host uses the address, runs \
+                 keepalived or does proxy ARP. If it is a node with kube-proxy in IPVS mode, set strictARP"
             ),
         }
     }

@@ -59,7 +59,7 @@ pub struct Report {
     pub drained: bool,
     /// It could hold the VIP: its link is up, it is not stopping, and it meets `--require`.
     pub able: bool,
-    /// It asks for the VIP if it outranks the holder (pre-emption).
+    /// It asks for the VIP if it outranks the holder (pre-emption). As holder, it would ask for it back.
     pub wants: bool,
     /// It has had the holder's latest heartbeat or presence probe in time.
     pub sees_holder: bool,

@@ -148,6 +148,8 @@ pub struct View {
     pub drained: bool,
     /// The vipd node that holds the VIP, which may be this one, and since when.
     pub holder: Option<(Node, BootTime)>,
+    /// This standby has heard the holder answer for every VIP, or announce it.
+    pub reaches_holder: bool,
     pub waiting: Option<Wait>,
     /// The conflicts that are still being seen.
     pub conflicts: Vec<Conflict>,

@@ -58,6 +58,10 @@ pub enum Event {
     },
     /// The holder's datagram showed that it has the same VIPs as this node. Once is enough.
     HolderHasSameVips,
+    /// It showed other VIPs, so another host may have been given one of this node's. Once for each list is enough.
+    HolderHasOtherVips,
+    /// The instance that this one inherited the VIPs from had another list of them.
+    VipsChanged,
     /// Another node's [`Action::Echo`](crate::election::Action::Echo) reached this node's kernel.
     EchoRequest {
         from: IpAddr,

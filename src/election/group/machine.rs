@@ -12,6 +12,7 @@ use super::peers::Answerer;
 use super::receive::Received;
 use super::search::Target;
 use super::standby::{Promotion, Standby};
+use super::unverified::Unverified;
 use crate::base::BootTime;
 use crate::election::common::timer::Timer;
 use crate::election::timing::{LINGER, REPORT_EVERY};
@@ -127,6 +128,12 @@ impl Election {
                 }
             }
             Event::HolderHasSameVips => cx.unverified.clear_all(),
+            Event::HolderHasOtherVips => cx.unverified = Unverified::new(cx.settings.vips.len()),
+            Event::VipsChanged => {
+                if let State::Holder(holder) = &mut self.state {
+                    holder.add_new_vips(cx);
+                }
+            }
             Event::EchoRequest { from } => {
                 cx.quorum.iter_mut().for_each(|quorum| quorum.reserve_vote(now, from));
                 self.withdraw_claim();
@@ -399,6 +406,7 @@ impl Election {
             priority: Some(cx.health.priority(&cx.settings)),
             drained: cx.drained,
             holder: self.holder(),
+            reaches_holder: matches!(&self.state, State::Standby(standby) if standby.reaches_holder(cx)),
             waiting: if let State::Standby(standby) = &self.state { standby.waiting } else { None },
             conflicts: cx.current_conflicts(now),
             link_faults: cx.link_faults(now),

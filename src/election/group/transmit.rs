@@ -133,7 +133,7 @@ impl Context {
             priority: self.health.priority(&self.settings),
             drained: self.drained,
             able: self.is_able(),
-            wants: !holding && self.settings.preempt_after.is_some_and(|delay| settled_for >= delay),
+            wants: self.settings.preempt_after.is_some_and(|delay| holding || settled_for >= delay),
             sees_holder: transmitter.sees_holder(now),
             has_quorum: holding && self.quorum.as_ref().is_some_and(|quorum| now < quorum.supported_until),
             deaf: self.is_deaf(),

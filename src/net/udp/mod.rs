@@ -149,6 +149,14 @@ impl<B: Protocol> Peers<B> {
         self
     }
 
+    pub fn own_digests(&self) -> Digests {
+        self.endpoint.digests
+    }
+
+    pub fn set_digests(&mut self, digests: Digests) {
+        self.endpoint.digests = digests;
+    }
+
     /// Tells the peers of these MACs too, in every datagram.
     pub fn set_other_macs(&mut self, macs: OtherMacs) {
         self.endpoint.other_macs = macs;

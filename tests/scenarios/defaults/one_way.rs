@@ -116,7 +116,8 @@ fn a_port_that_drops_only_the_second_vip_is_found_too() {
     let [a, b] = lab.each_node();
     lab.start_with_holder(&a);
     drop_what_is_sent_from(&lab, &b, second);
-    a.vipd(["move"]).expect_success();
+    lab.settle();
+    crate::commands::assert_fails(a.vipd(["move"]), 1, "did not stay there\n  The network drops");
     a.wait_for_status("b could not be reached at the VIP");
     lab.assert_clients_reach(&a);
 }

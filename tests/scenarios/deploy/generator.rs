@@ -73,6 +73,10 @@ fn a_workers_proxy_has_no_capability_and_writes_only_its_cache() {
     assert_eq!(Value::from_iter(mounts), expected);
     let roles = generate(words("rbac --local-proxy 7445"));
     assert!(roles.contains("[endpoints]") && !roles.contains("[nodes]") && !roles.contains("leases"), "{roles}");
+    let unit = generate(words("systemd --vip 192.0.2.100 --binary /opt/vipd --state-dir /var/lib/web"));
+    assert!(unit.contains("\nExecReload=/opt/vipd reload --pid $MAINPID\n") && unit.contains("\nStateDirectory=web\n"));
+    let pod = generate(words("pod --vip 192.0.2.100 --state-dir /var/lib/vipd"));
+    assert!(pod.contains("mountPath: /var/lib/vipd, readOnly: false"), "{pod}");
     assert!(generate(words("systemd --local-proxy 7445")).contains("\nStateDirectory=vipd\n"));
 
     for directory in ["/etc/kubernetes", "/etc/kubernetes/manifests", "/etc/rancher", "/var/lib/kubelet"] {

@@ -1,6 +1,7 @@
 //! `vipd doctor`. Each finding is produced by causing it, and is the only one.
 
 mod node;
+mod other_managers;
 mod peers;
 
 use std::process::Command;

@@ -124,6 +124,8 @@ impl Host {
 
     /// Starts any program on this host. Its output joins the timeline, and it ends with the lab at the latest.
     pub fn spawn(&self, command: &mut Command) -> Process {
+        // Hosts share a file system, and one lab's drain must not reach the next lab.
+        command.env("VIPD_STATE_DIR", self.world().directory.path().join(format!("state-of-{self}")));
         let process = Process::spawn(self, command);
         let mut processes = self.0.processes.lock().unwrap();
         processes.retain(Process::is_running);

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use crate::commands::group;
+use crate::commands::{group, wait_until_acquainted};
 use crate::lab::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -272,4 +272,27 @@ mod on_kubernetes {
             lab.nodes().iter().all(|node| share(node) == addresses.len() / 3).then_some(holders)
         })
     }
+}
+
+#[test]
+fn a_new_lowest_vip_waits_for_a_released_node_and_then_both_elect_together() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    lab.write("vipd.yaml", format!("vip: {VIP}"));
+    Current.start(&a, "--config vipd.yaml --preempt-after 0s");
+    lab.wait_until_held_by(&a);
+    Released.start(&b, "--config vipd.yaml");
+    wait_until_acquainted(&lab, &a);
+
+    let (lower, since) = (ipv4(99), Instant::now());
+    lab.write("vipd.yaml", format!("vip: [{lower}, {VIP}]"));
+    assert!(a.vipd(["reload"]).expect_success().contains("have the same VIPs: b"));
+    b.daemon().signal(Signal::HUP);
+    wait_until("a has both VIPs, and b follows it", || a.has_address(lower) && b.hears(&a, "holder"));
+    lab.assert_held_since(&a, since);
+
+    lab.settle();
+    a.power_off();
+    lab.wait_until_held_by(&b);
+    assert!(b.has_address(lower));
 }

@@ -125,6 +125,13 @@ fn local_sockets_close_with_their_address(cluster: &Cluster, _: &Router) {
     a.vipd(["drain"]).expect_success();
     wait_until("the sockets on vipd's address have closed", || !is_open(&on_vipds));
     assert!(is_open(&on_the_administrators) && has_for_good(&a, ANYCAST));
+
+    a.terminate();
+    a.start_services("--route-table 198");
+    wait_until("the Services are drained again", || a.services_status()["drained"] == true);
+    assert_eq!(routes_in(&a, 198), 0);
+    a.vipd(["undrain"]).expect_success();
+    wait_until("the routes are back", || routes_in(&a, 198) == 3);
 }
 
 /// The node has no API server of its own, so the VIP's route shows that `kubernetes_addr` is what is checked.

@@ -20,15 +20,17 @@ use super::{Counters, Handover, Snapshot, SwitchPorts, link_settings};
 use crate::base::BootTime;
 use crate::clients::{Channel, Membership};
 use crate::config::Group;
-use crate::driver::effects::{Effects, NoRoutes};
+use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::driver::routes::Routes;
 use crate::driver::{Mailbox, SetupError, Shared, agreement, peer_macs};
 use crate::election::guards::GroupGuard;
-use crate::election::{Action, Datagram, Election, Event, LinkState, Node, Role, Start, View};
+use crate::election::{ADDRESS_LIFETIME, Action, Datagram, Election, Event, LinkState, Node, Role, Start, View};
+use crate::net::addresses::PrebuiltAddresses;
+use crate::net::placement::Placement;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
 use crate::net::udp::{self, Echoes, LocalEndpoint, Peers};
-use crate::net::{Network, neighbours};
+use crate::net::{self, Network, neighbours};
 
 /// The most echoes read in one turn. It is more than their socket holds.
 const MAX_ECHOES: usize = 512;
@@ -53,8 +55,8 @@ pub struct OnLink {
     has_stopped: bool,
     /// A holder that was killed or lost its link has closed no sockets. That is done once another holder is known.
     may_have_old_sockets: bool,
-    /// The digest of the VIPs, until a holder has been heard to have the same.
-    unconfirmed_vips: Option<u16>,
+    /// The digest of the VIPs that a holder last reported, since this node was one.
+    holders_vips: Option<u16>,
     housekeeping_due: BootTime,
 }
 
@@ -93,7 +95,7 @@ impl OnLink {
             has_stopped: false,
             may_have_old_sockets: true,
             guard: GroupGuard::new(settings.heartbeat),
-            unconfirmed_vips: Some(digests.vips()),
+            holders_vips: None,
             housekeeping_due: BootTime::default(),
         };
         mode.effects.clients.reserve(settings.vips.len());
@@ -110,6 +112,7 @@ impl OnLink {
         let view = self.view();
         if view.role == Role::Holder {
             self.effects.links.find_witnesses(boot_time());
+            self.holders_vips = None;
         }
         self.tell_peers_of_macs(network);
         self.tell_clients_of_peers(cx, &view);
@@ -155,11 +158,19 @@ impl OnLink {
     }
 
     fn compare_vips_with(&mut self, cx: &mut Context, network: &mut Network, holder: IpAddr) {
-        let Some(mine) = self.unconfirmed_vips else { return };
-        if self.peers.digests().any(|(peer, digests)| peer == holder && digests.vips() == mine) {
-            self.unconfirmed_vips = None;
-            self.handle(cx, network, Event::HolderHasSameVips);
+        let Some((_, theirs)) = self.peers.digests().find(|(peer, _)| *peer == holder) else { return };
+        if self.holders_vips.replace(theirs.vips()) != Some(theirs.vips()) {
+            let is_same = theirs.vips() == self.peers.own_digests().vips();
+            self.handle(cx, network, if is_same { Event::HolderHasSameVips } else { Event::HolderHasOtherVips });
         }
+    }
+
+    /// The live peers that have not reported the same next list of VIPs as this node.
+    fn not_reloaded(&self, view: &View) -> Vec<IpAddr> {
+        let next = self.peers.own_digests().next_vips();
+        let agrees = |peer| self.peers.digests().any(|(it, digests)| it == peer && digests.next_vips() == next);
+        let live = view.peers.iter().filter(|peer| peer.live).map(|peer| peer.node.address);
+        live.filter(|peer| next != 0 && !agrees(*peer)).collect()
     }
 
     fn tell_clients_of_peers(&mut self, cx: &Context, view: &View) {
@@ -236,12 +247,27 @@ impl Mode for OnLink {
         Some(self.election.deadline())
     }
 
+    fn remove_vips(&mut self, cx: &mut Context, network: &mut Network, removed: &net::Settings) {
+        let topology = network.current_topology();
+        let placements = Vec::from_iter(removed.vips.iter().map(|vip| Placement::new(vip, removed, topology, None)));
+        _ = cx
+            .log
+            .attempt(Step::Release, PrebuiltAddresses::new(&placements, ADDRESS_LIFETIME).release(&network.netlink));
+        _ = self.effects.run(Step::Depart, &Vec::from_iter(removed.addresses()), network);
+    }
+
+    fn set_next_vips(&mut self, digest: u16) {
+        self.peers.set_digests(self.peers.own_digests().with_next_vips(digest));
+    }
+
     fn complete_snapshot(&self, snapshot: Snapshot, _: &Network) -> Snapshot {
         let traffic = self.peers.traffic;
         Snapshot {
             link: self.effects.links.lead_name().map(str::to_owned),
             peer_names: self.peers.names().map(|(address, name)| (address, name.to_owned())).collect(),
             peer_digests: self.peers.digests().collect(),
+            not_reloaded: self.not_reloaded(&snapshot.view),
+            has_a_vip: !self.effects.links.present().is_empty(),
             peer_macs: self.effects.links.peer_macs.list(),
             rejected_peers: self.peers.rejections(snapshot.now),
             port_error: self.peers.port_error().map(str::to_owned),

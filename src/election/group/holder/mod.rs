@@ -193,6 +193,15 @@ impl Holder {
         self.announcements.restart(cx.now());
     }
 
+    /// Rule 10: a refresh adds the VIPs that the last instance did not have, so it is brought forward.
+    pub fn add_new_vips(&mut self, cx: &mut Context) {
+        if self.asking_until.is_none() {
+            cx.act(Action::Refresh { by: self.refreshed + LAPSES_AFTER });
+            self.refreshed = cx.now();
+        }
+        self.announce_again(cx);
+    }
+
     pub fn solicited(&mut self, cx: &mut Context, Target { mac, vip }: Target) {
         if cx.peers.iter().any(|peer| peer.node.mac == mac) {
             self.announcements.reclaim.solicited_by_peer(cx.now(), vip);

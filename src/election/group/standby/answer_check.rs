@@ -50,6 +50,10 @@ impl AnswerCheck {
         check
     }
 
+    pub fn has_proven_all(&self, cx: &Context) -> bool {
+        self.proven.len() == cx.settings.vips.len()
+    }
+
     pub fn awaits(&self, vip: VipIndex) -> bool {
         self.vip == vip && self.unanswered > 0
     }

@@ -213,6 +213,11 @@ impl Standby {
         }
     }
 
+    /// Whether an answer or an announcement of the holder has arrived for every VIP.
+    pub fn reaches_holder(&self, cx: &Context) -> bool {
+        self.followed.is_some_and(|followed| followed.check.has_proven_all(cx))
+    }
+
     /// When this node may probe. Only the first in rank probes fast.
     fn turn(&self, cx: &Context, me: Node) -> Turn {
         let mine = (cx.is_able(), !cx.unreachable, cx.rank());

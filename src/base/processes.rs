@@ -2,14 +2,21 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub struct Process {
     pub name: &'static str,
     arguments: Vec<String>,
+    /// Its directory in `/proc`.
+    directory: PathBuf,
 }
 
 impl Process {
+    /// Where a path on its command line leads.
+    pub fn path_of(&self, argument: &str) -> PathBuf {
+        self.directory.join("cwd").join(argument)
+    }
+
     /// The last value of a flag such as `--cluster-cidr`.
     pub fn flag(&self, flag: &str) -> Option<&str> {
         self.arguments.iter().enumerate().rev().find_map(|(index, argument)| match argument.strip_prefix(flag)? {
@@ -29,7 +36,7 @@ pub fn named(names: &[&'static str]) -> Vec<Process> {
         let mut words = line.split('\0');
         let program = words.next()?.rsplit('/').next()?;
         let name = names.iter().find(|name| **name == program).filter(|_| namespace(process) == here)?;
-        Some(Process { name, arguments: words.map(str::to_owned).collect() })
+        Some(Process { name, arguments: words.map(str::to_owned).collect(), directory: process.to_owned() })
     };
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| read(&entry.path())).collect()
 }
