@@ -153,6 +153,7 @@ fn flag(key: &'static Key) -> Arg {
     let flag = if key.placeholder == "FILE" { flag.value_hint(clap::ValueHint::FilePath) } else { flag };
     match key.shape {
         Shape::Switch => flag.num_args(0..=1).require_equals(true).default_missing_value("true"),
+        Shape::One if key.placeholder == keys::YAML => flag.allow_hyphen_values(true),
         Shape::One => flag.allow_negative_numbers(true),
         Shape::List => flag.num_args(1..).action(ArgAction::Append),
         Shape::Files | Shape::Texts => flag.action(ArgAction::Append),

@@ -23,6 +23,7 @@ use crate::base::processes;
 use crate::config::vips::is_link_local;
 use crate::config::{Group, Loaded};
 use crate::scripts;
+use crate::services::PoolReport;
 use crate::status::GroupStatus;
 
 /// The settings of one daemon, which runs here or is about to.
@@ -30,6 +31,8 @@ pub struct Case<'a> {
     pub loaded: &'a Loaded,
     /// What every daemon on this node says of its groups.
     pub running: &'a [GroupStatus],
+    /// The pools that they have, which may come from a ConfigMap.
+    pub running_pools: &'a [PoolReport],
     /// Some vipd runs on this node, with or without a group.
     pub has_daemon: bool,
     /// The cluster's networks, if the operator named them.

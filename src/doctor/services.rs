@@ -1,16 +1,21 @@
 //! Whether this node and the cluster's networks suit `--services`.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::cluster::Cluster;
 use super::{Case, Finding, Report, leftovers, node, ranges};
-use crate::config::Services;
+use crate::config::{Pool, Services};
 use crate::net::{self, Home, Inspection};
 
 const CHECK: &str = "this node's fitness for Services";
 
 pub async fn examine(case: &Case<'_>, services: &Services, cluster: Option<&Cluster>, report: &mut Report) {
-    let pools = services.pools.ranges().map(|range| (format!("the pool {range}"), range.bounds()));
+    let reported = case.running_pools.iter().filter(|_| services.config_map.is_some());
+    let reported = reported.filter_map(|pool| Pool::parse(&pool.range).ok()).flat_map(|pool| pool.ranges);
+    let all =
+        BTreeMap::from_iter(services.pools.ranges().copied().chain(reported).map(|range| (range.to_string(), range)));
+    let pools = all.values().map(|range| (format!("the pool {range}"), range.bounds()));
     ranges::examine(case, &Vec::from_iter(pools), true, cluster, report).await;
     if !case.has_daemon {
         node::capabilities(report);

@@ -71,8 +71,11 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
         true => in_effect(sources, &before, &mut report).await?,
         false => vec![given(sources)?],
     };
+    let services = before.processes.iter().filter_map(|(_, process)| process.services.as_ref());
+    let running_pools = &Vec::from_iter(services.flat_map(|services| services.pools.clone()));
     for loaded in &settings {
-        doctor::examine(&Case { loaded, running: &before.groups, has_daemon, ranges }, &mut report).await;
+        doctor::examine(&Case { loaded, running: &before.groups, running_pools, has_daemon, ranges }, &mut report)
+            .await;
     }
     if !has_daemon {
         return Ok(report);

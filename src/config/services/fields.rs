@@ -71,7 +71,7 @@ impl<'a> Fields<'a> {
     /// A selector, or a list of them of which any must match.
     pub fn selector(&self, key: &str) -> Result<Option<Selector>, ConfigError> {
         let read = |node: &'a Node| {
-            // YAML takes a bare `!gpu` for a tag, and leaves no value.
+            // A key with no value is refused, as it would otherwise select everything.
             let text = node.as_text().ok_or_else(|| {
                 self.error(node, format!("{key} takes a selector or a list of them"))
                     .note("Write it in quotes, as for kubectl: \"rack=a,!gpu\"")

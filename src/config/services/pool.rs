@@ -7,7 +7,7 @@ use super::range::{Range, number};
 use super::{Announcing, Labels, Selector};
 use crate::base::Family;
 use crate::config::yaml::Node;
-use crate::config::{ConfigError, parse};
+use crate::config::{ConfigError, parse, quoted};
 
 const KEYS: &[&str] = &[
     "name",
@@ -90,6 +90,10 @@ impl Pool {
 
     /// An entry of `pools`.
     pub(super) fn read(node: &Node) -> Result<Self, ConfigError> {
+        if let Some(text) = node.as_text() {
+            return Err(ConfigError::new(format!("a named pool cannot be {}", quoted(text)))
+                .note("Write it as `{name: lan, addresses: 192.0.2.16/28}`. Addresses alone go in --pool."));
+        }
         let fields = Fields::of(node, "pool", KEYS)?;
         let mut ranges = fields.list("addresses", Range::parse)?;
         if ranges.is_empty() {

@@ -113,7 +113,7 @@ fn a_mistake_in_the_config_map_is_named() {
         ("pools:\n- name: a\n  adresses: 192.0.2.1".into(), "pool \"a\": unknown key \"adresses\" (line 3)"),
         ("pools: [{addresses: 192.0.2.1}]".into(), "name is missing"),
         ("pools: [{name: a}]".into(), "addresses is missing"),
-        ("pools: [192.0.2.1]".into(), "expected settings"),
+        ("pools: [192.0.2.1]".into(), "Addresses alone go in --pool"),
         ("pools: [{name: a, addresses: 192.0.2.1, node-selector: {rack: a}}]".into(), "as for kubectl"),
         ("pools: [{name: a, addresses: 192.0.2.1, node-selector: }]".into(), "as for kubectl"),
         (format!("pools: [{one}, {one}]"), "two pools are named"),

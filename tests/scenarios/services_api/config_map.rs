@@ -91,8 +91,8 @@ fn report_pools_that_do_not_fit(cluster: &Cluster) {
     newcomer.start_services(&format!("{FLAG} --pool=192.0.2.150"));
     let kinds = ["pools_differ", "outside_pools", "pool_outside_subnets"];
     wait_for_pool_problems(&newcomer, &kinds);
-    let findings = newcomer.vipd(["doctor", "--json"]).stdout;
-    assert!(kinds.iter().all(|kind| findings.contains(kind)), "{findings}");
+    let findings = newcomer.vipd(["doctor", "--json", "--pod-cidr=203.0.113.0/24"]).stdout;
+    assert!(kinds.iter().chain(&["in_pod_cidr"]).all(|kind| findings.contains(kind)), "{findings}");
 }
 
 #[test]

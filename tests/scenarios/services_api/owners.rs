@@ -57,7 +57,9 @@ fn on_a_link_without_a_pool(cluster: &Cluster) {
     wait_for_event(&k3s, "a Node's own address");
 
     create_an_oversized_service(cluster, "watched");
-    let mut elsewhere = asking(FIRST);
+    let mut elsewhere = json!({ "metadata": { "annotations": { "vipd/sharing-key": "ours" } } });
+    cluster.insist("PATCH", "/api/v1/namespaces/x/services/first", &elsewhere);
+    elsewhere["metadata"]["annotations"]["vipd/addresses"] = json!(FIRST);
     elsewhere["metadata"]["annotations"]["kube-vip.io/serviceInterface"] = "eth9".into();
     elsewhere["spec"]["externalTrafficPolicy"] = "Local".into();
     let second = LoadBalancer::create(cluster, "y", "second", 25, elsewhere);
