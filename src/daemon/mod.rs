@@ -14,6 +14,7 @@ mod http;
 mod memory;
 mod other_managers;
 mod overlap;
+mod peer_port;
 mod registry;
 mod server;
 mod services;

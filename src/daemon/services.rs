@@ -1,5 +1,5 @@
-//! Runs `--services`. A task waits until no other instance of the installation serves them, and then connects the cache of the API's
-//! objects to the thread that announces the addresses.
+//! Runs `--services`. A task waits until no other instance of the installation serves them, and then connects the
+//! cache of the API's objects to the thread that announces the addresses.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,7 +9,9 @@ use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tracing::{Instrument, error_span};
 
+use super::peer_port;
 use super::takeover::ServicesLock;
+use crate::base::Task;
 use crate::config;
 use crate::driver::services::{self as driver, Handover, LocalNetworkWatcher, Mail, Notice, Plan, Snapshot};
 use crate::driver::{Mailbox, SetupError, Shared};
@@ -157,7 +159,9 @@ async fn run(
     }
     mailbox.post(Mail::Plan(Box::new(plan.clone())));
     let cache = Some(start_cache(&plan, Vec::new(), &network, &mailbox));
-    let mut controller = Controller { plan, network, mailbox, lock, cache, handover: Handover::default() };
+    let port_watch = watch_port(&plan, &mailbox);
+    let mut controller =
+        Controller { plan, network, mailbox, lock, cache, _port_watch: port_watch, handover: Handover::default() };
     let mut label_review = interval(REVIEW_LABELS_EVERY);
     label_review.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -180,6 +184,7 @@ struct Controller {
     lock: ServicesLock,
     /// `None` once stopped.
     cache: Option<ServicesHandle>,
+    _port_watch: Task,
     handover: Handover,
 }
 
@@ -225,6 +230,7 @@ impl Controller {
     async fn apply(&mut self, plan: Plan) {
         let old = std::mem::replace(&mut self.plan, plan.clone());
         let has_changed = (&old.settings, &old.shared.node_name) != (&plan.settings, &plan.shared.node_name);
+        self._port_watch = watch_port(&plan, &self.mailbox);
         self.mailbox.post(Mail::Plan(Box::new(plan)));
         if has_changed {
             self.cache = None;
@@ -232,6 +238,10 @@ impl Controller {
             self.cache = Some(start_cache(&self.plan, wanted, &self.network, &self.mailbox));
         }
     }
+}
+
+fn watch_port(plan: &Plan, mailbox: &Mailbox<Mail>) -> Task {
+    Task::spawn(peer_port::make_way(plan.shared.clone(), mailbox.clone()))
 }
 
 fn start_cache(

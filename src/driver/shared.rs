@@ -54,6 +54,10 @@ impl Shared {
         self.clients.get().inspect(|clients| clients.set_enabled(is_on));
     }
 
+    pub fn has_had_groups(&self) -> bool {
+        self.group_loop.get().is_some()
+    }
+
     /// Waits for the thread that wakes idle clients, if there is one.
     pub async fn wait_for_clients(&self, progress: Progress) {
         if let Some(clients) = self.clients.get() {

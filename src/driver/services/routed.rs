@@ -189,13 +189,19 @@ impl Routed {
     fn review(&mut self, cx: &mut Context, network: &mut Network, addresses: BTreeSet<IpAddr>, all: bool) {
         let (mut wanted, mut withdrawn): (Vec<_>, Vec<_>) =
             addresses.iter().partition(|it| self.should_announce(cx, **it));
-        let off_link = wanted.iter().filter(|address| cx.announcing(**address).is_none_or(|it| !it.on_link));
-        let (awaited, to_hold): (Vec<IpAddr>, Vec<_>) = off_link.partition(|it| self.is_held_on_link(**it, network));
+        let (on_link, off_link): (Vec<IpAddr>, Vec<_>) =
+            wanted.iter().partition(|it| cx.wanted_on_link(**it).is_some());
+        let (awaited, to_hold): (Vec<IpAddr>, Vec<_>) =
+            off_link.iter().partition(|it| self.is_held_on_link(**it, network));
         self.awaited.extend(awaited);
         let (kept, mut added): (Vec<_>, Vec<_>) = to_hold.iter().partition(|address| self.on_node.contains(*address));
         let Effects { links, routes, .. } = &mut self.effects;
         links.lifetime = routes.address_lifetime();
         routes.link = named_or_loopback(links.interface.as_deref(), network.topology()).map_or(0, |link| link.index);
+        if !on_link.is_empty() {
+            // Their routes bring traffic to this node, where kube-proxy's IPVS mode has made every address local.
+            cx.filter.held_addresses().hold(on_link, links.lifetime);
+        }
         let mut refused = BTreeMap::new();
         for (step, addresses) in [(Step::Take, &added), (Step::Refresh, &kept)] {
             refused.extend(self.effects.run_each(step, addresses, network));
@@ -257,7 +263,7 @@ impl Mode for Routed {
         match input {
             Input::Address(address) => {
                 self.read_desired_state(cx, address);
-                let is_on_link = cx.announcing(address).is_some_and(|it| it.on_link);
+                let is_on_link = cx.wanted_on_link(address).is_some();
                 if is_on_link && (self.on_node.remove(&address) || self.leaving.remove(&address).is_some()) {
                     self.leftovers.iter_mut().for_each(|leftovers| _ = leftovers.remove(&address));
                     self.effects.run_each(Step::Release, &[address], network);

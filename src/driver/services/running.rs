@@ -42,6 +42,8 @@ pub enum Mail {
     Update(Update),
     Drain(bool),
     Rebalance,
+    /// They start again with the addresses in place, and choose their port anew.
+    RestartElections,
     /// It is answered once the leader is being asked, which is before the address has moved.
     Move {
         address: IpAddr,
@@ -290,6 +292,7 @@ impl Running {
                 self.cx.drained = drained;
                 Input::NodeState
             }
+            Mail::RestartElections => return self.modes.link = None,
             Mail::Rebalance => Input::Rebalance,
             Mail::Move { address, to, reply } => {
                 let request = match &self.modes.link {

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ring::hmac;
@@ -37,6 +38,7 @@ pub struct Port {
     /// For IPv4 and for IPv6. Each closes when the last group that uses it stops.
     sockets: Mutex<[Weak<Socket>; 2]>,
     members: Mutex<Vec<Member>>,
+    is_left_to_others: AtomicBool,
 }
 
 struct Member {
@@ -104,7 +106,17 @@ fn receive_buffer(members: &[Member]) -> usize {
 
 impl Port {
     pub fn new(number: u16) -> Self {
-        Self { number, keys: Arc::default(), sockets: Mutex::default(), members: Mutex::default() }
+        let (keys, sockets, members, is_left_to_others) = Default::default();
+        Self { number, keys, sockets, members, is_left_to_others }
+    }
+
+    pub fn is_open(&self) -> bool {
+        [false, true].into_iter().any(|ipv6| self.open_socket(ipv6).is_some())
+    }
+
+    /// From now on, [`Self::or_next`] passes over this port.
+    pub fn leave_to_others(&self) {
+        self.is_left_to_others.store(true, Ordering::Relaxed);
     }
 
     /// The ports that the Services try in turn, as several processes may share a node.
@@ -124,7 +136,8 @@ impl Port {
         let is_free = |port: &Arc<Self>| !port.socket(ipv6).is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse);
         let further =
             self.candidates().skip(1).map(|number| Arc::new(Self { keys: self.keys.clone(), ..Self::new(number) }));
-        [self.clone()].into_iter().chain(further).find(is_free).unwrap_or_else(|| self.clone())
+        let own = (!self.is_left_to_others.load(Ordering::Relaxed)).then(|| self.clone());
+        own.into_iter().chain(further).find(is_free).unwrap_or_else(|| self.clone())
     }
 
     pub fn set_keys<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {

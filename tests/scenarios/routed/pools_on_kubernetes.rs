@@ -10,7 +10,7 @@ use super::*;
 const ON_LINK: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 130));
 const BOTH: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 140));
 const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
-const FLAGS: &str = "--config-map default/vipd";
+const FLAGS: &str = "--config-map default/vipd --config vipd.yaml";
 const PEERS: &str = "
 bgp-peers:
   - {name: tor-a, address: 192.0.2.1, as: 65001, local-as: 65000, node-selector: rack=a, password-key: a, graceful-restart: 60s}
@@ -63,6 +63,7 @@ fn pools_are_announced_on_the_link_by_bgp_or_both_and_edits_lose_no_route() {
     cluster.grant(json!([{ "apiGroups": groups, "resources": resources, "verbs": ["*"] }]));
     cluster.insist("POST", CONFIG_MAPS, &json!({ "metadata": { "name": "vipd" } }));
     let (lab, nodes) = (&cluster.lab, cluster.lab.nodes());
+    lab.write("vipd.yaml", "services-reserved: 192.0.2.8");
     let with_password = |node: &Host| Neighbour { password: Some("sesame"), ..Neighbour::at(node.address()) };
     let tor_a = Router::start(lab, &Bird, &Vec::from_iter(nodes.iter().map(with_password)));
     let internal = Neighbour { asn: router::ROUTER_AS, ..Neighbour::at(lab.node("b").address()) };
@@ -74,6 +75,7 @@ fn pools_are_announced_on_the_link_by_bgp_or_both_and_edits_lose_no_route() {
     attributes_and_recipients_change_in_place(&racks);
     a_relabelled_node_changes_routers(&racks);
     the_link_can_be_left_and_come_back_to(&racks);
+    a_reload_reads_the_password_again(&racks);
     let sessions = &racks.cluster.lab.node("a").services_status()["routing"]["sessions"];
     assert!(sessions[0]["times_established"] == 1 && sessions[1].is_null(), "{sessions}");
     a_spare_takes_over_both_ways(&racks);
@@ -157,6 +159,17 @@ fn the_link_can_be_left_and_come_back_to(racks @ Racks { cluster, tor_a, .. }: &
         assert!(!node.ip("-brief address show dev lo").contains(" 192.0.2.1"));
     }
     [ON_LINK, BOTH].into_iter().for_each(|address| drop(racks.wait_for_one_answerer(address)));
+}
+
+fn a_reload_reads_the_password_again(Racks { cluster, .. }: &Racks) {
+    let a = cluster.lab.node("a");
+    let reads = || a.daemon().log().matches("of the ConfigMap default/vipd").count();
+    let before = reads();
+    cluster.lab.write("vipd.yaml", "services-reserved: 192.0.2.9");
+    reload(&a.daemon());
+    wait_until("the new cache has listed the Services", || reads() > before && a.services_status()["count"] == 4);
+    cluster.delete_service("late");
+    wait_until("the new cache is in force", || !a.has_address("203.0.113.2".parse().unwrap()));
 }
 
 fn a_spare_takes_over_both_ways(racks @ Racks { cluster, tor_a, .. }: &Racks) {

@@ -91,6 +91,31 @@ fn a_reload_that_adds_changes_or_removes_one_router_leaves_the_others_session_al
     assert_eq!(daemon.log().matches("BGP session established").count(), 3);
 }
 
+#[test]
+fn a_reload_that_adds_or_removes_a_vip_leaves_the_others_route_alone() {
+    let [lower, higher]: [IpAddr; 2] = ["198.51.100.7", "203.0.113.7"].map(|text| text.parse().unwrap());
+    let lab = lab(["a"], "");
+    let (a, router) = (lab.node("a"), router_for_all(&lab, &Bird, false));
+    let write = |more: &str| lab.write("vipd.yaml", format!("{SESSION}vip: [{ROUTED}, {more}]"));
+    write("");
+    let daemon = a.start_daemon(a.command(vipd_path()).args(["run", "--config", "vipd.yaml"]));
+    router.wait_for_path(ROUTED);
+    let (at_router, on_node) = (RouteLog::start(lab.router()), RouteLog::start(&a));
+
+    // The lower one becomes the group's lead VIP.
+    for added in [higher, lower] {
+        write(&added.to_string());
+        reload(&daemon);
+        router.wait_for_path(added);
+        write("");
+        reload(&daemon);
+        wait_until("the route has gone", || router.paths(added).is_empty());
+        wait_until("the address has gone", || !a.has_address(added));
+    }
+    [at_router, on_node].iter().for_each(|log| log.assert_never_deleted(&[ROUTED]));
+    assert_eq!(daemon.log().matches("BGP session established").count(), 1);
+}
+
 /// The router would keep the routes for 90 s, which is longer than the lab waits.
 #[test]
 fn a_router_that_a_reload_gives_up_keeps_no_route_for_a_graceful_restart() {

@@ -68,5 +68,12 @@ fn two_installations_share_nodes_whichever_starts_first() {
     assert_eq!(lab.holder_of(blue.address), Some(a.clone()));
     let ruleset = a.nft("list ruleset");
     assert!(ruleset.matches("table inet vipd-ports").count() == 2 && ruleset.contains("192.0.2.140 . tcp . 80"));
+
+    lab.note("=== a group's process gets the peer port, though it starts last");
+    let group = b.start_daemon(b.command(vipd_path()).args(["run", "--vip", &VIP.to_string()]));
+    group.wait_for_log("opened UDP port 7446");
+    wait_for_elections(&a, 1);
+    assert!(next_blue.terminate().success());
+    lab.wait_until_held_by(&b);
     lab.assert_never_two_answerers();
 }
