@@ -128,6 +128,14 @@ fn a_holder_hands_over_for_a_lost_carrier_unless_it_is_back_in_a_moment() {
 }
 
 #[test]
+fn a_successor_that_stalls_between_two_copies_of_an_offer_does_not_obey_a_late_go() {
+    for mut scenario in scenarios(Network::TwoLinks, &[NO_UDP]) {
+        scenario.inject(&[Fault::StallMidMove(1, 900 * MS), Fault::Move { asked_on: 0, to: Some(1) }]);
+        assert_eq!(scenario.holders_after(5 * SECOND).len(), 1);
+    }
+}
+
+#[test]
 fn random_loss_is_not_taken_for_a_dead_port() {
     for network in [Network::TwoLinks, Network::Trunk, Network::HeartbeatLink] {
         for mut scenario in scenarios(network, &[]) {

@@ -147,8 +147,8 @@ impl Announcements {
             return Forms::Both;
         }
         let ipv4 = cx.settings.ipv4_vips();
-        // The presence probe follows.
-        let fits = || cx.budget.room_at(2 * ipv4 + cx.links.copies(), Urgency::Urgent) <= cx.now();
+        // The presence probe follows. On a trunk, each probe of another node costs two replies.
+        let fits = || !cx.links.layout.has_trunk && cx.budget.room_at(2 * ipv4 + 1, Urgency::Urgent) <= cx.now();
         if ipv4 < 2 || ipv4 == 2 && fits() { Forms::Both } else { Forms::Request }
     }
 

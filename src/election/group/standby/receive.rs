@@ -141,10 +141,8 @@ impl Standby {
     }
 
     fn accept(&mut self, cx: &mut Context, received: &Received, ticket: Ticket) {
-        // An offer that comes as a frame has a copy on each link.
-        let is_copy =
-            |(from, known, at)| (from, known) == (received.from, ticket) && cx.now() - at < cx.intervals.tenths(1);
-        if self.accepted.is_some_and(is_copy) {
+        // An offer that comes as a frame has a copy on each link. One that is read after a stall must not make "go" valid again.
+        if self.accepted.is_some_and(|(from, known, _)| (from, known) == (received.from, ticket)) {
             return;
         }
         // The node that offers may not know that there is a second holder, but this one does (P2).
