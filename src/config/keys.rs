@@ -334,7 +334,7 @@ sections! {
             "Write each Service's addresses to its status";
         SERVICES_LEASE = one("services-lease", "NAMESPACE/NAME").default("kube-system/vipd-services"),
             "With BGP or a routing table, the Lease that elects the node that writes to Services. \
-             Allocations are recorded in NAME-pools";
+             Allocations are recorded in NAME-pools, and subnets in NAME-subnets";
         SERVICES_REALM = one("services-realm", "NAME"),
             "Nodes on a link share addresses if they have the same realm. \
              Without it, it follows from the cluster, the classes and the namespace";

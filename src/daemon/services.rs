@@ -215,6 +215,7 @@ impl Controller {
         let Some(cache) = &self.cache else { return };
         match notice {
             Notice::Leading(leading) => cache.set_leading(leading),
+            Notice::Attached(attachment) => cache.set_attachment(attachment),
             Notice::Observed(observations) => cache.observe(observations),
             Notice::Peers { own, peers } => cache.set_addresses(&[own], &peers),
         }

@@ -135,9 +135,8 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
             "Label the Nodes, or correct the pool's node-selector. vipd's role must allow Nodes to be listed.",
         ),
         "pool_outside_subnets" => (
-            "a pool lies outside this node's subnets, so hosts on its links may not reach it",
-            "Correct the pool's addresses. If a router sends them to a link, or only some nodes have that link, name \
-             it in the pool's `interfaces`.",
+            "a pool lies outside the nodes' subnets, so hosts on their links may not reach it",
+            "Correct the pool's addresses. If a router sends them to a link, name that in the pool's `interfaces`.",
         ),
         "peer_port" => ("the peer port is not open", "Stop the program that has it, or set --peer-port on every node."),
         "bgp_peer" => {
@@ -151,6 +150,10 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         "service_unreachable" => (
             "a node cannot be reached at a Service's address",
             "Let that node's port send from the Services' addresses, then run `vipd move --rebalance`.",
+        ),
+        "subnets_unknown" => (
+            "nodes on different subnets cannot learn of each other",
+            "Apply what `vipd manifest rbac` prints for the same flags. It allows the Lease vipd-services-subnets.",
         ),
         "all_answer" => ("every node answers for an address", "Set `ipvs.strictARP: true` for kube-proxy."),
         "refused" => ("this node cannot hold an address", "Give the Service another, or correct --services-interface."),

@@ -28,6 +28,8 @@ mod service;
 mod settings_record;
 mod shared;
 mod slice;
+mod subnet_record;
+mod subnets;
 mod watches;
 mod writer;
 
@@ -48,6 +50,7 @@ pub use owned::LocalNetwork;
 pub use report::{PoolReport, Report, ServiceReport};
 pub use service::{Port, Protocol};
 use shared::Shared;
+pub use subnet_record::{Attachment, MainLeader, SubnetRecord, Witness};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Update {
@@ -60,6 +63,8 @@ pub enum Update {
     SyncState(SyncState),
     /// It comes before the first list's addresses, and then whenever it changes.
     Fitness(Fitness),
+    /// It too comes before the first list's addresses.
+    Subnets(Arc<SubnetRecord>),
     /// Whether any pool or address is announced on a link. It comes after the addresses that it concerns.
     UsesLink(bool),
     /// All of this node's sessions with the ConfigMap's routers.
@@ -132,6 +137,10 @@ impl ServicesHandle {
         self.shared.set_leads_link(leading);
     }
 
+    pub fn set_attachment(&self, attachment: Attachment) {
+        self.shared.attachment.send_replace(attachment);
+    }
+
     pub fn observe(&self, observations: Vec<Observation>) {
         let (now, mut state) = (Timestamp::now(), self.shared.lock());
         observations.into_iter().for_each(|observation| state.cache.observe(now, observation));
@@ -163,6 +172,7 @@ impl ServicesHandle {
         self.tasks.shutdown().await;
         tokio::join!(
             lease_renewer::resign(&self.shared),
+            subnets::resign(&self.shared),
             labels::remove(&self.shared),
             publisher::retract(&self.shared)
         );

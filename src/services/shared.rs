@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::cache::{Cache, Mismatch, Needs};
 use super::lease::LeaseWriter;
-use super::{LocalNetwork, Report, Update};
+use super::{Attachment, LocalNetwork, Report, Update};
 use crate::base::lock;
 use crate::config::Services;
 use crate::election::assign::SyncState;
@@ -32,6 +32,8 @@ pub enum Component {
     LocalNetwork,
     /// One watch of kube-vip's Leases.
     Leases(usize),
+    Subnets,
+    SubnetsWriter,
     Passwords,
     LeaseRenewer,
     Writer,
@@ -50,6 +52,7 @@ pub struct Shared {
     pub has_listened: watch::Sender<bool>,
     /// The addresses that this node announces, if it labels its Node.
     pub held: watch::Sender<Vec<IpAddr>>,
+    pub attachment: watch::Sender<Attachment>,
     /// This node writes to Services. While `uses_link` is true that follows `leads_link`, and otherwise a Lease.
     pub leading: watch::Sender<bool>,
     pub uses_link: watch::Sender<bool>,
@@ -97,6 +100,7 @@ impl Shared {
             local_network,
             has_listened: watch::Sender::new(false),
             held: watch::Sender::default(),
+            attachment: watch::Sender::default(),
             leading: watch::Sender::new(false),
             uses_link: watch::Sender::new(settings.default_announcing().on_link),
             leads_link: watch::Sender::new(false),
@@ -128,6 +132,11 @@ impl Shared {
 
     pub fn api(&self) -> Option<Arc<Api>> {
         self.server.borrow().as_ref().map(|server| server.api.clone())
+    }
+
+    /// For an update that does not come from the cache.
+    pub fn notify(&self, update: Update) {
+        (self.notify)(update);
     }
 
     pub fn knows_realm(&self) -> bool {

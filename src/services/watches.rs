@@ -13,6 +13,7 @@ use super::owned;
 use super::service::Service;
 use super::shared::{Component, Shared};
 use super::slice::Slice;
+use super::subnets;
 use crate::base::jitter;
 use crate::config::LeaseName;
 use crate::election::assign::SyncState;
@@ -48,7 +49,15 @@ pub async fn run(shared: Arc<Shared>) {
     let leases =
         leases.into_iter().enumerate().map(|(index, (reflector, name))| self::leases(shared, index, reflector, name));
     let leases = join_all(Vec::from_iter(leases));
-    tokio::join!(own_node(shared), services(shared), endpoints(shared), namespaces(shared), leases, owned::run(shared));
+    tokio::join!(
+        own_node(shared),
+        services(shared),
+        endpoints(shared),
+        namespaces(shared),
+        leases,
+        subnets::run(shared),
+        owned::run(shared)
+    );
 }
 
 fn collection(shared: &Shared, group: &str, kind: &str) -> String {

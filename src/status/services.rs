@@ -141,6 +141,7 @@ impl ServiceStatus {
                 }
                 Some((Location::ForeignHost(mac), _)) => Some(format!("{mac} answers for it")),
                 Some((_, Some(refusal))) => Some(refusal.to_string()),
+                Some((Location::Elsewhere, _)) => Some("left to the nodes of another subnet or link".into()),
                 Some((Location::Pending, _)) => Some("not assigned yet".into()),
                 Some((Location::Nowhere, _)) => Some("no node has a serving endpoint, or can hold it".into()),
                 None => None,

@@ -121,7 +121,8 @@ subjects: {subjects}
 
     /// To follow what [`Account::render`] gives.
     pub fn services_roles(&self, services: &Services) -> String {
-        let mut leases = vec![services.lease.clone(), services.pools_lease(), services.settings_lease()];
+        let mut leases =
+            vec![services.lease.clone(), services.pools_lease(), services.subnets_lease(), services.settings_lease()];
         leases.extend_from_slice(&services.kube_vip.leases);
         let (lease_roles, role, subjects) =
             (self.lease_roles("services-lease", &leases), self.role("services"), self.subjects());

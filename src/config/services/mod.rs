@@ -32,6 +32,7 @@ use crate::wire::datagram::HEARTBEATS;
 /// Stands for a Service that names no class.
 pub const NO_CLASS: &str = "none";
 const POOLS_SUFFIX: &str = "-pools";
+const SUBNETS_SUFFIX: &str = "-subnets";
 const SETTINGS_SUFFIX: &str = "-settings";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -139,6 +140,11 @@ impl Services {
     /// Where the leader records which pools it has, for the other nodes.
     pub fn settings_lease(&self) -> LeaseName {
         LeaseName { name: format!("{}{SETTINGS_SUFFIX}", self.lease.name), ..self.lease.clone() }
+    }
+
+    /// Where nodes that share no link learn of each other's subnets.
+    pub fn subnets_lease(&self) -> LeaseName {
+        LeaseName { name: format!("{}{SUBNETS_SUFFIX}", self.lease.name), ..self.lease.clone() }
     }
 
     /// Where allocations are recorded before they are made.

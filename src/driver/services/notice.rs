@@ -4,10 +4,11 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::services::Observation;
+use crate::services::{Attachment, Observation};
 
 pub enum Notice {
     Leading(bool),
+    Attached(Attachment),
     Observed(Vec<Observation>),
     Peers { own: IpAddr, peers: Vec<IpAddr> },
 }

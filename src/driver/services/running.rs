@@ -31,7 +31,7 @@ use crate::net::addresses::ServicesScope;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
-use crate::services::{DesiredState, Fitness, Update};
+use crate::services::{DesiredState, Fitness, SubnetRecord, Update};
 
 /// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
 const BUDGET: usize = 1024;
@@ -91,6 +91,7 @@ pub struct Context {
     pub sync_state: SyncState,
     pub fitness: Fitness,
     pub drained: bool,
+    pub subnets: Arc<SubnetRecord>,
     pub log: EventLog,
     pub filter: Filter,
     pub waker: Waker,
@@ -159,6 +160,7 @@ pub fn start(
         sync_state: SyncState::Missing,
         fitness: Fitness::Fit,
         drained: false,
+        subnets: Arc::default(),
         log: EventLog::default(),
         filter: Filter::start(installation, waker.clone())?,
         waker,
@@ -354,6 +356,10 @@ impl Running {
             }
             Update::SyncState(sync_state) => {
                 cx.sync_state = sync_state;
+                Input::NodeState
+            }
+            Update::Subnets(record) => {
+                cx.subnets = record;
                 Input::NodeState
             }
             Update::Fitness(fitness) => {

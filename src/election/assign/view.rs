@@ -102,4 +102,6 @@ pub enum Location {
     /// No member may have it: none has a serving endpoint, or all refused it.
     Nowhere,
     ForeignHost(Mac),
+    /// It belongs to an election that this node is not in. Only the driver can tell.
+    Elsewhere,
 }

@@ -13,7 +13,7 @@ use rtnetlink::packet_route::address::AddressFlags;
 
 pub use self::choice::Choice;
 pub use self::identity::{Candidates, Identity, IdentityKind, has_any_address, is_made_up};
-pub use self::sites::Sites;
+pub use self::sites::{Sites, narrowest};
 pub use self::verify::{verify, verify_routed};
 pub use self::view::View;
 use super::Settings;

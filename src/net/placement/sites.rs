@@ -70,6 +70,11 @@ impl Sites {
         self.links.get(&index).filter(|[site, _]| site.index == index)
     }
 
+    /// The narrowest of the node's subnets that contains the address, with the name of its link.
+    pub fn subnet_of(&self, address: IpAddr) -> Option<(IpNet, &str)> {
+        narrowest(&self.by_subnet, address).map(|(subnet, choice)| (*subnet, &*choice.name))
+    }
+
     /// The name, unless it is that of a link without ARP and NDP, such as `lo`. Such a link counts as none.
     pub fn unless_without_arp<'a>(&self, name: Option<&'a str>) -> Option<&'a str> {
         name.filter(|name| self.names.get(*name).is_none_or(|index| self.links.contains_key(index)))
@@ -87,7 +92,7 @@ impl Sites {
     }
 
     fn by_subnet_or<'a>(&'a self, named: Option<&'a str>, address: IpAddr) -> Option<&'a str> {
-        let by_subnet = narrowest(&self.by_subnet, address).map(|(_, choice)| &*choice.name);
+        let by_subnet = self.subnet_of(address).map(|(_, link)| link);
         let by_route = self.by_route[usize::from(address.is_ipv6())].as_ref().map(|it| &*it.name);
         by_subnet.or(named).or(by_route)
     }

@@ -19,6 +19,8 @@ pub struct Placement {
     links: BTreeSet<String>,
     /// The subnets of those that have ARP and NDP. `None` until they have been read.
     pub subnets: Option<BTreeSet<IpNet>>,
+    /// Those that any node has recorded.
+    pub cluster_subnets: Vec<IpNet>,
 }
 
 impl Placement {

@@ -35,7 +35,7 @@ impl Cache {
         let problems = [
             ("outside_pools", "Services keep addresses that are in no pool", self.outside_pools()),
             ("pool_without_nodes", "a pool's node-selector matches no Node", pools(&has_no_nodes)),
-            ("pool_outside_subnets", "a pool lies in none of this node's subnets", pools(&|it| self.lacks_subnet(it))),
+            ("pool_outside_subnets", "a pool lies in none of the nodes' subnets", pools(&|it| self.lacks_subnet(it))),
         ];
         let found = problems.into_iter().filter(|(_, _, names)| !names.is_empty());
         found
@@ -62,6 +62,17 @@ impl Cache {
         holders.collect()
     }
 
+    pub fn set_cluster_subnets(&mut self, subnets: Vec<IpNet>) {
+        self.placement.cluster_subnets = subnets;
+    }
+
+    /// This node's subnets in which a range begins that is announced on a link.
+    pub fn own_subnets_with_pools(&self) -> Vec<IpNet> {
+        let on_link = || self.pools.list.iter().filter(|pool| self.announcing_by(pool.announcing.as_ref()).on_link);
+        let has_pool = |subnet: &IpNet| on_link().flat_map(|pool| &pool.ranges).any(|it| subnet.contains(&it.first));
+        self.placement.subnets.iter().flat_map(|subnets| subnets.iter().copied()).filter(has_pool).collect()
+    }
+
     /// Whether a pool is announced on a link where no host would ask for it, and nothing shows that to be intended.
     fn lacks_subnet(&self, pool: &Pool) -> bool {
         let is_for_this_node = self.placement.nodes_of(pool).is_none_or(|nodes| nodes.contains(&self.nodes.own_name));
@@ -69,7 +80,9 @@ impl Cache {
         let Some(subnets) = self.placement.subnets.as_ref().filter(|_| is_for_this_node && !is_described) else {
             return false;
         };
-        let is_in_a_subnet = |address: IpAddr| subnets.iter().any(|subnet| subnet.contains(&address));
+        let is_in_a_subnet = |address: IpAddr| {
+            subnets.iter().chain(&self.placement.cluster_subnets).any(|subnet| subnet.contains(&address))
+        };
         let mut firsts = pool.ranges.iter().map(|range| range.first);
         self.announcing_by(pool.announcing.as_ref()).on_link
             && firsts.any(|it| !is_in_a_subnet(it) && !self.is_near_a_node(it))

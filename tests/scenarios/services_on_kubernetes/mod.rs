@@ -9,6 +9,7 @@ mod no_udp;
 mod one_way;
 mod port_filter;
 mod spreading;
+mod subnets;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -134,7 +134,7 @@ fn without_ipv4_the_nodes_meet_over_ipv6(cluster: &Cluster) {
     a.daemon().wait_for_log("using eth0 as 2001:db8::b");
     let before = wait_for("the IPv6 addresses are served", || Some(spread(lab)).filter(|spread| spread.len() == 6));
     assert!(before.keys().all(IpAddr::is_ipv6));
-    lab.nodes().iter().for_each(|node| drop(node.wait_for_status("this node cannot hold")));
+    a.wait_for_status("this node cannot hold");
     assert_clients_reach(lab, &before);
 
     let lost = &before[&ipv6(130)];

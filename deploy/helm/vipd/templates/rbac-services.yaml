@@ -34,7 +34,7 @@ rules:
     verbs: [create]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ last $lease | quote }}, "{{ last $lease }}-pools", "{{ last $lease }}-settings"]
+    resourceNames: [{{ last $lease | quote }}, "{{ last $lease }}-pools", "{{ last $lease }}-subnets", "{{ last $lease }}-settings"]
     verbs: [get, list, watch, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -67,7 +67,7 @@ pub struct Datagrams {
     /// Both are present while the link is up.
     local: Option<LocalEndpoint>,
     peers: Option<Peers<Datagram>>,
-    is_borrowed: bool,
+    pub needs_channel: bool,
     /// The channel for a borrowed address. It is random, until a leader names another.
     channel: u16,
     leader: Option<IpAddr>,
@@ -77,9 +77,9 @@ pub struct Datagrams {
 
 impl Datagrams {
     pub fn new(realm: Realm, port: SharedPort, waker: Waker) -> Self {
-        let (local, peers, is_borrowed, leader, contacts, other_macs) = Default::default();
+        let (local, peers, needs_channel, leader, contacts, other_macs) = Default::default();
         let channel = (udp::random() as u16).max(1);
-        Self { realm, port, waker, local, peers, is_borrowed, channel, leader, contacts, other_macs }
+        Self { realm, port, waker, local, peers, needs_channel, channel, leader, contacts, other_macs }
     }
 
     pub fn me(&self) -> Option<Node> {
@@ -87,10 +87,10 @@ impl Datagrams {
     }
 
     /// Returns whether the node has a new address, or none.
-    pub fn set_local(&mut self, local: Option<LocalEndpoint>, is_borrowed: bool, network: &mut Network) -> bool {
+    pub fn set_local(&mut self, local: Option<LocalEndpoint>, network: &mut Network) -> bool {
         let address = local.map(|local| local.me.address);
         let is_new = address.is_none() || address != self.me().map(|me| me.address);
-        (self.local, self.is_borrowed) = (local, is_borrowed);
+        self.local = local;
         if is_new {
             (self.peers, self.leader) = (None, None);
         }
@@ -138,7 +138,7 @@ impl Datagrams {
     }
 
     fn own_channel(&self) -> u16 {
-        if self.is_borrowed { self.channel } else { 0 }
+        if self.needs_channel { self.channel } else { 0 }
     }
 
     pub fn payload(&self, beacon: Beacon) -> BeaconPayload {
@@ -180,6 +180,11 @@ impl Datagrams {
         let channel = Channel { port: peers.port().clone(), peer_ports, election: peers.group() };
         // Nodes that datagrams do not reach are no members, and one of them may still take over.
         Some(Membership { channel, local: self.local?, peers: members, is_alone: false })
+    }
+
+    /// The nodes whose beacons or datagrams have come.
+    pub fn contacts(&self) -> impl Iterator<Item = IpAddr> {
+        self.contacts.keys().copied()
     }
 
     pub fn traffic(&self) -> Traffic {

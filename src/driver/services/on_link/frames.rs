@@ -59,12 +59,12 @@ impl ServiceLink {
         self.settings.ignore_macs.contains(&mac) || topology.owns(mac)
     }
 
-    /// Two links on one LAN hear each other's elections. The subnet of a beacon's sender tells them apart.
+    /// Two links on one LAN hear each other's elections. The subnet of a beacon's sender, and its channel, tell them apart.
     fn is_for_this_election(&self, sender: IpAddr, payload: BeaconPayload, topology: &Topology) -> bool {
         let mut links = prefixes_of(sender).flat_map(|subnet| topology.links_in(subnet)).peekable();
         let is_in_no_subnet = links.peek().is_none() || is_link_local(sender);
-        let (is_in_links_subnet, is_borrowed) = (links.any(|link| link.index == self.index), payload.channel != 0);
-        payload.realm == self.settings.realm && (is_in_no_subnet || is_in_links_subnet != is_borrowed)
+        let needs_channel = self.identity.shares_subnet || !links.any(|link| link.index == self.index);
+        payload.realm == self.settings.realm && (is_in_no_subnet || needs_channel == (payload.channel != 0))
     }
 
     fn interpret(&self, Parsed { sender, kind, .. }: Parsed, topology: &Topology) -> Option<Event> {

@@ -25,6 +25,8 @@ pub struct OwnIdentity {
     ipv4_heard_until: BootTime,
     /// Borrowed addresses that another node goes by too, as on a container bridge.
     ambiguous: Vec<IpAddr>,
+    /// Another of the node's links has the same subnet, and may have an election too.
+    pub shares_subnet: bool,
 }
 
 impl OwnIdentity {
@@ -66,6 +68,11 @@ impl OwnIdentity {
 
     pub fn lose_carrier(&mut self) {
         (self.current, self.is_lost) = (None, false);
+    }
+
+    /// Whether the address fails to tell this link from the node's others.
+    pub fn needs_channel(&self) -> bool {
+        self.is_borrowed() || self.shares_subnet
     }
 
     /// Whether the node's other links may go by the same address.

@@ -10,6 +10,7 @@ use tracing::{error, info, warn};
 use super::datagrams::{Datagrams, SharedPort};
 use super::link::{LinkSettings, ServiceLink};
 use super::placements::Placements;
+use super::places::Places;
 use crate::base::{BootTime, Mac};
 use crate::driver::SetupError;
 use crate::driver::effects::{Effects, NoRoutes, Step};
@@ -21,7 +22,6 @@ use crate::election::assign::{
     self, Action, Change, Election, Event, Location, MoveRefusal, MoveRequest, Probe, SyncState, View,
 };
 use crate::election::guards::ServicesGuard;
-use crate::net::placement::Site;
 use crate::net::sys::boot_time;
 use crate::net::udp::{self, LocalEndpoint};
 use crate::net::{self, Network};
@@ -96,6 +96,12 @@ impl LinkElection {
         Some((self.datagrams.me()?.address, self.peers.clone()))
     }
 
+    /// The addresses of this node and of those that it knows on the link.
+    pub fn nodes(&self) -> impl Iterator<Item = IpAddr> {
+        let members = self.election.view().members.into_iter().map(|member| member.address);
+        members.chain(self.datagrams.contacts()).chain(self.datagrams.me().map(|me| me.address))
+    }
+
     pub fn mac(&self) -> Option<Mac> {
         self.datagrams.me().map(|me| me.mac)
     }
@@ -151,10 +157,10 @@ impl LinkElection {
         }
     }
 
-    /// `sites` is `None` if the link has gone.
-    pub fn update_link(&mut self, cx: &mut Context, network: &mut Network, sites: Option<&[Site; 2]>) {
-        let mut events = Vec::new();
-        self.effects.links.update(sites, network, &mut events);
+    pub fn update_link(&mut self, cx: &mut Context, network: &mut Network, places: &Places) {
+        let (link, mut events) = (&mut self.effects.links, Vec::new());
+        link.identity.shares_subnet = places.is_second_in_subnet(link.index, network.topology());
+        link.update(places.sites_at(link.index), network, &mut events);
         self.handle_link_events(cx, network, events);
         self.datagrams.other_macs = self.mac().map(|mac| own_macs_besides(mac, network.topology())).unwrap_or_default();
         self.ask_peers_if_address_is_lost(network);
@@ -167,6 +173,7 @@ impl LinkElection {
     }
 
     fn handle_link_events(&mut self, cx: &mut Context, network: &mut Network, events: Vec<Event>) {
+        self.datagrams.needs_channel = self.effects.links.identity.needs_channel();
         for event in events {
             match event {
                 Event::Link(state) => self.use_link(network, state),
@@ -181,7 +188,7 @@ impl LinkElection {
         let link = &self.effects.links;
         let me = if let LinkState::Up { me, .. } = state { Some(me) } else { None };
         let local = me.map(|me| LocalEndpoint { me, link: link.index });
-        match (self.datagrams.set_local(local, link.identity.is_borrowed(), network), me) {
+        match (self.datagrams.set_local(local, network), me) {
             (true, Some(me)) => info!("using {} as {}", link.name, me.address),
             (true, None) => warn!("waiting for the link: {}", link.obstacle()),
             (false, _) => {}

@@ -1,10 +1,12 @@
 //! Which of this node's links each address belongs on, and so in which election.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
 
 use crate::driver::services::Plan;
 use crate::net::placement::{Site, Sites};
-use crate::net::topology::Topology;
+use crate::net::topology::{Topology, prefixes_of};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -12,6 +14,8 @@ pub enum Place {
     Link(u32),
     /// This node has no link for it, for this reason.
     Missing(String),
+    /// It is for the nodes of another subnet or link.
+    Elsewhere,
 }
 
 pub struct Places {
@@ -57,6 +61,35 @@ impl Places {
         };
         // A leader must know the address even if it has no route in that family, as its members may have one.
         self.link_named(link.or(self.home_name()))
+    }
+
+    /// The links for an IPv4 and an IPv6 address that lies in no subnet.
+    pub fn uplinks(&self) -> impl Iterator<Item = u32> {
+        let in_no_subnet = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+        in_no_subnet.into_iter().filter_map(|address| self.find(address, None).link())
+    }
+
+    /// The node's subnet that contains the address, with the index of its link.
+    pub fn subnet_of(&self, address: IpAddr) -> Option<(IpNet, u32)> {
+        let (subnet, name) = self.sites.subnet_of(address)?;
+        Some((subnet, self.sites.on(name, false)?.index))
+    }
+
+    /// The node's IPv4 address on the link, or else its IPv6 address.
+    pub fn own_address(&self, link: u32) -> Option<IpAddr> {
+        self.sites_at(link)?.iter().find_map(|site| site.own)
+    }
+
+    /// Whether the link is a second NIC in the subnet of the home link, or of one with a lower index.
+    pub fn is_second_in_subnet(&self, link: u32, topology: &Topology) -> bool {
+        let home = self.home().link();
+        let comes_first = |other: u32| Some(other) == home || other < link;
+        let mut subnets = self.own_address(link).into_iter().flat_map(prefixes_of).map(|net| topology.links_in(net));
+        let sharers = subnets.find_map(|links| {
+            let links = Vec::from_iter(links.map(|it| it.index));
+            links.contains(&link).then_some(links)
+        });
+        Some(link) != home && sharers.into_iter().flatten().any(comes_first)
     }
 
     fn link_named(&self, name: Option<&str>) -> Place {
