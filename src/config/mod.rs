@@ -12,12 +12,14 @@ mod error;
 mod file;
 mod group;
 mod hooks;
+pub mod keepalived;
 mod keys;
 pub mod kube_vip;
 mod launch;
 mod layer;
 mod load;
 mod local_proxy;
+pub mod metallb;
 mod names;
 mod of_daemon;
 mod openstack;
@@ -31,6 +33,7 @@ mod settings;
 mod store;
 #[cfg(test)]
 pub(crate) mod tests;
+pub mod translation;
 mod values;
 pub mod vips;
 pub mod yaml;
@@ -51,7 +54,9 @@ pub use routed::{
     ListedSession, Recipients, RouteKind, RouteTable, Routed,
 };
 pub use scripts::{Script, Scripts};
-pub use services::{Announcing, Applicant, Form, Installation, Labels, ListedPeer, OwnLeases, Pool, Pools, Services};
+pub use services::{
+    Announcing, Applicant, Form, Installation, Labels, ListedPeer, OwnLeases, Pool, Pools, Selector, Services,
+};
 pub use settings::*;
 pub use store::ADMIN_CONF;
 pub use vips::{PrefixLengths, Vip};

@@ -4,15 +4,14 @@ use std::path::Path;
 
 use super::{Invocation, table};
 use crate::config::error::ConfigError;
-use crate::config::yaml::{self, Node};
+use crate::config::yaml::Node;
 
 /// The kernel starts no program with a longer argument or variable.
 const MAX_VALUE_BYTES: usize = 128 << 10;
 
 impl Invocation {
     /// `warnings` gains a line for each setting whose value the manifest does not hold.
-    pub fn of_manifest(path: &Path, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
-        let documents = yaml::load(path)?;
+    pub fn of_manifest(path: &Path, documents: &[Node], warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
         let objects = documents.iter().flat_map(|document| document.list("items").iter().chain([document]));
         let containers = objects.flat_map(|object| {
             let pod = object.at("spec.template.spec").or_else(|| object.at("spec"));

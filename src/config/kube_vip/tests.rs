@@ -223,13 +223,13 @@ fn a_manifest_gives_its_containers_arguments_variables_and_namespace() {
          \x20       - {name: vip_nodename, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}\n",
     );
     let mut warnings = Vec::new();
-    let found = Invocation::of_manifest(manifest.path(), &mut warnings).unwrap();
+    let other = file("kind: Pod");
+    let mut read = |path| Invocation::of_manifest(path, &crate::config::yaml::load(path).unwrap(), &mut warnings);
+    assert_refused(read(other.path()).map_err(|error| error.to_string()), "has 0 containers");
+    let found = read(manifest.path()).unwrap();
     assert_eq!((found.arguments, found.namespace), (vec!["--arp".into()], Some("vip".into())));
     assert_eq!(found.variables, [("port".into(), "6443".into())]);
     assert!(matches!(&warnings[..], [one] if one.contains("vip_nodename")));
-
-    let outcome = Invocation::of_manifest(file("kind: Pod").path(), &mut warnings);
-    assert_refused(outcome.map_err(|error| error.to_string()), "has 0 containers");
 }
 
 #[test]
