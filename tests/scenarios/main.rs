@@ -13,6 +13,7 @@ mod demo;
 mod deploy;
 mod doctor;
 mod failover;
+mod guides;
 mod harness;
 mod hooks;
 mod idle_clients;

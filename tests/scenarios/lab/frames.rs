@@ -67,6 +67,13 @@ impl Frame {
         self.subject == vip && self.to.is_multicast() && (self.kind == Kind::Answer || self.requester == vip)
     }
 
+    /// The bytes of the answer to this ARP request, from the host with this MAC.
+    pub fn arp_reply(&self, from: MacAddr) -> Vec<u8> {
+        let (IpAddr::V4(subject), IpAddr::V4(requester)) = (self.subject, self.requester) else { panic!("not ARP") };
+        let (from, to, reply) = (from.octets(), self.from.octets(), [0, 1, 8, 0, 6, 4, 0, 2]);
+        [&to[..], &from, &ARP, &reply, &from, &subject.octets(), &to, &requester.octets()].concat()
+    }
+
     /// The bytes of a question to the whole link.
     pub fn question(from: MacAddr, requester: IpAddr, subject: IpAddr) -> Vec<u8> {
         let from = from.octets();
