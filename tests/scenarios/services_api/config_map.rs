@@ -36,6 +36,9 @@ fn pools_follow_the_config_map_and_outlast_its_mistakes() {
     let second = create("x", "second");
     second.wait_for_problem("PoolExhausted");
 
+    cluster.insist("POST", "/api/v1/namespaces", &json!({ "metadata": { "name": "edge" } }));
+    create("edge", "own-pool").wait_until_at(&[ipv4(200)]);
+
     // A printer has the next address.
     lab.client().ip("address add 192.0.2.111/32 dev eth0");
     cluster.insist("PATCH", "/api/v1/namespaces/y", &json!({ "metadata": { "labels": { "zone": "dmz" } } }));
@@ -62,12 +65,35 @@ fn pools_follow_the_config_map_and_outlast_its_mistakes() {
     // Daemons that never saw the ConfigMap have its pools and its node selector, and do not reuse a freed address.
     lab.nodes().iter().for_each(|node| assert!(node.terminate().success()));
     third.delete();
+    let metallbs = create_as_metallb_left_them(&cluster);
     lab.nodes().iter().for_each(|node| drop(node.start_services(FLAG)));
     create("x", "fourth").wait_until_at(&[ipv4(114)]);
     wait_until_on(lab, ipv4(130), &b);
 
+    metallbs.iter().zip([117, 117, 118]).for_each(|(service, number)| service.wait_until_at(&[ipv4(number)]));
+    LoadBalancer::create(&cluster, "y", "intruder", 25, asking(ipv4(118))).wait_for_problem("AddressInUse");
+
     delete_with_finalizers(&cluster, first, second);
     report_pools_that_do_not_fit(&cluster);
+}
+
+/// Two share an address that neither asks for, and the third asks for one.
+fn create_as_metallb_left_them(cluster: &Cluster) -> [LoadBalancer<'_>; 3] {
+    let create = |name, port, annotations: Value| {
+        LoadBalancer::create(cluster, "x", name, port, json!({ "metadata": { "annotations": annotations } }))
+    };
+    let [web, mail] = [("web", 80), ("mail", 25)].map(|(name, port)| {
+        let service = create(name, port, json!({ "metallb.universe.tf/allow-shared-ip": "front" }));
+        set_address(&service, ipv4(117));
+        service
+    });
+    [web, mail, create("fixed", 80, json!({ "metallb.io/loadBalancerIPs": ipv4(118) }))]
+}
+
+/// Writes the status as another controller would.
+fn set_address(service: &LoadBalancer, address: IpAddr) {
+    let status = json!({ "status": { "loadBalancer": { "ingress": [{ "ip": address }] } } });
+    service.cluster.insist("PATCH", &format!("{}/status", service.path()), &status);
 }
 
 fn delete_with_finalizers(cluster: &Cluster, kube_vips: LoadBalancer, anothers: LoadBalancer) {
@@ -103,8 +129,7 @@ fn a_config_map_that_may_not_be_read_costs_no_service_its_address() {
     let data = json!({ "range-global": "192.0.2.110-192.0.2.119" });
     cluster.insist("POST", CONFIG_MAPS, &json!({ "metadata": { "name": "kubevip" }, "data": data }));
     let old = LoadBalancer::create(&cluster, "x", "old", 80, asking(ipv4(110)));
-    let status = json!({ "status": { "loadBalancer": { "ingress": [{ "ip": ipv4(110) }] } } });
-    cluster.insist("PATCH", &format!("{}/status", old.path()), &status);
+    set_address(&old, ipv4(110));
     old.serve_on(&a);
 
     let mut manager = a.command(vipd_path());
