@@ -137,11 +137,11 @@ impl Cache {
                 let why = format!("the node-selector of the pool {} matches no Node{with_endpoints}", pool.name);
                 return Some(Verdict::new(Reason::NoNode, why));
             }
-            let mut own = announcements.iter().filter(|it| it.address == address).peekable();
-            if own.peek().is_none() {
-                return self.why_unannounced(service, address, &eligible);
+            let own = || announcements.iter().filter(|it| it.address == address);
+            if let Some(medium) = self.media(address).find(|medium| own().all(|it| it.medium != *medium)) {
+                return self.why_unannounced(service, address, medium, &eligible);
             }
-            if let Some(fault) = own.find_map(|announcement| self.misses_endpoints(key, announcement, &eligible)) {
+            if let Some(fault) = own().find_map(|announcement| self.misses_endpoints(key, announcement, &eligible)) {
                 return Some(fault);
             }
         }
@@ -165,12 +165,19 @@ impl Cache {
         Some(Verdict::new(Reason::EndpointsElsewhere, why))
     }
 
-    fn why_unannounced(&self, service: &Service, address: IpAddr, eligible: &Eligible) -> Option<Verdict> {
+    fn why_unannounced(
+        &self,
+        service: &Service,
+        address: IpAddr,
+        medium: Medium,
+        eligible: &Eligible,
+    ) -> Option<Verdict> {
         let endpoints = match eligible {
             Eligible::Only(nodes) => Some(format!("its endpoints are on {}, where no vipd", list(nodes))),
             Eligible::AnyNode => None,
         };
-        let verdict = match self.observations.on_link.get(&address).map(|known| &known.outcome) {
+        let on_link = self.observations.on_link.get(&address).filter(|_| medium == Medium::Link);
+        let verdict = match on_link.map(|known| &known.outcome) {
             Some(Outcome::ForeignHost(mac)) => {
                 Verdict::new(Reason::ForeignHost, format!("another host, with the MAC {mac}, answers for {address}"))
             }
@@ -184,30 +191,35 @@ impl Cache {
                 let subject = endpoints.unwrap_or("no node".into());
                 Verdict::new(Reason::NoNode, format!("{subject} can hold {address}"))
             }
-            None => return self.why_unheard_of(service, address, endpoints),
+            None => return self.why_unheard_of(service, address, medium, endpoints),
         };
         Some(verdict)
     }
 
-    /// No node says that it announces the address, and this one does not lead its link.
-    fn why_unheard_of(&self, service: &Service, address: IpAddr, endpoints: Option<String>) -> Option<Verdict> {
+    /// No node says that it announces the address, and this one cannot see all that might.
+    fn why_unheard_of(
+        &self,
+        service: &Service,
+        address: IpAddr,
+        medium: Medium,
+        endpoints: Option<String>,
+    ) -> Option<Verdict> {
+        let what = if medium == Medium::Link { address.to_string() } else { format!("a route to {address}") };
         if service.published.is_served() {
-            return Some(Verdict::new(
-                Reason::Unconfirmed,
-                format!("no node has confirmed that it announces {address}"),
-            ));
+            return Some(Verdict::new(Reason::Unconfirmed, format!("no node has confirmed that it announces {what}")));
         }
-        let is_from_a_links_leader = self.media(address).any(|medium| medium == Medium::Link)
+        let is_from_a_links_leader = medium == Medium::Link
             && matches!(service.published.reason(), Some(Reason::ForeignHost | Reason::Unreachable | Reason::NoNode));
         if is_from_a_links_leader || !self.publishing.is_leading {
             return service.published.verdict.clone();
         }
         // If every node leads, each would put its own obstacle in place of the others'.
-        let obstacle = self.observations.routes.get(&address).and_then(|route| route.obstacle);
-        let why = match (endpoints, obstacle.filter(|_| !self.every_node_leads)) {
-            (Some(subject), _) => format!("{subject} announces {address}"),
-            (None, Some(why)) => format!("no node announces {address}. {} does not, as {why}", self.nodes.own_name),
-            (None, None) => format!("no node announces {address}"),
+        let route =
+            self.observations.routes.get(&address).filter(|_| medium == Medium::Route && !self.every_node_leads);
+        let why = match (endpoints, route.and_then(|route| route.obstacle)) {
+            (Some(subject), _) => format!("{subject} announces {what}"),
+            (None, Some(why)) => format!("no node announces {what}. {} does not, as {why}", self.nodes.own_name),
+            (None, None) => format!("no node announces {what}"),
         };
         Some(Verdict::new(Reason::NotAnnounced, why))
     }

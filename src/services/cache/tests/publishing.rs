@@ -238,7 +238,10 @@ fn a_route_is_claimed_by_a_node_that_has_it_and_taken_back_when_it_ends() {
     assert_eq!(member.condition("x/web"), "Unknown Unconfirmed");
     member.cluster.cache.set_leading(true);
     member.run_for(10);
-    assert_eq!(member.annotation("x/web"), "Not served: no node announces 192.0.2.1. n1 does not, as it is drained");
+    assert_eq!(
+        member.annotation("x/web"),
+        "Not served: no node announces a route to 192.0.2.1. n1 does not, as it is drained"
+    );
 
     member.route(None);
     member.run_for(1);
@@ -265,6 +268,24 @@ fn the_leader_takes_back_the_claim_of_a_failed_node_once() {
     leader.observe(Observation::PreviousLeader("n2".into()));
     leader.run_for(10);
     assert_eq!(leader.condition("x/web"), "False NotAnnounced");
+}
+
+#[test]
+fn an_address_that_is_announced_in_both_ways_is_served_only_with_both() {
+    let mut leader = Publisher::new(
+        r#"BGP_AS=65000 BGP_PEER=198.51.100.1:65001 POOLS=[{"name":"all","addresses":"192.0.2.1","announce":"both"}]"#,
+        true,
+    );
+    leader.on_link(ADDRESS, held("n2"));
+    leader.route(Some("it is drained"));
+    leader.run_for(10);
+    assert_eq!(leader.condition("x/web"), "False NotAnnounced");
+    leader.route(None);
+    leader.run_for(1);
+    assert_eq!((leader.condition("x/web").as_str(), leader.annotation("x/web").lines().count()), ("True Announced", 2));
+    leader.on_link(ADDRESS, Outcome::Nowhere);
+    leader.run_for(2);
+    assert_eq!(leader.condition("x/web"), "False NoNode");
 }
 
 #[test]
