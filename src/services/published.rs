@@ -92,6 +92,10 @@ impl Reason {
         Self::NotAnnounced,
     ];
 
+    pub fn faults() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().filter(|reason| reason.is_served() == Some(false))
+    }
+
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|reason| reason.name() == name)
     }

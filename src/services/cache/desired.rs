@@ -8,6 +8,7 @@ use super::{Cache, Owner, namespace};
 use crate::base::Family;
 use crate::election::assign::{Eligible, NodeName};
 use crate::kubernetes::Key;
+use crate::services::published::Reason;
 use crate::services::service::{Problem, Role, Service};
 use crate::services::slice::Endpoint;
 use crate::services::{DesiredState, Fitness, Report, ServiceReport, Update};
@@ -176,7 +177,8 @@ impl Cache {
         });
         let mut services: Vec<ServiceReport> = listed.collect();
         services.sort_by(|a, b| a.name.cmp(&b.name));
-        let mut unserved = BTreeMap::new();
+        // The zeros give the metric its samples while all is well.
+        let mut unserved = BTreeMap::from_iter(Reason::faults().map(|reason| (reason.name().to_owned(), 0)));
         for problem in own().filter_map(|(key, service)| self.problem(key, service)) {
             *unserved.entry(problem.reason.into()).or_default() += 1;
         }

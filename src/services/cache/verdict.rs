@@ -178,6 +178,7 @@ impl Cache {
         };
         let on_link = self.observations.on_link.get(&address).filter(|_| medium == Medium::Link);
         let verdict = match on_link.map(|known| &known.outcome) {
+            // The node that allocates may be on another link, and reads the address from the end of this message.
             Some(Outcome::ForeignHost(mac)) => {
                 Verdict::new(Reason::ForeignHost, format!("another host, with the MAC {mac}, answers for {address}"))
             }
