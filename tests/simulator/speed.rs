@@ -50,6 +50,22 @@ fn p6_a_late_heartbeat_does_not_slow_the_detection_of_a_failure_just_after_it() 
 }
 
 #[test]
+fn p6_many_late_heartbeats_leave_frames_for_a_failure_just_after_them() {
+    for (nodes, stalls) in [2, 3].into_iter().flat_map(|nodes| (1..20).map(move |stalls| (nodes, stalls))) {
+        let mut scenario = Scenario::settled(Setup { heartbeat: 10 * MS, ..Setup::of(nodes) }, stalls, &[]);
+        for _ in 0..stalls {
+            scenario.inject(&[Fault::Stall(0)]);
+            scenario.holders_after(18 * MS);
+            scenario.inject(&[Fault::Unstall(0)]);
+            scenario.holders_after(55 * MS);
+        }
+        scenario.inject(&[Fault::PowerOff(0)]);
+        let outage = scenario.outage();
+        assert!(outage < 60 * MS, "{} ms after {stalls} stalls", outage / MS);
+    }
+}
+
+#[test]
 fn a_power_loss_costs_less_than_the_three_heartbeats_of_vrrp() {
     for (heartbeat, seed) in [10 * MS, 100 * MS].into_iter().flat_map(|it| (0..8).map(move |seed| (it, seed))) {
         let mut scenario = Scenario::settled(Setup { heartbeat, ..Setup::of(3) }, seed, &[]);

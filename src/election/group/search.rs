@@ -14,6 +14,10 @@ use crate::election::{Ask, ExpiryWatch, VipIndex};
 
 pub const PROBES: u8 = 3;
 const ANSWERS_A_SECOND: usize = 4;
+/// How much later a heartbeat must be to cause a probe, after so many probes were answered in the last second. On a busy
+/// node with a short heartbeat, false alarms would otherwise use up the frames that a real failure needs.
+const MARGINS_AFTER_FALSE_ALARMS: [Duration; ANSWERS_A_SECOND] =
+    [Duration::ZERO, Duration::ZERO, Duration::from_millis(20), Duration::from_millis(60)];
 /// A MAC that failed its unicast probes is ignored for this long when it answers a broadcast.
 const IGNORED_FOR: Duration = Duration::from_secs(2);
 const MAX_IGNORED: usize = 8;
@@ -189,7 +193,9 @@ impl Search {
         // After a heartbeat that was only late, the successor must still be able to probe at once for a real failure.
         let daemon_came_back =
             self.finding == Finding::Nothing && self.not_before > newest && period <= KERNEL_PROBE_EVERY;
-        let paced = if daemon_came_back { now } else { newest + period };
+        let false_alarms = self.answers.iter().flatten().filter(|answer| now - **answer < WINDOW).count();
+        let margin = MARGINS_AFTER_FALSE_ALARMS.get(false_alarms).copied().unwrap_or_default();
+        let paced = if daemon_came_back { self.not_before + margin } else { newest + period };
         paced.max(self.no_probe_until).max(oldest.map_or(now, |oldest| oldest + WINDOW))
     }
 

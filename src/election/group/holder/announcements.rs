@@ -149,7 +149,7 @@ impl Announcements {
         let ipv4 = cx.settings.ipv4_vips();
         // The presence probe follows. On a trunk, each probe of another node costs two replies.
         let fits = || !cx.links.layout.has_trunk && cx.budget.room_at(2 * ipv4 + 1, Urgency::Urgent) <= cx.now();
-        if ipv4 < 2 || ipv4 == 2 && fits() { Forms::Both } else { Forms::Request }
+        if ipv4 == 0 || ipv4 <= 2 && fits() { Forms::Both } else { Forms::Request }
     }
 
     /// Whether the VIP may be announced now. If so, its frames are counted.

@@ -189,9 +189,11 @@ impl Standby {
         }
         // The margin lets the voters, which last saw the holder at the same moment, become free first.
         let free = cx.quorum.as_ref().map(|quorum| quorum.free_to_vote_at(None) + cx.intervals.tenths(1) / 2);
+        // A failover does not wait until there is room for both forms of announcement.
+        let is_failover = matches!(self.cause, Gain::Silence(_));
         cx.due(self.holds_off_until.max(cx.abstains_until).max(free.unwrap_or_default()))
             && (permission == Permission::Take || cx.lease.can_write(&mut cx.timer))
-            && cx.has_room(1 + FIRST_FRAMES, Urgency::Urgent)
+            && cx.has_room(1 + FIRST_FRAMES - usize::from(is_failover), Urgency::Urgent)
     }
 
     fn start_claim(&mut self, cx: &mut Context) {
