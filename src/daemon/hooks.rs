@@ -38,7 +38,7 @@ impl Hooks {
         let (running, earlier) = (running.clone(), self.worker.take());
         self.worker = Some(tokio::spawn(async move {
             let told = match earlier {
-                Some(earlier) => earlier.await.ok().map(|worker| worker.told),
+                Some(earlier) => earlier.await.ok().map(|worker| worker.into_told_for(&running)),
                 None => None,
             };
             Worker::new(running, told).run(events).await
@@ -145,6 +145,14 @@ impl Worker {
         let (is_first_run, mut told) = (told.is_none(), told.unwrap_or_default());
         told.retain(|kind, _| running.settings.hooks.iter().any(|hook| hook.kind == *kind));
         Self { running, known, told, is_first_run }
+    }
+
+    /// `--on-change` may act on each VIP, so it is told the state again when they have changed.
+    fn into_told_for(mut self, next: &Running) -> Told {
+        if self.running.settings.election.vips != next.settings.election.vips {
+            self.told.remove(&HookKind::Change);
+        }
+        self.told
     }
 
     async fn run(mut self, mut events: Receiver<HookEvent>) -> Self {

@@ -30,6 +30,8 @@ pub struct Balancer {
     _keepalive: Task,
     /// The rules go when this does.
     _rules: mpsc::Sender<()>,
+    /// The relays of earlier settings, which serve the connections that they had.
+    earlier: Vec<Task>,
 }
 
 #[derive(Clone)]
@@ -60,14 +62,32 @@ enum Activity {
 }
 
 impl Balancer {
-    /// Connections survive a change to any of the group's other settings.
+    /// Connections survive any change of the settings, unless it turns the balancer off.
     pub fn apply(running: &mut Option<Self>, group: &Group) -> io::Result<Option<Handle>> {
         let vips = &group.election.vips;
-        running.take_if(|Self { handle, .. }| (&handle.vips, Some(&handle.settings)) != (vips, group.balance.as_ref()));
+        let is_outdated =
+            |it: &mut Self| (&it.handle.vips, Some(&it.handle.settings)) != (vips, group.balance.as_ref());
+        let earlier = running.take_if(is_outdated).map(Self::retire).unwrap_or_default();
         if let (None, Some(settings)) = (&running, &group.balance) {
-            *running = Some(about(&group.name).in_scope(|| Self::start(vips, settings))?);
+            *running = Some(Self { earlier, ..about(&group.name).in_scope(|| Self::start(vips, settings))? });
         }
         Ok(running.as_ref().map(|balancer| balancer.handle.clone()))
+    }
+
+    /// Removes the rules, and keeps the relay until its last connection has ended.
+    fn retire(self) -> Vec<Task> {
+        let Self { relay, _servers: servers, mut earlier, .. } = self;
+        earlier.retain(|task| !task.is_finished());
+        earlier.push(Task::spawn(async move {
+            // Connections that were diverted just before the rules went are still admitted.
+            sleep(Keepalive::PERIOD).await;
+            relay.set_max_connections(0);
+            while relay.handle().report().await.is_some_and(|it| it.connections.values().any(|open| *open > 0)) {
+                sleep(RETRY_AFTER).await;
+            }
+            drop(servers);
+        }));
+        earlier
     }
 
     fn start(vips: &[IpAddr], settings: &Balance) -> io::Result<Self> {
@@ -88,7 +108,7 @@ impl Balancer {
         let maintain_rules = move || span.in_scope(|| for_thread.maintain_rules(&redirect, &dropped));
         thread::Builder::new().name("balancer rules".into()).spawn(maintain_rules)?;
         let keepalive = Task::spawn(handle.clone().renew_keepalive(keepalive).in_current_span());
-        Ok(Self { handle, relay, _servers: servers, _keepalive: keepalive, _rules: rules })
+        Ok(Self { handle, relay, _servers: servers, _keepalive: keepalive, _rules: rules, earlier: Vec::new() })
     }
 
     /// New connections go straight to the local server, and requests that are under way get a moment to end.

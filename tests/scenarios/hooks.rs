@@ -88,6 +88,19 @@ fn a_reload_tells_a_new_command_the_state_and_repeats_nothing_to_the_old_one() {
 }
 
 #[test]
+fn a_reload_that_adds_a_vip_tells_the_state_again() {
+    let lab = Lab::with_nodes(["a"]).build();
+    let [a] = lab.each_node();
+    let file = lab.write("vipd.yaml", format!("vip: {VIP}"));
+    a.start_daemon(a.command(vipd_path()).args(["run", "--config", &file]).args(RECORD));
+    wait_for_events(&lab, &a, "gained");
+
+    lab.write("vipd.yaml", format!("vip: [{VIP}, {VIP6}]"));
+    a.vipd(["reload"]).expect_success();
+    wait_for_events(&lab, &a, "gained gained");
+}
+
+#[test]
 fn a_node_of_a_group_in_a_routing_table_is_told_its_state_at_the_start() {
     let flags = ["--route-table=198", "--check=exec:test ! -e down", "--check-interval=200ms"];
     let lab = Lab::with_nodes(["a"]).vips([[203, 0, 113, 1].into()]).flags(flags).ask_every(secs(60)).build();

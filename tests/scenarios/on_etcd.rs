@@ -250,3 +250,28 @@ fn a_leader_under_the_elections_older_name_is_respected() {
     lab.wait_until_held_by(&a);
     wait_until_leader(&etcd, &x, &a, &[]);
 }
+
+#[test]
+fn a_group_that_gains_a_lower_vip_moves_to_that_vips_election_and_keeps_its_holder() {
+    let lab = Lab::with_nodes(["a", "b", "x"]).build();
+    let [a, b, x] = lab.each_node();
+    let etcd = Etcd::start(std::slice::from_ref(&x), &[]);
+    let configure = |vips| lab.write("vipd.yaml", format!("vip: [{vips}]\nrequire: lease"));
+    let file = configure("192.0.2.100");
+    for node in [&a, &b] {
+        node.start_daemon(node.command(vipd_path()).args(["run", "--config", &file]).args(etcd.vipd_flags()));
+        lab.wait_until_held_by(&a);
+    }
+    wait_until("a has peer UDP", || a.status()["groups"][0]["nodes"][1]["udp"] == true);
+    let since = Instant::now();
+
+    configure("192.0.2.99, 192.0.2.100");
+    for node in [&b, &a] {
+        node.vipd(["reload"]).expect_success();
+    }
+    wait_until("a leads the new election", || {
+        etcd.candidates(&x, "vipd/192.0.2.99", &[]).is_some_and(|names| names.first().is_some_and(|it| it == "a"))
+    });
+    b.wait_until_following(&a);
+    lab.assert_held_since(&a, since);
+}

@@ -54,3 +54,28 @@ fn nothing_is_reset_while_the_holder_keeps_the_vip() {
         assert_served_in_turn(remote.iter().chain(&local).filter(|client| !has_held(client)), &[&a]);
     }
 }
+
+#[test]
+fn nothing_is_reset_when_a_reload_changes_the_other_vips() {
+    let lab = plan().build();
+    let ([a, b, _], _servers) = (lab.each_node(), start_servers(&lab.nodes()));
+    let configure = |more: &str| lab.write("vipd.yaml", format!("vip: [{VIP}, {SECOND_VIP}, {VIP6}, {more}]"));
+    let file = configure("192.0.2.103");
+    for node in [&a, &b] {
+        node.start_daemon(node.command(vipd_path()).args(["run", "--config", &file]));
+        lab.wait_until_held_by(&a);
+    }
+    let clients = connect(&outside_hosts(&lab), &TARGETS);
+    b.wait_until_replicated(clients.len());
+
+    for other in ["192.0.2.102", "192.0.2.99"] {
+        configure(other);
+        for node in [&a, &b] {
+            node.vipd(["reload"]).expect_success();
+        }
+        wait_until("a has the new VIP", || a.has_address(other.parse().unwrap()));
+        b.wait_until_replicated(clients.len());
+        lab.assert_holder_stays(&a);
+        assert_served_in_turn(&clients, &[&a]);
+    }
+}

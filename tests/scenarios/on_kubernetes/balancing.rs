@@ -53,7 +53,7 @@ fn connections_to_the_vip_are_spread_over_the_ready_servers() {
     assert_eq!(ask(&cluster, lab.client(), api(a.address())), Some((a.clone(), lab.client().address())));
     wait_for_metric(&a, &format!("vipd_balancer_ready_servers{{group=\"{VIP}\"}} 3"));
 
-    a_reload_keeps_connections_unless_it_changes_the_balancer(&cluster, &a);
+    a_reload_keeps_connections_even_if_it_changes_the_balancer(&cluster, &a);
     servers_restart_in_turn(&cluster, &a);
 
     lab.note("* the balancer moves with the VIP");
@@ -83,7 +83,7 @@ fn connections_to_the_vip_are_spread_over_the_ready_servers() {
     expect_spread(&cluster, lab.client(), api(VIP), &c);
 }
 
-fn a_reload_keeps_connections_unless_it_changes_the_balancer(cluster: &Cluster, holder: &Host) {
+fn a_reload_keeps_connections_even_if_it_changes_the_balancer(cluster: &Cluster, holder: &Host) {
     let (lab, client) = (&cluster.lab, cluster.lab.client());
     let reload = |settings: &str, (field, value): (&str, u64)| {
         lab.write("vipd.yaml", settings);
@@ -95,11 +95,11 @@ fn a_reload_keeps_connections_unless_it_changes_the_balancer(cluster: &Cluster, 
     let watch = client.spawn(curl(client, api(VIP)).args(["--no-buffer", nodes]));
     watch.wait_for_log("ADDED");
     reload("priority: 101", ("/nodes/0/priority", 101));
+    reload("balance-max-connections: 2", ("/balancer/max_connections", 2));
     cluster.add_node_object(&lab.node("b"));
     watch.wait_for_log(r#""name":"b""#);
+    watch.kill();
 
-    reload("balance-max-connections: 2", ("/balancer/max_connections", 2));
-    watch.wait_for_exit();
     // kube-proxy and the daemons use the VIP too, and may have a place for a moment and then free it.
     let mut idle = Vec::new();
     wait_until("a connection beyond the limit fails", || {
