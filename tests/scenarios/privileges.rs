@@ -54,6 +54,18 @@ fn a_missing_capability_is_named_and_nothing_changes() {
 }
 
 #[test]
+fn other_users_learn_that_a_reload_failed_but_not_what_the_file_says() {
+    let lab = open_lab(["a"]);
+    let [a] = lab.each_node();
+    a.start_with(["--config", &lab.write("vipd.yaml", "")]);
+    lab.wait_until_held_by(&a);
+    lab.write("vipd.yaml", "priority: hunter2");
+    assert_fails(a.vipd(["reload"]), 2, "hunter2");
+    let status = a.run(&mut vipd_as(&a, VISITOR, "-all", "status")).expect_success();
+    assert!(status.contains("The last reload failed") && !status.contains("hunter2"), "{status}");
+}
+
+#[test]
 fn anybody_may_see_the_status_but_only_root_and_the_daemons_user_may_change_it() {
     let lab = open_lab(["a", "b"]);
     let [a, b] = lab.each_node();

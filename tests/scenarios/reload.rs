@@ -175,7 +175,12 @@ fn the_command_reports_a_mistake_which_shows_everywhere_until_it_is_corrected() 
     assert_fails(a.vipd(["reload", "--pid", "1"]), 1, "no vipd with process ID 1");
 
     lab.write("a.yaml", file("priority: 5"));
-    assert!(a.vipd(["reload"]).expect_success().contains("restarting the group in place"));
+    let pid = group(&a)["daemon"]["pid"].to_string();
+    let said = a.vipd(["reload", "--pid", &pid]).expect_success();
+    assert_eq!(
+        said,
+        format!("reloaded the settings\n  {VIP}: restarting the group in place, as its settings have changed\n")
+    );
     assert_eq!((&group(&a)["nodes"][0]["priority"], &group(&a)["reload_error"]), (&json!(5), &json!(null)));
     wait_for_metric(&a, "vipd_reload_failed 0");
     lab.assert_held_since(&a, since);
