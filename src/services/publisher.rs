@@ -24,7 +24,10 @@ const RETRACT_AT_ONCE: usize = 8;
 
 pub async fn run(shared: Arc<Shared>) {
     let mut leading = shared.leading.subscribe();
-    while shared.settings.writes_status {
+    if !shared.settings.writes_status {
+        return;
+    }
+    loop {
         let is_leading = *leading.borrow_and_update();
         let api = shared.api().filter(|_| *shared.sync_state.borrow() == SyncState::Current);
         let next = match api.filter(|_| !shared.lock().is_relisting) {

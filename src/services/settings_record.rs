@@ -93,7 +93,10 @@ async fn keep_current(
 ) {
     let (mut leading, pools) = (shared.leading.subscribe(), pools_digest(&shared.settings));
     let (mut backoff, mut written, mut has_warned) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), None, false);
-    while shared.settings.writes_status {
+    if !shared.settings.writes_status {
+        return;
+    }
+    loop {
         let known = recorded.borrow_and_update().clone().zip(in_force.borrow_and_update().clone());
         if !*leading.borrow_and_update() {
             written = None;

@@ -1,6 +1,6 @@
 //! Rules 11 and 12: faults that pass one way only, measured by what the client gets.
 
-use crate::election::{LinkFault, LinkFaultKind, Outcome};
+use crate::election::{LinkFault, LinkFaultKind, Outcome, VipIndex};
 use crate::fault::{EVERYONE, Fault};
 use crate::scenario::{NO_UDP, Scenario};
 use crate::wire::{Block, Noise};
@@ -119,6 +119,17 @@ fn a_holder_that_cannot_send_yields_to_a_successor_that_sees_any_other_host() {
         scenario.inject(&[HEAL]);
         scenario.assert_unserved_at_most(0, 3 * SECOND);
         assert_eq!(scenario.holders_after(0), [1]);
+    }
+}
+
+#[test]
+fn a_lone_holder_whose_announcements_wait_for_the_budget_does_not_stay_deaf() {
+    for vips in 1..=4 {
+        let mut scenario = Scenario::settled(Setup { gateway: true, vips, ..Setup::of(1) }, 0, &[]);
+        scenario.0.activity = Some(Default::default());
+        scenario.holders_after(130 * SECOND);
+        let announced = scenario.0.activity.take().unwrap().announced;
+        assert!((0..vips).all(|vip| announced.contains(&VipIndex(vip))), "only {announced:?} of {vips}");
     }
 }
 

@@ -77,13 +77,17 @@ impl Announcements {
     }
 
     /// Whether a round is waiting for the budget. Routine probes must then pause, or a long round would never finish.
-    pub fn is_waiting_for_budget(&self) -> bool {
-        !self.pending.is_empty() && self.slot.is_none()
+    pub fn is_waiting_for_budget(&self, cx: &Context) -> bool {
+        self.slot.is_none() && self.pending.iter().any(|vip| !(self.holds_back(cx) && self.is_routine(vip)))
+    }
+
+    /// A holder that does not even see its gateway would only draw clients away from a node that works.
+    fn holds_back(&self, cx: &Context) -> bool {
+        self.gap != FIRST_GAP && cx.is_deaf() && cx.link.knows_gateway()
     }
 
     pub fn advance(&mut self, cx: &mut Context) {
-        // A holder that does not even see its gateway would only draw clients away from a node that works.
-        let holds_back = self.gap != FIRST_GAP && cx.is_deaf() && cx.link.knows_gateway();
+        let holds_back = self.holds_back(cx);
         // A paced round of a large group can take minutes, which a new start must not wait for.
         let may_begin = self.pending.is_empty() || self.gap == FIRST_GAP && cx.settings.is_large();
         if may_begin && !holds_back && cx.timer.every(&mut self.next_round, self.gap) {

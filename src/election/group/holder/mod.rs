@@ -277,7 +277,7 @@ impl Holder {
         }
         self.announcements.advance(cx);
         let has_successor = self.handover.advance(cx);
-        if !self.announcements.is_waiting_for_budget() {
+        if !self.announcements.is_waiting_for_budget(cx) {
             cx.check_reception();
             self.probe_other_vips(cx);
         }
