@@ -16,6 +16,12 @@ tests:
       - {series: 'vipd_exclusive{group="g", instance="b"}', values: 1x20}
       - {series: 'vipd_exclusive{group="g", instance="c", cluster="two"}', values: 1x20}
       - {series: 'vipd_gains_total{group="g", instance="b"}', values: 0x17 1 1 1}
+      - {series: 'vipd_holder{group="g", instance="replica"}', values: 0x20}
+      - {series: 'vipd_ready{group="g", instance="replica"}', values: 0x20}
+      - {series: 'vipd_check_required{group="g", instance="replica"}', values: 1x20}
+      - {series: 'vipd_holder{group="g", instance="witness"}', values: 0x20}
+      - {series: 'vipd_ready{group="g", instance="witness"}', values: 0x20}
+      - {series: 'vipd_witness{group="g", instance="witness"}', values: 1x20}
       - {series: 'vipd_holder{group="unscraped", instance="a"}', values: 0x20}
       - {series: 'vipd_holder_known{group="unscraped", instance="a"}', values: 1x20}
       - {series: 'vipd_holder{group="routed", instance="a"}', values: 1x20}

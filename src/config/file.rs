@@ -171,7 +171,7 @@ impl Reader {
                 }
                 _ => {
                     let fix = if name == main { "Write it as text, in quotes." } else { "Write one word." };
-                    return Err(self.error(node, &format!("{name} cannot be a list of values")).note(fix));
+                    return Err(self.error(node, &format!("{name} cannot be several values")).note(fix));
                 }
             }
         }

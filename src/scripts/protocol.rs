@@ -14,6 +14,8 @@ use crate::config::Command;
 
 /// Time for systemd to start the runner, and for the runner to read its settings.
 const START_TIME: Duration = Duration::from_secs(5);
+/// Verifying is not urgent, and at boot the runner may be slow to start.
+const VERIFY_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -54,7 +56,7 @@ pub async fn ask(socket: &Path, request: &Request, mut on_line: impl FnMut(Strin
         }
         Err(io::Error::from(io::ErrorKind::UnexpectedEof))
     };
-    let run_time = if let Request::Run { timeout, .. } = request { *timeout } else { Duration::ZERO };
+    let run_time = if let Request::Run { timeout, .. } = request { *timeout } else { VERIFY_TIME };
     let result = timeout(run_time + START_TIME, exchange).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
     result.unwrap_or_else(|error| {
         Err(format!(

@@ -143,3 +143,57 @@ fn a_hook_that_hangs_is_killed_and_holds_up_neither_the_vip_nor_the_next() {
     assert!(a.terminate().success());
     assert_eq!(fs::read_to_string(lab.path("events")).unwrap(), "gained\nlost\n");
 }
+
+#[test]
+fn hooks_tell_holder_standby_and_fault_apart_and_on_change_hears_only_of_gains_and_losses() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    lab.write("record", "echo $* >> a.events\necho \"told $VIPD_STATE: $VIPD_REASON\"");
+    let hooks = ["holder", "standby", "fault", "stop"].map(|state| format!("on-{state}: sh record {state}\n")).concat();
+    let others = "on-change: sh -c 'sh record $VIPD_EVENT'\nnotify: sh record\nname: web\npriority: 150";
+    let file = lab.write("a.yaml", format!("check: exec:test ! -e down\ncheck-interval: 100ms\n{hooks}{others}"));
+    let mut expected = Vec::new();
+    let mut expect = |events: &str, state: &str| {
+        expected.push(format!("{events} INSTANCE web {state} 150"));
+        wait_for_events(&lab, &a, &expected.join(" "));
+    };
+    b.start_with(["--check=exec:true", "--check-interval=100ms"]);
+    lab.wait_until_held_by(&b);
+    let down = lab.write("down", "");
+    a.start_with(["--config", &file]);
+    expect("lost fault", "FAULT");
+    fs::remove_file(&down).unwrap();
+    expect("standby", "BACKUP");
+    a.lose_carrier();
+    expect("fault", "FAULT");
+    a.regain_carrier();
+    expect("standby", "BACKUP");
+    wait_until("a takes the VIP", || a.vipd(["move", "a"]).succeeded());
+    expect("gained holder", "MASTER");
+    lab.write("down", "");
+    expect("lost fault", "FAULT");
+    a.daemon().wait_for_log("on-fault: told fault: test failed (exit status: 1)");
+    fs::remove_file(&down).unwrap();
+    expect("standby", "BACKUP");
+    assert!(b.terminate().success());
+    expect("gained holder", "MASTER");
+    assert!(a.terminate().success());
+    expect("lost stop", "STOP");
+}
+
+#[test]
+fn a_standby_is_told_of_its_stop_unless_a_spare_goes_on_in_its_place() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    let flags = ["--notify", "sh -c 'echo $VIPD_STATE >> b.events'"];
+    a.start();
+    lab.wait_until_held_by(&a);
+    let first = b.start_with(flags);
+    wait_for_events(&lab, &b, "standby");
+    b.start_with(flags);
+    b.wait_for_status("waits to take over");
+    assert!(first.terminate().success());
+    wait_for_events(&lab, &b, "standby standby");
+    assert!(b.terminate().success());
+    assert_eq!(events(&lab, &b), "standby standby stopped");
+}

@@ -6,6 +6,7 @@ pub mod lab;
 
 mod addresses;
 mod beside_kube_vip;
+mod checks;
 mod command_line;
 mod commands;
 mod defaults;
@@ -25,6 +26,7 @@ mod networks;
 #[cfg(feature = "etcd")]
 mod on_etcd;
 mod on_kubernetes;
+mod on_patroni;
 mod privileges;
 mod quorum;
 mod readiness;

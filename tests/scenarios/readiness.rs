@@ -9,7 +9,7 @@ use std::time::Instant;
 use crate::lab::*;
 
 /// Answers on the node's port 8080 with whichever status `status` gives, until the result is dropped.
-fn serve(node: &Host, status: impl Fn() -> u16 + Send + 'static) -> Arc<()> {
+pub fn serve(node: &Host, status: impl Fn() -> u16 + Send + 'static) -> Arc<()> {
     let listener = node.enter(|| TcpListener::bind("127.0.0.1:8080")).unwrap();
     listener.set_nonblocking(true).unwrap();
     let guard = Arc::new(());

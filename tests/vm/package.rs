@@ -1,19 +1,36 @@
 //! The Debian package under real systemd, from its installation to its removal.
 
+use std::fs;
 use std::time::Instant;
 
 use crate::lab::*;
 use crate::managers::start_networkd;
 use crate::pair::{Pair, group_settings, plan};
 
+/// Checks and hooks of the usual kinds, inside the sandbox and outside it. An emulated machine is slow to run them.
+const COMMANDS: &str = "\
+metrics-address: :443
+check-interval: 5s
+check-timeout: 60s
+check:
+  - exec:systemctl is-active answer.socket
+  - exec:ping -c 1 127.0.0.1
+  - {target: exec:sh -c 'kill -0 1', user: root}
+on-change-timeout: 40s
+on-change: sh -c 'echo $VIPD_EVENT as $(id -un)'
+on-holder: {command: sh -c 'echo as $(id -un) and $(id -Gn)', user: nobody}
+notify: user=root sh -c 'echo $2 >>/root/states'";
+
 #[test]
 #[ignore = "`tests/run vm` runs it"]
 fn the_package_is_installed_reloaded_upgraded_rebooted_and_purged() {
     let lab = plan().build();
+    lab.write("media/ping", fs::read(find_program("ping").expect("ping is not installed")).unwrap());
     let mut pair = Pair::boot(&lab, |peer| peer.start_with(["--check=exec:true"]));
     start_networkd(&pair.vm);
     first_start(&mut pair);
     reload(&pair);
+    reload_with_a_mistake(&pair);
     watchdog(&mut pair);
     upgrade(&mut pair);
     reboot(&mut pair);
@@ -24,13 +41,33 @@ fn the_package_is_installed_reloaded_upgraded_rebooted_and_purged() {
 fn first_start(pair: &mut Pair) {
     pair.step("first start");
     assert_eq!([pair.unit("ActiveState"), pair.unit("UnitFileState")], ["inactive", "disabled"]);
-    // A check and a hook run in the unit's sandbox too.
-    let commands = "check: exec:systemctl is-active answer.socket\non-change: sh -c 'logger hook $VIPD_EVENT'";
-    pair.start_service(&format!("{}\n{commands}", group_settings()));
+    pair.vm.sh("install /media/ping /usr/bin; setcap cap_net_raw+ep /usr/bin/ping");
+    pair.start_service(&format!("{}\n{COMMANDS}", group_settings()));
     assert_eq!(pair.vm.sh(&format!("stat --format=%U /proc/{}", pair.unit("MainPID"))), "vipd\n");
     pair.take_over();
-    wait_until("the hook has run", || pair.vm.try_sh("journalctl --grep='^hook gained'").succeeded());
+    wait_until("the hooks have run", || states(pair) == "BACKUP MASTER");
+    for output in ["on-change: gained as vipd$", "on-holder: as nobody and nogroup$"] {
+        wait_until(output, || pair.vm.try_sh(&format!("journalctl --unit=vipd --grep='{output}'")).succeeded());
+    }
+    assert_eq!(pair.vm.sh("stat --format='%a %U %G' /run/vipd-scripts.sock"), "660 root vipd\n");
+    pair.vm.sh("ss --listening --tcp --numeric | grep :443");
     pair.assert_doctor_finds_nothing();
+}
+
+/// What `notify` has been told.
+fn states(pair: &Pair) -> String {
+    Vec::from_iter(pair.vm.try_sh("cat /root/states").stdout.lines()).join(" ")
+}
+
+fn reload_with_a_mistake(pair: &Pair) {
+    pair.step("reload with a mistake");
+    pair.vm.sh("echo 'priorty: 130' >>/etc/vipd/vipd.yaml");
+    assert!(!pair.vm.try_sh("systemctl reload vipd").succeeded());
+    // The commands that have a user go on meanwhile.
+    pair.assert_stayed_since(Instant::now());
+    pair.vm.sh("sed -i /priorty/d /etc/vipd/vipd.yaml; systemctl reload vipd");
+    assert_eq!(pair.election(&pair.vm.host)["counters"]["failed_checks"], 0);
+    assert_eq!(states(pair), "BACKUP MASTER");
 }
 
 pub fn reload(pair: &Pair) {
@@ -63,11 +100,17 @@ fn upgrade(pair: &mut Pair) {
 fn reboot(pair: &mut Pair) {
     pair.step("reboot");
     let logged = pair.peer.daemon().log().len();
+    pair.vm.sh(": >/root/states");
     pair.vm.reboot();
     // The shutdown may have closed the clients' connections in the ordinary way.
     pair.connect_clients(pair.peer.clone());
     let log = &pair.peer.daemon().log()[logged..];
     assert!(log.contains("handed"), "the VIPs were not handed over before the network stopped:\n{log}");
+    wait_until("the hook has been told of the stop and the start", || states(pair) == "STOP BACKUP");
+
+    pair.vm.sh("vipd drain; systemctl restart vipd");
+    wait_until("the drain has outlasted the restart", || pair.election(&pair.vm.host)["nodes"][0]["drained"] == true);
+    pair.vm.sh("vipd undrain");
     pair.take_over();
 }
 
@@ -76,4 +119,5 @@ fn purge(pair: &mut Pair) {
     pair.move_by("dpkg --purge vipd");
     assert_eq!([pair.unit("ActiveState"), pair.unit("LoadState")], ["inactive", "not-found"]);
     assert_eq!(pair.vm.sh("find /etc -name 'vipd.*'"), "/etc/vipd/vipd.yaml\n");
+    pair.vm.sh("! systemctl is-active vipd-scripts.service && test ! -e /run/vipd-scripts.sock");
 }

@@ -67,6 +67,9 @@ struct ForSystemd {
     /// Where vipd is installed on the nodes
     #[arg(long, value_name = "FILE", default_value = "/usr/bin/vipd", value_parser = systemd::binary)]
     binary: String,
+    /// The unit to print. The other two run the checks and hooks that have a user
+    #[arg(long, value_name = "NAME", default_value = "vipd.service")]
+    unit: systemd::Unit,
     #[command(flatten)]
     settings: Layer,
 }
@@ -83,7 +86,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         Manifest::Pod(options) => options.one_workload(Kind::StaticPod)?,
         Manifest::Daemonset(options) => options.one_workload(Kind::DaemonSet)?,
         Manifest::Rbac(options) => options.rbac()?,
-        Manifest::Systemd(options) => systemd::unit(&options.binary, &launch(options.settings)?),
+        Manifest::Systemd(options) => systemd::unit(options.unit, &options.binary, &launch(options.settings)?),
     };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }

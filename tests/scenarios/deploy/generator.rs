@@ -161,11 +161,36 @@ fn a_users_text_stays_one_argument_in_a_unit() {
 fn a_unit_runs_as_root_only_to_read_a_kubeconfig() {
     let users = |line| {
         let unit = generate(words(line));
-        assert!(unit.contains("\nCapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW\n"), "{unit}");
+        assert!(unit.contains("\nCapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW CAP_NET_BIND_SERVICE\n"), "{unit}");
         unit.lines().filter(|line| line.contains("User=")).collect::<Vec<_>>().join(" ")
     };
     assert_eq!(users("systemd --vip 192.0.2.100"), "User=vipd DynamicUser=yes");
     assert_eq!(users("systemd --vip 192.0.2.100 --control-plane"), "User=root");
+}
+
+#[test]
+fn a_unit_can_read_the_files_that_it_is_given_in_a_home_directory() {
+    let unit = |flag| generate(["systemd", "--vip=192.0.2.100", flag]);
+    assert!(unit("--key-file=/etc/vipd/key").contains("\nProtectHome=yes\n"));
+    for (flag, is_another_users) in [("--key-file=/root/key", false), ("--kubeconfig=/home/me/.kube/config", true)] {
+        let unit = unit(flag);
+        assert!(unit.contains("\nUser=root\n") && unit.contains("\nProtectHome=read-only\n"), "{unit}");
+        assert_eq!(unit.contains("CAP_DAC_READ_SEARCH"), is_another_users);
+    }
+}
+
+#[test]
+fn the_units_for_commands_with_a_user_get_the_daemons_settings() {
+    let directory = tempfile::tempdir().unwrap();
+    let flags = "--binary=/bin/true --vip=192.0.2.100 --on-holder=true --script-user=root";
+    let units = ["vipd.service", "vipd-scripts.service", "vipd-scripts.socket"].map(|name| {
+        let file = directory.path().join(name);
+        fs::write(&file, generate(words(&format!("systemd --unit {name} {flags}")))).unwrap();
+        file
+    });
+    let service = fs::read_to_string(&units[1]).unwrap();
+    assert!(service.contains("\nExecStart=/bin/true scripts --vip=192.0.2.100 --on-holder=true --script-user=root\n"));
+    run(Command::new("systemd-analyze").args(["verify", "--man=no"]).args(units)).expect_success();
 }
 
 #[test]

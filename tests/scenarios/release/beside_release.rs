@@ -111,6 +111,28 @@ fn move_both_ways(lab: &Lab, flags: &str, check_store: impl Fn(&Host)) {
     }
 }
 
+#[test]
+fn the_release_elects_beside_a_witness_and_a_required_check() {
+    let lab = Lab::with_nodes(["a", "b", "c"]).build();
+    let [a, b, c] = lab.each_node();
+    let flags = format!("--vip {VIP} --require quorum --peers {},{},{}", a.address(), b.address(), c.address());
+    Current.start(&b, &format!("{flags} --priority 200 --check tcp://127.0.0.1:8080 --check-required"));
+    Current.start(&c, &format!("{flags} --priority 255 --witness"));
+    Released.start(&a, &flags);
+    lab.wait_until_held_by(&a);
+    let service = b.serve();
+    wait_until("the release hands over", || a.vipd(["move"]).succeeded());
+    lab.wait_until_held_by(&b);
+    drop(service);
+    lab.wait_until_held_by(&a);
+    b.kill();
+    assert!(a.terminate().success());
+    Released.start(&a, &flags);
+    lab.wait_until_held_by(&a);
+    assert_eq!(group(&c)["counters"]["gains"], 0);
+    lab.assert_never_two_answerers();
+}
+
 /// Upgrades the holder in place and rolls it back, while it answers every question.
 fn replace_the_holder_both_ways(lab: &Lab, flags: &str, check_store: impl Fn(&Host)) {
     let (holder, since) = (lab.settle(), Instant::now());
