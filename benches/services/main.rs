@@ -31,6 +31,12 @@ struct Options {
     /// The programs
     #[arg(long, value_delimiter = ',', default_value = "vipd,kube-vip-spread")]
     only: Vec<Setup>,
+    /// The number of nodes
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(2..=26))]
+    nodes: u8,
+    /// Seconds that vipd has to name the holder on every Service, before its cost at rest is measured
+    #[arg(long, default_value_t = 900)]
+    settle: u64,
     /// Seconds that a program has for each step. One that needs longer is left out of the larger sizes
     #[arg(long, default_value_t = 20)]
     timeout: u64,
@@ -82,12 +88,13 @@ fn main() {
     if !env::args().any(|argument| argument == "--bench") {
         return;
     }
-    let Options { sizes, only: mut setups, timeout, dead_daemon, .. } = Options::parse();
+    let Options { sizes, only: mut setups, nodes, settle, timeout, dead_daemon, .. } = Options::parse();
     if env::var_os("KUBE_VIP_BIN").is_none() {
         eprintln!("KUBE_VIP_BIN is not set, so vipd runs alone");
         setups.retain(|setup| *setup == Setup::Vipd);
     }
-    let cluster = Lab::with_nodes(["a", "b", "c"]).ask_every(dead_daemon::SAMPLE_EVERY).cluster_for_services();
+    let names = ('a'..='z').take(nodes.into());
+    let cluster = Lab::with_nodes(names).ask_every(dead_daemon::SAMPLE_EVERY).cluster_for_services();
     cluster.lab.observer().watch_only(&[]);
     cluster.lab.nodes().iter().for_each(|node| cluster.add_node_object(node));
     let mut workload = Workload::new(&cluster);
@@ -111,7 +118,7 @@ fn main() {
         workload.grow_to(size);
         setups.retain(|&setup| {
             let mut cells = vec![size.to_string(), setup.name().to_owned()];
-            let kept_up = measure(&cluster, &workload, setup, secs(timeout), &mut cells).is_some();
+            let kept_up = measure(&cluster, &workload, setup, secs(timeout), secs(settle), &mut cells).is_some();
             cells.extend((!kept_up).then(|| format!("over {timeout} s")));
             cells.resize(9, String::new());
             println!("| {} |", cells.join(" | "));
@@ -134,6 +141,7 @@ fn measure(
     workload: &Workload,
     setup: Setup,
     timeout: Duration,
+    settle: Duration,
     cells: &mut Vec<String>,
 ) -> Option<()> {
     let (nodes, scanner, addresses) = (cluster.lab.nodes(), Scanner::new(&cluster.lab, timeout), workload.addresses());
@@ -142,6 +150,9 @@ fn measure(
     scanner.until_answered(&addresses)?;
     cells.push(time(started.elapsed()));
     workload.wait_for_status(timeout);
+    if setup == Setup::Vipd {
+        wait_for_writes_to_end(cluster, settle);
+    }
     // Both programs repeat their announcements at first.
     sleep(secs(2));
     let cost = cost_at_rest(cluster, &daemons);
@@ -173,6 +184,14 @@ fn measure(
     cells.push(moved.map_or(String::new(), |moved| moved.to_string()));
     cells.extend(cost);
     Some(())
+}
+
+/// vipd paces the writes that name each Service's node, so thousands take minutes.
+fn wait_for_writes_to_end(cluster: &Cluster, limit: Duration) {
+    let (began, mut last) = (Instant::now(), None);
+    while began.elapsed() < limit && last.replace(writes(cluster)) != last {
+        sleep(AT_REST_FOR);
+    }
 }
 
 /// The API writes, CPU and memory of whichever node has most.

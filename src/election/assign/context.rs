@@ -25,6 +25,7 @@ pub struct Context {
     pub timer: Timer,
     pub link: Link,
     pub reception: Reception,
+    /// Each list of names is sorted, as a pool may select hundreds of nodes.
     pub wanted: BTreeMap<IpAddr, Eligible>,
     pub preferred: BTreeMap<IpAddr, Vec<NodeName>>,
     pub sync_state: SyncState,
@@ -79,6 +80,14 @@ impl Context {
         self.link.me().is_some_and(|me| me.address == address)
     }
 
+    pub fn want(&mut self, address: IpAddr, mut eligible: Eligible) {
+        if let Eligible::Only(names) = &mut eligible {
+            names.sort_unstable();
+        }
+        self.volunteers.learn_names(&eligible);
+        self.wanted.insert(address, eligible);
+    }
+
     /// Only a current list shows that no Service has an address.
     pub fn is_unwanted(&self, address: IpAddr) -> bool {
         self.sync_state == SyncState::Current && !self.wanted.contains_key(&address)
@@ -86,7 +95,10 @@ impl Context {
 
     /// Whether the node called `name` may have `address`, as far as this node knows.
     pub fn allows(&self, address: IpAddr, name: &str) -> bool {
-        self.wanted.get(&address).is_none_or(|eligible| eligible.allows(name))
+        match self.wanted.get(&address) {
+            None | Some(Eligible::AnyNode) => true,
+            Some(Eligible::Only(names)) => names.binary_search_by(|eligible| (**eligible).cmp(name)).is_ok(),
+        }
     }
 
     pub fn prefers(&self, address: IpAddr, name: &str) -> bool {

@@ -14,6 +14,9 @@ use crate::election::timing::{LAPSES_AFTER, REFRESH_EVERY};
 const ANNOUNCE_GAPS: [Duration; 3] = [Duration::from_millis(500), Duration::from_millis(1500), Duration::from_secs(10)];
 /// However often somebody removes an address, it is put back no more often than this.
 const RESTORE_EVERY: Duration = Duration::from_millis(100);
+/// Refreshing thousands of addresses keeps the kernel from adding others, for which clients wait. With this delay, a stall
+/// of 3 s still lets no address lapse (P4).
+const REFRESH_MAY_WAIT: Duration = Duration::from_millis(600);
 const RECLAIM_AFTER: Duration = Duration::from_millis(5);
 const ANNOUNCE_ALL_EVERY: Duration = Duration::from_millis(500);
 /// An address is defended at once, but only a few times in a row. Then two hosts that both defend it slow down to this.
@@ -197,9 +200,10 @@ impl HeldAddresses {
         }
     }
 
-    /// Refreshes one batch a turn.
-    pub fn refresh(&mut self, cx: &mut Context) {
-        let period = if self.one_is_missing { RESTORE_EVERY } else { REFRESH_EVERY };
+    /// Refreshes one batch a turn. A round begins later while this node `has_more_to_take`.
+    pub fn refresh(&mut self, cx: &mut Context, has_more_to_take: bool) {
+        let usual = if has_more_to_take { REFRESH_EVERY + REFRESH_MAY_WAIT } else { REFRESH_EVERY };
+        let period = if self.one_is_missing { RESTORE_EVERY } else { usual };
         if self.round.is_none() && !self.held.is_empty() && cx.timer.due(self.refreshed + period) {
             (self.round, self.one_is_missing) = (Some(RefreshRound { began: cx.now(), from: Unbounded }), false);
         }

@@ -167,8 +167,7 @@ impl Election {
             }
             Event::Wanted(address, eligible) => {
                 if cx.wanted.len() < MAX_ADDRESSES || cx.wanted.contains_key(&address) {
-                    cx.volunteers.learn_names(&eligible);
-                    cx.wanted.insert(address, eligible);
+                    cx.want(address, eligible);
                     self.reconsider(address);
                 }
             }
@@ -353,7 +352,7 @@ impl Election {
         if !self.leader.as_mut().is_some_and(|leader| leader.is_paused(cx)) {
             member.take(cx);
         }
-        member.held.refresh(cx);
+        member.refresh(cx);
 
         self.deliver_to_self(me);
         if let Some(leader) = &mut self.leader {

@@ -274,7 +274,15 @@ impl Member {
         if *is_current && !to_take.is_empty() && cx.now() < *may_take_until {
             let batch = (0..BATCH).map_while(|_| to_take.pop_first()).collect();
             self.held.take(cx, batch, *may_take_until);
+            if !to_take.is_empty() {
+                // Its echo gives the next batches more time.
+                self.report_now();
+            }
         }
+    }
+
+    pub fn refresh(&mut self, cx: &mut Context) {
+        self.held.refresh(cx, self.state.is_current && !self.state.to_take.is_empty());
     }
 
     pub fn report(&mut self, cx: &mut Context, me: Node, leader: IpAddr, eligibility: Eligibility) {
