@@ -153,7 +153,7 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         ),
         "subnets_unknown" => (
             "nodes on different subnets cannot learn of each other",
-            "Apply what `vipd manifest rbac` prints for the same flags. It allows the Lease vipd-services-subnets.",
+            "Apply what `vipd manifest rbac` prints for the same flags. It allows the Lease that ends in -subnets.",
         ),
         "all_answer" => ("every node answers for an address", "Set `ipvs.strictARP: true` for kube-proxy."),
         "refused" => ("this node cannot hold an address", "Give the Service another, or correct --services-interface."),

@@ -9,6 +9,7 @@ fn services_are_served_on_any_link() {
         a_link_with_no_address_fails_over_by_itself,
         a_new_mac_is_announced_with_the_router_flag_and_nothing_moves,
         a_second_nic_is_no_rival_and_hides_no_dead_port,
+        two_nics_in_one_subnet_elect_apart,
         addresses_follow_their_link_into_a_bridge,
         ipv6_addresses_outlast_every_nodes_ipv4,
     ];
@@ -89,6 +90,28 @@ fn a_second_nic_is_no_rival_and_hides_no_dead_port(Cluster { lab, .. }: &Cluster
     node.reconnect();
     node.daemon().wait_for_log("eth0 receives again");
     node.ip("link del dev eth1");
+}
+
+fn two_nics_in_one_subnet_elect_apart(cluster: &Cluster) {
+    let (lab, address) = (&cluster.lab, ipv6(140));
+    let (before, [_, b, c]) = (rebalance(lab, &lab.node("a")), lab.each_node());
+    for (node, number) in [(&b, 72), (&c, 73)] {
+        // Otherwise both NICs would answer the observer.
+        node.sysctl("net/ipv4/conf/all/arp_ignore", "1");
+        lab.add_second_nic(node);
+        node.ip(&format!("address add {}/24 dev eth1\naddress add {}/64 dev eth1 nodad", ipv4(number), ipv6(number)));
+    }
+    let (mut service, since) = (load_balancer("second-nic", &[address]), Instant::now());
+    service["metadata"]["annotations"]["kube-vip.io/serviceInterface"] = "eth1".into();
+    cluster.insist("POST", SERVICES, &service);
+    let first = wait_for("one node has it", || sole_holder(lab, address));
+    assert!(first.ip("address show dev eth1").contains(&format!("{address}/128")));
+    first.ip("link del dev eth1");
+    let second = if first == b { &c } else { &b };
+    wait_until(&format!("{second} has it"), || sole_holder(lab, address).as_ref() == Some(second));
+    assert_stayed(lab, &before, None, since);
+    cluster.delete_service("second-nic");
+    second.ip("link del dev eth1");
 }
 
 fn addresses_follow_their_link_into_a_bridge(Cluster { lab, .. }: &Cluster) {
