@@ -134,6 +134,7 @@ fn ipv6_addresses_outlast_every_nodes_ipv4(Cluster { lab, .. }: &Cluster) {
     for (node, link) in [(&a, "br1"), (&b, "eth0")] {
         node.ip(&format!("address del {}/24 dev {link}", node.address()));
         wait_until_all_leave(lab, node);
+        node.wait_for_status("this one has no IPv4 address on any link");
     }
     let (mut before, since) = (wait_for_shares(lab, [0, 0, 12]), Instant::now());
     c.ip(&format!("address del {}/24 dev eth0", c.address()));

@@ -11,7 +11,7 @@ use crate::net::placement::{Candidates, Identity, IdentityKind, Site, is_made_up
 use crate::net::topology::Topology;
 
 /// It is longer than the link is without beacons while its leader is replaced.
-const IPV4_REMEMBERED_FOR: Duration = Duration::from_secs(5);
+const IPV4_REMEMBERED_FOR: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct OwnIdentity {
@@ -64,6 +64,11 @@ impl OwnIdentity {
             previous,
         };
         candidates.choose()
+    }
+
+    /// Whether the node must take no part, as it has no IPv4 address and another has. As their leader it could reach none.
+    pub fn must_stand_aside(&self, now: BootTime) -> bool {
+        now < self.ipv4_heard_until && self.current.is_some_and(|it| it.kind == IdentityKind::MadeUp)
     }
 
     pub fn lose_carrier(&mut self) {

@@ -123,7 +123,8 @@ impl ServiceLink {
         }
         self.listen_error = self.listen_for_beacons(address.is_ipv6()).err();
         let up = LinkState::Up { me: Node { address, mac }, gateway: gateway.is_some() };
-        self.set_state(if self.listen_error.is_none() { up } else { LinkState::NoCarrier }, events);
+        let state = if self.identity.must_stand_aside(boot_time()) { LinkState::NoAddress } else { up };
+        self.set_state(if self.listen_error.is_none() { state } else { LinkState::NoCarrier }, events);
     }
 
     /// A node that elects over IPv6 listens in both families, to learn that the others use IPv4.
@@ -204,6 +205,9 @@ impl ServiceLink {
         match (&self.sites, &self.listen_error) {
             (None, _) => format!("{} is down or has no carrier", self.name),
             (_, Some(error)) => format!("cannot listen for ARP or NDP on {}: {error}", self.name),
+            _ if self.identity.must_stand_aside(boot_time()) => {
+                format!("the nodes on {} use IPv4, and this one has no IPv4 address on any link", self.name)
+            }
             _ => format!("{} changed, or lost carrier for a moment", self.name),
         }
     }
