@@ -15,7 +15,8 @@ const EXAMPLES: &str = "\
 Examples:
   vipd translate kube-vip.yaml
   vipd translate /etc/keepalived/keepalived.conf > /etc/vipd/vipd.yaml
-  kubectl get \"$(kubectl api-resources --api-group metallb.io -o name | paste -sd,)\" -A -o yaml | vipd translate -";
+  kubectl get ipaddresspools,l2advertisements,bgpadvertisements,bgppeers.metallb.io,bfdprofiles,communities \\
+    -A -o yaml | vipd translate -";
 
 /// Turn the settings of kube-vip, keepalived or MetalLB into vipd's
 ///

@@ -76,13 +76,14 @@ pub fn translate(objects: &[Object], config_map: &ObjectName) -> Result<Translat
     Ok(Translation { yaml, remarks })
 }
 
-/// For the kinds that hold settings, but have no translation.
+/// `None` for a kind that is translated.
 fn why_untranslated(kind: &str) -> Option<&'static str> {
     match kind {
         "AddressPool" => Some("Write it as an IPAddressPool and an advertisement first."),
         "ConfigMap" => Some("It has the form of MetalLB before v0.13. Convert it with MetalLB's configmaptocrs first."),
         "FRRConfiguration" => Some("vipd does not run FRR, and learns no routes."),
         "MetalLB" => Some("It says where MetalLB's pods run. Give vipd's DaemonSet the same nodes."),
-        _ => None,
+        "IPAddressPool" | "L2Advertisement" | "BGPAdvertisement" | "BGPPeer" | "BFDProfile" | "Community" => None,
+        _ => Some("vipd does not know this kind. Check its spelling."),
     }
 }

@@ -19,14 +19,16 @@ impl<'a> Object<'a> {
     pub fn all_in(file: &Path, documents: &'a [Node]) -> Vec<Self> {
         let file: Arc<Path> = file.into();
         let nodes = documents.iter().flat_map(|document| document.list("items").iter().chain([document]));
-        nodes.filter(|node| node.text("kind").is_some()).map(|node| Self { file: file.clone(), node }).collect()
+        let is_object = |node: &&Node| node.text("kind").or(node.text("apiVersion")).is_some();
+        nodes.filter(is_object).map(|node| Self { file: file.clone(), node }).collect()
     }
 
-    /// Calico has a `BGPPeer` too, so the API group decides.
+    /// Whether it holds settings of MetalLB's. Calico has a `BGPPeer` too, so the API group decides.
     pub fn is_metallbs(&self) -> bool {
         let group = self.node.text("apiVersion").and_then(|version| version.split('/').next());
         let is_old_config = self.node.text("data.config").is_some_and(|config| config.contains("address-pools:"));
-        matches!(group, Some("metallb.io" | "frrk8s.metallb.io")) || is_old_config
+        let has_settings = !["Status", "State", "List"].iter().any(|ending| self.kind().ends_with(ending));
+        (matches!(group, Some("metallb.io" | "frrk8s.metallb.io")) && has_settings) || is_old_config
     }
 
     pub(super) fn kind(&self) -> &'a str {

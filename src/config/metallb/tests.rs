@@ -126,6 +126,8 @@ fn each_setting_that_is_lost_is_named_and_other_programs_objects_are_passed_over
         object("L2Advertisement", "l", "interfaces: [eth0, eth1], serviceSelectors: [{matchLabels: {a: b}}]"),
         peer("tor", 1, "connectTime: 5s, bfdProfile: absent"),
         object("AddressPool", "old", ""),
+        object("IpAddressPool", "typo", ""),
+        object("ServiceL2Status", "web", ""),
         object("BGPPeer", "calico", "").replace("metallb.io", "projectcalico.org"),
     ];
     let expected = [
@@ -135,6 +137,7 @@ fn each_setting_that_is_lost_is_named_and_other_programs_objects_are_passed_over
         "3: bfdProfile of BGPPeer tor",
         "3: connectTime of BGPPeer tor",
         "4: AddressPool old",
+        "5: IpAddressPool typo",
     ];
     assert_eq!(losses(&objects), expected);
 }

@@ -68,8 +68,8 @@ fn install_metallb(cluster: &Cluster, page: &Page) {
     cluster.write_kubeconfig("admin.conf", "admin", admin.address());
     sh(admin, &format!("mkdir bin; ln -s '{}' bin/", kubernetes_program("kubectl").display()));
     cluster.insist("POST", "/api/v1/namespaces", &json!({ "metadata": { "name": "metallb-system" } }));
-    for kind in ["IPAddressPool", "L2Advertisement"] {
-        let plural = format!("{}s", kind.to_lowercase());
+    for kind in ["IPAddressPool", "L2Advertisement", "BGPAdvertisement", "BGPPeer", "BFDProfile", "Community"] {
+        let plural = format!("{}s", kind.to_lowercase().replace("ity", "itie"));
         let schema = json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
         let version = json!({ "name": "v1beta1", "served": true, "storage": true, "schema": schema });
         let names = json!({ "kind": kind, "plural": plural });
