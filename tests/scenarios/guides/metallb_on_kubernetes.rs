@@ -35,8 +35,11 @@ fn services_as_metallb_left_them_keep_their_addresses() {
     sh(admin, &stop_controller);
     sh(admin, &start_vipd);
     start_pods(&cluster);
-    wait_until("vipd has the addresses beside the speaker", || {
-        held.iter().all(|address| a.has_address(*address) || b.has_address(*address))
+    // A leader on the speaker's own node does not hear it, and takes the addresses. Any other leader waits.
+    wait_until("vipd has reported on every Service", || {
+        let services = cluster.insist("GET", SERVICES, &Value::Null);
+        let is_reported = |service: &&Value| service["status"].to_string().contains("vipd/Served");
+        services["items"].as_array().unwrap().iter().filter(is_reported).count() == LEFT_BY_METALLB.len()
     });
     assert_eq!(addresses(&cluster), before);
 
