@@ -69,6 +69,9 @@ resources:
     cpu: 25m
     memory: 32Mi
 
+# The DaemonSet's. By default each new pod starts beside the old one, and takes its addresses over in place.
+updateStrategy: {}
+
 nodeSelector: {}
 # Besides those that vipd needs.
 tolerations: []

@@ -2,10 +2,8 @@
 
 use super::translate::Translator;
 use crate::config::keys::*;
-use crate::config::services::NO_CLASS;
+use crate::config::services::{KUBE_VIP_CLASS, NO_CLASS};
 use crate::config::{ConfigError, PrefixLengths};
-
-const DEFAULT_CLASS: &str = "kube-vip.io/kube-vip-class";
 
 impl Translator<'_> {
     pub(super) fn services(&mut self) -> Result<(), ConfigError> {
@@ -54,7 +52,7 @@ impl Translator<'_> {
         // This is the one variable for which empty differs from unset.
         let variable = self.invocation.variables.iter().rfind(|(name, _)| name == "lb_class_name");
         let is_emptied = variable.is_some_and(|(_, value)| value.is_empty());
-        let typed = input.get("lb_class_name").map_or(DEFAULT_CLASS, |setting| &setting.text);
+        let typed = input.get("lb_class_name").map_or(KUBE_VIP_CLASS, |setting| &setting.text);
         let class = Some(typed).filter(|class| !class.is_empty() && !is_emptied);
         let is_legacy = input.get("lb_class_legacy_handling").map_or(Ok(true), |setting| setting.is_on())?;
         let serves_classless = if is_legacy { !input.is_on("lb_class_only")? } else { class.is_none() };

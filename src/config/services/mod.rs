@@ -31,6 +31,8 @@ use crate::wire::datagram::HEARTBEATS;
 
 /// Stands for a Service that names no class.
 pub const NO_CLASS: &str = "none";
+/// `vipd manager` serves it by default, where `vipd run` serves the class `vipd`.
+pub const KUBE_VIP_CLASS: &str = "kube-vip.io/kube-vip-class";
 const POOLS_SUFFIX: &str = "-pools";
 const SUBNETS_SUFFIX: &str = "-subnets";
 const SETTINGS_SUFFIX: &str = "-settings";
@@ -193,7 +195,8 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         lease => Ok(lease),
     })?;
     let has_own_lease = Some(&*lease.to_string()) != SERVICES_LEASE.default;
-    let has_own_services = namespace.is_some() || classes != [None, Some("vipd".into())];
+    let has_default_classes = matches!(&classes[..], [None, Some(class)] if class == "vipd" || class == KUBE_VIP_CLASS);
+    let has_own_services = namespace.is_some() || !has_default_classes;
     Ok(Some(Services {
         access,
         namespace,

@@ -1,4 +1,4 @@
-use super::{Labels, Pool, Pools, Selector, Services};
+use super::{Installation, Labels, Pool, Pools, Selector, Services};
 use crate::base::Family;
 use crate::config::tests::{assert_refused, load_with};
 
@@ -17,6 +17,20 @@ fn services_need_no_vip_and_reserve_any_that_there_is() {
     let beside = services("--vip 192.0.2.100 --control-plane --services-reserved 192.0.2.9").unwrap();
     assert_eq!(Vec::from_iter(beside.reserved.iter().map(ToString::to_string)), ["192.0.2.9", "192.0.2.100"]);
     assert!(beside.on_excluded_nodes);
+}
+
+#[test]
+fn only_an_installation_with_its_own_lease_and_services_runs_beside_the_others() {
+    for (flags, is_separate) in [
+        ("--services-class red", false),
+        ("--services-lease x/red", false),
+        ("--services-lease x/red --services-class red", true),
+        ("--services-lease x/red --services-namespace red", true),
+        // These are the settings of `vipd manager` in the namespace `kube-vip`.
+        ("--services-lease kube-vip/vipd-services --services-class none,kube-vip.io/kube-vip-class", false),
+    ] {
+        assert_eq!(services(flags).unwrap().installation != Installation::default(), is_separate, "{flags}");
+    }
 }
 
 #[test]

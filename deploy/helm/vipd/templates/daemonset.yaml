@@ -33,8 +33,12 @@ spec:
   # A new pod waits beside the old one, and is handed the VIP in place.
   minReadySeconds: 5
   updateStrategy:
+    {{- with .Values.updateStrategy }}
+    {{- toYaml . | nindent 4 }}
+    {{- else }}
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
   template:
     metadata:
       labels:
