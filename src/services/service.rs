@@ -229,7 +229,12 @@ impl Service {
             });
         }
         let is_set = |name| annotation(&metadata, name) == Some("true");
-        let annotated = first_annotation(&metadata, &REQUESTS);
+        // MetalLB moves no Service whose annotation contradicts its spec, and kube-vip goes by the spec.
+        let in_spec = &spec.load_balancer_ip;
+        let has_spec_address = !in_spec.is_empty() && status.load_balancer.ingress.iter().any(|it| it.ip == *in_spec);
+        let annotated = first_annotation(&metadata, &REQUESTS).filter(|(name, list)| {
+            !(name.starts_with("metallb.") && has_spec_address) || list.split(',').any(|it| it.trim() == in_spec)
+        });
         let (source, request) = annotated.unwrap_or(("spec.loadBalancerIP", &spec.load_balancer_ip));
         let (requested, spec_problem) = match addresses(source, request) {
             Ok(requested) => (requested, None),

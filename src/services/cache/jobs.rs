@@ -106,7 +106,10 @@ impl Cache {
                 if self.users_of(address).is_empty() {
                     self.search.advance_past(&self.pools, address);
                     let earlier = service.assigned.iter().filter_map(|address| self.untried.get(address)).max();
-                    self.untried.insert(address, earlier.map_or(0, |count| count + 1));
+                    // If vipd does not put it on a link now, a host that answers for it later may be serving it.
+                    if self.announcing(address).on_link {
+                        self.untried.insert(address, earlier.map_or(0, |count| count + 1));
+                    }
                 }
                 granted.extend(Some(address).filter(|address| !granted.contains(address)));
             }

@@ -194,3 +194,13 @@ fn a_service_at_another_hosts_address_gets_the_next_one_that_is_freed() {
     cluster.delete("x/a");
     assert_eq!(cluster.shows("x/b"), "192.0.2.1");
 }
+
+#[test]
+fn an_address_that_was_left_to_another_program_is_not_replaced_when_vipd_takes_over() {
+    let pools = |way| format!("pools: {{name: p, addresses: 192.0.2.1-192.0.2.9, announce: {way}}}");
+    let mut cluster = Cluster::with_config_map(&[("vipd.yaml", &pools("none"))]);
+    cluster.apply("x/a", json!({}));
+    cluster.edit(&[("vipd.yaml", &pools("link"))]);
+    cluster.report_foreign_host("x/a");
+    assert_eq!(cluster.shows("x/a"), "192.0.2.1");
+}

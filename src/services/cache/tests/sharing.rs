@@ -34,6 +34,18 @@ fn metallbs_new_prefix_hides_its_old_one_even_if_it_is_empty() {
 }
 
 #[test]
+fn a_service_stays_where_it_is_if_metallbs_annotation_contradicts_its_spec() {
+    for (words, held) in [(POOL, "192.0.2.70"), ("", "192.0.2.70"), (POOL, "192.0.2.77")] {
+        let mut cluster = Cluster::new(words);
+        cluster.write("x/a", annotated("metallb.universe.tf/loadBalancerIPs", "192.0.2.77"));
+        let status = json!({ "loadBalancer": { "ingress": [{ "ip": held }] } });
+        cluster.apply("x/a", json!({ "spec": { "loadBalancerIP": "192.0.2.70" }, "status": status }));
+        assert_eq!([cluster.shows("x/a"), cluster.wanted()], [held; 2], "{words}");
+        assert_eq!(cluster.create("x/a", json!({ "spec": { "loadBalancerIP": "" } })), "192.0.2.77", "{words}");
+    }
+}
+
+#[test]
 fn another_namespace_needs_the_owners_key() {
     for words in [POOL, ""] {
         let mut cluster = Cluster::new(words);
