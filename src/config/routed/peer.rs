@@ -12,41 +12,67 @@ use crate::config::{ConfigError, Secret, parse};
 const FORMS: &str =
     "Write ADDR:AS, such as 192.0.2.1:65001, [2001:db8::1]:65001, [fe80::1%eth0]:65001 or unnumbered:eth0:65001.";
 
+/// What the flags say for every router that does not say otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PeerDefaults {
+    pub multihop: bool,
+    pub bfd: Option<BfdTimes>,
+    sources: Vec<IpAddr>,
+    next_hops: Vec<IpAddr>,
+}
+
+impl PeerDefaults {
+    pub fn read(values: &Values, vips: &[IpAddr]) -> Result<Self, ConfigError> {
+        let own = |text: &str| not_a_vip(text, vips);
+        Ok(Self {
+            multihop: values.switch(&BGP_MULTIHOP)?,
+            bfd: values.switch(&BFD)?.then(|| usual_bfd_times(values)).transpose()?,
+            sources: one_per_family(values, &BGP_SOURCE, own)?,
+            next_hops: one_per_family(values, &BGP_NEXT_HOP, own)?,
+        })
+    }
+
+    /// Gives the peer the source and the next hops that it lacks.
+    pub fn add_addresses(&self, peer: &mut BgpPeer) {
+        peer.source = peer.source.or(self.sources.iter().copied().find(|source| is_of_session(*source, peer)));
+        for hop in &self.next_hops {
+            match *hop {
+                IpAddr::V4(v4) => _ = peer.next_hop_v4.get_or_insert(v4),
+                IpAddr::V6(v6) => _ = peer.next_hop_v6.get_or_insert(v6),
+            }
+        }
+    }
+}
+
+fn usual_bfd_times(values: &Values) -> Result<BfdTimes, ConfigError> {
+    let interval = values.get(&BFD_INTERVAL, interval)?;
+    Ok(BfdTimes { transmit: interval, receive: interval, multiplier: values.get(&BFD_MULTIPLIER, multiplier)? })
+}
+
 pub fn all(values: &Values, vips: &[IpAddr]) -> Result<Vec<BgpPeer>, ConfigError> {
-    let own = |text: &str| not_a_vip(text, vips);
-    let sources = one_per_family(values, &BGP_SOURCE, own)?;
+    let defaults = PeerDefaults::read(values, vips)?;
     let texts = values.list(&BGP_PEER, |text| Ok(text.to_owned()))?;
     let spelling = values.spelling(&BGP_PEER);
     if texts.len() > Bgp::MAX_PEERS || texts.is_empty() && !values.is_set(&CONFIG_MAP) {
         return Err(ConfigError::new(format!("{spelling} names {} routers", texts.len()))
             .note(format!("BGP needs from 1 to {}: --bgp-peer 192.0.2.1:65001", Bgp::MAX_PEERS)));
     }
-    let wants_bfd = values.switch(&BFD)?;
-    let mut times = None;
-    if wants_bfd || texts.iter().any(|text| text.contains("+bfd")) {
-        let interval = values.get(&BFD_INTERVAL, interval)?;
-        times = Some(BfdTimes {
-            transmit: interval,
-            receive: interval,
-            multiplier: values.get(&BFD_MULTIPLIER, multiplier)?,
-        });
-    }
-    let mut defaults = BgpPeer {
+    let times = texts.iter().any(|text| text.contains("+bfd")).then(|| usual_bfd_times(values)).transpose()?;
+    let template = BgpPeer {
         password: values.optional(&BGP_PASSWORD_FILE, |path| password_file(values, path))?,
-        multihop: values.switch(&BGP_MULTIHOP)?,
-        bfd: times.filter(|_| wants_bfd),
+        multihop: defaults.multihop,
+        bfd: defaults.bfd,
         ..BgpPeer::at(None, values.optional(&BGP_INTERFACE, parse::word(15))?)
     };
-    one_per_family(values, &BGP_NEXT_HOP, own)?.into_iter().for_each(|address| set_next_hop(&mut defaults, address));
 
     let mut peers: Vec<BgpPeer> = Vec::new();
     for text in &texts {
         let error =
             |why: String| ConfigError::new(format!("{spelling} cannot be {}", quoted(&redacted(text)))).note(why);
         let mut parts = text.split('+');
-        let mut peer = defaults.clone();
+        let mut peer = template.clone();
         router(parts.next().unwrap_or_default(), &mut peer, vips).map_err(error)?;
-        peer.source = sources.iter().copied().find(|source| is_of_session(*source, &peer));
+        defaults.add_addresses(&mut peer);
         parts.try_for_each(|text| option(values, text, &mut peer, times, vips)).map_err(error)?;
         if peers.iter().any(|other| other.to_string() == peer.to_string()) {
             return Err(error("That router is named twice.".into()));

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use super::fields::Fields;
+use super::fields::{Fields, name};
 use super::{Pools, Selector, Services};
 use crate::config::error::{nearest, quoted};
 use crate::config::routed::{self, peer};
@@ -44,6 +44,8 @@ pub struct ListedPeer {
     router_id: Option<Ipv4Addr>,
     hold_time: Option<Duration>,
     graceful_restart: Option<Duration>,
+    multihop: Option<bool>,
+    bfd: Option<Option<BfdTimes>>,
 }
 
 impl ListedPeer {
@@ -62,11 +64,8 @@ impl ListedPeer {
         }
         peer.remote_as = fields.required("as", peer::remote_as)?;
         peer.port = fields.optional("port", parse::port)?.unwrap_or(BgpPeer::PORT);
-        peer.multihop = fields.optional("multihop", parse::boolean)? == Some(true);
         peer.source = fields.optional("source", |text| peer::source(text, &peer, &[]))?;
-        peer.bfd = fields.optional("bfd", |text| peer::bfd(text, Some(BfdTimes::DEFAULT)))?.flatten();
         fields.list("next-hop", address)?.into_iter().for_each(|hop| peer::set_next_hop(&mut peer, hop));
-        let name = |text: &str| if text.is_empty() { Err("Choose a name.".into()) } else { parse::word(253)(text) };
         Ok(Self {
             name: fields.required("name", name)?,
             node_selector: fields.selector("node-selector")?,
@@ -76,18 +75,24 @@ impl ListedPeer {
             router_id: fields.optional("router-id", |text| routed::router_id(text, &[]))?,
             hold_time: fields.optional("hold-time", routed::hold_time)?,
             graceful_restart: fields.optional("graceful-restart", routed::restart_time)?,
+            multihop: fields.optional("multihop", parse::boolean)?,
+            bfd: fields.optional("bfd", |text| peer::bfd(text, Some(BfdTimes::DEFAULT)))?,
         })
     }
 
     /// `None` if neither this nor the settings give the node's AS.
     pub fn session(&self, settings: &Services, password: Option<Secret>) -> Option<BgpSession> {
         let given = if let Some(Announcer::Bgp(bgp, _)) = &settings.announcer { Some(bgp) } else { None };
+        let defaults = &settings.peer_defaults;
+        let (multihop, bfd) = (self.multihop.unwrap_or(defaults.multihop), self.bfd.unwrap_or(defaults.bfd));
+        let mut peer = BgpPeer { password, multihop, bfd, ..self.peer.clone() };
+        defaults.add_addresses(&mut peer);
         Some(BgpSession {
             local_as: self.local_as.or(given.map(|bgp| bgp.local_as))?,
             router_id: self.router_id.or(given.and_then(|bgp| bgp.router_id)),
             hold_time: self.hold_time.or(given.map(|bgp| bgp.hold_time)).unwrap_or(Bgp::DEFAULT_HOLD_TIME),
             graceful_restart: self.graceful_restart.or(given.and_then(|bgp| bgp.graceful_restart)),
-            peer: BgpPeer { password, ..self.peer.clone() },
+            peer,
         })
     }
 }

@@ -6,6 +6,11 @@ use super::Selector;
 use crate::config::error::{ConfigError, nearest, quoted};
 use crate::config::yaml::{Node, Value};
 
+/// Reads the name of a pool, a router or a password.
+pub fn name(text: &str) -> Result<String, String> {
+    if text.is_empty() { Err("Choose a name.".into()) } else { crate::config::parse::word(253)(text) }
+}
+
 pub struct Fields<'a> {
     map: &'a Node,
     /// What errors call the map, such as `pool "dmz"`.

@@ -23,6 +23,7 @@ pub use self::pool::{Applicant, Form, Pool};
 pub use self::pools::Pools;
 pub use self::selector::{Labels, Selector};
 use super::keys::*;
+use super::routed::peer::PeerDefaults;
 use super::values::Values;
 use super::{Announcer, ConfigError, Group, KubeAccess, LeaseName, ObjectName, parse, routed, store};
 use crate::base::Mac;
@@ -73,6 +74,8 @@ pub struct Services {
     /// How an address is announced unless its pool says otherwise. `None` is on the link, by ARP and NDP.
     pub announcer: Option<Announcer>,
     pub routed_addresses: routed::AddressRules,
+    /// For the ConfigMap's routers.
+    peer_defaults: PeerDefaults,
     pub interface: Option<String>,
     /// With `--services-interface auto`, the link for an address that lies in no link's subnet.
     pub fallback_interface: Option<String>,
@@ -197,6 +200,8 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
     let has_own_lease = Some(&*lease.to_string()) != SERVICES_LEASE.default;
     let has_default_classes = matches!(&classes[..], [None, Some(class)] if class == "vipd" || class == KUBE_VIP_CLASS);
     let has_own_services = namespace.is_some() || !has_default_classes;
+    let peer_defaults =
+        if values.is_set(&CONFIG_MAP) { PeerDefaults::read(values, &reserved)? } else { PeerDefaults::default() };
     Ok(Some(Services {
         access,
         namespace,
@@ -222,6 +227,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },
         announcer,
+        peer_defaults,
         routed_addresses: if may_route { routed::address_rules(values)? } else { Default::default() },
         interface,
         fallback_interface,

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::fields::Fields;
+use super::fields::{Fields, name};
 use super::range::{Range, number};
 use super::{Announcing, Labels, Selector};
 use crate::base::Family;
@@ -103,7 +103,6 @@ impl Pool {
         if let Some(avoids_ends) = fields.optional("avoid-buggy-ips", parse::boolean)? {
             ranges.iter_mut().for_each(|range| range.avoids_ends = avoids_ends);
         }
-        let name = |text: &str| if text.is_empty() { Err("Choose a name.".into()) } else { parse::word(253)(text) };
         Ok(Self {
             name: fields.required("name", name)?,
             form: Form::Named,

@@ -103,7 +103,7 @@ impl Pools {
         self.list.iter().flat_map(|pool| &pool.ranges)
     }
 
-    /// The nodes meet on this address's link, unless one is named.
+    /// Whether any pool says how it is announced.
     pub(super) fn choose_announcing(&self) -> bool {
         self.list.iter().any(|pool| pool.announcing.is_some())
     }

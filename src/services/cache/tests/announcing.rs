@@ -106,6 +106,21 @@ bgp-peers: {name: tor, interface: eth1, as: 65001, bfd: True, hold-time: 30s}";
 }
 
 #[test]
+fn a_listed_router_follows_the_flags_unless_it_says_otherwise() {
+    let pools = read(
+        "bgp-peers:
+        - {name: plain, address: 192.0.2.1, as: 1, local-as: 2}
+        - {name: own, address: 192.0.2.2, as: 1, local-as: 2, source: 192.0.2.12, bfd: false, multihop: false}",
+    );
+    let settings = settings("CONFIG_MAP=k/p BGP_SOURCE=192.0.2.11 BGP_NEXT_HOP=192.0.2.13 BFD=true BGP_MULTIHOP=true");
+    let [plain, own] =
+        [0, 1].map(|index| pools.as_ref().unwrap().bgp_peers[index].session(&settings, None).unwrap().peer);
+    assert_eq!((plain.source, plain.bfd, plain.multihop), (Some(ip("192.0.2.11")), Some(BfdTimes::DEFAULT), true));
+    assert_eq!((own.source, own.bfd, own.multihop), (Some(ip("192.0.2.12")), None, false));
+    assert_eq!(own.next_hop_v4.map(IpAddr::V4), Some(ip("192.0.2.13")));
+}
+
+#[test]
 fn mistakes_are_named_and_a_password_is_never_repeated() {
     let (pool, peer) = ("pools: {name: p, addresses: 192.0.2.64", "bgp-peers: [{name: tor-a, as: 1");
     for (document, cause) in [
