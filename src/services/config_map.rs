@@ -1,7 +1,7 @@
 //! Follows `--config-map`, and gives its pools to the cache.
 //!
-//! While the ConfigMap has a mistake, is missing or may not be read, its last good version stays in force. A node that
-//! starts meanwhile finds that version in the [settings record](super::settings_record).
+//! While the ConfigMap has a mistake, is missing, may not be read or removes a pool that is still needed, its last good
+//! version stays in force. A node that starts meanwhile finds that version in the [settings record](super::settings_record).
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::cache::ServiceEvent;
@@ -24,6 +24,9 @@ use crate::kubernetes::{Event, Object, Reflector, WatchError, escape};
 
 /// For a role that allows the ConfigMap to be read, but not watched.
 const POLL_EVERY: Duration = Duration::from_secs(1);
+/// How often an edit that removes a pool in use is tried again.
+const RETRY_EVERY: Duration = Duration::from_secs(1);
+const POOL_IN_USE: &str = "PoolInUse";
 const EVENT_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
@@ -113,12 +116,20 @@ impl Reader<'_> {
         in_force: &watch::Sender<Option<Option<Version>>>,
         news: &watch::Sender<Option<News>>,
     ) {
+        // The Services decide whether a pool may be removed.
+        let _ = self.shared.lists_done.subscribe().wait_for(|done| *done > 0).await;
         loop {
+            let mut waits_for_services = false;
             let known = found.borrow_and_update().clone().zip(recorded.borrow_and_update().clone());
             if let Some((found, recorded)) = known {
+                let recorded = recorded.record.and_then(|record| record.config_map);
+                if self.good.is_none() {
+                    self.fall_back_on(recorded.clone());
+                }
                 let fault = self.read(&found).err();
-                if fault.is_some() {
-                    self.fall_back_on(recorded.record.and_then(|record| record.config_map));
+                if let Some(fault) = &fault {
+                    waits_for_services = fault.reason == POOL_IN_USE;
+                    self.fall_back_on(recorded);
                 }
                 self.apply(&found, fault.as_ref());
                 in_force.send_replace(Some(self.good.as_ref().map(|good| good.version.clone())));
@@ -134,6 +145,7 @@ impl Reader<'_> {
             tokio::select! {
                 _ = found.changed() => {}
                 _ = recorded.changed() => {}
+                () = sleep(RETRY_EVERY), if waits_for_services => {}
             }
         }
     }
@@ -150,23 +162,30 @@ impl Reader<'_> {
                 self.uid.clone_from(&object.metadata.uid);
                 let (number, data) = (object.metadata.version(), object.body.data.clone());
                 let version = Version { name: name.to_string(), number, data };
-                self.adopt(version).map_err(|why| fault("InvalidSettings", &format!("has a mistake: {why}")))
+                let new =
+                    self.parse(version).map_err(|why| fault("InvalidSettings", &format!("has a mistake: {why}")))?;
+                if let Some(old) = &self.good {
+                    let outcome = self.shared.lock().cache.check_removals(&old.pools, &new.pools);
+                    outcome.map_err(|why| fault(POOL_IN_USE, &why))?;
+                }
+                self.adopt(new);
+                Ok(())
             }
         }
     }
 
-    fn adopt(&mut self, version: Version) -> Result<(), String> {
-        if let Some(good) = self.good.as_mut().filter(|good| good.version.data == version.data) {
-            good.version = version;
-        } else {
-            let pools =
-                Pools::from_config_map(&version.data).and_then(|it| self.shared.settings.pools.clone().with(it));
-            let pools = pools.and_then(|it| self.shared.settings.check_bgp_peers(&it.bgp_peers).map(|()| it));
-            let pools = pools.map_err(|error| error.one_line())?;
-            info!("read version {} of the ConfigMap {}", version.number, self.name);
-            self.good = Some(Good { version, pools });
+    fn parse(&self, version: Version) -> Result<Good, String> {
+        let settings = &self.shared.settings;
+        let pools = Pools::from_config_map(&version.data).and_then(|it| settings.pools.clone().with(it));
+        let pools = pools.and_then(|it| settings.check_bgp_peers(&it.bgp_peers).map(|()| it));
+        Ok(Good { version, pools: pools.map_err(|error| error.one_line())? })
+    }
+
+    fn adopt(&mut self, new: Good) {
+        if self.good.as_ref().is_none_or(|old| old.version.data != new.version.data) {
+            info!("read version {} of the ConfigMap {}", new.version.number, self.name);
         }
-        Ok(())
+        self.good = Some(new);
     }
 
     /// Takes the leader's last good version, unless this node has seen a later one.
@@ -174,7 +193,9 @@ impl Reader<'_> {
         let is_later = |version: &Version| self.good.as_ref().is_none_or(|good| good.version.number < version.number);
         if let Some(version) = recorded.filter(|version| version.name == self.name.to_string() && is_later(version)) {
             // It may not go with this node's own pools, and is then no better than the ConfigMap.
-            let _ = self.adopt(version);
+            if let Ok(good) = self.parse(version) {
+                self.adopt(good);
+            }
         }
     }
 

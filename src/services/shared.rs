@@ -60,6 +60,7 @@ pub struct Shared {
     pub needs_passwords: watch::Sender<bool>,
     pub sync_state: watch::Sender<SyncState>,
     /// The writer counts up the first to have the Services listed again, and the second follows when they have been.
+    /// The first list is number 1.
     pub lists_asked: watch::Sender<u64>,
     pub lists_done: watch::Sender<u64>,
     pub wake_writer: Notify,
@@ -106,7 +107,7 @@ impl Shared {
             leads_link: watch::Sender::new(false),
             needs_passwords: watch::Sender::new(false),
             sync_state: watch::Sender::new(SyncState::Missing),
-            lists_asked: watch::Sender::new(0),
+            lists_asked: watch::Sender::new(1),
             lists_done: watch::Sender::new(0),
             wake_writer: Notify::new(),
             wake_renewer: Notify::new(),

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::{Cache, namespace};
-use crate::config::{Form, Pool};
+use crate::config::{Form, Pool, Pools, quoted};
 use crate::election::assign::{Eligible, NodeName};
-use crate::services::service::Service;
+use crate::services::service::{Role, Service};
 
 #[derive(Default)]
 pub struct Placement {
@@ -62,6 +62,29 @@ impl Cache {
             Eligible::AnyNode => selected.iter().cloned().collect(),
             Eligible::Only(nodes) => nodes.iter().filter(|node| selected.contains(*node)).cloned().collect(),
         })
+    }
+
+    /// Checks that no address in use loses a pool that says how or where it is announced. It would otherwise be announced
+    /// as the settings say, which may end its traffic, or send its route to routers that must not have it.
+    pub fn check_removals(&self, old: &Pools, new: &Pools) -> Result<(), String> {
+        let has_own_rules = |pool: &&Pool| {
+            let is_announced_as_usual = self.announcing_by(pool.announcing.as_ref()) == self.announcing_by(None);
+            !is_announced_as_usual || pool.node_selector.is_some() || !pool.interfaces.is_empty()
+        };
+        for pool in old.list.iter().filter(has_own_rules) {
+            let users = pool.ranges.iter().flat_map(|range| self.users.range(range.bounds()));
+            for (&address, keys) in users.filter(|(address, _)| new.containing(**address).is_none()) {
+                let mut served = keys.iter().filter(|key| self.services[*key].role == Role::Served);
+                if let Some(key) = served.find(|key| self.holds(key, &self.services[*key], address)) {
+                    return Err(format!(
+                        "takes {address} out of the pool {}, which says how it is announced, while {key} has it. \
+                         Keep it in a pool with `auto-assign: false` until that Service has another",
+                        quoted(&pool.name)
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn set_links(&mut self, links: BTreeSet<String>, subnets: BTreeSet<IpNet>) {

@@ -74,7 +74,7 @@ fn pools_follow_the_config_map_and_outlast_its_mistakes() {
     LoadBalancer::create(&cluster, "y", "intruder", 25, asking(ipv4(118))).wait_for_problem("AddressInUse");
 
     delete_with_finalizers(&cluster, first, second);
-    report_pools_that_do_not_fit(&cluster);
+    report_pools_that_do_not_fit(&cluster, exposed);
 }
 
 /// Two share an address that neither asks for, and the third asks for one.
@@ -108,13 +108,16 @@ fn delete_with_finalizers(cluster: &Cluster, kube_vips: LoadBalancer, anothers: 
     assert!(anothers.get()["status"]["conditions"][0]["message"].as_str().unwrap().contains(FINALIZER));
 }
 
-fn report_pools_that_do_not_fit(cluster: &Cluster) {
+fn report_pools_that_do_not_fit(cluster: &Cluster, exposed: LoadBalancer) {
     let data = json!({ "cidr-global": "203.0.113.0/28" });
     cluster.insist("POST", CONFIG_MAPS, &json!({ "metadata": { "name": "kubevip" }, "data": data }));
-    wait_for_event(cluster, "Applied", "is in force");
+    wait_for_event(cluster, "PoolInUse", "while y/exposed has it");
     let newcomer = cluster.lab.add_node("c");
     cluster.add_node_object(&newcomer);
     newcomer.start_services(&format!("{FLAG} --pool=192.0.2.150"));
+    newcomer.wait_for_status("while y/exposed has it");
+    exposed.delete();
+    wait_for_event(cluster, "Applied", "is in force");
     let kinds = ["pools_differ", "outside_pools", "pool_outside_subnets"];
     wait_for_pool_problems(&newcomer, &kinds);
     let findings = newcomer.vipd(["doctor", "--json", "--pod-cidr=203.0.113.0/24"]).stdout;

@@ -204,3 +204,24 @@ fn an_address_that_was_left_to_another_program_is_not_replaced_when_vipd_takes_o
     cluster.report_foreign_host("x/a");
     assert_eq!(cluster.shows("x/a"), "192.0.2.1");
 }
+
+#[test]
+fn an_address_in_use_keeps_a_pool_that_says_how_it_is_announced() {
+    let pools = |text: &str| Pools::from_config_map(&[("vipd.yaml".into(), format!("pools: {text}"))].into()).unwrap();
+    for (rule, is_needed) in [
+        ("announce: link", false),
+        ("announce: bgp", true),
+        ("announce: none", true),
+        ("node-selector: edge", true),
+        ("interfaces: eth1", true),
+    ] {
+        let old = pools(&format!("{{name: p, addresses: 192.0.2.1-192.0.2.9, {rule}}}"));
+        let mut cluster = Cluster::with_config_map(&[]);
+        cluster.cache.set_pools(old.clone(), None);
+        cluster.apply("x/a", json!({}));
+        assert_eq!(cluster.cache.check_removals(&old, &pools("[]")).is_err(), is_needed, "{rule}");
+        assert_eq!(cluster.cache.check_removals(&old, &pools("{name: renamed, addresses: 192.0.2.1}")), Ok(()));
+        cluster.delete("x/a");
+        assert_eq!(cluster.cache.check_removals(&old, &pools("[]")), Ok(()));
+    }
+}
