@@ -36,7 +36,7 @@ pub struct Routed {
     effects: Effects<Addresses, Routes>,
     /// What the last run left on the node, which is announced until the Services have been listed. `None` after that.
     leftovers: Option<BTreeSet<IpAddr>>,
-    /// The pools say which routers get a route, so the leftovers stay on the node without one.
+    /// A ConfigMap says which routers get a route, so the leftovers stay on the node without one.
     waits_for_pools: bool,
     /// The addresses that have a route, and those of them that are on the node for it. One that is also announced on a
     /// link is only on its holder there, as any node that had it would answer ARP for it.
@@ -90,17 +90,25 @@ impl Routed {
     pub fn start(plan: &Plan, cx: &Context, network: &mut Network) -> Result<Self, SetupError> {
         let mut writer = ServiceAddresses::new(MAX_IPV6, cx.filter.held_addresses(), network)?;
         writer.routed = Some(plan.settings.routed_addresses);
-        let leftovers = writer.leftovers(network.topology());
-        let routes = Routes::open(plan.settings.announcer.as_ref(), Owner::Services, &[], &plan.shared.sessions)?;
+        let mut leftovers = writer.leftovers(network.topology());
+        let leaving = leftovers.iter().map(|address| (*address, BootTime::default())).collect();
+        let mut routes = Routes::open(plan.settings.announcer.as_ref(), Owner::Services, &[], &plan.shared.sessions)?;
+        let waits_for_pools = plan.settings.config_map.is_some();
+        let announcing = |address| {
+            let of_pool = plan.settings.pools.containing(address).and_then(|pool| pool.announcing.as_ref());
+            of_pool.unwrap_or(plan.settings.default_announcing())
+        };
+        leftovers.retain(|address| waits_for_pools || announcing(*address).routed);
+        leftovers.iter().for_each(|address| routes.advertise(*address, announcing(*address).advertisements.clone()));
         let (interface, named, lifetime) = (interface(plan), BTreeMap::new(), routes.address_lifetime());
         let mut mode = Self {
             name: plan.shared.node_name.as_str().into(),
             effects: Effects::new(Addresses { writer, interface, named, lifetime }, routes, &plan.shared)?,
-            waits_for_pools: plan.settings.pools_choose_announcing(),
+            waits_for_pools,
             announced: BTreeSet::new(),
             on_node: BTreeSet::new(),
             awaited: BTreeSet::new(),
-            leaving: leftovers.iter().map(|address| (*address, BootTime::default())).collect(),
+            leaving,
             leftovers: Some(leftovers),
             changed: BTreeSet::new(),
             reports: RouteReports::default(),

@@ -63,12 +63,13 @@ fn a_graceful_restart_outlasts_a_slow_api(cluster: &Cluster, router: &Router) {
     a.kill();
     cluster.delete_service("short-lived");
     api.freeze();
-    write(2, "");
+    write(2, &format!("pools: {{name: web, addresses: {ROUTED}, bgp: {{med: 2, communities: '65000:9'}}}}"));
     let first = a.start_services("--config vipd.yaml");
     wait_for_routes(2, &[GROUP]);
     log.assert_never_deleted(&kept);
     // What the last run left on the node is announced before the API has answered.
     wait_for_routes(2, &[ROUTED, ROUTED6]);
+    assert_eq!(router.wait_for_path(ROUTED).communities, ["65000:9"]);
     api.thaw();
     wait_for_routes(2, &kept);
     wait_until("the deleted Service has gone", || router.paths(SHORT_LIVED).is_empty() && !a.has_address(SHORT_LIVED));
