@@ -128,6 +128,15 @@ fn one_installation_has_the_vip_on_the_control_plane_and_the_services_on_the_wor
 }
 
 #[test]
+fn the_chart_can_stop_each_pod_before_its_successor_starts() {
+    let strategy = json!({ "rollingUpdate": { "maxSurge": 0, "maxUnavailable": 1 } });
+    let values = json!({ "vips": ["192.0.2.100"], "updateStrategy": strategy });
+    let objects = objects(&template("vipd", "kube-system", &values).expect_success());
+    let daemon_set = objects.iter().find(|object| object["kind"] == "DaemonSet").unwrap();
+    assert_eq!(daemon_set["spec"]["updateStrategy"], strategy);
+}
+
+#[test]
 fn openstack_credentials_are_mounted_where_the_daemon_looks() {
     let openstack = json!({ "enabled": true, "caKey": "cacert" });
     let chart =
