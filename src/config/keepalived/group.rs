@@ -139,18 +139,31 @@ impl<'a> Instance<'a> {
             vips.push(Vip { address, text: &item.keyword, link });
             lose_address_options(item, remarks);
         }
-        Ok(Self { block, interface, vips, priority: block.value("priority", parse::number(1..=OWNER))?.unwrap_or(100) })
+        let usual_priority = if has_state_master(block) { OWNER } else { 100 };
+        let priority = block.value("priority", parse::number(1..=OWNER))?.unwrap_or(usual_priority);
+        Ok(Self { block, interface, vips, priority })
     }
 
     /// keepalived pre-empts unless told not to, and ignores being told so in an instance that starts as the master.
     fn preempt_after(&self, context: &Context) -> Result<String, ConfigError> {
-        let is_master = self.block.get("state").is_some_and(|state| state.name() == "MASTER");
-        let delay = self.block.value("preempt_delay", seconds)?.filter(|_| !is_master && !context.is_strict);
-        self.block.all("preempt");
-        Ok(match self.block.has("nopreempt") && !is_master && self.priority != OWNER {
+        // This leaves strict_mode unused, so that it is still reported for its firewall rules.
+        let strict_mode = self.block.block.iter().rfind(|setting| setting.keyword == "strict_mode");
+        let is_strict = strict_mode.map_or(context.is_strict, |setting| !setting.is_off());
+        let is_master = self.starts_as_master(is_strict);
+        let delay = self.block.value("preempt_delay", seconds)?.filter(|_| !is_master && !is_strict);
+        let choices = [self.block.all("preempt"), self.block.all("nopreempt")].concat();
+        let choice = choices.into_iter().max_by_key(|choice| &choice.place);
+        Ok(match choice.is_some_and(|choice| choice.keyword == "nopreempt") && !is_master {
             true => "never".to_owned(),
             false => format_duration(delay.unwrap_or_default()).to_string(),
         })
+    }
+
+    /// In strict mode, and with AH, only the owner of the address may start as the master.
+    fn starts_as_master(&self, is_strict: bool) -> bool {
+        let auth_type = self.block.get("authentication").and_then(|block| block.get("auth_type"));
+        let uses_ah = auth_type.is_some_and(|auth_type| auth_type.name() == "AH");
+        self.priority == OWNER || (has_state_master(self.block) && !is_strict && !uses_ah)
     }
 
     fn peers(&self, lowest_vip: IpAddr, remarks: &mut Remarks) -> Result<BTreeSet<IpAddr>, ConfigError> {
@@ -170,6 +183,10 @@ impl<'a> Instance<'a> {
         peers.extend(own);
         Ok(peers)
     }
+}
+
+fn has_state_master(instance: &Statement) -> bool {
+    instance.all("state").iter().any(|state| state.name() == "MASTER")
 }
 
 fn lose_address_options(item: &Statement, remarks: &mut Remarks) {

@@ -51,6 +51,10 @@ pub fn translate(path: &Path, text: &str, host: &Host) -> Result<Translation, Co
     for globals in root.all("global_defs") {
         context.script_user = scripts::user_in(globals, "script_user")?.unwrap_or(context.script_user);
         context.is_strict |= globals.block.iter().any(|setting| setting.keyword == "vrrp_strict");
+        if let Some(setting) = globals.get("enable_script_security") {
+            let text = "vipd does not check who can change a script. Keep root's scripts where only root can write.";
+            remarks.note(&setting.place, text);
+        }
     }
 
     let groups = groups(&context, &mut remarks)?;

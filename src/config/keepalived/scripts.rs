@@ -55,7 +55,11 @@ fn hook(keyword: &str, owners: &[&Statement], remarks: &mut Remarks) -> Result<O
     let names_its_owner = keyword == "notify" && owners.len() > 1;
     let (mut commands, mut common_user) = (Vec::new(), None);
     for owner in owners {
-        let Some(statement) = owner.get(keyword) else { continue };
+        let statements = owner.all(keyword);
+        let Some((statement, repeats)) = statements.split_first() else { continue };
+        for repeat in repeats {
+            remarks.note(&repeat.place, format!("{keyword} is left out: keepalived runs only the first in a block."));
+        }
         let Ok(user) = user(statement.arguments.get(1..).unwrap_or_default()) else {
             let why = "keepalived takes the word after the script for a user, and so ignores this line";
             remarks.note(&statement.place, format!("{keyword} is left out: {why}."));

@@ -99,6 +99,10 @@ impl Statement {
         self.arguments.first().map_or("", String::as_str)
     }
 
+    pub fn is_off(&self) -> bool {
+        matches!(self.name(), "0" | "off" | "false" | "no")
+    }
+
     pub fn has_argument(&self, word: &str) -> bool {
         self.arguments.iter().any(|argument| argument == word)
     }

@@ -63,10 +63,31 @@ fn pre_emption_is_what_keepalived_makes_of_it() {
         ("preempt_delay 1.5", "1s 500ms"),
         ("state MASTER;nopreempt", "0s"),
         ("state MASTER;preempt_delay 30", "0s"),
+        ("state MASTER;priority 150;nopreempt", "0s"),
         ("priority 255;nopreempt", "0s"),
+        ("priority 255;preempt_delay 30", "0s"),
+        ("nopreempt;preempt", "0s"),
+        ("state MASTER;priority 150;nopreempt;strict_mode", "never"),
+        ("state MASTER;priority 150;preempt_delay 30;authentication {;auth_type AH;}", "30s"),
     ] {
         assert_eq!(settings(&instance(lines))["preempt-after"], expected, "{lines}");
     }
+    let strict = "global_defs { vrrp_strict };".to_owned() + &instance("state MASTER;priority 150;nopreempt");
+    assert_eq!(settings(&strict)["preempt-after"], "never");
+}
+
+#[test]
+fn a_master_with_no_priority_has_the_highest() {
+    for (lines, expected) in [("state MASTER", 255), ("state MASTER;priority 90", 90), ("state BACKUP", 100)] {
+        assert_eq!(settings(&instance(lines))["priority"], expected, "{lines}");
+    }
+}
+
+#[test]
+fn of_two_hooks_of_one_kind_the_first_runs() {
+    let text = instance("notify_master /bin/first;notify_master /bin/second");
+    assert_eq!(settings(&text)["on-holder"], "/bin/first");
+    assert!(translated(&text).remarks.notes.iter().any(|note| note.place.line == 3));
 }
 
 #[test]

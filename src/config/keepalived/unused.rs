@@ -12,7 +12,7 @@ const NOT_NEEDED: &str = "virtual_router_id router_id lvs_id version vrrp_versio
     vrrp_higher_prio_send_advert timer_expired_backup thread_timer_expired log_unknown_vrids accept promote_secondaries \
     garp_master_* garp_lower_prio_* garp_extra_if vrrp_garp_master_* vrrp_garp_lower_prio_* vrrp_garp_extra_if \
     vrrp_min_garp linkbeat_* dynamic_interfaces kernel_rx_buf_size vrrp_rx_bufs_* vrrp_netlink_* vrrp_iptables \
-    vrrp_ipsets nftables* enable_script_security use_symlink_paths process_name* vrrp_process_name use_pid_dir \
+    vrrp_ipsets nftables* use_symlink_paths process_name* vrrp_process_name use_pid_dir \
     child_wait_time max_auto_priority min_auto_priority_delay vrrp_priority vrrp_rt_priority vrrp_no_swap \
     vrrp_rlimit_rt* vrrp_cpu_affinity checker_* include_check reload_* vmac_* notification_email* smtp_server \
     smtp_helo_name smtp_connect_timeout no_email_faults track_file vrrp_track_file";
@@ -41,7 +41,7 @@ pub fn report(root: &Statement, remarks: &mut Remarks) {
         let keyword = statement.keyword.as_str();
         let lost = LOST.iter().find(|(keywords, _)| is_among(keyword, keywords)).map(|(_, why)| *why);
         // `smtp_alert false` and `vrrp_garp_interval 0` ask for nothing.
-        let is_off = lost.is_some() && matches!(statement.name(), "0" | "off" | "false" | "no");
+        let is_off = lost.is_some() && statement.is_off();
         // At the top, track_file only defines a file. In an instance, it tracks one.
         if keyword == "track_file" && statement.arguments.is_empty() {
             remarks.lose(&statement.place, keyword, "Write a check whose command reads the file.");
