@@ -1,7 +1,7 @@
 //! Reads the files that settings name. Each error is a sentence that gives the cause.
 
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
 use super::Secret;
@@ -11,9 +11,13 @@ const MAX_PASSWORD_BYTES: usize = 4096;
 const MIN_KEY_BYTES: usize = 32;
 
 fn bytes(path: &Path) -> Result<Vec<u8>, String> {
+    bytes_of(path, File::open(path))
+}
+
+fn bytes_of(path: &Path, opened: io::Result<File>) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     let shown = path.display();
-    match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+    match opened.and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
         Ok(length) if length as u64 > MAX_BYTES => Err(format!("{shown} is larger than 1 MiB. Is it the right file?")),
         Ok(_) => Ok(bytes),
         Err(error) => Err(match error.kind() {
@@ -34,7 +38,12 @@ fn decode(bytes: &[u8]) -> Option<String> {
 }
 
 pub fn text(path: &Path) -> Result<String, String> {
-    decode(&bytes(path)?).ok_or_else(|| format!("{} is not UTF-8 text. Save it as UTF-8.", path.display()))
+    text_of(path, File::open(path))
+}
+
+/// The same for a caller that has opened the file itself.
+pub fn text_of(path: &Path, opened: io::Result<File>) -> Result<String, String> {
+    decode(&bytes_of(path, opened)?).ok_or_else(|| format!("{} is not UTF-8 text. Save it as UTF-8.", path.display()))
 }
 
 /// Checks that a file which another module will open can be read.

@@ -28,9 +28,9 @@ impl Sources {
         Values::new([&self.flags, &self.variables]).optional(&CONFIG, parse::path)
     }
 
-    /// Unlike [`Self::load`], it opens no other file and looks up no name.
-    pub fn scripts(&self) -> Result<Scripts, ConfigError> {
-        let file = self.file()?.map(|path| File::load(&path)).transpose()?.unwrap_or_default();
+    /// `text` is what [`Self::file`] holds. Unlike [`Self::load`], this opens no file and looks up no name.
+    pub fn scripts(&self, text: &str) -> Result<Scripts, ConfigError> {
+        let file = self.file()?.map(|path| File::parse(&path, text)).transpose()?.unwrap_or_default();
         let with = |group| Values::new([&self.flags, &self.variables, group, &file.top]);
         let groups = if file.groups.is_empty() { std::slice::from_ref(&file.top) } else { &file.groups };
         let mut scripts = Vec::new();

@@ -3,7 +3,7 @@
 //! It runs as root and does not trust the daemon. It reads the settings itself, and runs only a command that they give,
 //! with their arguments and as their user. What a hook is told is checked first. The socket's mode says who may ask.
 
-use std::fs;
+use std::fs::{self, File, Metadata};
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -20,7 +20,7 @@ use tracing::warn;
 use super::protocol::{Reply, Request, send};
 use super::{Notice, obstacle, process};
 use crate::base::lock;
-use crate::config::{Script, Scripts, Sources, parse};
+use crate::config::{Script, Scripts, Sources, parse, read};
 
 /// Each takes up to four descriptors. Further requests wait.
 const MAX_AT_ONCE: usize = 200;
@@ -119,8 +119,9 @@ impl Allowed {
             warn!("{error}");
             "it cannot read its settings. Its log says why".to_owned()
         };
-        self.sources.file().map_err(unreadable)?.as_deref().map_or(Ok(()), require_sole_ownership)?;
-        let Scripts { node_name, scripts } = self.sources.scripts().map_err(unreadable)?;
+        let file = self.sources.file().map_err(unreadable)?;
+        let text = file.as_deref().map(read_trusted).transpose()?.unwrap_or_default();
+        let Scripts { node_name, scripts } = self.sources.scripts(&text).map_err(unreadable)?;
         self.known.node_name = node_name;
         self.known.scripts.retain(|known| !scripts.contains(known));
         self.known.scripts.extend(scripts);
@@ -140,17 +141,24 @@ fn harmless(text: &str) -> String {
     text.chars().filter(is_plain).take(MAX_REASON_LETTERS).collect()
 }
 
-/// Whoever can change the file can run anything as root.
-fn require_sole_ownership(file: &Path) -> Result<(), String> {
-    let unreadable = |error| format!("it cannot read {}: {error}", file.display());
-    let (given, real) = (std::path::absolute(file).map_err(unreadable)?, fs::canonicalize(file).map_err(unreadable)?);
-    for path in [Some(real.as_path()), real.parent(), given.parent()].into_iter().flatten() {
-        let metadata = fs::metadata(path).map_err(unreadable)?;
-        let others_write = if metadata.gid() == 0 { 0o002 } else { 0o022 };
-        if ![0, geteuid().as_raw()].contains(&metadata.uid()) || metadata.mode() & others_write != 0 {
-            let path = path.display();
-            return Err(format!("not only root can change {path}. Run: chown root {path}; chmod go-w {path}"));
-        }
+/// Reads the file if only root can change it, as whoever can change it can run anything as root.
+fn read_trusted(path: &Path) -> Result<String, String> {
+    let unreadable = |error| format!("it cannot read {}: {error}", path.display());
+    let (given, real) = (std::path::absolute(path).map_err(unreadable)?, fs::canonicalize(path).map_err(unreadable)?);
+    for directory in [real.parent(), given.parent()].into_iter().flatten() {
+        require_sole_ownership(directory, &fs::metadata(directory).map_err(unreadable)?)?;
+    }
+    // The open file is judged, because the owner of a directory further up could put another at its path.
+    let file = File::open(&real).map_err(unreadable)?;
+    require_sole_ownership(&real, &file.metadata().map_err(unreadable)?)?;
+    read::text_of(path, Ok(file))
+}
+
+fn require_sole_ownership(path: &Path, metadata: &Metadata) -> Result<(), String> {
+    let others_write = if metadata.gid() == 0 { 0o002 } else { 0o022 };
+    if ![0, geteuid().as_raw()].contains(&metadata.uid()) || metadata.mode() & others_write != 0 {
+        let path = path.display();
+        return Err(format!("not only root can change {path}. Run: chown root {path}; chmod go-w {path}"));
     }
     Ok(())
 }
