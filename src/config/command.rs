@@ -87,7 +87,8 @@ fn shell_operator(text: &str) -> Option<&'static str> {
             (Some(_), _) => {}
         }
     }
-    bare.push(' ');
+    // An indented line continues the command, as it does in YAML.
+    let bare = bare.replace("\n ", " ") + " ";
     // A single & inside a word is most likely part of a URL.
     let operators = ["&&", "||", ";", "|", ">", "<", "`", "$(", "& ", " &", "\n"];
     operators.into_iter().find(|operator| bare.contains(operator)).map(|operator| operator.trim_matches(' '))
@@ -109,6 +110,7 @@ mod tests {
             ("curl http://localhost/?a=1&b=2", "http://localhost/?a=1&b=2"),
             ("a \\\n b\n", "b"),
             ("a b # c; d", "b"),
+            ("curl -f\n  --max-time 1\n  http://localhost/\n", "http://localhost/"),
         ] {
             assert_eq!(parse(text).unwrap().arguments.last().unwrap(), last);
         }
