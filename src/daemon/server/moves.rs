@@ -57,14 +57,16 @@ async fn watch_new_holder(group: &Running, node: IpAddr) -> Result<(), &'static 
     loop {
         let view = group.handle.snapshot().await.view;
         let is_unreachable = view.link_faults.contains(&fault);
-        if view.holder.is_some_and(|(holder, _)| holder.address != node) {
+        let is_over = moved.elapsed() > TRIAL;
+        // With `--check-required`, the new holder may let go with no node to follow it.
+        if view.holder.map_or(is_over, |(holder, _)| holder.address != node) {
             return Err(match is_unreachable {
                 true => "The network drops what that node sends from the VIP. `vipd doctor` has the fix.",
                 false => "That node's log says why, and `vipd status` shows who has the VIP now.",
             });
         }
         let has_passed = view.reaches_holder || (view.role == election::Role::Holder && moved.elapsed() > OWN_TRIAL);
-        if (has_passed && !is_unreachable) || moved.elapsed() > TRIAL {
+        if (has_passed && !is_unreachable) || is_over {
             return Ok(());
         }
         sleep(Duration::from_millis(20)).await;
