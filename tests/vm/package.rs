@@ -108,8 +108,9 @@ fn reboot(pair: &mut Pair) {
     assert!(log.contains("handed"), "the VIPs were not handed over before the network stopped:\n{log}");
     wait_until("the hook has been told of the stop and the start", || states(pair) == "STOP BACKUP");
 
-    pair.vm.sh("vipd drain; systemctl restart vipd");
-    wait_until("the drain has outlasted the restart", || pair.election(&pair.vm.host)["nodes"][0]["drained"] == true);
+    pair.vm.sh("vipd drain");
+    pair.vm.reboot();
+    wait_until("the drain has outlasted the reboot", || pair.election(&pair.vm.host)["nodes"][0]["drained"] == true);
     pair.vm.sh("vipd undrain");
     pair.take_over();
 }

@@ -9,8 +9,10 @@ use super::{sh, without_title};
 use crate::lab::manual::Page;
 use crate::lab::*;
 
+type Annotations = &'static [(&'static str, &'static str)];
+
 /// A Service's name, its port, the last byte of its address, and its annotations.
-const LEFT_BY_METALLB: [(&str, u16, u8, &[(&str, &str)]); 5] = [
+const LEFT_BY_METALLB: [(&str, u16, u8, Annotations); 5] = [
     ("web", 80, 70, &[("metallb.io/ip-allocated-from-pool", "apps")]),
     ("dns", 53, 68, &[("metallb.universe.tf/allow-shared-ip", "one")]),
     ("dns-tls", 853, 68, &[("metallb.universe.tf/allow-shared-ip", "one")]),
