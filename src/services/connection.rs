@@ -106,8 +106,13 @@ async fn ask(api: &Api, settings: &Services) -> Result<List<NoBody>, ApiError> {
 fn realm(settings: &Services, credential: &Credential, answer: &List<NoBody>) -> Option<u64> {
     let authority = credential.authority.as_deref().unwrap_or_default();
     let cluster = cluster_id(settings.namespace.as_deref(), authority, answer)?;
+    Some(digest([cluster].into_iter().chain(scope(settings))))
+}
+
+/// The namespace and the classes, which say what Services an installation serves.
+pub(super) fn scope(settings: &Services) -> impl Iterator<Item = &[u8]> {
     let names = [&settings.namespace].into_iter().chain(&settings.classes);
-    Some(digest([cluster].into_iter().chain(names.map(|name| name.as_deref().unwrap_or_default().as_bytes()))))
+    names.map(|name| name.as_deref().unwrap_or_default().as_bytes())
 }
 
 /// A cluster is known by the UID of the Service `default/kubernetes`. A role for one namespace cannot read that, and

@@ -10,14 +10,15 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Update;
+use super::connection::{digest, scope};
 use super::shared::{Component, Shared};
 use super::subnet_record::{Attachment, Situation, SubnetRecord, Witness};
 use super::watches;
 use crate::base::jitter;
+use crate::config::Services;
 use crate::election::assign::SyncState;
 use crate::kubernetes::{Api, ApiError, Event, Lease, Reflector, WatchError, escape, leases_in, within};
 
-const ANNOTATION: &str = "vipd/subnets";
 const DEADLINE: Duration = Duration::from_secs(3);
 const RESIGN_DEADLINE: Duration = Duration::from_secs(2);
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
@@ -44,8 +45,14 @@ pub async fn run(shared: &Shared) {
     }
 }
 
-fn record_in(lease: &Lease) -> SubnetRecord {
-    lease.metadata.annotations.get(ANNOTATION).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+/// Two installations may have one Lease, as `vipd manager` names it alike for all. Each needs a main leader of its own.
+fn annotation(settings: &Services) -> String {
+    format!("vipd/subnets-{:016x}", digest(scope(settings)))
+}
+
+fn record_in(lease: &Lease, settings: &Services) -> SubnetRecord {
+    let text = lease.metadata.annotations.get(&annotation(settings));
+    text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 fn notify_forbidden(shared: &Shared) {
@@ -57,7 +64,9 @@ async fn follow(shared: &Shared, seen: watch::Sender<Option<Seen>>) {
     let name = shared.settings.subnets_lease();
     let (mut record, mut version) = (Arc::<SubnetRecord>::default(), 0);
     let mut handle = |event| match event {
-        Event::Put(_, lease) => (record, version) = (Arc::new(record_in(&lease)), lease.metadata.version()),
+        Event::Put(_, lease) => {
+            (record, version) = (Arc::new(record_in(&lease, &shared.settings)), lease.metadata.version())
+        }
         Event::Deleted(_) => (record, version) = Default::default(),
         Event::Synced(_) => {
             let before = seen.borrow().clone();
@@ -157,7 +166,7 @@ async fn write(shared: &Shared, api: &Api, over: u64, record: &SubnetRecord) -> 
     if lease.metadata.version() != over {
         return Ok(());
     }
-    lease.metadata.annotations.insert(ANNOTATION.into(), json!(record).to_string());
+    lease.metadata.annotations.insert(annotation(&shared.settings), json!(record).to_string());
     lease.write(api).await.map(drop)
 }
 
@@ -180,11 +189,32 @@ pub async fn resign(shared: &Shared) {
     let resigning = async {
         let api = shared.api().filter(|_| shared.addresses.borrow().peers.is_empty())?;
         let lease = Lease::read(&api, &shared.settings.subnets_lease().to_string()).await.ok()?;
-        let mut record = record_in(&lease);
+        let mut record = record_in(&lease, &shared.settings);
         record.main.take_if(|main| main.node == shared.node_name)?;
         write(shared, &api, lease.metadata.version(), &record).await.ok()
     };
     if shared.settings.may_be_on_link() {
         let _ = timeout(RESIGN_DEADLINE, resigning).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Layer, Sources};
+
+    fn with_class(class: &str) -> Services {
+        let variables = [("VIPD_SERVICES", "true"), ("VIPD_SERVICES_CLASS", class)];
+        let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Sources::new(Layer::default(), variables).unwrap().load().unwrap().settings.services.unwrap()
+    }
+
+    #[test]
+    fn installations_that_share_the_lease_keep_their_records_apart() {
+        let [public, private] = ["public", "private"].map(with_class);
+        let annotations = json!({ annotation(&public): r#"{"asked": true}"# });
+        let lease = serde_json::from_value(json!({ "metadata": { "annotations": annotations } })).unwrap();
+        assert!(record_in(&lease, &public).asked);
+        assert_eq!(record_in(&lease, &private), SubnetRecord::default());
     }
 }
