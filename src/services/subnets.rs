@@ -63,12 +63,14 @@ async fn follow(shared: &Shared, seen: watch::Sender<Option<Seen>>) {
     shared.lock().sync_states.insert(Component::Subnets, SyncState::Missing);
     let name = shared.settings.subnets_lease();
     let (mut record, mut version) = (Arc::<SubnetRecord>::default(), 0);
+    let mut has_read = false;
     let mut handle = |event| match event {
         Event::Put(_, lease) => {
             (record, version) = (Arc::new(record_in(&lease, &shared.settings)), lease.metadata.version())
         }
         Event::Deleted(_) => (record, version) = Default::default(),
         Event::Synced(_) => {
+            has_read = true;
             let before = seen.borrow().clone();
             if before.as_ref().is_none_or(|before| before.version != version) {
                 let is_same = |it: &Seen| (&it.record.main, it.record.asked) == (&record.main, record.asked);
@@ -79,8 +81,8 @@ async fn follow(shared: &Shared, seen: watch::Sender<Option<Seen>>) {
             }
             watches::mark_synced(shared, Component::Subnets);
         }
-        Event::Lost(WatchError { forbidden: true, .. }) => {
-            seen.send_replace(None);
+        // An API server that is starting may refuse what the role allows, so a record that has been read stays in force.
+        Event::Lost(WatchError { forbidden: true, .. }) if !has_read => {
             notify_forbidden(shared);
             watches::mark_synced(shared, Component::Subnets);
         }
