@@ -82,6 +82,8 @@ pub struct Situation<'a> {
     /// The record has named this node since it last became a leader. It need not say so again, or the two leaders of a
     /// partitioned link would take turns without end.
     pub has_been_main: bool,
+    /// No node in its election may hold an address. As the main leader, it would leave those in no subnet unserved.
+    pub are_all_excluded: bool,
     /// The witnesses whose Nodes have been deleted.
     pub deleted_nodes: &'a BTreeSet<String>,
 }
@@ -92,7 +94,7 @@ impl SubnetRecord {
         let mut next = self.clone();
         update_entries(&mut next.subnets, &attachment.subnets, situation);
         update_entries(&mut next.links, &attachment.links, situation);
-        let Some(own) = &attachment.leader else { return next };
+        let Some(own) = attachment.leader.as_ref().filter(|_| !situation.are_all_excluded) else { return next };
         let ask_after = situation.lease_duration / 3;
         let takes_it = match &self.main {
             None => true,
@@ -151,6 +153,7 @@ mod tests {
             main_unchanged_for: Duration::from_secs(seconds),
             attachment_unchanged_for: Duration::from_secs(seconds),
             has_been_main: false,
+            are_all_excluded: false,
             deleted_nodes: NOBODY,
         }
     }
@@ -182,6 +185,16 @@ mod tests {
         assert_eq!(answered.main, leader(1, 1).leader);
         assert_eq!(answered.next(&leader(2, 2), &after(4, "n2")), answered);
         assert!(answered.next(&leader(2, 2), &after(3600, "n2")).asked);
+    }
+
+    #[test]
+    fn a_subnet_of_excluded_nodes_leaves_it_to_another_to_be_the_main_one() {
+        let (empty, excluded) = (SubnetRecord::default(), Situation { are_all_excluded: true, ..after(0, "n1") });
+        assert_eq!(empty.next(&leader(1, 1), &excluded).main, None);
+
+        let asked = empty.next(&leader(1, 1), &after(0, "n1")).next(&leader(2, 2), &after(0, "n2"));
+        let unanswered = asked.next(&leader(1, 1), &excluded);
+        assert_eq!(main(&unanswered.next(&leader(2, 2), &after(10, "n2"))), "n2");
     }
 
     #[test]

@@ -9,11 +9,10 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Update;
 use super::connection::{digest, scope};
 use super::shared::{Component, Shared};
 use super::subnet_record::{Attachment, Situation, SubnetRecord, Witness};
-use super::watches;
+use super::{Fitness, Update, watches};
 use crate::base::jitter;
 use crate::config::Services;
 use crate::election::assign::SyncState;
@@ -122,9 +121,16 @@ impl Contributor {
             main_unchanged_for: seen.main_since.elapsed(),
             attachment_unchanged_for: self.attachment_since.elapsed(),
             has_been_main: self.has_been_main,
+            are_all_excluded: self.are_all_excluded(shared),
             deleted_nodes: &self.deleted_nodes(shared, record),
         };
         record.next(&self.attachment, &situation)
+    }
+
+    fn are_all_excluded(&self, shared: &Shared) -> bool {
+        let state = shared.lock();
+        let mut members = self.attachment.leader.iter().flat_map(|leader| leader.members.iter().flatten());
+        members.all(|name| state.cache.nodes.fitness_of(name) == Fitness::Excluded)
     }
 
     /// A daemon need not have a Node, so only one that was seen to go counts.

@@ -65,11 +65,15 @@ impl Nodes {
     }
 
     /// A machine without a Node counts as fit.
-    pub(super) fn is_fit(&self, name: &str) -> bool {
+    pub fn fitness_of(&self, name: &str) -> Fitness {
         match *self.own_name == *name {
-            true => self.own_unfitness().is_none(),
-            false => self.get(name).is_none_or(|node| node.unfitness.is_none()),
+            true => self.own_fitness(),
+            false => self.get(name).and_then(|node| node.unfitness).map_or(Fitness::Fit, Unfitness::fitness),
         }
+    }
+
+    pub(super) fn is_fit(&self, name: &str) -> bool {
+        self.fitness_of(name) == Fitness::Fit
     }
 
     /// Whether this node is a last resort that must route the address.
