@@ -1,11 +1,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::link::{LinkSettings, ServiceLink};
+use super::other_subnets::{OtherSubnets, Request};
 use super::places::{Place, Places};
 use crate::base::BootTime;
 use crate::config::PrefixLengths;
-use crate::election::assign::Event;
+use crate::election::assign::{Eligible, Event};
 use crate::election::{ADDRESS_LIFETIME, LinkState};
 use crate::net::addresses::ServiceAddresses;
 use crate::net::placement::Sites;
@@ -13,6 +15,7 @@ use crate::net::poller::Poller;
 use crate::net::sandbox::{self, ip, nft, wait_until};
 use crate::net::sys::boot_time;
 use crate::net::{Network, PortFilter, Refusal};
+use crate::services::{MainLeader, SubnetRecord};
 use crate::wire::assign::Realm;
 
 const LOOPBACK: u32 = 1;
@@ -385,4 +388,35 @@ fn an_address_stays_through_a_rename_and_is_announced_when_its_link_gets_a_new_m
     let expected =
         ["eth0 203.0.113.50/32", "storage 203.0.113.51/32", "storage 203.0.113.52/32", "eth0 203.0.113.53/32"];
     assert_eq!(all.map(copies).concat(), expected);
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn a_service_that_names_another_link_does_not_record_its_subnet_there() {
+    let (node, _) = start(&[]);
+    let mut others = OtherSubnets::new("n1".into(), Arc::default());
+    for (wanted, link) in [("198.51.100.50", None), ("198.51.100.51", Some("eth0"))] {
+        let request = Request { address: address(wanted), link, eligible: &Eligible::AnyNode, is_new: false };
+        assert_eq!(others.place(request, &node.places, boot_time()), node.places.find(address(wanted), link));
+    }
+    let witnesses = others.attachment(None, &node.places).subnets.into_values().map(|witness| witness.address);
+    assert_eq!(Vec::from_iter(witnesses), [Some(address("198.51.100.11"))]);
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn an_address_in_no_subnet_is_known_on_a_link_whose_other_nodes_meet_elsewhere() {
+    let (node, _) = start(&[]);
+    let mut places = Places::new(Sites::new(None, None), Some(address("198.51.100.64")));
+    places.update(node.network.topology());
+    let [uplink, home] = ["eth0", "eth1"].map(|name| node.links[name].index);
+    let (own, members) = (address("198.51.100.11"), Some(["n1".into()].into()));
+    let main = Some(MainLeader { node: "n1".into(), address: own, uplinks: [].into(), members });
+    let mut others = OtherSubnets::new("n1".into(), Arc::new(SubnetRecord { main, ..SubnetRecord::default() }));
+    others.set_members([(home, ["n1".into()].into()), (uplink, ["n1".into(), "n2".into()].into())].into());
+    for (endpoint, place) in [("n2", Place::Link(uplink)), ("n3", Place::Elsewhere)] {
+        let eligible = &Eligible::Only(vec![endpoint.into()]);
+        let request = Request { address: address("203.0.113.50"), link: None, eligible, is_new: false };
+        assert_eq!(others.place(request, &places, boot_time()), place);
+    }
 }

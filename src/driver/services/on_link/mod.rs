@@ -146,11 +146,11 @@ impl OnLink {
 
     /// Brings the places up to date with the other subnets and the elections, and tells the cache this node's part.
     fn review_places(&mut self, cx: &mut Context, network: &mut Network) {
-        let members = self.home().map(|home| home.view().members).unwrap_or_default();
-        cx.log.members(&members);
+        cx.log.members(&self.home().map(|home| home.view().members).unwrap_or_default());
+        let names = |election: &LinkElection| election.view().members.iter().map(|it| it.name.to_string()).collect();
         let others = &mut self.other_subnets;
         let mut has_changed = others.set_record(&cx.subnets)
-            | others.set_members(members.iter().map(|member| member.name.to_string()).collect())
+            | others.set_members(self.elections.iter().map(|(link, election)| (link, names(election))).collect())
             | others.end_wait(boot_time());
         for (link, election) in self.elections.iter() {
             has_changed |= others.meet(link, election.nodes());

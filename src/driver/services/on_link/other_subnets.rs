@@ -25,8 +25,8 @@ pub struct OtherSubnets {
     record: Arc<SubnetRecord>,
     /// The record's addresses that have been in one of this node's elections, each with the index of that link.
     met: BTreeSet<(IpAddr, u32)>,
-    /// The members of the home link's election.
-    members: BTreeSet<String>,
+    /// The members of each election, by the index of its link.
+    members: BTreeMap<u32, BTreeSet<String>>,
     /// This node's subnets and named links that have addresses, each with the index of the link.
     subnets_in_use: BTreeMap<IpNet, u32>,
     links_in_use: BTreeMap<String, u32>,
@@ -67,7 +67,7 @@ impl OtherSubnets {
         self.met.len() != before
     }
 
-    pub fn set_members(&mut self, members: BTreeSet<String>) -> bool {
+    pub fn set_members(&mut self, members: BTreeMap<u32, BTreeSet<String>>) -> bool {
         let matters = self.record.main.as_ref().is_some_and(|main| main.members.is_some());
         mem::replace(&mut self.members, members) != self.members && matters
     }
@@ -98,8 +98,12 @@ impl OtherSubnets {
         if let Some(name) = request.link.filter(|name| !self.links_in_use.contains_key(*name)) {
             self.links_in_use.insert(name.to_owned(), link);
         }
-        let is_served_here = if let Some((subnet, _)) = places.subnet_of(request.address) {
-            self.subnets_in_use.insert(subnet, link);
+        let names_another_link = || request.link.is_some() && places.find(request.address, None) != own;
+        let is_served_here = if let Some((subnet, subnets_link)) = places.subnet_of(request.address) {
+            // Otherwise one Service could draw the subnet's other addresses to the nodes of any link that it names.
+            if link == subnets_link || !names_another_link() {
+                self.subnets_in_use.insert(subnet, link);
+            }
             true
         } else if let Some((subnet, witness)) = narrowest(&self.record.subnets, request.address) {
             // Nothing shows which network a link with no address is on, so the settings or the Service are believed.
@@ -109,7 +113,7 @@ impl OtherSubnets {
                 return Place::Missing(format!("this node no longer has an address in {subnet}"));
             }
             is_attached
-        } else if places.find(request.address, None) != own {
+        } else if names_another_link() {
             true
         } else {
             self.has_waited(&request, now) && self.serves_without_subnet(link, request.eligible, places)
@@ -148,9 +152,16 @@ impl OtherSubnets {
         let Some(main) = &self.record.main else { return true };
         let has_eligible = |members: &BTreeSet<String>| members.iter().any(|name| eligible.allows(name));
         match &main.members {
-            Some(members) if !has_eligible(members) => has_eligible(&self.members),
+            // The link may have nodes that meet on another, and its election begins only when it has an address.
+            Some(members) if !has_eligible(members) => {
+                self.members.get(&link).into_iter().chain(self.members_at_home(places)).any(has_eligible)
+            }
             _ => main.node == self.node || main.addresses().any(|address| self.reaches(link, address, places)),
         }
+    }
+
+    fn members_at_home(&self, places: &Places) -> Option<&BTreeSet<String>> {
+        self.members.get(&places.home().link()?)
     }
 
     /// The main leader's address, if that is or was in the home link's election.
@@ -174,7 +185,7 @@ impl OtherSubnets {
                 node: self.node.clone(),
                 address,
                 uplinks: places.uplinks().filter_map(|link| places.own_address(link)).collect(),
-                members: Some(self.members.clone()),
+                members: Some(self.members_at_home(places).cloned().unwrap_or_default()),
             }),
             succeeds: self.main_at_home(places),
         }
