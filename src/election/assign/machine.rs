@@ -258,9 +258,7 @@ impl Election {
             self.volunteering.forget_offers();
         }
         match beacon {
-            Beacon::Volunteer(report) => {
-                self.cx.volunteers.heard(self.cx.now(), Node { address: from, mac }, report, &self.cx.wanted)
-            }
+            Beacon::Volunteer(report) => self.cx.volunteers.heard(self.cx.now(), Node { address: from, mac }, report),
             Beacon::Offer { address, to } if is_for_me(to) => self.volunteering.handle_offer(&self.cx, address),
             Beacon::Revoke { address, from } if is_for_me(from) => {
                 self.volunteering.handle_revocation(&mut self.cx, &mut self.member, address)
@@ -331,7 +329,7 @@ impl Election {
         if self.cx.reception.should_warn(now) {
             self.cx.tell(Change::HearsNobody);
         }
-        self.cx.volunteers.turn(&mut self.cx.timer);
+        self.cx.volunteers.turn(&mut self.cx.timer, &self.cx.wanted);
         if self.leader.is_none() {
             self.cx.volunteers.changes = VolunteerChanges::default();
             self.look_for_leader(me, eligibility);

@@ -4,6 +4,7 @@
 //! foreign hosts, and this list tells the two apart.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -16,6 +17,9 @@ use crate::election::timing::{KERNEL_OUTLIVES_DAEMON, REPORT_EVERY};
 const OVERDUE: Duration = REPORT_EVERY.saturating_add(Duration::from_millis(150));
 /// By then, the addresses of a daemon that died just before its next beacon have expired.
 const FORGOTTEN_AFTER: Duration = REPORT_EVERY.saturating_add(KERNEL_OUTLIVES_DAEMON);
+/// Admitting volunteers, or a change in one, means going through every address. Any host can send beacons, so that is
+/// done no more often than this.
+const REVIEW_GAP: Duration = Duration::from_millis(200);
 
 pub struct Volunteer {
     pub node: Node,
@@ -40,6 +44,11 @@ pub struct VolunteerChanges {
 #[derive(Default)]
 pub struct Volunteers {
     by_mac: BTreeMap<Mac, Volunteer>,
+    /// They are admitted at the next review.
+    newcomers: BTreeMap<Mac, Volunteer>,
+    /// The leader learns at the next review that these have changed.
+    unreviewed: BTreeSet<Mac>,
+    next_review: BootTime,
     pub changes: VolunteerChanges,
 }
 
@@ -56,22 +65,20 @@ impl Volunteers {
         self.by_mac.get(&mac)
     }
 
-    pub fn heard(&mut self, now: BootTime, node: Node, report: VolunteerReport, wanted: &BTreeMap<IpAddr, Eligible>) {
+    pub fn heard(&mut self, now: BootTime, node: Node, report: VolunteerReport) {
         let known = self.by_mac.get_mut(&node.mac).filter(|it| (it.node, it.report.name) == (node, report.name));
         if let Some(known) = known {
             if !known.is_alive || known.report.eligibility != report.eligibility {
-                self.changes.changed.insert(node.mac);
+                self.unreviewed.insert(node.mac);
             }
             if known.report.losses != report.losses {
                 self.changes.with_losses.insert(node.mac);
             }
             (known.report, known.heard, known.is_alive) = (report, now, true);
-        } else if self.by_mac.len() < MAX_MEMBERS {
+        } else if self.by_mac.len() + self.newcomers.len() < MAX_MEMBERS {
             let name = node.address.to_string().into();
-            let mut new = Volunteer { node, report, name, is_named: false, heard: now, is_alive: true };
-            wanted.values().any(|eligible| new.find_name_in(eligible));
-            self.by_mac.insert(node.mac, new);
-            self.changes.changed.insert(node.mac);
+            let new = Volunteer { node, report, name, is_named: false, heard: now, is_alive: true };
+            self.newcomers.insert(node.mac, new);
         }
     }
 
@@ -83,12 +90,36 @@ impl Volunteers {
         }
     }
 
-    /// Notes which have fallen silent, and forgets them in the end.
-    pub fn turn(&mut self, timer: &mut Timer) {
-        self.by_mac.values_mut().for_each(|volunteer| volunteer.is_alive = !timer.due(volunteer.heard + OVERDUE));
+    /// Admits the newcomers, notes which volunteers have fallen silent, and forgets those in the end.
+    pub fn turn(&mut self, timer: &mut Timer, wanted: &BTreeMap<IpAddr, Eligible>) {
         for (mac, _) in self.by_mac.extract_if(.., |_, volunteer| timer.due(volunteer.heard + FORGOTTEN_AFTER)) {
-            self.changes.changed.insert(mac);
+            self.unreviewed.insert(mac);
             self.changes.with_losses.insert(mac);
+        }
+        if !(self.newcomers.is_empty() && self.unreviewed.is_empty()) && timer.due(self.next_review) {
+            self.next_review = timer.now + REVIEW_GAP;
+            self.admit_newcomers(wanted);
+            self.changes.changed.append(&mut self.unreviewed);
+        }
+        self.by_mac.values_mut().for_each(|volunteer| volunteer.is_alive = !timer.due(volunteer.heard + OVERDUE));
+    }
+
+    fn admit_newcomers(&mut self, wanted: &BTreeMap<IpAddr, Eligible>) {
+        if self.newcomers.is_empty() {
+            return;
+        }
+        let names = wanted.values().flat_map(|eligible| match eligible {
+            Eligible::Only(names) => &names[..],
+            Eligible::AnyNode => &[],
+        });
+        let mut by_digest = BTreeMap::new();
+        by_digest.extend(names.map(|name| (Digest::of_name(name), name)));
+        for (mac, mut new) in mem::take(&mut self.newcomers) {
+            if let Some(&name) = by_digest.get(&new.report.name) {
+                (new.name, new.is_named) = (name.clone(), true);
+            }
+            self.by_mac.insert(mac, new);
+            self.unreviewed.insert(mac);
         }
     }
 }
@@ -101,5 +132,44 @@ impl Volunteer {
             (self.name, self.is_named) = (name.clone(), true);
         }
         self.is_named
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::election::assign::Eligibility;
+
+    /// For 10 s, a beacon comes each millisecond. Returns how often the leader had to go through the addresses.
+    fn reviews(volunteers: &mut Volunteers, beacon: impl Fn(u16) -> (u16, String, Eligibility)) -> usize {
+        let wanted = [(IpAddr::from([192, 0, 2, 64]), Eligible::Only(vec!["n7".into()]))].into();
+        let causes_review = |count: &u16| {
+            let (now, (host, name, eligibility)) =
+                (BootTime::default() + Duration::from_millis((*count).into()), beacon(*count));
+            let [high, low] = host.to_be_bytes();
+            let node = Node { address: [10, 0, high, low].into(), mac: Mac([2, 0, 0, 0, high, low]) };
+            volunteers.heard(now, node, VolunteerReport { name: Digest::of_name(&name), eligibility, losses: 0 });
+            volunteers.turn(&mut Timer::new(now, REPORT_EVERY), &wanted);
+            assert!(volunteers.by_mac.len() + volunteers.newcomers.len() <= MAX_MEMBERS);
+            !mem::take(&mut volunteers.changes).changed.is_empty()
+        };
+        (0..10_000).filter(causes_review).count()
+    }
+
+    #[test]
+    fn no_stream_of_beacons_causes_more_than_five_reviews_a_second() {
+        let renamed = |count| (1, format!("n{count}"), Eligibility::Ready);
+        assert_eq!(reviews(&mut Volunteers::default(), renamed), 50);
+        let wavering = |count| (1, "n1".into(), if count % 2 == 0 { Eligibility::Ready } else { Eligibility::Drained });
+        assert_eq!(reviews(&mut Volunteers::default(), wavering), 50);
+        assert!(reviews(&mut Volunteers::default(), |count| (count, format!("n{count}"), Eligibility::Ready)) <= 50);
+    }
+
+    #[test]
+    fn volunteers_that_come_together_are_all_admitted_with_their_names() {
+        let mut volunteers = Volunteers::default();
+        reviews(&mut volunteers, |count| (count % 500, format!("n{}", count % 500), Eligibility::Ready));
+        assert_eq!(volunteers.iter().count(), 500);
+        assert_eq!(&*volunteers.with_mac(Mac([2, 0, 0, 0, 0, 7])).unwrap().name, "n7");
     }
 }
