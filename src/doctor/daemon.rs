@@ -155,6 +155,11 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
             "nodes on different subnets cannot learn of each other",
             "Apply what `vipd manifest rbac` prints for the same flags. It allows the Lease that ends in -subnets.",
         ),
+        "held_in_two_subnets" => (
+            "an address may be held in two subnets",
+            "Give its pool `announce: bgp`, or a node-selector that matches the Nodes of one subnet. If its nodes all \
+             lie in this subnet, check that each runs vipd and has peer UDP.",
+        ),
         "all_answer" => ("every node answers for an address", "Set `ipvs.strictARP: true` for kube-proxy."),
         "refused" => ("this node cannot hold an address", "Give the Service another, or correct --services-interface."),
         "command" => return Some(of_command(group, message)),

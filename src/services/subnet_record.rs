@@ -27,7 +27,7 @@ pub struct SubnetRecord {
     pub main: Option<MainLeader>,
     /// Another leader waits for the main one to clear this.
     pub asked: bool,
-    /// The role does not allow the Lease to be used, so the record is empty.
+    /// The role does not allow the Lease to be read or written, so the record may be incomplete.
     #[serde(skip)]
     pub is_forbidden: bool,
 }
@@ -89,6 +89,11 @@ pub struct Situation<'a> {
 }
 
 impl SubnetRecord {
+    /// What has been read stays in force after a refusal, or this node would take the other subnets' addresses.
+    pub fn forbidden(&self) -> Self {
+        Self { is_forbidden: true, ..self.clone() }
+    }
+
     /// The record as this node would have it now.
     pub fn next(&self, attachment: &Attachment, situation: &Situation) -> Self {
         let mut next = self.clone();
@@ -122,7 +127,9 @@ fn update_entries<K: Clone + Ord>(entries: &mut BTreeMap<K, Witness>, own: &BTre
         false => !at.deleted_nodes.contains(&witness.node),
     });
     for (key, witness) in own {
-        let says_more = |known: &Witness| known.address.is_none() && witness.address.is_some();
+        // A new address is written only while it is news, or two nodes with one name would take turns without end.
+        let is_outdated = |known: &Witness| known.node == at.node && !may_drop_own;
+        let says_more = |known: &Witness| witness.address.is_some() && (known.address.is_none() || is_outdated(known));
         if entries.get(key).map_or(entries.len() < MAX_ENTRIES, says_more) {
             entries.insert(key.clone(), witness.clone());
         }
@@ -195,6 +202,25 @@ mod tests {
         let asked = empty.next(&leader(1, 1), &after(0, "n1")).next(&leader(2, 2), &after(0, "n2"));
         let unanswered = asked.next(&leader(1, 1), &excluded);
         assert_eq!(main(&unanswered.next(&leader(2, 2), &after(10, "n2"))), "n2");
+    }
+
+    #[test]
+    fn a_witness_records_its_new_address() {
+        let record = SubnetRecord::default().next(&leader(1, 1), &after(0, "n1"));
+        let recorded = |address, seconds| {
+            let mut attachment = leader(1, 1);
+            attachment.subnets.values_mut().for_each(|witness| witness.address = address);
+            record.next(&attachment, &after(seconds, "n1")).subnets.into_values().next().unwrap().address
+        };
+        let [old, new] = [1, 9].map(|host| Some(IpAddr::from([10, 0, 1, host])));
+        assert_eq!([recorded(new, 0), recorded(None, 0), recorded(new, 60)], [new, old, old]);
+    }
+
+    #[test]
+    fn a_refusal_leaves_what_has_been_read() {
+        let record = SubnetRecord::default().next(&leader(1, 1), &after(0, "n1"));
+        let refused = record.forbidden();
+        assert_eq!((refused.is_forbidden, main(&refused), &refused.subnets), (true, "n1", &record.subnets));
     }
 
     #[test]

@@ -54,10 +54,6 @@ fn record_in(lease: &Lease, settings: &Services) -> SubnetRecord {
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
-fn notify_forbidden(shared: &Shared) {
-    shared.notify(Update::Subnets(Arc::new(SubnetRecord { is_forbidden: true, ..SubnetRecord::default() })));
-}
-
 async fn follow(shared: &Shared, seen: watch::Sender<Option<Seen>>) {
     shared.lock().sync_states.insert(Component::Subnets, SyncState::Missing);
     let name = shared.settings.subnets_lease();
@@ -82,7 +78,7 @@ async fn follow(shared: &Shared, seen: watch::Sender<Option<Seen>>) {
         }
         // An API server that is starting may refuse what the role allows, so a record that has been read stays in force.
         Event::Lost(WatchError { forbidden: true, .. }) if !has_read => {
-            notify_forbidden(shared);
+            shared.notify(Update::Subnets(Arc::new(record.forbidden())));
             watches::mark_synced(shared, Component::Subnets);
         }
         Event::Lost(WatchError { why, .. }) => {
@@ -157,7 +153,8 @@ async fn contribute(shared: &Shared, mut changes: watch::Receiver<Option<Seen>>)
                 shared.set_error(Component::SubnetsWriter, None);
             } else {
                 let outcome = within(DEADLINE, write(shared, &api, seen.version, &next)).await;
-                sleep(jitter(report(shared, &api, outcome))).await;
+                let latest = changes.borrow().clone().unwrap_or(seen);
+                sleep(jitter(report(shared, &api, outcome, &latest.record))).await;
             }
         }
         tokio::select! {
@@ -179,10 +176,10 @@ async fn write(shared: &Shared, api: &Api, over: u64, record: &SubnetRecord) -> 
 }
 
 /// Returns how long to pause. Losing a race is no failure: the watch brings the winner's write.
-fn report(shared: &Shared, api: &Api, outcome: Result<(), ApiError>) -> Duration {
+fn report(shared: &Shared, api: &Api, outcome: Result<(), ApiError>, record: &SubnetRecord) -> Duration {
     let error = outcome.err().filter(|error| error.status() != Some(StatusCode::CONFLICT));
     if error.as_ref().is_some_and(|error| error.status() == Some(StatusCode::FORBIDDEN)) {
-        notify_forbidden(shared);
+        shared.notify(Update::Subnets(Arc::new(record.forbidden())));
         return RETRY_FORBIDDEN_AFTER;
     }
     let why =

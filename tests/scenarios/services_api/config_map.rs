@@ -114,12 +114,17 @@ fn report_pools_that_do_not_fit(cluster: &Cluster, exposed: LoadBalancer) {
     wait_for_event(cluster, "PoolInUse", "while y/exposed has it");
     let newcomer = cluster.lab.add_node("c");
     cluster.add_node_object(&newcomer);
-    newcomer.start_services(&format!("{FLAG} --pool=192.0.2.150"));
+    newcomer.start_services(&format!("{FLAG} --pool=192.0.2.150 --metrics-address=:2112"));
     newcomer.wait_for_status("while y/exposed has it");
     exposed.delete();
     wait_for_event(cluster, "Applied", "is in force");
     let kinds = ["pools_differ", "outside_pools", "pool_outside_subnets"];
     wait_for_pool_problems(&newcomer, &kinds);
+    wait_until("the metric counts them", || {
+        let page = newcomer.run(newcomer.command("curl").args(["--silent", "http://127.0.0.1:2112/metrics"])).stdout;
+        let count = page.lines().find_map(|line| line.strip_prefix("vipd_services_problems ")?.parse::<usize>().ok());
+        count >= Some(kinds.len())
+    });
     let findings = newcomer.vipd(["doctor", "--json", "--pod-cidr=203.0.113.0/24"]).stdout;
     assert!(kinds.iter().chain(&["in_pod_cidr"]).all(|kind| findings.contains(kind)), "{findings}");
 }

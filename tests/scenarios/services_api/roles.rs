@@ -33,4 +33,10 @@ fn any_role_under_which_kube_vip_serves_services_is_enough() {
     a.start_services("--route-table=198");
     LoadBalancer::create(&cluster, "x", "new", 80, asking(ipv4(111))).wait_until_at(&[ipv4(111)]);
     wait_until("a has the route", || a.ip("route show table all").contains("192.0.2.111 dev"));
+    assert!(a.terminate().success());
+
+    // With no Lease, nothing says whether another node has this address's subnet.
+    LoadBalancer::create(&cluster, "x", "far", 80, asking([203, 0, 113, 50].into()));
+    a.start_services("");
+    wait_until("doctor names the missing right", || a.vipd(["doctor", "--json"]).stdout.contains("subnets_unknown"));
 }

@@ -420,3 +420,20 @@ fn an_address_in_no_subnet_is_known_on_a_link_whose_other_nodes_meet_elsewhere()
         assert_eq!(others.place(request, &places, boot_time()), place);
     }
 }
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn an_address_that_a_third_subnet_may_hold_too_is_reported() {
+    let (node, _) = start(&[]);
+    let (wanted, members) = (address("203.0.113.50"), Some(["main".into()].into()));
+    let main = Some(MainLeader { node: "main".into(), address: address("10.0.0.1"), uplinks: [].into(), members });
+    let mut others = OtherSubnets::new("n1".into(), Arc::new(SubnetRecord { main, ..SubnetRecord::default() }));
+    others.set_members([(node.links["eth0"].index, ["n1".into(), "n2".into()].into())].into());
+    for (nodes, is_reported) in [("far n1", true), ("n1 n2", false), ("far", false), ("far main n1", false)] {
+        let eligible = &Eligible::Only(nodes.split(' ').map(Into::into).collect());
+        others.forget(wanted);
+        others.place(Request { address: wanted, link: None, eligible, is_new: false }, &node.places, boot_time());
+        let found = others.problems().any(|it| it.kind == "held_in_two_subnets" && it.message.contains("203.0.113.50"));
+        assert_eq!(found, is_reported, "{nodes}");
+    }
+}

@@ -99,6 +99,7 @@ impl OnLink {
 
     /// Finds the address's link. Returns whether that has changed.
     fn place(&mut self, address: IpAddr, is_new: bool, cx: &mut Context, network: &mut Network) -> bool {
+        self.other_subnets.forget(address);
         let place = cx.wanted_on_link(address).map(|want| {
             let request = Request { address, link: want.interface.as_deref(), eligible: &want.eligible, is_new };
             self.other_subnets.place(request, &self.places, boot_time())
@@ -261,7 +262,7 @@ impl Mode for OnLink {
             Snapshot { waiting: Some(why.to_owned()), link, ..Snapshot::default() }
         };
         let mut snapshot = others.fold(self.home().map_or_else(without_home, LinkElection::snapshot), snapshot::merge);
-        snapshot.problems.extend(self.other_subnets.problem());
+        snapshot.problems.extend(self.other_subnets.problems());
         snapshot
     }
 }

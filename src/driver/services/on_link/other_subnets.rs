@@ -12,6 +12,7 @@ use ipnet::IpNet;
 
 use super::places::{Place, Places};
 use crate::base::BootTime;
+use crate::base::list_some;
 use crate::driver::services::Problem;
 use crate::election::assign::{Eligible, MAX_ADDRESSES};
 use crate::net::placement::narrowest;
@@ -19,6 +20,8 @@ use crate::services::{Attachment, MainLeader, SubnetRecord, Witness};
 
 /// How long other nodes get to record their subnet, when the first address in it appears.
 const WAIT_FOR_WITNESS: Duration = Duration::from_millis(250);
+/// The most addresses that a message names.
+const ADDRESSES_NAMED: usize = 5;
 
 pub struct OtherSubnets {
     node: String,
@@ -34,6 +37,8 @@ pub struct OtherSubnets {
     served_from: BTreeMap<IpNet, BootTime>,
     /// The last of those times, until it has come.
     waits_until: Option<BootTime>,
+    /// The addresses in no subnet that this node's election serves, and that a third subnet's may serve too.
+    contested: BTreeSet<IpAddr>,
 }
 
 /// An address that needs a place.
@@ -48,8 +53,8 @@ pub struct Request<'a> {
 
 impl OtherSubnets {
     pub fn new(node: String, record: Arc<SubnetRecord>) -> Self {
-        let (met, members, subnets_in_use, links_in_use, served_from, waits_until) = Default::default();
-        Self { node, record, met, members, subnets_in_use, links_in_use, served_from, waits_until }
+        let (met, members, subnets_in_use, links_in_use, served_from, waits_until, contested) = Default::default();
+        Self { node, record, met, members, subnets_in_use, links_in_use, served_from, waits_until, contested }
     }
 
     /// Returns whether an address's place may have changed, as the next three do.
@@ -87,6 +92,11 @@ impl OtherSubnets {
         self.links_in_use.clear();
     }
 
+    /// Call it before an address is placed again, or when it is no longer wanted.
+    pub fn forget(&mut self, address: IpAddr) {
+        self.contested.remove(&address);
+    }
+
     /// How many subnets and named links have addresses.
     pub fn count_in_use(&self) -> usize {
         self.subnets_in_use.len() + self.links_in_use.len()
@@ -116,7 +126,11 @@ impl OtherSubnets {
         } else if names_another_link() {
             true
         } else {
-            self.has_waited(&request, now) && self.serves_without_subnet(link, request.eligible, places)
+            let serves = self.has_waited(&request, now) && self.serves_without_subnet(link, request.eligible, places);
+            if serves && self.may_be_served_elsewhere(link, request.eligible, places) {
+                self.contested.insert(request.address);
+            }
+            serves
         };
         if is_served_here { own } else { Place::Elsewhere }
     }
@@ -160,6 +174,16 @@ impl OtherSubnets {
         }
     }
 
+    /// Whether the main leader's election leaves an address to others, and not all of its nodes are in this one.
+    fn may_be_served_elsewhere(&self, link: u32, eligible: &Eligible, places: &Places) -> bool {
+        let main_members = self.record.main.as_ref().and_then(|main| main.members.as_ref());
+        let (Some(main_members), Eligible::Only(names)) = (main_members, eligible) else { return false };
+        let is_here = |name: &str| {
+            self.members.get(&link).into_iter().chain(self.members_at_home(places)).any(|it| it.contains(name))
+        };
+        !names.iter().any(|name| main_members.contains(&**name)) && !names.iter().all(|name| is_here(name))
+    }
+
     fn members_at_home(&self, places: &Places) -> Option<&BTreeSet<String>> {
         self.members.get(&places.home().link()?)
     }
@@ -191,7 +215,21 @@ impl OtherSubnets {
         }
     }
 
-    pub fn problem(&self) -> Option<Problem> {
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        self.unknown_subnets().into_iter().chain(self.contested_addresses())
+    }
+
+    fn contested_addresses(&self) -> Option<Problem> {
+        let addresses = Vec::from_iter(self.contested.iter().map(IpAddr::to_string));
+        let message = format!(
+            "these addresses lie in no node's subnet, and may be held both here and in another subnet that has nodes \
+             for them: {}. Announce them by BGP, or keep their pods in one subnet",
+            list_some(&addresses, ADDRESSES_NAMED)
+        );
+        (!addresses.is_empty()).then(|| Problem::new("held_in_two_subnets", message))
+    }
+
+    fn unknown_subnets(&self) -> Option<Problem> {
         let (region, _) = self.served_from.first_key_value().filter(|_| self.record.is_forbidden)?;
         let message = format!(
             "this node is not attached to {region}, and may not use the Lease that says whether another is. \
