@@ -13,6 +13,7 @@ use std::net::IpAddr;
 
 use k8s_openapi::jiff::Timestamp;
 
+use crate::base::Mac;
 use crate::election::assign::NodeName;
 use crate::http::dial::excerpt;
 
@@ -59,6 +60,16 @@ pub struct Verdict {
 impl Verdict {
     pub fn new(reason: Reason, message: impl AsRef<str>) -> Self {
         Self { reason, message: excerpt(message.as_ref()).trim_end().into() }
+    }
+
+    pub fn foreign_host(mac: Mac, address: IpAddr) -> Self {
+        Self::new(Reason::ForeignHost, format!("another host, with the MAC {mac}, answers for {address}"))
+    }
+
+    /// The address of a [`Verdict::foreign_host`]. The node that allocates may be on another link, and then has only the
+    /// Service's condition to learn it from.
+    pub fn foreign_hosts_address(&self) -> Option<IpAddr> {
+        self.message.rsplit(' ').next().filter(|_| self.reason == Reason::ForeignHost)?.parse().ok()
     }
 
     pub fn is_fault(&self) -> bool {

@@ -8,7 +8,7 @@ use super::pools::{EXHAUSTED, NO_POOL};
 use super::{Cache, Owner};
 use crate::base::Family;
 use crate::kubernetes::Key;
-use crate::services::published::Reason;
+use crate::services::published::Verdict;
 use crate::services::service::{CLEANUP_FINALIZER, Cleanup, Problem, Role, Service};
 
 /// A host that answers for every address must not send a Service through its whole pool.
@@ -47,8 +47,10 @@ impl Cache {
     fn decide_without_pools(&self, key: &Key, service: &Service) -> Decision {
         let mut decision = Decision { addresses: Vec::new(), problem: None };
         for address in service.chosen() {
-            let outcome =
-                self.check_conflicts(key, service, address).and_then(|()| self.check_sharing(key, service, address));
+            let outcome = self
+                .check_conflicts(key, service, address)
+                .and_then(|()| self.check_sharing(key, service, address))
+                .and_then(|()| self.check_still_welcome(key, service, address));
             match outcome {
                 Ok(()) => decision.addresses.push(address),
                 Err(problem) => _ = decision.problem.get_or_insert(problem),
@@ -123,9 +125,8 @@ impl Cache {
     /// Whether another host turned out to have an address that this node has just chosen. A host that answers for any
     /// other address may be the load balancer that vipd is replacing, and must not cost a Service its address.
     fn is_foreign_hosts(&self, service: &Service, address: IpAddr) -> bool {
-        let verdict = service.published.verdict.as_ref().filter(|verdict| verdict.reason == Reason::ForeignHost);
         self.untried.get(&address).is_some_and(|earlier| *earlier < MAX_REPLACEMENTS)
-            && verdict.is_some_and(|verdict| verdict.message.ends_with(&format!(" {address}")))
+            && service.published.verdict.as_ref().and_then(Verdict::foreign_hosts_address) == Some(address)
     }
 
     /// Whether a Service may have an address that it asks for.

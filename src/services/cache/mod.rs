@@ -29,6 +29,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DesiredState;
 use super::lease::{LeaseState, Step};
+use super::published::Medium;
 use super::service::{Role, Service};
 use super::slice::Slice;
 use crate::config::{Labels, Pools, Services};
@@ -92,7 +93,7 @@ pub struct Cache {
     waiting: HashSet<Key>,
     search: Search,
     placement: Placement,
-    /// The addresses that this node has chosen and that no node has announced yet, each with the number of others that
+    /// The addresses that this node has chosen and that no node has held on a link yet, each with the number of others that
     /// its Service was given before.
     untried: HashMap<IpAddr, u32>,
 
@@ -140,6 +141,7 @@ impl Cache {
         self.grants.remove(&**key);
         self.waiting.remove(key);
         let old = self.services.remove(key);
+        let is_first_sight = old.is_none();
         if let Some(old) = &old {
             self.queue.remove(&Queued::new(key, old));
         }
@@ -150,12 +152,17 @@ impl Cache {
         self.kube_vip_leases.reassign(key, leases);
         if let Some(service) = service {
             if service.assigned.iter().any(|address| self.untried.contains_key(address)) {
-                service.published.announcements().iter().for_each(|it| _ = self.untried.remove(&it.address));
+                // A route is announced without asking who has the address.
+                let held = service.published.announcements().into_iter().filter(|it| it.medium == Medium::Link);
+                held.for_each(|it| _ = self.untried.remove(&it.address));
             }
             self.services.insert(key.clone(), Box::new(service));
             self.reconsider(key);
         }
         self.reindex(key, &before);
+        if is_first_sight {
+            self.doubt_routes_without_node(key);
+        }
         self.review_publication(key);
     }
 

@@ -49,6 +49,11 @@ impl Nodes {
         self.all.iter()
     }
 
+    /// Whether the cluster's Nodes are known, and none has this name.
+    pub(super) fn lacks(&self, name: &str) -> bool {
+        !self.all.is_empty() && !self.all.contains_key(name)
+    }
+
     /// A machine that never had a Node is fit, as it may be a router in front of the cluster.
     pub fn own_unfitness(&self) -> Option<Unfitness> {
         if self.was_deleted { Some(Unfitness::Deleted) } else { self.own()?.unfitness }

@@ -113,6 +113,7 @@ impl Cache {
             let down = self.nodes.iter().filter(|(_, node)| node.is_not_ready);
             let down: HashSet<NodeName> = down.map(|(name, _)| name.clone()).collect();
             self.doubt(|announcement| down.contains(&announcement.node));
+            Vec::from_iter(self.services.keys().cloned()).iter().for_each(|key| self.doubt_routes_without_node(key));
         } else {
             self.publishing.doubts.clear();
         }
@@ -122,6 +123,15 @@ impl Cache {
     pub(super) fn doubt_node(&mut self, name: &str) {
         if self.publishing.is_leading {
             self.doubt(|announcement| *announcement.node == *name);
+        }
+    }
+
+    /// The Node may have been deleted while no leader watched, or the Service may be a copy from another cluster.
+    pub(super) fn doubt_routes_without_node(&mut self, key: &Key) {
+        let Some(service) = self.services.get(key).filter(|_| self.publishing.is_leading) else { return };
+        let routes = service.published.announcements().into_iter().filter(|it| it.medium == Medium::Route);
+        for route in routes.filter(|route| self.nodes.lacks(&route.node)) {
+            self.publishing.doubts.entry(key.clone()).or_default().push(route);
         }
     }
 

@@ -55,6 +55,17 @@ impl Cache {
         self.first_on(address).filter(needs_consent).map_or(Ok(()), |owner| Err(taken(address, owner)))
     }
 
+    /// Without pools, whether a Service that joined another namespace's address by its key may stay. Any other sharing
+    /// needed no key, or is the work of the controller that assigns the addresses.
+    pub(super) fn check_still_welcome(&self, key: &Key, service: &Service, address: IpAddr) -> Result<(), Problem> {
+        let needs_key = !self.settings.shares_freely && !self.is_vip(address);
+        if !needs_key || service.sharing_key.is_none() || !service.requested.contains(&address) {
+            return Ok(());
+        }
+        let objects = |owner: &&Key| namespace(owner) != namespace(key) && !self.may_stay_together(key, owner, address);
+        self.first_on(address).filter(objects).map_or(Ok(()), |owner| Err(taken(address, owner)))
+    }
+
     /// The Service that had an address first. Without pools nothing is granted beforehand, so a request counts too.
     fn first_on(&self, address: IpAddr) -> Option<&Key> {
         let counts = |key: &&Key| {

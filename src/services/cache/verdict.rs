@@ -96,7 +96,7 @@ impl Cache {
             Some(Route { obstacle: Some(_), .. }) => believed.filter(|old| old.node != *own_name).cloned(),
             Some(Route { obstacle: None, since }) => {
                 let eligible = self.within_pool(address, self.eligible(key, service, address));
-                let rank = |name: &str| (eligible.allows(name), self.nodes.is_fit(name));
+                let rank = |name: &str| (eligible.allows(name), self.nodes.is_fit(name), !self.nodes.lacks(name));
                 let kept = believed.filter(|old| rank(&old.node) >= rank(own_name)).cloned();
                 let node = own_name.clone();
                 kept.or(Some(Announcement { address, medium: Medium::Route, node, since: *since, moved_because: None }))
@@ -178,10 +178,7 @@ impl Cache {
         };
         let on_link = self.observations.on_link.get(&address).filter(|_| medium == Medium::Link);
         let verdict = match on_link.map(|known| &known.outcome) {
-            // The node that allocates may be on another link, and reads the address from the end of this message.
-            Some(Outcome::ForeignHost(mac)) => {
-                Verdict::new(Reason::ForeignHost, format!("another host, with the MAC {mac}, answers for {address}"))
-            }
+            Some(Outcome::ForeignHost(mac)) => Verdict::foreign_host(*mac, address),
             Some(Outcome::Unreachable(node)) => Verdict::new(
                 Reason::Unreachable,
                 format!(

@@ -1,6 +1,7 @@
 //! Named pools, kube-vip-cloud-provider's, and changes to them.
 
 use super::*;
+use crate::base::Mac;
 use crate::config::Labels;
 use crate::services::node::Node;
 use crate::services::published::{ANNOTATION, Reason, Verdict};
@@ -38,7 +39,7 @@ impl Cluster {
 
     fn report_foreign_host(&mut self, key: &str) {
         let mut status = self.objects[key]["status"].clone();
-        let verdict = Verdict::new(Reason::ForeignHost, format!("another host answers for {}", self.shows(key)));
+        let verdict = Verdict::foreign_host(Mac([2, 0, 0, 0, 0, 9]), ip(&self.shows(key)));
         crate::services::writer::set_condition(&mut status, Some(&verdict));
         self.apply(key, json!({ "status": status }));
     }
@@ -183,6 +184,17 @@ fn only_a_new_address_is_replaced_when_another_host_answers_for_it() {
 
     (0..20).for_each(|_| cluster.report_foreign_host("x/new"));
     assert_eq!(cluster.shows("x/new"), "192.0.2.10", "a router with proxy ARP answers for all of them");
+}
+
+#[test]
+fn a_route_does_not_keep_a_new_address_that_another_host_answers_for() {
+    let pools = r#"POOLS=[{"name":"all","addresses":"192.0.2.1-192.0.2.9","announce":"both"}]"#;
+    let mut cluster = Cluster::new(&format!("BGP_AS=65000 BGP_PEER=198.51.100.1:65001 {pools}"));
+    cluster.apply("x/a", json!({}));
+    let route = "192.0.2.1 is routed to n1 and any other eligible node since 2026-03-01T09:30:00Z";
+    cluster.apply("x/a", annotated(ANNOTATION, route));
+    cluster.report_foreign_host("x/a");
+    assert_eq!([cluster.shows("x/a"), cluster.wanted()], ["192.0.2.2"; 2]);
 }
 
 #[test]

@@ -271,6 +271,33 @@ fn the_leader_takes_back_the_claim_of_a_failed_node_once() {
 }
 
 #[test]
+fn a_route_that_names_no_node_is_replaced_or_taken_back_once() {
+    let mut member = Publisher::new(ROUTED, false);
+    member.cluster.node("n1", json!({}));
+    member.route(None);
+    member.claim(&routed_to("gone"));
+    member.run_for(10);
+    assert!(member.annotation("x/web").contains(&routed_to("n1")));
+
+    member.route(Some("it is drained"));
+    member.claim(&routed_to("gone"));
+    let copy = member.cluster.objects["x/web"].clone();
+    member.cluster.cache.set_leading(true);
+    member.run_for(10);
+    assert_eq!(member.condition("x/web"), "False NotAnnounced");
+
+    member.cluster.delete("x/web");
+    member.cluster.apply("x/web", copy);
+    member.run_for(10);
+    assert_eq!(member.condition("x/web"), "False NotAnnounced");
+
+    // A daemon need not have a Node.
+    member.claim(&routed_to("gone"));
+    member.run_for(600);
+    assert_eq!(member.condition("x/web"), "True Announced");
+}
+
+#[test]
 fn an_address_that_is_announced_in_both_ways_is_served_only_with_both() {
     let mut leader = Publisher::new(
         r#"BGP_AS=65000 BGP_PEER=198.51.100.1:65001 POOLS=[{"name":"all","addresses":"192.0.2.1","announce":"both"}]"#,

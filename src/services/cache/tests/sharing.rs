@@ -88,6 +88,22 @@ fn an_owner_that_withdraws_its_key_keeps_the_address() {
 }
 
 #[test]
+fn without_pools_a_withdrawn_key_evicts_only_a_guest_that_needed_it() {
+    for (words, guest, shown) in [
+        ("", "team-b/mail", "AddressInUse"),
+        ("", "team-a/mail", "192.0.2.64"),
+        ("KUBE_VIP_FREE_SHARING=true", "team-b/mail", "192.0.2.64"),
+    ] {
+        let mut cluster = Cluster::new(words);
+        cluster.write("team-a/web", json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "192.0.2.64" }] } } }));
+        cluster.apply("team-a/web", with_key("k"));
+        cluster.write(guest, with_key("k"));
+        assert_eq!(cluster.create(guest, asking("192.0.2.64")), "192.0.2.64");
+        assert_eq!([cluster.create("team-a/web", with_key("")), cluster.shows(guest)], ["192.0.2.64", shown]);
+    }
+}
+
+#[test]
 fn services_with_one_key_get_one_address_if_their_ports_and_nodes_allow() {
     let mut cluster = Cluster::new(POOL);
     let local = |app| json!({ "externalTrafficPolicy": "Local", "selector": { "app": app } });
