@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use super::quote::yaml;
 use crate::config::{LeaseName, ObjectName, Services};
 
+/// For a pool's `namespace-selector`.
+const NAMESPACES_RULE: &str = "  - {apiGroups: [\"\"], resources: [namespaces], verbs: [list, watch]}\n";
+
 pub struct Account<'a> {
     pub name: &'a str,
     pub namespace: &'a str,
@@ -20,30 +23,16 @@ impl Account<'_> {
         format!("[{{kind: ServiceAccount, name: {}, namespace: {}}}]", yaml(self.name), yaml(self.namespace))
     }
 
-    /// Each document ends with a separator.
-    fn lease_roles(&self, purpose: &str, leases: &[LeaseName]) -> String {
-        let mut names_by_namespace = BTreeMap::<_, Vec<_>>::new();
-        for lease in leases {
-            names_by_namespace.entry(yaml(&lease.namespace)).or_default().push(yaml(&lease.name));
-        }
-        let subjects = self.subjects();
-        let roles = names_by_namespace.into_iter().map(|(namespace, names)| {
-            let (role, names) = (self.role(purpose), names.join(", "));
-            format!(
-                "\
+    /// A Role and its binding. Each document ends with a separator.
+    fn bound_role(&self, purpose: &str, namespace: &str, rules: &str) -> String {
+        let (role, namespace, subjects) = (self.role(purpose), yaml(namespace), self.subjects());
+        format!(
+            "\
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{name: {role}, namespace: {namespace}}}
 rules:
-  # Kubernetes cannot limit `create` to a name.
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    verbs: [create]
-  - apiGroups: [coordination.k8s.io]
-    resources: [leases]
-    resourceNames: [{names}]
-    verbs: [get, list, watch, update]
----
+{rules}---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {{name: {role}, namespace: {namespace}}}
@@ -51,32 +40,41 @@ roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: Role, name: {role}}}
 subjects: {subjects}
 ---
 "
-            )
+        )
+    }
+
+    fn lease_roles(&self, purpose: &str, leases: &[LeaseName]) -> String {
+        let mut names_by_namespace = BTreeMap::<_, Vec<_>>::new();
+        for lease in leases {
+            names_by_namespace.entry(&lease.namespace).or_default().push(yaml(&lease.name));
+        }
+        let roles = names_by_namespace.into_iter().map(|(namespace, names)| {
+            let names = names.join(", ");
+            let rules = format!(
+                "  # Kubernetes cannot limit `create` to a name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{names}]
+    verbs: [get, list, watch, update]
+"
+            );
+            self.bound_role(purpose, namespace, &rules)
         });
         roles.collect()
     }
 
-    /// Each document ends with a separator.
     fn config_map_role(&self, config_map: &ObjectName) -> String {
-        let (role, subjects) = (self.role("config-map"), self.subjects());
-        let (namespace, name) = (yaml(&config_map.namespace), yaml(&config_map.name));
-        format!(
-            r#"apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata: {{name: {role}, namespace: {namespace}}}
-rules:
-  # The Secret has the BGP peers' passwords.
+        let name = yaml(&config_map.name);
+        let rules = format!(
+            r#"  # The Secret has the BGP peers' passwords.
   - {{apiGroups: [""], resources: [configmaps, secrets], resourceNames: [{name}], verbs: [get, list, watch]}}
   - {{apiGroups: [""], resources: [events], verbs: [create]}}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata: {{name: {role}, namespace: {namespace}}}
-roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: Role, name: {role}}}
-subjects: {subjects}
----
 "#
-        )
+        );
+        self.bound_role("config-map", &config_map.namespace, &rules)
     }
 
     pub fn render(&self, leases: &[LeaseName], labels_node: bool, services: Option<&Services>) -> String {
@@ -95,6 +93,9 @@ subjects: {subjects}
             "" => String::new(),
             _ => format!("  - apiGroups: [\"\"]\n    resources: [nodes]\n    verbs: [{node_verbs}]\n"),
         };
+        // A role that is bound in one namespace does not allow Namespaces to be listed either.
+        let selects_namespaces = services.is_some_and(|it| it.namespace.is_some() && it.may_select_namespaces());
+        let namespaces = if selects_namespaces { NAMESPACES_RULE } else { "" };
         format!(
             r#"apiVersion: v1
 kind: ServiceAccount
@@ -109,7 +110,7 @@ rules:
     resources: [endpoints]
     resourceNames: [kubernetes]
     verbs: [list, watch]
-{node_rule}---
+{node_rule}{namespaces}---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {{name: {role}}}
@@ -132,10 +133,8 @@ subjects: {subjects}
         // Groups name their VIPs in their Leases.
         let group_leases = "  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}\n";
         let other_leases = if services.kube_vip.own_leases.is_some() { any_lease } else { group_leases };
-        let namespaces = match services.may_select_namespaces() {
-            true => "  - {apiGroups: [\"\"], resources: [namespaces], verbs: [list, watch]}\n",
-            false => "",
-        };
+        let selects_namespaces = services.namespace.is_none() && services.may_select_namespaces();
+        let namespaces = if selects_namespaces { NAMESPACES_RULE } else { "" };
         let config_map_role = services.config_map.as_ref().map(|name| self.config_map_role(name)).unwrap_or_default();
         let (binding, place) = match &services.namespace {
             Some(namespace) => ("RoleBinding", format!(", namespace: {}", yaml(namespace))),

@@ -335,3 +335,13 @@ mod on_kubernetes {
         }
     }
 }
+
+#[test]
+fn an_installation_for_one_namespace_may_list_namespaces_only_if_a_pool_may_select_them() {
+    for (pools, may_list) in [("--config-map a/b", true), ("--pool 192.0.2.64/27", false)] {
+        let roles = objects(&generate(words(&format!("rbac --services --services-namespace a {pools}"))));
+        let binding = roles.iter().find(|object| object["kind"] == "ClusterRoleBinding").unwrap();
+        let role = roles.iter().find(|object| object["metadata"]["name"] == binding["roleRef"]["name"]).unwrap();
+        assert_eq!(role["rules"].to_string().contains("namespaces"), may_list, "{pools}");
+    }
+}
