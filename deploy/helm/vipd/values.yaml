@@ -38,6 +38,9 @@ services:
   # As NAMESPACE/NAME. The default is kube-system/vipd-services. Give each installation in a cluster its own.
   lease: ""
 
+# A directory on each node, such as /var/lib/vipd, by which `vipd drain` outlasts a pod. Without it, none is mounted.
+stateDir: ""
+
 # More flags of `vipd run`, such as --metrics-address=:2112.
 extraArgs: []
 

@@ -30,6 +30,7 @@ pub fn every_value() -> Value {
         "localProxy": { "address": "127.0.0.1:7445", "seeds": ["api.example"], "cache": "/var/lib/proxy" },
         "services": { "enabled": true, "pools": ["192.0.2.64/27"], "classes": ["vipd"], "lease": "default/lb" },
         "extraArgs": ["--metrics-address=:2112"],
+        "stateDir": "/var/lib/vipd",
         "keySecret": "vipd-key",
         "openstack": { "enabled": true, "secret": "010", "key": "clouds.yaml", "caKey": "cacert", "cloud": "no" },
         "image": { "repository": "registry.example/vipd", "tag": "1", "pullPolicy": "Never" },
@@ -88,6 +89,27 @@ fn the_chart_and_the_generator_agree_on_the_local_proxy() {
     let values = json!({ "vips": [VIP], "localProxy": { "address": 7445, "cache": "none" } });
     let flags = ["--vip=192.0.2.100", "--control-plane", "--local-proxy=7445", "--local-proxy-cache=none"];
     assert_same(template("vipd", "kube-system", &values), &both(&flags));
+}
+
+#[test]
+fn the_chart_and_the_generator_agree_on_the_state_directory() {
+    let both = |flags: &str| ["daemonset", "rbac"].map(|kind| generate([kind].into_iter().chain(flags.split(' '))));
+    let services = json!({ "enabled": true, "onWorkers": true });
+    let values = json!({ "vips": [VIP], "services": services, "stateDir": "/var/lib/vipd" });
+    let flags = "--vip=192.0.2.100 --control-plane --services --services-on-workers --state-dir=/var/lib/vipd";
+    let chart = objects(&template("vipd", "kube-system", &values).expect_success());
+    let volumes = |objects: &[Value]| {
+        let daemon_sets = objects.iter().filter(|object| object["kind"] == "DaemonSet");
+        Vec::from_iter(daemon_sets.map(|object| object["spec"]["template"]["spec"]["volumes"].clone()))
+    };
+    assert_eq!(volumes(&chart), volumes(&objects(&both(flags)[0])));
+
+    // The local proxy's cache is /var/lib/vipd.
+    for directory in ["/var/lib/vipd", "/var/lib/drains"] {
+        let values = json!({ "vips": [VIP], "localProxy": { "address": 7445 }, "stateDir": directory });
+        let flags = format!("--vip=192.0.2.100 --control-plane --local-proxy=7445 --state-dir={directory}");
+        assert_same(template("vipd", "kube-system", &values), &both(&flags));
+    }
 }
 
 #[test]
@@ -173,6 +195,7 @@ fn the_chart_refuses_values_that_would_not_work() {
         (json!({ "vips": [VIP], "lease": "nameless" }), "lease"),
         (json!({ "localProxy": { "address": 7445, "cache": "/etc/kubernetes" } }), "cache"),
         (json!({ "localProxy": { "address": 7445, "cache": "/var/lib" } }), "cache"),
+        (json!({ "vips": [VIP], "stateDir": "/var/lib" }), "stateDir"),
         (json!({ "vips": [VIP], "extraArgs": ["--lease=a/b"] }), "roles would not follow"),
     ] {
         let finished = template("vipd", "kube-system", &values);

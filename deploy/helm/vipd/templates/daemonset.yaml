@@ -18,6 +18,10 @@
 {{- range $ := include "vipd.parts" . | fromJsonArray }}
 {{- $onlyProxy := and .Values.localProxy.address (not .Values.vips) (not .Values.services.enabled) }}
 {{- $cache := include "vipd.cache" . }}
+{{- $directories := list }}
+{{- range compact (list $cache .Values.stateDir) }}
+{{- $directories = append $directories (clean .) | uniq | sortAlpha }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -136,6 +140,9 @@ spec:
             - {{ include "vipd.argument" (print "--services-lease=" .) }}
             {{- end }}
             {{- end }}
+            {{- with .Values.stateDir }}
+            - {{ include "vipd.argument" (print "--state-dir=" .) }}
+            {{- end }}
             {{- if .Values.keySecret }}
             - --key-file=/etc/vipd/key
             {{- end }}
@@ -162,10 +169,10 @@ spec:
             capabilities: {drop: [ALL]{{ if not $onlyProxy }}, add: [NET_ADMIN, NET_RAW]{{ end }}}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-          {{- if or $cache .Values.keySecret .Values.openstack.enabled .Values.extraVolumeMounts }}
+          {{- if or $directories .Values.keySecret .Values.openstack.enabled .Values.extraVolumeMounts }}
           volumeMounts:
-            {{- with $cache }}
-            - {name: host-0, mountPath: {{ quote . }}, readOnly: false}
+            {{- range $index, $directory := $directories }}
+            - {name: host-{{ $index }}, mountPath: {{ quote $directory }}, readOnly: false}
             {{- end }}
             {{- if .Values.keySecret }}
             - {name: key, mountPath: /etc/vipd, readOnly: true}
@@ -177,11 +184,11 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           {{- end }}
-      {{- if or $cache .Values.keySecret .Values.openstack.enabled .Values.extraVolumes }}
+      {{- if or $directories .Values.keySecret .Values.openstack.enabled .Values.extraVolumes }}
       volumes:
-        {{- with $cache }}
-        - name: host-0
-          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- range $index, $directory := $directories }}
+        - name: host-{{ $index }}
+          hostPath: {path: {{ quote $directory }}, type: DirectoryOrCreate}
         {{- end }}
         {{- with .Values.keySecret }}
         - name: key
