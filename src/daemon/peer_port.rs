@@ -30,7 +30,7 @@ async fn is_awaited(port: u16) -> bool {
     let leads = control::socket_names().unwrap_or_default().into_iter().filter(|name| name.lead == name.vip);
     for SocketName { lead, .. } in leads.take(GROUPS_ASKED) {
         if let Ok(Reply::Status(group)) = control::ask(lead, &Request::Status).await
-            && group.problems.iter().any(|it| it.kind == "peer_port" && it.message.contains(&format!("port {port}:")))
+            && group.awaited_port == Some(port)
         {
             return true;
         }

@@ -45,6 +45,9 @@ pub struct GroupStatus {
     /// This node is the first.
     pub nodes: Vec<NodeStatus>,
     pub problems: Vec<Problem>,
+    /// Present while the peer port cannot be opened.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub awaited_port: Option<u16>,
     pub daemon: Instance,
     /// Why the daemon's last reload failed.
     pub reload_error: Option<String>,
@@ -221,6 +224,7 @@ impl GroupStatus {
             ]
             .concat(),
             daemon: Instance::this(),
+            awaited_port: snapshot.awaited_port,
             reload_error: None,
             spares: Vec::new(),
             counters: snapshot.counters,

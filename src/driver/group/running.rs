@@ -149,6 +149,7 @@ impl<M: Mode> Running<M> {
             peer_macs: Vec::new(),
             rejected_peers: Vec::new(),
             port_error: None,
+            awaited_port: None,
             check_reason: log.check.as_ref().map(|result| result.reason.clone()),
             checks: log.checks.clone(),
             command_obstacles: log.command_obstacles.clone(),

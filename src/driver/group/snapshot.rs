@@ -35,6 +35,8 @@ pub struct Snapshot {
     pub rejected_peers: Vec<(IpAddr, Rejection)>,
     /// Why the peer port is not open, which leaves the election to ARP or NDP.
     pub port_error: Option<String>,
+    /// That port.
+    pub awaited_port: Option<u16>,
     /// What the last check said, in words.
     pub check_reason: Option<String>,
     pub checks: Vec<CheckState>,

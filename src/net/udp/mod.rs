@@ -303,6 +303,11 @@ impl<B: Protocol> Peers<B> {
         self.rejections.current(now)
     }
 
+    /// The port's number, while it cannot be opened.
+    pub fn awaited_port(&self) -> Option<u16> {
+        self.port_error.is_some().then_some(self.port.number)
+    }
+
     pub fn port_error(&self) -> Option<&str> {
         self.port_error.as_deref()
     }

@@ -270,6 +270,7 @@ impl Mode for OnLink {
             has_a_vip: !self.effects.links.present().is_empty(),
             peer_macs: self.effects.links.peer_macs.list(),
             rejected_peers: self.peers.rejections(snapshot.now),
+            awaited_port: self.peers.awaited_port(),
             port_error: self.peers.port_error().map(str::to_owned),
             clients: self.effects.clients.registration.counts(),
             counters: Counters {
