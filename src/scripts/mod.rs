@@ -18,6 +18,7 @@ use std::time::Duration;
 
 pub use self::notice::{Notice, State};
 pub use self::obstacle::obstacles_before_start;
+pub use self::process::without_output;
 use self::protocol::Request;
 use crate::config::Command;
 

@@ -56,6 +56,12 @@ pub async fn run(
     }
 }
 
+/// A text that has an error of [`run`] in it, up to where that quotes the program's output. `None` if it quotes none.
+pub fn without_output(text: &str) -> Option<&str> {
+    let status = text.find(" failed (")?;
+    Some(&text[..=status + text[status..].find("): ")?])
+}
+
 async fn run_to_end(
     command: &Command,
     notice: Option<&Notice>,

@@ -66,6 +66,18 @@ fn other_users_learn_that_a_reload_failed_but_not_what_the_file_says() {
 }
 
 #[test]
+fn other_users_learn_that_a_check_failed_but_not_what_it_printed() {
+    let lab = open_lab(["a"]);
+    let [a] = lab.each_node();
+    a.start_with(["--check=exec:sh -c 'echo hunter2; exit 7'"]);
+    a.wait_for_status("hunter2");
+    for command in ["status", "status --json"] {
+        let status = a.run(&mut vipd_as(&a, VISITOR, "-all", command)).expect_success();
+        assert!(status.contains("sh failed (exit status: 7)") && !status.contains("hunter2"), "{status}");
+    }
+}
+
+#[test]
 fn anybody_may_see_the_status_but_only_root_and_the_daemons_user_may_change_it() {
     let lab = open_lab(["a", "b"]);
     let [a, b] = lab.each_node();

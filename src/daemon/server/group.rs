@@ -17,6 +17,7 @@ use crate::daemon::control::{Connection, Peer, Reply, Request};
 use crate::daemon::drains::Drained;
 use crate::daemon::registry::Running;
 use crate::daemon::takeover::group::Spare;
+use crate::scripts;
 use crate::status::{GroupStatus, Instance, Role};
 
 const MAX_SPARES: usize = 8;
@@ -86,7 +87,10 @@ impl GroupServer {
     }
 
     async fn status(&self, peer: Peer) -> Result<GroupStatus, String> {
-        let status = status_of(&self.running()).await?;
+        let mut status = status_of(&self.running()).await?;
+        if !peer.is_root_or_this_user() {
+            hide_output_of_checks(&mut status);
+        }
         let spares = self.spares().iter().map(|spare| spare.instance.clone()).collect();
         Ok(GroupStatus { spares, reload_error: self.in_effect.borrow().reload_error_for(peer), ..status })
     }
@@ -125,6 +129,16 @@ impl GroupServer {
         drain::forget(&saved, Drained::group(&self.running().settings), whole_node).await?;
         self.running().handle.drain(false);
         Ok(format!("this node may hold {} again", status_of(&self.running()).await?.name))
+    }
+}
+
+/// A command may print what only its user may read.
+fn hide_output_of_checks(status: &mut GroupStatus) {
+    let of_checks = status.checks.iter_mut().map(|check| &mut check.reason);
+    for reason in of_checks.chain(status.nodes.iter_mut().map(|node| &mut node.reason)).flatten() {
+        if let Some(failure) = scripts::without_output(reason) {
+            *reason = format!("{failure}, and only root may see its output. Try sudo");
+        }
     }
 }
 
