@@ -15,6 +15,7 @@ use crate::base::{Registry, Task};
 use crate::config::{Check, CheckTarget};
 use crate::election::{Outcome, Tally};
 use crate::http::status::CheckResult;
+use crate::scripts;
 
 /// What is known of one of a group's checks.
 #[derive(Clone, Debug)]
@@ -73,7 +74,9 @@ impl CheckState {
 
     /// Returns whether the result counts as a failure.
     fn record(&mut self, check: &Check, tally: &mut Tally, result: CheckResult) -> bool {
-        let (found, remark) = match (check.is_reversed, result.outcome) {
+        // A command that cannot be run says nothing of its target, so it fails either way.
+        let is_reversed = check.is_reversed && !scripts::could_not_run(&result.reason);
+        let (found, remark) = match (is_reversed, result.outcome) {
             (false, outcome) => (outcome, ""),
             (true, Outcome::Passed) => (Outcome::Down, ", and the check is reversed"),
             (true, _) => (Outcome::Passed, ", and the check is reversed"),

@@ -181,3 +181,10 @@ async fn a_failure_is_reported_while_another_check_hangs() {
     let checks = vec![often(shell("sleep 100"), 0), often(shell("false"), 0)];
     assert_eq!(reports(checks).await, [(Outcome::Failing, 0), (Outcome::Down, 0)]);
 }
+
+#[tokio::test]
+async fn a_reversed_check_fails_if_its_command_cannot_be_run() {
+    let missing = crate::config::Command { program: "/no/such/program".into(), arguments: Vec::new(), user: None };
+    let check = Check { is_reversed: true, ..often(CheckTarget::Exec(missing), 0) };
+    assert_eq!(reports(vec![check]).await, [(Outcome::Failing, 0), (Outcome::Down, 0)]);
+}

@@ -41,6 +41,11 @@ pub async fn run(
     }
 }
 
+/// Whether an error of [`run`] means that the program gave no answer, as it could not be run.
+pub fn could_not_run(error: &str) -> bool {
+    error.starts_with("cannot run ")
+}
+
 /// Why this daemon could not run the command now, as far as that shows without running it.
 pub async fn obstacle(command: &Command) -> Option<String> {
     match runner_socket(command) {
