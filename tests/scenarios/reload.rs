@@ -113,7 +113,7 @@ fn a_drain_outlasts_a_reload() {
 }
 
 #[test]
-fn a_drain_covers_the_groups_that_a_reload_starts() {
+fn only_a_drain_of_the_node_covers_the_groups_that_a_reload_starts() {
     let lab = Lab::with_nodes(["a"]).build();
     let [a] = lab.each_node();
     let file = |groups: &[(&str, u8)]| {
@@ -126,8 +126,12 @@ fn a_drain_covers_the_groups_that_a_reload_starts() {
     };
     start(&lab, &a, &file(&[("web", 100)]));
     lab.wait_until_held_by(&a);
-    assert_fails(a.vipd(["drain"]), 1, "drained, but still holds");
+    assert_fails(a.vipd(["drain", "--group=web"]), 1, "drained, but still holds");
+    reload(&lab, &a, &file(&[("web", 100), ("db", 101)]));
+    assert_eq!(drained(), [true, false]);
 
+    reload(&lab, &a, &file(&[("web", 100)]));
+    assert_fails(a.vipd(["drain"]), 1, "drained, but still holds");
     reload(&lab, &a, &file(&[("web", 100), ("db", 101)]));
     assert_eq!(drained(), [true, true]);
 

@@ -137,7 +137,7 @@ impl Supervisor {
         self.node.shared.set_wakes_clients(self.settings.wake_clients);
         self.move_saved_drains().await;
 
-        let drained = drained_among(self.running()).await;
+        let drained = drained_among(self.running(), &SavedDrains::of(&self.settings)).await;
         let later = self.stop_removed(&old, &mut outcome).await;
         self.restart_changed(identity_changed, &later, &mut outcome).await?;
         self.wait_for_peers(&later, &mut outcome).await;
@@ -296,11 +296,13 @@ fn describe_restart(old: &Group, new: &Group) -> String {
 }
 
 /// What is drained now, so that a group which the reload starts draws no VIP to this node even if nothing was saved.
-async fn drained_among(running: Vec<Running>) -> Vec<Drained> {
+async fn drained_among(running: Vec<Running>, saved: &SavedDrains) -> Vec<Drained> {
     let asked = running.iter().map(async |group| {
         let snapshot = timeout(STUCK_AFTER, group.handle.snapshot()).await.ok()?;
         snapshot.view.drained.then(|| Drained::group(&group.settings))
     });
     let drained = Vec::from_iter(join_all(asked).await.into_iter().flatten());
-    if !drained.is_empty() && drained.len() == running.len() { vec![Drained::Node] } else { drained }
+    // Only a saved drain tells whether it was of the node or of its groups by name.
+    let is_unsaved = |group| !saved.covers(group);
+    if drained.len() == running.len() && drained.iter().any(is_unsaved) { vec![Drained::Node] } else { drained }
 }
