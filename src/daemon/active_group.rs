@@ -22,6 +22,7 @@ use crate::base::logging::{about, one_line};
 use crate::config::Group;
 use crate::driver::group::{self, Handover, StopReason};
 use crate::driver::{SetupError, Shared};
+use crate::health::History;
 use crate::proxy::balancer::Balancer;
 
 /// How long a group that was taken back from a spare runs, to meet a successor, before it stops.
@@ -39,10 +40,11 @@ impl NodeContext {
         &self,
         settings: Arc<Group>,
         handover: Handover,
+        history: History,
         balancer: &mut Option<Balancer>,
     ) -> Result<Running, SetupError> {
         let balancer = Balancer::apply(balancer, &settings)?;
-        let handle = group::start(&settings, &self.shared, handover, balancer.clone()).await?;
+        let handle = group::start(&settings, &self.shared, handover, history, balancer.clone()).await?;
         Ok(Running { settings, node_name: self.shared.node_name.clone(), handle, balancer })
     }
 
@@ -77,7 +79,7 @@ impl ActiveGroup {
             overlap::refuse(&[&settings], &[]).await?;
         }
         let mut balancer = None;
-        let running = node.start(settings, handover, &mut balancer).await?;
+        let running = node.start(settings, handover, History::default(), &mut balancer).await?;
         let mut hooks = Hooks::default();
         hooks.follow(&running);
         if handover.drained {
@@ -107,9 +109,12 @@ impl ActiveGroup {
         node: &NodeContext,
         handover: Handover,
     ) -> Result<(), SetupError> {
-        let running = node.start(settings, handover, &mut self.balancer).await?;
+        let stopped = self.running();
+        let history =
+            History { checks: stopped.settings.checks.clone(), states: stopped.handle.snapshot().await.checks };
+        let running = node.start(settings, handover, history, &mut self.balancer).await?;
         self.hooks.follow(&running);
-        let (old, new) = (self.running().settings, running.settings.clone());
+        let (old, new) = (stopped.settings, running.settings.clone());
         self.control_server.replace(running);
         if new.election.vips != old.election.vips {
             self.marks.remove().await;

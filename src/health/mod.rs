@@ -27,6 +27,26 @@ pub struct CheckState {
     pub result: Option<CheckResult>,
     /// It has passed, and has not failed `fall` times in a row since.
     pub is_up: bool,
+    tally: Tally,
+}
+
+/// What a group's checks had counted when it stopped, so that a reload does not reset `rise` and `fall`.
+#[derive(Default)]
+pub struct History {
+    pub checks: Vec<Check>,
+    pub states: Vec<CheckState>,
+}
+
+impl History {
+    /// A check whose options were edited goes on too, as long as it asks the same question.
+    fn tally_for(&self, check: &Check) -> Tally {
+        let earlier = self.checks.iter().zip(&self.states);
+        let alike = earlier.filter(|(old, _)| old.target == check.target && old.is_reversed == check.is_reversed);
+        match alike.max_by_key(|(old, _)| *old == check) {
+            Some((_, state)) => state.tally.with_thresholds(check.thresholds),
+            None => Tally::new(check.thresholds),
+        }
+    }
 }
 
 /// The worst result among the checks that decide readiness.
@@ -43,17 +63,16 @@ pub fn weight(checks: &[CheckState]) -> i16 {
 
 /// Runs a group's checks until dropped. After each result, it reports all their states and whether that result was a
 /// failure. It reports nothing while the node would be ready but for a check that has yet to end for the first time.
-pub async fn run(checks: Vec<Check>, report: impl Fn(&[CheckState], bool)) {
+pub async fn run(checks: Vec<Check>, history: History, report: impl Fn(&[CheckState], bool)) {
     let (sender, mut results) = mpsc::unbounded_channel();
     let running = join_all(checks.iter().enumerate().map(|(index, check)| {
         let sender = sender.clone();
         run_one(check.clone(), move |result| _ = sender.send((index, result)))
     }));
     let counting = async {
-        let mut tallies = Vec::from_iter(checks.iter().map(|check| Tally::new(check.thresholds)));
-        let mut states = Vec::from_iter(checks.iter().map(CheckState::new));
+        let mut states = Vec::from_iter(checks.iter().map(|check| CheckState::new(check, history.tally_for(check))));
         while let Some((index, result)) = results.recv().await {
-            let has_failed = states[index].record(&checks[index], &mut tallies[index], result);
+            let has_failed = states[index].record(&checks[index], result);
             if states.iter().all(|state| state.result.is_some()) || worst(&states).outcome != Outcome::Passed {
                 report(&states, has_failed);
             }
@@ -63,9 +82,9 @@ pub async fn run(checks: Vec<Check>, report: impl Fn(&[CheckState], bool)) {
 }
 
 impl CheckState {
-    fn new(check: &Check) -> Self {
+    fn new(check: &Check, tally: Tally) -> Self {
         let is_local_readyz = matches!(check.target, CheckTarget::Readyz(_));
-        Self { name: check.name.clone(), weight: check.weight, is_local_readyz, result: None, is_up: false }
+        Self { name: check.name.clone(), weight: check.weight, is_local_readyz, result: None, is_up: false, tally }
     }
 
     pub fn weight_applies(&self) -> bool {
@@ -73,7 +92,7 @@ impl CheckState {
     }
 
     /// Returns whether the result counts as a failure.
-    fn record(&mut self, check: &Check, tally: &mut Tally, result: CheckResult) -> bool {
+    fn record(&mut self, check: &Check, result: CheckResult) -> bool {
         // A command that cannot be run says nothing of its target, so it fails either way.
         let is_reversed = check.is_reversed && !scripts::could_not_run(&result.reason);
         let (found, remark) = match (is_reversed, result.outcome) {
@@ -81,13 +100,13 @@ impl CheckState {
             (true, Outcome::Passed) => (Outcome::Down, ", and the check is reversed"),
             (true, _) => (Outcome::Passed, ", and the check is reversed"),
         };
-        let outcome = tally.count(found);
+        let outcome = self.tally.count(found);
         let name = self.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
         let mut reason = format!("{name}{}{remark}", result.reason);
         if found == Outcome::Passed && outcome != Outcome::Passed {
             reason += &format!(", but has yet to pass {} times in a row", check.thresholds.rise);
         }
-        (self.result, self.is_up) = (Some(CheckResult { outcome, reason }), tally.is_up());
+        (self.result, self.is_up) = (Some(CheckResult { outcome, reason }), self.tally.is_up());
         found != Outcome::Passed
     }
 }

@@ -153,7 +153,9 @@ fn often(target: CheckTarget, weight: i16) -> Check {
 /// The first reports of these checks: the outcome and the weight.
 async fn reports<const N: usize>(checks: Vec<Check>) -> [(Outcome, i16); N] {
     let (sender, mut receiver) = mpsc::unbounded_channel();
-    let _task = Task::spawn(run(checks, move |states, _| _ = sender.send((worst(states).outcome, weight(states)))));
+    let _task = Task::spawn(run(checks, History::default(), move |states, _| {
+        _ = sender.send((worst(states).outcome, weight(states)))
+    }));
     let mut reports = Vec::new();
     while reports.len() < N {
         reports.extend(receiver.recv().await);

@@ -131,6 +131,45 @@ fn a_required_check_leaves_the_vip_vacant_and_a_witness_only_votes() {
 }
 
 #[test]
+fn a_routed_node_withdraws_at_a_required_check_and_a_reload_does_not_reset_rise() {
+    let flags = ["--route-table=198", "--check=exec:sh check", "--check-required"];
+    let lab = Lab::with_nodes(["a"]).vips([[203, 0, 113, 1].into()]).flags(flags).ask_every(secs(60)).build();
+    let [a] = lab.each_node();
+    let is_announced = || a.ip("route show table all").contains("table 198");
+    let configure = |interval, rise| lab.write("a.yaml", format!("check-interval: {interval}\ncheck-rise: {rise}"));
+    lab.write("check", SCRIPT);
+    a.start_with(["--config", &configure("100ms", 1000)]);
+    wait_until("the route is there", is_announced);
+    let down = lab.write("a.down", "");
+    wait_until("the route has gone", || !is_announced());
+    fs::remove_file(down).unwrap();
+    a.wait_for_status("has yet to pass 1000 times");
+
+    configure("200ms", 1000);
+    a.vipd(["reload"]).expect_success();
+    a.wait_for_status("has yet to pass 1000 times");
+    assert!(!is_announced());
+
+    configure("200ms", 2);
+    a.vipd(["reload"]).expect_success();
+    wait_until("the route is back", is_announced);
+}
+
+#[test]
+fn a_check_that_starts_failed_holds_back_only_a_node_without_the_vip() {
+    let lab = Lab::with_nodes(["a", "b"])
+        .flags(["--check=start-failed=true rise=1000 exec:true", "--check-required"])
+        .build();
+    let [a, b] = lab.each_node();
+    a.ip(&format!("address add {VIP}/32 dev eth0"));
+    b.start();
+    b.wait_for_status("has yet to pass 1000 times");
+    a.start();
+    wait_until("a is the holder", || a.vipd(["holds"]).succeeded());
+    a.daemon().wait_for_log("it was on the link at start");
+}
+
+#[test]
 fn a_command_that_cannot_run_is_named_before_it_is_needed() {
     let lab = Lab::with_nodes(["a"]).build();
     let [a] = lab.each_node();

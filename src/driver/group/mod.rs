@@ -36,6 +36,7 @@ use super::{Mailbox, SetupError, Shared, agreement};
 use crate::base::{Task, logging};
 use crate::config::Group;
 use crate::election::{Event, HolderState, MoveError, Node, Stop};
+use crate::health::History;
 use crate::net::{self, Network};
 use crate::openstack::{CloudState, Members, Reconciler, Wanted};
 use crate::proxy::balancer;
@@ -86,13 +87,14 @@ pub async fn start(
     group: &Group,
     shared: &Shared,
     handover: Handover,
+    history: History,
     balancer: Option<balancer::Handle>,
 ) -> Result<GroupHandle, SetupError> {
     let span = logging::about(&group.name);
     let (handle, started) = span.in_scope(|| match &group.routed {
         None => {
             let (settings, shared_too) = (group.clone(), shared.clone());
-            add_to_loop(group, shared, handover, balancer, move |mailbox, cx, network| {
+            add_to_loop(group, shared, handover, history, balancer, move |mailbox, cx, network| {
                 OnLink::new(&settings, &shared_too, handover, mailbox, cx, network)
             })
         }
@@ -101,7 +103,7 @@ pub async fn start(
             let vips = &group.election.vips;
             let routes = Routes::open(Some(&routed.announcer), Owner::Group(vips[0]), vips, &shared.sessions)?;
             let (settings, routed, shared_too) = (group.clone(), routed.clone(), shared.clone());
-            add_to_loop(group, shared, handover, balancer, move |_, cx, network| {
+            add_to_loop(group, shared, handover, history, balancer, move |_, cx, network| {
                 Routed::new(&settings, &routed, &shared_too, handover, routes, cx, network)
             })
         }
@@ -113,6 +115,7 @@ fn add_to_loop<M: Mode + 'static>(
     group: &Group,
     shared: &Shared,
     handover: Handover,
+    history: History,
     balancer: Option<balancer::Handle>,
     mode: impl FnOnce(Mailbox<Mail>, &Context, &mut Network) -> Result<M, SetupError> + Send + 'static,
 ) -> Result<(GroupHandle, oneshot::Receiver<Result<(), SetupError>>), SetupError> {
@@ -128,8 +131,14 @@ fn add_to_loop<M: Mode + 'static>(
         store::start(store, &shared.node_name, &group.election.vips, renew_every, report)
     });
     let (reconciler, cloud) = reconcile_openstack(group, shared, mailbox.clone()).unzip();
-    let checks =
-        Task::spawn(readiness::report(readiness::checks(group, handover), cloud.clone(), balancer, mailbox.clone()));
+    let checks = Task::spawn(readiness::report(
+        group.checks.clone(),
+        handover,
+        history,
+        cloud.clone(),
+        balancer,
+        mailbox.clone(),
+    ));
     let commands = Task::spawn(readiness::verify_commands(group.commands().cloned().collect(), mailbox.clone()));
     let (transitions, hooks) = mpsc::channel(event_log::MAX_WAITING_TRANSITIONS);
     let handle = GroupHandle {

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 
 use super::Handover;
 use super::mail::{Checked, Mail};
-use crate::config::{Check, Command, Group};
+use crate::config::{Check, Command};
 use crate::driver::Mailbox;
 use crate::election::Outcome;
-use crate::health::{self, CheckState};
+use crate::health::{self, CheckState, History};
 use crate::http::status::CheckResult;
 use crate::openstack::{CloudState, Pairing};
 use crate::proxy::balancer;
@@ -22,19 +22,25 @@ const PAIR_EVERY: Duration = Duration::from_secs(1);
 const VERIFY_EVERY: Duration = Duration::from_secs(60);
 const VERIFY_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
-/// The group's checks. A holder that restarts in place has passed them before, so they do not start as failed.
-pub fn checks(group: &Group, handover: Handover) -> Vec<Check> {
-    let mut checks = group.checks.clone();
-    checks.iter_mut().for_each(|check| check.thresholds.starts_failed &= handover.holder_state.is_none());
-    checks
+/// Whether the group started with the VIP, from a restart in place or to adopt it.
+async fn started_with_vip(handover: Handover, mailbox: &Mailbox<Mail>) -> bool {
+    let (reply, snapshot) = oneshot::channel();
+    mailbox.post(Mail::Snapshot(reply));
+    handover.holder_state.is_some() || snapshot.await.is_ok_and(|snapshot| snapshot.has_a_vip)
 }
 
 pub async fn report(
-    checks: Vec<Check>,
+    mut checks: Vec<Check>,
+    handover: Handover,
+    history: History,
     cloud: Option<watch::Receiver<CloudState>>,
     balancer: Option<balancer::Handle>,
     mailbox: Mailbox<Mail>,
 ) {
+    // A node that has the VIP has passed its checks before, and would lose the VIP while it waited for `rise`.
+    if checks.iter().any(|check| check.thresholds.starts_failed) && started_with_vip(handover, &mailbox).await {
+        checks.iter_mut().for_each(|check| check.thresholds.starts_failed = false);
+    }
     if !checks.is_empty() {
         let tell = move |checks: &[CheckState], has_failed| {
             let handicap = cloud.as_ref().and_then(|cloud| cloud.borrow().missing_pair());
@@ -46,7 +52,7 @@ pub async fn report(
                 checks: checks.to_vec(),
             }));
         };
-        return health::run(checks, tell).await;
+        return health::run(checks, history, tell).await;
     }
     let Some(mut cloud) = cloud else { return };
     // Such a node is ready until it is told otherwise.

@@ -37,6 +37,11 @@ impl Tally {
         Self { thresholds, state, passes: 0, failures: 0 }
     }
 
+    /// Goes on from the results so far, with these thresholds.
+    pub fn with_thresholds(self, thresholds: Thresholds) -> Self {
+        Self { thresholds, ..self }
+    }
+
     pub fn count(&mut self, result: Outcome) -> Outcome {
         let Thresholds { rise, fall, is_patient, .. } = self.thresholds;
         let has_passed = result == Outcome::Passed;
