@@ -6,6 +6,7 @@
 mod account;
 mod notice;
 mod obstacle;
+mod ownership;
 mod process;
 mod protocol;
 pub mod runner;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 pub use self::notice::{Notice, State};
 pub use self::obstacle::obstacles_before_start;
+pub use self::ownership::unsafe_files;
 pub use self::process::without_output;
 use self::protocol::Request;
 use crate::config::Command;

@@ -27,12 +27,16 @@ pub async fn verify(command: &Command) -> Result<(), String> {
 /// For a daemon that does not run yet. If root asks and the package's user exists, the daemon is taken to run as that.
 pub fn obstacles_before_start<'a>(commands: impl IntoIterator<Item = &'a Command>) -> Vec<String> {
     let mut commands = commands.into_iter().peekable();
-    let packaged = User { name: "vipd".into(), group: None };
-    let daemon = commands.peek().filter(|_| geteuid().is_root()).and_then(|_| Account::look_up(&packaged).ok());
+    let daemon = commands.peek().filter(|_| geteuid().is_root()).and_then(|_| packaged_account());
     let mut obstacles = Vec::from_iter(commands.filter_map(|command| examine(command, daemon.as_ref()).err()));
     obstacles.sort();
     obstacles.dedup();
     obstacles
+}
+
+/// The user that the shipped unit runs the daemon as, if this node has it.
+pub(super) fn packaged_account() -> Option<Account> {
+    Account::look_up(&User { name: "vipd".into(), group: None }).ok()
 }
 
 fn examine(command: &Command, daemon: Option<&Account>) -> Result<(), String> {
@@ -42,7 +46,7 @@ fn examine(command: &Command, daemon: Option<&Account>) -> Result<(), String> {
     examine_file(&path, named.as_ref().or(daemon)).map_err(explain)
 }
 
-fn find(program: &str) -> Result<PathBuf, String> {
+pub(super) fn find(program: &str) -> Result<PathBuf, String> {
     if program.contains('/') {
         return Ok(program.into());
     }

@@ -3,9 +3,7 @@
 //! It runs as root and does not trust the daemon. It reads the settings itself, and runs only a command that they give,
 //! with their arguments and as their user. What a hook is told is checked first. The socket's mode says who may ask.
 
-use std::fs::{self, File, Metadata};
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use super::protocol::{Reply, Request, send};
-use super::{Notice, obstacle, process};
+use super::{Notice, obstacle, ownership, process};
 use crate::base::lock;
 use crate::config::{Script, Scripts, Sources, parse, read};
 
@@ -141,24 +139,6 @@ fn harmless(text: &str) -> String {
     text.chars().filter(is_plain).take(MAX_REASON_LETTERS).collect()
 }
 
-/// Reads the file if only root can change it, as whoever can change it can run anything as root.
 fn read_trusted(path: &Path) -> Result<String, String> {
-    let unreadable = |error| format!("it cannot read {}: {error}", path.display());
-    let (given, real) = (std::path::absolute(path).map_err(unreadable)?, fs::canonicalize(path).map_err(unreadable)?);
-    for directory in [real.parent(), given.parent()].into_iter().flatten() {
-        require_sole_ownership(directory, &fs::metadata(directory).map_err(unreadable)?)?;
-    }
-    // The open file is judged, because the owner of a directory further up could put another at its path.
-    let file = File::open(&real).map_err(unreadable)?;
-    require_sole_ownership(&real, &file.metadata().map_err(unreadable)?)?;
-    read::text_of(path, Ok(file))
-}
-
-fn require_sole_ownership(path: &Path, metadata: &Metadata) -> Result<(), String> {
-    let others_write = if metadata.gid() == 0 { 0o002 } else { 0o022 };
-    if ![0, geteuid().as_raw()].contains(&metadata.uid()) || metadata.mode() & others_write != 0 {
-        let path = path.display();
-        return Err(format!("not only root can change {path}. Run: chown root {path}; chmod go-w {path}"));
-    }
-    Ok(())
+    read::text_of(path, Ok(ownership::open_settings(path, geteuid())?))
 }

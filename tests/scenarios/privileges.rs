@@ -223,3 +223,22 @@ fn a_daemon_that_can_start_no_more_threads_keeps_its_vip_through_reloads_and_mov
     limit_threads("100");
     assert!(a.terminate().success());
 }
+
+#[test]
+fn a_root_program_or_a_settings_file_that_another_user_can_change_is_named() {
+    let lab = open_lab(["a"]);
+    let [a] = lab.each_node();
+    fs::create_dir(lab.path("bin")).unwrap();
+    let hook = lab.write("bin/hook", "#!/bin/sh\n");
+    fs::set_permissions(&hook, Permissions::from_mode(0o755)).unwrap();
+    let file = lab.write("vipd.yaml", format!("vip: {VIP}\nscript-user: root\non-fault: {hook}"));
+    let warnings = || a.vipd(["run", "--dry-run", "--config", &file]).stderr;
+    assert_eq!(warnings(), "");
+    for path in [&hook, &lab.path("bin").display().to_string(), &file] {
+        std::os::unix::fs::chown(path, Some(VISITOR), None).unwrap();
+        for said in [warnings(), a.vipd(["doctor", "--json", "--config", &file]).stdout] {
+            assert!(said.contains(&format!("not only root can change {path}.")), "{said}");
+        }
+        std::os::unix::fs::chown(path, Some(0), None).unwrap();
+    }
+}

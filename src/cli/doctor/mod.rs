@@ -12,9 +12,10 @@ use tokio::time::{Instant, sleep_until};
 
 use super::groups::{self, Found};
 use crate::base::logging::one_line;
-use crate::config::{Layer, Loaded, Sources};
+use crate::config::{Group, Layer, Loaded, Sources};
 use crate::daemon::control::{self, Reply, Request};
 use crate::doctor::{self, Case, Finding, Range, Report, Use};
+use crate::scripts;
 
 /// The least time between the two readings of a daemon's status.
 const SAMPLE_GAP: Duration = Duration::from_millis(1500);
@@ -76,6 +77,14 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
     for loaded in &settings {
         doctor::examine(&Case { loaded, running: &before.groups, running_pools, has_daemon, ranges }, &mut report)
             .await;
+    }
+    let commands = settings.iter().flat_map(|loaded| &loaded.settings.groups).flat_map(Group::commands);
+    for why in scripts::unsafe_files(commands, sources.file()?.as_deref()) {
+        report.found(
+            Finding::new("unsafe_file", "another user can change what a check or a hook runs")
+                .seen(why)
+                .fix("Keep the settings, and each program that runs as root, where only root can write."),
+        );
     }
     if !has_daemon {
         return Ok(report);

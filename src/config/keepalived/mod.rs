@@ -52,7 +52,8 @@ pub fn translate(path: &Path, text: &str, host: &Host) -> Result<Translation, Co
         context.script_user = scripts::user_in(globals, "script_user")?.unwrap_or(context.script_user);
         context.is_strict |= globals.block.iter().any(|setting| setting.keyword == "vrrp_strict");
         if let Some(setting) = globals.get("enable_script_security") {
-            let text = "vipd does not check who can change a script. Keep root's scripts where only root can write.";
+            let text =
+                "vipd runs a root script that another user can change. Its --dry-run and doctor name such a script.";
             remarks.note(&setting.place, text);
         }
     }
