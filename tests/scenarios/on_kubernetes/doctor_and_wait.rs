@@ -160,6 +160,8 @@ fn a_service_that_gets_no_address_is_found(cluster: &Cluster, b: &Host) {
     b.wait_for_findings(&["services_api"]).assert_says(&["403"]);
     b.terminate();
     start("admin");
+    b.wait_for_findings(&["no_node"]).assert_says(&["no Node named b"]);
+    cluster.add_node_object(b);
     b.wait_for_findings(&[]).assert_healthy();
     for name in ["first", "second"] {
         let service =
