@@ -126,6 +126,8 @@ impl Machine {
     }
 
     pub fn reboot(&self) {
+        // A reboot resets the machine twice. A call discards the event that the last one has left.
+        self.monitor.call("query-status", json!({}));
         // The delay lets the agent answer before it is stopped.
         self.sh("systemd-run --on-active=2 --timer-property=AccuracySec=1 systemctl start reboot.target");
         self.monitor.wait_for_event("RESET");

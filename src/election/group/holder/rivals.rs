@@ -55,13 +55,12 @@ impl Holder {
         if self.rival_seen.is_none() {
             cx.warn_other_groups(Warning::Rival);
         }
-        if !received.report.deaf && !prevails((&cx.report(), me.address), (&received.report, received.from.address)) {
-            return Some(Loss::Rival(received.from));
-        }
+        let loses =
+            !received.report.deaf && !prevails((&cx.report(), me.address), (&received.report, received.from.address));
         // A rival that hears other hosts and never yields shows that this node's port sends nothing.
         let is_ignored = !received.report.deaf && cx.settings.require.is_none();
         self.ignored_since = is_ignored.then(|| self.ignored_since.unwrap_or(now));
-        if self.ignored_since.is_some_and(|since| now - since >= RIVAL_YIELDS_WITHIN) {
+        if loses || self.ignored_since.is_some_and(|since| now - since >= RIVAL_YIELDS_WITHIN) {
             return Some(Loss::Rival(received.from));
         }
         cx.transmitter.serving_frozen_at.get_or_insert(now);
