@@ -18,6 +18,9 @@ SECTIONS {
 } INSERT AFTER .text;
 
 SECTIONS {
+    /* The daemon unmaps everything from here to the API client once it has started. */
+    .text.rare_start : { KEEP(*(.text.rare_start)) }
+
     /* Other commands, optional features, and reports of bugs. */
     .text.rare : {
         *(.text.*4vipd6doctor* .text.*vipd..doctor* .text.*clap_complete* .text.*clap_mangen* .text.*4roff*)

@@ -12,18 +12,19 @@ use crate::net::sys::{self, FailoverCode};
 /// Locks the code that these settings' failovers need, and frees the memory that reading the settings took.
 /// It works in the background, as it may have to read the disk.
 pub fn settle(settings: &Settings) {
-    let FailoverCode { of_groups, of_the_api_client, of_services_and_routes, constants } = FailoverCode::find();
-    let mut needed = vec![of_groups, constants];
+    let code = FailoverCode::find();
+    let mut needed = vec![code.of_groups.clone(), code.constants.clone()];
     if settings.groups.iter().any(|group| group.store.is_some()) {
-        needed.push(of_the_api_client);
+        needed.push(code.of_the_api_client.clone());
     }
     if settings.services.is_some() || settings.groups.iter().any(|group| group.routed.is_some()) {
-        needed.push(of_services_and_routes);
+        needed.push(code.of_services_and_routes.clone());
     }
     spawn_blocking(move || {
         for error in needed.iter().filter_map(|addresses| sys::lock_in_memory(addresses).err()) {
             debug!("cannot lock the failover's code in memory: {error}. Raise the limit (ulimit -l) to 8 MiB");
         }
+        code.unmap_the_rest();
         sys::release_free_memory();
     });
 }

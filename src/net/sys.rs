@@ -272,12 +272,18 @@ pub struct FailoverCode {
     pub of_the_api_client: Range<usize>,
     pub of_services_and_routes: Range<usize>,
     pub constants: Range<usize>,
+    /// The code that reads the settings, and that of other commands. No failover needs it.
+    unneeded: Range<usize>,
 }
 
 impl FailoverCode {
     pub fn find() -> Self {
         // The linker puts these at the edges of the parts. Their values differ so that none is merged with another.
         // SAFETY: functions are in sections for code, and immutable values in sections for constants.
+        #[unsafe(link_section = ".text.rare_start")]
+        fn rare_start() -> u8 {
+            6
+        }
         #[unsafe(link_section = ".text.api_start")]
         fn api_start() -> u8 {
             0
@@ -305,6 +311,17 @@ impl FailoverCode {
             of_the_api_client: address(api_start)..address(services_and_routes_start),
             of_services_and_routes: address(services_and_routes_start)..address(code_start),
             constants: (&raw const CONSTANTS_START).addr()..(&raw const CONSTANTS_END).addr(),
+            unneeded: address(rare_start)..address(api_start),
+        }
+    }
+
+    /// Unmaps the code that only the start has needed. The kernel maps a page of it again when that is next used.
+    pub fn unmap_the_rest(&self) {
+        // SAFETY: the pages lie between two functions, so they hold only code, which comes back unchanged from the file.
+        unsafe {
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let (start, end) = (self.unneeded.start.next_multiple_of(page), self.unneeded.end / page * page);
+            libc::madvise(ptr::without_provenance_mut(start), end.saturating_sub(start), libc::MADV_DONTNEED);
         }
     }
 }
