@@ -1,5 +1,5 @@
 //! Model-checks P3 for three nodes that run the production election. Where the simulator samples, this enumerates:
-//! every sequence of a few faults, at every spacing on a grid. See `docs/simulation.md`.
+//! every sequence of a few faults, at every spacing on a grid. See `docs/internals/simulation.md`.
 
 #![allow(dead_code, unused_imports, reason = "the simulator's model offers more than P3 needs")]
 

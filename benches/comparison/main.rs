@@ -1,4 +1,4 @@
-//! Measures vipd, keepalived and kube-vip in the same labs, and rewrites the results in `docs/benchmarks.md`,
+//! Measures vipd, keepalived and kube-vip in the same labs, and rewrites the results in `docs/internals/benchmarks.md`,
 //! which also describes the method.
 
 #[path = "../../tests/scenarios/lab/mod.rs"]
@@ -53,7 +53,7 @@ struct Options {
     /// Leave out the outage of datagrams, the time with two answerers, and the start
     #[arg(long)]
     no_outage: bool,
-    /// Rewrite docs/benchmarks.md even after a partial run
+    /// Rewrite docs/internals/benchmarks.md even after a partial run
     #[arg(long)]
     write: bool,
     /// Cargo passes this to benchmarks, and leaves it out when it only tests them.
@@ -103,7 +103,7 @@ fn main() {
     // The daemon that Cargo builds for a benchmark is not the one that is shipped.
     let is_chosen_build = env::var_os("LAB_VIPD").is_some();
     let directory = if options.write || (is_full && has_every_part && is_chosen_build) {
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("docs")
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/internals")
     } else {
         PathBuf::from(env!("CARGO_TARGET_TMPDIR"))
     };

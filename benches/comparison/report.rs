@@ -16,7 +16,7 @@ const END: &str = "<!-- ...to here. -->\n";
 const NOT_MEASURED: &str = "not measured";
 
 pub fn publish(results: &Results, trials: usize, directory: &Path) {
-    let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/benchmarks.md")).unwrap();
+    let page = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/internals/benchmarks.md")).unwrap();
     let sections = [
         setting(results, trials),
         "![The outage that the client saw, for each fault and program](benchmarks.svg)\n".to_owned(),
@@ -36,8 +36,8 @@ pub fn publish(results: &Results, trials: usize, directory: &Path) {
     .join("\n");
     println!("{sections}");
 
-    let (before, rest) = page.split_once(BEGIN).expect("docs/benchmarks.md has lost its first marker");
-    let (_, after) = rest.split_once(END).expect("docs/benchmarks.md has lost its second marker");
+    let (before, rest) = page.split_once(BEGIN).expect("docs/internals/benchmarks.md has lost its first marker");
+    let (_, after) = rest.split_once(END).expect("docs/internals/benchmarks.md has lost its second marker");
     fs::write(directory.join("benchmarks.md"), [before, BEGIN, "\n", &sections, "\n", END, after].concat()).unwrap();
     fs::write(directory.join("benchmarks.svg"), plot::draw(results)).unwrap();
 }

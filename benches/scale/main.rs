@@ -1,5 +1,5 @@
 //! Measures vipd and keepalived with many groups, and on nodes with many routes, links or addresses.
-//! `docs/benchmarks.md` describes the method and has the results.
+//! `docs/internals/benchmarks.md` describes the method and has the results.
 
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;

@@ -1,4 +1,4 @@
-# Alert rules for vipd. docs/troubleshooting.md says what to do about each.
+# Alert rules for vipd. docs/reference/troubleshooting.md says what to do about each.
 #
 # They expect the scrape job's name to contain "vipd". If one Prometheus watches several clusters, give each a `cluster`
 # label.

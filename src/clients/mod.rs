@@ -1,4 +1,4 @@
-//! Wakes the idle TCP clients of an address that has moved, as `docs/idle-clients.md` describes.
+//! Wakes the idle TCP clients of an address that has moved, as `docs/reference/idle-clients.md` describes.
 //!
 //! ```text
 //!  holder                                     standby

@@ -33,7 +33,7 @@ fn the_reference_lists_every_setting() -> std::fmt::Result {
             writeln!(tables, "| `{}` | `{value}{more}` | {default} | {help}. |", key.name)?;
         }
     }
-    assert_page_ends_with("configuration.md", &tables);
+    assert_page_ends_with("reference/configuration.md", &tables);
     Ok(())
 }
 
@@ -57,6 +57,6 @@ fn the_compatibility_page_lists_every_setting_of_kube_vip() -> std::fmt::Result 
             writeln!(tables, "| {} | {} | {file_key} | {treatment} |", names(false), names(true))?;
         }
     }
-    assert_page_ends_with("kube-vip-settings.md", &tables);
+    assert_page_ends_with("reference/kube-vip-settings.md", &tables);
     Ok(())
 }

@@ -11,7 +11,7 @@ pub struct Report {
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Finding {
-    /// A stable name in snake case, which `docs/troubleshooting.md` lists.
+    /// A stable name in snake case, which `docs/reference/troubleshooting.md` lists.
     pub kind: String,
     /// What is wrong, as a clause with no full stop.
     pub summary: String,

@@ -1,4 +1,4 @@
-//! The bytes that nodes exchange, as `docs/protocol.md` describes them. Nothing here does I/O, and nothing
+//! The bytes that nodes exchange, as `docs/internals/protocol.md` describes them. Nothing here does I/O, and nothing
 //! allocates but the reading of a Services' datagram, a list of connections or a VRRP advertisement.
 
 pub mod assign;

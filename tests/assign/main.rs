@@ -1,5 +1,5 @@
 //! A deterministic simulator around the production code that spreads the Services' addresses.
-//! See `docs/simulation.md`.
+//! See `docs/internals/simulation.md`.
 
 #[path = "../simulator/base.rs"]
 mod base;

@@ -61,7 +61,7 @@ fn members_that_lack_the_last_changes_are_sent_only_those() {
     }
 }
 
-/// With `--nocapture`, it prints the figures in `docs/assignment.md`.
+/// With `--nocapture`, it prints the figures in `docs/internals/assignment.md`.
 #[test]
 fn five_hundred_nodes_share_evenly_and_outlive_their_leader() {
     for services in if cfg!(debug_assertions) { &[500][..] } else { &[500, 10_000] } {

@@ -1,4 +1,4 @@
-//! Real daemons on real Keystone, Neutron and OVN. `docs/testing.md` explains the cloud.
+//! Real daemons on real Keystone, Neutron and OVN. `docs/internals/testing.md` explains the cloud.
 //!
 //! This is a program of its own so that it runs alone: the cloud's start would starve the other scenarios' daemons.
 

@@ -89,7 +89,7 @@ fn the_vip_follows_a_switchover_and_never_lands_on_a_replica() {
     let lab = Lab::with_nodes(["a", "b"]).build();
     let [a, b] = lab.each_node();
     fs::set_permissions(lab.path(""), Permissions::from_mode(0o755)).unwrap();
-    let settings = Page::read("standalone.md").section("A Patroni primary").file("/etc/vipd/vipd.yaml");
+    let settings = Page::read("guides/standalone.md").section("A Patroni primary").file("/etc/vipd/vipd.yaml");
     let settings = lab.write("vipd.yaml", settings);
     let etcd = start_etcd(lab.client());
     for (node, role) in [(&a, "primary"), (&b, "replica")] {

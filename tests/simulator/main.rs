@@ -1,4 +1,4 @@
-//! A deterministic simulator around the production election. See `docs/simulation.md`.
+//! A deterministic simulator around the production election. See `docs/internals/simulation.md`.
 //!
 //! It depends on nothing but the election's source, so `rustc` alone builds it in seconds.
 

@@ -1,4 +1,4 @@
-//! vipd on Debian's kernel and systemd, in an emulated machine. `docs/testing.md` explains the lab.
+//! vipd on Debian's kernel and systemd, in an emulated machine. `docs/internals/testing.md` explains the lab.
 //!
 //! A boot is slow, so each test is one boot and a series of steps. Run them one at a time.
 

@@ -1,6 +1,6 @@
 //! Every setting of kube-vip from v0.4 to v1.2, and what vipd does with it.
 //!
-//! `docs/kube-vip-settings.md` is made from this table: `UPDATE_DOCS=1 cargo test --lib docs`.
+//! `docs/reference/kube-vip-settings.md` is made from this table: `UPDATE_DOCS=1 cargo test --lib docs`.
 
 use FileKey::*;
 use Treatment::*;

@@ -19,7 +19,7 @@ pub struct Counters {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Problem {
-    /// A stable name in snake case, which `docs/troubleshooting.md` lists.
+    /// A stable name in snake case, which `docs/reference/troubleshooting.md` lists.
     pub kind: String,
     pub message: String,
 }

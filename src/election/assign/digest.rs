@@ -1,4 +1,4 @@
-//! Hashes that all nodes and releases must compute alike, so they are written out here and in `docs/protocol.md`.
+//! Hashes that all nodes and releases must compute alike, so they are written out here and in `docs/internals/protocol.md`.
 
 use std::net::IpAddr;
 use std::ops::BitXorAssign;

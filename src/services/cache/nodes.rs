@@ -26,7 +26,7 @@ pub struct Nodes {
 /// Something in which vipd's settings, this node and the cluster do not agree.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mismatch {
-    /// A stable name in snake case, which `docs/troubleshooting.md` lists.
+    /// A stable name in snake case, which `docs/reference/troubleshooting.md` lists.
     pub kind: &'static str,
     pub message: String,
 }

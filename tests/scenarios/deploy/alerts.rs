@@ -21,7 +21,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 fn promtool_accepts_the_rules_and_each_has_a_case_and_a_remedy() {
     run(Command::new("promtool").args(["check", "rules"]).arg(source_path(RULES))).expect_success();
     run(Command::new("promtool").args(["test", "rules"]).arg(source_path(CASES))).expect_success();
-    let (cases, manual) = (read_source(CASES), read_source("docs/troubleshooting.md"));
+    let (cases, manual) = (read_source(CASES), read_source("docs/reference/troubleshooting.md"));
     for rule in rules() {
         let name = rule["alert"].as_str().unwrap();
         assert!(cases.contains(&format!("alertname=\"{name}\"")), "no case makes {name} fire");

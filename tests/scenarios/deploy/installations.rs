@@ -26,11 +26,11 @@ fn identity(object: &Value) -> String {
 
 #[test]
 fn installations_of_different_kinds_share_no_object_and_no_pod() {
-    for control_plane in ["docs/kubeadm.md", "docs/k3s-rke2.md"] {
+    for control_plane in ["docs/guides/kubeadm.md", "docs/guides/k3s-rke2.md"] {
         let installations = [
-            [documented(control_plane), documented("docs/balancing.md")].concat(),
-            documented("docs/services.md"),
-            [documented("docs/local-proxy.md"), generated("--local-proxy 7445")].concat(),
+            [documented(control_plane), documented("docs/reference/balancing.md")].concat(),
+            documented("docs/reference/services.md"),
+            [documented("docs/reference/local-proxy.md"), generated("--local-proxy 7445")].concat(),
             generated("--vip 192.0.2.20 --lease web/vip"),
         ];
         let mut owners = BTreeMap::new();

@@ -21,7 +21,7 @@ impl Diagnosis {
         node.note(format!("doctor: {report}"));
         let diagnosis = Self(report);
         assert_eq!(finished.code, Some(i32::from(!diagnosis.kinds().is_empty())), "{finished:?}");
-        let manual = include_str!("../../../docs/troubleshooting.md");
+        let manual = include_str!("../../../docs/reference/troubleshooting.md");
         for finding in diagnosis.findings() {
             assert!(finding["evidence"][0].is_string() && finding["fix"] != "", "{finding}");
             assert!(

@@ -1,4 +1,4 @@
-//! `docs/keepalived.md`, beside a real keepalived.
+//! `docs/guides/keepalived.md`, beside a real keepalived.
 
 use std::time::Instant;
 
@@ -14,7 +14,7 @@ const YAML: &str = "/etc/vipd/vipd.yaml";
 fn the_switch_over_and_the_way_back_lose_no_datagram_and_outlast_a_reboot() {
     let lab = Lab::with_nodes(["a", "b"]).build();
     let [mut a, mut b] = lab.each_node().map(|node| Machine::new(&lab, &node));
-    let page = Page::read("keepalived.md");
+    let page = Page::read("guides/keepalived.md");
     let commands = |section| page.section(section).blocks("sh");
     for (machine, priority) in [(&mut a, "priority 150"), (&mut b, "priority 100")] {
         machine.write(CONF, &page.file(CONF).replace("priority 150", priority));

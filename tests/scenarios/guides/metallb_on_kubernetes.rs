@@ -1,4 +1,4 @@
-//! `docs/metallb.md`, with a real API server. There is no kubelet, so the scenario starts and stops the pods' programs.
+//! `docs/guides/metallb.md`, with a real API server. There is no kubelet, so the scenario starts and stops the pods' programs.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -24,7 +24,7 @@ const LEFT_BY_METALLB: [(&str, u16, u8, Annotations); 5] = [
 fn services_as_metallb_left_them_keep_their_addresses() {
     let held = [68, 70, 77, 98].map(ipv4);
     let cluster = Lab::with_nodes(["a", "b"]).vips(held).ask_every(millis(100)).cluster_for_services();
-    let (lab, admin, page) = (&cluster.lab, cluster.lab.router(), Page::read("metallb.md"));
+    let (lab, admin, page) = (&cluster.lab, cluster.lab.router(), Page::read("guides/metallb.md"));
     let [a, b] = lab.each_node();
     install_metallb(&cluster, &page);
     let speaker = speaker(&a, held);

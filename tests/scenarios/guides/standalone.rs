@@ -1,4 +1,4 @@
-//! The examples of `docs/standalone.md`. The Patroni lab runs the third.
+//! The examples of `docs/guides/standalone.md`. The Patroni lab runs the third.
 
 use super::machine::Machine;
 use super::sh;
@@ -24,7 +24,7 @@ fn the_haproxy_pair_serves_when_one_hangs_and_when_one_loses_power() {
     let answer = "http-request return status 200 content-type text/plain lf-string %[src]";
     backends.write("/etc/haproxy/haproxy.cfg", &format!("listen app\n mode http\n bind :8080\n {answer}\n"));
     backends.run("ip address add 192.0.2.21 dev eth0\nip address add 192.0.2.22 dev eth0\nsystemctl restart haproxy");
-    let example = Page::read("standalone.md").section("An HAProxy pair");
+    let example = Page::read("guides/standalone.md").section("An HAProxy pair");
     let [mut first, mut second] = follow(&lab, &example, "/etc/haproxy/haproxy.cfg");
     let get = |url: String| sh(lab.client(), &format!("curl --silent --noproxy '*' --max-time 2 {url} || true"));
     let wait_until_proxied_by = |machine: &Machine| {
@@ -54,7 +54,7 @@ fn the_haproxy_pair_serves_when_one_hangs_and_when_one_loses_power() {
 #[test]
 fn anycast_dns_is_routed_to_the_nodes_that_answer() {
     let lab = Lab::with_nodes(["a", "b"]).build();
-    let example = Page::read("standalone.md").section("Anycast DNS");
+    let example = Page::read("guides/standalone.md").section("Anycast DNS");
     let mut router = Machine::new(&lab, lab.router());
     router.copy(&example, &["/etc/bird/bird.conf"]);
     router.run("systemctl restart bird");

@@ -1,7 +1,7 @@
 //! What the last release offers must go on working, and its nodes must work beside ours.
 //!
 //! The files in `tests/data/release/pinned` were recorded from that release. This build may add to them, and may take
-//! nothing away. `docs/testing.md` says how to record them again.
+//! nothing away. `docs/internals/testing.md` says how to record them again.
 
 mod beside_release;
 mod command_line;
