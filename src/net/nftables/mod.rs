@@ -7,6 +7,8 @@
 //! of a table, off the threads that must stay prompt.
 
 mod listing;
+#[allow(dead_code)]
+mod nat;
 mod rule;
 
 use std::io;
@@ -32,10 +34,14 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
     }
 }
 
+#[allow(dead_code)]
 #[derive(Clone, Copy)]
 pub enum Hook {
     Prerouting = 0,
+    Input = 1,
+    Forward = 2,
     Output = 3,
+    Postrouting = 4,
 }
 
 /// Who fills a set.
@@ -57,7 +63,8 @@ fn advice(cause: &io::Error) -> &'static str {
     match cause.raw_os_error() {
         Some(libc::EPERM) => ". vipd needs CAP_NET_ADMIN",
         Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::EINVAL) => {
-            ". It takes the modules nf_tables, nft_ct and nft_fib_inet, and to balance also nft_tproxy and Linux 5.13 or later"
+            ". It takes the modules nf_tables, nft_ct and nft_fib_inet. Balancing also takes nft_tproxy, NAT takes \
+             nft_nat and nft_chain_nat, and both take Linux 5.13 or later"
         }
         _ => "",
     }
@@ -140,13 +147,17 @@ impl Transaction<'_> {
     /// A chain that lets pass whatever its rules do not drop. The lowest priority sees a packet first, and among
     /// equals the newest does.
     pub fn add_chain(&mut self, name: &str, hook: Hook, priority: i32, rules: impl IntoIterator<Item = Rule>) {
+        self.add_base_chain(name, "filter", hook, priority);
+        self.add_rules(name, rules);
+    }
+
+    fn add_base_chain(&mut self, name: &str, kind: &str, hook: Hook, priority: i32) {
         let [chain_name, chain_hook, chain_type] = [3, 4, 7];
         let [hook_number, hook_priority] = [1, 2];
         self.push(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| {
             let hook = Attributes::new().number(hook_number, hook as u32).number(hook_priority, priority as u32);
-            chain.text(chain_name, name).nested(chain_hook, hook).text(chain_type, "filter")
+            chain.text(chain_name, name).nested(chain_hook, hook).text(chain_type, kind)
         });
-        self.add_rules(name, rules);
     }
 
     /// A chain that sees only what [`Rule::go_to`] sends to it.

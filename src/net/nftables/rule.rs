@@ -8,7 +8,7 @@ use crate::base::Family;
 use crate::net::attributes::Attributes;
 
 /// The first of the registers of four bytes. A longer value runs on into the next ones.
-const REGISTER: u32 = libc::NFT_REG32_00 as u32;
+pub(super) const REGISTER: u32 = libc::NFT_REG32_00 as u32;
 const LOOPBACK_INDEX: u32 = 1;
 
 /// Something that a rule can read from a packet.
@@ -22,7 +22,9 @@ pub enum Field {
     /// Whether it is for this host, or is a broadcast or a multicast.
     PacketType,
     Protocol,
-    /// Only after [`Rule::family`].
+    /// These two only after [`Rule::family`].
+    #[allow(dead_code)]
+    Source(Family),
     Destination(Family),
     SourcePort,
     DestinationPort,
@@ -33,8 +35,8 @@ impl Field {
         match self {
             Self::Family | Self::PacketType | Self::Protocol => 1,
             Self::SourcePort | Self::DestinationPort => 2,
-            Self::Link | Self::OutputLink | Self::Destination(Family::V4) => 4,
-            Self::Destination(Family::V6) => 16,
+            Self::Link | Self::OutputLink | Self::Source(Family::V4) | Self::Destination(Family::V4) => 4,
+            Self::Source(Family::V6) | Self::Destination(Family::V6) => 16,
         }
     }
 
@@ -42,8 +44,8 @@ impl Field {
     pub(super) fn data_type(self) -> u32 {
         match self {
             Self::Family => 2,
-            Self::Destination(Family::V4) => 7,
-            Self::Destination(Family::V6) => 8,
+            Self::Source(Family::V4) | Self::Destination(Family::V4) => 7,
+            Self::Source(Family::V6) | Self::Destination(Family::V6) => 8,
             Self::Protocol => 12,
             Self::SourcePort | Self::DestinationPort => 13,
             Self::Link | Self::OutputLink => 20,
@@ -168,7 +170,7 @@ impl Rule {
         self.0
     }
 
-    fn load(self, field: Field, register: u32) -> Self {
+    pub(super) fn load(self, field: Field, register: u32) -> Self {
         let [destination, key, base, offset, len] = [1, 2, 2, 3, 4];
         let load = || Attributes::new().number(destination, register);
         let meta = |which: i32| ("meta", load().number(key, which as u32));
@@ -181,6 +183,8 @@ impl Rule {
             Field::OutputLink => meta(libc::NFT_META_OIF),
             Field::PacketType => meta(libc::NFT_META_PKTTYPE),
             Field::Protocol => meta(libc::NFT_META_L4PROTO),
+            Field::Source(Family::V4) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 12),
+            Field::Source(Family::V6) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 8),
             Field::Destination(Family::V4) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 16),
             Field::Destination(Family::V6) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24),
             Field::SourcePort => payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0),
@@ -189,13 +193,13 @@ impl Rule {
         self.then(name, data)
     }
 
-    fn equals(self, value: &[u8]) -> Self {
+    pub(super) fn equals(self, value: &[u8]) -> Self {
         let [source, operation, data] = [1, 2, 3];
         let comparison = Attributes::new().number(source, REGISTER).number(operation, libc::NFT_CMP_EQ as u32);
         self.then("cmp", comparison.value(data, value))
     }
 
-    fn constant(self, register: u32, value: &[u8]) -> Self {
+    pub(super) fn constant(self, register: u32, value: &[u8]) -> Self {
         let [destination, data] = [1, 2];
         self.then("immediate", Attributes::new().number(destination, register).value(data, value))
     }
@@ -213,12 +217,12 @@ impl Rule {
         )
     }
 
-    fn then(self, expression: &str, attributes: Attributes) -> Self {
+    pub(super) fn then(self, expression: &str, attributes: Attributes) -> Self {
         let [name, data] = [1, 2];
         Self(self.0.item(Attributes::new().text(name, expression).nested(data, attributes)))
     }
 }
 
-fn protocol_family(family: Family) -> u8 {
+pub(super) fn protocol_family(family: Family) -> u8 {
     (if family == Family::V4 { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 }) as u8
 }
