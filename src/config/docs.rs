@@ -51,8 +51,10 @@ fn the_compatibility_page_lists_every_setting_of_kube_vip() -> std::fmt::Result 
             let treatment = match row.treatment {
                 Treatment::Honoured(how) => format!("Honoured. {how}"),
                 Treatment::Ignored(why) => format!("Ignored: {why}"),
-                Treatment::Refused(feature, None) => format!("**Refused**: {feature}"),
-                Treatment::Refused(feature, Some(switch)) => format!("**Refused** with `{switch}`: {feature}"),
+                Treatment::Refused(feature, None, instead) => format!("**Refused**: {feature}. {instead}"),
+                Treatment::Refused(feature, Some(switch), instead) => {
+                    format!("**Refused** with `{switch}`: {feature}. {instead}")
+                }
             };
             writeln!(tables, "| {} | {} | {file_key} | {treatment} |", names(false), names(true))?;
         }

@@ -29,8 +29,8 @@ pub enum Treatment {
     Honoured(&'static str),
     /// Why that is harmless.
     Ignored(&'static str),
-    /// The feature that it turns on, and a switch without which kube-vip would not act on it either.
-    Refused(&'static str, Option<&'static str>),
+    /// The feature that it turns on, a switch without which kube-vip would not act on it either, and what to use instead.
+    Refused(&'static str, Option<&'static str>, &'static str),
 }
 
 impl Row {
@@ -65,6 +65,21 @@ const PREFIX: Treatment = Honoured(
 );
 const LINK_DOWN: Treatment = Ignored("vipd always hands the VIP over when its link goes down");
 const UNUSED: Treatment = Ignored("kube-vip does not use it either");
+const ZEBRA: Treatment = Refused(
+    "Zebra",
+    Some("bgp_enable"),
+    "Name FRR's bgpd in `bgp_peers`, or use `vip_routingtable` in place of `bgp_enable` and let FRR redistribute that table",
+);
+const MIRRORING: Treatment = Refused(
+    "traffic mirroring",
+    None,
+    "Mirror the link on the switch, or on each node with a `tc` filter whose action is `mirred egress mirror`",
+);
+const EQUINIX: Treatment = Refused(
+    "the Equinix Metal API",
+    None,
+    "Use `bgp_enable` with `bgp_peers`, or with `annotation=metal.equinix.com` to read the peers from the Node",
+);
 const FOR_ZEBRA: Treatment = Ignored("it is only for Zebra");
 const CLASS: Treatment = Honoured("`--services-class`");
 const EITHER_ENDPOINTS: Treatment = Ignored("vipd reads EndpointSlices, or Endpoints if its role allows only those");
@@ -159,7 +174,7 @@ pub static TABLE: &[(&str, &[Row])] = &[
             Ignored("vipd withdraws after two checks that find the server down")),
         value("control_plane_health_check_ca_path --controlPlaneHealthCheckCAPath",
             Read("controlPlaneHealthCheck.caPath"), Honoured("`--check-ca-file`")),
-        switch("zebra_enable --zebra", Unread("bgpConfig.zebra.enabled"), Refused("Zebra", Some("bgp_enable"))),
+        switch("zebra_enable --zebra", Unread("bgpConfig.zebra.enabled"), ZEBRA),
         value("zebra_url --zebraUrl", Unread("bgpConfig.zebra.url"), FOR_ZEBRA),
         value("zebra_version --zebraVersion", Unread("bgpConfig.zebra.version"), FOR_ZEBRA),
         value("zebra_software_name --zebraSoftwareName", Unread("bgpConfig.zebra.softwareName"), FOR_ZEBRA),
@@ -220,17 +235,16 @@ pub static TABLE: &[(&str, &[Row])] = &[
         value("instance_name INSTANCE_NAME --instanceName", Read("instanceName"), FOR_EGRESS),
     ]),
     ("Others", &[
-        switch("vip_wireguard --wireguard", Read("enableWireguard"), Refused("WireGuard", None)),
-        switch("enable_upnp enableUPNP", Unread("enableUPNP"), Refused("UPnP", Some("svc_enable"))),
-        value("mirror_dest_interface --mirrorDestInterface",
-            Read("mirrorDestInterface"), Refused("traffic mirroring", None)),
+        switch("vip_wireguard --wireguard", Read("enableWireguard"), Refused("WireGuard", None, "Use ARP or BGP")),
+        switch("enable_upnp enableUPNP", Unread("enableUPNP"), Refused("UPnP", Some("svc_enable"), "Forward the ports on the gateway")),
+        value("mirror_dest_interface --mirrorDestInterface", Read("mirrorDestInterface"), MIRRORING),
         value("prometheus_server --prometheusHTTPServer --promethuesHTTPServer",
             Unread("prometheusHTTPServer"), Honoured("`--metrics-address`")),
         value("health_check_port --healthCheckPort", Read("healthCheckPort"), Honoured("`--health-address`")),
         value("vip_configmap", NoKey, UNUSED),
         switch("vip_singlenode", Read("singleNode"), UNUSED),
         switch("vip_startleader", Read("startAsLeader"), UNUSED),
-        switch("vip_packet --metal", NoKey, Refused("the Equinix Metal API", None)),
+        switch("vip_packet --metal", NoKey, EQUINIX),
         value("vip_packetproject --metalProject", NoKey, FOR_EQUINIX),
         value("vip_packetprojectid --metalProjectID", NoKey, FOR_EQUINIX),
         value("PACKET_AUTH_TOKEN --metalKey", NoKey, FOR_EQUINIX),

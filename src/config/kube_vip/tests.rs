@@ -92,7 +92,7 @@ fn no_row_is_dropped_silently() {
             let value = if row.is_switch { "true" } else { "12" };
             let outcome = native(&invocation(&format!("{BASE} {name}={value}")));
             match (row.treatment, outcome) {
-                (Treatment::Refused(feature, None | Some("cp_enable")), outcome) => assert_refused(outcome, feature),
+                (Treatment::Refused(feature, None | Some("cp_enable"), _), outcome) => assert_refused(outcome, feature),
                 (Treatment::Ignored(_) | Treatment::Refused(..), outcome) => {
                     let (flags, warnings) = outcome.unwrap();
                     assert_eq!(flags, unchanged);
@@ -108,6 +108,20 @@ fn no_row_is_dropped_silently() {
             }
         }
     }
+}
+
+#[test]
+fn each_refusal_says_what_to_use_instead_and_that_is_accepted() {
+    let base = "cp_enable=true address=192.0.2.10";
+    let bgp = format!("{base} bgp_enable=true bgp_peers=192.0.2.1:65001");
+    let refusal = native(&invocation(&format!("{bgp} zebra_enable=true mirror_dest_interface=eth1 vip_packet=true")));
+    for words in ["`vip_routingtable`", "`mirred egress mirror`", "`annotation=metal.equinix.com`"] {
+        assert_refused(refusal.clone(), words);
+    }
+    assert_gives(&bgp, "--bgp-peer 192.0.2.1:65001");
+    assert_gives(&format!("{base} vip_routingtable=true"), "--route-table 198");
+    let annotated = invocation(&format!("{base} bgp_enable=true annotation=metal.equinix.com"));
+    assert!(translate(&annotated).unwrap().awaits_annotations);
 }
 
 #[test]

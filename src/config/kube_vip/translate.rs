@@ -63,17 +63,22 @@ pub fn translate(invocation: &Invocation) -> Result<Translation, ConfigError> {
 
 /// Names every unsupported feature at once, so that one restart is enough to learn them all.
 fn refuse(input: &Input) -> Result<(), ConfigError> {
-    let mut refused = Vec::new();
+    let (mut refused, mut alternatives) = (Vec::new(), Vec::new());
     for row in table::rows() {
-        if let Treatment::Refused(feature, only_with) = row.treatment
+        if let Treatment::Refused(feature, only_with, instead) = row.treatment
             && only_with.map_or(Ok(true), |switch| input.is_on(switch))?
             && let Some(setting) = row.names().find_map(|name| input.get(name))
             && setting.is_on()?
         {
             refused.push((feature, setting));
+            alternatives.push(format!("To do without {feature}: {instead}."));
         }
     }
-    if refused.is_empty() { Ok(()) } else { Err(unsupported(&refused)) }
+    if refused.is_empty() {
+        Ok(())
+    } else {
+        Err(alternatives.into_iter().fold(unsupported(&refused), ConfigError::note))
+    }
 }
 
 /// `vipd translate` prints what it is given, so a login in a URL is refused before the layer is validated.
