@@ -1,5 +1,5 @@
 //! Measures vipd, BIRD and the kube-vip that KUBE_VIP_BIN names as BGP speakers, with BIRD as the router.
-//! `docs/reference/bgp.md` describes the method and has the results.
+//! `docs/internals/benchmarks.md` describes the method and has the results.
 
 #[path = "../tests/scenarios/lab/mod.rs"]
 pub mod lab;

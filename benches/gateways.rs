@@ -1,5 +1,5 @@
 //! Measures what a port fault on a pair of NAT gateways costs the forwarded traffic, with vipd and with keepalived.
-//! `docs/reference/networks.md` describes the method and has the results.
+//! `docs/internals/benchmarks.md` describes the method and has the results.
 
 #[path = "../tests/scenarios/lab/mod.rs"]
 pub mod lab;

@@ -1,5 +1,5 @@
 //! Measures the outage that a client behind an OVN router sees, with vipd and with keepalived.
-//! `docs/guides/cluster-api-openstack.md` describes the method and has the results.
+//! `docs/internals/benchmarks.md` describes the method and has the results.
 
 #[path = "../tests/openstack/cloud/mod.rs"]
 pub mod cloud;

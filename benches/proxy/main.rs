@@ -1,4 +1,4 @@
-//! Measures the local proxy beside HAProxy in TCP mode. `docs/reference/local-proxy.md` describes the method and has the results.
+//! Measures the local proxy beside HAProxy in TCP mode. `docs/internals/benchmarks.md` describes the method and has the results.
 
 mod backend;
 mod contender;

@@ -1,5 +1,5 @@
 //! Measures vipd, and the kube-vip that KUBE_VIP_BIN names, as the number of Services grows.
-//! `docs/reference/services.md` describes the method and has the results.
+//! `docs/internals/benchmarks.md` describes the method and has the results.
 
 #[path = "../../tests/scenarios/lab/mod.rs"]
 pub mod lab;

@@ -1,5 +1,5 @@
 # A cluster on OpenStack with no Octavia, for `clusterctl generate cluster --from`.
-# docs/guides/cluster-api-openstack.md explains the variables.
+# docs/guides/openstack.md explains the variables.
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: Cluster
 metadata:

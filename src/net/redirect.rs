@@ -104,7 +104,7 @@ fn listen(family: Family) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// The dead-man's handle: a datagram on the loopback link, which a rule takes as a sign of life.
+/// Keeps the redirect in force: a datagram on the loopback link, which a rule takes as a sign of life.
 ///
 /// A transaction could do the same, but each one makes a running `nft` or `iptables-restore` start over, and several
 /// a second could keep kube-proxy from ever finishing.

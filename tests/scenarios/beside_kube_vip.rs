@@ -1,5 +1,5 @@
 //! vipd and real kube-vip in one cluster, both at their default timers. With `--nocapture` these tests print the
-//! figures of `docs/guides/kube-vip.md`.
+//! figures of `docs/internals/benchmarks.md`.
 
 use std::process::Command;
 use std::time::{Duration, Instant};

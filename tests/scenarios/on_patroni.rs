@@ -1,4 +1,4 @@
-//! The manual's VIP for a database, on real Patroni, PostgreSQL and etcd.
+//! The manual's VIP for a database, on real Patroni, PostgreSQL and etcd, where real vip-manager has it at first.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -7,9 +7,10 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::lab::manual::Page;
+use crate::lab::manual::{Machine, Page};
 use crate::lab::*;
 
+const YAML: &str = "/etc/vipd/vipd.yaml";
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65_534;
 /// On a busy machine, `initdb` and the replica's first copy take long.
@@ -23,7 +24,8 @@ fn postgres_programs() -> std::path::PathBuf {
 
 fn start_etcd(host: &Host) -> String {
     let url = format!("http://{}:2379", host.address());
-    let flags = ["--listen-client-urls", &url, "--advertise-client-urls", &url, "--unsafe-no-fsync"];
+    // Debian's vip-manager speaks only version 2 of the API.
+    let flags = ["--listen-client-urls", &url, "--advertise-client-urls", &url, "--unsafe-no-fsync", "--enable-v2"];
     host.spawn(host.command("etcd").args(flags).args(["--logger=zap", "--log-level=error"]));
     wait_until("etcd answers", || host.run(host.command("curl").args(["-sf", &format!("{url}/health")])).succeeded());
     url
@@ -37,7 +39,7 @@ fn start_patroni(lab: &Lab, node: &Host, etcd: &str) {
         "scope": "lab",
         "name": node.name(),
         "log": { "level": "WARNING" },
-        "etcd3": { "url": etcd },
+        "etcd": { "url": etcd },
         "restapi": { "listen": "0.0.0.0:8008", "connect_address": format!("{address}:8008") },
         // The lock outlasts the scenario, so only a switchover changes the primary.
         "bootstrap": { "dcs": { "ttl": 300, "loop_wait": 1 }, "initdb": ["no-sync"] },
@@ -84,21 +86,49 @@ fn write_through_the_vip(lab: &Lab, primary: &Host) -> Instant {
     Instant::now()
 }
 
+/// Starts vip-manager on the primary and the replica, and then follows the guide.
+fn replace_vip_manager(lab: &Lab, etcd: &str) {
+    let guide = Page::read("guides/vip-manager.md").section("Switching over");
+    assert_eq!(guide.file(YAML), Page::read("guides/standalone.md").section("A Patroni primary").file(YAML));
+    let [mut primary, mut replica] = lab.each_node().map(|node| {
+        let mut machine = Machine::new(lab, &node);
+        let settings = json!({
+            "ip": VIP,
+            "netmask": 24,
+            "interface": "eth0",
+            "trigger-key": "/service/lab/leader",
+            "trigger-value": node.name(),
+            "dcs-endpoints": etcd,
+        });
+        machine.write("/etc/default/vip-manager.yml", &settings.to_string());
+        machine.copy(&guide, &[YAML]);
+        machine.run("systemctl enable --now vip-manager");
+        machine
+    });
+    write_through_the_vip(lab, &primary.host);
+
+    let client = lab.client().watching(VIP);
+    client.wait_until_served_by(&primary.host);
+    let since = Instant::now();
+    let [on_replica, on_primary] = guide.blocks("sh").try_into().unwrap();
+    replica.run(&on_replica);
+    primary.run(&on_primary);
+    write_through_the_vip(lab, &primary.host);
+    client.assert_lost_nothing_since(since);
+}
+
 #[test]
 fn the_vip_follows_a_switchover_and_never_lands_on_a_replica() {
     let lab = Lab::with_nodes(["a", "b"]).build();
     let [a, b] = lab.each_node();
     fs::set_permissions(lab.path(""), Permissions::from_mode(0o755)).unwrap();
-    let settings = Page::read("guides/standalone.md").section("A Patroni primary").file("/etc/vipd/vipd.yaml");
-    let settings = lab.write("vipd.yaml", settings);
     let etcd = start_etcd(lab.client());
     for (node, role) in [(&a, "primary"), (&b, "replica")] {
-        node.start_daemon(node.command(vipd_path()).args(["run", "--config", &settings]));
         start_patroni(&lab, node, &etcd);
         let has_role = || node.run(&mut ask_patroni(node, role)).succeeded().then_some(());
         wait_for_within(START_TIMEOUT, &format!("{node} is the {role}"), has_role);
     }
-    write_through_the_vip(&lab, &a);
+    replace_vip_manager(&lab, &etcd);
 
     // The request fails until Patroni has seen the replica catch up.
     let request = json!({ "leader": "a", "candidate": "b" }).to_string();

@@ -1,7 +1,8 @@
 //! Decides which node on a link holds a group's VIPs. Start at [`Election`](machine::Election).
 //!
 //! The Lease picks the holder, probes on the link detect its failure, and a quorum can veto a takeover. When no store
-//! answers, the nodes pick the holder over the link. Comments cite the numbered rules and promises of `docs/design.md`.
+//! answers, the nodes pick the holder over the link. Comments cite the rules of `docs/internals/election.md`
+//! and the promises of `docs/design.md` by number.
 //!
 //! Groups that share a switch port also share its frame budget: see [`port`] and [`warning`].
 //!

@@ -1,6 +1,7 @@
 //! The election on OVN, with port security on, as a client behind the router sees it.
 
 mod failover;
+mod guide;
 mod upgrade;
 mod with_the_api;
 

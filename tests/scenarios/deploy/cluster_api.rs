@@ -11,7 +11,7 @@ const IMAGE: &str = "registry.example/vipd:0.1.0";
 
 /// What `clusterctl generate cluster` makes of it.
 fn render(version: &str) -> String {
-    let guide = read_source("docs/guides/cluster-api-openstack.md");
+    let guide = read_source("docs/guides/openstack.md");
     let from_flags = [
         ("CLUSTER_NAME", "demo"),
         ("KUBERNETES_VERSION", version),

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{generate, objects, read_source};
+use super::{generate, objects};
+use crate::lab::manual::Page;
 
-/// What the `vipd manifest` commands of a guide print.
+/// What the `vipd manifest` commands of a page print.
 fn documented(page: &str) -> Vec<Value> {
-    let guide = read_source(page).replace("\\\n", " ").replace("$IMAGE", "localhost/vipd:0.1.0");
-    let lines = guide.lines().filter_map(|line| line.strip_prefix("vipd manifest ")?.split(['|', '>']).next());
+    let commands =
+        Page::read(page).blocks("sh").concat().replace("\\\n", " ").replace("$IMAGE", "localhost/vipd:0.1.0");
+    let lines = commands.lines().filter_map(|line| line.strip_prefix("vipd manifest ")?.split(['|', '>']).next());
     let found: Vec<Value> = lines.flat_map(|line| objects(&generate(line.split_whitespace()))).collect();
     assert!(!found.is_empty(), "{page} has no `vipd manifest` command");
     found
@@ -26,26 +28,24 @@ fn identity(object: &Value) -> String {
 
 #[test]
 fn installations_of_different_kinds_share_no_object_and_no_pod() {
-    for control_plane in ["docs/guides/kubeadm.md", "docs/guides/k3s-rke2.md"] {
-        let installations = [
-            [documented(control_plane), documented("docs/reference/balancing.md")].concat(),
-            documented("docs/reference/services.md"),
-            [documented("docs/reference/local-proxy.md"), generated("--local-proxy 7445")].concat(),
-            generated("--vip 192.0.2.20 --lease web/vip"),
-        ];
-        let mut owners = BTreeMap::new();
-        for (number, installation) in installations.iter().enumerate() {
-            let of_kind = |kind: &'static str| installation.iter().filter(move |object| object["kind"] == kind);
-            let selectors = of_kind("DaemonSet").map(|set| set["spec"]["selector"].to_string());
-            for name in installation.iter().map(identity).chain(selectors) {
-                assert_eq!(*owners.entry(name.clone()).or_insert(number), number, "two installations have {name}");
-            }
-            let account = &of_kind("ServiceAccount").next().unwrap()["metadata"]["name"];
-            let pod = &of_kind("DaemonSet").next().unwrap()["spec"]["template"]["spec"];
-            assert_eq!(&pod["serviceAccountName"], account);
-            for binding in of_kind("RoleBinding").chain(of_kind("ClusterRoleBinding")) {
-                assert_eq!(&binding["subjects"][0]["name"], account);
-            }
+    let installations = [
+        [documented("guides/kubernetes.md"), documented("reference/balancing.md")].concat(),
+        documented("reference/services.md"),
+        [documented("reference/local-proxy.md"), generated("--local-proxy 7445")].concat(),
+        generated("--vip 192.0.2.20 --lease web/vip"),
+    ];
+    let mut owners = BTreeMap::new();
+    for (number, installation) in installations.iter().enumerate() {
+        let of_kind = |kind: &'static str| installation.iter().filter(move |object| object["kind"] == kind);
+        let selectors = of_kind("DaemonSet").map(|set| set["spec"]["selector"].to_string());
+        for name in installation.iter().map(identity).chain(selectors) {
+            assert_eq!(*owners.entry(name.clone()).or_insert(number), number, "two installations have {name}");
+        }
+        let account = &of_kind("ServiceAccount").next().unwrap()["metadata"]["name"];
+        let pod = &of_kind("DaemonSet").next().unwrap()["spec"]["template"]["spec"];
+        assert_eq!(&pod["serviceAccountName"], account);
+        for binding in of_kind("RoleBinding").chain(of_kind("ClusterRoleBinding")) {
+            assert_eq!(&binding["subjects"][0]["name"], account);
         }
     }
 }

@@ -2,9 +2,8 @@
 
 use std::time::Instant;
 
-use super::machine::Machine;
 use super::without_title;
-use crate::lab::manual::Page;
+use crate::lab::manual::{Machine, Page};
 use crate::lab::*;
 
 const CONF: &str = "/etc/keepalived/keepalived.conf";

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use super::{sh, without_title};
-use crate::lab::manual::Page;
+use super::without_title;
+use crate::lab::manual::{Page, sh};
 use crate::lab::*;
 
 type Annotations = &'static [(&'static str, &'static str)];

@@ -1,8 +1,6 @@
 //! The examples of `docs/guides/standalone.md`. The Patroni lab runs the third.
 
-use super::machine::Machine;
-use super::sh;
-use crate::lab::manual::Page;
+use crate::lab::manual::{Machine, Page, sh};
 use crate::lab::*;
 
 const YAML: &str = "/etc/vipd/vipd.yaml";

@@ -13,6 +13,7 @@ use crate::lab::*;
 /// One binary in two images, for a rollout to go from and to.
 pub const OLD_IMAGE: &str = "localhost/vipd:old";
 pub const NEW_IMAGE: &str = "localhost/vipd:new";
+const GUIDES_IMAGE: &str = "localhost/vipd:0.1.0";
 /// The same as in `files/kubeadm.yaml`.
 const CERTIFICATE_KEY: &str = "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
 
@@ -30,6 +31,14 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
             None
         })
     })
+}
+
+/// A script in which `vipd` and `kubectl` work, and which ends at its first failure.
+fn with_tools(commands: &str) -> String {
+    format!(
+        "set -e; export KUBECONFIG=admin.conf PATH=\"$PATH:{}\"\n{commands}",
+        vipd_path().parent().unwrap().display()
+    )
 }
 
 impl Kubeadm {
@@ -53,8 +62,9 @@ impl Kubeadm {
         eprintln!("  passed in {:.0?}", start.elapsed());
     }
 
-    pub fn init(&self, node: &Host) {
-        self.shell(node, "kubeadm init --config kubeadm.yaml --upload-certs && cp /etc/kubernetes/admin.conf .");
+    pub fn init(&self, node: &Host, command: &str) {
+        self.shell(node, command);
+        self.shell(node, "cp /etc/kubernetes/admin.conf .");
         let join = self.shell(node, "kubeadm token create --print-join-command --kubeconfig admin.conf");
         self.join_command.set(join.trim().to_owned()).unwrap();
     }
@@ -65,10 +75,20 @@ impl Kubeadm {
         self.shell(node, &format!("{join} --control-plane --certificate-key {CERTIFICATE_KEY} --patches patches"));
     }
 
-    /// Runs a command in a container of this image, and returns what it printed.
-    pub fn run_image(&self, node: &Host, image: &str, command: &[&str]) -> String {
-        let ctr = ["ctr", "--namespace=k8s.io", "run", "--rm", image, "once"];
-        self.machines.run(node, &[&ctr[..], command].concat()).expect_success()
+    /// Runs a guide's commands on a node, with `image` in place of the guide's, and returns what they printed.
+    #[track_caller]
+    pub fn follow_guide(&self, node: &Host, commands: &str, image: &str) -> String {
+        self.shell(node, &with_tools(&commands.replace(GUIDES_IMAGE, image)))
+    }
+
+    /// For commands that need a pod which has yet to start.
+    #[track_caller]
+    pub fn follow_guide_once_it_works(&self, node: &Host, commands: &str) -> String {
+        eventually(&format!("this works on {node}: {commands}"), || {
+            let finished = self.machines.run(node, &["sh", "-c", &with_tools(commands)]);
+            node.note(format!("{}{}", finished.stdout, finished.stderr));
+            finished.succeeded().then_some(finished.stdout)
+        })
     }
 
     pub fn place_static_pod(&self, node: &Host, name: &str, manifest: &str) {

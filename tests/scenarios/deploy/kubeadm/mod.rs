@@ -15,6 +15,7 @@ use self::host_files::the_static_pod_sees_no_keys_and_follows_admin_conf;
 use self::local_proxy::*;
 use self::services::a_client_reaches_a_pod_through_its_services_across_a_power_loss;
 use super::{generate, read_source, source_path};
+use crate::lab::manual::Page;
 use crate::lab::*;
 
 const FLAGS: [&str; 3] = ["--vip", "192.0.2.100", "--control-plane"];
@@ -51,22 +52,23 @@ fn manifest(kind: &str, image: &str) -> String {
 
 fn init_finds_the_vip_before_there_is_an_api(cluster: &Kubeadm, client: &Client) {
     let first = cluster.lab().node("n1");
-    // As the guide has it: the image prints its own manifest.
-    let pod = cluster.run_image(
-        &first,
-        OLD_IMAGE,
-        &[&["/vipd", "manifest", "pod", "--image", OLD_IMAGE], &FLAGS[..]].concat(),
-    );
-    assert_eq!(pod, manifest("pod", OLD_IMAGE));
-    cluster.place_static_pod(&first, "vipd", &pod);
+    let example = Page::read("guides/kubernetes.md").section("A new cluster with kubeadm");
+    let [write_pod, init, ask] = example.blocks("sh").try_into().unwrap();
+    // The lab's file has the guide's settings, and adds those that its machines need.
+    let settings = example.file("kubeadm.yaml");
+    assert!(settings.lines().skip(1).all(|line| include_str!("files/kubeadm.yaml").contains(line)));
+    cluster.follow_guide(&first, &write_pod, OLD_IMAGE);
+    assert_eq!(cluster.shell(&first, "cat /etc/kubernetes/manifests/vipd.yaml"), manifest("pod", OLD_IMAGE));
     let start = Instant::now();
-    cluster.init(&first);
+    cluster.init(&first, &init);
 
     cluster.wait_until_lease_names(&first);
     let rounds = cluster.lab().observer().rounds_since(start);
     let up = rounds.iter().find(|round| !round.answerers.is_empty()).unwrap().asked;
     cluster.lab().assert_held_since(&first, up);
     client.wait_until_served_by(&first);
+    let answer = cluster.follow_guide_once_it_works(&first, &ask);
+    assert!(answer.contains(&format!("{VIP} is held by {first} (this node)")), "{answer}");
 }
 
 fn a_lone_node_moves_to_the_daemonset_and_rolls_it_without_loss(cluster: &Kubeadm, client: &Client) {
@@ -179,11 +181,16 @@ fn kube_vips_manifests_work_with_only_the_image_changed(cluster: &Kubeadm, clien
         cluster.wait_for_daemons(&nodes, &[OLD_IMAGE]);
         others.iter().for_each(|node| cluster.kubectl(&format!("label node {node} kube-vip=daemonset")));
         cluster.apply(&include_str!("files/kube-vip-daemonset.yaml").replace("IMAGE", NEW_IMAGE));
-        cluster.place_static_pod(
-            &holder,
-            "kube-vip",
-            &include_str!("files/kube-vip-pod.yaml").replace("IMAGE", NEW_IMAGE),
-        );
+        // The lab has no such image, so this pod runs only once the guide has changed it.
+        let pod = include_str!("files/kube-vip-pod.yaml").replace("IMAGE", "localhost/kube-vip:absent");
+        cluster.place_static_pod(&holder, "kube-vip", &pod);
+        let [translate, find_holder, change_image, ask] =
+            Page::read("guides/kube-vip.md").section("Switching over").blocks("sh").try_into().unwrap();
+        assert!(cluster.follow_guide(&holder, &translate, NEW_IMAGE).contains("--control-plane"));
+        assert!(cluster.follow_guide(&holder, &find_holder, NEW_IMAGE).contains(holder.name()));
+        cluster.follow_guide(&holder, &change_image, NEW_IMAGE);
+        let answer = cluster.follow_guide_once_it_works(&holder, &ask.replace("n1", holder.name()));
+        assert!(answer.contains(&format!("{VIP} is held by {holder}")), "{answer}");
         cluster.wait_for_daemons(&nodes, &[NEW_IMAGE, OLD_IMAGE]);
         nodes.iter().for_each(|node| cluster.remove_static_pod(node, "vipd"));
         cluster.wait_for_daemons(&nodes, &[NEW_IMAGE]);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::lab::manual::Page;
+use super::Page;
 use crate::lab::*;
 
 pub struct Machine<'a> {
@@ -90,6 +90,7 @@ impl<'a> Machine<'a> {
             "keepalived" => {
                 "--dont-fork --log-console --no-syslog --vrrp -p RUN/main -r RUN/vrrp -f /etc/keepalived/keepalived.conf"
             }
+            "vip-manager" => "--config /etc/default/vip-manager.yml",
             "haproxy" => "-db -f /etc/haproxy/haproxy.cfg",
             "dnsmasq" => "--no-daemon --conf-file=/etc/dnsmasq.d/anycast.conf",
             "bird" => "-f -s RUN/control -c /etc/bird/bird.conf",
@@ -104,7 +105,8 @@ impl<'a> Machine<'a> {
         self.units.insert(unit.to_owned(), process);
     }
 
-    fn with_own_files(&self, text: &str) -> String {
+    /// Points the paths under `/etc` at this machine's own.
+    pub fn with_own_files(&self, text: &str) -> String {
         text.replace("/etc/", &format!("{}/etc/", self.lab.path(self.host.name()).display()))
     }
 }

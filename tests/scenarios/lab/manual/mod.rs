@@ -1,7 +1,25 @@
 //! The files and commands that a page of the manual prints, for scenarios that run them as they are.
 
-use std::fs;
+mod machine;
+
 use std::path::Path;
+use std::{env, fs};
+
+pub use self::machine::Machine;
+use super::*;
+
+/// Runs shell commands on a host, with `vipd` and `kubectl` on the path, and returns their output. They must succeed.
+#[track_caller]
+pub fn sh(host: &Host, script: &str) -> String {
+    host.note(format!("$ {}", script.trim_end()));
+    let directories = [vipd_path().parent().unwrap().to_owned(), "bin".into()];
+    let usual = env::var_os("PATH").unwrap_or_default();
+    let path = directories.into_iter().chain(env::split_paths(&usual)).chain(["/usr/sbin".into(), "/sbin".into()]);
+    let mut command = host.command("timeout");
+    command.args([&TIMEOUT.as_secs().to_string(), "bash", "-eo", "pipefail", "-c", script]);
+    command.env("PATH", env::join_paths(path).unwrap()).env("KUBECONFIG", "admin.conf").env("HOME", ".");
+    host.run(&mut command).expect_success()
+}
 
 /// A page, or a section of one.
 pub struct Page(String);
