@@ -4,6 +4,7 @@ pub mod addresses;
 mod attributes;
 pub mod bpf;
 pub mod carrier;
+mod conntrack;
 mod echoes;
 mod error;
 mod inspect;

@@ -1,7 +1,6 @@
 //! The kernel's TCP connections on some addresses: finds them, notices when they change, ends them, and wakes their clients.
 
 mod activity;
-mod conntrack;
 #[cfg(test)]
 mod in_a_namespace;
 mod sockets;
@@ -14,7 +13,7 @@ use std::net::IpAddr;
 pub use self::activity::Activity;
 pub use self::sockets::{Socket, destroy};
 pub use self::tickle::{Segment, Tickler};
-use super::neighbours;
+use super::{conntrack, neighbours};
 use crate::base::Connection;
 
 #[derive(Default)]

@@ -9,12 +9,11 @@ use std::net::{IpAddr, SocketAddr};
 use pnet::packet::tcp::{self, MutableTcpPacket, TcpFlags};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use super::conntrack;
 use crate::base::{Connection, Family};
 use crate::net::bpf::Filter;
 use crate::net::netlink::Netlink;
 use crate::net::socket::set_send_buffer;
-use crate::net::{neighbours, sys};
+use crate::net::{conntrack, neighbours, sys};
 
 const HEADER_LEN: usize = 20;
 /// Segments for an absent client wait for its MAC, and must not crowd out the others.
