@@ -26,6 +26,7 @@ SECTIONS {
         *(.text.*4vipd6doctor* .text.*vipd..doctor* .text.*clap_complete* .text.*clap_mangen* .text.*4roff*)
         *(.text.*4vipd3cli4demo* .text.*4vipd3cli4wait* .text.*4vipd3cli6status* .text.*4vipd3cli6doctor*)
         *(.text.*4vipd9openstack* .text.*vipd..openstack* .text.*4vipd8services* .text.*vipd..services*)
+        *(.text.*3net6egress6worker* .text.*3net6egress5rules* .text.*3net6egress5stale*)
         *(.text.*etcd* .text.*5tonic* .text.*$tonic..* .text.*prost* .text._ZN2h2* .text.*$h2..* .text.*tower*)
         *(.text.*6status7metrics* .text.*prometheus_client* .text.*iri_string* .text.*encoding_rs* .text.*annotate_snippets*)
         *(.text.*backtrace_rs* .text.*5gimli4read* .text.*9addr2line* .text.*miniz_oxide* .text.*14rustc_demangle2v0*)
@@ -71,6 +72,7 @@ SECTIONS {
     .text.services_and_routes : {
         *(.text.*8election6assign* .text.*election..assign* .text.*6driver8services* .text.*driver..services*)
         *(.text.*4vipd3bgp* .text.*vipd..bgp* .text.*netgauze* .text.*3net8nftables* .text.*3net11port_filter*)
+        *(.text.*3net6egress* .text.*3net7signals*)
     }
 
     .text.start : { KEEP(*(.text.locked_start)) }

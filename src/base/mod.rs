@@ -3,6 +3,7 @@
 mod backoff;
 pub mod children;
 mod connection;
+pub mod egress;
 mod family;
 mod first_answer;
 mod list;

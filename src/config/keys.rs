@@ -330,6 +330,12 @@ sections! {
              A move ends an address's connections, so without it they stay until `vipd move --rebalance`";
         SERVICES_PORT_FILTER = switch("services-port-filter").default("true"),
             "Drop traffic to a Service's address on any port but the Service's";
+        SERVICES_EGRESS = switch("services-egress"),
+            "Let a Service with the annotation vipd/egress be the source address of its pods' outgoing connections";
+        EGRESS_POD_NETWORK = list("egress-pod-network", "CIDR"),
+            "The pods' networks, to which egress does not apply. Without it, they are learnt from the cluster";
+        EGRESS_SERVICE_NETWORK = list("egress-service-network", "CIDR"),
+            "The same for the cluster IPs";
         SERVICES_STATUS = switch("services-status").default("true"),
             "Write each Service's addresses to its status";
         SERVICES_LEASE = one("services-lease", "NAMESPACE/NAME").default("kube-system/vipd-services"),
@@ -344,6 +350,8 @@ sections! {
             "kube-vip's one Lease for all Services. vipd serves them only while it holds this";
         KUBE_VIP_SERVICE_ELECTION = one("kube-vip-service-election", "all|annotated"),
             "Which Services have a Lease of their own in kube-vip. vipd holds those while a kube-vip contends for them";
+        KUBE_VIP_EGRESS_TABLE = one("kube-vip-egress-table", "NAME"),
+            "Remove the egress rules that kube-vip left for vipd's Services in the nftables tables NAME_v4 and NAME_v6";
         KUBE_VIP_FREE_SHARING = switch("kube-vip-free-sharing"),
             "With no pools, let Services of different namespaces share an address without a sharing key";
         KUBE_VIP_HOST_ANNOTATION = switch("kube-vip-host-annotation"),

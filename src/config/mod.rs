@@ -55,7 +55,7 @@ pub use routed::{
 };
 pub use scripts::{Script, Scripts};
 pub use services::{
-    Announcing, Applicant, Form, Installation, Labels, ListedPeer, OwnLeases, Pool, Pools, Selector, Services,
+    Announcing, Applicant, Egress, Form, Installation, Labels, ListedPeer, OwnLeases, Pool, Pools, Selector, Services,
 };
 pub use settings::*;
 pub use store::ADMIN_CONF;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use humantime::format_duration;
 use hyper::Uri;
+use ipnet::IpNet;
 
 use super::{LeaseName, ObjectName, read};
 use crate::base::Mac;
@@ -85,6 +86,12 @@ pub fn unicast(text: &str) -> Result<IpAddr, String> {
 }
 
 /// A link's name, or one of its alternative names, which may be longer.
+/// An address alone stands for one host.
+pub fn network(text: &str) -> Result<IpNet, String> {
+    let network = text.parse::<IpNet>().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    network.map(|it| it.trunc()).ok_or_else(|| "Write a network such as 192.0.2.0/24 or 2001:db8::/64.".into())
+}
+
 pub fn link(text: &str) -> Result<String, String> {
     if text.is_empty() { Err("Name a link, such as eth1.".into()) } else { word(127)(text) }
 }

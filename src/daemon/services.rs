@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tracing::{Instrument, error_span};
 
 use super::peer_port;
@@ -16,6 +16,7 @@ use crate::config;
 use crate::driver::services::{self as driver, Handover, LocalNetworkWatcher, Mail, Notice, Plan, Snapshot};
 use crate::driver::{Mailbox, SetupError, Shared};
 use crate::election::assign::{Location, MoveRefusal};
+use crate::net::egress;
 use crate::services::{self, Report, ServicesHandle, Update};
 use crate::status::{STUCK_AFTER, ServicesStatus};
 
@@ -153,7 +154,7 @@ async fn run(
             },
         }
     };
-    if let Some(Handover { realm, drained }) = handover {
+    if let Some(Handover { realm, drained, .. }) = handover {
         mailbox.post(Mail::Drain(drained));
         realm.into_iter().for_each(|realm| mailbox.post(Mail::Update(Update::Realm(realm))));
     }
@@ -175,6 +176,9 @@ async fn run(
         }
     }
     controller.lock.release(&controller.handover).await;
+    if controller.handover.egress_lingers {
+        sleep(egress::LINGER).await;
+    }
 }
 
 struct Controller {

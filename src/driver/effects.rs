@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::clients::ClientEvents;
 use super::{SetupError, Shared};
-use crate::net::{Network, Refusal};
+use crate::net::{Egress, Network, Refusal};
 
 /// What is happening to some addresses, in the order of their life on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,19 +70,26 @@ pub struct Effects<L, R = NoRoutes> {
     /// The addresses on their links. On a link it also sends the announcements, and for Services it filters the ports.
     pub links: L,
     pub routes: R,
+    /// For Services, gives their pods' outgoing connections the addresses.
+    egress: Option<Egress>,
     /// Wakes idle TCP clients after a move, and closes the local sockets of an address that has left.
     pub clients: ClientEvents,
 }
 
 impl<L: Effect, R: Effect> Effects<L, R> {
     pub fn new(links: L, routes: R, shared: &Shared) -> Result<Self, SetupError> {
-        Ok(Self { links, routes, clients: ClientEvents::new(shared.clients()?.register()) })
+        Ok(Self { links, routes, egress: None, clients: ClientEvents::new(shared.clients()?.register()) })
+    }
+
+    pub fn with_egress(self, egress: &Egress) -> Self {
+        Self { egress: Some(egress.clone()), ..self }
     }
 
     /// Applies the step to every effect, even after one has failed, and returns the first error.
     fn apply(&mut self, request: &mut Request) -> io::Result<()> {
         // Each effect may rely on those before it, so they are undone in reverse.
-        let mut effects: [&mut dyn Effect; _] = [&mut self.links, &mut self.routes, &mut self.clients];
+        let mut effects: [&mut dyn Effect; _] =
+            [&mut self.links, &mut self.routes, &mut self.egress, &mut self.clients];
         if matches!(request.step, Step::Withdraw | Step::Release | Step::Depart) {
             effects.reverse();
         }

@@ -3,6 +3,7 @@
 pub mod agreement;
 mod clients;
 mod effects;
+mod egress;
 mod event_loop;
 pub mod group;
 mod mailbox;

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use hyper::Method;
+use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -27,6 +28,8 @@ pub struct NodeBody {
 struct NodeSpec {
     unschedulable: bool,
     taints: Vec<Taint>,
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -59,6 +62,10 @@ struct NodeAddress {
 impl NodeBody {
     pub fn is_cordoned(&self) -> bool {
         self.spec.unschedulable
+    }
+
+    pub fn pod_networks(&self) -> impl Iterator<Item = IpNet> {
+        self.spec.pod_cidrs.iter().filter_map(|network| network.parse().ok())
     }
 
     pub fn has_taint(&self, key: &str) -> bool {

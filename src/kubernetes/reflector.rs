@@ -179,7 +179,12 @@ impl Reflector {
         Ok(())
     }
 
-    async fn list<Body: DeserializeOwned>(&mut self, api: &Api, handle: Handler<'_, Body>) -> Result<u64, ApiError> {
+    /// Reports every object once, and returns the version of the list.
+    pub async fn list<Body: DeserializeOwned>(
+        &mut self,
+        api: &Api,
+        handle: Handler<'_, Body>,
+    ) -> Result<u64, ApiError> {
         self.lists = self.lists.wrapping_add(1);
         let (mut limit, mut next) = (PAGE, String::new());
         loop {

@@ -1,4 +1,4 @@
-//! Lists the TCP connections that netfilter tracks, and adds to them.
+//! Lists the connections that netfilter tracks, adds to them, and deletes them.
 //!
 //! The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::{fs, io};
 
 use rtnetlink::packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use rustix::io::Errno;
 
 use crate::net::attributes::Attributes;
 use crate::net::netlink::{Batch, Netlink, attribute, ip_address};
@@ -13,6 +14,7 @@ use crate::net::nftables::octets;
 
 const CT_NEW: u16 = 1 << 8;
 const CT_GET: u16 = 1 << 8 | 1;
+const CT_DELETE: u16 = 1 << 8 | 2;
 /// An `nfgenmsg` for all families.
 const HEADER: [u8; 4] = [0; 4];
 
@@ -37,6 +39,7 @@ const BE_LIBERAL: u8 = 1 << 3;
 const ASSURED: u32 = 1 << 2;
 const SEEN_REPLY: u32 = 1 << 1;
 const CONFIRMED: u32 = 1 << 3;
+pub const DESTINATION_NAT: u32 = 1 << 5;
 /// Packets do not prolong the entry.
 const FIXED_TIMEOUT: u32 = 1 << 10;
 const SYN_RECEIVED: u8 = 2;
@@ -49,8 +52,29 @@ const ADMITTED_FOR_SECONDS: u32 = 1;
 pub struct Entry {
     pub original: Tuple,
     pub reply: Tuple,
+    pub protocol: u8,
+    status: u32,
+    /// An entry that was offloaded to a flow table has none.
+    tcp_state: Option<u8>,
 }
 
+impl Entry {
+    pub fn has_dnat(&self) -> bool {
+        self.status & DESTINATION_NAT != 0
+    }
+
+    /// Whether [`admit`] made it.
+    pub fn admits_a_tickle(&self) -> bool {
+        self.status & FIXED_TIMEOUT != 0
+    }
+
+    fn is_open_tcp(&self) -> bool {
+        let is_open = self.status & ASSURED != 0 && self.tcp_state.is_none_or(|state| OPEN_STATES.contains(&state));
+        is_open && self.protocol == libc::IPPROTO_TCP as u8
+    }
+}
+
+/// In a protocol without ports, both are 0.
 pub struct Tuple {
     pub source: SocketAddr,
     pub destination: SocketAddr,
@@ -92,32 +116,57 @@ fn encode_tuple(source: SocketAddr, destination: SocketAddr) -> Attributes {
     Attributes::new().nested(TUPLE_IP, addresses).nested(TUPLE_PROTOCOL, protocol)
 }
 
+/// The TCP connections that are open.
 pub fn list(mut each: impl FnMut(Entry)) -> io::Result<()> {
+    walk(|entry, _| {
+        if entry.is_open_tcp() {
+            each(entry);
+        }
+    })
+}
+
+/// Forgets these connections, so that their next packets pass the NAT rules anew.
+pub fn delete(mut is_stale: impl FnMut(&Entry) -> bool) -> io::Result<()> {
+    let (netlink, mut outcome) = (Netlink::netfilter()?, Ok(()));
+    walk(|entry, message| {
+        if outcome.is_ok() && is_stale(&entry) {
+            // An entry's own description names it, with its zone and id.
+            let mut batch = Batch::default();
+            batch.push_bytes(CT_DELETE, 0, message);
+            outcome = netlink.execute(&batch, |_, error| error == Errno::NOENT);
+        }
+    })?;
+    outcome
+}
+
+fn walk(mut each: impl FnMut(Entry, &[u8])) -> io::Result<()> {
     if is_in_use() {
-        Netlink::netfilter()?
-            .dump(CT_GET, &HEADER, |message| parse(message.payload).into_iter().for_each(&mut each))?;
+        Netlink::netfilter()?.dump(CT_GET, &HEADER, |message| {
+            parse(message.payload).into_iter().for_each(|entry| each(entry, message.payload))
+        })?;
     }
     Ok(())
 }
 
 fn parse(message: &[u8]) -> Option<Entry> {
     let attributes = message.get(HEADER.len()..)?;
-    let status = u32::from_be_bytes(attribute(attributes, STATUS)?.try_into().ok()?);
-    // An entry that was offloaded to a flow table has no state.
-    let state = PATH_TO_STATE.into_iter().try_fold(attributes, attribute).and_then(<[u8]>::first);
-    if status & ASSURED == 0 || state.is_some_and(|state| !OPEN_STATES.contains(state)) {
-        return None;
-    }
+    let byte_at = |path: [u16; 3]| path.into_iter().try_fold(attributes, attribute)?.first().copied();
     let tuple = |kind| attribute(attributes, kind).and_then(parse_tuple);
-    Some(Entry { original: tuple(TUPLE_ORIGINAL)?, reply: tuple(TUPLE_REPLY)? })
+    Some(Entry {
+        original: tuple(TUPLE_ORIGINAL)?,
+        reply: tuple(TUPLE_REPLY)?,
+        protocol: byte_at([TUPLE_ORIGINAL, TUPLE_PROTOCOL, PROTOCOL_NUMBER])?,
+        status: u32::from_be_bytes(attribute(attributes, STATUS)?.try_into().ok()?),
+        tcp_state: byte_at(PATH_TO_STATE),
+    })
 }
 
 fn parse_tuple(tuple: &[u8]) -> Option<Tuple> {
     let (addresses, protocol) = (attribute(tuple, TUPLE_IP)?, attribute(tuple, TUPLE_PROTOCOL)?);
-    attribute(protocol, PROTOCOL_NUMBER).filter(|number| *number == [libc::IPPROTO_TCP as u8])?;
     let end = |[v4, v6, port]: [u16; 3]| {
         let address = ip_address(attribute(addresses, v4).or_else(|| attribute(addresses, v6))?)?;
-        Some(SocketAddr::new(address, u16::from_be_bytes(attribute(protocol, port)?.try_into().ok()?)))
+        let port = attribute(protocol, port).and_then(<[u8]>::first_chunk);
+        Some(SocketAddr::new(address, port.copied().map_or(0, u16::from_be_bytes)))
     };
     Some(Tuple { source: end(SOURCE)?, destination: end(DESTINATION)? })
 }

@@ -6,6 +6,7 @@ pub mod bpf;
 pub mod carrier;
 mod conntrack;
 mod echoes;
+pub mod egress;
 mod error;
 mod inspect;
 pub mod listener;
@@ -23,6 +24,7 @@ mod redirect;
 #[cfg(test)]
 pub mod sandbox;
 mod sender;
+mod signals;
 pub mod socket;
 mod survey;
 pub mod sys;
@@ -40,6 +42,7 @@ use rustix::thread::CapabilitySet;
 
 pub use self::addresses::{Refusal, lasting_addresses_beside};
 pub use self::echoes::Echoes;
+pub use self::egress::Egress;
 pub use self::error::Error;
 pub use self::inspect::{Home, Inspection, Stray};
 pub use self::neighbours::Reach;

@@ -4,7 +4,6 @@ use crate::kubernetes::Metadata;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IgnoredAnnotation {
-    FlushConntrack,
     ForwardUpnp,
     /// vipd shares that Lease with kube-vip, but does not place addresses by it.
     LeaseName,
@@ -15,16 +14,15 @@ impl IgnoredAnnotation {
     pub fn all_in(metadata: &Metadata, has_own_lease: bool) -> Vec<Self> {
         let is_set = |it: &Self| {
             metadata.annotations.get(it.name()).is_some_and(|text| match it {
-                Self::FlushConntrack | Self::ForwardUpnp => text == "true",
+                Self::ForwardUpnp => text == "true",
                 Self::LeaseName => has_own_lease && !text.is_empty(),
             })
         };
-        [Self::FlushConntrack, Self::ForwardUpnp, Self::LeaseName].into_iter().filter(is_set).collect()
+        [Self::ForwardUpnp, Self::LeaseName].into_iter().filter(is_set).collect()
     }
 
     fn name(self) -> &'static str {
         match self {
-            Self::FlushConntrack => "kube-vip.io/flush-conntrack",
             Self::ForwardUpnp => "kube-vip.io/forwardUPNP",
             Self::LeaseName => "kube-vip.io/leaseName",
         }
@@ -32,7 +30,6 @@ impl IgnoredAnnotation {
 
     pub fn warn(self, service: &str) {
         let difference = match self {
-            Self::FlushConntrack => "vipd does not clear tracked connections when it takes an address",
             Self::ForwardUpnp => "vipd does not forward ports by UPnP",
             Self::LeaseName => "vipd keeps Services on one node only if they share an address",
         };

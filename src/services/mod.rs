@@ -14,6 +14,7 @@ mod allocation_record;
 mod cache;
 mod config_map;
 mod connection;
+mod egress;
 mod ignored;
 mod labels;
 mod lease;
@@ -41,6 +42,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
+use crate::base::egress::{Flush, Plan};
 use crate::config::{Announcing, ListedSession, Services};
 use crate::election::assign::{Departure, Eligible, NodeName, Outcome, SyncState};
 use crate::kubernetes::Addresses;
@@ -69,6 +71,8 @@ pub enum Update {
     UsesLink(bool),
     /// All of this node's sessions with the ConfigMap's routers.
     BgpPeers(Vec<ListedSession>),
+    /// It first comes after the first list's addresses.
+    Egress(Arc<Plan>),
 }
 
 /// What this node has seen of where the addresses are announced.
@@ -97,6 +101,9 @@ pub struct DesiredState {
     pub interface: Option<Arc<str>>,
     /// The only ports that may be reached, sorted. `None` leaves the address unfiltered.
     pub ports: Option<Vec<Port>>,
+    /// Some pods' outgoing connections are to leave from it.
+    pub has_egress: bool,
+    pub flush: Option<Arc<Flush>>,
 }
 
 /// Starts following the Services, on the current runtime. `notify` must neither block nor call the handle.
@@ -118,6 +125,7 @@ pub fn start(
     tasks.spawn(writer::run(shared.clone()).in_current_span());
     tasks.spawn(publisher::run(shared.clone()).in_current_span());
     tasks.spawn(passwords::run(shared.clone()).in_current_span());
+    tasks.spawn(egress::run(shared.clone()).in_current_span());
     if settings.labels_node {
         tasks.spawn(labels::run(shared.clone()).in_current_span());
     }

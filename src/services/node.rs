@@ -3,6 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 use crate::config::{Labels, Services};
 use crate::kubernetes::{NodeBody, Object};
 
@@ -16,13 +18,15 @@ const MAX_ADDRESSES: usize = 1024;
 pub struct Node {
     pub labels: Labels,
     pub addresses: Vec<IpAddr>,
+    /// They are kept only for egress.
+    pub pod_networks: Vec<IpNet>,
     /// It has the condition `Ready`, and that is not true.
     pub is_not_ready: bool,
     pub unfitness: Option<Unfitness>,
 }
 
 /// How far a node takes part in announcing addresses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fitness {
     #[default]
     Fit,
@@ -54,6 +58,7 @@ impl Node {
         Self {
             labels: metadata.labels.clone().into_iter().collect(),
             addresses: body.addresses().map(|(_, address)| address).take(MAX_ADDRESSES).collect(),
+            pod_networks: body.pod_networks().filter(|_| settings.egress.is_some()).collect(),
             is_not_ready: body.condition("Ready").is_some_and(|status| status != "True"),
             unfitness: tests.into_iter().find_map(|(unfitness, applies)| applies.then_some(unfitness)),
         }

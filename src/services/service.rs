@@ -6,6 +6,7 @@ use std::sync::Arc;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
+use super::egress;
 use super::ignored::IgnoredAnnotation;
 use super::published::{ANNOTATION, Published, Reason, Verdict};
 use crate::base::Family;
@@ -55,10 +56,11 @@ pub struct Service {
     pub needs_both_families: bool,
     /// Sorted.
     pub ports: Vec<Port>,
-    /// `externalTrafficPolicy: Local`.
+    /// Its addresses must be where its pods are, for `externalTrafficPolicy: Local` or for egress.
     pub local: bool,
-    /// The selector of a `Local` Service's pods.
+    /// The selector of such a Service's pods.
     pub local_pods: Labels,
+    pub egress: Option<Box<egress::Request>>,
     pub needs_endpoints: bool,
     pub filtered: bool,
     pub interface: Option<Arc<str>>,
@@ -241,6 +243,7 @@ impl Service {
             Err(problem) => (Vec::new(), Some(problem)),
         };
         let spec_problem = unsupported_annotation(&metadata).or(spec_problem);
+        let spec_problem = egress::left_to_kube_vip(&metadata, settings).or(spec_problem);
         let role = match &spec_problem {
             _ if !settings.classes.contains(&spec.load_balancer_class) || is_set("kube-vip.io/ignore") => Role::Foreign,
             Some(spec_problem) if &*spec_problem.reason == UNSUPPORTED => Role::Unsupported,
@@ -254,7 +257,9 @@ impl Service {
         let skips_endpoints = annotation(&metadata, "kube-vip.io/allow-reconcile-without-endpoints")
             .is_some_and(|text| text.eq_ignore_ascii_case("true"));
         let families = Vec::from_iter(spec.ip_families.iter().map(|name| family(name)));
-        let local = spec.external_traffic_policy == "Local";
+        let egress = egress::Request::read(&metadata, &spec.selector, settings);
+        let local =
+            spec.external_traffic_policy == "Local" || egress.as_ref().is_some_and(|it| !it.families.is_empty());
         let keeps_labels =
             settings.config_map.is_some() || settings.pools.list.iter().any(|pool| pool.service_selector.is_some());
         spec.ports.sort();
@@ -274,6 +279,7 @@ impl Service {
             labels: if keeps_labels { metadata.labels.clone().into_iter().collect() } else { Labels::new() },
             local,
             local_pods: if local { spec.selector } else { Labels::new() },
+            egress,
             needs_endpoints: settings.need_endpoints && !skips_endpoints,
             filtered: settings.filter_ports && !is_set("kube-vip.io/ignore-service-security"),
             interface: annotation(&metadata, "kube-vip.io/serviceInterface").map(|link| excerpt(link).into()),
@@ -330,7 +336,7 @@ fn annotation<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a str> {
 }
 
 /// As in MetalLB, an annotation under its new prefix hides the one under its old prefix even if it is empty.
-fn first_annotation<'a>(metadata: &'a Metadata, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
+pub(super) fn first_annotation<'a>(metadata: &'a Metadata, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
     let is_hidden = |name: &str| {
         let newer = name.strip_prefix("metallb.universe.tf/").map(|rest| format!("metallb.io/{rest}"));
         newer.is_some_and(|newer| metadata.annotations.contains_key(&newer))
@@ -343,11 +349,7 @@ fn unsupported(source: &str, feature: &str) -> Problem {
 }
 
 fn unsupported_annotation(metadata: &Metadata) -> Option<Problem> {
-    let features = [
-        ("kube-vip.io/egress", "egress through the address", true),
-        ("kube-vip.io/ddns", "DDNS", true),
-        ("kube-vip.io/serviceVLAN", "a VLAN link to be made", false),
-    ];
+    let features = [("kube-vip.io/ddns", "DDNS", true), ("kube-vip.io/serviceVLAN", "a VLAN link to be made", false)];
     let is_on = |name, is_switch: bool| annotation(metadata, name).is_some_and(|text| !is_switch || text == "true");
     let (name, feature, _) = features.into_iter().find(|(name, _, is_switch)| is_on(name, *is_switch))?;
     Some(unsupported(name, feature))

@@ -66,6 +66,7 @@ pub struct Shared {
     pub wake_writer: Notify,
     pub wake_renewer: Notify,
     pub wake_publisher: Notify,
+    pub wake_egress: Notify,
     realm: OnceLock<u64>,
     state: Mutex<State>,
     notify: Box<dyn Fn(Update) + Send + Sync>,
@@ -112,6 +113,7 @@ impl Shared {
             wake_writer: Notify::new(),
             wake_renewer: Notify::new(),
             wake_publisher: Notify::new(),
+            wake_egress: Notify::new(),
             realm: OnceLock::new(),
             state: Mutex::new(State {
                 cache,
@@ -196,6 +198,9 @@ impl Shared {
             self.publish_needs(&mut state.cache);
             self.wake_writer.notify_one();
             self.wake_publisher.notify_one();
+            if state.cache.egress.is_outdated {
+                self.wake_egress.notify_one();
+            }
         }
         let may_notify = !state.is_relisting || *self.sync_state.borrow() != SyncState::Missing;
         if may_notify && self.sync_state.send_if_modified(|sent| std::mem::replace(sent, sync_state) != sync_state) {

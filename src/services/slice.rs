@@ -1,5 +1,7 @@
 //! An EndpointSlice, or the older Endpoints, reduced to the nodes that can serve.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 
 use super::service::family;
@@ -12,6 +14,8 @@ pub struct Slice {
     pub service: Key,
     /// Sorted, without duplicates.
     pub endpoints: Vec<Endpoint>,
+    /// The nodes of the endpoints that are not ready, likewise.
+    pub unready_nodes: Box<[NodeName]>,
 }
 
 /// An endpoint that is serving.
@@ -57,7 +61,7 @@ struct Conditions {
 impl Slice {
     /// `None` for one that has no Service, or lists no endpoint.
     pub fn read(Object { metadata, body }: Object<Body>) -> Option<Self> {
-        let (name, family, listed) = match body.subsets {
+        let (name, family, listed): (_, _, Vec<Listed>) = match body.subsets {
             Some(subsets) => (&metadata.name, None, subsets.into_iter().flat_map(|it| it.addresses).collect()),
             None => (
                 metadata.labels.get("kubernetes.io/service-name")?,
@@ -65,6 +69,9 @@ impl Slice {
                 body.endpoints.filter(|listed| !listed.is_empty())?,
             ),
         };
+        let unready = listed.iter().filter(|it| it.conditions.ready == Some(false));
+        let unready_nodes = BTreeSet::from_iter(unready.filter_map(|it| it.node_name.as_deref()));
+        let unready_nodes = unready_nodes.into_iter().map(NodeName::from).collect();
         let serving = listed.into_iter().filter_map(|Listed { node_name, hostname, conditions }| {
             // As kube-proxy reads them: one that is not ready is used only while it terminates and still serves.
             let ready = conditions.ready.unwrap_or(true);
@@ -77,6 +84,6 @@ impl Slice {
         endpoints.sort();
         endpoints.dedup();
         endpoints.shrink_to_fit();
-        Some(Self { service: format!("{}/{name}", metadata.namespace).into(), endpoints })
+        Some(Self { service: format!("{}/{name}", metadata.namespace).into(), endpoints, unready_nodes })
     }
 }

@@ -33,6 +33,8 @@ services:
   pools: []
   # A ConfigMap with more pools, as NAMESPACE/NAME. Edits to it apply at once. With no pools, vipd gives out no addresses.
   configMap: ""
+  # Let Services with the annotation vipd/egress be the source address of their pods' outgoing connections.
+  egress: false
   # The values of loadBalancerClass to serve. The default is [none, vipd], where none is a Service with no class.
   classes: []
   # As NAMESPACE/NAME. The default is kube-system/vipd-services. Give each installation in a cluster its own.

@@ -8,6 +8,10 @@ use crate::config::{LeaseName, ObjectName, Services};
 /// For a pool's `namespace-selector`.
 const NAMESPACES_RULE: &str = "  - {apiGroups: [\"\"], resources: [namespaces], verbs: [list, watch]}\n";
 
+/// For egress.
+const PODS_RULE: &str = "  - {apiGroups: [\"\"], resources: [pods], verbs: [list]}\n";
+const SERVICE_CIDRS_RULE: &str = "  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}\n";
+
 pub struct Account<'a> {
     pub name: &'a str,
     pub namespace: &'a str,
@@ -96,6 +100,8 @@ subjects: {subjects}
         // A role that is bound in one namespace does not allow Namespaces to be listed either.
         let selects_namespaces = services.is_some_and(|it| it.namespace.is_some() && it.may_select_namespaces());
         let namespaces = if selects_namespaces { NAMESPACES_RULE } else { "" };
+        let has_egress = services.is_some_and(|it| it.namespace.is_some() && it.egress.is_some());
+        let service_cidrs = if has_egress { SERVICE_CIDRS_RULE } else { "" };
         format!(
             r#"apiVersion: v1
 kind: ServiceAccount
@@ -110,7 +116,7 @@ rules:
     resources: [endpoints]
     resourceNames: [kubernetes]
     verbs: [list, watch]
-{node_rule}{namespaces}---
+{node_rule}{namespaces}{service_cidrs}---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {{name: {role}}}
@@ -135,6 +141,11 @@ subjects: {subjects}
         let other_leases = if services.kube_vip.own_leases.is_some() { any_lease } else { group_leases };
         let selects_namespaces = services.namespace.is_none() && services.may_select_namespaces();
         let namespaces = if selects_namespaces { NAMESPACES_RULE } else { "" };
+        let egress = match (&services.egress, &services.namespace) {
+            (None, _) => String::new(),
+            (Some(_), Some(_)) => PODS_RULE.into(),
+            (Some(_), None) => [PODS_RULE, SERVICE_CIDRS_RULE].concat(),
+        };
         let config_map_role = services.config_map.as_ref().map(|name| self.config_map_role(name)).unwrap_or_default();
         let (binding, place) = match &services.namespace {
             Some(namespace) => ("RoleBinding", format!(", namespace: {}", yaml(namespace))),
@@ -151,7 +162,7 @@ rules:
   - {{apiGroups: [""], resources: [events], verbs: [create]}}
   - {{apiGroups: [""], resources: [nodes], verbs: [list, watch]}}
   - {{apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}}
-{other_leases}{namespaces}---
+{other_leases}{namespaces}{egress}---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {binding}
 metadata: {{name: {role}{place}}}

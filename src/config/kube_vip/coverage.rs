@@ -45,6 +45,7 @@ fn sample(row: &Row) -> &'static str {
         }
         "--leaderElectionType" => "etcd",
         "dns_mode" => "dual",
+        "egress_podcidr" | "egress_servicecidr" => "10.7.0.0/16",
         "mpbgp_nexthop" => "fixed",
         "mpbgp_ipv6" => "2001:db8::7",
         "vip_routingtabletype" => "2",

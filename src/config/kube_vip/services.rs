@@ -15,6 +15,7 @@ impl Translator<'_> {
         self.set(&KUBE_VIP_FREE_SHARING, "svc_enable", ["true"]);
         self.copy_switch(&KUBE_VIP_SERVICE_LABELS, "enable_node_labeling")?;
         self.classes()?;
+        self.egress();
         self.copy(&SERVICES_NAMESPACE, "svc_namespace");
         self.copy(&SERVICES_INTERFACE, "vip_servicesinterface");
         // Unlike kube-vip, vipd filters unless it is told not to.
@@ -45,6 +46,14 @@ impl Translator<'_> {
         let namespaces = [namespace].into_iter().chain(has_moved.then_some(older_namespace));
         self.set(&KUBE_VIP_SERVICES_LEASE, "svc_leasename", namespaces.map(|it| format!("{it}/{name}")));
         Ok(())
+    }
+
+    fn egress(&mut self) {
+        self.set(&SERVICES_EGRESS, "svc_enable", ["true"]);
+        self.copy(&EGRESS_POD_NETWORK, "egress_podcidr");
+        self.copy(&EGRESS_SERVICE_NETWORK, "egress_servicecidr");
+        let table = self.input.text("instance_name").map_or("kube_vip".into(), |name| format!("kube_vip_{name}"));
+        self.set(&KUBE_VIP_EGRESS_TABLE, "instance_name", [table]);
     }
 
     fn classes(&mut self) -> Result<(), ConfigError> {

@@ -84,7 +84,6 @@ const FOR_ZEBRA: Treatment = Ignored("it is only for Zebra");
 const CLASS: Treatment = Honoured("`--services-class`");
 const EITHER_ENDPOINTS: Treatment = Ignored("vipd reads EndpointSlices, or Endpoints if its role allows only those");
 const FOR_DHCP: Treatment = Ignored("it is only for DHCP");
-const FOR_EGRESS: Treatment = Ignored("it is only for the egress of Services");
 const FOR_EQUINIX: Treatment = Ignored("it is only for the Equinix Metal API");
 
 #[rustfmt::skip]
@@ -227,12 +226,16 @@ pub static TABLE: &[(&str, &[Row])] = &[
             Read("ddns"), Honoured("Refused when the address is a name. It does nothing otherwise")),
     ]),
     ("Egress", &[
-        value("egress_podcidr", Read("egressPodCidr"), FOR_EGRESS),
-        value("egress_servicecidr", Read("egressServiceCidr"), FOR_EGRESS),
-        switch("egress_withnftables --egressWithNftables", Unread("egressWithNftables"), FOR_EGRESS),
-        switch("egress_enableinternalsnat", Unread("enableInternalSNAT"), FOR_EGRESS),
-        switch("egress_clean EGRESS_CLEAN", Unread("egressClean"), FOR_EGRESS),
-        value("instance_name INSTANCE_NAME --instanceName", Read("instanceName"), FOR_EGRESS),
+        value("egress_podcidr", Read("egressPodCidr"), Honoured("[`--egress-pod-network`](egress.md)")),
+        value("egress_servicecidr", Read("egressServiceCidr"), Honoured("`--egress-service-network`")),
+        switch("egress_withnftables --egressWithNftables", Unread("egressWithNftables"),
+            Ignored("vipd always uses nftables")),
+        switch("egress_enableinternalsnat", Unread("enableInternalSNAT"),
+            Ignored("vipd never translates traffic to pods or Services")),
+        switch("egress_clean EGRESS_CLEAN", Unread("egressClean"),
+            Ignored("vipd's rules end with it, and it always removes kube-vip's for the Services that it serves")),
+        value("instance_name INSTANCE_NAME --instanceName", Read("instanceName"),
+            Honoured("`--kube-vip-egress-table`")),
     ]),
     ("Others", &[
         switch("vip_wireguard --wireguard", Read("enableWireguard"), Refused("WireGuard", None, "Use ARP or BGP")),

@@ -79,7 +79,9 @@ fn real_configurations_are_translated_with_no_refusal() {
 }
 
 fn is_for_another_mode(row: &Row) -> bool {
-    table::TABLE.iter().any(|(title, rows)| ["BGP", "Routing table", "Services"].contains(title) && rows.contains(row))
+    table::TABLE
+        .iter()
+        .any(|(title, rows)| ["BGP", "Routing table", "Services", "Egress"].contains(title) && rows.contains(row))
         && !row.names().any(|name| name == "svc_enable")
         || row.names().any(|name| ["lb_port", "vip_interfaceloglobal"].contains(&name))
 }
@@ -257,6 +259,9 @@ fn each_setting_for_services_has_its_native_flag() {
         ("svc_namespace=web vip_servicesinterface=auto", "--services-namespace web --services-interface auto"),
         ("disable_service_updates=true", "--services-status=false"),
         ("enable_service_security=false", "--services-port-filter=false"),
+        ("egress_podcidr=10.0.0.0/16,fd00::/56", "--egress-pod-network 10.0.0.0/16 --egress-pod-network fd00::/56"),
+        ("egress_servicecidr=10.96.0.0/12", "--services-egress --egress-service-network 10.96.0.0/12"),
+        ("instance_name=edge", "--kube-vip-egress-table kube_vip_edge"),
         ("svc_leasename=a/b", "--kube-vip-services-lease a/b"),
         ("--perServiceElectionOnDemand", "kube-system/plndr-svcs-lock --kube-vip-service-election annotated"),
         ("svc_enable= svc_election=true --services", "--kube-vip-services-lease kube-system/plndr-svcs-lock"),

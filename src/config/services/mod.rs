@@ -3,6 +3,7 @@
 mod announcing;
 mod bgp_peers;
 mod cloud_provider;
+mod egress;
 mod fields;
 mod installation;
 mod pool;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 pub use self::announcing::Announcing;
 pub use self::bgp_peers::ListedPeer;
+pub use self::egress::Egress;
 pub use self::installation::Installation;
 pub use self::pool::{Applicant, Form, Pool};
 pub use self::pools::Pools;
@@ -69,6 +71,7 @@ pub struct Services {
     pub on_excluded_nodes: bool,
     pub follow_cordon: bool,
     pub filter_ports: bool,
+    pub egress: Option<Egress>,
     pub kube_vip: BesideKubeVip,
 
     /// How an address is announced unless its pool says otherwise. `None` is on the link, by ARP and NDP.
@@ -225,6 +228,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         on_excluded_nodes: values.get_or(&SERVICES_ON_EXCLUDED_NODES, Some(&on_excluded_nodes), parse::boolean)?,
         follow_cordon: values.switch(&FOLLOW_CORDON)?,
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
+        egress: egress::build(values)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },
         announcer,
         peer_defaults,

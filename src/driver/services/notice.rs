@@ -20,4 +20,7 @@ pub struct Handover {
     /// With it, the spare can keep the addresses even while no API server answers.
     pub realm: Option<u64>,
     pub drained: bool,
+    /// The process must live on for a moment, as its rules for egress would end before the spare has its own.
+    #[serde(skip)]
+    pub egress_lingers: bool,
 }

@@ -103,7 +103,8 @@ impl Routed {
         let (interface, named, lifetime) = (interface(plan), BTreeMap::new(), routes.address_lifetime());
         let mut mode = Self {
             name: plan.shared.node_name.as_str().into(),
-            effects: Effects::new(Addresses { writer, interface, named, lifetime }, routes, &plan.shared)?,
+            effects: Effects::new(Addresses { writer, interface, named, lifetime }, routes, &plan.shared)?
+                .with_egress(&cx.egress),
             waits_for_pools,
             announced: BTreeSet::new(),
             on_node: BTreeSet::new(),

@@ -26,11 +26,11 @@ use crate::config::{Announcing, Installation, ListedSession};
 use crate::driver::event_loop::{Driver, EventLoop};
 use crate::driver::{Mailbox, Routing, SetupError};
 use crate::election::assign::{Location, MoveRefusal, MoveRequest, SyncState, View};
-use crate::net::Network;
 use crate::net::addresses::ServicesScope;
 use crate::net::poller::Waker;
 use crate::net::sys::boot_time;
 use crate::net::topology::Change;
+use crate::net::{Egress, Network};
 use crate::services::{DesiredState, Fitness, SubnetRecord, Update};
 
 /// The most mail read in one turn, so that a first list of Services does not hold up the heartbeats.
@@ -94,6 +94,7 @@ pub struct Context {
     pub subnets: Arc<SubnetRecord>,
     pub log: EventLog,
     pub filter: Filter,
+    pub egress: Egress,
     pub waker: Waker,
     pub notices: mpsc::UnboundedSender<Notice>,
 }
@@ -163,6 +164,7 @@ pub fn start(
         subnets: Arc::default(),
         log: EventLog::default(),
         filter: Filter::start(installation, waker.clone())?,
+        egress: Egress::new(installation),
         waker,
         notices,
     };
@@ -217,11 +219,14 @@ impl Driver for Running {
     fn finish(mut self: Box<Self>, _: &mut Network) {
         self.modes = Modes::default();
         self.cx.filter.stop();
+        let egress_lingers = self.cx.egress.stop();
         self.cx.log.flush();
         if let Some(plan) = &self.plan {
             self.runtime.block_on(plan.shared.wait_for_clients(Progress::CleanedUp));
         }
-        let _ = self.stopping.map(|reply| reply.send(Handover { realm: self.realm, drained: self.cx.drained }));
+        let _ = self
+            .stopping
+            .map(|reply| reply.send(Handover { realm: self.realm, drained: self.cx.drained, egress_lingers }));
     }
 }
 
@@ -345,13 +350,19 @@ impl Running {
                 cx.bgp_peers = sessions;
                 Input::NodeState
             }
+            Update::Egress(plan) => return cx.egress.set_plan(plan),
             Update::Wanted(address, want) => {
+                match want.has_egress || want.flush.is_some() {
+                    true => cx.egress.watch(address, want.flush.clone()),
+                    false => cx.egress.forget(address),
+                }
                 cx.wanted.insert(address, want);
                 Input::Address(address)
             }
             Update::Unwanted(address) => {
                 cx.wanted.remove(&address);
                 cx.log.forget(address);
+                cx.egress.forget(address);
                 Input::Address(address)
             }
             Update::SyncState(sync_state) => {
@@ -389,6 +400,7 @@ impl Running {
         (snapshot.drained, snapshot.excluded) = (cx.drained, cx.fitness == Fitness::Excluded);
         cx.log.fill_in(&mut snapshot);
         snapshot.problems.extend(cx.filter.problem());
+        snapshot.problems.extend(cx.egress.problem().map(|message| Problem::new("egress", message)));
         snapshot
     }
 }

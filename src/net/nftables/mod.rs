@@ -9,6 +9,7 @@
 mod listing;
 #[allow(dead_code)]
 mod nat;
+mod networks;
 mod rule;
 
 use std::io;
@@ -17,9 +18,13 @@ use std::net::IpAddr;
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL};
 
 pub use self::listing::Fingerprint;
+pub use self::nat::SOURCE_NAT_PRIORITY;
+pub use self::networks::{MAX_NETWORKS, disjoint};
+use self::rule::protocol_family;
 pub use self::rule::{Field, Rule};
 use super::attributes::Attributes;
 use super::netlink::{Batch, Netlink};
+use crate::base::Family;
 
 /// The most elements for one transaction, which must fit in an attribute and in the socket's buffer.
 pub const MAX_ELEMENTS: usize = 1000;
@@ -50,6 +55,8 @@ pub enum Filled {
     ByTransactions,
     /// By [`Rule::refresh`], with elements that expire.
     ByPackets,
+    /// By [`Transaction::add_networks`].
+    WithNetworks,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,8 +77,9 @@ fn advice(cause: &io::Error) -> &'static str {
     }
 }
 
-/// A table of the family `inet`, which sees both IPv4 and IPv6.
+/// vipd's are of the family `inet`, which sees both IPv4 and IPv6.
 pub struct Table {
+    family: Option<Family>,
     netlink: Netlink,
     name: String,
     is_owned: bool,
@@ -86,7 +94,8 @@ impl Table {
     pub fn create(purpose: &str) -> Result<Self, Refusal> {
         const OWNED: u32 = 2;
         let netlink = Netlink::netfilter()?;
-        let table = Self { name: format!("vipd-{purpose}-{} ", netlink.port()?), netlink, is_owned: true };
+        let table =
+            Self { name: format!("vipd-{purpose}-{} ", netlink.port()?), netlink, is_owned: true, family: None };
         let mut transaction = table.transaction();
         transaction.push(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE | NLM_F_EXCL, |table| table.number(TABLE_FLAGS, OWNED));
         transaction.commit()?;
@@ -96,7 +105,12 @@ impl Table {
     /// A table that outlasts the process, and that any program can change. It need not exist before
     /// [`Transaction::reset_table`].
     pub fn persistent(purpose: &str) -> Result<Self, Refusal> {
-        Ok(Self { name: format!("vipd-{purpose}"), netlink: Netlink::netfilter()?, is_owned: false })
+        Ok(Self { name: format!("vipd-{purpose}"), netlink: Netlink::netfilter()?, is_owned: false, family: None })
+    }
+
+    /// Another program's table, which need not exist.
+    pub fn foreign(family: Family, name: &str) -> Result<Self, Refusal> {
+        Ok(Self { name: name.into(), netlink: Netlink::netfilter()?, is_owned: false, family: Some(family) })
     }
 
     pub fn is_owned(&self) -> bool {
@@ -120,7 +134,7 @@ impl Table {
     /// In every kind of message, the first attribute names the table.
     fn payload(&self, fill: impl FnOnce(Attributes) -> Attributes) -> Vec<u8> {
         let attributes = fill(Attributes::new().text(1, &self.name));
-        [&[libc::NFPROTO_INET as u8, 0, 0, 0], attributes.as_bytes()].concat()
+        [&[self.family.map_or(libc::NFPROTO_INET as u8, protocol_family), 0, 0, 0], attributes.as_bytes()].concat()
     }
 }
 
@@ -188,6 +202,7 @@ impl Transaction<'_> {
         let size = 1;
         let flags = match filled {
             Filled::ByTransactions => 0,
+            Filled::WithNetworks => libc::NFT_SET_INTERVAL as u32,
             Filled::ByPackets => (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL) as u32,
         };
         let len = match key {
@@ -200,7 +215,7 @@ impl Transaction<'_> {
             let set = set.text(set_name, name).number(set_id, 0).number(set_flags, flags);
             let set = set.number(key_type, data_type).number(key_len, len);
             match filled {
-                Filled::ByTransactions => set,
+                Filled::ByTransactions | Filled::WithNetworks => set,
                 Filled::ByPackets => set.nested(description, Attributes::new().number(size, MAX_FILLED_BY_PACKETS)),
             }
         });

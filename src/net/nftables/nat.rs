@@ -7,6 +7,7 @@ use super::rule::{REGISTER, protocol_family};
 use super::{Hook, Rule, Transaction, octets};
 use crate::base::Family;
 use crate::net::attributes::Attributes;
+use crate::net::conntrack::DESTINATION_NAT;
 
 /// Where kube-proxy and the CNI plugins translate. A chain with a lower priority comes before theirs.
 pub const DESTINATION_NAT_PRIORITY: i32 = -100;
@@ -21,6 +22,16 @@ impl Transaction<'_> {
 }
 
 impl Rule {
+    /// The connection's destination has been translated, as by kube-proxy.
+    pub fn has_dnat(self) -> Self {
+        let [register, key] = [1, 2];
+        let [source, destination, len, mask, xor] = [1, 2, 3, 4, 5];
+        let status = Attributes::new().number(register, REGISTER).number(key, libc::NFT_CT_STATUS as u32);
+        let bit = DESTINATION_NAT.to_ne_bytes();
+        let in_place = Attributes::new().number(source, REGISTER).number(destination, REGISTER).number(len, 4);
+        self.then("ct", status).then("bitwise", in_place.value(mask, &bit).value(xor, &[0; 4])).equals(&bit)
+    }
+
     /// Gives the connection this source address. It keeps its port if that is free.
     pub fn snat(self, to: IpAddr) -> Self {
         self.constant(REGISTER, &octets(to)).then("nat", translation(libc::NFT_NAT_SNAT, to))

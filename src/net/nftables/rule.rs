@@ -22,10 +22,11 @@ pub enum Field {
     /// Whether it is for this host, or is a broadcast or a multicast.
     PacketType,
     Protocol,
-    /// These two only after [`Rule::family`].
-    #[allow(dead_code)]
+    /// These three only after [`Rule::family`].
     Source(Family),
     Destination(Family),
+    /// That of the connection's first packet, before any translation.
+    OriginalDestination(Family),
     SourcePort,
     DestinationPort,
 }
@@ -37,6 +38,7 @@ impl Field {
             Self::SourcePort | Self::DestinationPort => 2,
             Self::Link | Self::OutputLink | Self::Source(Family::V4) | Self::Destination(Family::V4) => 4,
             Self::Source(Family::V6) | Self::Destination(Family::V6) => 16,
+            Self::OriginalDestination(family) => Self::Destination(family).len(),
         }
     }
 
@@ -46,6 +48,7 @@ impl Field {
             Self::Family => 2,
             Self::Source(Family::V4) | Self::Destination(Family::V4) => 7,
             Self::Source(Family::V6) | Self::Destination(Family::V6) => 8,
+            Self::OriginalDestination(family) => Self::Destination(family).data_type(),
             Self::Protocol => 12,
             Self::SourcePort | Self::DestinationPort => 13,
             Self::Link | Self::OutputLink => 20,
@@ -108,10 +111,21 @@ impl Rule {
 
     /// The destination is one of this node's addresses at this moment.
     pub fn for_this_node(self) -> Self {
+        const DESTINATION: u32 = 2;
+        self.is_local(DESTINATION)
+    }
+
+    /// The source is.
+    pub fn of_this_node(self) -> Self {
+        const SOURCE: u32 = 1;
+        self.is_local(SOURCE)
+    }
+
+    fn is_local(self, end: u32) -> Self {
         let [register, result, flags] = [1, 2, 3];
-        let [address_type, of_destination] = [3, 2];
+        let address_type = 3;
         let fib = Attributes::new().number(register, REGISTER).number(result, address_type);
-        self.then("fib", fib.number(flags, of_destination)).equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes())
+        self.then("fib", fib.number(flags, end)).equals(&u32::from(libc::RTN_LOCAL).to_ne_bytes())
     }
 
     /// It travels towards the end that opened its connection.
@@ -171,7 +185,7 @@ impl Rule {
     }
 
     pub(super) fn load(self, field: Field, register: u32) -> Self {
-        let [destination, key, base, offset, len] = [1, 2, 2, 3, 4];
+        let [destination, key, direction, base, offset, len] = [1, 2, 3, 2, 3, 4];
         let load = || Attributes::new().number(destination, register);
         let meta = |which: i32| ("meta", load().number(key, which as u32));
         let payload = |header: i32, at| {
@@ -187,6 +201,10 @@ impl Rule {
             Field::Source(Family::V6) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 8),
             Field::Destination(Family::V4) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 16),
             Field::Destination(Family::V6) => payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 24),
+            Field::OriginalDestination(family) => {
+                let which = if family == Family::V4 { libc::NFT_CT_DST_IP } else { libc::NFT_CT_DST_IP6 };
+                ("ct", load().number(key, which as u32).bytes(direction, &[0]))
+            }
             Field::SourcePort => payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0),
             Field::DestinationPort => payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2),
         };

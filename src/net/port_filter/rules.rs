@@ -9,12 +9,11 @@ use super::held::Signal;
 use super::{OpenPorts, Port};
 use crate::base::Family;
 use crate::net::nftables::{Field, Filled, Hook, MAX_ELEMENTS, Refusal, Rule, Table, Transaction, octets};
+use crate::net::signals::{SIGNAL_PRIORITY, matching};
 
 /// After connection tracking, which puts fragments together, and before kube-proxy rewrites the destination. Later,
 /// every NodePort and host port would be open on the address.
 const FILTER_PRIORITY: i32 = -150;
-/// Before connection tracking and any firewall.
-const SIGNAL_PRIORITY: i32 = -500;
 const CHECK_PORTS: &str = "check-ports";
 
 /// A member of one of the sets: an open port, or with none, an address that is filtered.
@@ -58,7 +57,7 @@ impl Rules {
         transaction.add_chain("prerouting", Hook::Prerouting, FILTER_PRIORITY, prerouting);
         transaction.add_chain("signals", Hook::Output, SIGNAL_PRIORITY - i32::from(table.is_owned()), signals);
         if !table.is_owned() {
-            let discard = [Signal::Hold, Signal::Release, Signal::Reset].map(|signal| matching(signal).discard());
+            let discard = [Signal::Hold, Signal::Release, Signal::Reset].map(|signal| matching(signal as u8).discard());
             transaction.add_chain("discard-signals", Hook::Output, SIGNAL_PRIORITY + 1, discard);
         }
         transaction.commit()?;
@@ -142,14 +141,10 @@ impl Rules {
     }
 }
 
-fn matching(signal: Signal) -> Rule {
-    Rule::new().on_loopback(Field::OutputLink).protocol(signal as i32)
-}
-
 /// A signal is for both tables of every installation on the node, so a later chain discards it.
 fn signal_rules(family: Family, timeout: Duration) -> [Rule; 3] {
     let (set, address) = (held(family), Field::Destination(family));
-    let on = |signal: Signal| matching(signal).family(family);
+    let on = |signal: Signal| matching(signal as u8).family(family);
     let rules = [
         on(Signal::Hold).refresh(set, address, timeout),
         on(Signal::Release).remove(set, address),

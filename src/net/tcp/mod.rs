@@ -39,7 +39,7 @@ pub fn scan(is_wanted: impl Fn(IpAddr) -> bool) -> io::Result<Scan> {
             scan.outgoing.push(socket);
         }
     })?;
-    conntrack::list(|conntrack::Entry { original, reply }| match original.destination {
+    conntrack::list(|conntrack::Entry { original, reply, .. }| match original.destination {
         server if !is_wanted(server.ip()) => {}
         server if server != reply.source => _ = scan.served.insert(Connection::new(server, original.source)),
         // The server saw a masqueraded container under this node's address.

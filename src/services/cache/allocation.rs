@@ -41,6 +41,7 @@ impl Cache {
         };
         let problem =
             problem.or_else(|| addresses.iter().find_map(|address| self.ignored_link(key, service, *address)));
+        let problem = problem.or_else(|| self.egress_problem(key, service, &addresses));
         Decision { addresses, problem }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use super::egress::egress_users;
 use super::jobs::OTHER_CONTROLLER;
 use super::{Cache, Owner, namespace};
 use crate::base::Family;
@@ -22,6 +23,7 @@ impl Cache {
             self.review_publications_at(address);
             let want = self.want(address);
             self.count_on_link(address, want.as_ref());
+            self.review_egress(address, want.as_ref().is_some_and(|want| want.has_egress));
             match want {
                 Some(want) if self.wanted.get(&address).is_some_and(|sent| sent.as_ref() == Some(&want)) => {}
                 Some(want) => {
@@ -80,7 +82,11 @@ impl Cache {
             return None;
         }
         let ports = || BTreeSet::from_iter(sharers.iter().flat_map(|(_, service)| service.ports.iter().copied()));
-        let eligible = self.within_pool(address, self.eligible_for_all(&sharers, address));
+        let mut eligible = self.within_pool(address, self.eligible_for_all(&sharers, address));
+        let has_egress = !egress_users(&sharers, address).is_empty();
+        if has_egress {
+            eligible = self.one_node_if_routed(address, first, eligible);
+        }
         let each = sharers.iter().map(|(key, service)| self.eligible(key, service, address));
         let suits_all = each.filter(|nodes| *nodes != Eligible::Only(Vec::new())).fold(eligible.clone(), narrow);
         let preferred = match &suits_all {
@@ -91,6 +97,8 @@ impl Cache {
             lacks_fit_node: self.nodes.must_route(address, &eligible, &first.published),
             eligible,
             preferred,
+            has_egress,
+            flush: first.egress.as_ref().and_then(|request| request.flush.clone()),
             announcing: self.pools.containing(address).and_then(|pool| pool.announcing.clone()),
             interface: self.interface(key, first, address),
             ports: first.filtered.then(|| ports().into_iter().collect()),
@@ -107,7 +115,7 @@ impl Cache {
         servable.filter(|(namespace, _)| *namespace == home).map(|(_, eligible)| eligible).fold(first, narrow)
     }
 
-    fn endpoints(&self, key: &Key) -> impl Iterator<Item = &Endpoint> {
+    pub(super) fn endpoints(&self, key: &Key) -> impl Iterator<Item = &Endpoint> {
         self.slices_of.get(key).into_iter().flatten().flat_map(|slice| &self.slices[slice].endpoints)
     }
 
@@ -126,7 +134,9 @@ impl Cache {
         match service.local {
             _ if self.endpoints_forbidden => Eligible::AnyNode,
             true => {
-                Eligible::Only(Vec::from_iter(Some(nodes(false)).filter(|it| !it.is_empty()).unwrap_or(nodes(true))))
+                let unready = self.unready_nodes(key).filter(|_| service.wants_egress_from(address)).cloned().collect();
+                let best = [nodes(false), nodes(true), unready].into_iter().find(|nodes| !nodes.is_empty());
+                Eligible::Only(best.into_iter().flatten().collect())
             }
             false if service.needs_endpoints && !has_endpoints() => Eligible::Only(Vec::new()),
             false => Eligible::AnyNode,

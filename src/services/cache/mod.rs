@@ -7,6 +7,7 @@
 mod allocation;
 mod announcing;
 mod desired;
+mod egress;
 mod jobs;
 mod kube_vip_leases;
 mod nodes;
@@ -35,6 +36,7 @@ use super::slice::Slice;
 use crate::config::{Labels, Pools, Services};
 use crate::kubernetes::Key;
 pub use announcing::Needs;
+use egress::EgressUsers;
 pub use jobs::Job;
 use kube_vip_leases::KubeVipLeases;
 pub use kube_vip_leases::LeaseWrite;
@@ -86,6 +88,7 @@ pub struct Cache {
     wanted: HashMap<IpAddr, Option<DesiredState>>,
     dirty_addresses: BTreeSet<IpAddr>,
     pub needs: Needs,
+    pub egress: EgressUsers,
 
     /// The Services that the leader must look at again.
     queue: BTreeSet<Queued>,
@@ -123,6 +126,7 @@ impl Cache {
             wanted: already_wanted.iter().map(|address| (*address, None)).collect(),
             dirty_addresses: already_wanted.into_iter().collect(),
             needs: Needs::default(),
+            egress: EgressUsers::default(),
             queue: BTreeSet::new(),
             waiting: HashSet::new(),
             search: Search::default(),
@@ -167,6 +171,9 @@ impl Cache {
     }
 
     pub fn set_slice(&mut self, key: &Key, slice: Option<Slice>) {
+        if let Some(service) = slice.as_ref().or(self.slices.get(key)).map(|it| it.service.clone()) {
+            self.note_pods_changed(&service);
+        }
         if self.slices.get(key) == slice.as_ref() {
             return;
         }

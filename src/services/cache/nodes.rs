@@ -139,6 +139,7 @@ impl Cache {
         if self.nodes.get(name) == node.as_ref() {
             return;
         }
+        self.note_nodes_changed();
         let old = self.nodes.all.remove(name);
         let [was_fit, is_fit] = [&old, &node].map(|node| node.as_ref().is_some_and(Node::is_fit_and_ready));
         let [was_up, is_up] = [&old, &node].map(|node| node.as_ref().is_some_and(|node| !node.is_not_ready));

@@ -123,6 +123,9 @@ fn the_chart_and_the_generator_agree_on_services() {
     let values = json!({ "controlPlane": false, "services": { "enabled": true, "configMap": "010/no" } });
     assert_same(template("vipd-services", "kube-system", &values), &both(&["--services", "--config-map=010/no"]));
 
+    let values = json!({ "controlPlane": false, "services": { "enabled": true, "egress": true } });
+    assert_same(template("vipd-services", "kube-system", &values), &both(&["--services", "--services-egress"]));
+
     let values = json!({ "vips": [VIP], "services": { "enabled": true, "classes": ["vipd"], "lease": "010/no" } });
     let flags =
         ["--vip=192.0.2.100", "--control-plane", "--services", "--services-class=vipd", "--services-lease=010/no"];

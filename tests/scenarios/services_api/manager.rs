@@ -24,7 +24,7 @@ fn give_to_a_ghost(cluster: &Cluster, path: &str, seconds: u32) {
 
 #[test]
 fn services_are_served_with_kube_vips_settings_role_and_leases() {
-    let cluster = cluster(Lab::with_nodes(["a", "b"]).vips([ipv4(110), ipv4(111), ipv4(112)]));
+    let cluster = cluster(Lab::with_nodes(["a", "b"]).vips([ipv4(110), ipv4(111)]));
     let lab = &cluster.lab;
     let [a, b] = lab.each_node();
     cluster.grant(kube_vips_rules(false));
@@ -35,10 +35,6 @@ fn services_are_served_with_kube_vips_settings_role_and_leases() {
     lab.write("account/ca.crt", fs::read(lab.path("ca.crt")).unwrap());
 
     let web = LoadBalancer::create(&cluster, "x", "web", 80, asking(ipv4(110)));
-    let mut egress = asking(ipv4(112));
-    egress["metadata"]["annotations"]["kube-vip.io/egress"] = "true".into();
-    let egress = LoadBalancer::create(&cluster, "x", "egress", 80, egress);
-    egress.serve_on(&a);
 
     // Tinkerbell has a Lease for each Service. With no kube-vip about, none is made.
     lab.nodes().iter().for_each(|node| start(node, "tinkerbell-services"));
@@ -54,8 +50,6 @@ fn services_are_served_with_kube_vips_settings_role_and_leases() {
     };
     wait_until("its Node has the label", || label(&node) == "192.0.2.110");
     assert_eq!(label(&lab.nodes_other_than(&node)[0]), Value::Null);
-    egress.wait_for_problem("Unsupported");
-    assert_eq!((egress.addresses(), lab.answerers(ipv4(112))), (vec![], vec![]));
     assert_eq!(lease_holder(&cluster, &web.lease()), Value::Null);
 
     let mail = LoadBalancer::create(&cluster, "y", "mail", 25, asking(ipv4(111)));

@@ -11,7 +11,7 @@
 {{- fail "services.onWorkers needs vips, controlPlane and services.enabled." }}
 {{- end }}
 {{- range .Values.extraArgs }}
-{{- if regexMatch "^--(lease|older-lease|label-node|control-plane|local-proxy|services|services-lease|config-map|kube-vip-(services-lease|service-election|host-annotation))(=|$)" . }}
+{{- if regexMatch "^--(lease|older-lease|label-node|control-plane|local-proxy|services|services-egress|services-lease|config-map|kube-vip-(services-lease|service-election|host-annotation))(=|$)" . }}
 {{- fail (printf "extraArgs has %s, which the chart's roles would not follow. Use the values lease, controlPlane, localProxy and services, or `vipd manifest`." .) }}
 {{- end }}
 {{- end }}
@@ -135,6 +135,9 @@ spec:
             {{- end }}
             {{- if and .Values.controlPlane .Values.services.onWorkers (not (regexMatch "--services-on-excluded-nodes" (join " " .Values.extraArgs))) }}
             - --services-on-excluded-nodes=false
+            {{- end }}
+            {{- if .Values.services.egress }}
+            - --services-egress
             {{- end }}
             {{- with .Values.services.lease }}
             - {{ include "vipd.argument" (print "--services-lease=" .) }}

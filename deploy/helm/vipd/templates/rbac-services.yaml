@@ -18,6 +18,10 @@ rules:
   {{- if .Values.services.configMap }}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   {{- end }}
+  {{- if .Values.services.egress }}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

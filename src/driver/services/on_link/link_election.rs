@@ -74,7 +74,7 @@ impl LinkElection {
         Ok(Self {
             election: Election::new(rules, udp::random() as u32, boot_time()),
             guard: ServicesGuard::default(),
-            effects: Effects::new(link, NoRoutes, &plan.shared)?,
+            effects: Effects::new(link, NoRoutes, &plan.shared)?.with_egress(&cx.egress),
             datagrams,
             departed: Vec::new(),
             placements: Placements::new(cx),

@@ -39,7 +39,7 @@ fn no_annotation_of_kube_vip_is_dropped_in_silence() {
 
 #[test]
 fn a_service_with_an_ignored_annotation_is_still_served() {
-    for name in ["flush-conntrack", "forwardUPNP", "leaseName"] {
+    for name in ["forwardUPNP", "leaseName"] {
         let service = read(name, "true");
         assert_eq!((service.role, service.spec_problem, service.ignored.len()), (Role::Served, None, 1), "{name}");
     }

@@ -2,6 +2,7 @@
 
 mod annotations;
 mod announcing;
+mod egress;
 mod nodes;
 mod owners;
 mod pools;
