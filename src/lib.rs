@@ -6,6 +6,7 @@ mod cli;
 mod clients;
 mod config;
 mod daemon;
+mod dhcp;
 mod doctor;
 mod driver;
 mod election;

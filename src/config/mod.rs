@@ -6,6 +6,7 @@
 mod balance;
 mod checks;
 mod command;
+pub mod dhcp;
 #[cfg(test)]
 mod docs;
 mod error;

@@ -20,7 +20,7 @@ pub const BROADCAST: Mac = Mac([0xff; 6]);
 pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
 const ARP_LEN: usize = 28;
-const IPV6_LEN: usize = 40;
+pub(super) const IPV6_LEN: usize = 40;
 /// A solicitation or advertisement up to its options.
 const NDP_LEN: usize = 24;
 const SOURCE_MAC_OPTION: u8 = 1;
@@ -130,7 +130,7 @@ pub fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
     Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00 | high, low)
 }
 
-fn multicast_mac(group: Ipv6Addr) -> Mac {
+pub(super) fn multicast_mac(group: Ipv6Addr) -> Mac {
     let [.., a, b, c, d] = group.octets();
     Mac([0x33, 0x33, a, b, c, d])
 }

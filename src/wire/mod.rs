@@ -1,9 +1,10 @@
 //! The bytes that nodes exchange, as `docs/internals/protocol.md` describes them. Nothing here does I/O, and nothing
-//! allocates but the reading of a Services' datagram, a list of connections or a VRRP advertisement.
+//! allocates but DHCP, and the reading of a Services' datagram, a list of connections or a VRRP advertisement.
 
 pub mod assign;
 pub mod clients;
 pub mod datagram;
+pub mod dhcp;
 pub mod echo;
 pub mod frame;
 pub mod infiniband;
