@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 
 use crate::config::ConfigError;
 use crate::daemon::control::{self, ControlAddress, Reply, Request};
-use crate::status::{GroupStatus, ProcessStatus};
+use crate::status::{DhcpStatus, GroupStatus, ProcessStatus};
 
 #[derive(clap::Args, Default)]
 pub struct Choice {
@@ -56,8 +56,11 @@ impl Choice {
         let all = names(&groups);
         if let Some(wanted) = self.named() {
             groups.retain(|group| group.name == wanted || wanted.parse().is_ok_and(|vip| group.vips.contains(&vip)));
+            let lease = processes.iter().flat_map(|(_, process)| &process.dhcp).find(|lease| lease.group == wanted);
             if !groups.is_empty() {
                 errors.clear();
+            } else if let Some(lease) = lease {
+                bail!("{}, so it does not run", lease.summary());
             } else if errors.is_empty() && !(all.is_empty() && processes.is_empty()) {
                 let all = if all.is_empty() { "no group" } else { &all };
                 bail!(ConfigError::new(format!("there is no group {wanted:?}")).note(format!("This node runs: {all}")));
@@ -78,6 +81,15 @@ pub fn names(groups: &[GroupStatus]) -> String {
 }
 
 impl Found {
+    pub fn leases(&self) -> impl Iterator<Item = &DhcpStatus> {
+        self.processes.iter().flat_map(|(_, process)| &process.dhcp)
+    }
+
+    /// The groups that do not run, as they have no lease.
+    pub fn unleased(&self) -> impl Iterator<Item = &DhcpStatus> {
+        self.leases().filter(|lease| self.groups.iter().all(|group| group.name != lease.group))
+    }
+
     /// For a question whose answer must not depend on which of several groups has answered.
     pub fn into_one_group(mut self) -> anyhow::Result<GroupStatus> {
         if self.groups.len() > 1 {

@@ -21,7 +21,14 @@ pub struct Arguments {
 pub struct NotHolder;
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let group = super::block_on_sockets(async { arguments.choice.find().await?.into_one_group() })?;
+    let group = super::block_on_sockets(async {
+        let found = arguments.choice.find().await?;
+        let unleased = found.unleased().next().filter(|_| found.groups.is_empty() && found.errors.is_empty());
+        match unleased.map(|lease| lease.group.clone()) {
+            Some(name) => Ok(GroupStatus { name, role: Role::Standby, ..GroupStatus::default() }),
+            None => found.into_one_group(),
+        }
+    })?;
     let GroupStatus { name, role, holder, .. } = group;
     let answer = match holder {
         _ if role == Role::Holder => format!("this node holds {name}"),

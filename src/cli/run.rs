@@ -28,7 +28,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
 pub(super) fn dry_run(sources: &Sources) -> anyhow::Result<()> {
     let Loaded { settings, warnings, description, .. } = sources.load()?;
-    let commands = || settings.groups.iter().flat_map(Group::commands);
+    let commands = || settings.groups.iter().chain(&settings.dhcp_groups).flat_map(Group::commands);
     let obstacles = scripts::obstacles_before_start(commands());
     let unsafe_files = scripts::unsafe_files(commands(), sources.file()?.as_deref());
     warnings.iter().chain(&obstacles).chain(&unsafe_files).for_each(super::warn);

@@ -8,16 +8,23 @@ use super::keys::*;
 use super::names::Name;
 use super::parse::{self, DAY};
 use super::values::Values;
-use super::{Check, ConfigError, Group, Store, balance, checks, hooks, openstack, routed, store, vips};
+use super::{Check, ConfigError, Group, Store, balance, checks, dhcp, hooks, openstack, routed, store, vips};
 use crate::election::{self, MAX_PEERS, Require};
 use crate::wire::datagram::HEARTBEATS;
 
 pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>) -> Result<Group, ConfigError> {
     let interface = values.optional(&INTERFACE, parse::link)?;
-    let placed_vips = vips::build(values, interface.as_deref(), names)?;
+    let dhcp = dhcp::build(values)?;
+    let placed_vips = match &dhcp {
+        Some(dhcp) => dhcp.placeholders(),
+        None => vips::build(values, interface.as_deref(), names)?,
+    };
     let vips = Vec::from_iter(placed_vips.iter().map(|vip| vip.address));
-    let name = values.get_or(&NAME, Some(&vips[0].to_string()), parse::word(63))?;
-    let mut store = store::build(values, vips[0], warnings)?;
+    let known_as = dhcp.as_ref().map_or_else(|| vips[0].to_string(), |dhcp| dhcp.host_name.clone());
+    let name = values.get_or(&NAME, Some(&known_as), parse::word(63))?;
+    let mut store = store::build(values, vips[0], &known_as, warnings)?;
+    let leased_names = dhcp.as_ref().map(|dhcp| dhcp.names(&vips));
+    let names = leased_names.as_deref().unwrap_or(names);
     let witness = values.switch(&WITNESS)?;
     let checks = if witness { Vec::new() } else { checks::build(values, &vips, names)? };
     let routed = routed::build(values, &vips, &mut store, warnings)?;
@@ -44,7 +51,7 @@ pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>)
         Some(Store::Etcd(etcd)) => etcd.older_election.as_ref().unwrap_or(&etcd.election).clone(),
         None => name.clone(),
     });
-    Ok(Group {
+    let group = Group {
         kube_vip_metrics,
         name,
         election,
@@ -57,7 +64,9 @@ pub fn build(values: &Values, warnings: &mut Vec<String>, names: &mut Vec<Name>)
         balance: balance::build(values)?,
         routed,
         openstack,
-    })
+        dhcp,
+    };
+    if group.dhcp.is_some() { dhcp::finish(values, group) } else { Ok(group) }
 }
 
 pub fn announce_rate(values: &Values) -> Result<Option<NonZeroU32>, ConfigError> {

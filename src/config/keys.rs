@@ -105,9 +105,17 @@ sections! {
             "The link for the VIPs that name none. \
              Without it, the link whose subnet contains each VIP, else that of the default route";
         NAME = one("name", "NAME"),
-            "The group's name in logs, status and metrics. Without it, the lowest VIP";
+            "The group's name in logs, status and metrics. Without it, the lowest VIP or the host name of --dhcp";
         IGNORE_MAC = list("ignore-mac", "MAC"),
             "A host whose answers for the VIP are ignored, such as a router with proxy ARP";
+    }
+    "DHCP", Group {
+        DHCP = one("dhcp", "HOSTNAME"),
+            "Lease the VIP by DHCP under this host name, in place of --vip. The server can put the name in DNS";
+        DHCP_FAMILY = one("dhcp-family", "FAMILY").default("ipv4"),
+            "Which addresses to lease: ipv4, ipv6 or dual";
+        DHCP_REQUEST = list("dhcp-request", "ADDR"),
+            "The address to ask for if no lease is known, or a DNS name for it. The server may give another";
     }
     "Election", Group {
         PRIORITY = one("priority", "N").default("100"),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::error::quoted;
 use super::file::File;
 use super::keys::{
-    self, API_SERVER, BGP_PEER, CONFIG, CONTROL_PLANE, KUBECONFIG, Key, NODE_NAME, SERVICES_ON_EXCLUDED_NODES,
+    self, API_SERVER, BGP_PEER, CONFIG, CONTROL_PLANE, DHCP, KUBECONFIG, Key, NODE_NAME, SERVICES_ON_EXCLUDED_NODES,
     SERVICES_RESERVED, Shape, VIP,
 };
 use super::layer::{Entry, Origin};
@@ -48,7 +48,9 @@ impl Launch {
                     .note("A manifest has no working directory. Give the file's whole path on the nodes."));
             }
         }
-        let Loaded { settings, warnings, .. } = with_placeholder_files(sources).load()?;
+        let Loaded { mut settings, warnings, .. } = with_placeholder_files(sources).load()?;
+        // What a group needs of a node does not depend on its addresses.
+        settings.groups.extend(settings.dhcp_groups.clone());
 
         let file = sources.entry(&CONFIG).and_then(|entry| paths(entry).next()).map(File::load).transpose()?;
         let layers = file.iter().flat_map(|file| file.groups.iter().chain([&file.top]));
@@ -94,7 +96,7 @@ impl Launch {
             control_plane.flags.entries.push(Entry::new(&SERVICES_ON_EXCLUDED_NODES, ["false"], Origin::Flag));
         }
         let reserved = Vec::from_iter(given.services().iter().flat_map(|it| &it.reserved).map(ToString::to_string));
-        workers.remove(&[&VIP, &CONTROL_PLANE, &KUBECONFIG, &API_SERVER, &SERVICES_RESERVED]);
+        workers.remove(&[&VIP, &DHCP, &CONTROL_PLANE, &KUBECONFIG, &API_SERVER, &SERVICES_RESERVED]);
         workers.flags.entries.push(Entry::new(&SERVICES_RESERVED, reserved.iter().map(String::as_str), Origin::Flag));
         workers.remove(&with_placeholder_files(&workers).load()?.unused);
         Ok(WithWorkers { control_plane: Self::new(&control_plane)?, workers: Self::new(&workers)? })
@@ -117,10 +119,11 @@ impl Launch {
         self.settings.local_proxy.as_ref()
     }
 
-    /// The local proxy's cache, and `--state-dir` if it is given.
+    /// The local proxy's cache, and `--state-dir` if it is given or is to hold a DHCP lease.
     pub fn writable_directories(&self) -> BTreeSet<&Path> {
         let cache = self.local_proxy().and_then(|proxy| proxy.cache.as_deref());
-        cache.into_iter().chain(self.names_state_directory.then_some(&*self.settings.state_directory)).collect()
+        let has_state = self.names_state_directory || !self.settings.dhcp_groups.is_empty();
+        cache.into_iter().chain(has_state.then_some(&*self.settings.state_directory)).collect()
     }
 
     pub fn services(&self) -> Option<&Services> {

@@ -102,7 +102,7 @@ impl Sources {
         let top = with(&[&file.top]);
         let scopes: Vec<Values> = file.groups.iter().map(|group| with(&[group, &file.top])).collect();
         let groups = match scopes.as_slice() {
-            [] if !top.is_set(&VIP) && runs_without_a_group(&top)? => Vec::new(),
+            [] if !top.is_set(&VIP) && !top.is_set(&DHCP) && runs_without_a_group(&top)? => Vec::new(),
             [] => vec![group::build(&top, &mut warnings, &mut names)?],
             scopes => groups(&top, scopes, &mut warnings, &mut names)?,
         };
@@ -146,6 +146,7 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         ("trace", Level::TRACE),
     ];
     let metrics_address = values.optional(&METRICS_ADDRESS, parse::listener)?;
+    let (dhcp_groups, fixed_groups) = groups.iter().cloned().partition(|group| group.dhcp.is_some());
     Ok(Settings {
         node_name: node_name(values)?,
         peer_port: values.get(&PEER_PORT, parse::port)?,
@@ -160,7 +161,8 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         },
         local_proxy: local_proxy::build(values, &groups, warnings)?,
         services: services::build(values, &groups, warnings)?,
-        groups,
+        groups: fixed_groups,
+        dhcp_groups,
     })
 }
 
@@ -176,7 +178,7 @@ fn groups(
     warnings: &mut Vec<String>,
     names: &mut Vec<Name>,
 ) -> Result<Vec<Group>, ConfigError> {
-    if let Some(key) = [&VIP, &NAME].into_iter().find(|key| top.is_set(key)) {
+    if let Some(key) = [&VIP, &DHCP, &NAME].into_iter().find(|key| top.is_set(key)) {
         return Err(ConfigError::new(format!("{} is given beside `groups:`", top.spelling(key)))
             .note("Each group has its own. Move it into an entry of `groups:`."));
     }
@@ -203,7 +205,10 @@ fn exclusive_resources(group: &Group) -> impl Iterator<Item = (String, &'static 
     };
     let vips = group.vips.iter().map(move |vip| (name_of(vip), "Keep it in one of them."));
     let fix = "A group goes by its lowest VIP. Put both in one group, or give one of the groups a lower VIP too.";
-    let vips = vips.chain([(format!("{} as their lowest VIP", group.election.vips[0]), fix)]);
+    let vips = vips.chain([match &group.dhcp {
+        Some(dhcp) => (format!("the DHCP host name {}", dhcp.host_name.to_lowercase()), "Give each its own `dhcp`."),
+        None => (format!("{} as their lowest VIP", group.lead()), fix),
+    }]);
     let store: Vec<_> = match &group.store {
         _ if group.routed.as_ref().is_some_and(|routed| !routed.elect) => Vec::new(),
         Some(Store::Kubernetes { .. }) => {

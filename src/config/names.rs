@@ -47,6 +47,11 @@ impl Name {
             && text.rsplit('.').next().is_some_and(|last| last.starts_with(char::is_alphabetic))
     }
 
+    /// A name that is not looked up.
+    pub(super) fn known(text: &str, addresses: &[IpAddr]) -> Self {
+        Self { text: text.to_owned(), family: DnsFamily::Any, addresses: addresses.to_vec() }
+    }
+
     /// Blocks for as long as the resolver takes.
     pub(super) fn look_up(text: &str, family: DnsFamily) -> Result<Self, String> {
         let answers = (text, 0).to_socket_addrs().map_err(|error| {

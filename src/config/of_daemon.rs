@@ -22,7 +22,7 @@ static PRIVATE: [&Key; 8] = [
 impl Sources {
     /// Whether the flags or variables say what to run, or name a file that does.
     pub fn selects_workload(&self) -> bool {
-        [&VIP, &LOCAL_PROXY, &SERVICES, &CONFIG].into_iter().any(|key| self.entry(key).is_some())
+        [&VIP, &DHCP, &LOCAL_PROXY, &SERVICES, &CONFIG].into_iter().any(|key| self.entry(key).is_some())
     }
 
     /// Puts a daemon's [`description`](super::Loaded::description) in the place of the file.

@@ -27,6 +27,8 @@ pub struct Settings {
     pub log: Log,
     /// Empty if only the local proxy or the Services run.
     pub groups: Vec<Group>,
+    /// These have no VIPs, and cannot run as they are. See [`Self::with_leases`].
+    pub dhcp_groups: Vec<Group>,
     pub local_proxy: Option<LocalProxy>,
     pub services: Option<Services>,
 }
@@ -52,6 +54,7 @@ pub struct Group {
     /// `None` for a group that is announced on its link, by ARP or NDP.
     pub routed: Option<Routed>,
     pub openstack: Option<OpenStack>,
+    pub dhcp: Option<super::dhcp::Dhcp>,
 }
 
 impl Group {

@@ -13,10 +13,16 @@ use crate::election::LeaseTimes;
 
 pub const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 
-pub fn build(values: &Values, lead: IpAddr, warnings: &mut Vec<String>) -> Result<Option<Store>, ConfigError> {
+/// `known_as` is the lead VIP, or the host name of a group whose VIP may change.
+pub fn build(
+    values: &Values,
+    lead: IpAddr,
+    known_as: &str,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Store>, ConfigError> {
     let control_plane = values.switch(&CONTROL_PLANE)?;
     if values.is_set(&ETCD) {
-        return etcd(values, lead, control_plane).map(|etcd| Some(Store::Etcd(etcd)));
+        return etcd(values, known_as, control_plane).map(|etcd| Some(Store::Etcd(etcd)));
     }
     if !control_plane && !values.is_set(&LEASE) {
         if !values.is_set(&KUBECONFIG) {
@@ -68,7 +74,7 @@ pub fn lease_times(values: &Values) -> Result<LeaseTimes, ConfigError> {
     .note("For example: --lease-duration 5s --lease-renew-deadline 3s --lease-renew-interval 1s"))
 }
 
-fn etcd(values: &Values, lead: IpAddr, control_plane: bool) -> Result<Etcd, ConfigError> {
+fn etcd(values: &Values, known_as: &str, control_plane: bool) -> Result<Etcd, ConfigError> {
     if !cfg!(feature = "etcd") {
         return Err(ConfigError::new(format!("{} needs a vipd built with etcd support", values.spelling(&ETCD)))
             .note("Install protoc (on Debian: apt install protobuf-compiler libprotobuf-dev).")
@@ -91,7 +97,7 @@ fn etcd(values: &Values, lead: IpAddr, control_plane: bool) -> Result<Etcd, Conf
         return Err(ConfigError::new(format!("{} mixes http and https", values.spelling(&ETCD)))
             .note("Give every member the same scheme."));
     }
-    let default = if control_plane { "kube-system-plndr-cp-lock".to_owned() } else { format!("vipd/{lead}") };
+    let default = if control_plane { "kube-system-plndr-cp-lock".to_owned() } else { format!("vipd/{known_as}") };
     let election = values.get_or(&ETCD_ELECTION, Some(&default), prefix)?;
     let older_election = values.optional(&OLDER_ETCD_ELECTION, prefix)?.filter(|older| *older != election);
     Ok(Etcd { endpoints, election, older_election, ca_file, identity, login, waits_for_expiry: false })

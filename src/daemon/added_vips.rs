@@ -50,7 +50,7 @@ pub async fn refuse_if_in_use(new: &Group, running: &[Running]) -> Result<(), Co
 }
 
 /// A live host that answers for `vip`, by the election's rule 4.
-async fn find_user(group: &Group, vip: IpAddr, expected: Option<Mac>) -> io::Result<Option<Mac>> {
+pub async fn find_user(group: &Group, vip: IpAddr, expected: Option<Mac>) -> io::Result<Option<Mac>> {
     let links = Inspection::read(link_settings(group))?;
     // The election probes for it once the link is up.
     let Some((home, me)) = links.home(vip).and_then(|home| home.me.map(|me| (home, me))) else { return Ok(None) };

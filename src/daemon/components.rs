@@ -3,6 +3,7 @@
 //! The supervisor owns the [`Components`]. The control socket, the metrics and the watchdog see them through [`Handles`].
 
 use super::drains::{Drained, SavedDrains};
+use super::leases::{self, Leases};
 use super::services::{self, Services};
 use crate::config::Settings;
 use crate::driver::{SetupError, Shared};
@@ -14,6 +15,8 @@ pub struct Components {
     node_name: String,
     local_proxy: Option<LocalProxy>,
     services: Option<Services>,
+    /// The supervisor applies the settings to these itself, as its groups depend on them.
+    pub leases: Leases,
 }
 
 impl Components {
@@ -37,6 +40,7 @@ impl Components {
             node_name: self.node_name.clone(),
             local_proxy: self.local_proxy.as_ref().map(LocalProxy::handle),
             services: self.services.as_ref().map(Services::handle),
+            leases: self.leases.handles(),
         }
     }
 
@@ -70,16 +74,18 @@ pub struct Handles {
     node_name: String,
     local_proxy: Option<local::Handle>,
     services: Option<services::Handle>,
+    pub leases: Vec<leases::Handle>,
 }
 
 impl Handles {
     pub fn is_empty(&self) -> bool {
-        self.local_proxy.is_none() && self.services.is_none()
+        self.local_proxy.is_none() && self.services.is_none() && self.leases.is_empty()
     }
 
     /// It lists each Service only if `listed`. The error names a component whose thread is stuck.
     pub async fn status(&self, listed: bool) -> Result<ProcessStatus, String> {
         let mut status = ProcessStatus { node: self.node_name.clone(), daemon: Instance::this(), ..Default::default() };
+        status.dhcp = self.leases.iter().map(leases::Handle::status).collect();
         if let Some(proxy) = &self.local_proxy {
             status.local_proxy = Some(LocalProxyStatus::of(proxy).await.ok_or("the local proxy")?);
         }

@@ -125,12 +125,7 @@ impl SavedDrains {
         for directory in [&self.state_directory, &self.directory] {
             unless(io::ErrorKind::AlreadyExists, fs::create_dir(directory))?;
         }
-        let path = self.directory.join(what.file_name());
-        // Several groups and processes may write the node's file at once.
-        let draft = path.with_extension(fastrand::u64(..).to_string());
-        let mut file = File::create_new(&draft)?;
-        let written = file.write_all(&serde_json::to_vec(what)?).and_then(|()| file.sync_all());
-        written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))?;
+        replace_file(&self.directory.join(what.file_name()), what)?;
         [&self.directory, &self.state_directory].into_iter().try_for_each(|it| File::open(it)?.sync_all())
     }
 
@@ -144,12 +139,20 @@ impl SavedDrains {
     }
 }
 
+/// Writes JSON at one stroke. Several groups and processes may write one file at once.
+pub fn replace_file(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let draft = path.with_extension(fastrand::u64(..).to_string());
+    let mut file = File::create_new(&draft)?;
+    let written = file.write_all(&serde_json::to_vec(value)?).and_then(|()| file.sync_all());
+    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
+}
+
 fn read(path: &Path) -> io::Result<Drained> {
     Ok(serde_json::from_slice(&fs::read(path)?)?)
 }
 
 /// Turns one kind of error into `None`.
-fn unless<T>(kind: io::ErrorKind, result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn unless<T>(kind: io::ErrorKind, result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == kind => Ok(None),
         result => result.map(Some),

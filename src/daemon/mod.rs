@@ -11,6 +11,7 @@ pub mod control;
 mod drains;
 mod hooks;
 mod http;
+mod leases;
 mod memory;
 mod other_managers;
 mod overlap;

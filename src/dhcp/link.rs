@@ -22,6 +22,7 @@ use crate::wire::dhcp::{self, CLIENT_PORT_V4, CLIENT_PORT_V6, Identity, Message,
 
 /// A switch with DHCP snooping may shut down a port that sends 15 messages a second.
 const FRAME_GAP: Duration = Duration::from_millis(100);
+const LINK_WAIT: Duration = Duration::from_secs(1);
 /// Timers stand still while the machine is suspended, and leases do not.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
@@ -135,11 +136,8 @@ impl Link {
     /// Does what is due, and returns the time until more is.
     fn advance(&mut self, now: BootTime) -> Duration {
         self.clients.values_mut().for_each(|entry| entry.machine.handle_timeout(now));
-        let due = self.clients.values_mut().filter(|entry| now >= entry.machine.due().max(self.sender.next_frame));
-        if let Some(entry) = due.min_by_key(|entry| (!entry.machine.is_urgent(), entry.machine.due()))
-            && let Some(message) = entry.machine.poll_transmit(now)
-        {
-            entry.obstacle = self.sender.send(message, entry, now).err();
+        if now >= self.sender.next_frame {
+            self.send_next(now);
         }
         self.clients.retain(|_, entry| !entry.machine.is_released());
         self.clients.values_mut().for_each(|entry| entry.publish(now));
@@ -152,25 +150,40 @@ impl Link {
         let expiries = machines.filter_map(Machine::binding).map(|binding| binding.expires);
         sends.chain(expiries).map(|time| time - now).fold(LONGEST_SLEEP, Duration::min)
     }
+
+    fn send_next(&mut self, now: BootTime) {
+        let due = self.clients.values_mut().filter(|entry| now >= entry.machine.due());
+        let Some(entry) = due.min_by_key(|entry| (!entry.machine.is_urgent(), entry.machine.due())) else { return };
+        match self.sender.site.get(now).port.clone() {
+            Ok(port) => {
+                if let Some(message) = entry.machine.poll_transmit(now) {
+                    let sent = self.sender.send(message, entry, port, now);
+                    entry.obstacle = sent.err().map(|error| format!("cannot send a DHCP message: {error}"));
+                }
+            }
+            // The messages stay due, so that they go as soon as the link works.
+            Err(why) => {
+                self.sender.next_frame = now + LINK_WAIT;
+                let due = self.clients.values_mut().filter(|entry| now >= entry.machine.due());
+                due.for_each(|entry| entry.obstacle = Some(why.clone()));
+            }
+        }
+    }
 }
 
 impl Sender {
-    fn send(&mut self, message: Message, entry: &Entry, now: BootTime) -> Result<(), String> {
-        let site = self.site.get(now);
-        let (link, port, mac) = (site.link.clone(), site.port.clone()?, entry.identity.mac);
-        let source = match (self.family, port.link_local) {
-            (Family::V4, _) => self.snooping.source(port, mac),
-            (Family::V6, Some(link_local)) => Source::V6 { mac: port.mac, link_local },
-            (Family::V6, None) => return Err(format!("{link} has no link-local IPv6 address")),
+    fn send(&mut self, message: Message, entry: &Entry, port: Port, now: BootTime) -> io::Result<()> {
+        let mac = entry.identity.mac;
+        let source = match port.link_local {
+            Some(link_local) => Source::V6 { mac: port.mac, link_local },
+            None => self.snooping.source(port, mac),
         };
         let is_unanswered = self.family == Family::V4 && entry.machine.is_retrying();
         let tests = if is_unanswered { self.snooping.test(&message, port, mac, now) } else { Vec::new() };
         self.next_frame = now + FRAME_GAP * (1 + tests.len() as u32);
         let mut frames = [(message, source)].into_iter().chain(tests);
-        let sent = self.socket(port).and_then(|socket| {
-            frames.try_for_each(|(message, source)| socket.send(&dhcp::encode(&message, &entry.identity, source)))
-        });
-        sent.map_err(|error| format!("cannot send on {link}: {error}"))
+        let socket = self.socket(port)?;
+        frames.try_for_each(|(message, source)| socket.send(&dhcp::encode(&message, &entry.identity, source)))
     }
 
     fn socket(&mut self, port: Port) -> io::Result<&FrameSocket> {
@@ -180,8 +193,6 @@ impl Sender {
         };
         let fields =
             [(Field::Byte(protocol), libc::IPPROTO_UDP as u32), (Field::Half(destination_port), client_port.into())];
-        let open = self.socket.take().filter(|socket| socket.link == port.index);
-        let socket = open.map_or_else(|| FrameSocket::open(port.index, ether_type as u16, &fields), Ok)?;
-        Ok(self.socket.insert(socket))
+        FrameSocket::keep_open(&mut self.socket, port.index, ether_type as u16, &fields)
     }
 }

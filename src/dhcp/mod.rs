@@ -6,6 +6,7 @@
 mod lease;
 mod link;
 mod machine;
+pub mod peers;
 mod site;
 mod snooping;
 mod socket;

@@ -19,6 +19,7 @@ const READ_AGAIN_AFTER: Duration = Duration::from_secs(1);
 pub struct Port {
     pub index: u32,
     pub mac: Mac,
+    /// Only and always for IPv6.
     pub link_local: Option<Ipv6Addr>,
     /// The node has an address there that expires, or none yet, so it probably has a DHCP client of its own.
     pub has_own_lease: bool,
@@ -66,6 +67,9 @@ impl Site {
             None => Err(format!("there is no link named {name}")),
             Some((_, None)) => Err(format!("{name} is not an Ethernet link, which DHCP needs")),
             Some((link, _)) if !link.has_carrier() => Err(format!("{name} has no carrier")),
+            Some(_) if family == Family::V6 && link_local.is_none() => {
+                Err(format!("{name} has no link-local IPv6 address"))
+            }
             Some((link, Some(mac))) => Ok(Port { index: link.index, mac, link_local, has_own_lease }),
         };
         let gateways = topology.default_routes.iter().filter_map(|route| route.gateway).collect();

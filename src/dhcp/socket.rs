@@ -13,12 +13,22 @@ use crate::net::sys;
 pub struct FrameSocket {
     /// Tokio needs only a descriptor that carries datagrams. It is `None` only while it is dropped.
     socket: Option<UdpSocket>,
-    pub link: u32,
+    link: u32,
 }
 
 impl FrameSocket {
-    /// Receives the frames of one protocol in which each field has its value.
-    pub fn open(link: u32, ether_type: u16, fields: &[(Field, u32)]) -> io::Result<Self> {
+    /// Opens a socket unless `slot` has one for this link. It receives the frames in which each field has its value.
+    pub fn keep_open<'a>(
+        slot: &'a mut Option<Self>,
+        link: u32,
+        ether_type: u16,
+        fields: &[(Field, u32)],
+    ) -> io::Result<&'a Self> {
+        let open = slot.take().filter(|socket| socket.link == link);
+        Ok(slot.insert(open.map_or_else(|| Self::open(link, ether_type, fields), Ok)?))
+    }
+
+    fn open(link: u32, ether_type: u16, fields: &[(Field, u32)]) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
         Filter::default().drop_unless(Field::Link, link).accept_if(fields).attach(&socket)?;
         sys::bind_to_link(&socket, link, ether_type)?;

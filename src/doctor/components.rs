@@ -2,14 +2,19 @@
 
 use super::daemon::of_problems;
 use super::{Finding, Report};
-use crate::status::{LocalProxyStatus, ProcessStatus, ServicesStatus};
+use crate::status::{DhcpStatus, LocalProxyStatus, ProcessStatus, ServicesStatus};
 
+pub const DHCP: &str = "the DHCP leases";
 pub const PROXY: &str = "the local proxy";
 pub const SERVICES: &str = "the Services";
 /// There may be thousands.
 const SERVICES_SHOWN: usize = 10;
 
 pub fn examine(before: &ProcessStatus, now: &ProcessStatus, report: &mut Report) {
+    for lease in &now.dhcp {
+        report.checked(DHCP);
+        lease.problem.iter().for_each(|why| report.found(dhcp(lease, why)));
+    }
     if let Some(proxy) = &now.local_proxy {
         report.checked(PROXY);
         report.found_twice(&before.local_proxy.as_ref().map(local_proxy).unwrap_or_default(), local_proxy(proxy));
@@ -18,6 +23,13 @@ pub fn examine(before: &ProcessStatus, now: &ProcessStatus, report: &mut Report)
         report.checked(SERVICES);
         report.found_twice(&before.services.as_ref().map(services).unwrap_or_default(), services(now));
     }
+}
+
+fn dhcp(lease: &DhcpStatus, why: &str) -> Finding {
+    Finding::new("dhcp_lease", lease.summary()).seen(why).fix(format!(
+        "See that a DHCP server or relay on the link has a free address for the client {}.",
+        lease.client_id
+    ))
 }
 
 fn services(status: &ServicesStatus) -> Vec<Finding> {

@@ -85,6 +85,7 @@ pub async fn examine(case: &Case<'_>, report: &mut Report) {
     if !case.has_daemon {
         let settings = &case.loaded.settings;
         let absent = [
+            settings.dhcp_groups.first().map(|_| components::DHCP),
             settings.local_proxy.as_ref().map(|_| components::PROXY),
             settings.services.as_ref().map(|_| components::SERVICES),
         ];

@@ -7,7 +7,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::{
-    GroupStatus, Instance, LocalProxyStatus, Pair, ProcessStatus, Ready, RelayStatus, Role, ServerStatus,
+    DhcpStatus, GroupStatus, Instance, LocalProxyStatus, Pair, ProcessStatus, Ready, RelayStatus, Role, ServerStatus,
     ServicesStatus, SessionStatus,
 };
 use crate::base::logging;
@@ -79,6 +79,7 @@ pub fn render(groups: &[GroupStatus], settings: &[&Group], process: &ProcessStat
     if let Some(proxy) = &process.local_proxy {
         local_proxy(&mut page, proxy);
     }
+    dhcp(&mut page, &process.dhcp);
     process.services.iter().for_each(|status| services(&mut page, status));
     let spare_for = spare_for.iter().map(|name| (vec![("group", name.clone())], 1));
     page.gauge("vipd_spare", "1 if this instance waits as a spare", by_group(|_| Some(0)).chain(spare_for));
@@ -123,6 +124,16 @@ fn bgp(page: &mut Page, groups: &[GroupStatus]) {
     );
     page.gauge("vipd_bfd_up", "1 if BFD is up", by_session(|s| Some((s.bfd.as_ref()? == "up").into())));
     page.counter("vipd_bgp_sessions", "Times the session was established", by_session(|s| Some(s.times_established)));
+}
+
+fn dhcp(page: &mut Page, leases: &[DhcpStatus]) {
+    let each = |value: fn(&DhcpStatus) -> u64| {
+        leases.iter().map(move |it| (vec![("group", it.group.clone()), ("family", it.family.clone())], value(it)))
+    };
+    if !leases.is_empty() {
+        page.gauge("vipd_dhcp_lease_seconds", "Time left of the lease, or 0 with none", each(|it| it.seconds_left));
+        page.gauge("vipd_dhcp_failing", "1 if no server gives or renews it", each(|it| it.problem.is_some().into()));
+    }
 }
 
 fn balancers(page: &mut Page, groups: &[GroupStatus]) {

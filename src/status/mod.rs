@@ -3,6 +3,7 @@
 //! Fields are only ever added. Missing ones take their defaults, so that a command and a daemon of different versions
 //! understand each other.
 
+mod dhcp;
 mod group;
 pub mod metrics;
 mod openstack;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::dhcp::*;
 pub use self::group::*;
 pub use self::openstack::*;
 pub use self::proxy::*;
@@ -34,6 +36,8 @@ pub struct ProcessStatus {
     pub reload_error: Option<String>,
     pub local_proxy: Option<LocalProxyStatus>,
     pub services: Option<ServicesStatus>,
+    /// One for each family of each group that has `--dhcp`.
+    pub dhcp: Vec<DhcpStatus>,
 }
 
 /// One vipd process.

@@ -12,6 +12,7 @@ mod commands;
 mod defaults;
 mod demo;
 mod deploy;
+mod dhcp;
 mod doctor;
 mod failover;
 mod guides;

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use tokio::time::{Instant, sleep_until};
 
 use super::groups::{self, Found};
+use crate::base::Family;
 use crate::base::logging::one_line;
 use crate::config::{Group, Layer, Loaded, Sources};
 use crate::daemon::control::{self, Reply, Request};
@@ -68,10 +69,16 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
     let mut report = Report::default();
     let (before, second_sample) = (groups::all().await?, Instant::now() + SAMPLE_GAP);
     let has_daemon = !(before.groups.is_empty() && before.processes.is_empty() && before.errors.is_empty());
-    let settings = match has_daemon && !sources.selects_workload() {
+    let mut settings = match has_daemon && !sources.selects_workload() {
         true => in_effect(sources, &before, &mut report).await?,
         false => vec![given(sources)?],
     };
+    for loaded in &mut settings {
+        loaded.settings = loaded.settings.with_leases(|dhcp, family| {
+            let leases = before.leases().filter(|lease| lease.host_name == dhcp.host_name);
+            leases.filter_map(|lease| lease.address).find(|address| Family::of(*address) == family)
+        });
+    }
     let services = before.processes.iter().filter_map(|(_, process)| process.services.as_ref());
     let running_pools = &Vec::from_iter(services.flat_map(|services| services.pools.clone()));
     for loaded in &settings {

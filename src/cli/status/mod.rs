@@ -1,5 +1,6 @@
 //! `vipd status`
 
+mod dhcp;
 mod group;
 mod local_proxy;
 mod services;
@@ -48,6 +49,7 @@ impl Document {
     fn render(&self) -> String {
         let mut sections = Vec::from_iter(self.groups.iter().map(group::render));
         for process in &self.processes {
+            sections.extend(process.dhcp.iter().map(dhcp::render));
             sections.extend(process.local_proxy.as_ref().map(local_proxy::render));
             sections.extend(process.services.as_ref().map(services::render));
         }

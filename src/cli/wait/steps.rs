@@ -122,6 +122,10 @@ impl<'a> Waiter<'a> {
             found.errors.pop().map_or(Ok(found), |error| Err(one_line(error)))
         };
         let found = round.step("vipd runs on this node".into(), daemon).await?;
+        if let Some(lease) = found.unleased().next() {
+            let why = lease.problem.clone().unwrap_or_else(|| "vipd is asking for one".into());
+            return Err(Missing { step: format!("{} has a DHCP lease", lease.group), why });
+        }
         let mut goals = Vec::new();
         for group in &found.groups {
             round.step(format!("a node holds {}", group.name), async { holder(group) }).await?;

@@ -83,7 +83,6 @@ const EQUINIX: Treatment = Refused(
 const FOR_ZEBRA: Treatment = Ignored("it is only for Zebra");
 const CLASS: Treatment = Honoured("`--services-class`");
 const EITHER_ENDPOINTS: Treatment = Ignored("vipd reads EndpointSlices, or Endpoints if its role allows only those");
-const FOR_DHCP: Treatment = Ignored("it is only for DHCP");
 const FOR_EQUINIX: Treatment = Ignored("it is only for the Equinix Metal API");
 
 #[rustfmt::skip]
@@ -220,10 +219,11 @@ pub static TABLE: &[(&str, &[Row])] = &[
         value("debounce_time --debounceTime", Read("debounceTime"), Ignored("vipd acts on each change at once")),
     ]),
     ("DHCP and DDNS", &[
-        value("dhcp_mode --dhcpMode", Unread("dhcpMode"), FOR_DHCP),
-        value("dhcp_backoff_attempts --dhcpBackoffAttempts", Read("dhcpBackoffAttempts"), FOR_DHCP),
+        value("dhcp_mode --dhcpMode", Unread("dhcpMode"), Honoured("`--dhcp-family`, with `vip_ddns`")),
+        value("dhcp_backoff_attempts --dhcpBackoffAttempts",
+            Read("dhcpBackoffAttempts"), Ignored("vipd never stops asking for a lease")),
         switch("vip_ddns --ddns",
-            Read("ddns"), Honoured("Refused when the address is a name. It does nothing otherwise")),
+            Read("ddns"), Honoured("If `address` is a name, [`--dhcp`](dhcp.md) with its first label")),
     ]),
     ("Egress", &[
         value("egress_podcidr", Read("egressPodCidr"), Honoured("[`--egress-pod-network`](egress.md)")),

@@ -211,13 +211,24 @@ fn an_error_is_named_as_kube_vip_spells_it() {
         ("vip_leaseduration=1 vip_renewdeadline=1 vip_retryperiod=1", "vip_leaseduration=5 vip_renewdeadline=3"),
         ("vip_leaseduration=15s", "no unit"),
         ("address=0.0.0.0", "DHCP"),
-        ("address=api.example.com vip_ddns=true", "DDNS"),
+        ("address=api.example.com,192.0.2.10 vip_ddns=true", "one DNS name"),
+        ("address=api.example.com vip_ddns=true dhcp_mode=both", "dhcp_mode cannot be"),
         ("--leaseNam x", "Did you mean --leaseName?"),
         ("--interface", "has no value"),
         ("--leaderElectionType=etcd", "--etcdEndpoints"),
     ] {
         assert_refused(load(invocation(&format!("{BASE} {settings}"))), words);
     }
+}
+
+#[test]
+fn ddns_leases_under_the_first_label_and_asks_for_the_address_that_the_name_has() {
+    let ddns = format!("{BASE} address=api.example.com vip_ddns=true");
+    assert_gives(&format!("{ddns} dns_mode=first"), "--dhcp api --dhcp-request api.example.com");
+    assert_gives(&format!("{ddns} dns_mode=ipv6"), "--dhcp-family ipv6");
+    assert_gives(&format!("{ddns} dns_mode=ipv6 dhcp_mode=Dual"), "--dhcp-family dual");
+    assert_gives(&format!("{BASE} vip_ddns=true"), "--vip 192.0.2.10");
+    assert_eq!(load(invocation(&format!("{ddns} vip_subnet=32"))).unwrap().warnings, [""; 0]);
 }
 
 #[test]

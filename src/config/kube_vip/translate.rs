@@ -188,16 +188,15 @@ impl<'a> Translator<'a> {
         let typed =
             || setting.text.split(',').map(|item| item.split('/').next().unwrap_or(item).trim().parse::<IpAddr>());
         if typed().flatten().any(|address| address.is_unspecified()) {
-            return Err(unsupported(&[("DHCP", setting)]));
+            return Err(setting.invalid(
+                "It asks for DHCP only on a Service, in kube-vip too. Give a DNS name here, and set vip_ddns=true.",
+            ));
         }
         let has_name = typed().any(|address| address.is_err());
-        if let Some(ddns) = input.get("vip_ddns")
-            && ddns.is_on()?
-            && has_name
-        {
-            return Err(unsupported(&[("DDNS", ddns)]));
-        }
         let PrefixLengths { ipv4, ipv6 } = self.prefix_lengths()?;
+        if input.is_on("vip_ddns")? && has_name {
+            return self.ddns(name, setting);
+        }
         let with_prefixes = |item: &str| {
             let lengths = match item.parse::<IpAddr>() {
                 Ok(address) => vec![if address.is_ipv4() { ipv4 } else { ipv6 }],
@@ -211,6 +210,21 @@ impl<'a> Translator<'a> {
         let family = input.text("dns_mode").map(str::to_ascii_lowercase);
         let family = family.filter(|family| has_name && ["ipv4", "ipv6", "dual"].contains(&family.as_str()));
         self.set(&DNS_FAMILY, "dns_mode", family);
+        Ok(())
+    }
+
+    /// kube-vip leases an address under the name's first label. `dns_mode` chooses the families if `dhcp_mode` does not.
+    fn ddns(&mut self, from: &str, address: &Setting) -> Result<(), ConfigError> {
+        let name = address.text.trim();
+        if !Name::is_one(name) {
+            return Err(address.invalid("With vip_ddns, give one DNS name and nothing else."));
+        }
+        self.set(&DHCP, from, name.split('.').next());
+        self.set(&DHCP_REQUEST, from, [name]);
+        let modes = ["dhcp_mode", "dns_mode"].map(|from| Some((from, self.input.text(from)?.to_ascii_lowercase())));
+        if let Some((from, mode)) = modes.into_iter().flatten().next().filter(|(_, mode)| mode != "first") {
+            self.set(&DHCP_FAMILY, from, [mode]);
+        }
         Ok(())
     }
 

@@ -9,6 +9,7 @@ use super::{
 use crate::daemon::components::Handles;
 use crate::daemon::control::{Connection, ControlAddress, Peer, Reply, Request};
 use crate::daemon::drains::{Drained, SavedDrains};
+use crate::daemon::leases;
 use crate::daemon::registry::Registry;
 use crate::status::ProcessStatus;
 
@@ -49,6 +50,11 @@ async fn answer(components: Handles, in_effect: watch::Receiver<InEffect>, mut c
             Some(handle) => services::move_addresses(handle, &addresses, to.as_deref()).await.map(Reply::Done),
             None => Ok(Reply::Idle),
         },
+        Request::Drain { whole_node: true } | Request::Undrain { whole_node: true }
+            if components.services().is_none() && components.leases.iter().any(leases::Handle::has_no_address) =>
+        {
+            drain_before_a_lease(&saved, matches!(request, Request::Drain { .. })).await
+        }
         Request::Drain { whole_node } => drain_services(&components, &saved, true, whole_node).await,
         Request::Undrain { whole_node } => drain_services(&components, &saved, false, whole_node).await,
         Request::Rebalance => match components.active_services().await {
@@ -57,6 +63,16 @@ async fn answer(components: Handles, in_effect: watch::Receiver<InEffect>, mut c
         },
     };
     let _ = connection.send(&reply.unwrap_or_else(Reply::Failed)).await;
+}
+
+/// A group that has no lease does not run, and finds the drain when it starts.
+async fn drain_before_a_lease(saved: &SavedDrains, drained: bool) -> Result<Reply, String> {
+    let (changed, state) = match drained {
+        true => (saved.add(Drained::Node).await, "drained"),
+        false => (saved.remove(Drained::Node).await, "no longer drained"),
+    };
+    changed.map_err(|why| why.to_string())?;
+    Ok(Reply::Done(format!("this node is {state} for the VIPs that have no DHCP lease yet")))
 }
 
 async fn drain_services(

@@ -31,11 +31,14 @@ use crate::config::{ConfigError, Group, Loaded, Name, Settings, Sources};
 use crate::driver;
 use crate::driver::group::{Handover, StopReason};
 use crate::driver::{SetupError, Shared};
-use crate::net::Table;
+use crate::net::{self, Table};
 
 /// Checks that every group can run on this node, and changes nothing.
 pub async fn verify(settings: &Settings) -> Result<(), SetupError> {
     let groups = Vec::from_iter(&settings.groups);
+    if !settings.dhcp_groups.is_empty() {
+        net::check_capabilities()?;
+    }
     driver::verify(&groups, settings.services.as_ref())?;
     Ok(overlap::refuse(&groups, &[]).await?)
 }
@@ -58,6 +61,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let work = async {
         supervisor.node.shared.sessions.expect(&loaded.settings);
         supervisor.start_groups(&[]).await?;
+        supervisor.components.leases.apply(&loaded.settings);
         supervisor.components.apply(&loaded.settings, &supervisor.node.shared).await?;
         loop {
             supervisor.publish().await;
@@ -67,6 +71,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
                 _ = terminate.recv() => return Ok("SIGTERM"),
                 _ = interrupt.recv() => return Ok("SIGINT"),
                 _ = show.recv() => supervisor.log_settings(),
+                () = supervisor.components.leases.changed() => supervisor.follow_leases().await?,
                 Some(event) = inbox.recv() => match event {
                     Event::Takeover(lead, takeover) => supervisor.take_over(lead, takeover).await?,
                     Event::Read { read, trigger } => supervisor.reload(*read, trigger).await?,

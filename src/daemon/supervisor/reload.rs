@@ -106,7 +106,8 @@ impl Supervisor {
             Some(active_group) => *active_group.running().settings != **group,
             None => !self.waiting.contains_key(&group.lead()) || !self.settings.groups.contains(group),
         };
-        let changed = Vec::from_iter(loaded.settings.groups.iter().filter(is_changed));
+        let groups = self.components.leases.fill(&loaded.settings).groups;
+        let changed = Vec::from_iter(groups.iter().filter(is_changed));
         driver::verify(&changed, loaded.settings.services.as_ref())?;
         overlap::refuse(&changed, &own).await?;
         for group in changed {
@@ -117,7 +118,8 @@ impl Supervisor {
 
     async fn apply(&mut self, loaded: Loaded) -> Result<Outcome, SetupError> {
         let Loaded { settings, mut warnings, description, names, .. } = loaded;
-        let old = std::mem::replace(&mut self.settings, settings);
+        let removed_leases = self.components.leases.apply(&settings);
+        let old = std::mem::replace(&mut self.settings, self.components.leases.fill(&settings));
         self.in_effect.send_modify(|in_effect| in_effect.description = description);
         self.names.send_replace(names);
         self.changed_name = None;
@@ -136,15 +138,29 @@ impl Supervisor {
         self.node.shared.set_keys(&self.settings.keys);
         self.node.shared.set_wakes_clients(self.settings.wake_clients);
         self.move_saved_drains().await;
-
-        let drained = drained_among(self.running(), &SavedDrains::of(&self.settings)).await;
-        let later = self.stop_removed(&old, &mut outcome).await;
-        self.restart_changed(identity_changed, &later, &mut outcome).await?;
-        self.wait_for_peers(&later, &mut outcome).await;
-        self.node.shared.sessions.withdraw_parked();
-        self.start_added(&drained, &mut outcome).await;
+        self.change_groups(&old, identity_changed, &mut outcome).await?;
+        for lease in removed_leases {
+            self.last_hooks.spawn(lease.release_if_unused());
+        }
         info!("reloaded the settings");
         Ok(outcome)
+    }
+
+    /// Starts, changes and stops the groups whose DHCP leases have begun, changed or ended.
+    pub(super) async fn follow_leases(&mut self) -> Result<(), SetupError> {
+        let Some(settings) = self.components.leases.settings() else { return Ok(()) };
+        let old = std::mem::replace(&mut self.settings, settings);
+        self.change_groups(&old, false, &mut Outcome::default()).await
+    }
+
+    async fn change_groups(&mut self, old: &Settings, all: bool, outcome: &mut Outcome) -> Result<(), SetupError> {
+        let drained = drained_among(self.running(), &SavedDrains::of(&self.settings)).await;
+        let later = self.stop_removed(old, outcome).await;
+        self.restart_changed(all, &later, outcome).await?;
+        self.wait_for_peers(&later, outcome).await;
+        self.node.shared.sessions.withdraw_parked();
+        self.start_added(&drained, outcome).await;
+        Ok(())
     }
 
     /// The node may have a new name, or a new `--state-dir`.

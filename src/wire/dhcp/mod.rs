@@ -39,6 +39,11 @@ impl Identity {
         Self::with_mac(family, Mac(mac), host_name)
     }
 
+    /// The client identifier or DUID, as servers write it.
+    pub fn client_id_text(&self) -> String {
+        Vec::from_iter(self.client_id.iter().map(|byte| format!("{byte:02x}"))).join(":")
+    }
+
     /// The identity that an ordinary host with this MAC has.
     pub fn with_mac(family: Family, mac: Mac, host_name: Option<String>) -> Self {
         const ETHERNET: &[u8] = &[1];

@@ -124,6 +124,7 @@ fn group(vips: &[IpAddr]) -> Group {
         balance: None,
         routed: None,
         openstack: None,
+        dhcp: None,
         kube_vip_metrics: None,
     }
 }
