@@ -385,7 +385,7 @@ sections! {
         WAKE_CLIENTS = switch("wake-clients").default("true"),
             "After a move, tell the old holder's TCP clients at once that their connections are gone";
         STATE_DIR = one("state-dir", "DIR").default("/var/lib/vipd"),
-            "The directory in which `vipd drain` is saved, so that it outlasts a restart and a reboot";
+            "The directory in which `vipd drain` and DHCP leases are saved, so that they outlast a restart and a reboot";
         METRICS_ADDRESS = one("metrics-address", "[IP]:PORT"),
             "Serve /metrics and /healthz here";
         HEALTH_ADDRESS = one("health-address", "[IP]:PORT"),

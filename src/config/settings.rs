@@ -18,7 +18,7 @@ pub struct Settings {
     /// The first key signs peer datagrams, and any of them is accepted. There are at most two.
     pub keys: Vec<Secret>,
     pub wake_clients: bool,
-    /// Where drains are saved.
+    /// Where drains and DHCP leases are saved.
     pub state_directory: PathBuf,
     /// Where `/metrics` and `/healthz` are served.
     pub metrics_address: Option<SocketAddr>,
