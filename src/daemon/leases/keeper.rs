@@ -89,6 +89,8 @@ pub struct Keeper {
     /// Whoever answers for this address is no stranger: another node, or a kube-vip that has yet to be replaced.
     known: Option<IpAddr>,
     declines_left: u8,
+    /// The server has ended its lease early. A node that still has it has yet to learn that.
+    refused: Option<IpAddr>,
     /// The last address that another node had in place of this one's. The server is asked about each only once.
     rival: Option<IpAddr>,
     next_answer: Instant,
@@ -118,7 +120,6 @@ impl Keeper {
         // If the requested name does not resolve, any address may be the one that is expected to be in use.
         let declines_left = if known.is_none() && !plan.dhcp.requested.is_empty() { 0 } else { MAX_DECLINES };
         let (client, now) = (plan.start_client(&clients, start), Instant::now());
-        let (rival, next_answer, next_confirmation) = (None, now, now);
         Self {
             plan,
             clients,
@@ -128,9 +129,10 @@ impl Keeper {
             changed,
             known,
             declines_left,
-            rival,
-            next_answer,
-            next_confirmation,
+            refused: None,
+            rival: None,
+            next_answer: now,
+            next_confirmation: now,
         }
         .keep()
         .await;
@@ -184,6 +186,7 @@ impl Keeper {
             self.peers.tell(&state.lease.as_ref().map_or(News::Lost, News::of));
         }
         if address_of(&state) != address_of(&old) {
+            self.refused = old.lease.filter(|lease| lease.time_left().as_secs() > ROUNDING).map(|lease| lease.address);
             self.changed.notify_one();
             state.lease.iter().for_each(|it| info!("leased {} by DHCP for {} s", it.address, it.time_left().as_secs()));
         }
@@ -204,7 +207,7 @@ impl Keeper {
             }
             (News::Lost, Some(_)) => _ = self.confirm(now),
             (news, own) => match (news.lease(), own) {
-                (Some(theirs), None) => self.adopt(theirs),
+                (Some(theirs), None) if Some(theirs.address) != self.refused => self.adopt(theirs),
                 (Some(theirs), Some(own)) if theirs.address != own.address => {
                     if self.rival != Some(theirs.address) && self.confirm(now) {
                         self.rival = Some(theirs.address);

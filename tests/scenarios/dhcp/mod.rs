@@ -123,11 +123,11 @@ fn all_nodes_follow_a_changed_address_and_only_the_last_to_leave_releases_it() {
     lab.write("b.yaml", "half an edit: [");
     server.restart_with_pool(200..=209);
     wait_until("the old addresses go", || old.iter().all(|vip| !a.has_address(*vip) && !b.has_address(*vip)));
-    let new = wait_for("the server has leased others", || {
+    let new = wait_for("b holds what the server has leased in their place", || {
         let new = Vec::from_iter(addresses(&server).into_iter().filter(|vip| !old.contains(vip)));
-        (new.len() == 2).then_some(new)
+        (new.len() == 2 && holder_of(&lab, &new)? == b).then_some(new)
     });
-    wait_until("b holds them", || holder_of(&lab, &new).as_ref() == Some(&b));
+    assert_eq!(b.daemon().log().matches(&format!("leased {} ", old[1])).count(), 1);
     a.vipd(["undrain"]).expect_success();
 
     let reload = |node: &Host, settings: &str| {
@@ -138,6 +138,9 @@ fn all_nodes_follow_a_changed_address_and_only_the_last_to_leave_releases_it() {
     reload(&b, "{dhcp: api, dhcp-family: dual, priority: 7}");
     a.terminate();
     a.start_with(["--config", "a.yaml"]);
+    let replaced = b.daemon();
+    b.start_with(["--config", "b.yaml"]).wait_for_log("spare");
+    replaced.terminate();
     settle_on(&lab, &new);
     assert_held_since(&lab, &b, since);
     reload(&b, "{vip: 192.0.2.100}");
@@ -219,4 +222,11 @@ fn it_works_through_a_relay_and_a_snooping_switch_and_leaves_the_nodes_own_lease
     }
     assert_eq!(seen[0], seen[1]);
     assert!(server.leases().iter().any(|lease| lease.address == own && lease.client_id == "*"));
+}
+
+#[test]
+fn a_manifest_gives_the_pod_a_place_for_the_lease() {
+    let lab = Lab::with_nodes(["a"]).build();
+    let pod = lab.node("a").vipd(["manifest", "pod", "--control-plane", "--dhcp", "api"]).expect_success();
+    assert!(pod.contains("--dhcp=api") && pod.contains("/var/lib/vipd"), "{pod}");
 }
