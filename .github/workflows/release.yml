@@ -57,8 +57,8 @@ jobs:
         run: |
           cat >"$RUNNER_TEMP/build" <<'END'
           apt-get update && apt-get install -y --no-install-recommends protobuf-compiler libprotobuf-dev dpkg-dev
-          deploy/deb/build --output dist
-          binary=$(deploy/image/compile)
+          deploy/deb/build --architecture "$ARCHITECTURE" --output dist
+          binary=$(deploy/image/compile --architecture "$ARCHITECTURE")
           cp "$binary" "dist/vipd-$VERSION-linux-$ARCHITECTURE"
           deploy/image/build --binary "$binary" --tag "$DEFAULT_IMAGE-$ARCHITECTURE" \
             --output "dist/vipd-image-$VERSION-$ARCHITECTURE.tar"

@@ -1,6 +1,7 @@
 //! What is in `deploy/`, and what `vipd manifest` prints.
 
 mod alerts;
+mod arm64;
 pub mod chart;
 mod cluster_api;
 mod generator;

@@ -10,15 +10,15 @@ use serde_json::Value;
 use super::{build_image, read_source, run, source_path, static_vipd};
 use crate::lab::*;
 
-const MAX_IMAGE_BYTES: usize = 15_000_000;
+const MAX_IMAGE_BYTES: usize = 16_000_000;
 
 #[track_caller]
-fn shell(directory: &Path, script: &str) -> String {
+pub(super) fn shell(directory: &Path, script: &str) -> String {
     run(Command::new("sh").current_dir(directory).env("LC_ALL", "C").args(["-ec", script])).expect_success()
 }
 
 /// Builds the image in this directory, unpacks its files into `root`, and returns its configuration.
-fn unpack_image(directory: &Path) -> Value {
+pub(super) fn unpack_image(directory: &Path) -> Value {
     build_image("localhost/vipd:test", 0, &directory.join("image.tar"));
     shell(directory, "tar -xf image.tar && mkdir root");
     let json = |path: &str| -> Value { serde_json::from_slice(&fs::read(directory.join(path)).unwrap()).unwrap() };
