@@ -135,8 +135,14 @@ impl Client {
 
     /// The hosts that have answered since then, with one entry for each change.
     pub fn servers_since(&self, since: Instant) -> Vec<Host> {
+        self.servers_between(since, Instant::now())
+    }
+
+    /// The same for the datagrams sent in this time.
+    pub fn servers_between(&self, since: Instant, until: Instant) -> Vec<Host> {
         let state = self.state.lock().unwrap();
-        let mut servers: Vec<_> = state.since(since).iter().filter_map(|sent| Some(sent.answer?.server)).collect();
+        let requests = state.since(since).iter().filter(|request| request.sent < until);
+        let mut servers: Vec<_> = requests.filter_map(|request| Some(request.answer?.server)).collect();
         servers.dedup();
         servers.into_iter().map(|server| state.servers[usize::from(server)].0.clone()).collect()
     }

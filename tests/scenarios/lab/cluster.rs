@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex};
 use std::{env, fs};
 
@@ -257,14 +258,19 @@ pub fn kubernetes_program(name: &str) -> PathBuf {
 /// Leave for one cluster to exist. Each API server takes about 350 MiB.
 struct Permit;
 
-const DEFAULT_LIMIT: usize = 4;
+static DEFAULT_LIMIT: AtomicUsize = AtomicUsize::new(4);
 static IN_USE: Mutex<usize> = Mutex::new(0);
 static FREED: Condvar = Condvar::new();
+
+/// Changes how many clusters may exist at once, unless `LAB_CLUSTERS` says.
+pub fn allow_clusters(count: usize) {
+    DEFAULT_LIMIT.store(count, Ordering::Relaxed);
+}
 
 impl Permit {
     fn take() -> Self {
         let parse = |limit: String| limit.parse().expect("LAB_CLUSTERS must be a number");
-        let limit = env::var("LAB_CLUSTERS").map_or(DEFAULT_LIMIT, parse);
+        let limit = env::var("LAB_CLUSTERS").map_or(DEFAULT_LIMIT.load(Ordering::Relaxed), parse);
         *FREED.wait_while(IN_USE.lock().unwrap(), |taken| *taken >= limit).unwrap() += 1;
         Self
     }

@@ -46,12 +46,13 @@ mod wait;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 use std::{env, fs, thread};
 
 pub use api_client::{ApiCalls, ApiClient, ApiConnection};
 pub use assertions::FRAME_BUDGET;
 pub use client::{Client, Connection, Outage};
-pub use cluster::{API_PORT, Cluster, LEASE, kubernetes_program};
+pub use cluster::{API_PORT, Cluster, LEASE, allow_clusters, kubernetes_program};
 pub use crowd::{CROWD, Crowd};
 pub use daemon::vipd_path;
 pub use dhcp::{DhcpServer, ServerLease};
@@ -223,6 +224,16 @@ impl Lab {
     /// Every ARP and NDP frame that reached the switch, except the observer's questions and their answers.
     pub fn frames(&self) -> Vec<Frame> {
         self.tap.frames()
+    }
+
+    /// Makes [`Lab::frames`], and so the frame budget, start again from now.
+    pub fn forget_frames(&self) {
+        self.tap.forget();
+    }
+
+    /// The part of the timeline that begins then.
+    pub fn timeline_since(&self, since: Instant) -> String {
+        self.world.timeline.since(since).to_string()
     }
 }
 

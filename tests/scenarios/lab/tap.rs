@@ -33,6 +33,12 @@ impl Tap {
         recorder.catch_up();
         recorder.frames.clone()
     }
+
+    pub fn forget(&self) {
+        let mut recorder = self.recorder.lock().unwrap();
+        recorder.catch_up();
+        recorder.frames.clear();
+    }
 }
 
 impl Recorder {

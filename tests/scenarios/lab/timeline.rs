@@ -29,6 +29,12 @@ impl Timeline {
         self.start
     }
 
+    /// A copy without the earlier lines.
+    pub fn since(&self, since: Instant) -> Self {
+        let lines = self.lines.lock().unwrap().iter().filter(|line| line.at >= since).cloned().collect();
+        Self { start: self.start, lines: Arc::new(Mutex::new(lines)) }
+    }
+
     pub fn note(&self, source: &str, text: impl Into<String>) {
         self.note_at(Instant::now(), source, text);
     }
