@@ -59,7 +59,7 @@ fn sample(row: &Row) -> &'static str {
 fn changes_nothing(row: &Row, mode: &str) -> bool {
     match row.names().next().unwrap() {
         // They are for a VIP that is a DNS name.
-        "dns_mode" | "vip_ddns" => true,
+        "dns_mode" | "dhcp_mode" | "vip_ddns" => true,
         // `address` wins.
         "vip_address" => mode.contains(" address="),
         // It needs `mpbgp_ipv4` or `mpbgp_ipv6`, and they need it.

@@ -194,8 +194,10 @@ impl<'a> Translator<'a> {
         }
         let has_name = typed().any(|address| address.is_err());
         let PrefixLengths { ipv4, ipv6 } = self.prefix_lengths()?;
+        // kube-vip's generator writes `dhcp_mode` into every manifest, so it draws no warning if it is not needed.
+        let mode = ["dhcp_mode", "dns_mode"].into_iter().find(|mode| input.text(mode).is_some());
         if input.is_on("vip_ddns")? && has_name {
-            return self.ddns(name, setting);
+            return self.ddns(name, setting, mode);
         }
         let with_prefixes = |item: &str| {
             let lengths = match item.parse::<IpAddr>() {
@@ -213,17 +215,17 @@ impl<'a> Translator<'a> {
         Ok(())
     }
 
-    /// kube-vip leases an address under the name's first label. `dns_mode` chooses the families if `dhcp_mode` does not.
-    fn ddns(&mut self, from: &str, address: &Setting) -> Result<(), ConfigError> {
+    /// kube-vip leases an address under the name's first label. `mode` is the setting that chooses the families.
+    fn ddns(&mut self, from: &str, address: &Setting, mode: Option<&str>) -> Result<(), ConfigError> {
         let name = address.text.trim();
         if !Name::is_one(name) {
             return Err(address.invalid("With vip_ddns, give one DNS name and nothing else."));
         }
         self.set(&DHCP, from, name.split('.').next());
         self.set(&DHCP_REQUEST, from, [name]);
-        let modes = ["dhcp_mode", "dns_mode"].map(|from| Some((from, self.input.text(from)?.to_ascii_lowercase())));
-        if let Some((from, mode)) = modes.into_iter().flatten().next().filter(|(_, mode)| mode != "first") {
-            self.set(&DHCP_FAMILY, from, [mode]);
+        if let Some(mode) = mode {
+            let family = self.input.text(mode).map(str::to_ascii_lowercase);
+            self.set(&DHCP_FAMILY, mode, family.filter(|family| family != "first"));
         }
         Ok(())
     }
