@@ -21,6 +21,7 @@ mod services;
 mod status;
 mod store;
 mod wire;
+mod wireguard;
 
 #[cfg(feature = "bench")]
 pub use bgp::bench as bgp_bench;

@@ -299,7 +299,8 @@ sections! {
         KUBE_VIP_METRICS = switch("kube-vip-metrics"),
             "Serve the metrics under kube-vip's names too";
         KUBE_VIP_LEFTOVERS = switch("kube-vip-leftovers"),
-            "With BGP or a routing table, remove the copies of vipd's addresses that kube-vip may have left on the node";
+            "With BGP or a routing table, remove the copies of vipd's addresses that kube-vip may have left on the node. \
+             With WireGuard, replace its links";
         GLOBAL_SCOPE = switch("global-scope"),
             "With BGP or a routing table, give IPv4 addresses global scope on every link. \
              One may then become the source of the node's own traffic";
@@ -368,6 +369,14 @@ sections! {
             "Label this Node with service-provided.kube-vip.io/NAME.NAMESPACE for each Service that it announces";
         KUBE_VIP_UNREADY_ENDPOINTS = switch("kube-vip-unready-endpoints"),
             "With --services-need-endpoints, an endpoint that is not ready is enough for externalTrafficPolicy Cluster";
+    }
+    "WireGuard", Process {
+        WIREGUARD_CONFIG = files("wireguard-config"),
+            "A tunnel in wg-quick's form. It is up on the node that holds its first Address";
+        WIREGUARD_SECRET = one("wireguard-secret", "NAMESPACE/NAME"),
+            "A Secret with more tunnels, in wg-quick's form or kube-vip's. Edits apply within seconds";
+        WIREGUARD_ONLY = switch("wireguard-only"),
+            "Serve a Service only if its address has a tunnel";
     }
     "Daemon", Process {
         CONFIG = one("config", "FILE"),

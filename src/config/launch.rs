@@ -12,12 +12,12 @@ use super::keys::{
 use super::layer::{Entry, Origin};
 use super::local_proxy::{KUBELET_CERTIFICATE, KUBELET_CONF};
 use super::{
-    CloudAccess, Command, ConfigError, Group, KubeAccess, LeaseName, Loaded, LocalProxy, Services, Settings, Sources,
-    Store, parse,
+    CloudAccess, Command, ConfigError, Group, KubeAccess, LeaseName, Loaded, LocalProxy, ObjectName, Services,
+    Settings, Sources, Store, parse,
 };
 
 /// Replaces a file that only the nodes have. Its 36 characters are a valid key or password.
-const PLACEHOLDER_FILE: &str = "/proc/sys/kernel/random/boot_id";
+pub(super) const PLACEHOLDER_FILE: &str = "/proc/sys/kernel/random/boot_id";
 const PLACEHOLDER_VIP: &str = "192.0.2.100";
 
 /// A checked command line for `vipd run`, and what it needs of a node.
@@ -130,6 +130,15 @@ impl Launch {
         self.settings.services.as_ref()
     }
 
+    pub fn wireguard_secret(&self) -> Option<&(ObjectName, KubeAccess)> {
+        self.settings.wireguard.as_ref()?.secret.as_ref()
+    }
+
+    /// Whether it needs the API for something other than a group's Lease.
+    pub fn reads_the_api(&self) -> bool {
+        self.local_proxy().is_some() || self.services().is_some() || self.wireguard_secret().is_some()
+    }
+
     pub fn has_vip(&self) -> bool {
         !self.settings.groups.is_empty()
     }
@@ -143,6 +152,7 @@ impl Launch {
     pub fn kubeconfigs(&self) -> Vec<PathBuf> {
         let mut accesses: Vec<&KubeAccess> = Vec::from_iter(self.local_proxy().map(|proxy| &proxy.access));
         accesses.extend(self.services().map(|services| &services.access));
+        accesses.extend(self.wireguard_secret().map(|(_, access)| access));
         for group in &self.settings.groups {
             if let Some(Store::Kubernetes { access, .. }) = &group.store {
                 accesses.push(access);

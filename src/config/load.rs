@@ -146,7 +146,7 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         ("trace", Level::TRACE),
     ];
     let metrics_address = values.optional(&METRICS_ADDRESS, parse::listener)?;
-    let (dhcp_groups, fixed_groups) = groups.iter().cloned().partition(|group| group.dhcp.is_some());
+    let (dhcp_groups, fixed_groups): (_, Vec<_>) = groups.iter().cloned().partition(|group| group.dhcp.is_some());
     Ok(Settings {
         node_name: node_name(values)?,
         peer_port: values.get(&PEER_PORT, parse::port)?,
@@ -161,6 +161,7 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         },
         local_proxy: local_proxy::build(values, &groups, warnings)?,
         services: services::build(values, &groups, warnings)?,
+        wireguard: super::wireguard::build(values, &fixed_groups, warnings)?,
         groups: fixed_groups,
         dhcp_groups,
     })

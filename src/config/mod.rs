@@ -37,6 +37,7 @@ pub(crate) mod tests;
 pub mod translation;
 mod values;
 pub mod vips;
+pub mod wireguard;
 pub mod yaml;
 
 pub use balance::Balance;

@@ -8,7 +8,7 @@ use super::launch::use_placeholder_files;
 use super::{ConfigError, Sources};
 
 /// The files of these settings may be in the daemon's container alone, and matter only to the daemon.
-static PRIVATE: [&Key; 8] = [
+static PRIVATE: [&Key; 9] = [
     &KEY_FILE,
     &CHECK_CA_FILE,
     &ETCD_CA_FILE,
@@ -17,6 +17,7 @@ static PRIVATE: [&Key; 8] = [
     &ETCD_PASSWORD_FILE,
     &BGP_PASSWORD_FILE,
     &BGP_PEER,
+    &WIREGUARD_CONFIG,
 ];
 
 impl Sources {

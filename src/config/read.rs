@@ -32,7 +32,7 @@ fn bytes_of(path: &Path, opened: io::Result<File>) -> Result<Vec<u8>, String> {
 }
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark. Every line of the result ends in `\n` alone.
-fn decode(bytes: &[u8]) -> Option<String> {
+pub(super) fn decode(bytes: &[u8]) -> Option<String> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     (!is_malformed).then(|| text.replace("\r\n", "\n").replace('\r', "\n"))
 }

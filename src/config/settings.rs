@@ -31,6 +31,7 @@ pub struct Settings {
     pub dhcp_groups: Vec<Group>,
     pub local_proxy: Option<LocalProxy>,
     pub services: Option<Services>,
+    pub wireguard: Option<super::wireguard::WireGuard>,
 }
 
 /// VIPs that move together.

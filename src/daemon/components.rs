@@ -8,7 +8,8 @@ use super::services::{self, Services};
 use crate::config::Settings;
 use crate::driver::{SetupError, Shared};
 use crate::proxy::local::{self, LocalProxy};
-use crate::status::{Instance, LocalProxyStatus, ProcessStatus};
+use crate::status::{Instance, LocalProxyStatus, ProcessStatus, WireGuardStatus};
+use crate::wireguard::{self, Tunnels};
 
 #[derive(Default)]
 pub struct Components {
@@ -17,6 +18,7 @@ pub struct Components {
     services: Option<Services>,
     /// The supervisor applies the settings to these itself, as its groups depend on them.
     pub leases: Leases,
+    wireguard: Option<wireguard::Runner>,
 }
 
 impl Components {
@@ -24,6 +26,8 @@ impl Components {
     pub async fn apply(&mut self, settings: &Settings, shared: &Shared) -> Result<(), SetupError> {
         self.node_name.clone_from(&settings.node_name);
         LocalProxy::apply(&mut self.local_proxy, settings.local_proxy.as_ref())?;
+        let tunnels = wireguard::Runner::apply(&mut self.wireguard, settings.wireguard.as_ref(), &shared.tunnels);
+        tunnels.await.map_err(SetupError::Thread)?;
         let had_services = self.services.is_some();
         Services::apply(&mut self.services, settings.services.as_ref(), shared).await?;
         let saved = SavedDrains::of(settings);
@@ -41,6 +45,7 @@ impl Components {
             local_proxy: self.local_proxy.as_ref().map(LocalProxy::handle),
             services: self.services.as_ref().map(Services::handle),
             leases: self.leases.handles(),
+            tunnels: self.wireguard.as_ref().map(|runner| runner.tunnels.clone()),
         }
     }
 
@@ -63,6 +68,9 @@ impl Components {
         if let Some(services) = self.services {
             services.finish().await;
         }
+        if let Some(wireguard) = self.wireguard {
+            wireguard.stop().await;
+        }
         if let Some(proxy) = self.local_proxy {
             proxy.stop().await;
         }
@@ -75,11 +83,12 @@ pub struct Handles {
     local_proxy: Option<local::Handle>,
     services: Option<services::Handle>,
     pub leases: Vec<leases::Handle>,
+    tunnels: Option<Tunnels>,
 }
 
 impl Handles {
     pub fn is_empty(&self) -> bool {
-        self.local_proxy.is_none() && self.services.is_none() && self.leases.is_empty()
+        self.local_proxy.is_none() && self.services.is_none() && self.leases.is_empty() && self.tunnels.is_none()
     }
 
     /// It lists each Service only if `listed`. The error names a component whose thread is stuck.
@@ -92,6 +101,7 @@ impl Handles {
         if let Some(services) = &self.services {
             status.services = Some(services.status(listed).await.ok_or("the Services' thread")?);
         }
+        status.wireguard = self.tunnels.as_ref().map(|tunnels| WireGuardStatus::of(&tunnels.watch().borrow()));
         Ok(status)
     }
 

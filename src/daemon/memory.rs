@@ -17,7 +17,8 @@ pub fn settle(settings: &Settings) {
     if settings.groups.iter().any(|group| group.store.is_some()) {
         needed.push(code.of_the_api_client.clone());
     }
-    if settings.services.is_some() || settings.groups.iter().any(|group| group.routed.is_some()) {
+    let is_routed = settings.groups.iter().any(|group| group.routed.is_some());
+    if settings.services.is_some() || is_routed || settings.wireguard.is_some() {
         needed.push(code.of_services_and_routes.clone());
     }
     spawn_blocking(move || {

@@ -161,6 +161,7 @@ async fn run(
     mailbox.post(Mail::Plan(Box::new(plan.clone())));
     let cache = Some(start_cache(&plan, Vec::new(), &network, &mailbox));
     let port_watch = watch_port(&plan, &mailbox);
+    let mut tunnels = plan.shared.tunnels.watch();
     let mut controller =
         Controller { plan, network, mailbox, lock, cache, _port_watch: port_watch, handover: Handover::default() };
     let mut label_review = interval(REVIEW_LABELS_EVERY);
@@ -171,6 +172,7 @@ async fn run(
                 None | Some(Command::Finish) => break,
                 Some(command) => controller.run_command(command).await,
             },
+            Ok(()) = tunnels.changed() => controller.tell_cache_of_tunnels(),
             Some(notice) = notices.recv() => controller.tell_cache(notice),
             _ = label_review.tick(), if controller.plan.settings.labels_node => controller.report_held().await,
         }
@@ -225,6 +227,10 @@ impl Controller {
         }
     }
 
+    fn tell_cache_of_tunnels(&self) {
+        self.cache.iter().for_each(|cache| tell_of_tunnels(cache, &self.plan));
+    }
+
     async fn report_held(&self) {
         let Some(cache) = &self.cache else { return };
         let here = Location::On(self.plan.shared.node_name.as_str().into());
@@ -258,7 +264,13 @@ fn start_cache(
     let mailbox = mailbox.clone();
     let tell = move |update| mailbox.post(Mail::Update(update));
     let network = network.subscribe(plan.settings.interface.clone().or(plan.settings.fallback_interface.clone()));
-    services::start(&plan.settings, &plan.shared.node_name, already_wanted, network, tell)
+    let cache = services::start(&plan.settings, &plan.shared.node_name, already_wanted, network, tell);
+    tell_of_tunnels(&cache, plan);
+    cache
+}
+
+fn tell_of_tunnels(cache: &ServicesHandle, plan: &Plan) {
+    cache.set_missing_tunnels(&plan.shared.tunnels.watch().borrow().missing);
 }
 
 /// A thread that has stopped is not stuck, so its answer is the default.

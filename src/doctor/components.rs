@@ -23,6 +23,11 @@ pub fn examine(before: &ProcessStatus, now: &ProcessStatus, report: &mut Report)
         report.checked(SERVICES);
         report.found_twice(&before.services.as_ref().map(services).unwrap_or_default(), services(now));
     }
+    if now.wireguard.is_some() {
+        let problems = |it: &ProcessStatus| Some(of_problems("WireGuard", &it.wireguard.as_ref()?.problems, None));
+        report.checked("the WireGuard tunnels");
+        report.found_twice(&problems(before).unwrap_or_default(), problems(now).unwrap_or_default());
+    }
 }
 
 fn dhcp(lease: &DhcpStatus, why: &str) -> Finding {

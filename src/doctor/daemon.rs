@@ -72,6 +72,10 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
             "Allow the VIP as a source on that node's port: on OpenStack run `vipd openstack ensure` there, and on a \
              switch check ARP inspection and source guard. Then try the node with `vipd move NODE`.",
         ),
+        "wireguard" => (
+            "a tunnel does not work as it is written",
+            "Remove each cause: in the tunnel's settings, on this node or at its peer.",
+        ),
         "link_lost" => (
             "a node cannot serve some of the VIPs",
             "Run `vipd doctor` on that node. If its links are up, check their cables, switch ports and VLANs. If every \

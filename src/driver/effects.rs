@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::clients::ClientEvents;
+use super::tunnels::TunnelEffect;
 use super::{SetupError, Shared};
 use crate::net::{Egress, Network, Refusal};
 
@@ -72,24 +73,30 @@ pub struct Effects<L, R = NoRoutes> {
     pub routes: R,
     /// For Services, gives their pods' outgoing connections the addresses.
     egress: Option<Egress>,
+    tunnels: TunnelEffect,
     /// Wakes idle TCP clients after a move, and closes the local sockets of an address that has left.
     pub clients: ClientEvents,
 }
 
 impl<L: Effect, R: Effect> Effects<L, R> {
     pub fn new(links: L, routes: R, shared: &Shared) -> Result<Self, SetupError> {
-        Ok(Self { links, routes, egress: None, clients: ClientEvents::new(shared.clients()?.register()) })
+        let clients = ClientEvents::new(shared.clients()?.register());
+        Ok(Self { links, routes, egress: None, tunnels: TunnelEffect::Routed, clients })
     }
 
     pub fn with_egress(self, egress: &Egress) -> Self {
         Self { egress: Some(egress.clone()), ..self }
     }
 
+    pub fn with_tunnels(self, tunnels: TunnelEffect) -> Self {
+        Self { tunnels, ..self }
+    }
+
     /// Applies the step to every effect, even after one has failed, and returns the first error.
     fn apply(&mut self, request: &mut Request) -> io::Result<()> {
         // Each effect may rely on those before it, so they are undone in reverse.
         let mut effects: [&mut dyn Effect; _] =
-            [&mut self.links, &mut self.routes, &mut self.egress, &mut self.clients];
+            [&mut self.links, &mut self.routes, &mut self.egress, &mut self.tunnels, &mut self.clients];
         if matches!(request.step, Step::Withdraw | Step::Release | Step::Depart) {
             effects.reverse();
         }

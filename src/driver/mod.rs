@@ -11,6 +11,7 @@ mod peer_macs;
 mod routes;
 pub mod services;
 mod shared;
+mod tunnels;
 mod verify;
 
 pub use self::mailbox::Mailbox;

@@ -11,12 +11,14 @@ use crate::clients::{Clients, Progress};
 use crate::config::{ConfigError, Secret};
 use crate::net;
 use crate::net::udp::Port;
+use crate::wireguard::Tunnels;
 
 #[derive(Clone)]
 pub struct Shared {
     pub node_name: String,
     pub port: Arc<Port>,
     pub sessions: Sessions,
+    pub tunnels: Tunnels,
     pub(super) switch_ports: SwitchPorts,
     group_loop: Arc<OnceLock<EventLoop>>,
     clients: Arc<OnceLock<Clients>>,
@@ -30,6 +32,7 @@ impl Shared {
             node_name: node_name.to_owned(),
             port: Arc::new(Port::new(peer_port)),
             sessions: Sessions::default(),
+            tunnels: Tunnels::default(),
             switch_ports: SwitchPorts::default(),
             group_loop: Arc::default(),
             clients: Arc::default(),

@@ -34,6 +34,7 @@ pub mod topology;
 mod twins;
 pub mod udp;
 mod vrrp;
+pub mod wireguard;
 
 use std::io;
 use std::net::IpAddr;

@@ -130,6 +130,10 @@ impl Netlink {
         Self::open(Some(netlink::SOCK_DIAG), 0)
     }
 
+    pub fn generic() -> io::Result<Self> {
+        Self::open(Some(netlink::GENERIC), 0)
+    }
+
     pub fn netfilter() -> io::Result<Self> {
         Self::open(Some(netlink::NETFILTER), 0)
     }
@@ -199,6 +203,16 @@ impl Netlink {
     pub fn get<'a>(&self, kind: u16, request: &impl Emitable, buffer: &'a mut [u8]) -> Result<&'a [u8], Errno> {
         let mut batch = Batch::default();
         batch.push(kind, 0, request);
+        self.ask(&batch, buffer)
+    }
+
+    pub fn get_bytes<'a>(&self, kind: u16, request: &[u8], buffer: &'a mut [u8]) -> Result<&'a [u8], Errno> {
+        let mut batch = Batch::default();
+        batch.push_bytes(kind, 0, request);
+        self.ask(&batch, buffer)
+    }
+
+    fn ask<'a>(&self, batch: &Batch, buffer: &'a mut [u8]) -> Result<&'a [u8], Errno> {
         net::send(&self.0, &batch.bytes, SendFlags::empty())?;
         let message = Message::all(self.receive(buffer)?).next().ok_or(Errno::MSGSIZE)?;
         match message.kind {

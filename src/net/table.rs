@@ -24,9 +24,9 @@ use super::topology::routes;
 use crate::config::{RouteKind, RouteTable};
 use crate::net::sys;
 
-/// The tap link's expiring address. No routing daemon exports a loopback address. Its host scope keeps the kernel from
+/// It takes its link's IPv4 routes with it when it expires. No routing daemon exports a loopback address. Its host scope keeps the kernel from
 /// choosing it as a packet's source.
-const TAP_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 118, 0, 1));
+pub(super) const EXPIRING_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 118, 0, 1));
 /// How long the routes wait for a spare to replace them.
 const REPLACED_WITHIN: Duration = Duration::from_secs(3);
 
@@ -83,7 +83,8 @@ impl Table {
             // Without ARP, no other group takes it for a link to the network.
             let up = (libc::IFF_UP | libc::IFF_NOARP) as u32;
             batch.push_bytes(libc::RTM_SETLINK, 0, [0, link, up, up].map(u32::to_ne_bytes).as_flattened());
-            let address = Addition { scope: AddressScope::Host, ..Addition::new(TAP_ADDRESS, link, Self::LIFETIME) };
+            let address =
+                Addition { scope: AddressScope::Host, ..Addition::new(EXPIRING_ADDRESS, link, Self::LIFETIME) };
             addresses::put(&mut batch, address, &[]);
         }
         for &vip in vips {

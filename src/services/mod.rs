@@ -43,6 +43,7 @@ use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::base::egress::{Flush, Plan};
+use crate::config::wireguard::MissingTunnels;
 use crate::config::{Announcing, ListedSession, Services};
 use crate::election::assign::{Departure, Eligible, NodeName, Outcome, SyncState};
 use crate::kubernetes::Addresses;
@@ -143,6 +144,12 @@ impl ServicesHandle {
     /// Lease decides.
     pub fn set_leading(&self, leading: bool) {
         self.shared.set_leads_link(leading);
+    }
+
+    pub fn set_missing_tunnels(&self, missing: &MissingTunnels) {
+        let mut state = self.shared.lock();
+        state.cache.set_missing_tunnels(missing);
+        self.shared.publish(&mut state);
     }
 
     pub fn set_attachment(&self, attachment: Attachment) {

@@ -85,19 +85,21 @@ pub enum Reason {
     NoEndpoints,
     EndpointsElsewhere,
     NoNode,
+    NoTunnel,
     ForeignHost,
     Unreachable,
     NotAnnounced,
 }
 
 impl Reason {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Announced,
         Self::Unconfirmed,
         Self::NoAddress,
         Self::NoEndpoints,
         Self::EndpointsElsewhere,
         Self::NoNode,
+        Self::NoTunnel,
         Self::ForeignHost,
         Self::Unreachable,
         Self::NotAnnounced,
@@ -119,6 +121,7 @@ impl Reason {
             Self::NoEndpoints => "NoEndpoints",
             Self::EndpointsElsewhere => "EndpointsElsewhere",
             Self::NoNode => "NoNode",
+            Self::NoTunnel => "NoTunnel",
             Self::ForeignHost => "ForeignHost",
             Self::Unreachable => "Unreachable",
             Self::NotAnnounced => "NotAnnounced",

@@ -15,6 +15,7 @@ use crate::clients;
 use crate::config::Group;
 use crate::proxy::Health;
 use crate::services::PoolReport;
+use crate::wireguard::TunnelState;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -81,6 +82,11 @@ pub fn render(groups: &[GroupStatus], settings: &[&Group], process: &ProcessStat
     }
     dhcp(&mut page, &process.dhcp);
     process.services.iter().for_each(|status| services(&mut page, status));
+    if let Some(super::WireGuardStatus { tunnels, problems }) = &process.wireguard {
+        let is_up = tunnels.iter().map(|it| (vec![("tunnel", it.name.clone())], (it.state == TunnelState::Up).into()));
+        page.gauge("vipd_wireguard_up", "1 if this node holds the tunnel and its peer answers", is_up);
+        page.gauge("vipd_wireguard_problems", "Problems with the tunnels", [(vec![], problems.len() as u64)]);
+    }
     let spare_for = spare_for.iter().map(|name| (vec![("group", name.clone())], 1));
     page.gauge("vipd_spare", "1 if this instance waits as a spare", by_group(|_| Some(0)).chain(spare_for));
     page.gauge("vipd_reload_failed", "1 if the last reload failed", [(vec![], process.reload_error.is_some().into())]);

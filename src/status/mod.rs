@@ -10,6 +10,7 @@ mod openstack;
 mod proxy;
 mod routing;
 mod services;
+mod wireguard;
 
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ pub use self::openstack::*;
 pub use self::proxy::*;
 pub use self::routing::*;
 pub use self::services::*;
+pub use self::wireguard::*;
 pub use crate::driver::services::Problem;
 
 /// A thread that takes longer than this to answer counts as stuck.
@@ -38,6 +40,7 @@ pub struct ProcessStatus {
     pub services: Option<ServicesStatus>,
     /// One for each family of each group that has `--dhcp`.
     pub dhcp: Vec<DhcpStatus>,
+    pub wireguard: Option<WireGuardStatus>,
 }
 
 /// One vipd process.

@@ -16,7 +16,7 @@ fn bad_usage_and_bad_settings_exit_2_before_anything_changes() {
         ("run --vip 192.0.2.100 --heartbeat 2s", "from 10ms to 1s"),
         ("run --config second-is-bad", "own address"),
         ("run --config absent", "does not exist"),
-        ("manager --controlplane --arp --address 192.0.2.100 --wireguard", "does not support WireGuard"),
+        ("manager --controlplane --arp --address 192.0.2.100 --wireguard", "several ways of announcing"),
         ("translate second-is-bad", "has 0 containers"),
         ("completions dos", "bash"),
     ] {

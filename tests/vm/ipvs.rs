@@ -63,7 +63,7 @@ fn add_service(cluster: &Cluster) {
 }
 
 /// Gives the machine kube-proxy, and kubeconfigs that name their files by the machine's paths.
-fn fill_media(cluster: &Cluster) {
+pub fn fill_media(cluster: &Cluster) {
     let lab = &cluster.lab;
     cluster.write_kubeconfig("admin.conf", "admin", lab.router().address());
     for name in ["ca.crt", "admin.conf", "admin.crt", "admin.key", "vip.conf", "vip.crt", "vip.key"] {

@@ -14,3 +14,4 @@ mod links;
 mod managers;
 mod package;
 mod short;
+mod wireguard;

@@ -140,13 +140,18 @@ impl ForKubernetes {
             return Err(ConfigError::new("a static pod would have no credential to read the Services with")
                 .note("Add --control-plane or --kubeconfig FILE, or run a DaemonSet."));
         }
+        if kind == Kind::StaticPod && launch.wireguard_secret().is_some_and(|(_, access)| access.kubeconfigs.is_empty())
+        {
+            return Err(ConfigError::new("a static pod would have no credential to read the WireGuard Secret with")
+                .note("Add --control-plane or --kubeconfig FILE, or give the tunnel as --wireguard-config FILE."));
+        }
         let searches = launch.clouds().any(|access| access.credentials.is_none());
         let clouds_yaml = searches.then(|| Path::new(openstack::SYSTEM_DIRECTORY).join("clouds.yaml"));
         let mut mounts = mounts::for_files(launch.files.iter().chain(&kubeconfigs).chain(&clouds_yaml))?;
         for directory in launch.writable_directories() {
             mounts.push(mounts::for_writing(directory, &mounts)?);
         }
-        let uses_the_api = !launch.leases().is_empty() || launch.local_proxy().is_some() || launch.services().is_some();
+        let uses_the_api = !launch.leases().is_empty() || launch.reads_the_api();
         Ok(Workload {
             identity: Identity::of(instance),
             namespace: self.namespace.clone(),
@@ -166,7 +171,7 @@ impl ForKubernetes {
         let mut leases = launch.leases();
         let mut default_name = default_instance(&launch);
         // Settings that need no role at all stand for the control plane's.
-        if leases.is_empty() && launch.local_proxy().is_none() && launch.services().is_none() {
+        if leases.is_empty() && !launch.reads_the_api() {
             leases.push(control_plane_lease());
             default_name = CONTROL_PLANE_INSTANCE;
         }
@@ -183,7 +188,10 @@ impl ForKubernetes {
     fn roles(&self, launch: &Launch, name: &str, leases: &[LeaseName]) -> String {
         let account = rbac::Account { name, namespace: &self.namespace };
         let for_services = launch.services().map(|services| account.services_roles(services));
-        account.render(leases, launch.labels_node(), launch.services()) + &for_services.unwrap_or_default()
+        let for_tunnels = launch.wireguard_secret().map(|(secret, _)| account.wireguard_role(secret));
+        for_tunnels.unwrap_or_default()
+            + &account.render(leases, launch.labels_node(), launch.services())
+            + &for_services.unwrap_or_default()
     }
 }
 

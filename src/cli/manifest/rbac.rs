@@ -81,6 +81,12 @@ subjects: {subjects}
         self.bound_role("config-map", &config_map.namespace, &rules)
     }
 
+    pub fn wireguard_role(&self, secret: &ObjectName) -> String {
+        let name = yaml(&secret.name);
+        let rule = format!("  - {{apiGroups: [\"\"], resources: [secrets], resourceNames: [{name}], verbs: [get]}}\n");
+        self.bound_role("wireguard", &secret.namespace, &rule)
+    }
+
     pub fn render(&self, leases: &[LeaseName], labels_node: bool, services: Option<&Services>) -> String {
         let (account, namespace, subjects) = (yaml(self.name), yaml(self.namespace), self.subjects());
         let (lease_roles, role) = (self.lease_roles("lease", leases), self.role("discovery"));

@@ -4,6 +4,7 @@ mod dhcp;
 mod group;
 mod local_proxy;
 mod services;
+mod wireguard;
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
@@ -52,6 +53,7 @@ impl Document {
             sections.extend(process.dhcp.iter().map(dhcp::render));
             sections.extend(process.local_proxy.as_ref().map(local_proxy::render));
             sections.extend(process.services.as_ref().map(services::render));
+            sections.extend(process.wireguard.as_ref().map(wireguard::render));
         }
         let failed_reload = |why| format!("{}: {}\n", styled("The last reload failed", BAD), styled(why, PLAIN));
         sections.extend(self.reload_errors.iter().map(failed_reload));

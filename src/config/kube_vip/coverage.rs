@@ -22,7 +22,7 @@ fn names() -> Names {
     serde_saphyr::from_str(include_str!("../../../tests/data/kube-vip-names.yaml")).unwrap()
 }
 
-const MODES: [&str; 7] = [
+const MODES: [&str; 8] = [
     "vip_arp=true cp_enable=true address=192.0.2.10 lb_enable=true",
     "vip_arp=true cp_enable=true address=192.0.2.10 --leaderElectionType=etcd --etcdEndpoints=192.0.2.1",
     "vip_arp=true svc_enable=true",
@@ -30,6 +30,7 @@ const MODES: [&str; 7] = [
     "bgp_enable=true svc_enable=true bgp_peers=192.0.2.1:1",
     "vip_routingtable=true cp_enable=true address=192.0.2.10 control_plane_health_check_address=https://192.0.2.1/",
     "vip_routingtable=true svc_enable=true",
+    "vip_wireguard=true cp_enable=true svc_enable=true address=192.0.2.10",
 ];
 
 /// A valid value that is not vipd's default.
@@ -64,7 +65,7 @@ fn changes_nothing(row: &Row, mode: &str) -> bool {
         "vip_address" => mode.contains(" address="),
         // It needs `mpbgp_ipv4` or `mpbgp_ipv6`, and they need it.
         "mpbgp_nexthop" => true,
-        "vip_leaderelection" => mode.contains("vip_arp"),
+        "vip_leaderelection" => mode.contains("vip_arp") || mode.contains("vip_wireguard"),
         "cp_detect" => true,
         _ => false,
     }

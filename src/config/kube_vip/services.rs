@@ -17,7 +17,10 @@ impl Translator<'_> {
         self.classes()?;
         self.egress();
         self.copy(&SERVICES_NAMESPACE, "svc_namespace");
-        self.copy(&SERVICES_INTERFACE, "vip_servicesinterface");
+        let uses_wireguard = input.is_on("vip_wireguard")?;
+        if !uses_wireguard {
+            self.copy(&SERVICES_INTERFACE, "vip_servicesinterface");
+        }
         // Unlike kube-vip, vipd filters unless it is told not to.
         let filters = input.get("enable_service_security").map_or(Ok(true), |setting| setting.is_on())?;
         self.set(&SERVICES_PORT_FILTER, "enable_service_security", (!filters).then_some("false"));
@@ -26,12 +29,14 @@ impl Translator<'_> {
 
         let (older_namespace, own_namespace) = self.lease_namespaces();
         self.set(&SERVICES_LEASE, "cp_namespace", [format!("{own_namespace}/vipd-services")]);
-        if !input.is_on("vip_arp")? {
+        if !input.is_on("vip_arp")? && !uses_wireguard {
             return Ok(());
         }
-        let PrefixLengths { ipv4, ipv6 } = self.prefix_lengths()?;
-        let from = if input.get("vip_subnet").is_some() { "vip_subnet" } else { "vip_cidr" };
-        self.set(&SERVICES_PREFIX_LENGTH, from, ipv4.iter().chain(&ipv6).map(u8::to_string));
+        if !uses_wireguard {
+            let PrefixLengths { ipv4, ipv6 } = self.prefix_lengths()?;
+            let from = if input.get("vip_subnet").is_some() { "vip_subnet" } else { "vip_cidr" };
+            self.set(&SERVICES_PREFIX_LENGTH, from, ipv4.iter().chain(&ipv6).map(u8::to_string));
+        }
         self.set(&KUBE_VIP_HOST_ANNOTATION, "svc_enable", writes.then_some("true"));
         if input.is_on("svc_election")? {
             self.set(&KUBE_VIP_SERVICE_ELECTION, "svc_election", ["all"]);

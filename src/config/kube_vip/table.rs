@@ -238,7 +238,8 @@ pub static TABLE: &[(&str, &[Row])] = &[
             Honoured("`--kube-vip-egress-table`")),
     ]),
     ("Others", &[
-        switch("vip_wireguard --wireguard", Read("enableWireguard"), Refused("WireGuard", None, "Use ARP or BGP")),
+        switch("vip_wireguard --wireguard", Read("enableWireguard"),
+            Honoured("[`--wireguard-secret`](wireguard.md), named `wireguard` in `cp_namespace`, and `--wireguard-only`")),
         switch("enable_upnp enableUPNP", Unread("enableUPNP"), Refused("UPnP", Some("svc_enable"), "Forward the ports on the gateway")),
         value("mirror_dest_interface --mirrorDestInterface", Read("mirrorDestInterface"), MIRRORING),
         value("prometheus_server --prometheusHTTPServer --promethuesHTTPServer",

@@ -35,7 +35,10 @@ pub fn translate(invocation: &Invocation) -> Result<Translation, ConfigError> {
     if control_plane {
         translator.addresses()?;
     }
-    translator.copy(&INTERFACE, "vip_interface");
+    // With WireGuard it names a link that kube-vip creates and does not use.
+    if !input.is_on("vip_wireguard")? {
+        translator.copy(&INTERFACE, "vip_interface");
+    }
     translator.api()?;
     if control_plane && elects {
         translator.election()?;
@@ -143,20 +146,28 @@ impl<'a> Translator<'a> {
                 .note("For any other VIP, use `vipd run`."));
         }
         self.copy_switch(&CONTROL_PLANE, "cp_enable")?;
-        match (input.is_on("vip_arp")?, input.is_on("bgp_enable")?, input.is_on("vip_routingtable")?) {
-            (true, false, false) => input.is_on("vip_leaderelection").map(|_| true),
-            (false, true, false) => {
+        let modes = ["vip_arp", "bgp_enable", "vip_routingtable", "vip_wireguard"].map(|name| input.is_on(name));
+        match modes.into_iter().collect::<Result<Vec<_>, _>>()?[..] {
+            [true, false, false, false] => input.is_on("vip_leaderelection").map(|_| true),
+            [false, false, false, true] => {
+                self.set(&WIREGUARD_SECRET, "cp_namespace", [format!("{}/wireguard", self.lease_namespaces().0)]);
+                self.copy_switch(&WIREGUARD_ONLY, "vip_wireguard")?;
+                self.copy_switch(&KUBE_VIP_LEFTOVERS, "vip_wireguard")?;
+                input.is_on("vip_leaderelection").map(|_| true)
+            }
+            [false, true, false, false] => {
                 let elects = control_plane && input.is_on("vip_leaderelection")?;
                 if elects {
                     self.set(&ELECT, "vip_leaderelection", ["true"]);
                 }
                 self.bgp().map(|()| elects)
             }
-            (false, false, true) => self.table().map(|()| false),
-            (false, false, false) => Err(ConfigError::new("no way of announcing the VIP is chosen")
-                .note("Set vip_arp=true, bgp_enable=true or vip_routingtable=true.")),
+            [false, false, true, false] => self.table().map(|()| false),
+            [false, false, false, false] => Err(ConfigError::new("no way of announcing the VIP is chosen")
+                .note("Set vip_arp=true, bgp_enable=true, vip_routingtable=true or vip_wireguard=true.")),
             _ => Err(ConfigError::new("several ways of announcing the VIP are chosen").note(
-                "Versions of kube-vip differ on which wins. Keep one of vip_arp, bgp_enable and vip_routingtable.",
+                "Versions of kube-vip differ on which wins. \
+                 Keep one of vip_arp, bgp_enable, vip_routingtable and vip_wireguard.",
             )),
         }
     }

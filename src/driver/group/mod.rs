@@ -27,6 +27,7 @@ use self::mail::Mail;
 use self::on_link::OnLink;
 #[cfg(feature = "bench")]
 pub use self::on_link::bench;
+use self::readiness::Handicaps;
 use self::routed::Routed;
 use self::running::{Context, Mode, Running};
 pub use self::snapshot::*;
@@ -135,7 +136,7 @@ fn add_to_loop<M: Mode + 'static>(
         group.checks.clone(),
         handover,
         history,
-        cloud.clone(),
+        Handicaps { cloud: cloud.clone(), tunnels: shared.tunnels.watch(), vips: group.election.vips.clone() },
         balancer,
         mailbox.clone(),
     ));

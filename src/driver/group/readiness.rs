@@ -1,5 +1,6 @@
-//! Tells the election how ready this node is: by its checks, its balancer, and what is known of its OpenStack pair.
+//! Tells the election how ready this node is: by its checks, its balancer, its OpenStack pair and its tunnels.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::sync::{oneshot, watch};
@@ -14,13 +15,44 @@ use crate::health::{self, CheckState, History};
 use crate::http::status::CheckResult;
 use crate::openstack::{CloudState, Pairing};
 use crate::proxy::balancer;
-use crate::scripts;
+use crate::{scripts, wireguard};
 
-/// How often a node without a check says how its pair is.
-const PAIR_EVERY: Duration = Duration::from_secs(1);
+/// How often a node without a check says whether it has a handicap.
+const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// How often the commands are verified while all can run, and while one cannot.
 const VERIFY_EVERY: Duration = Duration::from_secs(60);
 const VERIFY_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
+/// What can make a node unready although its checks pass.
+pub struct Handicaps {
+    pub cloud: Option<watch::Receiver<CloudState>>,
+    pub tunnels: watch::Receiver<wireguard::Report>,
+    pub vips: Vec<IpAddr>,
+}
+
+impl Handicaps {
+    /// A pair that is a CIDR is enough for every driver but OVN, so it ranks between ready and failed.
+    fn worst(&self) -> Option<CheckResult> {
+        let of_tunnel = self.tunnels.borrow().obstacle(&self.vips);
+        of_tunnel.map(|why| CheckResult::new(Outcome::Down, why)).or_else(|| {
+            match self.cloud.as_ref()?.borrow().missing_pair()? {
+                (Pairing::Missing, why) => Some(CheckResult::new(Outcome::Down, why)),
+                (Pairing::Cidr, why) => Some(CheckResult::new(Outcome::Unauthorised, why)),
+                _ => None,
+            }
+        })
+    }
+
+    async fn wait_for_one(&mut self) {
+        while self.worst().is_none() {
+            tokio::select! {
+                Some(Ok(())) = async { Some(self.cloud.as_mut()?.changed().await) } => {}
+                Ok(()) = self.tunnels.changed() => {}
+                else => std::future::pending().await,
+            }
+        }
+    }
+}
 
 /// Whether the group started with the VIP, from a restart in place or to adopt it.
 async fn started_with_vip(handover: Handover, mailbox: &Mailbox<Mail>) -> bool {
@@ -33,7 +65,7 @@ pub async fn report(
     mut checks: Vec<Check>,
     handover: Handover,
     history: History,
-    cloud: Option<watch::Receiver<CloudState>>,
+    mut handicaps: Handicaps,
     balancer: Option<balancer::Handle>,
     mailbox: Mailbox<Mail>,
 ) {
@@ -43,7 +75,7 @@ pub async fn report(
     }
     if !checks.is_empty() {
         let tell = move |checks: &[CheckState], has_failed| {
-            let handicap = cloud.as_ref().and_then(|cloud| cloud.borrow().missing_pair());
+            let handicap = handicaps.worst();
             let for_a_holder = balancer.as_ref().and_then(|balancer| result_for_balancing_holder(checks, balancer));
             mailbox.post(Mail::Check(Checked {
                 for_a_holder: for_a_holder.map(|result| worse(result, handicap.clone())),
@@ -54,17 +86,14 @@ pub async fn report(
         };
         return health::run(checks, history, tell).await;
     }
-    let Some(mut cloud) = cloud else { return };
     // Such a node is ready until it is told otherwise.
-    if cloud.wait_for(|known| known.missing_pair().is_some()).await.is_err() {
-        return;
-    }
+    handicaps.wait_for_one().await;
     loop {
-        let passed = CheckResult::new(Outcome::Passed, "this node's OpenStack port no longer lacks a pair");
-        let result = worse(passed, cloud.borrow().missing_pair());
+        let passed = CheckResult::new(Outcome::Passed, "this node can receive the VIP's traffic again");
+        let result = worse(passed, handicaps.worst());
         let has_failed = result.outcome != Outcome::Passed;
         mailbox.post(Mail::Check(Checked { result, for_a_holder: None, has_failed, checks: Vec::new() }));
-        sleep(PAIR_EVERY).await;
+        sleep(REPORT_EVERY).await;
     }
 }
 
@@ -80,13 +109,8 @@ fn result_for_balancing_holder(checks: &[CheckState], balancer: &balancer::Handl
     })
 }
 
-/// A CIDR is enough for every driver but OVN, so it ranks between ready and failed.
-fn worse(result: CheckResult, handicap: Option<(Pairing, String)>) -> CheckResult {
-    match (result.outcome, handicap) {
-        (_, Some((Pairing::Missing, why))) => CheckResult::new(Outcome::Down, why),
-        (Outcome::Passed, Some((Pairing::Cidr, why))) => CheckResult::new(Outcome::Unauthorised, why),
-        _ => result,
-    }
+fn worse(result: CheckResult, handicap: Option<CheckResult>) -> CheckResult {
+    handicap.filter(|it| it.outcome == Outcome::Down || result.outcome == Outcome::Passed).unwrap_or(result)
 }
 
 /// Reports the commands that cannot run, so that a hook's mistake shows before the day on which it is needed.

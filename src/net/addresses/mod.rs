@@ -82,7 +82,7 @@ pub(super) fn put(batch: &mut Batch, addition: Addition, leftovers: &[Copies]) {
 }
 
 /// Removes an address that [`put`] added to this link.
-fn remove(batch: &mut Batch, address: IpAddr, link: u32) {
+pub(super) fn remove(batch: &mut Batch, address: IpAddr, link: u32) {
     remove_net(batch, address.into(), link);
 }
 
@@ -112,7 +112,7 @@ fn remove_copies(batch: &mut Batch, leftovers: &[Copies], is_replaced: impl Fn(u
 }
 
 /// Removing an address or a route that is already gone is no error.
-fn execute(netlink: &Netlink, batch: &Batch) -> io::Result<()> {
+pub(super) fn execute(netlink: &Netlink, batch: &Batch) -> io::Result<()> {
     netlink.execute_in_parts(batch, is_already_gone)
 }
 
@@ -132,12 +132,17 @@ fn message(link: u32, net: IpNet) -> AddressMessage {
     message
 }
 
-/// Sets the sysctl of that name, through netlink as `/proc/sys` is read-only in a container.
 fn promote_secondaries(batch: &mut Batch, link: u32, on: bool) {
-    const IFLA_INET_CONF: u16 = 1;
     const IPV4_DEVCONF_PROMOTE_SECONDARIES: u16 = 20;
-    let mut attributes = u32::from(on).to_ne_bytes().to_vec();
-    for kind in [IPV4_DEVCONF_PROMOTE_SECONDARIES, IFLA_INET_CONF, libc::AF_INET as u16, libc::IFLA_AF_SPEC] {
+    set_ipv4_option(batch, link, IPV4_DEVCONF_PROMOTE_SECONDARIES, on.into());
+}
+
+pub(super) const IFLA_INET_CONF: u16 = 1;
+
+/// Sets one of a link's sysctls, through netlink as `/proc/sys` is read-only in a container.
+pub(super) fn set_ipv4_option(batch: &mut Batch, link: u32, option: u16, value: u32) {
+    let mut attributes = value.to_ne_bytes().to_vec();
+    for kind in [option, IFLA_INET_CONF, libc::AF_INET as u16, libc::IFLA_AF_SPEC] {
         let len = 4 + attributes.len() as u16;
         attributes = [&len.to_ne_bytes()[..], &kind.to_ne_bytes(), &attributes].concat();
     }

@@ -7,6 +7,7 @@
 //! of a table, off the threads that must stay prompt.
 
 mod listing;
+mod marks;
 #[allow(dead_code)]
 mod nat;
 mod networks;

@@ -78,7 +78,7 @@ impl Cache {
     fn want(&self, address: IpAddr) -> Option<DesiredState> {
         let sharers = self.sharers(address);
         let (key, first) = sharers.first()?;
-        if self.is_vip(address) || self.kube_vip_leases.blocks(first) {
+        if self.is_vip(address) || self.kube_vip_leases.blocks(first) || self.missing_tunnels.why(address).is_some() {
             return None;
         }
         let ports = || BTreeSet::from_iter(sharers.iter().flat_map(|(_, service)| service.ports.iter().copied()));

@@ -33,6 +33,7 @@ use super::lease::{LeaseState, Step};
 use super::published::Medium;
 use super::service::{Role, Service};
 use super::slice::Slice;
+use crate::config::wireguard::MissingTunnels;
 use crate::config::{Labels, Pools, Services};
 use crate::kubernetes::Key;
 pub use announcing::Needs;
@@ -79,6 +80,7 @@ pub struct Cache {
     owners: Owners,
     pub nodes: Nodes,
     ipvs_mode: bool,
+    missing_tunnels: MissingTunnels,
     /// The role allows no Lease to elect a leader with.
     every_node_leads: bool,
     /// How often something else has replaced the addresses that vipd wrote to each Service.
@@ -121,6 +123,7 @@ impl Cache {
             owners: Owners::new(settings),
             nodes: Nodes::new(node_name.into()),
             ipvs_mode: false,
+            missing_tunnels: MissingTunnels::default(),
             every_node_leads: false,
             overwrites: HashMap::new(),
             wanted: already_wanted.iter().map(|address| (*address, None)).collect(),
@@ -194,6 +197,13 @@ impl Cache {
 
     pub fn set_endpoints_forbidden(&mut self, forbidden: bool) {
         if std::mem::replace(&mut self.endpoints_forbidden, forbidden) != forbidden {
+            self.dirty_addresses.extend(self.users.keys());
+        }
+    }
+
+    pub fn set_missing_tunnels(&mut self, missing: &MissingTunnels) {
+        if self.missing_tunnels != *missing {
+            self.missing_tunnels = missing.clone();
             self.dirty_addresses.extend(self.users.keys());
         }
     }

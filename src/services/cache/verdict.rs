@@ -121,6 +121,9 @@ impl Cache {
                 summaries.push(format!("a group holds {address} as its VIP"));
                 continue;
             }
+            if let Some(why) = self.missing_tunnels.why(address) {
+                return Some(Verdict::new(Reason::NoTunnel, why));
+            }
             if self.media(address).next().is_none() {
                 let why = format!("the pool of {address} leaves it to another program to announce");
                 return Some(Verdict::new(Reason::Unconfirmed, why));

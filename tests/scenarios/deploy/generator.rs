@@ -295,7 +295,7 @@ fn kube_vips_line_is_refused_with_a_password_or_a_feature_that_vipd_lacks() {
         assert!(!format!("{finished:?}").contains("hush"), "{finished:?}");
     }
     generate(words(&format!("{line} --bgppeers [2001:db8::1]:65000::false")));
-    assert_refused(&format!("{line} --wireguard"), "WireGuard");
+    assert_refused(&format!("{line} --mirrorDestInterface eth1"), "mirroring");
     assert_refused(&format!("{line} --leaderElecton"), "Did you mean --leaderElection?");
     assert_refused("rbac --role", "vipd manifest rbac --instance kube-vip");
 }

@@ -22,6 +22,7 @@ use crate::clients::{Channel, Membership};
 use crate::config::Group;
 use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::driver::routes::Routes;
+use crate::driver::tunnels::TunnelEffect;
 use crate::driver::{Mailbox, SetupError, Shared, agreement, peer_macs};
 use crate::election::guards::GroupGuard;
 use crate::election::{ADDRESS_LIFETIME, Action, Datagram, Election, Event, LinkState, Node, Role, Start, View};
@@ -85,7 +86,7 @@ impl OnLink {
             election: Election::new(settings.clone(), start, udp::random(), boot_time()),
             actions: Vec::with_capacity(MAX_ACTIONS),
             announced: Vec::with_capacity(settings.vips.len()),
-            effects: Effects::new(links, NoRoutes, shared)?,
+            effects: Effects::new(links, NoRoutes, shared)?.with_tunnels(TunnelEffect::OfGroup(shared.tunnels.clone())),
             peers: Peers::new(shared.port.clone(), waker, lead, &shared.node_name, &settings.peers)
                 .with_digests(digests),
             mailbox,

@@ -24,6 +24,7 @@ use crate::net::sys::boot_time;
 use crate::net::topology::{Topology, service_lifetimes};
 use crate::net::{Error, HeldAddresses, Network};
 use crate::wire::frame::{self, Kind, Parsed};
+use crate::wireguard::Tunnels;
 
 /// The most frames read from one socket in one turn. It is more than a socket holds.
 const BUDGET: usize = 8192;
@@ -39,6 +40,7 @@ struct Leftover {
 pub struct Leftovers {
     ignore_macs: Vec<Mac>,
     writer: ServiceAddresses,
+    tunnels: Tunnels,
     places: Places,
     kept: BTreeMap<IpAddr, Leftover>,
     receivers: Vec<ServiceReceiver>,
@@ -81,6 +83,7 @@ impl Leftovers {
         let mut leftovers = Self {
             ignore_macs: plan.settings.ignore_macs.clone(),
             writer,
+            tunnels: plan.shared.tunnels.clone(),
             places,
             kept,
             receivers: Vec::new(),
@@ -150,6 +153,7 @@ impl Leftovers {
     /// One that cannot be removed is refreshed no more, and expires.
     fn release(&mut self, addresses: &[IpAddr], network: &mut Network) {
         addresses.iter().for_each(|address| _ = self.kept.remove(address));
+        addresses.iter().for_each(|address| _ = self.tunnels.release(*address, &network.netlink));
         self.writer.remove(addresses, network);
     }
 
@@ -213,6 +217,7 @@ impl Leftovers {
         }
         let mut failed =
             Vec::from_iter(self.writer.put(&places, ADDRESS_LIFETIME, network).into_iter().map(|(it, _)| it));
+        places.iter().for_each(|(address, _)| _ = self.tunnels.hold(*address, ADDRESS_LIFETIME, &network.netlink));
         let done = boot_time();
         for (address, _) in places {
             match self.kept.get_mut(&address) {

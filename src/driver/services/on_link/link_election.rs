@@ -17,6 +17,7 @@ use crate::driver::effects::{Effects, NoRoutes, Step};
 use crate::driver::peer_macs::own_macs_besides;
 use crate::driver::services::running::{Context, Snapshot};
 use crate::driver::services::{Counters, Plan, Problem};
+use crate::driver::tunnels::TunnelEffect;
 use crate::election::LinkState;
 use crate::election::assign::{
     self, Action, Change, Election, Event, Location, MoveRefusal, MoveRequest, Probe, SyncState, View,
@@ -74,7 +75,9 @@ impl LinkElection {
         Ok(Self {
             election: Election::new(rules, udp::random() as u32, boot_time()),
             guard: ServicesGuard::default(),
-            effects: Effects::new(link, NoRoutes, &plan.shared)?.with_egress(&cx.egress),
+            effects: Effects::new(link, NoRoutes, &plan.shared)?
+                .with_egress(&cx.egress)
+                .with_tunnels(TunnelEffect::OfServices(plan.shared.tunnels.clone())),
             datagrams,
             departed: Vec::new(),
             placements: Placements::new(cx),
