@@ -25,6 +25,7 @@ SECTIONS {
     .text.rare : {
         *(.text.*4vipd6doctor* .text.*vipd..doctor* .text.*clap_complete* .text.*clap_mangen* .text.*4roff*)
         *(.text.*4vipd3cli4demo* .text.*4vipd3cli4wait* .text.*4vipd3cli6status* .text.*4vipd3cli6doctor*)
+        *(.text.*6daemon9readiness* .text.*daemon..readiness* .text.*3bgp5trial* .text.*3udp8overhear* .text.*12key_rotation*)
         *(.text.*4vipd9openstack* .text.*vipd..openstack* .text.*4vipd8services* .text.*vipd..services*)
         *(.text.*3net6egress6worker* .text.*3net6egress5rules* .text.*3net6egress5stale*)
         *(.text.*4dhcp* .text.*..dhcp..* .text.*6daemon6leases*)

@@ -54,3 +54,9 @@ spec:
             capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
+          # A new pod replaces the old one only once it has shown that it can serve.
+          startupProbe:
+            exec: {command: [/vipd, ready]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 1000000

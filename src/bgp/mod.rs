@@ -19,6 +19,7 @@ mod peer;
 mod session;
 mod sockets;
 mod speaker;
+pub mod trial;
 
 pub use peer::PeerView;
 pub use session::{Ending, State};

@@ -42,6 +42,11 @@ pub struct PeerView {
 }
 
 impl PeerView {
+    /// Whether the session last failed although the router was there to answer.
+    pub fn was_refused(&self) -> bool {
+        self.session.last_fault.as_ref().is_some_and(|fault| fault.is_mismatch() || *fault == SessionError::Rejected)
+    }
+
     /// Why the session last failed.
     pub fn fault(&self) -> Option<String> {
         let fault = self.session.last_fault.as_ref()?;

@@ -11,6 +11,7 @@ mod manager;
 mod manifest;
 mod r#move;
 mod openstack;
+mod ready;
 mod reload;
 mod run;
 mod scripts;
@@ -45,6 +46,7 @@ enum Command {
     Run(run::Arguments),
     Status(status::Arguments),
     Holds(holds::Arguments),
+    Ready(ready::Arguments),
     Wait(wait::Arguments),
     Doctor(doctor::Arguments),
     Move(r#move::Arguments),
@@ -74,6 +76,7 @@ fn dispatch(arguments: Vec<OsString>) -> anyhow::Result<()> {
         Command::Run(arguments) => run::run(arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Holds(arguments) => holds::run(arguments),
+        Command::Ready(arguments) => ready::run(arguments),
         Command::Wait(arguments) => wait::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Move(arguments) => r#move::run(arguments),

@@ -388,6 +388,9 @@ sections! {
         KEY_FILE = files("key-file"),
             "A shared key of 32 bytes or more that authenticates peers. \
              Give two during a rotation: the first signs, and both are accepted";
+        KEY_ROTATION_DELAY = one("key-rotation-delay", "DURATION"),
+            "Follow changes to the key files, as of a mounted Secret. A new key is accepted at once and signs after \
+             this long, and the old one is accepted for as long again. Without it, a change needs a reload";
         ANNOUNCE_RATE = one("announce-rate", "N"),
             "The most ARP and NDP frames a second when many addresses move, from 10, for switches that inspect ARP. \
              Without it, there is no limit";

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
+use std::time::Duration;
 
 use tracing::Level;
 
@@ -11,7 +12,7 @@ use super::kube_vip::{Invocation, translate};
 use super::layer::{Entry, Layer, Origin};
 use super::values::Values;
 use super::vips::{Vip, is_link_local};
-use super::{ConfigError, Etcd, Group, KubeAccess, Name, Settings, Store};
+use super::{ConfigError, Etcd, Group, KeyRotation, KubeAccess, Name, Settings, Store};
 use super::{group, local_proxy, parse, read, routed, services, store};
 use crate::base::logging::{Log, LogFormat};
 
@@ -131,12 +132,15 @@ fn runs_without_a_group(values: &Values) -> Result<bool, ConfigError> {
 }
 
 fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> Result<Settings, ConfigError> {
-    let key_count = values.list(&KEY_FILE, parse::path)?.len();
+    let key_files = values.list(&KEY_FILE, parse::path)?;
+    let key_count = key_files.len();
     if key_count > 2 {
         return Err(ConfigError::new(format!("{} names {key_count} keys", values.spelling(&KEY_FILE)))
             .note("Give one, or two during a rotation: the first signs, and both are accepted."));
     }
     let keys = values.list(&KEY_FILE, |path| read::key(path.as_ref()))?;
+    let delays = parse::duration(Duration::from_secs(1)..=parse::DAY);
+    let key_delay = if keys.is_empty() { None } else { values.optional(&KEY_ROTATION_DELAY, delays)? };
     let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
     let levels = [
         ("error", Level::ERROR),
@@ -151,6 +155,7 @@ fn process(values: &Values, groups: Vec<Group>, warnings: &mut Vec<String>) -> R
         node_name: node_name(values)?,
         peer_port: values.get(&PEER_PORT, parse::port)?,
         keys,
+        key_rotation: key_delay.map(|delay| KeyRotation { files: key_files, delay }),
         wake_clients: values.switch(&WAKE_CLIENTS)?,
         state_directory: values.get(&STATE_DIR, parse::path)?,
         metrics_address,

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::file::File;
 use super::keys::*;
 use super::launch::use_placeholder_files;
-use super::{ConfigError, Sources};
+use super::{ConfigError, Layer, Settings, Sources};
 
 /// The files of these settings may be in the daemon's container alone, and matter only to the daemon.
 static PRIVATE: [&Key; 9] = [
@@ -19,6 +19,43 @@ static PRIVATE: [&Key; 9] = [
     &BGP_PEER,
     &WIREGUARD_CONFIG,
 ];
+
+/// The settings that say which addresses a daemon serves, where, and together with whom.
+static COMPARED: [&Key; 20] = [
+    &VIP,
+    &DNS_FAMILY,
+    &INTERFACE,
+    &CONTROL_PLANE,
+    &LEASE,
+    &PEER_PORT,
+    &KEY_FILE,
+    &BGP_AS,
+    &BGP_PEER,
+    &BGP_SOURCE,
+    &BGP_INTERFACE,
+    &ROUTE_TABLE,
+    &SERVICES,
+    &CONFIG_MAP,
+    &SERVICES_CLASS,
+    &SERVICES_NAMESPACE,
+    &SERVICES_INTERFACE,
+    &SERVICES_LEASE,
+    &ETCD,
+    &ETCD_ELECTION,
+];
+
+impl Settings {
+    /// Reads what a rollout compares from the description of a daemon of any release, which has a line for each
+    /// setting. The rest keep their defaults, and keys and passwords are placeholders.
+    pub fn of_another_daemon(description: &str) -> Result<Self, ConfigError> {
+        let is_compared = |line: &&str| {
+            let name = line.trim_start_matches([' ', '-']).split(':').next().unwrap_or_default();
+            name == "groups" || COMPARED.iter().any(|key| key.name == name)
+        };
+        let text = Vec::from_iter(description.lines().filter(is_compared)).join("\n");
+        Ok(Sources::new(Layer::default(), [])?.over_daemon(&text)?.load()?.settings)
+    }
+}
 
 impl Sources {
     /// Whether the flags or variables say what to run, or name a file that does.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use hyper::Uri;
 
@@ -17,6 +18,7 @@ pub struct Settings {
     pub peer_port: u16,
     /// The first key signs peer datagrams, and any of them is accepted. There are at most two.
     pub keys: Vec<Secret>,
+    pub key_rotation: Option<KeyRotation>,
     pub wake_clients: bool,
     /// Where drains and DHCP leases are saved.
     pub state_directory: PathBuf,
@@ -32,6 +34,14 @@ pub struct Settings {
     pub local_proxy: Option<LocalProxy>,
     pub services: Option<Services>,
     pub wireguard: Option<super::wireguard::WireGuard>,
+}
+
+/// The key files are followed, and need no reload.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyRotation {
+    pub files: Vec<PathBuf>,
+    /// How much later than this node's the other nodes' files may change.
+    pub delay: Duration,
 }
 
 /// VIPs that move together.

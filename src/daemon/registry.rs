@@ -64,8 +64,8 @@ impl Registry {
 /// The status of everything in a registry.
 pub struct Statuses {
     registry: Registry,
-    groups: Vec<GroupStatus>,
-    process: ProcessStatus,
+    pub groups: Vec<GroupStatus>,
+    pub process: ProcessStatus,
 }
 
 impl Statuses {

@@ -100,9 +100,11 @@ fn of_problem(group: &str, Problem { kind, message }: &Problem) -> Option<Findin
         "reload_pending" => {
             ("a reload waits for other nodes", "Give every node the same VIPs, and run `vipd reload` on each.")
         }
-        "wrong_key" | "peer_has_no_key" | "no_key_here" => {
-            ("nodes disagree on the key", "Give every node the same --key-file. Compare them with sha256sum.")
-        }
+        "wrong_key" | "peer_has_no_key" | "no_key_here" => (
+            "nodes disagree on the key",
+            "Give every node the same --key-file, and compare them with sha256sum. If a file has changed since its \
+             daemon started, run `vipd reload` there.",
+        ),
         "not_listed" => ("a node is missing from --peers", "Add it on every node, or stop its vipd."),
         "not_on_link" => ("a peer's datagrams cross a router", "Give every node the same --key-file."),
         "same_name" => ("two nodes have one name", "Give each its own host name, or its own --node-name."),

@@ -10,7 +10,7 @@ use super::routes::Sessions;
 use crate::clients::{Clients, Progress};
 use crate::config::{ConfigError, Secret};
 use crate::net;
-use crate::net::udp::Port;
+use crate::net::udp::{Key, Port};
 use crate::wireguard::Tunnels;
 
 #[derive(Clone)]
@@ -49,7 +49,12 @@ impl Shared {
 
     /// Takes effect at once in every running election.
     pub fn set_keys(&self, keys: &[Secret]) {
-        self.port.set_keys(keys.iter().map(Secret::expose));
+        self.set_keys_with_next(keys, None);
+    }
+
+    /// The same, but `next`, which is among them, signs for the peers that sign with it.
+    pub fn set_keys_with_next(&self, keys: &[Secret], next: Option<&Secret>) {
+        self.port.set_keys(keys.iter().map(|key| Key::new(key.expose(), Some(key) == next)).collect());
     }
 
     pub fn set_wakes_clients(&self, is_on: bool) {

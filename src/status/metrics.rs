@@ -90,6 +90,9 @@ pub fn render(groups: &[GroupStatus], settings: &[&Group], process: &ProcessStat
     let spare_for = spare_for.iter().map(|name| (vec![("group", name.clone())], 1));
     page.gauge("vipd_spare", "1 if this instance waits as a spare", by_group(|_| Some(0)).chain(spare_for));
     page.gauge("vipd_reload_failed", "1 if the last reload failed", [(vec![], process.reload_error.is_some().into())]);
+    let problems = groups.iter().map(|it| &it.problems).chain(process.services.iter().map(|it| &it.problems));
+    let keys_differ = problems.flatten().any(|problem| problem.is_key_mismatch());
+    page.gauge("vipd_key_mismatch", "1 if this node and a peer have different keys", [(vec![], keys_differ.into())]);
     page.gauge("vipd_build_info", "The version of vipd", [(vec![("version", Instance::this().version)], 1)]);
     page.counter("vipd_log_lines_dropped", "Log lines lost to a slow reader", [(vec![], logging::dropped_lines())]);
     kube_vip(&mut page, groups, settings);

@@ -36,6 +36,8 @@ pub struct SessionStatus {
     /// Those of the group's VIPs that the router has been sent.
     pub announced: Vec<IpAddr>,
     pub last_error: Option<String>,
+    /// In that error the router answered, and would not open the session.
+    pub refused: bool,
 }
 
 impl SessionStatus {
@@ -64,6 +66,7 @@ impl RoutingStatus {
             bfd: peer.bfd.map(|state| state.name().into()),
             announced: vips.iter().copied().filter(|vip| peer.session.announces(*vip)).collect(),
             last_error: peer.fault(),
+            refused: peer.was_refused(),
         };
         Self {
             elect: false,

@@ -122,6 +122,11 @@ pub fn group(bytes: &[u8]) -> Option<IpAddr> {
     Reader(bytes.get(7..)?).address()
 }
 
+/// Whether a datagram claims to end in a tag.
+pub fn is_signed(bytes: &[u8]) -> bool {
+    bytes.get(6).is_some_and(|flags| flags & SIGNED != 0)
+}
+
 /// The node that a datagram claims to be for.
 pub fn receiver(bytes: &[u8]) -> Option<IpAddr> {
     Reader(bytes.get(45..)?).address()

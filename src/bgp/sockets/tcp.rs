@@ -30,8 +30,28 @@ pub struct Connection {
 impl Connection {
     /// Starts to connect. The socket becomes writable when that has ended, either way.
     pub fn dial(peer: &BgpPeer, address: IpAddr, hold_time: Duration) -> io::Result<Self> {
+        Self::start(peer, address, hold_time, |_| Ok(()))
+    }
+
+    /// The same, but the router's program never sees the connection if it is dropped within 200 ms of being made: the
+    /// kernel holds back the handshake's last ACK, and then sends a reset. With graceful restart, a router would take a
+    /// second connection from this node as the end of the first.
+    pub fn half_open(peer: &BgpPeer, address: IpAddr, hold_time: Duration) -> io::Result<Self> {
+        Self::start(peer, address, hold_time, |socket| {
+            socket.set_tcp_quickack(false)?;
+            socket.set_linger(Some(Duration::ZERO))
+        })
+    }
+
+    fn start(
+        peer: &BgpPeer,
+        address: IpAddr,
+        hold_time: Duration,
+        prepare: fn(&Socket) -> io::Result<()>,
+    ) -> io::Result<Self> {
         let router = SocketAddr::new(address, peer.port);
         let socket = super::open(router, Type::STREAM, Protocol::TCP, peer.link.as_deref())?;
+        prepare(&socket)?;
         socket.set_tcp_nodelay(true)?;
         // The send hold timer of RFC 9687, kept by the kernel.
         socket.set_tcp_user_timeout(Some(hold_time * 2))?;

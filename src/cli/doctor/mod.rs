@@ -108,6 +108,14 @@ async fn examine(sources: &Sources, ranges: &[Range]) -> anyhow::Result<Report> 
         let before = before.processes.iter().find(|(before, _)| before == socket).map_or(status, |(_, before)| before);
         doctor::components::examine(before, status, &mut report);
     }
+    let objections = super::ready::objections().await;
+    if !objections.is_empty() {
+        let finding = Finding::new("rollout_halted", "a new vipd is not ready to replace the one that runs").fix(
+            "Correct its settings, or roll back. If the change is meant, roll it out without the pod's startupProbe \
+             (in the chart, startupProbe.enabled=false).",
+        );
+        report.found(objections.into_iter().fold(finding, Finding::seen));
+    }
     for error in now.reload_errors() {
         report.found(
             Finding::new(

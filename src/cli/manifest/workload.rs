@@ -5,6 +5,16 @@ use super::quote::{for_kubelet, yaml};
 
 const EVERY_TAINT: &str = "tolerations:\n  - operator: Exists\n";
 const NOT_READY_TAINT: &str = "tolerations:\n  - {key: node.kubernetes.io/not-ready, operator: Exists}\n";
+/// Unlike a readiness probe, it costs nothing once it has passed, and cannot fail later. A DaemonSet replaces an
+/// unready pod at once, even by one that cannot serve.
+const STARTUP_PROBE: &str = "\
+# A new pod replaces the old one only once it has shown that it can serve.
+startupProbe:
+  exec: {command: [/vipd, ready]}
+  periodSeconds: 2
+  timeoutSeconds: 10
+  failureThreshold: 1000000
+";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -60,7 +70,7 @@ impl Workload {
     }
 
     fn static_pod(&self, metadata: &str) -> String {
-        let (application, spec) = (self.identity.container, indent(2, &self.pod_spec()));
+        let (application, spec) = (self.identity.container, indent(2, &self.pod_spec("")));
         format!(
             "\
 apiVersion: v1
@@ -90,7 +100,7 @@ spec:
             ),
         };
         let no_account = if self.account.is_none() { "automountServiceAccountToken: false\n" } else { "" };
-        let spec = indent(6, &format!("{placement}{no_account}{}", self.pod_spec()));
+        let spec = indent(6, &format!("{placement}{no_account}{}", self.pod_spec(STARTUP_PROBE)));
         let [own_labels, selector, pod_labels] = [4, 6, 8].map(|depth| indent(depth, &labels));
         format!(
             "\
@@ -119,7 +129,7 @@ spec:
     }
 
     /// It declares no port, as a host port would keep a new pod from starting beside the old one.
-    fn pod_spec(&self) -> String {
+    fn pod_spec(&self, probe: &str) -> String {
         let account = self.account.as_ref().map(|name| format!("serviceAccountName: {}\n", yaml(name)));
         let volumes = self.mounts.iter().enumerate().map(|(number, Mount { host_path, is_directory, .. })| {
             let (path, kind) =
@@ -127,7 +137,7 @@ spec:
             format!("name: host-{number}\n    hostPath: {{path: {path}, type: {kind}}}")
         });
         let (account, container, volumes) =
-            (account.unwrap_or_default(), indent(4, &self.container()), list("volumes", volumes));
+            (account.unwrap_or_default(), indent(4, &(self.container() + probe)), list("volumes", volumes));
         format!(
             "\
 {account}hostNetwork: true

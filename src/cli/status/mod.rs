@@ -33,6 +33,9 @@ pub struct Arguments {
 struct Document {
     groups: Vec<GroupStatus>,
     processes: Vec<ProcessStatus>,
+    /// Why a new daemon on this node is not ready to replace one that runs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    rollout_halted: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
     /// In JSON, each group and process has its own.
@@ -41,10 +44,11 @@ struct Document {
 }
 
 impl Document {
-    fn of(found: &Found) -> Self {
+    async fn of(found: &Found) -> Self {
         let processes = found.processes.iter().map(|(_, status)| status.clone()).collect();
         let reload_errors = found.reload_errors().into_iter().map(one_line).collect();
-        Self { groups: found.groups.clone(), processes, error: None, reload_errors }
+        let rollout_halted = super::ready::objections().await;
+        Self { groups: found.groups.clone(), processes, rollout_halted, error: None, reload_errors }
     }
 
     fn render(&self) -> String {
@@ -57,6 +61,8 @@ impl Document {
         }
         let failed_reload = |why| format!("{}: {}\n", styled("The last reload failed", BAD), styled(why, PLAIN));
         sections.extend(self.reload_errors.iter().map(failed_reload));
+        let heading = || styled("A new vipd is not ready to take over", BAD);
+        sections.extend(self.rollout_halted.iter().map(|why| format!("{}: {}\n", heading(), styled(why, PLAIN))));
         sections.join("\n")
     }
 }
@@ -68,8 +74,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         }
         let found = arguments.choice.find().await?;
         let text = match arguments.json {
-            true => serde_json::to_string_pretty(&Document::of(&found))? + "\n",
-            false => Document::of(&found).render(),
+            true => serde_json::to_string_pretty(&Document::of(&found).await)? + "\n",
+            false => Document::of(&found).await.render(),
         };
         anstream::stdout().write_all(text.as_bytes())?;
         found.outcome()
@@ -81,7 +87,7 @@ async fn watch(arguments: &Arguments) -> anyhow::Result<()> {
     const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";
     loop {
         let (mut document, outcome) = match arguments.choice.find().await {
-            Ok(found) => (Document::of(&found), found.outcome()),
+            Ok(found) => (Document::of(&found).await, found.outcome()),
             Err(error) => (Document::default(), Err(error)),
         };
         document.error = outcome.err().map(|error| error.to_string());

@@ -2,7 +2,7 @@
 //!
 //! It is the abstract Unix socket `vipd/` and the lead VIP. That name belongs to the network namespace and
 //! vanishes with its process, so it is also the lock that lets only one instance act. Messages are lines of JSON.
-//! What belongs to no group is reached at `vipd/process/` and a number, and a reload at `vipd/daemon/` and a number.
+//! What belongs to no group is reached at `vipd/process/` and a number, and the daemon as a whole at `vipd/daemon/` and a number.
 
 mod client;
 mod trust;
@@ -57,6 +57,10 @@ pub enum Request {
         whole_node: bool,
     },
     Reload,
+    /// Whether the daemon has shown that it can serve.
+    Ready,
+    /// Why it is not ready to replace another daemon on the node.
+    Objections,
     /// Spreads the Services' addresses evenly again.
     Rebalance,
     /// Moves a Service's addresses to a node by name or address, or to the best other one.
@@ -83,6 +87,7 @@ pub enum Reply {
     Idle,
     Failed(String),
     Reloaded(Reloaded),
+    Objections(Vec<String>),
     /// The new settings have this mistake, and nothing was changed.
     Refused(String),
 }
@@ -103,7 +108,7 @@ pub enum ControlAddress {
     /// The daemon that acts for the group with this lead VIP.
     Group(IpAddr),
     Process(u8),
-    /// A daemon as a whole, whatever it runs. It answers only reloads.
+    /// A daemon as a whole, whatever it runs. It answers only about reloads and its readiness.
     Daemon(u8),
 }
 

@@ -63,9 +63,12 @@ impl GroupServer {
                 self.status(peer).await.map(|status| Reply::Status(status.into()))
             }
             Request::Settings => settings(peer, &self.in_effect),
-            Request::Unknown | Request::Reload | Request::Rebalance | Request::MoveService { .. } => {
-                Err(not_understood())
-            }
+            Request::Unknown
+            | Request::Reload
+            | Request::Ready
+            | Request::Objections
+            | Request::Rebalance
+            | Request::MoveService { .. } => Err(not_understood()),
             Request::WaitAsSpare { release, vips } if peer.may_be_a_daemon() && self.spares().len() < MAX_SPARES => {
                 let instance = Instance { pid: peer.pid, version: release };
                 return self.add_spare(Spare { connection, instance, vips }).await;

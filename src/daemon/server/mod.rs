@@ -21,7 +21,7 @@ use tracing::warn;
 use self::callers::Admission;
 pub use self::group::GroupServer;
 pub use self::process::serve_process;
-pub use self::reload::{ReloadRequest, serve_reloads};
+pub use self::reload::{ReloadRequest, serve_daemon};
 use super::control::{Connection, ControlAddress, Peer, Reply, Request};
 use super::drains::SavedDrains;
 use crate::status::Instance;

@@ -42,9 +42,12 @@ async fn answer(components: Handles, in_effect: watch::Receiver<InEffect>, mut c
             }
         }
         Request::Settings => settings(peer, &in_effect),
-        Request::Unknown | Request::Reload | Request::Move { .. } | Request::WaitAsSpare { .. } => {
-            Err(not_understood())
-        }
+        Request::Unknown
+        | Request::Reload
+        | Request::Ready
+        | Request::Objections
+        | Request::Move { .. }
+        | Request::WaitAsSpare { .. } => Err(not_understood()),
         _ if !peer.is_root_or_this_user() => Err(may_not_move(peer)),
         Request::MoveService { addresses, to } => match components.active_services().await {
             Some(handle) => services::move_addresses(handle, &addresses, to.as_deref()).await.map(Reply::Done),

@@ -19,10 +19,11 @@ use super::active_group::{ActiveGroup, NodeContext};
 use super::components::Components;
 use super::drains::{Drained, SavedDrains};
 use super::http::Listeners;
+use super::readiness::Readiness;
 use super::registry::Registry;
 use super::server::InEffect;
 use super::takeover::group::{self as spare, Claim, Takeover};
-use super::{memory, other_managers, overlap, server, systemd};
+use super::{key_rotation, memory, other_managers, overlap, server, systemd};
 use crate::base::Task;
 use crate::base::children::reap_orphans;
 use crate::base::logging::about;
@@ -52,7 +53,9 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
 
     let (events, mut inbox) = mpsc::channel(1);
     let mut supervisor = Supervisor::new(loaded, events.clone());
-    let _reader = Task::spawn(triggers::read_again(hangup, sources, supervisor.names.subscribe(), events));
+    let (reloads, commands) = mpsc::channel(1);
+    let _daemon_server = Task::spawn(server::serve_daemon(reloads, supervisor.readiness.clone()));
+    let _reader = Task::spawn(triggers::read_again(hangup, commands, sources, supervisor.names.subscribe(), events));
     let _reaper = Task::spawn(reap_orphans());
     let _watchdog = Task::spawn(systemd::ping_watchdog(supervisor.registry.subscribe()));
     let _server = Task::spawn(server::serve_process(supervisor.registry.subscribe(), supervisor.in_effect.subscribe()));
@@ -63,6 +66,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
         supervisor.start_groups(&[]).await?;
         supervisor.components.leases.apply(&loaded.settings);
         supervisor.components.apply(&loaded.settings, &supervisor.node.shared).await?;
+        supervisor.restart_tasks();
         loop {
             supervisor.publish().await;
             memory::settle(&supervisor.settings);
@@ -113,6 +117,9 @@ struct Supervisor {
     components: Components,
     listeners: Listeners,
     registry: watch::Sender<Registry>,
+    readiness: Readiness,
+    /// Those that start again with each reload's settings.
+    tasks: Vec<Task>,
     events: mpsc::Sender<Event>,
 }
 
@@ -133,6 +140,7 @@ impl Supervisor {
             reload_error: None,
             drains: SavedDrains::of(&loaded.settings),
         });
+        let registry = watch::Sender::default();
         Self {
             node: node(&loaded.settings, &in_effect),
             settings: loaded.settings.clone(),
@@ -145,7 +153,9 @@ impl Supervisor {
             last_hooks: JoinSet::new(),
             components: Components::default(),
             listeners: Listeners::default(),
-            registry: watch::Sender::default(),
+            readiness: Readiness::new(registry.subscribe()),
+            registry,
+            tasks: Vec::new(),
             events,
         }
     }
@@ -161,6 +171,14 @@ impl Supervisor {
         });
         self.listeners.update(&self.settings, self.registry.subscribe()).await;
         systemd::ready();
+    }
+
+    fn restart_tasks(&mut self) {
+        let (settings, shared) = (&self.settings, &self.node.shared);
+        self.tasks = [self.readiness.compare(settings, shared)]
+            .into_iter()
+            .chain(key_rotation::follow(settings, shared))
+            .collect();
     }
 
     fn log_settings(&self) {
@@ -241,6 +259,7 @@ impl Supervisor {
 
     async fn stop(mut self, stop_reason: StopReason) {
         systemd::stopping();
+        self.tasks.clear();
         self.waiting.clear();
         self.switching.clear();
         self.listeners.close().await;

@@ -136,6 +136,7 @@ impl Supervisor {
         }
         self.node.shared.sessions.expect(&self.settings);
         self.node.shared.set_keys(&self.settings.keys);
+        self.restart_tasks();
         self.node.shared.set_wakes_clients(self.settings.wake_clients);
         self.move_saved_drains().await;
         self.change_groups(&old, identity_changed, &mut outcome).await?;

@@ -8,9 +8,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Event;
-use crate::base::Task;
 use crate::config::{Name, Sources};
-use crate::daemon::server::{self, ReloadRequest};
+use crate::daemon::server::ReloadRequest;
 use crate::daemon::systemd;
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(3);
@@ -25,12 +24,11 @@ pub enum Trigger {
 
 pub async fn read_again(
     mut hangup: Signal,
+    mut commands: mpsc::Receiver<ReloadRequest>,
     sources: Sources,
     mut in_force: watch::Receiver<Vec<Name>>,
     events: mpsc::Sender<Event>,
 ) {
-    let (requests, mut commands) = mpsc::channel(1);
-    let _server = Task::spawn(server::serve_reloads(requests));
     loop {
         let names = in_force.borrow_and_update().clone();
         let trigger = tokio::select! {

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::net::udp::Rejection;
+
 /// Totals since the start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,5 +29,9 @@ pub struct Problem {
 impl Problem {
     pub fn new(kind: &str, message: impl Into<String>) -> Self {
         Self { kind: kind.into(), message: message.into() }
+    }
+
+    pub fn is_key_mismatch(&self) -> bool {
+        [Rejection::WrongKey, Rejection::PeerHasNoKey, Rejection::NoKeyHere].iter().any(|it| it.name() == self.kind)
     }
 }

@@ -42,7 +42,7 @@ impl Display for Change {
                 write!(
                     out,
                     "no datagram from {leader}, so this node gets only the addresses that no other may have, and \
-                 failover is slower: allow peer UDP"
+                 failover is slower: allow peer UDP, and give both nodes the same key"
                 )
             }
             Self::Dropped(count, why) => write!(out, "released all {count} addresses: {why}"),

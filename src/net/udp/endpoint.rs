@@ -12,8 +12,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use ring::hmac;
-
+use super::keys::{self, Key};
 use super::rejection::Rejection;
 use super::{Protocol, random};
 use crate::base::BootTime;
@@ -45,6 +44,8 @@ struct Contact<B> {
     /// Changed as soon as it has been met, so that it proves one session only.
     challenge: u64,
     response: u64,
+    /// Its last datagram was signed with the key that is to sign next, and it may have no other.
+    uses_next_key: bool,
     /// To send again if the peer answers it with a challenge.
     last_sent: Option<B>,
 }
@@ -76,7 +77,7 @@ impl<B: Protocol> Endpoint<B> {
         Self { group, name, digests, other_macs, listed, session: random(), counter: 0, contacts }
     }
 
-    pub fn seal(&mut self, keys: &[hmac::Key], me: Node, to: IpAddr, datagram: B, now: BootTime) -> Bytes {
+    pub fn seal(&mut self, keys: &[Key], me: Node, to: IpAddr, datagram: B, now: BootTime) -> Bytes {
         let contact = self.contact(to, now);
         contact.last_sent = keys.first().map(|_| datagram.clone());
         let challenges = (contact.challenge, contact.response);
@@ -85,7 +86,7 @@ impl<B: Protocol> Endpoint<B> {
 
     fn encode(
         &mut self,
-        keys: &[hmac::Key],
+        keys: &[Key],
         from: Node,
         to: IpAddr,
         (challenge, response): (u64, u64),
@@ -95,23 +96,26 @@ impl<B: Protocol> Endpoint<B> {
         let proof = keys.first().map(|_| Proof { session: self.session, counter: self.counter, challenge, response });
         let Self { group, digests, other_macs, .. } = *self;
         let mut bytes = Envelope { group, from, to, name: &self.name, digests, other_macs, proof, datagram }.encode();
-        if let Some(key) = keys.first() {
-            let tag = hmac::sign(key, &bytes);
+        let uses_next_key = || self.contacts.get(&to).is_some_and(|contact| contact.uses_next_key);
+        if let Some(key) = keys.iter().find(|key| key.is_next && uses_next_key()).or(keys.first()) {
+            let tag = key.sign(&bytes);
             bytes.put(tag);
         }
         bytes
     }
 
-    pub fn open(&mut self, keys: &[hmac::Key], me: Node, origin: Origin, bytes: &[u8], now: BootTime) -> Outcome<B> {
+    pub fn open(&mut self, keys: &[Key], me: Node, origin: Origin, bytes: &[u8], now: BootTime) -> Outcome<B> {
         let is_for_me = |envelope: &Envelope<'_, B>| {
             (envelope.group, envelope.from.address, envelope.to) == (self.group, origin.address, me.address)
                 && origin.address != me.address
         };
         let Some(envelope) = Envelope::decode(bytes).filter(is_for_me) else { return Outcome::Dropped };
-        if let Err(reason) = self.authenticate(keys, origin, envelope.proof.is_some(), bytes) {
-            return Outcome::Refused(reason);
-        }
+        let signer = match self.authenticate(keys, origin, envelope.proof.is_some(), bytes) {
+            Ok(signer) => signer,
+            Err(reason) => return Outcome::Refused(reason),
+        };
         let contact = self.contact(origin.address, now);
+        contact.uses_next_key = signer.is_some_and(|position| keys[position].is_next);
         if let Some(proof) = envelope.proof {
             match contact.proven {
                 Some((session, highest)) if session == proof.session && proof.counter <= highest => {
@@ -141,19 +145,40 @@ impl<B: Protocol> Endpoint<B> {
         }
     }
 
-    fn authenticate(&self, keys: &[hmac::Key], origin: Origin, signed: bool, bytes: &[u8]) -> Result<(), Rejection> {
-        let is_authentic = || {
-            let Some((content, tag)) = bytes.split_last_chunk::<TAG_LEN>() else { return false };
-            keys.iter().any(|key| hmac::verify(key, content, tag).is_ok())
-        };
-        match (!keys.is_empty(), signed) {
-            _ if !self.listed.is_empty() && !self.listed.contains(&origin.address) => Err(Rejection::NotListed),
-            (true, true) if !is_authentic() => Err(Rejection::WrongKey),
-            (true, false) => Err(Rejection::PeerHasNoKey),
-            (false, true) => Err(Rejection::NoKeyHere),
-            (false, false) if origin.hop_limit != Some(super::ON_LINK) => Err(Rejection::NotOnLink),
-            _ => Ok(()),
+    /// Returns the position of the key that signed it.
+    fn authenticate(
+        &self,
+        keys: &[Key],
+        origin: Origin,
+        signed: bool,
+        bytes: &[u8],
+    ) -> Result<Option<usize>, Rejection> {
+        if !self.listed.is_empty() && !self.listed.contains(&origin.address) {
+            return Err(Rejection::NotListed);
         }
+        match keys::verify(keys, signed, bytes)? {
+            None if origin.hop_limit != Some(super::ON_LINK) => Err(Rejection::NotOnLink),
+            signer => Ok(signer),
+        }
+    }
+
+    /// A challenge that the sender will refuse in turn, so that it learns of a key mismatch even if this node has nothing
+    /// to send it. No key is used for it, and a challenge gets none.
+    pub fn notice_of(&self, reason: Rejection, me: Node, origin: Origin, refused: &[u8]) -> Option<Bytes> {
+        let proof = match reason {
+            _ if origin.hop_limit != Some(super::ON_LINK) => return None,
+            Rejection::WrongKey | Rejection::PeerHasNoKey => Some(Proof::default()),
+            Rejection::NoKeyHere => None,
+            Rejection::NotListed | Rejection::NotOnLink => return None,
+        };
+        Envelope::<B>::decode(refused)?.datagram?;
+        let (group, to, (digests, other_macs)) = (self.group, origin.address, Default::default());
+        let mut bytes =
+            Envelope::<B> { group, from: me, to, name: "", digests, other_macs, proof, datagram: None }.encode();
+        if proof.is_some() {
+            bytes.put([0; TAG_LEN]);
+        }
+        Some(bytes)
     }
 
     /// Forgetting a contact is safe: it gets a new challenge, which nothing recorded earlier can meet.
@@ -174,6 +199,7 @@ impl<B: Protocol> Endpoint<B> {
                 proven: None,
                 challenge,
                 response: 0,
+                uses_next_key: false,
                 last_sent: None,
             }
         });

@@ -2,6 +2,8 @@
 
 mod echo;
 mod endpoint;
+mod keys;
+mod overhear;
 mod port;
 mod rejection;
 #[cfg(test)]
@@ -16,6 +18,8 @@ use socket2::Socket;
 
 pub use self::echo::Echoes;
 use self::endpoint::{Endpoint, Origin, Outcome};
+pub use self::keys::Key;
+pub use self::overhear::{Signature, overhear};
 use self::port::{BYTES_PER_DATAGRAM, Queue};
 pub use self::port::{Port, Readers};
 pub use self::rejection::Rejection;
@@ -285,7 +289,11 @@ impl<B: Protocol> Peers<B> {
             Outcome::Dropped => self.traffic.refused += 1,
             Outcome::Refused(reason) => {
                 self.traffic.refused += 1;
-                self.rejections.record(origin.address, reason, now);
+                if self.rejections.record(origin.address, reason, now)
+                    && let Some(notice) = self.endpoint.notice_of(reason, local.me, origin, bytes)
+                {
+                    self.transmit(local, received.from, &notice, false);
+                }
             }
         }
         None

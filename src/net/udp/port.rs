@@ -9,16 +9,16 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use ring::hmac;
 use socket2::{Domain, Socket, Type};
 
+use super::keys::Keys;
 use crate::base::lock;
 use crate::net::bpf::{Field, Filter};
 use crate::net::poller::{Token, Waker};
 use crate::net::sys::{self, Received};
 use crate::wire::datagram::{self, MAGIC, ROOM};
 
-const UDP_HEADER_LEN: u32 = 8;
+pub(super) const UDP_HEADER_LEN: u32 = 8;
 const FURTHER_PORTS: u16 = 3;
 
 /// What a small datagram takes of a socket's buffer, at the least.
@@ -28,9 +28,6 @@ const MAX_RECEIVE_BUFFER: usize = 4 << 20;
 
 /// Room for a datagram. The spare byte shows up one that is too long.
 pub type Buffer = [u8; ROOM + 1];
-
-/// The first signs, and any is accepted.
-pub type Keys = Arc<[hmac::Key]>;
 
 pub struct Port {
     pub number: u16,
@@ -140,8 +137,7 @@ impl Port {
         own.into_iter().chain(further).find(is_free).unwrap_or_else(|| self.clone())
     }
 
-    pub fn set_keys<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
-        let keys = keys.map(|key| hmac::Key::new(hmac::HMAC_SHA256, key)).collect();
+    pub fn set_keys(&self, keys: Keys) {
         *lock(&self.keys) = keys;
     }
 

@@ -11,8 +11,10 @@ use crate::election::MAX_PEERS;
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 /// A good datagram ends it sooner, but not so soon that a forger could fill the log.
 const CLEAR_AFTER: Duration = Duration::from_secs(1);
+/// A sender is told of its refusal at most once in each such period.
+const NOTICE_EVERY: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rejection {
     WrongKey,
     PeerHasNoKey,
@@ -51,14 +53,20 @@ impl fmt::Display for Rejection {
 pub struct Rejections(Vec<(IpAddr, Rejection, BootTime)>);
 
 impl Rejections {
-    pub fn record(&mut self, sender: IpAddr, reason: Rejection, now: BootTime) {
+    /// Returns whether the sender may be sent a notice.
+    pub fn record(&mut self, sender: IpAddr, reason: Rejection, now: BootTime) -> bool {
+        let period = |time: BootTime| u128::from(time.as_nanos()) / NOTICE_EVERY.as_nanos();
         self.0.retain(|(.., last)| now - *last < FORGET_AFTER);
         if let Some(entry) = self.0.iter_mut().find(|(known, ..)| *known == sender) {
-            *entry = (sender, reason, now);
-        } else if self.0.len() < MAX_PEERS {
+            let (.., last) = std::mem::replace(entry, (sender, reason, now));
+            return period(last) != period(now);
+        }
+        let has_room = self.0.len() < MAX_PEERS;
+        if has_room {
             self.0.push((sender, reason, now));
             tracing::warn!("refusing datagrams from {sender}: {reason}");
         }
+        has_room
     }
 
     /// Returns whether the sender was being refused.

@@ -3,9 +3,9 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ring::hmac;
 
 use super::endpoint::{Endpoint, Origin, Outcome};
+use super::keys::Key;
 use super::rejection::{Rejection, Rejections};
 use crate::base::{BootTime, Mac};
 use crate::election::{Datagram, MAX_PEERS, Node, Stamp};
@@ -20,7 +20,7 @@ fn address(host: u8) -> IpAddr {
 /// One node's endpoint. Each datagram is known by its stamp.
 struct Host {
     me: Node,
-    keys: Vec<hmac::Key>,
+    keys: Vec<Key>,
     endpoint: Endpoint,
 }
 
@@ -28,7 +28,7 @@ impl Host {
     fn new(host: u8, keys: &[&str]) -> Self {
         Self {
             me: Node { address: address(host), mac: Mac([2, 0, 0, 0, 0, host]) },
-            keys: keys.iter().map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes())).collect(),
+            keys: keys.iter().map(|key| Key::new(key.as_bytes(), false)).collect(),
             endpoint: Endpoint::new(address(100), &format!("node-{host}"), &[]),
         }
     }
@@ -196,4 +196,39 @@ proptest! {
         }
         prop_assert!(deliver(&mut a, &mut b, 1000).len() <= 3);
     }
+}
+
+#[test]
+fn the_next_key_signs_only_for_a_peer_that_signs_with_it() {
+    let (mut rotating, mut late, mut restarted) =
+        (Host::new(1, &["old"]), Host::new(2, &["old"]), Host::new(3, &["new"]));
+    rotating.keys.push(Key::new(b"new", true));
+    for peer in [&mut restarted, &mut late] {
+        deliver(peer, &mut rotating, 1);
+        deliver(&mut rotating, peer, 2);
+    }
+    deliver(&mut rotating, &mut restarted, 3);
+}
+
+#[test]
+fn a_sender_learns_of_a_key_mismatch_from_a_notice_that_gets_no_answer() {
+    for (own, other, learnt) in [
+        (&["one"][..], &["two"][..], Rejection::WrongKey),
+        (&["one"], &[], Rejection::PeerHasNoKey),
+        (&[], &["two"], Rejection::NoKeyHere),
+    ] {
+        let (mut sender, mut receiver) = (Host::new(1, own), Host::new(2, other));
+        let notice = |from: &Host, to: &mut Host, bytes: &[u8], ttl| {
+            let Outcome::Refused(reason) = to.hear(from, bytes) else { panic!("it was not refused") };
+            let origin = Origin { address: from.me.address, hop_limit: Some(ttl) };
+            (reason, to.endpoint.notice_of(reason, to.me, origin, bytes))
+        };
+        let bytes = sender.send(&receiver, 1);
+        assert!(notice(&sender, &mut receiver, &bytes, 254).1.is_none());
+        let sent = notice(&sender, &mut receiver, &bytes, 255).1.unwrap();
+        assert!(matches!(notice(&receiver, &mut sender, &sent, 255), (reason, None) if reason == learnt));
+    }
+    let mut rejections = Rejections::default();
+    let mut is_due = |millis| rejections.record(address(1), Rejection::WrongKey, NOW + Duration::from_millis(millis));
+    assert_eq!([0, 100, 499, 500, 600].map(&mut is_due), [true, false, false, true, false]);
 }

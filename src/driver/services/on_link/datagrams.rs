@@ -191,6 +191,10 @@ impl Datagrams {
         self.peers.as_ref().map(|peers| peers.traffic).unwrap_or_default()
     }
 
+    pub fn refuses(&self, node: IpAddr) -> bool {
+        self.peers.iter().flat_map(|peers| peers.rejections(boot_time())).any(|(sender, _)| sender == node)
+    }
+
     pub fn problems(&self) -> Vec<Problem> {
         let Some(peers) = &self.peers else { return Vec::new() };
         let port = peers.port_error().map(|error| Problem { kind: "peer_port".into(), message: error.to_owned() });

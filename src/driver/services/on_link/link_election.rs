@@ -365,7 +365,7 @@ impl LinkElection {
         let (view, link, traffic) = (self.election.view(), &self.effects.links, self.datagrams.traffic());
         let mut problems = Vec::new();
         let mut add = |kind: &str, message| problems.push(Problem { kind: kind.into(), message });
-        if let Some(leader) = view.leader.filter(|_| view.no_udp) {
+        if let Some(leader) = view.leader.filter(|leader| view.no_udp && !self.datagrams.refuses(*leader)) {
             add("no_udp", Change::NoUdp(leader).to_string());
         }
         for (name, address) in self.election.unreachable_members() {
