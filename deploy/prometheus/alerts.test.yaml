@@ -140,3 +140,14 @@ tests:
           - {labels: '{alertname="VipdServicesProblem"}', value: 1}
           - {labels: '{alertname="VipdServicesBgpSessionDown"}', value: 1}
           - {labels: '{alertname="VipdPoolNearlyFull", pool="full"}', value: 1}
+
+  - name: keys that differ for longer than a Secret takes to reach every node
+    interval: 1m
+    input_series:
+      - {series: 'vipd_key_mismatch{instance="a"}', values: 1x10}
+      - {series: 'vipd_key_mismatch{instance="b"}', values: 0x7 1 1 1}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="VipdKeyMismatch", instance="a"}', value: 1}

@@ -7,8 +7,8 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::lab::*;
 
-const OLD_KEY: &str = "the key that these nodes have used until now";
-const NEW_KEY: &str = "the key that these nodes will use from now on";
+pub const OLD_KEY: &str = "the key that these nodes have used until now";
+pub const NEW_KEY: &str = "the key that these nodes will use from now on";
 
 #[test]
 fn a_wrong_key_shows_in_status_and_makes_no_second_holder() {

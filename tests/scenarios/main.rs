@@ -34,6 +34,7 @@ mod readiness;
 mod release;
 mod reload;
 mod reload_vips;
+mod rollout;
 mod routed;
 mod scale;
 mod services_api;

@@ -29,7 +29,8 @@ services:
   enabled: false
   # With VIPs on the control plane, add a DaemonSet that serves the Services on the other nodes.
   onWorkers: false
-  # CIDRs and ranges, such as 192.0.2.64/27 or team-a=192.0.2.96-192.0.2.99.
+  # CIDRs and ranges, such as 192.0.2.64/27 or team-a=192.0.2.96-192.0.2.99, and named pools, such as
+  # {name: edge, addresses: [192.0.2.128/28], auto-assign: false}.
   pools: []
   # A ConfigMap with more pools, as NAMESPACE/NAME. Edits to it apply at once. With no pools, vipd gives out no addresses.
   configMap: ""
@@ -40,13 +41,26 @@ services:
   # As NAMESPACE/NAME. The default is kube-system/vipd-services. Give each installation in a cluster its own.
   lease: ""
 
+# Announce the VIPs and the Services to routers, and not on the link.
+bgp:
+  # The nodes' AS number.
+  as: ""
+  # Routers as ADDRESS:AS, such as 192.0.2.1:65001.
+  peers: []
+  # A Secret in the release's namespace, and its entry that is the TCP MD5 password.
+  passwordSecret: ""
+  passwordKey: password
+  bfd: false
+
 # A directory on each node, such as /var/lib/vipd, by which `vipd drain` outlasts a pod. Without it, none is mounted.
 stateDir: ""
 
 # More flags of `vipd run`, such as --metrics-address=:2112.
 extraArgs: []
+# More variables, as in a pod, such as {name: VIPD_LOG_LEVEL, value: debug}.
+env: []
 
-# A Secret in the release's namespace whose entry `key` authenticates peers.
+# A Secret in the release's namespace whose entry `key` authenticates peers. To rotate the key, change that entry.
 keySecret: ""
 
 openstack:
@@ -64,6 +78,8 @@ image:
   repository: localhost/vipd
   # The default is the chart's appVersion.
   tag: ""
+  # Such as sha256:0123... With it, the tag is only for people to read.
+  digest: ""
   # A node must be able to start vipd while no registry can be reached.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
@@ -76,10 +92,31 @@ resources:
 
 # The DaemonSet's. By default each new pod starts beside the old one, and takes its addresses over in place.
 updateStrategy: {}
+startupProbe:
+  # A new pod replaces the old one only once it has shown that it can serve. Turn this off for one upgrade that
+  # changes the VIP, the link, the nodes' AS or the first key on purpose.
+  enabled: true
 
+# These two need prometheus-operator. The labels are those by which your Prometheus selects them.
+podMonitor:
+  enabled: false
+  # Each node serves its metrics on this port.
+  port: 2112
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+grafanaDashboard:
+  # A ConfigMap with the label grafana_dashboard, for Grafana's sidecar.
+  enabled: false
+
+priorityClassName: system-node-critical
 nodeSelector: {}
+# It narrows the choice of nodes that controlPlane makes.
+affinity: {}
 # Besides those that vipd needs.
 tolerations: []
+podLabels: {}
 podAnnotations: {}
 extraVolumes: []
 extraVolumeMounts: []

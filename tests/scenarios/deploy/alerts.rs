@@ -13,7 +13,7 @@ fn rules() -> Vec<Value> {
     groups.as_array().unwrap().iter().flat_map(|group| group["rules"].as_array().unwrap().clone()).collect()
 }
 
-fn words(text: &str) -> impl Iterator<Item = &str> {
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
 }
 
@@ -29,9 +29,8 @@ fn promtool_accepts_the_rules_and_each_has_a_case_and_a_remedy() {
     }
 }
 
-#[test]
-fn the_rules_use_only_metrics_and_labels_that_the_daemon_serves() {
-    let lab = Lab::with_nodes(["a", "b"]).build();
+/// The lab has two nodes, and each serves its metrics on port 2112.
+pub fn start_daemons_with_every_metric(lab: &Lab) {
     let [a, b] = lab.each_node();
     let settings = "
         metrics-address: 2112
@@ -46,6 +45,13 @@ fn the_rules_use_only_metrics_and_labels_that_the_daemon_serves() {
     a.start_daemon(a.pod_command(vipd_path(), None).args(["run", "--config", &settings]));
     let services = "run --services --pool 203.0.113.64/28 --bgp-as 65000 --bgp-peer 192.0.2.1:65001";
     b.start_daemon(b.pod_command(vipd_path(), None).args(services.split(' ')).args(["--metrics-address", "2112"]));
+}
+
+#[test]
+fn the_rules_use_only_metrics_and_labels_that_the_daemon_serves() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    start_daemons_with_every_metric(&lab);
     let sample_of = |metric: &str| {
         wait_for(&format!("{metric} is served"), || {
             let page = get(&a, 2112, "/metrics")? + &get(&b, 2112, "/metrics")?;

@@ -30,6 +30,11 @@ pub fn every_value() -> Value {
         "localProxy": { "address": "127.0.0.1:7445", "seeds": ["api.example"], "cache": "/var/lib/proxy" },
         "services": { "enabled": true, "pools": ["192.0.2.64/27"], "classes": ["vipd"], "lease": "default/lb" },
         "extraArgs": ["--metrics-address=:2112"],
+        "bgp": { "as": 65000, "peers": ["192.0.2.1:65001"], "passwordSecret": "bgp", "bfd": true },
+        "env": [{ "name": "VIPD_LOG_LEVEL", "value": "debug" }],
+        "podLabels": { "team": "network" },
+        "affinity": { "nodeAffinity": { "preferredDuringSchedulingIgnoredDuringExecution": [] } },
+        "grafanaDashboard": { "enabled": true },
         "stateDir": "/var/lib/vipd",
         "keySecret": "vipd-key",
         "openstack": { "enabled": true, "secret": "010", "key": "clouds.yaml", "caKey": "cacert", "cloud": "no" },
@@ -130,6 +135,20 @@ fn the_chart_and_the_generator_agree_on_services() {
     let flags =
         ["--vip=192.0.2.100", "--control-plane", "--services", "--services-class=vipd", "--services-lease=010/no"];
     assert_same(template("vipd", "kube-system", &values), &both(&flags));
+}
+
+#[test]
+fn the_chart_and_the_generator_agree_on_bgp_and_named_pools() {
+    let pools = json!([{ "name": "no", "addresses": ["203.0.113.64/28"], "namespace-selector": "team=a" }]);
+    let bgp = json!({ "as": 4200000000u32, "peers": ["192.0.2.1:65001", "[fe80::1%eth0]:any+port=1179"], "bfd": true });
+    let services = json!({ "enabled": true, "pools": [pools[0], "203.0.113.128/28"] });
+    let values = json!({ "vips": [VIP], "bgp": bgp, "services": services });
+    let flags = format!(
+        "--vip=192.0.2.100 --control-plane --bgp-as=4200000000 --bgp-peer=192.0.2.1:65001,[fe80::1%eth0]:any+port=1179 \
+         --bfd --services --pool=203.0.113.128/28 --pools={pools}"
+    );
+    let both = ["daemonset", "rbac"].map(|kind| generate([kind].into_iter().chain(flags.split(' '))));
+    assert_same(template("vipd", "kube-system", &values), &both);
 }
 
 #[test]

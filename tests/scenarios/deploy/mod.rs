@@ -3,7 +3,9 @@
 mod alerts;
 mod arm64;
 pub mod chart;
+mod chart_values;
 mod cluster_api;
+mod dashboard;
 mod generator;
 mod host_files;
 mod installations;

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 
 use crate::commands::{group, wait_until_acquainted};
 use crate::lab::*;
+use crate::rollout;
+use crate::routed::router::{Bird, Neighbour, Router};
 
 #[derive(Clone, Copy, Debug)]
 enum Build {
@@ -85,6 +87,31 @@ fn move_to(lab: &Lab, command: Build, node: &Host) {
     node.run(node.command(command.path()).args(["move", &node.address().to_string()])).expect_success();
     lab.wait_until_held_by(node);
     lab.assert_clients_reach(node);
+}
+
+#[test]
+fn a_rollout_from_the_release_halts_only_on_wrong_settings() {
+    let lab = Lab::with_nodes(["a", "b"]).build();
+    let [a, b] = lab.each_node();
+    lab.add_lan("storage", [&a]);
+    let router = Router::start(&lab, &Bird, &[Neighbour::at(a.address())]);
+    lab.write("new", "a key that no other node in this lab has");
+    let good = "key-file: key\ngroups:\n- {vip: 192.0.2.100, interface: eth0}\n\
+                - {vip: 203.0.113.1, bgp-as: 65000, bgp-peer: '192.0.2.1:65001'}";
+    let config = |text: &str| format!("--config {}", lab.write("vipd.yaml", text));
+    let old = Released.start(&a, &config(good));
+    Released.start(&b, "--vip 192.0.2.100 --key-file key");
+    router.wait_for_path("203.0.113.1".parse().unwrap());
+    wait_until_acquainted(&lab, &a);
+
+    for (right, wrong, reason) in [
+        ("eth0", "storage", "would move from eth0 to storage"),
+        (":65001", ":65002", "the router is in AS 65001"),
+        ("key\n", "new\n", "cut off from 192.0.2.12: wrong key"),
+    ] {
+        rollout::assert_halts(&a, Current.start(&a, &config(&good.replace(right, wrong))), reason);
+    }
+    rollout::replace(&a, &old, Current.start(&a, &config(good))).wait_for_log("BGP session established");
 }
 
 /// Moves the VIP between the builds by command and by power loss, both ways. It ends on `a`, with every node running.

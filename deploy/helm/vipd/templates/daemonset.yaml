@@ -1,23 +1,7 @@
-{{- if not (or .Values.vips .Values.localProxy.address .Values.services.enabled) }}
-{{- fail "No VIP is given. Name the address to keep: --set 'vips={192.0.2.100}'" }}
-{{- end }}
-{{- if and .Values.balance (not .Values.controlPlane) }}
-{{- fail "balance spreads connections over the API servers, so it needs controlPlane." }}
-{{- end }}
-{{- if and (or .Values.services.pools .Values.services.configMap) (not .Values.services.enabled) }}
-{{- fail "services.pools or services.configMap is given without services.enabled." }}
-{{- end }}
-{{- if and .Values.services.onWorkers (not (and .Values.vips .Values.controlPlane .Values.services.enabled)) }}
-{{- fail "services.onWorkers needs vips, controlPlane and services.enabled." }}
-{{- end }}
-{{- range .Values.extraArgs }}
-{{- if regexMatch "^--(lease|older-lease|label-node|control-plane|local-proxy|services|services-egress|services-lease|config-map|kube-vip-(services-lease|service-election|host-annotation))(=|$)" . }}
-{{- fail (printf "extraArgs has %s, which the chart's roles would not follow. Use the values lease, controlPlane, localProxy and services, or `vipd manifest`." .) }}
-{{- end }}
-{{- end }}
 {{- range $ := include "vipd.parts" . | fromJsonArray }}
 {{- $onlyProxy := and .Values.localProxy.address (not .Values.vips) (not .Values.services.enabled) }}
 {{- $cache := include "vipd.cache" . }}
+{{- $bgp := .Values.bgp | default dict }}
 {{- $directories := list }}
 {{- range compact (list $cache .Values.stateDir) }}
 {{- $directories = append $directories (clean .) | uniq | sortAlpha }}
@@ -37,19 +21,16 @@ spec:
   # A new pod waits beside the old one, and is handed the VIP in place.
   minReadySeconds: 5
   updateStrategy:
-    {{- with .Values.updateStrategy }}
-    {{- toYaml . | nindent 4 }}
-    {{- else }}
-    type: RollingUpdate
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-    {{- end }}
+    {{- include "vipd.updateStrategy" . | nindent 4 }}
   template:
     metadata:
       labels:
         {{- include "vipd.selector" . | nindent 8 }}
-      {{- with .Values.podAnnotations }}
-      annotations:
+        {{- with .Values.podLabels }}
         {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
       {{- end }}
     spec:
       {{- if or (include "vipd.lease" .) .Values.localProxy.address .Values.services.enabled }}
@@ -61,12 +42,9 @@ spec:
       nodeSelector:
         {{- toYaml . | nindent 8 }}
       {{- end }}
-      {{- if or .Values.controlPlane .Values.services.onWorkers }}
+      {{- with include "vipd.affinity" . }}
       affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions: [{key: node-role.kubernetes.io/control-plane, operator: {{ .Values.controlPlane | ternary "Exists" "DoesNotExist" }}}]
+        {{- . | nindent 8 }}
       {{- end }}
       {{- if or .Values.controlPlane $onlyProxy }}
       tolerations:
@@ -85,10 +63,12 @@ spec:
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
-      priorityClassName: system-node-critical
+      {{- with dig "priorityClassName" "system-node-critical" .Values }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       containers:
         - name: vipd
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "vipd.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - run
@@ -116,10 +96,27 @@ spec:
             {{- if .Values.balance }}
             - --balance
             {{- end }}
+            {{- with $bgp.as }}
+            - --bgp-as={{ kindIs "string" . | ternary . (int64 .) }}
+            {{- end }}
+            {{- range $bgp.peers }}
+            - {{ include "vipd.argument" (print "--bgp-peer=" .) }}
+            {{- end }}
+            {{- if $bgp.passwordSecret }}
+            - --bgp-password-file=/etc/vipd-bgp/{{ $bgp.passwordKey | default "password" }}
+            {{- end }}
+            {{- if $bgp.bfd }}
+            - --bfd
+            {{- end }}
             {{- if .Values.services.enabled }}
             - --services
             {{- range .Values.services.pools }}
+            {{- if kindIs "string" . }}
             - {{ include "vipd.argument" (print "--pool=" .) }}
+            {{- end }}
+            {{- end }}
+            {{- with include "vipd.namedPools" . | fromJsonArray }}
+            - {{ include "vipd.argument" (print "--pools=" (toJson .)) }}
             {{- end }}
             {{- with .Values.services.configMap }}
             - {{ include "vipd.argument" (print "--config-map=" .) }}
@@ -149,6 +146,9 @@ spec:
             {{- if .Values.keySecret }}
             - --key-file=/etc/vipd/key
             {{- end }}
+            {{- if (.Values.podMonitor).enabled }}
+            - --metrics-address=:{{ include "vipd.metricsPort" . }}
+            {{- end }}
             {{- if .Values.openstack.enabled }}
             - --openstack
             - --openstack-credentials=/etc/openstack/{{ .Values.openstack.key }}
@@ -163,8 +163,15 @@ spec:
             - {{ include "vipd.argument" . }}
             {{- end }}
           env:
-            - name: VIPD_NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- include "vipd.env" . | trim | nindent 12 }}
+          {{- if dig "startupProbe" "enabled" true .Values }}
+          # A new pod replaces the old one only once it has shown that it can serve.
+          startupProbe:
+            exec: {command: [/vipd, ready]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 1000000
+          {{- end }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           securityContext:
@@ -172,13 +179,16 @@ spec:
             capabilities: {drop: [ALL]{{ if not $onlyProxy }}, add: [NET_ADMIN, NET_RAW]{{ end }}}
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
-          {{- if or $directories .Values.keySecret .Values.openstack.enabled .Values.extraVolumeMounts }}
+          {{- if or $directories .Values.keySecret $bgp.passwordSecret .Values.openstack.enabled .Values.extraVolumeMounts }}
           volumeMounts:
             {{- range $index, $directory := $directories }}
             - {name: host-{{ $index }}, mountPath: {{ quote $directory }}, readOnly: false}
             {{- end }}
             {{- if .Values.keySecret }}
             - {name: key, mountPath: /etc/vipd, readOnly: true}
+            {{- end }}
+            {{- if $bgp.passwordSecret }}
+            - {name: bgp-password, mountPath: /etc/vipd-bgp, readOnly: true}
             {{- end }}
             {{- if .Values.openstack.enabled }}
             - {name: openstack, mountPath: /etc/openstack, readOnly: true}
@@ -187,7 +197,7 @@ spec:
             {{- toYaml . | nindent 12 }}
             {{- end }}
           {{- end }}
-      {{- if or $directories .Values.keySecret .Values.openstack.enabled .Values.extraVolumes }}
+      {{- if or $directories .Values.keySecret $bgp.passwordSecret .Values.openstack.enabled .Values.extraVolumes }}
       volumes:
         {{- range $index, $directory := $directories }}
         - name: host-{{ $index }}
@@ -195,6 +205,10 @@ spec:
         {{- end }}
         {{- with .Values.keySecret }}
         - name: key
+          secret: {secretName: {{ quote . }}, defaultMode: 256}
+        {{- end }}
+        {{- with $bgp.passwordSecret }}
+        - name: bgp-password
           secret: {secretName: {{ quote . }}, defaultMode: 256}
         {{- end }}
         {{- if .Values.openstack.enabled }}

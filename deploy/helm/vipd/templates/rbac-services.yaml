@@ -15,7 +15,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch]}
-  {{- if .Values.services.configMap }}
+  {{- if or .Values.services.configMap (include "vipd.namedPools" . | contains "\"namespace-selector\":") }}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.services.egress }}

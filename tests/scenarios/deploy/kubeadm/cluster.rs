@@ -144,6 +144,13 @@ impl Kubeadm {
     }
 
     #[track_caller]
+    pub fn wait_for_event(&self, text: &str) {
+        eventually(&format!("an event says {text:?}"), || {
+            self.administer("kubectl", "get events").stdout.contains(text).then_some(())
+        });
+    }
+
+    #[track_caller]
     pub fn wait_for_local_api(&self, node: &Host) {
         let ask = format!("get --raw /readyz --request-timeout 3s --server https://{}:{API_PORT}", node.address());
         eventually(&format!("the API on {node} is ready"), || {

@@ -2,6 +2,7 @@
 //!
 //! Each step starts from what the last one left, as a cluster takes too long to build for each.
 
+mod bad_upgrade;
 mod cluster;
 mod host_files;
 mod local_proxy;
@@ -10,6 +11,7 @@ mod services;
 
 use std::time::Instant;
 
+use self::bad_upgrade::an_upgrade_to_a_wrong_link_halts_and_is_rolled_back;
 use self::cluster::{Kubeadm, NEW_IMAGE, OLD_IMAGE, eventually};
 use self::host_files::the_static_pod_sees_no_keys_and_follows_admin_conf;
 use self::local_proxy::*;
@@ -39,6 +41,7 @@ fn a_cluster_keeps_its_vip_from_init_through_rollouts_and_power_cuts() {
         kubelets_are_still_on_the_local_proxy_and_can_leave_it,
         a_client_reaches_a_pod_through_its_services_across_a_power_loss,
         three_nodes_move_to_the_chart_and_upgrade_it_without_loss,
+        an_upgrade_to_a_wrong_link_halts_and_is_rolled_back,
         the_daemonset_alone_returns_from_a_power_cut,
         kubelets_that_dial_the_vip_need_the_static_pod_after_a_power_cut,
         kube_vips_manifests_work_with_only_the_image_changed,
