@@ -21,10 +21,13 @@ static PRIVATE: [&Key; 9] = [
 ];
 
 /// The settings that say which addresses a daemon serves, where, and together with whom.
-static COMPARED: [&Key; 20] = [
+static COMPARED: [&Key; 23] = [
     &VIP,
     &DNS_FAMILY,
     &INTERFACE,
+    &NAME,
+    &DHCP,
+    &DHCP_FAMILY,
     &CONTROL_PLANE,
     &LEASE,
     &PEER_PORT,

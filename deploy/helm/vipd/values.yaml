@@ -1,6 +1,8 @@
 # The virtual IPs. They move together. Required, unless there are Services or a local proxy.
 # Each may have a prefix and a link, as in 203.0.113.2/29%eth1.
 vips: []
+# In place of vips, a host name under which to lease the VIP by DHCP.
+dhcp: ""
 
 # Run on the control-plane nodes, and follow each one's API server. Otherwise run on every node.
 controlPlane: true
@@ -52,7 +54,8 @@ bgp:
   passwordKey: password
   bfd: false
 
-# A directory on each node, such as /var/lib/vipd, by which `vipd drain` outlasts a pod. Without it, none is mounted.
+# A directory on each node, such as /var/lib/vipd, by which `vipd drain` outlasts a pod. Without it, none is mounted,
+# except that dhcp saves its lease in /var/lib/vipd.
 stateDir: ""
 
 # More flags of `vipd run`, such as --metrics-address=:2112.

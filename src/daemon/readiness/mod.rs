@@ -19,7 +19,7 @@ use tracing::{info, warn};
 
 use super::registry::Registry;
 use crate::base::{Backoff, Task, lock};
-use crate::config::Settings;
+use crate::config::{Group, Settings};
 use crate::driver::Shared;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -138,6 +138,13 @@ impl Readiness {
         // A rollout that has halted must not go on because a router or a switch restarts.
         let has_halted = |subject| known.iter().any(|objection| objection.subject == subject);
         for old in &predecessors {
+            let new = &old.with_its_leases(new);
+            let spare_for = self.registry.borrow().spare_for.clone();
+            let is_awaited =
+                |group: &&Group| group.dhcp.is_some() && old.groups.iter().any(|it| it.vips == group.election.vips);
+            if let Some(group) = new.groups.iter().filter(is_awaited).find(|group| !spare_for.contains(&group.name)) {
+                objections.push(Subject::Undecided.objection(format!("it has no DHCP lease for {} yet", group.name)));
+            }
             objections.extend(placement::compare(old, new, has_halted(Subject::Placement)));
             let (of_sessions, of_peers) = tokio::join!(
                 sessions::compare(old, new, has_halted(Subject::Sessions)),

@@ -8,6 +8,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::debug;
 
+use crate::base::Family;
 use crate::base::logging::one_line;
 use crate::config::{Group, Services, Settings};
 use crate::daemon::control::{self, ControlAddress, Reply, Request};
@@ -33,6 +34,15 @@ impl Predecessor {
 
     pub fn services(&self) -> Option<(&Services, &ServicesStatus)> {
         self.settings.services.as_ref().zip(self.services.as_ref())
+    }
+
+    /// The settings as they are with the addresses that this daemon has leased by DHCP.
+    pub fn with_its_leases(&self, settings: &Settings) -> Settings {
+        settings.with_leases(|dhcp, family| {
+            let group = self.settings.dhcp_groups.iter().find(|group| host_name(group) == Some(&dhcp.host_name))?;
+            let status = self.groups.iter().find(|status| status.name == group.name)?;
+            status.vips.iter().copied().find(|vip| Family::of(*vip) == family)
+        })
     }
 
     pub fn routing(&self) -> impl Iterator<Item = &RoutingStatus> {
@@ -72,14 +82,18 @@ pub async fn find(new: &Settings) -> (Vec<Predecessor>, bool) {
 /// The Lease tells a mistyped VIP from a second installation.
 fn is_replaced_by(old: &Settings, new: &Settings) -> bool {
     let is_same_group = |old: &Group, new: &Group| {
-        old.election.vips.iter().any(|vip| new.has_vip(*vip)) || old.leases().iter().any(|it| new.leases().contains(it))
+        old.election.vips.iter().any(|vip| new.has_vip(*vip))
+            || old.leases().iter().any(|lease| new.leases().contains(lease))
+            || host_name(old).is_some_and(|name| host_name(new) == Some(name))
     };
-    old.groups.iter().any(|old| new.groups.iter().any(|new| is_same_group(old, new)))
-        || old
-            .services
-            .as_ref()
-            .zip(new.services.as_ref())
-            .is_some_and(|(old, new)| old.installation == new.installation)
+    let installation = |settings: &Settings| Some(settings.services.as_ref()?.installation);
+    let [old_groups, new_groups] = [old, new].map(|it| Vec::from_iter(it.groups.iter().chain(&it.dhcp_groups)));
+    old_groups.iter().any(|old| new_groups.iter().any(|new| is_same_group(old, new)))
+        || installation(old).is_some_and(|it| installation(new) == Some(it))
+}
+
+fn host_name(group: &Group) -> Option<&String> {
+    Some(&group.dhcp.as_ref()?.host_name)
 }
 
 /// `None` for a socket of this process, or of something that is not a vipd or does not show this user its settings.
@@ -101,6 +115,7 @@ async fn read_status(settings: Settings, sockets: Vec<ControlAddress>) -> Result
             _ => return Err(Silent),
         }
     }
+    old.settings = old.with_its_leases(&old.settings);
     Ok(old)
 }
 

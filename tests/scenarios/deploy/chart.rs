@@ -152,6 +152,12 @@ fn the_chart_and_the_generator_agree_on_bgp_and_named_pools() {
 }
 
 #[test]
+fn the_chart_and_the_generator_agree_on_dhcp() {
+    let both = ["daemonset", "rbac"].map(|kind| generate([kind, "--dhcp=api", "--control-plane"]));
+    assert_same(template("vipd", "kube-system", &json!({ "dhcp": "api" })), &both);
+}
+
+#[test]
 fn one_installation_has_the_vip_on_the_control_plane_and_the_services_on_the_workers() {
     let flags = "--vip=192.0.2.100 --control-plane --balance --services --pool=192.0.2.64/27 --services-on-workers";
     let both = ["daemonset", "rbac"].map(|kind| generate([kind].into_iter().chain(flags.split(' '))));

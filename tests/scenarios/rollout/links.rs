@@ -67,3 +67,17 @@ fn a_daemon_that_outlives_its_predecessor_on_a_wrong_link_stays_unready_and_can_
     wait_until("the VIP is on the right link", || a.ip("address show dev eth0").contains("192.0.2.100"));
     lab.assert_clients_reach(&a);
 }
+
+#[test]
+fn a_leased_vip_is_compared_like_any_other() {
+    let lab = Lab::with_nodes(["a"]).build();
+    let [a] = lab.each_node();
+    lab.add_lan("storage", [&a]);
+    let _server = DhcpServer::dnsmasq(&lab);
+    let start = |flags: &str| run(&a, &format!("--dhcp api --state-dir state {flags}"));
+    let old = start("");
+    old.wait_for_log("holding 192.0.2.");
+
+    assert_halts(&a, start("--interface storage"), "would move from eth0 to storage");
+    replace(&a, &old, start("")).wait_for_log("left it in place");
+}

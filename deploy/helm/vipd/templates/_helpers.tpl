@@ -14,7 +14,7 @@ app.kubernetes.io/instance: {{ include "vipd.name" . | quote }}
 
 {{/* NAMESPACE/NAME, or nothing if the nodes elect on the link alone. */}}
 {{- define "vipd.lease" -}}
-{{- if .Values.vips -}}
+{{- if or .Values.vips .Values.dhcp -}}
 {{- .Values.lease | default (.Values.controlPlane | ternary "kube-system/plndr-cp-lock" "") -}}
 {{- end -}}
 {{- end -}}

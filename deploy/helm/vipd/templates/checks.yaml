@@ -1,6 +1,9 @@
 {{- /* What values.schema.json cannot refuse with a clear message. */}}
-{{- if not (or .Values.vips .Values.localProxy.address .Values.services.enabled) }}
+{{- if not (or .Values.vips .Values.dhcp .Values.localProxy.address .Values.services.enabled) }}
 {{- fail "No VIP is given. Name the address to keep: --set 'vips={192.0.2.100}'" }}
+{{- end }}
+{{- if and .Values.dhcp (or .Values.vips (.Values.bgp).as) }}
+{{- fail "dhcp leases a VIP on the link, so it cannot be given with vips or bgp." }}
 {{- end }}
 {{- if and .Values.balance (not .Values.controlPlane) }}
 {{- fail "balance spreads connections over the API servers, so it needs controlPlane." }}

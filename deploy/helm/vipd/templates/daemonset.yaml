@@ -1,9 +1,9 @@
 {{- range $ := include "vipd.parts" . | fromJsonArray }}
-{{- $onlyProxy := and .Values.localProxy.address (not .Values.vips) (not .Values.services.enabled) }}
+{{- $onlyProxy := and .Values.localProxy.address (not (or .Values.vips .Values.dhcp .Values.services.enabled)) }}
 {{- $cache := include "vipd.cache" . }}
 {{- $bgp := .Values.bgp | default dict }}
 {{- $directories := list }}
-{{- range compact (list $cache .Values.stateDir) }}
+{{- range compact (list $cache (.Values.stateDir | default (and .Values.dhcp "/var/lib/vipd"))) }}
 {{- $directories = append $directories (clean .) | uniq | sortAlpha }}
 {{- end }}
 ---
@@ -77,6 +77,9 @@ spec:
             {{- end }}
             {{- with .Values.interface }}
             - {{ include "vipd.argument" (print "--interface=" .) }}
+            {{- end }}
+            {{- with .Values.dhcp }}
+            - {{ include "vipd.argument" (print "--dhcp=" .) }}
             {{- end }}
             {{- if .Values.controlPlane }}
             - --control-plane
