@@ -7,6 +7,7 @@ mod lifecycle;
 mod manager;
 mod overload;
 mod owners;
+mod pod_egress;
 mod roles;
 
 use std::net::IpAddr;
