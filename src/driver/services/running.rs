@@ -353,7 +353,7 @@ impl Running {
             Update::Egress(plan) => return cx.egress.set_plan(plan),
             Update::Wanted(address, want) => {
                 match want.has_egress || want.flush.is_some() {
-                    true => cx.egress.watch(address, want.flush.clone()),
+                    true => cx.egress.watch(address, want.flush.clone(), network.topology().has_service(address)),
                     false => cx.egress.forget(address),
                 }
                 cx.wanted.insert(address, want);

@@ -68,7 +68,7 @@ fn plan(pod: &str, address: &str, filter: Filter, cluster: Vec<IpNet>) -> Arc<Pl
 /// Holds the address until the flow has it.
 #[track_caller]
 fn hold_until_translated(egress: &Egress, address: &str, flow: &Flow) {
-    egress.watch(parse(address), None);
+    egress.watch(parse(address), None, false);
     wait_until(&format!("the flow comes from {address}"), || {
         egress.hold([parse(address)]);
         assert_eq!(egress.problem(), None);
@@ -138,18 +138,18 @@ fn the_nodes_own_traffic_is_never_translated_and_a_saved_ruleset_loads() {
 
 #[test]
 #[ignore = "needs a network namespace: tests/run runs it"]
-fn taking_an_address_flushes_the_connections_on_the_given_ports() {
+fn taking_an_address_flushes_the_given_ports_and_adopting_one_does_not() {
     enter();
-    let (address, egress) = ("198.18.0.100", Egress::new(Installation::default()));
-    let pairs =
-        [("198.18.0.1", address), ("198.18.0.1", address), (address, "198.18.0.1"), ("198.18.0.1", "198.18.0.2")];
+    let (address, inherited, egress) = ("198.18.0.100", "198.18.0.2", Egress::new(Installation::default()));
+    let pairs = [("198.18.0.1", address), ("198.18.0.1", address), (address, "198.18.0.1"), ("198.18.0.1", inherited)];
     let flows = pairs.map(|(from, to)| Flow::new(from, to));
     flows.iter().for_each(|flow| _ = flow.source());
-    let [listed, other_port, _outgoing, unrelated] = flows.each_ref().map(Flow::port);
+    let [listed, other_port, _outgoing, adopted] = flows.each_ref().map(Flow::port);
 
     let flush = Flush { from_address: Ports::default(), to_address: Ports([(UDP, listed)].into()) };
-    egress.watch(parse(address), Some(flush.into()));
-    egress.take([parse(address)]);
+    egress.watch(parse(address), Some(flush.into()), false);
+    egress.watch(parse(inherited), Some(Arc::default()), true);
+    egress.take([inherited, address].map(parse));
     wait_until("only the others are tracked", || {
         let mut tracked = Vec::new();
         let note = |entry: &conntrack::Entry| {
@@ -157,7 +157,7 @@ fn taking_an_address_flushes_the_connections_on_the_given_ports() {
             false
         };
         conntrack::delete(note).unwrap();
-        tracked.len() == 2 && tracked.contains(&other_port) && tracked.contains(&unrelated)
+        tracked.len() == 2 && tracked.contains(&other_port) && tracked.contains(&adopted)
     });
 }
 

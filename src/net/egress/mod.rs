@@ -16,6 +16,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tracing::Span;
+
 use self::rules::Signal;
 use self::worker::Worker;
 use super::signals::SignalSockets;
@@ -59,6 +61,8 @@ struct State {
 struct Watched {
     flush: Option<Arc<Flush>>,
     held_until: Option<Instant>,
+    /// The last vipd left it on the node, so its connections still work.
+    is_inherited: bool,
 }
 
 impl Egress {
@@ -67,12 +71,13 @@ impl Egress {
     }
 
     /// Follows the holding of this address from now on. All others are ignored.
-    pub fn watch(&self, address: IpAddr, flush: Option<Arc<Flush>>) {
+    pub fn watch(&self, address: IpAddr, flush: Option<Arc<Flush>>, is_on_node: bool) {
         let mut state = self.0.state();
         if flush.is_some() {
             self.start(&mut state);
         }
-        state.addresses.entry(address).or_default().flush = flush;
+        state.addresses.entry(address).or_insert(Watched { is_inherited: is_on_node, ..Watched::default() }).flush =
+            flush;
     }
 
     pub fn forget(&self, address: IpAddr) {
@@ -89,16 +94,17 @@ impl Egress {
         }
     }
 
-    /// The addresses have come to this node.
+    /// The addresses have come to this node. Those that were only adopted in place are not flushed.
     pub fn take(&self, addresses: impl IntoIterator<Item = IpAddr> + Clone) {
-        self.hold(addresses.clone());
         let mut state = self.0.state();
-        for address in addresses {
-            if let Some(flush) = state.addresses.get(&address).and_then(|watched| watched.flush.clone()) {
+        for address in addresses.clone() {
+            let new = state.addresses.get(&address).filter(|watched| !watched.is_inherited && !watched.is_held());
+            if let Some(flush) = new.and_then(|watched| watched.flush.clone()) {
                 state.flushes.insert(address, flush);
-                self.0.wake(&mut state);
             }
         }
+        drop(state);
+        self.hold(addresses);
     }
 
     /// They stay for another lifetime.
@@ -134,7 +140,7 @@ impl Egress {
         for address in addresses {
             let Some(watched) = state.addresses.get_mut(&address) else { continue };
             let was_held = watched.is_held();
-            watched.held_until = until;
+            (watched.held_until, watched.is_inherited) = (until, false);
             state.signal(signal, address);
             if was_held != until.is_some() {
                 self.0.wake(&mut state);
@@ -144,8 +150,8 @@ impl Egress {
 
     fn start(&self, state: &mut State) {
         if !state.has_thread && !state.is_stopping {
-            let worker = Worker::new(self.0.clone());
-            let spawned = thread::Builder::new().name("egress".into()).spawn(move || worker.run());
+            let (worker, span) = (Worker::new(self.0.clone()), Span::current());
+            let spawned = thread::Builder::new().name("egress".into()).spawn(move || span.in_scope(|| worker.run()));
             state.error = spawned.err().map(|error| format!("cannot start a thread: {error}"));
             state.has_thread = state.error.is_none();
         }

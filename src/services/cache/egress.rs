@@ -90,7 +90,10 @@ impl Cache {
     pub(super) fn review_egress(&mut self, address: IpAddr, has_egress: bool) {
         let users = if has_egress { egress_users(&self.sharers(address), address) } else { Vec::new() };
         let users = Vec::from_iter(users.into_iter().map(|(key, _)| key.clone()));
-        self.egress.is_outdated |= self.egress.by_address.remove(&address).is_some() || has_egress;
+        let before = self.egress.by_address.remove(&address);
+        let newcomers = users.iter().filter(|key| before.as_ref().is_none_or(|before| !before.contains(key)));
+        self.egress.changed.extend(newcomers.map(|key| namespace(key).into()));
+        self.egress.is_outdated |= before.is_some() || has_egress;
         self.egress.by_address.extend(has_egress.then_some((address, users)));
     }
 
