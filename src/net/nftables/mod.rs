@@ -8,7 +8,6 @@
 
 mod listing;
 mod marks;
-#[allow(dead_code)]
 mod nat;
 mod networks;
 mod rule;
@@ -40,12 +39,9 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
     }
 }
 
-#[allow(dead_code)]
 #[derive(Clone, Copy)]
 pub enum Hook {
     Prerouting = 0,
-    Input = 1,
-    Forward = 2,
     Output = 3,
     Postrouting = 4,
 }

@@ -1,7 +1,7 @@
 //! Address translation. A NAT chain sees only the first packet of a connection, and conntrack treats the others alike.
 //! The first rule that translates an address decides, in whichever table it is.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use super::rule::{REGISTER, protocol_family};
 use super::{Hook, Rule, Transaction, octets};
@@ -10,7 +10,6 @@ use crate::net::attributes::Attributes;
 use crate::net::conntrack::DESTINATION_NAT;
 
 /// Where kube-proxy and the CNI plugins translate. A chain with a lower priority comes before theirs.
-pub const DESTINATION_NAT_PRIORITY: i32 = -100;
 pub const SOURCE_NAT_PRIORITY: i32 = 100;
 
 impl Transaction<'_> {
@@ -34,27 +33,8 @@ impl Rule {
 
     /// Gives the connection this source address. It keeps its port if that is free.
     pub fn snat(self, to: IpAddr) -> Self {
-        self.constant(REGISTER, &octets(to)).then("nat", translation(libc::NFT_NAT_SNAT, to))
+        let [nat_type, family, address] = [1, 2, 3];
+        let nat = Attributes::new().number(nat_type, libc::NFT_NAT_SNAT as u32).number(address, REGISTER);
+        self.constant(REGISTER, &octets(to)).then("nat", nat.number(family, protocol_family(Family::of(to)).into()))
     }
-
-    /// Sends the connection there. `nft` reads it back only after [`Rule::protocol`].
-    pub fn dnat(self, to: SocketAddr) -> Self {
-        const PORT: u16 = 5;
-        let port_register = REGISTER + 4;
-        self.constant(REGISTER, &octets(to.ip()))
-            .constant(port_register, &to.port().to_be_bytes())
-            .then("nat", translation(libc::NFT_NAT_DNAT, to.ip()).number(PORT, port_register))
-    }
-
-    /// Gives the connection the address of the link that it leaves by.
-    pub fn masquerade(self) -> Self {
-        self.then("masq", Attributes::new())
-    }
-}
-
-/// To the address that is in the first register.
-fn translation(kind: i32, to: IpAddr) -> Attributes {
-    let [nat_type, family, address] = [1, 2, 3];
-    let nat = Attributes::new().number(nat_type, kind as u32).number(family, protocol_family(Family::of(to)).into());
-    nat.number(address, REGISTER)
 }
