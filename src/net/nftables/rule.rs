@@ -112,16 +112,16 @@ impl Rule {
     /// The destination is one of this node's addresses at this moment.
     pub fn for_this_node(self) -> Self {
         const DESTINATION: u32 = 2;
-        self.is_local(DESTINATION)
+        self.has_local_end(DESTINATION)
     }
 
     /// The source is.
     pub fn of_this_node(self) -> Self {
         const SOURCE: u32 = 1;
-        self.is_local(SOURCE)
+        self.has_local_end(SOURCE)
     }
 
-    fn is_local(self, end: u32) -> Self {
+    fn has_local_end(self, end: u32) -> Self {
         let [register, result, flags] = [1, 2, 3];
         let address_type = 3;
         let fib = Attributes::new().number(register, REGISTER).number(result, address_type);

@@ -98,6 +98,8 @@ impl Story {
     }
 }
 
+type Step = fn(&Story, &Flows);
+
 #[test]
 fn a_pods_connections_leave_from_its_services_address_and_no_others_do() {
     let story = Story::new(&[]);
@@ -110,7 +112,7 @@ fn a_pods_connections_leave_from_its_services_address_and_no_others_do() {
     story.create(&Story::example());
     expect_outside(lab, &mail.host, ADDRESSES);
     flows.expect(ADDRESSES);
-    let steps: [(&str, fn(&Story, &Flows)); 7] = [
+    let steps: [(&str, Step); 7] = [
         ("inside the cluster", traffic_inside_the_cluster_is_untouched),
         ("a tenant", a_tenant_cannot_name_anothers_pod_or_a_node),
         ("filters", the_filters_follow_the_annotations),
