@@ -2,19 +2,13 @@
 //!
 //! A group's VIPs are held all together or not at all, so such a reload would take the group's good VIPs down.
 
-use std::io;
 use std::net::IpAddr;
 
+use super::in_use::find_user;
 use super::registry::Running;
-use crate::base::Mac;
 use crate::config::{ConfigError, Group};
 use crate::driver::agreement;
-use crate::driver::group::link_settings;
-use crate::election::{Node, PeerView, Role};
-use crate::net::{Inspection, Prober};
-
-/// A flood of forged answers must not hold the reload up.
-const MAX_ANSWERERS: usize = 4;
+use crate::election::{PeerView, Role};
 
 /// Probes for each VIP of `new` that no running group has, if `new` replaces a running group.
 pub async fn refuse_if_in_use(new: &Group, running: &[Running]) -> Result<(), ConfigError> {
@@ -47,29 +41,4 @@ pub async fn refuse_if_in_use(new: &Group, running: &[Running]) -> Result<(), Co
         }
     }
     Ok(())
-}
-
-/// A live host that answers for `vip`, by the election's rule 4.
-pub async fn find_user(group: &Group, vip: IpAddr, expected: Option<Mac>) -> io::Result<Option<Mac>> {
-    let links = Inspection::read(link_settings(group))?;
-    // The election probes for it once the link is up.
-    let Some((home, me)) = links.home(vip).and_then(|home| home.me.map(|me| (home, me))) else { return Ok(None) };
-    let mut prober = Prober::open(home.index, me, group.election.vips[0])?;
-    prober.ask(None, vip).await?;
-    for mac in prober.answerers(vip).into_iter().take(MAX_ANSWERERS) {
-        let is_known = Some(mac) == expected || links.owns(mac) || group.ignore_macs.contains(&mac);
-        if is_known || !prober.has(Some(mac), vip, mac).await? {
-            continue;
-        }
-        let is_proxy = match home.gateway {
-            Some(gateway) => prober.has(None, gateway, mac).await?,
-            None => false,
-        };
-        let holds_new_group =
-            |(node, role): &(Node, Role)| node.mac == mac && node.address != vip && *role == Role::Holder;
-        if !is_proxy && !prober.nodes.iter().any(holds_new_group) {
-            return Ok(Some(mac));
-        }
-    }
-    Ok(None)
 }

@@ -11,6 +11,7 @@ pub mod control;
 mod drains;
 mod hooks;
 mod http;
+mod in_use;
 mod key_rotation;
 mod leases;
 mod memory;

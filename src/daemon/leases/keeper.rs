@@ -14,7 +14,7 @@ use super::saved;
 use crate::base::{Family, lock};
 use crate::config::dhcp::Dhcp;
 use crate::config::{Group, Secret, Settings};
-use crate::daemon::added_vips::find_user;
+use crate::daemon::in_use::find_user;
 use crate::dhcp::peers::{News, Peers};
 use crate::dhcp::{Client, Clients, Identity, Lease, Start, State};
 
