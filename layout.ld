@@ -29,6 +29,7 @@ SECTIONS {
         *(.text.*4vipd9openstack* .text.*vipd..openstack* .text.*4vipd8services* .text.*vipd..services*)
         *(.text.*3net6egress6worker* .text.*3net6egress5rules* .text.*3net6egress5stale*)
         *(.text.*4dhcp* .text.*..dhcp..* .text.*6daemon6leases*)
+        *(.text.*4vipd4upnp* .text.*vipd..upnp* .text.*roxmltree* .text.*3net5vlans*)
         *(.text.*etcd* .text.*5tonic* .text.*$tonic..* .text.*prost* .text._ZN2h2* .text.*$h2..* .text.*tower*)
         *(.text.*6status7metrics* .text.*prometheus_client* .text.*iri_string* .text.*encoding_rs* .text.*annotate_snippets*)
         *(.text.*backtrace_rs* .text.*5gimli4read* .text.*9addr2line* .text.*miniz_oxide* .text.*14rustc_demangle2v0*)

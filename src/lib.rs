@@ -20,6 +20,7 @@ mod scripts;
 mod services;
 mod status;
 mod store;
+mod upnp;
 mod wire;
 mod wireguard;
 

@@ -345,6 +345,8 @@ sections! {
             "The pods' networks, to which egress does not apply. Without it, they are learnt from the cluster";
         EGRESS_SERVICE_NETWORK = list("egress-service-network", "CIDR"),
             "The same for the cluster IPs";
+        SERVICES_UPNP = switch("services-upnp"),
+            "Have the gateway forward the ports of each Service with the annotation vipd/upnp, by UPnP";
         SERVICES_STATUS = switch("services-status").default("true"),
             "Write each Service's addresses to its status";
         SERVICES_LEASE = one("services-lease", "NAMESPACE/NAME").default("kube-system/vipd-services"),

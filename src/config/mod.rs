@@ -37,6 +37,7 @@ pub(crate) mod tests;
 pub mod translation;
 mod values;
 pub mod vips;
+mod vlan;
 pub mod wireguard;
 pub mod yaml;
 
@@ -62,3 +63,4 @@ pub use services::{
 pub use settings::*;
 pub use store::ADMIN_CONF;
 pub use vips::{PrefixLengths, Vip};
+pub use vlan::Vlan;

@@ -89,6 +89,11 @@ impl Connection {
         Ok(Self { sender, peer: addresses[index] })
     }
 
+    /// Speaks plain HTTP on a connection that the caller has made.
+    pub async fn over(tcp: TcpStream, peer: SocketAddr) -> Result<Self, DialError> {
+        Ok(Self { sender: start(tcp).await?, peer })
+    }
+
     /// Whether it can take another request. Call it only after the last answer has been read to its end.
     pub async fn is_open(&mut self) -> bool {
         self.sender.ready().await.is_ok()

@@ -33,6 +33,7 @@ pub mod tcp;
 pub mod topology;
 mod twins;
 pub mod udp;
+pub mod vlans;
 mod vrrp;
 pub mod wireguard;
 

@@ -4,7 +4,6 @@ use crate::kubernetes::Metadata;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IgnoredAnnotation {
-    ForwardUpnp,
     /// vipd shares that Lease with kube-vip, but does not place addresses by it.
     LeaseName,
 }
@@ -14,23 +13,20 @@ impl IgnoredAnnotation {
     pub fn all_in(metadata: &Metadata, has_own_lease: bool) -> Vec<Self> {
         let is_set = |it: &Self| {
             metadata.annotations.get(it.name()).is_some_and(|text| match it {
-                Self::ForwardUpnp => text == "true",
                 Self::LeaseName => has_own_lease && !text.is_empty(),
             })
         };
-        [Self::ForwardUpnp, Self::LeaseName].into_iter().filter(is_set).collect()
+        [Self::LeaseName].into_iter().filter(is_set).collect()
     }
 
     fn name(self) -> &'static str {
         match self {
-            Self::ForwardUpnp => "kube-vip.io/forwardUPNP",
             Self::LeaseName => "kube-vip.io/leaseName",
         }
     }
 
     pub fn warn(self, service: &str) {
         let difference = match self {
-            Self::ForwardUpnp => "vipd does not forward ports by UPnP",
             Self::LeaseName => "vipd keeps Services on one node only if they share an address",
         };
         tracing::warn!("Service {service} has the annotation {}, but {difference}", self.name());

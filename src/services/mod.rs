@@ -31,6 +31,8 @@ mod shared;
 mod slice;
 mod subnet_record;
 mod subnets;
+mod upnp;
+mod vlans;
 mod watches;
 mod writer;
 
@@ -127,6 +129,8 @@ pub fn start(
     tasks.spawn(publisher::run(shared.clone()).in_current_span());
     tasks.spawn(passwords::run(shared.clone()).in_current_span());
     tasks.spawn(egress::run(shared.clone()).in_current_span());
+    tasks.spawn(upnp::run(shared.clone()).in_current_span());
+    tasks.spawn(vlans::run(shared.clone()).in_current_span());
     if settings.labels_node {
         tasks.spawn(labels::run(shared.clone()).in_current_span());
     }
@@ -189,6 +193,7 @@ impl ServicesHandle {
             lease_renewer::resign(&self.shared),
             subnets::resign(&self.shared),
             labels::remove(&self.shared),
+            vlans::remove(&self.shared),
             publisher::retract(&self.shared)
         );
     }

@@ -7,7 +7,6 @@ use futures_util::stream::{self, StreamExt};
 use hyper::{Method, StatusCode};
 use serde_json::Value;
 use tokio::time::{sleep, sleep_until, timeout};
-use tracing::{info, warn};
 
 use super::cache::{PACE, Publication};
 use super::published::ANNOTATION;
@@ -77,10 +76,7 @@ async fn publish(shared: &Shared, api: &Api, publication: &Publication) {
             shared.lock().cache.attempted(Instant::now(), publication, false);
             shared.set_error(Component::Publisher, None);
             for event in &publication.events {
-                match event.is_warning {
-                    true => warn!("Service {key}: {}", event.message),
-                    false => info!("Service {key}: {}", event.message),
-                }
+                event.log(key);
                 let _ = timeout(DEADLINE, post_event(api, &service, event, &shared.node_name)).await;
             }
         }

@@ -9,8 +9,10 @@ use serde::Deserialize;
 use super::egress;
 use super::ignored::IgnoredAnnotation;
 use super::published::{ANNOTATION, Published, Reason, Verdict};
+use super::upnp::{UpnpRequest, gateway_addresses};
+use super::vlans::VlanRequest;
 use crate::base::Family;
-use crate::config::{self, Labels, OwnLeases, Services};
+use crate::config::{self, Labels, OwnLeases, Services, Vlan};
 use crate::election::assign::NodeName;
 use crate::http::dial::excerpt;
 use crate::kubernetes::{Key, Metadata, Object};
@@ -32,6 +34,8 @@ const SHARING_KEYS: [&str; 3] =
     ["vipd/sharing-key", "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
 /// A cloud controller puts it on a Service, so as to delete the Service's load balancer first.
 pub const CLEANUP_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+/// The `ipMode` of an address in the status that kube-proxy must leave alone.
+pub const PROXY_MODE: &str = "Proxy";
 const MAX_ADDRESSES: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -64,12 +68,15 @@ pub struct Service {
     pub needs_endpoints: bool,
     pub filtered: bool,
     pub interface: Option<Arc<str>>,
+    /// vipd creates this link, which is then the `interface`.
+    pub vlan: Option<Box<Vlan>>,
+    pub upnp: Option<Box<UpnpRequest>>,
     /// The Lease that kube-vip elects on for this Service alone.
     pub lease: Option<Key>,
 
     /// The addresses in its status.
     pub assigned: Vec<IpAddr>,
-    /// The status lists each of them with the Service's current ports.
+    /// The status lists each of them with the Service's current ports, and no gateway that has stopped forwarding them.
     pub lists_ports: bool,
     /// It has addresses, and each is listed with ports. vipd and kube-vip write them so, and other controllers do not.
     pub status_has_ports: bool,
@@ -186,6 +193,8 @@ struct LoadBalancer {
 #[serde(default)]
 struct Ingress {
     ip: String,
+    #[serde(rename = "ipMode")]
+    mode: String,
     ports: Vec<PortStatus>,
 }
 
@@ -242,7 +251,9 @@ impl Service {
             Ok(requested) => (requested, None),
             Err(problem) => (Vec::new(), Some(problem)),
         };
-        let spec_problem = unsupported_annotation(&metadata).or(spec_problem);
+        let VlanRequest { vlan, link, problem: vlan_problem } = VlanRequest::read(&metadata);
+        let link = link.as_deref().or(annotation(&metadata, "kube-vip.io/serviceInterface"));
+        let spec_problem = unsupported_annotation(&metadata).or(spec_problem).or(vlan_problem);
         let spec_problem = egress::left_to_kube_vip(&metadata, settings).or(spec_problem);
         let role = match &spec_problem {
             _ if !settings.classes.contains(&spec.load_balancer_class) || is_set("kube-vip.io/ignore") => Role::Foreign,
@@ -265,7 +276,13 @@ impl Service {
         spec.ports.sort();
         let ingress = &status.load_balancer.ingress;
         let ports = || spec.ports.iter().map(|port| (i64::from(port.number), port.protocol));
-        let assigned = ingress.iter().filter_map(|ingress| config::parse::unicast(&ingress.ip).ok());
+        let upnp = UpnpRequest::read(&metadata).filter(|_| role == Role::Served);
+        let may_be_gateways = |it: &Ingress| role == Role::Served && (upnp.is_some() || it.mode == PROXY_MODE);
+        let listed = ingress.iter().filter_map(|it| Some((config::parse::unicast(&it.ip).ok()?, may_be_gateways(it))));
+        let listed = Vec::from_iter(listed.take(MAX_ADDRESSES));
+        let gateways = gateway_addresses(&listed, &requested, families != [Family::V6]);
+        let assigned = listed.iter().map(|(address, _)| *address).filter(|it| !gateways.contains(it)).collect();
+        let has_stale_gateway = !gateways.is_empty() && (upnp.is_none() || !settings.upnp);
         Some(Self {
             version,
             created: second(&metadata.creation_timestamp).max(joined.and_then(|it| second(&it.since))).unwrap_or(0),
@@ -282,10 +299,13 @@ impl Service {
             egress,
             needs_endpoints: settings.need_endpoints && !skips_endpoints,
             filtered: settings.filter_ports && !is_set("kube-vip.io/ignore-service-security"),
-            interface: annotation(&metadata, "kube-vip.io/serviceInterface").map(|link| excerpt(link).into()),
+            interface: link.map(|link| excerpt(link).into()),
+            vlan: vlan.filter(|_| role == Role::Served),
+            upnp: upnp.map(|request| UpnpRequest { shown: gateways, ..request }.into()),
             lease: has_own_lease.then(|| lease(&metadata)),
-            assigned: assigned.take(MAX_ADDRESSES).collect(),
-            lists_ports: ingress.iter().all(|it| it.ports.iter().map(|port| (port.port, port.protocol)).eq(ports())),
+            assigned,
+            lists_ports: !has_stale_gateway
+                && ingress.iter().all(|it| it.ports.iter().map(|port| (port.port, port.protocol)).eq(ports())),
             status_has_ports: !ingress.is_empty() && ingress.iter().all(|it| !it.ports.is_empty()),
             status_problem,
             published: if settings.classes.contains(&spec.load_balancer_class) {
@@ -331,7 +351,7 @@ impl Service {
 
 const UNSUPPORTED: &str = "Unsupported";
 
-fn annotation<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a str> {
+pub fn annotation<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a str> {
     metadata.annotations.get(name).map(|text| text.trim()).filter(|text| !text.is_empty())
 }
 
@@ -349,7 +369,7 @@ fn unsupported(source: &str, feature: &str) -> Problem {
 }
 
 fn unsupported_annotation(metadata: &Metadata) -> Option<Problem> {
-    let features = [("kube-vip.io/ddns", "DDNS", true), ("kube-vip.io/serviceVLAN", "a VLAN link to be made", false)];
+    let features = [("kube-vip.io/ddns", "DDNS", true)];
     let is_on = |name, is_switch: bool| annotation(metadata, name).is_some_and(|text| !is_switch || text == "true");
     let (name, feature, _) = features.into_iter().find(|(name, _, is_switch)| is_on(name, *is_switch))?;
     Some(unsupported(name, feature))

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
-use super::cache::{Cache, Mismatch, Needs};
+use super::cache::{Cache, Forwarding, Mismatch, Needs};
 use super::lease::LeaseWriter;
 use super::{Attachment, LocalNetwork, Report, Update};
 use crate::base::lock;
@@ -52,6 +52,8 @@ pub struct Shared {
     pub has_listened: watch::Sender<bool>,
     /// The addresses that this node announces, if it labels its Node.
     pub held: watch::Sender<Vec<IpAddr>>,
+    /// The addresses whose Services ask for UPnP.
+    pub forwardings: watch::Sender<BTreeMap<IpAddr, Forwarding>>,
     pub attachment: watch::Sender<Attachment>,
     /// This node writes to Services. While `uses_link` is true that follows `leads_link`, and otherwise a Lease.
     pub leading: watch::Sender<bool>,
@@ -67,6 +69,7 @@ pub struct Shared {
     pub wake_renewer: Notify,
     pub wake_publisher: Notify,
     pub wake_egress: Notify,
+    pub wake_vlans: Notify,
     realm: OnceLock<u64>,
     state: Mutex<State>,
     notify: Box<dyn Fn(Update) + Send + Sync>,
@@ -102,6 +105,7 @@ impl Shared {
             local_network,
             has_listened: watch::Sender::new(false),
             held: watch::Sender::default(),
+            forwardings: watch::Sender::default(),
             attachment: watch::Sender::default(),
             leading: watch::Sender::new(false),
             uses_link: watch::Sender::new(settings.default_announcing().on_link),
@@ -114,6 +118,7 @@ impl Shared {
             wake_renewer: Notify::new(),
             wake_publisher: Notify::new(),
             wake_egress: Notify::new(),
+            wake_vlans: Notify::new(),
             realm: OnceLock::new(),
             state: Mutex::new(State {
                 cache,
@@ -201,6 +206,8 @@ impl Shared {
             if state.cache.egress.is_outdated {
                 self.wake_egress.notify_one();
             }
+            self.wake_vlans.notify_one();
+            state.cache.changed_forwardings().into_iter().for_each(|all| _ = self.forwardings.send_replace(all));
         }
         let may_notify = !state.is_relisting || *self.sync_state.borrow() != SyncState::Missing;
         if may_notify && self.sync_state.send_if_modified(|sent| std::mem::replace(sent, sync_state) != sync_state) {

@@ -18,7 +18,7 @@ use super::service::{CLEANUP_FINALIZER, CONDITION, JOINED, Problem};
 use super::shared::{Component, Shared};
 use crate::base::Backoff;
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Api, ApiError, Key, escape, retry_while_busy};
+use crate::kubernetes::{Api, ApiError, Key, escape, retry_while_busy, within};
 
 const BATCH: usize = 64;
 const AT_ONCE: usize = 8;
@@ -232,6 +232,17 @@ pub(super) fn set_condition(status: &mut Value, verdict: Option<&Verdict>) {
         json!({ "type": CONDITION, "status": value, "reason": reason.name(), "message": message, "lastTransitionTime": since })
     });
     *field(status, "conditions") = condition.into_iter().chain(others).collect();
+}
+
+/// Logs an event and posts it on the Service, whose condition stays as it is.
+pub(super) async fn report_event(shared: &Shared, key: &str, event: &ServiceEvent) {
+    event.log(key);
+    let Some(api) = shared.api() else { return };
+    let post = async {
+        post_event(&api, &api.get(&service_path(key)).await?, event, &shared.node_name).await;
+        Ok(())
+    };
+    let _ = within(DEADLINE, post).await;
 }
 
 /// A failure is ignored, as kube-vip's role has no right to make events.

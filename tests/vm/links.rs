@@ -62,19 +62,21 @@ pub fn change_active_port(pair: &Pair) {
     pair.assert_stayed_since(since);
 }
 
-/// The lab's own kernel may lack VLANs, so the switch that tags the lab's frames is a namespace in the machine.
 fn add_vlan(vm: &Machine) {
-    vm.sh(&format!(
-        "ip netns add switch
+    add_trunk(vm);
+    vm.sh(&format!("ip link add link trunk name trunk.10 address {} type vlan id 10", vm.host.mac()));
+    vm.configure("trunk.10");
+}
+
+/// Gives the machine the link `trunk`, whose VLAN 10 is the network of its second card. The lab's own kernel may lack
+/// VLANs, so the switch that tags the frames is a namespace in the machine.
+pub fn add_trunk(vm: &Machine) {
+    vm.sh("ip netns add switch
          ip link set eth1 netns switch
          ip link add trunk up type veth peer name port netns switch
          ip -netns switch link add br0 up type bridge vlan_filtering 1 mcast_snooping 0
          ip -netns switch link set eth1 master br0 up
          ip -netns switch link set port master br0 up
          bridge -netns switch vlan add dev eth1 vid 10 pvid untagged
-         bridge -netns switch vlan add dev port vid 10
-         ip link add link trunk name trunk.10 address {} type vlan id 10",
-        vm.host.mac()
-    ));
-    vm.configure("trunk.10");
+         bridge -netns switch vlan add dev port vid 10");
 }

@@ -14,4 +14,5 @@ mod links;
 mod managers;
 mod package;
 mod short;
+mod vlans;
 mod wireguard;

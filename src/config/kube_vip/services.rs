@@ -33,6 +33,7 @@ impl Translator<'_> {
             return Ok(());
         }
         if !uses_wireguard {
+            self.copy_switch(&SERVICES_UPNP, "enable_upnp")?;
             let PrefixLengths { ipv4, ipv6 } = self.prefix_lengths()?;
             let from = if input.get("vip_subnet").is_some() { "vip_subnet" } else { "vip_cidr" };
             self.set(&SERVICES_PREFIX_LENGTH, from, ipv4.iter().chain(&ipv6).map(u8::to_string));

@@ -240,7 +240,7 @@ pub static TABLE: &[(&str, &[Row])] = &[
     ("Others", &[
         switch("vip_wireguard --wireguard", Read("enableWireguard"),
             Honoured("[`--wireguard-secret`](wireguard.md), named `wireguard` in `cp_namespace`, and `--wireguard-only`")),
-        switch("enable_upnp enableUPNP", Unread("enableUPNP"), Refused("UPnP", Some("svc_enable"), "Forward the ports on the gateway")),
+        switch("enable_upnp enableUPNP", Unread("enableUPNP"), Honoured("[`--services-upnp`](upnp.md), with ARP")),
         value("mirror_dest_interface --mirrorDestInterface", Read("mirrorDestInterface"), MIRRORING),
         value("prometheus_server --prometheusHTTPServer --promethuesHTTPServer",
             Unread("prometheusHTTPServer"), Honoured("`--metrics-address`")),

@@ -83,7 +83,7 @@ fn is_for_another_mode(row: &Row) -> bool {
         .iter()
         .any(|(title, rows)| ["BGP", "Routing table", "Services", "Egress"].contains(title) && rows.contains(row))
         && !row.names().any(|name| name == "svc_enable")
-        || row.names().any(|name| ["lb_port", "vip_interfaceloglobal"].contains(&name))
+        || row.names().any(|name| ["enable_upnp", "lb_port", "vip_interfaceloglobal"].contains(&name))
 }
 
 #[test]
@@ -273,6 +273,7 @@ fn each_setting_for_services_has_its_native_flag() {
         ("egress_podcidr=10.0.0.0/16,fd00::/56", "--egress-pod-network 10.0.0.0/16 --egress-pod-network fd00::/56"),
         ("egress_servicecidr=10.96.0.0/12", "--services-egress --egress-service-network 10.96.0.0/12"),
         ("instance_name=edge", "--kube-vip-egress-table kube_vip_edge"),
+        ("enable_upnp=true", "--services-upnp"),
         ("svc_leasename=a/b", "--kube-vip-services-lease a/b"),
         ("--perServiceElectionOnDemand", "kube-system/plndr-svcs-lock --kube-vip-service-election annotated"),
         ("svc_enable= svc_election=true --services", "--kube-vip-services-lease kube-system/plndr-svcs-lock"),

@@ -72,6 +72,8 @@ pub struct Services {
     pub follow_cordon: bool,
     pub filter_ports: bool,
     pub egress: Option<Egress>,
+    /// A Service may have the gateway forward its ports.
+    pub upnp: bool,
     pub kube_vip: BesideKubeVip,
 
     /// How an address is announced unless its pool says otherwise. `None` is on the link, by ARP and NDP.
@@ -229,6 +231,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         follow_cordon: values.switch(&FOLLOW_CORDON)?,
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
         egress: egress::build(values)?,
+        upnp: values.switch(&SERVICES_UPNP)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },
         announcer,
         peer_defaults,

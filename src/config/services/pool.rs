@@ -7,7 +7,7 @@ use super::range::{Range, number};
 use super::{Announcing, Labels, Selector};
 use crate::base::Family;
 use crate::config::yaml::Node;
-use crate::config::{ConfigError, parse, quoted};
+use crate::config::{ConfigError, Vlan, parse, quoted};
 
 const KEYS: &[&str] = &[
     "name",
@@ -21,6 +21,7 @@ const KEYS: &[&str] = &[
     "exclusive",
     "node-selector",
     "interfaces",
+    "vlan",
     "announce",
     "bgp",
 ];
@@ -46,6 +47,8 @@ pub struct Pool {
     pub node_selector: Option<Selector>,
     /// Its addresses go on the first of these links that a node has.
     pub interfaces: Vec<String>,
+    /// vipd creates this link, which is then the only one of `interfaces`.
+    pub vlan: Option<Vlan>,
     /// `None` is as the settings say.
     pub announcing: Option<Announcing>,
 }
@@ -103,6 +106,14 @@ impl Pool {
         if let Some(avoids_ends) = fields.optional("avoid-buggy-ips", parse::boolean)? {
             ranges.iter_mut().for_each(|range| range.avoids_ends = avoids_ends);
         }
+        let vlan = fields.optional("vlan", Vlan::parse)?;
+        let mut interfaces = fields.list("interfaces", parse::link)?;
+        if vlan.is_some() && !interfaces.is_empty() {
+            return Err(fields
+                .error(node, "has both `vlan` and `interfaces`")
+                .note("Each names its link. Remove either."));
+        }
+        interfaces.extend(vlan.as_ref().map(Vlan::to_string));
         Ok(Self {
             name: fields.required("name", name)?,
             form: Form::Named,
@@ -115,7 +126,8 @@ impl Pool {
             is_exclusive: fields.optional("exclusive", parse::boolean)? == Some(true),
             descends: false,
             node_selector: fields.selector("node-selector")?,
-            interfaces: fields.list("interfaces", parse::link)?,
+            interfaces,
+            vlan,
             announcing: Announcing::read(&fields)?,
         })
     }

@@ -151,8 +151,8 @@ impl Cache {
     fn ignored_link(&self, key: &Key, service: &Service, address: IpAddr) -> Option<Problem> {
         let link = service.interface.as_deref()?;
         let (name, first) = *self.sharers(address).first().filter(|(name, _)| *name != key)?;
-        let why =
-            format!("kube-vip.io/serviceInterface is ignored, as {name} had {address} first and chooses its link");
+        let setting = if service.vlan.is_some() { "its VLAN" } else { "kube-vip.io/serviceInterface" };
+        let why = format!("{setting} is ignored, as {name} had {address} first and chooses its link");
         let chosen = first.interface.as_deref().or(self.settings.interface.as_deref());
         (chosen != Some(link)).then(|| Problem::new("LinkIgnored", why))
     }

@@ -21,7 +21,7 @@ impl Cache {
         let fitness = self.nodes.take_fitness().map(Update::Fitness);
         for address in std::mem::take(&mut self.dirty_addresses) {
             self.review_publications_at(address);
-            let want = self.want(address);
+            let want = self.review_forwarding(address, self.want(address));
             self.count_on_link(address, want.as_ref());
             self.review_egress(address, want.as_ref().is_some_and(|want| want.has_egress));
             match want {

@@ -20,7 +20,9 @@ mod publishing;
 mod sharing;
 #[cfg(test)]
 mod tests;
+mod upnp;
 mod verdict;
+mod vlans;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -50,6 +52,8 @@ use placement::Placement;
 use pools::Search;
 use publishing::Publishing;
 pub use publishing::{PACE, Publication, ServiceEvent};
+use upnp::Forwardings;
+pub use upnp::{Forward, Forwarding};
 
 /// Addresses that are promised to Services, by name, and may not have reached their status.
 pub type Grants = BTreeMap<String, Grant>;
@@ -91,6 +95,9 @@ pub struct Cache {
     dirty_addresses: BTreeSet<IpAddr>,
     pub needs: Needs,
     pub egress: EgressUsers,
+    forwardings: Forwardings,
+    /// The Services that name a VLAN.
+    vlan_users: BTreeSet<Key>,
 
     /// The Services that the leader must look at again.
     queue: BTreeSet<Queued>,
@@ -130,6 +137,8 @@ impl Cache {
             dirty_addresses: already_wanted.into_iter().collect(),
             needs: Needs::default(),
             egress: EgressUsers::default(),
+            forwardings: Forwardings::default(),
+            vlan_users: BTreeSet::new(),
             queue: BTreeSet::new(),
             waiting: HashSet::new(),
             search: Search::default(),
@@ -147,6 +156,8 @@ impl Cache {
         let before = self.addresses_of(key);
         self.grants.remove(&**key);
         self.waiting.remove(key);
+        self.vlan_users.remove(key);
+        self.vlan_users.extend(service.as_ref().filter(|new| new.vlan.is_some()).map(|_| key.clone()));
         let old = self.services.remove(key);
         let is_first_sight = old.is_none();
         if let Some(old) = &old {

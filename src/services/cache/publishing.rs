@@ -44,6 +44,15 @@ pub struct ServiceEvent {
     pub message: String,
 }
 
+impl ServiceEvent {
+    pub fn log(&self, key: &str) {
+        match self.is_warning {
+            true => tracing::warn!("Service {key}: {}", self.message),
+            false => tracing::info!("Service {key}: {}", self.message),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Publishing {
     pub is_leading: bool,

@@ -94,6 +94,22 @@ impl Cluster {
         self.lab.note(format!("* deleted the Service {name}"));
     }
 
+    /// Lets the daemons post events, which kube-vip's role does not.
+    pub fn allow_events(&self) {
+        let path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/vip";
+        let mut rules = self.insist("GET", path, &Value::Null)["rules"].take();
+        rules.as_array_mut().unwrap().push(json!({ "apiGroups": [""], "resources": ["events"], "verbs": ["create"] }));
+        self.grant(rules);
+    }
+
+    #[track_caller]
+    pub fn wait_for_event(&self, service: &str, words: &str) {
+        let path = format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{service}");
+        wait_for(&format!("{service} has an event that says {words:?}"), || {
+            self.request("GET", &path, &Value::Null).filter(|events| events.to_string().contains(words))
+        });
+    }
+
     /// Writes the Service's IPv4 EndpointSlice, as the controller would.
     pub fn set_endpoints(&self, name: &str, nodes: &[&Host]) {
         let conditions = json!({ "ready": true, "serving": true });

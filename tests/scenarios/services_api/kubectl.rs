@@ -52,14 +52,6 @@ fn wait_until_shown(cluster: &Cluster, name: &str, words: &[&str]) {
     });
 }
 
-#[track_caller]
-fn wait_for_event(cluster: &Cluster, name: &str, words: &str) {
-    let path = format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name%3D{name}");
-    wait_until(&format!("{name} has the event {words}"), || {
-        cluster.insist("GET", &path, &Value::Null).to_string().contains(words)
-    });
-}
-
 fn held_by(node: &Host) -> Vec<u8> {
     WEB.into_iter().filter(|host| node.has_address(ipv4(*host))).collect()
 }
@@ -97,7 +89,7 @@ fn services_are_served_and_each_move_is_explained(cluster: &Cluster) {
     let (hosts, why) = (held_by(&lost), format!("{lost} fell silent"));
     lost.cut_off();
     wait_until_moved(cluster, &hosts, &lab.nodes_other_than(&lost), &why);
-    hosts.iter().for_each(|host| wait_for_event(cluster, &format!("web-{host}"), &why));
+    hosts.iter().for_each(|host| cluster.wait_for_event(&format!("web-{host}"), &why));
     let describe = || kubectl(cluster, &format!("describe service web-{}", hosts[0]));
     assert!(describe().contains("Moved"));
     kubectl(cluster, "delete --raw /api/v1/namespaces/default/events");
@@ -134,11 +126,11 @@ fn services_without_traffic_say_why(cluster: &Cluster) {
         wait_until_shown(cluster, name, &[words]);
         let condition = &get(cluster, name)["status"]["conditions"][0];
         assert_eq!([&condition["status"], &condition["reason"]], ["False", reason]);
-        wait_for_event(cluster, name, words);
+        cluster.wait_for_event(name, words);
         wait_for_metric(&b, &format!("vipd_services_unserved{{reason=\"{reason}\"}} 1"));
     }
     b.wait_for_findings(&["service_not_served"]).assert_says(&faults.map(|(_, _, words)| words));
-    wait_for_event(cluster, "first", "a holds");
+    cluster.wait_for_event("first", "a holds");
     let before = writes(cluster);
     thread::sleep(secs(2));
     assert_eq!(writes(cluster), before, "nothing is written at rest");

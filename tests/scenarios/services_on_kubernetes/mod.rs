@@ -10,6 +10,7 @@ mod one_way;
 mod port_filter;
 mod spreading;
 mod subnets;
+mod upnp;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

@@ -5,6 +5,9 @@ use super::*;
 fn read(name: &str, text: &str) -> Service {
     let mut object = json!({ "metadata": { "namespace": "x", "name": "web" }, "spec": { "type": "LoadBalancer" } });
     merge(&mut object, &annotated(&format!("kube-vip.io/{name}"), text));
+    if name == "upnp-lease-duration" {
+        merge(&mut object, &annotated("kube-vip.io/forwardUPNP", "true"));
+    }
     let elections = if name == "forcePerServiceElection" { "annotated" } else { "all" };
     let words = "SERVICES_NEED_ENDPOINTS=true KUBE_VIP_HOST_ANNOTATION=true";
     let settings = settings(&format!("{words} KUBE_VIP_SERVICE_ELECTION={elections}"));
@@ -18,7 +21,6 @@ fn feature_of(name: &str) -> Option<[&'static str; 2]> {
         "hwaddr" | "requestedIP" | "loadbalancerHostname" | "rp_filter" | "macvlanName" | "dhcp-broadcast" => {
             Some(["loadbalancerIPs", "0.0.0.0"])
         }
-        "upnp-lease-duration" => Some(["forwardUPNP", "true"]),
         _ => None,
     }
 }
@@ -39,8 +41,6 @@ fn no_annotation_of_kube_vip_is_dropped_in_silence() {
 
 #[test]
 fn a_service_with_an_ignored_annotation_is_still_served() {
-    for name in ["forwardUPNP", "leaseName"] {
-        let service = read(name, "true");
-        assert_eq!((service.role, service.spec_problem, service.ignored.len()), (Role::Served, None, 1), "{name}");
-    }
+    let service = read("leaseName", "true");
+    assert_eq!((service.role, service.spec_problem, service.ignored.len()), (Role::Served, None, 1));
 }

@@ -9,6 +9,8 @@ mod pools;
 mod publishing;
 mod racing;
 mod sharing;
+mod upnp;
+mod vlans;
 
 use std::time::Duration;
 
@@ -292,7 +294,6 @@ fn with_no_pool_a_service_has_what_it_asks_for_or_was_given() {
 fn a_service_that_needs_what_vipd_lacks_is_reported_and_left_alone() {
     for (name, text) in [
         ("kube-vip.io/egress", "true"),
-        ("kube-vip.io/serviceVLAN", "eth0.7"),
         ("kube-vip.io/loadbalancerIPs", "0.0.0.0"),
         ("kube-vip.io/loadbalancerIPs", "web.example.com"),
     ] {
