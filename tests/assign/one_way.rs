@@ -175,14 +175,33 @@ fn an_address_that_works_on_no_node_stops_moving_and_its_failures_are_forgotten_
     (0..3).for_each(|host| world.inject(Fault::Filter(host, [service(12)].into())));
     world.inject(Fault::Service(12, Some(Eligible::AnyNode)));
     world.run_for(10 * SECOND);
+    assert_eq!(named_as_unreachable(&world).len(), 3);
+    // The first retry falls in this time, and the second is a minute later.
+    world.run_for(32 * SECOND);
     world.checker.steady = true;
     world.run_for(30 * SECOND);
-    assert_eq!((world.misplaced(), named_as_unreachable(&world).len()), (None, 3));
+    assert_eq!(world.misplaced(), None);
 
     (0..3).for_each(|host| world.inject(Fault::Filter(host, BTreeSet::new())));
     world.run_for(20 * SECOND);
     let leader = &world.hosts[world.leader()].daemon.as_ref().unwrap().election;
     assert_eq!((leader.unreachable_members().count(), world.longest_gap(SECOND)), (0, 0));
+}
+
+#[test]
+fn an_address_that_has_failed_on_every_node_is_tried_again_ever_less_often_and_finds_one_that_was_repaired() {
+    let mut world = cluster(2, true);
+    (0..2).for_each(|host| world.inject(Fault::Filter(host, [service(12)].into())));
+    world.inject(Fault::Service(12, Some(Eligible::AnyNode)));
+    world.run_for(10 * SECOND);
+    world.checker.additions = 0;
+    world.run_for(150 * SECOND);
+    assert_eq!(world.checker.additions, 2, "it moves after 30 s, and after 60 s more");
+
+    let other = 1 - world.holders(service(12)).next().unwrap();
+    world.inject(Fault::Filter(other, BTreeSet::new()));
+    world.run_for(70 * SECOND);
+    assert_eq!((world.longest_gap(SECOND), &world.checker.broken), (0, &None));
 }
 
 /// The leader cannot tell the two apart, so the addresses may move. The member must then give up its copies.

@@ -73,6 +73,7 @@ impl Leader {
         }
         self.collect_released(cx);
         self.check_volunteers(cx);
+        self.retry_unanswered(cx);
         if !self.refusals.by_member.is_empty() && cx.timer.due(self.refusals.until) {
             self.refusals.by_member.clear();
             self.pending.review_all = true;

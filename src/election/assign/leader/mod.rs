@@ -25,6 +25,7 @@ use self::member_state::MemberState;
 use self::moves::Moves;
 use self::offers::Offers;
 use self::presence::Presence;
+use self::unreachable::Retries;
 use super::context::Context;
 use super::held::HeldAddresses;
 use super::leader_election::Heard;
@@ -79,6 +80,7 @@ pub struct Leader {
     refusals: Refusals,
     /// The addresses for which their present holders do not answer.
     unanswered: BTreeSet<IpAddr>,
+    retries: Retries,
     reported: Reported,
 }
 
@@ -108,6 +110,7 @@ impl Leader {
             offers: Offers::default(),
             refusals: Refusals::default(),
             unanswered: BTreeSet::new(),
+            retries: Retries::default(),
             reported: Reported::default(),
         };
         if !cx.volunteers.is_empty() {
