@@ -8,7 +8,7 @@ use std::mem;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::timing::Intervals;
+use super::timing::{Intervals, LAPSES_AFTER};
 use super::{Action, Change, Event, StoreEvent, assign};
 use crate::base::BootTime;
 
@@ -63,7 +63,7 @@ impl GroupGuard {
                 self.write_dropped = true;
                 false
             }
-            Action::Log(Change::Gained(_) | Change::Restored) => is_on_link,
+            Action::Log(Change::Gained(_) | Change::Restored) => is_on_link && now - self.decided < LAPSES_AFTER,
             _ => true,
         }
     }
@@ -71,6 +71,10 @@ impl GroupGuard {
     /// Records whether the kernel did a `Take`, `Refresh` or `Release`. `now` is read after the call has returned.
     pub fn record(&mut self, action: &Action, succeeded: bool, now: BootTime) {
         match *action {
+            // The kernel has answered probes until now, and the election has not counted those frames (P9).
+            Action::Release if succeeded && self.unreleased => {
+                (self.unreleased, self.no_take_until) = (false, now + STALE_AFTER);
+            }
             Action::Release => self.unreleased = !succeeded,
             // A stall just before the call may have let the address expire, and then the refresh put it back.
             Action::Refresh { by } if !self.is_in_time(by, now) => {}

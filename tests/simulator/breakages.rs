@@ -1,6 +1,11 @@
 //! Shows that the simulator can fail. Each test breaks one rule, and requires random seeds to find the damage.
 
-use crate::runs::assert_caught;
+use crate::runs::assert_caught_by;
+
+/// Whole runs and short schedules must each find it.
+fn assert_caught(file: &str, right: &str, wrong: &str, failure: &str) {
+    assert_caught_by(&["no_seed_breaks_a_promise", "no_short_schedule_breaks_a_promise"], file, right, wrong, failure);
+}
 
 #[test]
 #[ignore = "compiles a broken simulator: tests/run runs it"]

@@ -11,12 +11,13 @@ use crate::fault::Fault;
 use crate::promises::FRAMES_A_SECOND;
 use crate::world::{Activity, NEVER, Nanos, SECOND, Setup, World};
 
+#[derive(Clone)]
 pub struct Groups(pub Vec<World>);
 
 impl Groups {
     pub fn new(setup: &Setup, groups: u32, seed: u64) -> Self {
         let world = |index| {
-            let setup = Setup { share: PortShare { index, groups }, ..setup.clone() };
+            let setup = Setup { share: PortShare::new(index, groups), ..setup.clone() };
             World::new(setup, seed.wrapping_add(u64::from(index) << 40))
         };
         Self((0..groups).map(world).collect())

@@ -279,6 +279,7 @@ impl World {
         if clock_stood_still {
             host.clock.origin -= paused as f64 * host.clock.rate;
             host.daemon.iter_mut().for_each(|daemon| daemon.wake += paused);
+            self.checker.warned[index].iter_mut().for_each(|warned| *warned += paused);
         }
         self.drain_inbox(index);
     }

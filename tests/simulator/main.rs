@@ -35,4 +35,5 @@ mod runs;
 mod scenario;
 mod seeds;
 mod shared_port;
+mod short;
 mod speed;

@@ -102,6 +102,18 @@ fn a_deaf_standby_does_not_hinder_a_planned_move_or_a_failover() {
 }
 
 #[test]
+fn two_holders_that_both_hear_a_deaf_node_do_not_spend_their_frames_on_countering_each_other() {
+    let between_holders = |block| Fault::Block { from: 0b101, to: 0b101, block };
+    for phase in 0..30 {
+        let mut scenario = Scenario::settled(Setup::of(3), phase, &[]);
+        scenario.inject(&[block_receiving(1), between_holders(Block::Everything)]);
+        assert_eq!(scenario.holders_after(4 * SECOND + phase * 50 * MS), [0, 1, 2]);
+        scenario.inject(&[between_holders(Block::Nothing)]);
+        assert_eq!(scenario.holders_after(SECOND).len(), 2);
+    }
+}
+
+#[test]
 fn a_standby_that_cannot_send_costs_nothing_and_takes_nothing_if_the_holder_sees_any_other_host() {
     for mut scenario in scenarios(&[]) {
         scenario.0.checker.steady = scenario.0.setup.gateway || scenario.0.hosts.len() > 2;

@@ -1,5 +1,7 @@
 //! Turns a seed into a cluster and its faults.
 
+use std::ops::Range;
+
 use crate::election::{Outcome, Require, Thresholds};
 use crate::fault::{ActionKind, EVERYONE, Fault, Step};
 use crate::host::Program;
@@ -43,6 +45,7 @@ pub enum Profile {
     Replacement,
 }
 
+#[derive(Clone)]
 pub struct Plan {
     pub profile: Profile,
     pub setup: Setup,
@@ -51,6 +54,8 @@ pub struct Plan {
     machines: usize,
     programs: Vec<Program>,
     end: Nanos,
+    /// How long a fault lasts at most, if it is repaired.
+    longest: Nanos,
     /// The first machine is the likeliest holder, and successive faults often hit the same machine.
     target: usize,
 }
@@ -95,12 +100,13 @@ impl Plan {
         }
         let end = FAULTS_FROM + random.span(2 * SECOND..if setup.store { 40 * SECOND } else { 16 * SECOND });
         let programs = vec![Program::Vipd; machines + spares];
-        let mut plan = Self { profile, setup, steps: Vec::new(), random, machines, programs, end, target: 0 };
+        let longest = if setup.store { 25 * SECOND } else { 8 * SECOND };
+        let mut plan = Self { profile, setup, steps: Vec::new(), random, machines, programs, end, longest, target: 0 };
         plan.write();
         // These have random numbers of their own, so that the other faults of a seed do not depend on them.
         let mut random = Random::new(seed.rotate_left(32) ^ 1);
         if matches!(profile, Profile::Transient | Profile::Permanent) && random.percent(25) {
-            (0..random.within(1..4)).for_each(|_| plan.failing_action(&mut random));
+            (0..random.within(1..4)).for_each(|_| plan.failing_action(&mut random, SECOND..end));
         }
         if matches!(profile, Profile::Transient | Profile::Permanent) && seed % 5 == 4 {
             plan.use_own_checks(&mut Random::new(seed.rotate_left(32) ^ 2));
@@ -123,7 +129,7 @@ impl Plan {
         }
     }
 
-    fn write(&mut self) {
+    fn pick_kinds(&mut self) -> Vec<FaultKind> {
         use FaultKind::*;
         let mut kinds = vec![
             Crash,
@@ -144,13 +150,17 @@ impl Plan {
         if self.setup.store {
             kinds.extend([Store; 3]);
         }
-        let mut kinds: Vec<_> = (0..self.random.within(1..5)).map(|_| self.random.pick(&kinds)).collect();
+        (0..self.random.within(1..5)).map(|_| self.random.pick(&kinds)).collect()
+    }
+
+    fn write(&mut self) {
+        let mut kinds = self.pick_kinds();
         if self.profile == Profile::Transient
             && self.setup.store
             && self.setup.require.is_none()
             && self.random.percent(30)
         {
-            kinds.push(Migration);
+            kinds.push(FaultKind::Migration);
             self.programs.fill_with(|| self.random.pick(&[Program::Vipd, Program::KubeVip]));
         }
         if self.setup.require != Some(Require::Quorum) && self.random.percent(30) {
@@ -161,7 +171,10 @@ impl Plan {
             self.boot(at, host);
         }
         match self.profile {
-            Profile::Harmless => self.harmless_faults(),
+            Profile::Harmless => {
+                self.harmless_faults(FAULTS_FROM, 100 * MS..6 * SECOND);
+                self.stall_etcd();
+            }
             Profile::Replacement => self.replace_all(),
             Profile::Transient | Profile::Permanent => {
                 self.target = (0..self.machines).rev().max_by_key(|&host| self.setup.priorities[host]).unwrap_or(0);
@@ -173,6 +186,37 @@ impl Plan {
                 }
             }
         }
+        self.boot_all_in_the_end();
+    }
+
+    /// Adds a short schedule: two to five faults in quick succession, from `now` on. Returns the time of the last.
+    pub fn add_short_schedule(&mut self, seed: u64, now: Nanos, holder: Option<usize>) -> Nanos {
+        (self.random, self.longest, self.target) = (Random::new(!seed), SECOND, holder.unwrap_or(0));
+        let (kinds, first) = (self.pick_kinds(), now + self.random.within(0..200 * MS));
+        let mut times = vec![first];
+        for _ in 0..self.random.within(1..5) {
+            times.push(times[times.len() - 1] + self.random.span(MS / 10..400 * MS));
+        }
+        let last = times[times.len() - 1];
+        self.end = last + self.random.span(MS..SECOND);
+        if self.profile == Profile::Harmless {
+            self.end = last;
+            self.harmless_faults(first, MS..200 * MS);
+        } else {
+            for at in times {
+                let kind = self.random.pick(&kinds);
+                self.add_fault(at, kind);
+            }
+            if self.random.percent(25) {
+                self.failing_action(&mut Random::new(seed.rotate_left(32) ^ 1), first..last);
+            }
+            self.boot_all_in_the_end();
+        }
+        self.steps.sort_by_key(|step| step.at);
+        last
+    }
+
+    fn boot_all_in_the_end(&mut self) {
         if self.profile == Profile::Transient {
             let last = self.steps.iter().map(|step| step.at).max().unwrap_or(0);
             (0..self.machines).for_each(|host| self.boot(last + 3 * SECOND, host));
@@ -189,7 +233,7 @@ impl Plan {
             self.target = self.random.below(self.machines);
         }
         let (host, other) = (self.target, self.random.below(self.machines));
-        let until = at + self.random.span(20 * MS..if self.setup.store { 25 * SECOND } else { 8 * SECOND });
+        let until = at + self.random.span(20 * MS..self.longest);
         let side = self.random.next() as u16 | 1 << host;
         let temporarily = |fault, repaired| [(at, fault), (until, repaired)].to_vec();
         let restart = Fault::Start(host, self.programs[host]);
@@ -297,8 +341,8 @@ impl Plan {
     }
 
     /// Makes an action late, or has the kernel refuse it for a while. A planned move gives the nodes something to do.
-    fn failing_action(&mut self, random: &mut Random) {
-        let (host, at) = (random.below(self.machines), random.within(SECOND..self.end));
+    fn failing_action(&mut self, random: &mut Random, within: Range<Nanos>) {
+        let (host, at) = (random.below(self.machines), random.within(within));
         let time = if random.percent(50) { random.span(10 * MS..2 * SECOND) } else { random.within(MS..8 * SECOND) };
         let mut temporarily = |fault: fn(usize, bool) -> Fault| {
             self.add(at, fault(host, true));
@@ -322,8 +366,7 @@ impl Plan {
     }
 
     /// P4's faults, and others that are no reason to move either.
-    fn harmless_faults(&mut self) {
-        let mut at = FAULTS_FROM;
+    fn harmless_faults(&mut self, mut at: Nanos, gaps: Range<Nanos>) {
         let mut free_at = vec![0; self.machines];
         while at < self.end {
             let (host, until) = (self.random.below(self.machines), at + self.random.span(100 * MS..40 * SECOND));
@@ -347,9 +390,12 @@ impl Plan {
                     self.add(until, Fault::Store(hosts, Access::Prompt));
                 }
             }
-            at += self.random.span(100 * MS..6 * SECOND);
+            at += self.random.span(gaps.clone());
         }
-        // A stalled etcd fails every check, and they recover seconds apart.
+    }
+
+    /// A stalled etcd fails every check, and they recover seconds apart.
+    fn stall_etcd(&mut self) {
         if self.random.percent(30) {
             let (from, until) = (FAULTS_FROM, self.end + 5 * SECOND);
             for host in 0..self.machines {

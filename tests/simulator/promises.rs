@@ -80,7 +80,7 @@ impl World {
             return;
         };
         // A node that is handed the VIP, or restores it, was the second holder's equal already.
-        let was_contested = self.checker.held_since[other] + SECOND < self.now
+        let was_contested = self.checker.held_since[other] < self.checker.last_change
             && self.checker.last_change + self.setup.heartbeat > self.now;
         if !was_contested {
             self.fail(format!("P2: n{host} added the VIP while n{other} answers for it"));

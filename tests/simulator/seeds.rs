@@ -15,13 +15,19 @@ fn play(seed: u64, count: u32, explained: bool) -> Groups {
     play_plan(Plan::new(seed), seed, count, explained)
 }
 
-fn play_plan(plan: Plan, seed: u64, count: u32, explained: bool) -> Groups {
+/// The machines of a plan, before any has been switched on.
+pub fn cluster(plan: &Plan, seed: u64, count: u32, explained: bool) -> Groups {
     let mut groups = Groups::new(&plan.setup, count, seed);
     for world in &mut groups.0 {
         world.timeline =
             explained.then(|| vec![format!("seed {seed}: {:?} faults on {:?}", plan.profile, world.setup)]);
         world.logs_packets = explained && env::var_os("SIM_PACKETS").is_some();
     }
+    groups
+}
+
+pub fn play_plan(plan: Plan, seed: u64, count: u32, explained: bool) -> Groups {
+    let mut groups = cluster(&plan, seed, count, explained);
     let mut delay = 0;
     for step in plan.steps {
         if step.harmless && !groups.0[0].checker.steady {
@@ -47,7 +53,7 @@ fn play_plan(plan: Plan, seed: u64, count: u32, explained: bool) -> Groups {
     groups
 }
 
-fn assert_promises_hold(default: Range<u64>, play: fn(u64, bool) -> Groups) {
+pub fn assert_promises_hold(default: Range<u64>, play: fn(u64, bool) -> Groups) {
     assert_no_seed_fails(
         default,
         |seed| play(seed, false).broken()?.checker.broken.clone(),
@@ -80,6 +86,37 @@ fn a_group_of_several_vips_keeps_the_promises() {
 #[test]
 fn a_short_stall_before_a_take_makes_no_second_holder_at_a_short_heartbeat() {
     assert_eq!(play(4945, 2, false).broken().and_then(|world| world.checker.broken.clone()), None);
+}
+
+/// Replays runs that once broke a promise.
+#[track_caller]
+fn assert_kept(seeds: &[u64]) {
+    for &seed in seeds {
+        assert_eq!(play(seed, 1, false).0[0].checker.broken, None, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_daemon_that_stalls_after_a_take_until_the_address_has_expired_reports_no_gain() {
+    assert_kept(&[45836]);
+}
+
+/// Each is on a trunk without UDP, where the old holder has no frame left to report that it has let go.
+#[test]
+fn standbys_that_miss_the_end_of_a_move_do_not_claim_against_the_new_holder() {
+    assert_kept(&[72239, 116959, 136367, 205343]);
+}
+
+#[test]
+fn a_take_waits_for_the_budget_after_an_address_that_could_not_be_removed_has_answered_probes() {
+    assert_kept(&[58894, 66944]);
+}
+
+#[test]
+fn a_filtered_holder_without_udp_hands_over_although_two_deaf_nodes_announce() {
+    let mut plan = Plan::new(39960);
+    plan.setup.vips = 3;
+    assert_eq!(play_plan(plan, 39960, 1, false).0[0].checker.broken, None);
 }
 
 #[test]

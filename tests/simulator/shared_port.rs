@@ -7,7 +7,7 @@ use crate::groups::Groups;
 use crate::host::{Program, Vip};
 use crate::scenario::NO_UDP;
 use crate::wire::Block;
-use crate::world::{MS, NEVER, Nanos, SECOND, Setup, World};
+use crate::world::{MS, NEVER, Nanos, Network, SECOND, Setup, World};
 
 impl Groups {
     /// n0 starts first, so it gets every group.
@@ -69,6 +69,24 @@ fn p9_holds_for_the_port_at_rest() {
             groups.assert_holder_after(0, 0);
         }
     }
+}
+
+#[test]
+fn p9_holds_for_a_trunk_at_rest() {
+    for count in [2, 3, 4, 7, 8] {
+        let setup = Setup { vips: 4, network: Network::Trunk, drift: 500, ..Setup::of(3) };
+        let mut groups = Groups::settled(&setup, count, 0, &[]);
+        assert!(groups.check_frames_at_rest(40 * SECOND));
+        groups.assert_holder_after(0, 0);
+    }
+}
+
+#[test]
+fn p9_holds_for_the_port_while_no_node_may_take_the_vips() {
+    let mut groups = Groups::started(&Setup { witness: Some(0), ..Setup::of(1) }, 32, 0, &[]);
+    groups.run_until(10 * SECOND);
+    assert!(groups.check_frames_at_rest(20 * SECOND));
+    assert_eq!(groups.broken().map(timeline), None);
 }
 
 #[test]

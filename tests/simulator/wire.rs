@@ -59,7 +59,7 @@ pub struct Wire {
     pub blocks_echoes: bool,
     /// The last machine to announce, which a caching switch answers for.
     pub last_announcer: Option<usize>,
-    /// Until when ARP from one machine to another was lost, or too slow to count as connected.
+    /// Until when ARP from one machine to another was lost, blocked, or too slow to count as connected.
     pub disturbed_until: [[Option<Nanos>; MAX_HOSTS]; MAX_HOSTS],
 }
 
@@ -138,7 +138,7 @@ impl World {
             }
             self.after(delay, Pending::Packet { from, to, packet });
         }
-        if is_arp {
+        if is_arp || !self.wire.passes(from, to) {
             self.wire.disturbed_until[from][to] = self.wire.disturbed_until[from][to].max(disturbed_until);
         }
         if self.logs_packets {

@@ -30,7 +30,7 @@ impl SwitchPorts {
             let on_port = || members.iter().filter(|member| member.port == port);
             let groups = on_port().count() as u32;
             for (index, member) in (0..).zip(on_port()) {
-                member.mailbox.post(Mail::Event(Event::PortShared(PortShare { index, groups })));
+                member.mailbox.post(Mail::Event(Event::PortShared(PortShare::new(index, groups))));
             }
         }
     }

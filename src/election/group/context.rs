@@ -91,7 +91,7 @@ impl Context {
 
     /// The groups on a port get equal parts of `--announce-rate`.
     pub fn share_port(&mut self, port: PortShare) {
-        self.port = port;
+        self.port = PortShare { has_trunk: self.links.layout.has_trunk, ..port };
         let by_rate = self.settings.rate.map(|rate| Duration::from_secs(port.groups.into()) / rate.get());
         self.budget.bursts.set_gap(by_rate.or(self.settings.is_large().then_some(SHORTEST_PER_FRAME)));
     }

@@ -162,7 +162,7 @@ impl Context {
         if layout.shortfall > self.links.layout.shortfall {
             self.links.settles_at = self.now() + self.intervals.tenths(20);
         }
-        self.links.layout = layout;
+        (self.links.layout, self.port.has_trunk) = (layout, layout.has_trunk);
         self.links.unheard = LinkSet::default();
         for (doubt, vips) in self.links.doubts.iter_mut().zip(layout.watched) {
             doubt.take_if(|_| vips == 0);

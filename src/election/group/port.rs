@@ -28,6 +28,8 @@ pub struct PortShare {
     /// Counts from 0, and differs for each of the groups.
     pub index: u32,
     pub groups: u32,
+    /// Each of this group's presence frames goes on two VLANs of the port.
+    pub(super) has_trunk: bool,
 }
 
 /// The kinds of routine frame. A group has a separate series of slots for each.
@@ -43,15 +45,20 @@ pub(super) enum Slot {
 }
 
 impl PortShare {
-    pub const ALONE: Self = Self { index: 0, groups: 1 };
+    pub const ALONE: Self = Self::new(0, 1);
+
+    pub const fn new(index: u32, groups: u32) -> Self {
+        Self { index, groups, has_trunk: false }
+    }
 
     pub(super) fn is_shared(self) -> bool {
         self.groups > 1
     }
 
     /// How often the presence interval must double for all groups together to send at most four such frames a second.
+    /// At exactly four, five can fall in one second. A trunk has no room for that, so there the rate stays below four.
     pub(super) fn slowdown(self) -> u8 {
-        self.groups.div_ceil(2).next_power_of_two().ilog2().min(MAX_SLOWDOWN) as u8
+        (self.groups + u32::from(self.has_trunk)).div_ceil(2).next_power_of_two().ilog2().min(MAX_SLOWDOWN) as u8
     }
 
     /// The time from one of this group's slots to its next of the same kind. Zero if the port is not shared.

@@ -210,7 +210,10 @@ impl Search {
             (None, None) => (PROBES + vips - 1, cx.intervals.probe_wait()),
         };
         let next = match self.probed {
-            Some(probed) if self.finding == Finding::Silence => probed + period.max(REPORT_EVERY),
+            // A VIP that no node may take stays vacant indefinitely, so these probes count as routine (rule 13).
+            Some(probed) if self.finding == Finding::Silence => {
+                cx.port.next_frame(Slot::Presence, probed, period.max(REPORT_EVERY))
+            }
             Some(probed) if self.unanswered > 0 => probed + wait,
             _ if is_for_vote || self.expired.is_some() => cx.now(),
             // A foreign host may keep the VIP indefinitely, so these probes count as routine (rule 13).

@@ -66,6 +66,11 @@ impl Handover {
         (self.found_unreachable, cx.unreachable) = (false, false);
     }
 
+    /// Whether this node has been found unreachable, and has a node to offer the VIP to.
+    pub fn is_leaving_as_unreachable(&self) -> bool {
+        self.found_unreachable && self.offer_from.is_some()
+    }
+
     /// Cancels the offer after a stall. An acknowledgement that queued up meanwhile is too old for a valid "go".
     pub fn withdraw(&mut self) {
         self.offer = None;

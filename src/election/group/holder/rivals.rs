@@ -84,8 +84,14 @@ impl Holder {
 
     pub fn on_announcement(&mut self, cx: &mut Context, from: Target) {
         let now = cx.now();
-        // The MAC does not show who it is, as a node has another on each link.
-        if cx.peers.live(now).any(|peer| peer.report.deaf) {
+        // Its announcements would be dropped, and would use up the frames that its offer needs.
+        if self.handover.is_leaving_as_unreachable() {
+            return;
+        }
+        // A MAC that is not known may be the deaf node's, as a node has another on each link. A rival that is not deaf
+        // would answer in turn, until neither had a frame left for the presence probe that settles the matter.
+        let is_known = cx.peers.iter().any(|peer| peer.node.mac == from.mac);
+        if cx.peers.live(now).any(|peer| peer.report.deaf && (peer.node.mac == from.mac || !is_known)) {
             return self.announcements.counter(cx, from.vip);
         }
         if cx.identify(from.mac) == Answerer::ForeignHost && self.challenger.is_none() {

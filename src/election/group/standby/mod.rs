@@ -266,6 +266,7 @@ impl Standby {
             followed.is_overdue = cx.due(cx.transmitter.sees_holder_until);
             cx.test_echoes(followed.node.address);
         }
+        self.follow_later_holder(cx);
         self.reply_to_claim(cx);
         if !self.adopting && !cx.due(cx.link.forwards_from()) {
             // On a working link the gateway answers before this wait is worth reporting.

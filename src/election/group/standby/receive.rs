@@ -101,6 +101,20 @@ impl Standby {
         (self.waiting, self.override_pending, self.expiry) = (None, None, None);
     }
 
+    /// The holder is overdue, and another node has reported since that it holds the VIP. This node has most likely
+    /// missed the end of a move, and a claim would draw answers from a holder that has just spent its budget (P9).
+    pub(super) fn follow_later_holder(&mut self, cx: &mut Context) {
+        let overdue = self.followed.filter(|it| it.is_overdue).and_then(|it| cx.peers.get(it.node.address));
+        let Some(last_seen) = overdue.map(|peer| peer.last_seen) else { return };
+        let is_later = |peer: &&Peer| {
+            peer.is_working_holder() && peer.last_seen > last_seen && cx.now() - peer.last_seen < PRESENCE_OVERDUE
+        };
+        let Some(&later) = cx.peers.iter().find(is_later) else { return };
+        self.follow(cx, later.node, None);
+        self.successor = later.report.successor;
+        cx.timer.again();
+    }
+
     /// The holder has gone silent. If it was checked only in slots, other groups may not notice for a long time.
     pub(super) fn lose_holder(&mut self, cx: &mut Context) {
         let followed = self.followed.take().filter(|_| self.presence_overdue > PRESENCE_OVERDUE);
