@@ -25,7 +25,6 @@ fn public() -> [IpAddr; 2] {
 fn boot(program: &Path) -> (Cluster, Machine) {
     let cluster = Lab::with_nodes(["peer"]).ask_every(secs(1)).cluster_for_services();
     let lab = &cluster.lab;
-    cluster.allow_events();
     fill_media(&cluster);
     fs::copy(program, lab.path("media/program")).unwrap();
     let vm = Machine::boot(lab);
@@ -89,11 +88,7 @@ fn a_vlan_link_lasts_for_as_long_as_a_service_needs_it() {
     assert_served_by(lab, &public(), "vm");
     let index = index_of(&vm, "trunk.10");
 
-    lab.note("=== an existing link is used and stays, and a bad value gets an event");
-    // An event is lost if the API is late, as it is while the emulated machine makes its first connections.
-    wait_until("the status is written", || {
-        cluster.insist("GET", &format!("{SERVICES}/public"), &Value::Null).to_string().contains("vm holds")
-    });
+    lab.note("=== an existing link is used and stays, and a bad value is named");
     let others = [("existing", "trunk.20"), ("typo", "trunk.5000"), ("orphan", "eth9.7"), ("renamed", "trunk.30")];
     for (number, (name, vlan)) in (1..).zip(others) {
         add_service(&cluster, name, &[IpAddr::from([198, 51, 100, number])], vlan);
@@ -101,9 +96,13 @@ fn a_vlan_link_lasts_for_as_long_as_a_service_needs_it() {
     wait_until("the existing link is used", || {
         vm.try_sh("ip address show dev trunk.20").stdout.contains("198.51.100.1/")
     });
-    cluster.wait_for_event("typo", "Choose an ID from 1 to 4094");
-    cluster.wait_for_event("orphan", "there is no link named eth9");
-    cluster.wait_for_event("renamed", "that VLAN has a link of another name");
+    // An event is lost if the API is late, as it often is for an emulated machine. The condition and the log say the same.
+    wait_until("the typo is named", || {
+        cluster.insist("GET", &format!("{SERVICES}/typo"), &Value::Null).to_string().contains("Choose an ID from 1")
+    });
+    for words in ["there is no link named eth9", "that VLAN has a link of another name"] {
+        wait_until(words, || vm.try_sh("journalctl --unit=first").stdout.contains(words));
+    }
     others.iter().for_each(|(name, _)| cluster.delete_service(name));
 
     lab.note("=== the node follows no router on the VLAN");
