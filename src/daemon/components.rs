@@ -101,7 +101,7 @@ impl Handles {
         if let Some(services) = &self.services {
             status.services = Some(services.status(listed).await.ok_or("the Services' thread")?);
         }
-        status.wireguard = self.tunnels.as_ref().map(|tunnels| WireGuardStatus::of(&tunnels.watch().borrow()));
+        status.wireguard = self.tunnels.as_ref().map(|tunnels| WireGuardStatus::of(&tunnels.report()));
         Ok(status)
     }
 

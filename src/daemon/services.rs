@@ -270,7 +270,7 @@ fn start_cache(
 }
 
 fn tell_of_tunnels(cache: &ServicesHandle, plan: &Plan) {
-    cache.set_missing_tunnels(&plan.shared.tunnels.watch().borrow().missing);
+    cache.set_missing_tunnels(&plan.shared.tunnels.report().missing);
 }
 
 /// A thread that has stopped is not stuck, so its answer is the default.

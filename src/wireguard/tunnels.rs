@@ -120,6 +120,10 @@ impl Tunnels {
         outcome
     }
 
+    pub fn report(&self) -> Report {
+        self.report.borrow().clone()
+    }
+
     pub fn watch(&self) -> watch::Receiver<Report> {
         self.report.subscribe()
     }

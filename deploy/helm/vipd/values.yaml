@@ -66,6 +66,9 @@ env: []
 # A Secret in the release's namespace whose entry `key` authenticates peers. To rotate the key, change that entry.
 keySecret: ""
 
+# A Secret in the release's namespace with WireGuard tunnels, each of which follows its address.
+wireguardSecret: ""
+
 openstack:
   # Reserve the VIPs in Neutron, and keep their allowed-address-pairs on each node's port.
   enabled: false

@@ -9,6 +9,7 @@ mod peers;
 mod placement;
 mod predecessor;
 mod sessions;
+mod tunnels;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -40,6 +41,7 @@ enum Subject {
     Placement,
     Sessions,
     Peers,
+    Tunnels,
     /// Nothing is known to be wrong, but it is too soon to say.
     Undecided,
 }
@@ -146,6 +148,7 @@ impl Readiness {
                 objections.push(Subject::Undecided.objection(format!("it has no DHCP lease for {} yet", group.name)));
             }
             objections.extend(placement::compare(old, new, has_halted(Subject::Placement)));
+            objections.extend(tunnels::compare(&old.tunnels, new, &shared.tunnels.report()));
             let (of_sessions, of_peers) = tokio::join!(
                 sessions::compare(old, new, has_halted(Subject::Sessions)),
                 peers::compare(old, new, &shared.port, is_early || has_halted(Subject::Peers)),

@@ -13,6 +13,7 @@ use crate::base::logging::one_line;
 use crate::config::{Group, Services, Settings};
 use crate::daemon::control::{self, ControlAddress, Reply, Request};
 use crate::status::{GroupStatus, RoutingStatus, ServicesStatus};
+use crate::wireguard::TunnelReport;
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -22,6 +23,7 @@ pub struct Predecessor {
     pub settings: Settings,
     pub groups: Vec<GroupStatus>,
     pub services: Option<ServicesStatus>,
+    pub tunnels: Vec<TunnelReport>,
 }
 
 impl Predecessor {
@@ -107,11 +109,14 @@ async fn description_of_other(socket: ControlAddress) -> Result<Option<String>, 
 }
 
 async fn read_status(settings: Settings, sockets: Vec<ControlAddress>) -> Result<Predecessor, Silent> {
-    let mut old = Predecessor { settings, groups: Vec::new(), services: None };
+    let mut old = Predecessor { settings, groups: Vec::new(), services: None, tunnels: Vec::new() };
     for reply in join_all(sockets.into_iter().map(|socket| ask(socket, &Request::Status))).await {
         match reply? {
             Reply::Status(group) => old.groups.push(*group),
-            Reply::Process(process) => old.services = process.services.filter(|it| !it.spare).or(old.services),
+            Reply::Process(process) => {
+                old.tunnels.extend(process.wireguard.iter().flat_map(|it| it.tunnels.clone()));
+                old.services = process.services.filter(|it| !it.spare).or(old.services);
+            }
             _ => return Err(Silent),
         }
     }

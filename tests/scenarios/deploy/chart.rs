@@ -158,6 +158,14 @@ fn the_chart_and_the_generator_agree_on_dhcp() {
 }
 
 #[test]
+fn the_chart_and_the_generator_agree_on_wireguard() {
+    let flags = ["--vip=192.0.2.100", "--instance=vipd", "--wireguard-secret=kube-system/tunnels"];
+    let both = ["daemonset", "rbac"].map(|kind| generate([kind].into_iter().chain(flags)));
+    let values = json!({ "vips": [VIP], "controlPlane": false, "wireguardSecret": "tunnels" });
+    assert_same(template("vipd", "kube-system", &values), &both);
+}
+
+#[test]
 fn one_installation_has_the_vip_on_the_control_plane_and_the_services_on_the_workers() {
     let flags = "--vip=192.0.2.100 --control-plane --balance --services --pool=192.0.2.64/27 --services-on-workers";
     let both = ["daemonset", "rbac"].map(|kind| generate([kind].into_iter().chain(flags.split(' '))));

@@ -67,8 +67,8 @@ fn pods_overlap_unless_the_strategy_says_otherwise() {
 /// `helm upgrade --reuse-values` from the last release gives the chart none of these.
 #[test]
 fn values_that_are_missing_have_their_defaults() {
-    let added =
-        "dhcp bgp env startupProbe podMonitor prometheusRule grafanaDashboard priorityClassName affinity podLabels";
+    let added = "dhcp wireguardSecret bgp env \
+         startupProbe podMonitor prometheusRule grafanaDashboard priorityClassName affinity podLabels";
     let mut values = Value::from_iter(added.split(' ').map(|name| (name, Value::Null)));
     values["image"] = json!({ "digest": null });
     assert_eq!(rendered("DaemonSet", values), rendered("DaemonSet", json!({})));

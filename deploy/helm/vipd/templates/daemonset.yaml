@@ -33,7 +33,7 @@ spec:
       annotations: {{ toJson . }}
       {{- end }}
     spec:
-      {{- if or (include "vipd.lease" .) .Values.localProxy.address .Values.services.enabled }}
+      {{- if or (include "vipd.lease" .) .Values.localProxy.address .Values.services.enabled .Values.wireguardSecret }}
       serviceAccountName: {{ include "vipd.name" . | quote }}
       {{- else }}
       automountServiceAccountToken: false
@@ -142,6 +142,9 @@ spec:
             {{- with .Values.services.lease }}
             - {{ include "vipd.argument" (print "--services-lease=" .) }}
             {{- end }}
+            {{- end }}
+            {{- with .Values.wireguardSecret }}
+            - --wireguard-secret={{ $.Release.Namespace }}/{{ . }}
             {{- end }}
             {{- with .Values.stateDir }}
             - {{ include "vipd.argument" (print "--state-dir=" .) }}

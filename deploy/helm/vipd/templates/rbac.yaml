@@ -1,5 +1,5 @@
 {{- range $ := include "vipd.parts" . | fromJsonArray }}
-{{- if or (include "vipd.lease" .) .Values.localProxy.address .Values.services.enabled }}
+{{- if or (include "vipd.lease" .) .Values.localProxy.address .Values.services.enabled .Values.wireguardSecret }}
 {{- $account := include "vipd.name" $ }}
 {{- $role := printf "%s:%s" $.Release.Namespace $account }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $account "namespace" $.Release.Namespace) }}
@@ -26,6 +26,20 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: "{{ $role }}:lease", namespace: {{ first $lease | quote }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "{{ $role }}:lease"}
+subjects: {{ toJson $subjects }}
+{{- end }}
+{{- with .Values.wireguardSecret }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: "{{ $role }}:wireguard", namespace: {{ quote $.Release.Namespace }}}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ quote . }}], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: "{{ $role }}:wireguard", namespace: {{ quote $.Release.Namespace }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: "{{ $role }}:wireguard"}
 subjects: {{ toJson $subjects }}
 {{- end }}
 ---
