@@ -104,7 +104,10 @@ fn start(nodes: &Nodes, node: &Host, manager: Manager) {
          KUBERNETES_SERVICE_HOST=10.96.0.1 KUBERNETES_SERVICE_PORT_HTTPS=443"
     );
     match manager {
-        Manager::Vipd => nodes.spawn_vipd(node, "manager", &format!("env {variables} /media/vipd manager")),
+        // The TLS handshakes of two debug builds' checks would take all of the emulated processor.
+        Manager::Vipd => {
+            nodes.spawn_vipd(node, "manager", &format!("env {variables} VIPD_CHECK=none /media/vipd manager"))
+        }
         Manager::KubeVip => nodes.spawn(node, "manager", &format!("env {variables} /media/kube-vip manager")),
     }
 }

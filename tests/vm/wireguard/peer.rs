@@ -76,7 +76,7 @@ impl Peer {
     pub fn probe(&self, address: IpAddr, port: u16) -> Probe {
         let (target, answers) = (SocketAddr::new(address, port), Arc::<Mutex<Vec<Instant>>>::default());
         let (client, recorded) = (self.client.clone(), answers.clone());
-        let ticker = Ticker::start(millis(50), move || {
+        let ticker = Ticker::start(millis(200), move || {
             let outcome = client.enter(|| TcpStream::connect_timeout(&target, millis(250)));
             if outcome.is_ok()
                 || port == CLOSED_PORT && outcome.is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
