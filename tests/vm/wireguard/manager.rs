@@ -61,6 +61,10 @@ fn boot(cluster: &Cluster, manager: Manager) -> Nodes<'_> {
     nodes.vm.sh("modprobe nf_conntrack");
     for node in &both(lab) {
         cluster.add_node_object(node);
+        if manager == Manager::KubeVip {
+            // It does not loosen the reverse-path filter of its links, as vipd does.
+            nodes.sh(node, "sh -c 'echo 2 >/proc/sys/net/ipv4/conf/all/rp_filter'");
+        }
         let relay = format!("/lib/systemd/systemd-socket-proxyd {}:{API_PORT}", lab.router().address());
         nodes.spawn(node, "api", &format!("systemd-socket-activate --listen={API_PORT} {relay}"));
         let flags = format!("--kubeconfig=/media/admin.conf --hostname-override={node} --conntrack-max-per-core=0");
