@@ -74,8 +74,8 @@ pub fn parse(text: &str) -> Result<Command, String> {
     }
 }
 
-/// A shell's operator that is outside quotes, and stands alone or ends a word. Inside a word it may be part of a pattern
-/// or a URL.
+/// A shell's operator that is outside quotes, and stands alone, ends a word, or redirects as in `>/dev/null` and `2>&1`.
+/// Elsewhere in a word it may be part of a pattern or a URL.
 fn shell_operator(text: &str) -> Option<&'static str> {
     let (mut bare, mut quote, mut letters) = (String::new(), None, text.chars());
     while let Some(letter) = letters.next() {
@@ -90,8 +90,14 @@ fn shell_operator(text: &str) -> Option<&'static str> {
     }
     // An indented line continues the command, as it does in YAML.
     let bare = bare.replace("\n ", " ");
-    let ends_a_word = |operator: &&str| bare.split_ascii_whitespace().any(|word| word.ends_with(operator));
-    ["&&", "||", ";", "|", ">", "<", "`", "&"].into_iter().find(ends_a_word).or(bare.contains('\n').then_some("\n"))
+    let words = || bare.split_ascii_whitespace();
+    let ends_a_word = |operator: &&str| words().any(|word| word.ends_with(operator));
+    let redirects = |word: &str| {
+        let target = word.trim_start_matches(['1', '2', '&']).strip_prefix('>');
+        target.is_some_and(|target| target.starts_with(['/', '&', '>']))
+    };
+    let operator = ["&&", "||", ";", "|", ">", "<", "`", "&"].into_iter().find(ends_a_word);
+    operator.or(words().any(redirects).then_some(">")).or(bare.contains('\n').then_some("\n"))
 }
 
 #[cfg(test)]
@@ -100,7 +106,11 @@ mod tests {
 
     #[test]
     fn what_only_a_shell_understands_is_refused_unless_it_is_quoted() {
-        for text in ["a; b", "a;", "a | b", "a && b", "a 2> out", "a > out", "a &", "a `b`", "a\nb", "A=1 b"] {
+        let redirections = ["a >/dev/null", "a 2>&1", "a &>/dev/null", "a >>log"];
+        for text in ["a; b", "a;", "a | b", "a && b", "a 2> out", "a > out", "a &", "a `b`", "a\nb", "A=1 b"]
+            .into_iter()
+            .chain(redirections)
+        {
             assert!(parse(text).unwrap_err().contains("No shell runs the command"), "{text}");
         }
         for (text, last) in [
@@ -109,6 +119,7 @@ mod tests {
             ("pgrep a|b", "a|b"),
             ("curl -H Cookie:a=1;b=2", "Cookie:a=1;b=2"),
             ("check_lag --expect <10", "<10"),
+            ("check_lag --expect >10", ">10"),
             ("find -exec a \\;", ";"),
             ("curl http://localhost/?a=1&b=2", "http://localhost/?a=1&b=2"),
             ("a \\\n b\n", "b"),
