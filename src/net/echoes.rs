@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::bpf::{Field, Filter};
-use super::listener::{IPV6_NEXT_HEADER, MAX_FRAME_LEN, Receiver, arriving_on};
+use super::listener::{IPV4_PROTOCOL, IPV6_NEXT_HEADER, MAX_FRAME_LEN, Receiver, arriving_on};
 use super::poller::{Token, Waker};
 use super::sender::FrameSender;
 use super::socket::close_in_background;
@@ -20,7 +20,6 @@ use crate::base::BootTime;
 use crate::election::Node;
 use crate::wire::echo;
 
-const IPV4_PROTOCOL: u32 = 23;
 const IPV4_TOKEN: u32 = 38;
 const IPV6_TOKEN: u32 = 58;
 /// The kernel doubles it, and then has room for a reply to each of 256 groups.

@@ -8,12 +8,11 @@ use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 use tokio::time::{Instant, sleep};
 
 use super::bpf::Field;
-use super::listener::{IPV6_NEXT_HEADER, Receiver, arriving_on};
+use super::listener::{IPV4_PROTOCOL, IPV6_NEXT_HEADER, Receiver, arriving_on};
 use crate::wire::vrrp::{self, Advertisement};
 
 const IPV4_GROUP: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 18);
 const IPV6_GROUP: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x12);
-const IPV4_PROTOCOL: u32 = 23;
 /// A master advertises once a second by default, and seldom less often than every 3 s.
 const LISTEN_FOR: Duration = Duration::from_millis(3200);
 const READ_EVERY: Duration = Duration::from_millis(50);

@@ -23,6 +23,7 @@ pub const ARP_OPERATION: u32 = 20;
 pub const ARP_SENDER: u32 = 28;
 pub const ARP_MARKER: u32 = 32;
 pub const ARP_TARGET: u32 = 38;
+pub const IPV4_PROTOCOL: u32 = 23;
 pub const IPV6_NEXT_HEADER: u32 = 20;
 pub const NDP_TYPE: u32 = 54;
 /// The last 32 bits of the target, which sort well enough for a filter.
