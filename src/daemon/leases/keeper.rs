@@ -209,7 +209,8 @@ impl Keeper {
             (news, own) => match (news.lease(), own) {
                 (Some(theirs), None) if Some(theirs.address) != self.refused => self.adopt(theirs),
                 (Some(theirs), Some(own)) if theirs.address != own.address => {
-                    if self.rival != Some(theirs.address) && self.confirm(now) {
+                    let is_new = self.rival != Some(theirs.address);
+                    if is_new && self.confirm(now) {
                         self.rival = Some(theirs.address);
                     }
                 }
