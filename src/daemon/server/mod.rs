@@ -1,11 +1,11 @@
 //! The daemon's end of the control sockets.
 
 mod callers;
+mod daemon;
 mod drain;
 mod group;
 mod moves;
 mod process;
-mod reload;
 mod services;
 
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use self::callers::Admission;
+pub use self::daemon::{ReloadRequest, serve_daemon};
 pub use self::group::GroupServer;
 pub use self::process::serve_process;
-pub use self::reload::{ReloadRequest, serve_daemon};
 use super::control::{Connection, ControlAddress, Peer, Reply, Request};
 use super::drains::SavedDrains;
 use crate::status::Instance;
