@@ -8,6 +8,7 @@ use super::*;
 use crate::keys::{NEW_KEY, OLD_KEY};
 use crate::lab::manual::{Page, sh};
 use crate::monitoring::wait_for_metric;
+use crate::routed::router::{Bird, Neighbour, Router};
 
 #[test]
 fn a_release_halts_a_bad_upgrade_follows_its_secret_and_is_uninstalled_as_printed() {
@@ -81,6 +82,18 @@ fn a_release_halts_a_bad_upgrade_follows_its_secret_and_is_uninstalled_as_printe
         "kubectl annotate service web kube-vip.io/vipHost=b; kubectl wait --for=condition=vipd/Served service web",
     );
     uninstall(&cluster, &pods);
+    routed_services_halt_on_a_wrong_router(&cluster, &a);
+}
+
+fn routed_services_halt_on_a_wrong_router(cluster: &Cluster, node: &Host) {
+    let router = Router::start(&cluster.lab, &Bird, &[Neighbour::at(node.address())]);
+    let good = "--bgp-as 65000 --bgp-peer 192.0.2.1:65001";
+    let old = node.start_services(good);
+    router.wait_for_announcers(&cluster.lab, [node]);
+    assert_halts(node, node.start_services(&good.replace(":65001", ":65002")), "the router is in AS 65001");
+    assert_halts(node, node.start_services(""), "announces the Services by BGP, and this one would do so on a link");
+    replace(node, &old, node.start_services(good)).wait_for_log("BGP session established");
+    router.wait_for_announcers(&cluster.lab, [node]);
 }
 
 /// Runs the DaemonSet's command with its variables, and only the rights of its service account.
