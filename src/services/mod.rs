@@ -14,6 +14,7 @@ mod allocation_record;
 mod cache;
 mod config_map;
 mod connection;
+mod dynamic;
 mod egress;
 mod ignored;
 mod labels;
@@ -64,6 +65,8 @@ pub enum Update {
     /// Sent again whenever it changes. An address that belongs to something else, such as a VIP, is never wanted.
     Wanted(IpAddr, DesiredState),
     Unwanted(IpAddr),
+    /// It is unwanted because its DHCP lease has ended, which is certain even while the API is down.
+    Expired(IpAddr),
     /// It is [`SyncState::Missing`] at first, and changes after the first list's addresses.
     SyncState(SyncState),
     /// It comes before the first list's addresses, and then whenever it changes.
@@ -131,6 +134,10 @@ pub fn start(
     tasks.spawn(egress::run(shared.clone()).in_current_span());
     tasks.spawn(upnp::run(shared.clone()).in_current_span());
     tasks.spawn(vlans::run(shared.clone()).in_current_span());
+    tasks.spawn(dynamic::resolver::run(shared.clone()).in_current_span());
+    if settings.writes_status {
+        tasks.spawn(dynamic::dhcp_clients::run(shared.clone()).in_current_span());
+    }
     if settings.labels_node {
         tasks.spawn(labels::run(shared.clone()).in_current_span());
     }

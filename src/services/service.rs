@@ -6,6 +6,7 @@ use std::sync::Arc;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 
+use super::dynamic::{Binding, Dynamic, KUBE_VIP_ADDRESSES, Request};
 use super::egress;
 use super::ignored::IgnoredAnnotation;
 use super::published::{ANNOTATION, Published, Reason, Verdict};
@@ -22,13 +23,10 @@ pub const CONDITION: &str = "vipd/Served";
 /// The condition that records when a Service began to share the address of a newer one.
 pub const JOINED: &str = "vipd/JoinedAddress";
 pub const HOST: &str = "kube-vip.io/vipHost";
+pub const INTERFACE: &str = "kube-vip.io/serviceInterface";
 /// In each of these lists of annotations, the first that is set counts.
-const REQUESTS: [&str; 4] = [
-    "vipd/addresses",
-    "kube-vip.io/loadbalancerIPs",
-    "metallb.io/loadBalancerIPs",
-    "metallb.universe.tf/loadBalancerIPs",
-];
+const REQUESTS: [&str; 4] =
+    ["vipd/addresses", KUBE_VIP_ADDRESSES, "metallb.io/loadBalancerIPs", "metallb.universe.tf/loadBalancerIPs"];
 const POOLS: [&str; 3] = ["vipd/pool", "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
 const SHARING_KEYS: [&str; 3] =
     ["vipd/sharing-key", "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
@@ -36,7 +34,7 @@ const SHARING_KEYS: [&str; 3] =
 pub const CLEANUP_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 /// The `ipMode` of an address in the status that kube-proxy must leave alone.
 pub const PROXY_MODE: &str = "Proxy";
-const MAX_ADDRESSES: usize = 16;
+pub const MAX_ADDRESSES: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
@@ -47,7 +45,9 @@ pub struct Service {
     pub role: Role,
     /// What is wrong with it, whatever the other Services are.
     pub spec_problem: Option<Problem>,
+    /// The cache adds those that its names and leases stand for.
     pub requested: Vec<IpAddr>,
+    pub dynamic: Option<Box<Dynamic>>,
     /// The request is `spec.loadBalancerIP`, which says nothing of the other family.
     pub requests_one_family: bool,
     /// The pool that it asks for.
@@ -228,16 +228,24 @@ impl Service {
         let published = Published::new(metadata.annotations.get(ANNOTATION).map(String::as_str), verdict);
         let version = metadata.version();
         let cleanup = cleanup(&metadata);
+        let binding = |family| {
+            let condition = status.conditions.iter().find(|it| it.r#type == Binding::condition_type(family))?;
+            Binding::read(family, &condition.reason, &condition.message)
+        };
+        let recorded = Vec::from_iter(Family::BOTH.into_iter().filter_map(binding));
         if spec.r#type != "LoadBalancer" {
+            let dynamic = Dynamic::new(Request::default(), recorded);
             let cleanup = cleanup.filter(|cleanup| *cleanup == Cleanup::KubeVipCloudProvider);
-            return (condition.is_some() || published.annotation.is_some() || cleanup.is_some()).then(|| Self {
-                cleanup,
-                version,
-                role: Role::Former,
-                status_problem,
-                published,
-                ..Self::default()
-            });
+            return (condition.is_some() || published.annotation.is_some() || cleanup.is_some() || dynamic.is_some())
+                .then(|| Self {
+                    dynamic,
+                    cleanup,
+                    version,
+                    role: Role::Former,
+                    status_problem,
+                    published,
+                    ..Self::default()
+                });
         }
         let is_set = |name| annotation(&metadata, name) == Some("true");
         // MetalLB moves no Service whose annotation contradicts its spec, and kube-vip goes by the spec.
@@ -247,13 +255,19 @@ impl Service {
             !(name.starts_with("metallb.") && has_spec_address) || list.split(',').any(|it| it.trim() == in_spec)
         });
         let (source, request) = annotated.unwrap_or(("spec.loadBalancerIP", &spec.load_balancer_ip));
-        let (requested, spec_problem) = match addresses(source, request) {
-            Ok(requested) => (requested, None),
-            Err(problem) => (Vec::new(), Some(problem)),
+        let families = Vec::from_iter(spec.ip_families.iter().map(|name| family(name)));
+        let families = if families.is_empty() { vec![Family::V4] } else { families };
+        let (request, spec_problem) = match Request::read(source, request, &metadata, &families) {
+            Ok(request) if request.dhcp.is_some() && !settings.writes_status => {
+                let why = "a DHCP lease is kept in the Service's status, and vipd's settings forbid it to write there";
+                (Request::default(), Some(Problem::new(UNSUPPORTED, why)))
+            }
+            Ok(request) => (request, None),
+            Err(problem) => (Request::default(), Some(problem)),
         };
         let VlanRequest { vlan, link, problem: vlan_problem } = VlanRequest::read(&metadata);
-        let link = link.as_deref().or(annotation(&metadata, "kube-vip.io/serviceInterface"));
-        let spec_problem = unsupported_annotation(&metadata).or(spec_problem).or(vlan_problem);
+        let link = link.as_deref().or(annotation(&metadata, INTERFACE));
+        let spec_problem = spec_problem.or(vlan_problem);
         let spec_problem = egress::left_to_kube_vip(&metadata, settings).or(spec_problem);
         let role = match &spec_problem {
             _ if !settings.classes.contains(&spec.load_balancer_class) || is_set("kube-vip.io/ignore") => Role::Foreign,
@@ -267,7 +281,6 @@ impl Service {
         let joined = status.conditions.iter().find(|condition| condition.r#type == JOINED);
         let skips_endpoints = annotation(&metadata, "kube-vip.io/allow-reconcile-without-endpoints")
             .is_some_and(|text| text.eq_ignore_ascii_case("true"));
-        let families = Vec::from_iter(spec.ip_families.iter().map(|name| family(name)));
         let egress = egress::Request::read(&metadata, &spec.selector, settings);
         let local =
             spec.external_traffic_policy == "Local" || egress.as_ref().is_some_and(|it| !it.families.is_empty());
@@ -280,7 +293,12 @@ impl Service {
         let may_be_gateways = |it: &Ingress| role == Role::Served && (upnp.is_some() || it.mode == PROXY_MODE);
         let listed = ingress.iter().filter_map(|it| Some((config::parse::unicast(&it.ip).ok()?, may_be_gateways(it))));
         let listed = Vec::from_iter(listed.take(MAX_ADDRESSES));
-        let gateways = gateway_addresses(&listed, &requested, families != [Family::V6]);
+        // The status is all that shows which addresses several names stand for.
+        let has_several_names = !request.names.is_empty() && request.names.len() + request.addresses.len() > 1;
+        let named = ingress.iter().filter(|it| has_several_names && it.mode != PROXY_MODE);
+        let mut own = Vec::from_iter(named.filter_map(|it| it.ip.parse::<IpAddr>().ok()));
+        own.extend(recorded.iter().map(|binding| binding.lease.address).chain(request.addresses.iter().copied()));
+        let gateways = gateway_addresses(&listed, &own, families != [Family::V6]);
         let assigned = listed.iter().map(|(address, _)| *address).filter(|it| !gateways.contains(it)).collect();
         let has_stale_gateway = !gateways.is_empty() && (upnp.is_none() || !settings.upnp);
         Some(Self {
@@ -288,7 +306,8 @@ impl Service {
             created: second(&metadata.creation_timestamp).max(joined.and_then(|it| second(&it.since))).unwrap_or(0),
             role,
             spec_problem,
-            requested,
+            requested: request.addresses.clone(),
+            dynamic: Dynamic::new(request, recorded),
             requests_one_family: annotated.is_none(),
             needs_both_families: spec.ip_family_policy == "RequireDualStack",
             pool: first_annotation(&metadata, &POOLS).map(|(_, name)| name.into()),
@@ -319,7 +338,7 @@ impl Service {
                 Vec::new()
             },
             host: annotation(&metadata, HOST).filter(|_| settings.kube_vip.names_host).map(NodeName::from),
-            families: if families.is_empty() { vec![Family::V4] } else { families },
+            families,
             ports: spec.ports,
             cleanup,
         })
@@ -339,9 +358,29 @@ impl Service {
         self.requested.contains(&address) || self.spec_problem.is_some() && self.assigned.contains(&address)
     }
 
+    /// Its request, if that is for a name or for DHCP.
+    pub fn dynamic_request(&self) -> Option<&Request> {
+        self.dynamic.as_ref().map(|dynamic| &dynamic.request).filter(|request| request.is_dynamic())
+    }
+
+    pub fn recorded_leases(&self) -> &[Binding] {
+        self.dynamic.as_ref().map_or(&[], |dynamic| &dynamic.recorded)
+    }
+
+    /// The addresses in its status, without those whose leases have ended.
+    pub fn assigned_in_force(&self) -> Vec<IpAddr> {
+        let has_lapsed = |address: &IpAddr| self.dynamic.as_ref().is_some_and(|it| it.found.lapsed.contains(address));
+        self.assigned.iter().copied().filter(|address| !has_lapsed(address)).collect()
+    }
+
+    pub fn asks_for_nothing(&self) -> bool {
+        self.chosen().is_empty() && self.dynamic_request().is_none()
+    }
+
     /// Its addresses where vipd has no pools: those that it asks for, else those that it has.
     pub fn chosen(&self) -> Vec<IpAddr> {
         match self.requested[..] {
+            _ if self.dynamic_request().is_some() => self.requested.clone(),
             [] => self.assigned.clone(),
             [only] if self.requests_one_family && self.assigned.contains(&only) => self.assigned.clone(),
             _ => self.requested.clone(),
@@ -356,49 +395,12 @@ pub fn annotation<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a str> {
 }
 
 /// As in MetalLB, an annotation under its new prefix hides the one under its old prefix even if it is empty.
-pub(super) fn first_annotation<'a>(metadata: &'a Metadata, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
+pub fn first_annotation<'a>(metadata: &'a Metadata, names: &[&'static str]) -> Option<(&'static str, &'a str)> {
     let is_hidden = |name: &str| {
         let newer = name.strip_prefix("metallb.universe.tf/").map(|rest| format!("metallb.io/{rest}"));
         newer.is_some_and(|newer| metadata.annotations.contains_key(&newer))
     };
     names.iter().find_map(|&name| Some((name, annotation(metadata, name).filter(|_| !is_hidden(name))?)))
-}
-
-fn unsupported(source: &str, feature: &str) -> Problem {
-    Problem::new(UNSUPPORTED, format!("{source} asks for {feature}, which vipd does not support"))
-}
-
-fn unsupported_annotation(metadata: &Metadata) -> Option<Problem> {
-    let features = [("kube-vip.io/ddns", "DDNS", true)];
-    let is_on = |name, is_switch: bool| annotation(metadata, name).is_some_and(|text| !is_switch || text == "true");
-    let (name, feature, _) = features.into_iter().find(|(name, _, is_switch)| is_on(name, *is_switch))?;
-    Some(unsupported(name, feature))
-}
-
-fn addresses(source: &str, list: &str) -> Result<Vec<IpAddr>, Problem> {
-    let bad = |why: String| Problem::new("BadRequest", format!("{source} {why}"));
-    let mut addresses = Vec::new();
-    for text in list.split(|letter: char| letter == ',' || letter.is_whitespace()).filter(|text| !text.is_empty()) {
-        match config::parse::unicast(text) {
-            Ok(address) if addresses.contains(&address) => {}
-            Ok(_) if addresses.len() == MAX_ADDRESSES => {
-                return Err(bad(format!("has over {MAX_ADDRESSES} addresses")));
-            }
-            Ok(address) => addresses.push(address),
-            Err(_) if text.parse().is_ok_and(|it: IpAddr| it.is_unspecified()) => {
-                return Err(unsupported(source, "DHCP"));
-            }
-            Err(_)
-                if text.contains('.')
-                    && !text.starts_with(|it: char| it.is_ascii_digit())
-                    && config::Name::is_one(text) =>
-            {
-                return Err(unsupported(source, "an address by DNS name"));
-            }
-            Err(why) => return Err(bad(format!("cannot be {:?}. {why}", text.chars().take(60).collect::<String>()))),
-        }
-    }
-    Ok(addresses)
 }
 
 fn cleanup(metadata: &Metadata) -> Option<Cleanup> {

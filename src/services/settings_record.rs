@@ -151,7 +151,9 @@ async fn write(shared: &Shared, record: &Record) -> Result<(), String> {
 /// It covers what decides which address a Service gets, and is the same in every version of vipd.
 fn pools_digest(settings: &Services) -> String {
     let pools = settings.pools.list.iter().map(|pool| {
-        let ranges = Vec::from_iter(pool.ranges.iter().map(ToString::to_string));
+        let ranges = Vec::from_iter(
+            pool.ranges.iter().map(ToString::to_string).chain(pool.dhcp.iter().map(ToString::to_string)),
+        );
         let selectors = [&pool.namespace_selector, &pool.service_selector, &pool.node_selector];
         let selectors = selectors.map(|selector| selector.as_ref().map(ToString::to_string));
         json!([pool.name, ranges, pool.namespaces, selectors, pool.is_manual, pool.is_exclusive, pool.priority])

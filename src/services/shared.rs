@@ -70,6 +70,8 @@ pub struct Shared {
     pub wake_publisher: Notify,
     pub wake_egress: Notify,
     pub wake_vlans: Notify,
+    pub wake_resolver: Notify,
+    pub wake_dhcp: Notify,
     realm: OnceLock<u64>,
     state: Mutex<State>,
     notify: Box<dyn Fn(Update) + Send + Sync>,
@@ -119,6 +121,8 @@ impl Shared {
             wake_publisher: Notify::new(),
             wake_egress: Notify::new(),
             wake_vlans: Notify::new(),
+            wake_resolver: Notify::new(),
+            wake_dhcp: Notify::new(),
             realm: OnceLock::new(),
             state: Mutex::new(State {
                 cache,

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::cache::Cache;
+use super::dynamic::dhcp_clients::unix_time;
 use super::node::{Fitness, Node, Unfitness};
 use super::owned;
 use super::service::Service;
@@ -113,6 +114,11 @@ async fn services(shared: &Shared) {
             Event::Put(key, object) => {
                 let service = Service::read(object, &shared.settings);
                 let mut state = shared.lock();
+                if service.as_ref().is_some_and(|service| service.dynamic.is_some()) {
+                    state.cache.set_unix_time(unix_time());
+                    shared.wake_resolver.notify_one();
+                    shared.wake_dhcp.notify_one();
+                }
                 state.cache.set_service(&key, service);
                 state.is_relisting = true;
             }

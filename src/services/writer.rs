@@ -13,10 +13,11 @@ use tracing::{debug, info, warn};
 
 use super::allocation_record::AllocationRecord;
 use super::cache::{Grants, Job, ServiceEvent};
+use super::dynamic::Binding;
 use super::published::{Reason, Verdict};
 use super::service::{CLEANUP_FINALIZER, CONDITION, JOINED, Problem};
 use super::shared::{Component, Shared};
-use crate::base::Backoff;
+use crate::base::{Backoff, Family};
 use crate::election::assign::SyncState;
 use crate::kubernetes::{Api, ApiError, Key, escape, retry_while_busy, within};
 
@@ -142,6 +143,7 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
         return Ok(());
     }
     set_status(field(&mut service, "status"), job);
+    set_annotations(&mut service, job);
     if job.removes_finalizer {
         // The status subresource takes changes to finalizers too, and is how the controller added this one.
         let others =
@@ -149,7 +151,9 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
         *field(field(&mut service, "metadata"), "finalizers") = others;
     }
     service = api.write(Method::PUT, &format!("{path}/status"), &service).await?;
-    if let Some((addresses, _)) = job.ingress.as_ref().filter(|_| job.is_grant) {
+    if let Some((addresses, _)) =
+        job.ingress.as_ref().filter(|(all, _)| job.is_grant || job.bindings.is_some() && !all.is_empty())
+    {
         info!("gave {} to Service {}", Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(" and "), job.key);
     }
     if job.removes_finalizer {
@@ -185,6 +189,24 @@ fn now() -> String {
     format!("{:.0}", Timestamp::now())
 }
 
+/// An update of the status also stores the annotations.
+pub(super) fn set_annotations(service: &mut Value, job: &Job) {
+    for (name, text) in &job.annotations {
+        *field(field(field(service, "metadata"), "annotations"), name) = text.as_str().into();
+    }
+}
+
+fn set_bindings(status: &mut Value, bindings: &[Binding]) {
+    let is_lease = |it: &Value| Family::BOTH.iter().any(|family| it["type"] == Binding::condition_type(*family));
+    let (old, others): (Vec<_>, Vec<_>) = items(&status["conditions"]).cloned().partition(is_lease);
+    let new = bindings.iter().map(Binding::condition).map(|mut new| {
+        let unchanged = old.iter().find(|old| old["type"] == new["type"] && old["status"] == new["status"]);
+        new["lastTransitionTime"] = unchanged.map_or_else(|| now().into(), |old| old["lastTransitionTime"].clone());
+        new
+    });
+    *field(status, "conditions") = others.into_iter().chain(new).collect();
+}
+
 pub(super) fn set_status(status: &mut Value, job: &Job) {
     if let Some((addresses, ports)) = &job.ingress {
         let ports =
@@ -204,6 +226,9 @@ pub(super) fn set_status(status: &mut Value, job: &Job) {
             json!({ "type": CONDITION, "status": "False", "reason": reason, "message": message, "lastTransitionTime": now() })
         });
         *field(status, "conditions") = own.chain(others).collect();
+    }
+    if let Some(bindings) = &job.bindings {
+        set_bindings(status, bindings);
     }
     if let Some(second) = job.joins_after {
         let at = Timestamp::from_second(second + 1).unwrap_or_default().max(Timestamp::now());

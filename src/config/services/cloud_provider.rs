@@ -59,14 +59,12 @@ pub fn read(data: &BTreeMap<String, String>) -> Result<Pools, ConfigError> {
             pools
                 .warnings
                 .extend(hidden_by.map(|cidr| format!("{key} is used only on request, as {cidr} comes first")));
-            if text == DHCP {
-                pools.warnings.push(format!("{key} asks for DHCP, which vipd does not support"));
-            }
             pools.cloud_provider.is_in_use = true;
             pools.list.push(Pool {
                 name: key.clone(),
                 form: Form::CloudProvider,
                 ranges: if text == DHCP { Vec::new() } else { ranges(text, skips_ends).map_err(error)? },
+                dhcp: Vec::from_iter((text == DHCP).then_some(Family::V4)),
                 is_manual: hidden_by.is_some(),
                 is_exclusive: namespace != GLOBAL && hidden_by.is_none(),
                 namespaces: Vec::from_iter((namespace != GLOBAL).then_some(namespace)),

@@ -55,6 +55,8 @@ pub struct Services {
     pub shares_freely: bool,
     /// The groups' VIPs and `--services-reserved`. A Service may share one, but does not cause it to be announced.
     pub reserved: Vec<IpAddr>,
+    /// Those by which the groups lease their VIPs.
+    pub reserved_host_names: Vec<String>,
     /// Elects the node that writes to Services, where there is no link to elect on.
     pub lease: LeaseName,
     pub lease_times: LeaseTimes,
@@ -215,6 +217,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         config_map: values.optional(&CONFIG_MAP, parse::object_name("kube-system/kubevip"))?,
         shares_freely: values.switch(&KUBE_VIP_FREE_SHARING)?,
         reserved,
+        reserved_host_names: groups.iter().filter_map(|group| Some(group.dhcp.as_ref()?.host_name.clone())).collect(),
         installation: if has_own_lease && has_own_services {
             Installation::of(&lease)
         } else {

@@ -33,6 +33,8 @@ pub struct Pool {
     pub form: Form,
     /// Sorted.
     pub ranges: Vec<Range>,
+    /// The families in which its addresses come from a DHCP server.
+    pub dhcp: Vec<Family>,
     /// It is only for Services that name it, or one of its addresses.
     pub is_manual: bool,
     /// The lowest is tried first.
@@ -65,6 +67,33 @@ pub enum Form {
     CloudProvider,
 }
 
+/// One item of a pool's addresses.
+enum Addresses {
+    Range(Range),
+    Dhcp(Family),
+}
+
+impl Addresses {
+    fn parse(text: &str) -> Result<Self, String> {
+        match &*text.trim().to_ascii_lowercase() {
+            "dhcp" => Ok(Self::Dhcp(Family::V4)),
+            "dhcp6" => Ok(Self::Dhcp(Family::V6)),
+            _ => Range::parse(text).map(Self::Range),
+        }
+    }
+
+    fn split(items: Vec<Self>) -> (Vec<Range>, Vec<Family>) {
+        let (mut ranges, mut dhcp) = (Vec::new(), Vec::new());
+        for item in items {
+            match item {
+                Self::Range(range) => ranges.push(range),
+                Self::Dhcp(family) => dhcp.push(family),
+            }
+        }
+        (ranges, dhcp)
+    }
+}
+
 /// What decides whether a pool admits a Service.
 #[derive(Clone, Copy)]
 pub struct Applicant<'a> {
@@ -77,14 +106,16 @@ pub struct Applicant<'a> {
 impl Pool {
     /// An item of `--pool`: a range, with `NAMESPACE=` in front if it is for that namespace.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (namespace, range) = match text.split_once('=') {
-            Some((namespace, range)) => (Some(parse::namespace(namespace)?), Range::parse(range)?),
-            None => (None, Range::parse(text)?),
+        let (namespace, text) = match text.split_once('=') {
+            Some((namespace, rest)) => (Some(parse::namespace(namespace)?), rest),
+            None => (None, text),
         };
+        let (ranges, dhcp) = Addresses::split(vec![Addresses::parse(text)?]);
         Ok(Self {
-            name: range.to_string(),
+            name: ranges.first().map_or_else(|| text.trim().to_ascii_lowercase(), Range::to_string),
             form: Form::Plain,
-            ranges: vec![range],
+            ranges,
+            dhcp,
             is_exclusive: namespace.is_some(),
             namespaces: namespace.into_iter().collect(),
             ..Self::default()
@@ -98,9 +129,13 @@ impl Pool {
                 .note("Write it as `{name: lan, addresses: 192.0.2.16/28}`. Addresses alone go in --pool."));
         }
         let fields = Fields::of(node, "pool", KEYS)?;
-        let mut ranges = fields.list("addresses", Range::parse)?;
-        if ranges.is_empty() {
+        let (mut ranges, dhcp) = Addresses::split(fields.list("addresses", Addresses::parse)?);
+        if ranges.is_empty() && dhcp.is_empty() {
             return Err(fields.missing("addresses"));
+        }
+        let by_range = ["node-selector", "announce", "bgp"].into_iter().find(|key| fields.node(key).is_some());
+        if let Some(key) = by_range.filter(|_| !dhcp.is_empty()) {
+            return Err(fields.error(node, format!("{key} does not apply to addresses from DHCP")).note("Remove it."));
         }
         ranges.sort();
         if let Some(avoids_ends) = fields.optional("avoid-buggy-ips", parse::boolean)? {
@@ -118,6 +153,7 @@ impl Pool {
             name: fields.required("name", name)?,
             form: Form::Named,
             ranges,
+            dhcp,
             is_manual: fields.optional("auto-assign", parse::boolean)? == Some(false),
             priority: fields.optional("priority", parse::number(1..=u32::MAX))?,
             namespaces: fields.list("namespaces", parse::namespace)?,

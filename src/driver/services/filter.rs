@@ -65,7 +65,7 @@ impl Filter {
         for mail in &self.submitted {
             match mail {
                 Mail::Update(Update::Wanted(address, want)) => _ = changes.insert(*address, &want.ports),
-                Mail::Update(Update::Unwanted(address)) => self.unwanted.push(*address),
+                Mail::Update(Update::Unwanted(address) | Update::Expired(address)) => self.unwanted.push(*address),
                 _ => {}
             }
         }

@@ -89,6 +89,8 @@ pub struct Context {
     /// The sessions with those of the ConfigMap's routers that are for this node.
     pub bgp_peers: Vec<ListedSession>,
     pub sync_state: SyncState,
+    /// The last address that became unwanted, if the reason is that its DHCP lease has ended.
+    pub expired: Option<IpAddr>,
     pub fitness: Fitness,
     pub drained: bool,
     pub subnets: Arc<SubnetRecord>,
@@ -159,6 +161,7 @@ pub fn start(
         uses_link: false,
         bgp_peers: Vec::new(),
         sync_state: SyncState::Missing,
+        expired: None,
         fitness: Fitness::Fit,
         drained: false,
         subnets: Arc::default(),
@@ -359,7 +362,8 @@ impl Running {
                 cx.wanted.insert(address, want);
                 Input::Address(address)
             }
-            Update::Unwanted(address) => {
+            Update::Unwanted(address) | Update::Expired(address) => {
+                cx.expired = matches!(update, Update::Expired(_)).then_some(address);
                 cx.wanted.remove(&address);
                 cx.log.forget(address);
                 cx.egress.forget(address);

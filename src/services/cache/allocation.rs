@@ -8,6 +8,7 @@ use super::pools::{EXHAUSTED, NO_POOL};
 use super::{Cache, Owner};
 use crate::base::Family;
 use crate::kubernetes::Key;
+use crate::services::dynamic::Request;
 use crate::services::published::Verdict;
 use crate::services::service::{CLEANUP_FINALIZER, Cleanup, Problem, Role, Service};
 
@@ -21,6 +22,7 @@ pub struct Decision {
 
 impl Cache {
     pub(super) fn decide(&mut self, key: &Key, service: &Service) -> Decision {
+        let service = &Service { assigned: service.assigned_in_force(), ..service.clone() };
         if let Some(cleanup) = service.cleanup {
             let why = format!(
                 "it was deleted, and keeps its address until the finalizer {CLEANUP_FINALIZER} is removed. \
@@ -39,6 +41,7 @@ impl Cache {
             true => self.decide_from_pools(key, service),
             false => self.decide_without_pools(key, service),
         };
+        let problem = service.dynamic.as_ref().and_then(|dynamic| dynamic.found.problem.clone()).or(problem);
         let problem =
             problem.or_else(|| addresses.iter().find_map(|address| self.ignored_link(key, service, *address)));
         let problem = problem.or_else(|| self.egress_problem(key, service, &addresses));
@@ -76,7 +79,8 @@ impl Cache {
                     Err(problem) => problems.push(problem),
                 }
             }
-            if addresses.iter().any(in_family) {
+            let is_from_elsewhere = |it: &Request| it.leases(family) || !it.names.is_empty() && asked.is_empty();
+            if addresses.iter().any(in_family) || service.dynamic_request().is_some_and(is_from_elsewhere) {
                 continue;
             }
             let may_choose = may_choose && asked.is_empty();
@@ -118,7 +122,7 @@ impl Cache {
     }
 
     /// Whether a Service has no reason to leave an address that it did not ask for.
-    fn suits(&self, service: &Service, address: IpAddr) -> bool {
+    pub(super) fn suits(&self, service: &Service, address: IpAddr) -> bool {
         let is_in = |name: &str| self.pools.list.iter().any(|pool| pool.name == name && pool.contains(address));
         self.missing_pools.is_some() || service.pool.as_deref().is_none_or(is_in)
     }
@@ -136,7 +140,9 @@ impl Cache {
             return self.check_keep(key, service, address);
         }
         self.check_conflicts(key, service, address)?;
-        if self.owners.get(address) != Some(Owner::Group) && !self.is_in_pools(key, service, address) {
+        let mut bindings = service.dynamic.iter().flat_map(|dynamic| &dynamic.found.bindings);
+        let is_leased = bindings.any(|binding| binding.lease.address == address && !binding.has_ended);
+        if !is_leased && self.owners.get(address) != Some(Owner::Group) && !self.is_in_pools(key, service, address) {
             self.pools_for(key, service)?;
             let why = match &service.pool {
                 Some(name) => format!("{address} is not in the pool {name}, which it asks for"),

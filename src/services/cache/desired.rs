@@ -32,7 +32,8 @@ impl Cache {
                 }
                 None => {
                     self.observations.forget(address);
-                    updates.extend(self.wanted.remove(&address).map(|_| Update::Unwanted(address)));
+                    let update = if self.has_lapsed(address) { Update::Expired } else { Update::Unwanted };
+                    updates.extend(self.wanted.remove(&address).map(|_| update(address)));
                 }
             }
         }
@@ -49,6 +50,7 @@ impl Cache {
         let is_refused =
             service.status_problem.is_some() && !service.has_problem(OTHER_CONTROLLER) && self.settings.writes_status;
         match service.role {
+            Role::Served if service.dynamic.is_some() && self.settings.writes_status => service.assigned_in_force(),
             Role::Served if !self.settings.allocates() && !needs_approval && !is_refused => service.chosen(),
             Role::Served => service.assigned.clone(),
             Role::Unsupported | Role::Foreign | Role::Former => Vec::new(),
@@ -163,7 +165,7 @@ impl Cache {
         if self.candidates(service) != addresses && service.status_problem.is_none() {
             return Some("its address belongs to something else");
         }
-        let unassigned = service.chosen().is_empty() && service.role == Role::Served && !self.settings.allocates();
+        let unassigned = service.asks_for_nothing() && service.role == Role::Served && !self.settings.allocates();
         addresses.iter().find_map(note).or(unassigned.then_some("it asks for no address, and vipd has no pool"))
     }
 
@@ -174,7 +176,8 @@ impl Cache {
             false => self.assess(key, service).published.verdict,
         };
         let fault = || verdict().filter(|it| it.is_fault()).map(|it| Problem::new(it.reason.name(), it.message));
-        service.spec_problem.clone().or_else(|| service.status_problem.clone()).or_else(fault)
+        let of_names = || service.dynamic.as_ref().filter(|_| !self.settings.writes_status)?.found.problem.clone();
+        service.spec_problem.clone().or_else(of_names).or_else(|| service.status_problem.clone()).or_else(fault)
     }
 
     pub fn report(&self, lists_services: bool) -> Report {

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use super::allocation::Decision;
 use super::{Cache, Grant, Grants};
 use crate::kubernetes::Key;
+use crate::services::dynamic::Binding;
 use crate::services::service::{Cleanup, Port, Problem, Role, Service};
 
 /// Keeps the allocation record far below the size of an object, however many writes fail.
@@ -14,7 +15,7 @@ const MAX_OVERWRITES: u32 = 3;
 pub const OTHER_CONTROLLER: &str = "OtherController";
 
 /// What to write to one version of one Service.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Job {
     pub key: Key,
     pub version: u64,
@@ -28,6 +29,9 @@ pub struct Job {
     /// It gives the Service the address of a newer one, created at this second, which must still come first there.
     pub joins_after: Option<i64>,
     pub removes_finalizer: bool,
+    /// The DHCP leases to show. `None` leaves them as they are.
+    pub bindings: Option<Vec<Binding>>,
+    pub annotations: Vec<(&'static str, String)>,
 }
 
 impl Cache {
@@ -70,9 +74,12 @@ impl Cache {
 
     pub(super) fn count_overwrite(&mut self, key: &Key, old: Option<&Service>, new: Option<&Service>) {
         match (old, new) {
-            // When vipd itself takes the addresses away, it shows a new problem in the same write.
+            // When vipd itself takes the addresses away, it shows a new problem or lease in the same write.
             (Some(old), Some(new))
-                if old.status_has_ports && !new.status_has_ports && old.status_problem == new.status_problem =>
+                if old.status_has_ports
+                    && !new.status_has_ports
+                    && old.status_problem == new.status_problem
+                    && old.recorded_leases() == new.recorded_leases() =>
             {
                 *self.overwrites.entry(key.clone()).or_default() += 1;
             }
@@ -87,6 +94,15 @@ impl Cache {
     }
 
     fn job(&mut self, key: Key, service: Service) -> Option<Job> {
+        let dynamic = service.dynamic.as_deref();
+        if dynamic.is_some_and(|dynamic| dynamic.found.is_pending) {
+            return None;
+        }
+        let annotations = self.dhcp_pool_annotations(&key, &service, dynamic);
+        if !annotations.is_empty() {
+            return Some(Job { key, version: service.version, annotations, ..Job::default() });
+        }
+        let with_new_leases = dynamic.filter(|dynamic| dynamic.found.bindings != dynamic.recorded);
         let is_left = self.is_left_to_another(&key, &service);
         let Decision { addresses, problem } = match is_left {
             true => Decision { addresses: service.assigned.clone(), problem: Some(other_controller()) },
@@ -118,7 +134,9 @@ impl Cache {
         let is_own = service.role == Role::Served && service.spec_problem.is_none();
         let is_kube_vips = self.kube_vip_leases.blocks(&service);
         let must_give_up = service.spec_problem.is_some() && addresses != service.assigned;
-        let writes_ingress = is_own && (has_pools || !service.requested.is_empty() && !is_kube_vips) || must_give_up;
+        let writes_ingress = is_own
+            && (has_pools || (!service.requested.is_empty() || dynamic.is_some()) && !is_kube_vips)
+            || must_give_up;
         let is_outdated = addresses != service.assigned || !service.lists_ports;
         let job = Job {
             key,
@@ -129,8 +147,10 @@ impl Cache {
             is_grant,
             joins_after: joins_after.filter(|_| writes_ingress),
             removes_finalizer: service.cleanup == Some(Cleanup::KubeVipCloudProvider),
+            bindings: with_new_leases.map(|dynamic| dynamic.found.bindings.clone()),
+            annotations: with_new_leases.map(|dynamic| dynamic.kube_vip_annotations()).unwrap_or_default(),
         };
-        (job.ingress.is_some() || job.removes_finalizer || job.problem_is_news).then_some(job)
+        (job.ingress.is_some() || job.bindings.is_some() || job.removes_finalizer || job.problem_is_news).then_some(job)
     }
 }
 

@@ -7,9 +7,13 @@
 mod allocation;
 mod announcing;
 mod desired;
+mod dhcp;
+mod dhcp_rules;
+mod dynamic;
 mod egress;
 mod jobs;
 mod kube_vip_leases;
+mod names;
 mod nodes;
 mod observations;
 mod owners;
@@ -39,10 +43,14 @@ use crate::config::wireguard::MissingTunnels;
 use crate::config::{Labels, Pools, Services};
 use crate::kubernetes::Key;
 pub use announcing::Needs;
+use dhcp::Dhcp;
+pub use dhcp::{ClientKey, Order};
+pub use dhcp_rules::MAX_LEASES;
 use egress::EgressUsers;
 pub use jobs::Job;
 use kube_vip_leases::KubeVipLeases;
 pub use kube_vip_leases::LeaseWrite;
+use names::Names;
 pub use nodes::Mismatch;
 use nodes::Nodes;
 use observations::Observations;
@@ -81,6 +89,8 @@ pub struct Cache {
     /// The role allows no endpoints to be read, so they cannot decide where an address goes.
     endpoints_forbidden: bool,
     kube_vip_leases: KubeVipLeases,
+    names: Names,
+    dhcp: Dhcp,
     owners: Owners,
     pub nodes: Nodes,
     ipvs_mode: bool,
@@ -127,6 +137,8 @@ impl Cache {
             slices_of: HashMap::new(),
             endpoints_forbidden: false,
             kube_vip_leases: KubeVipLeases::new(settings),
+            names: Names::default(),
+            dhcp: Dhcp::default(),
             owners: Owners::new(settings),
             nodes: Nodes::new(node_name.into()),
             ipvs_mode: false,
@@ -150,11 +162,14 @@ impl Cache {
     }
 
     pub fn set_service(&mut self, key: &Key, service: Option<Service>) {
+        let service = service.map(|service| self.complete(key, service));
         if self.services.get(key).map(Box::as_ref) == service.as_ref() {
             return;
         }
         let before = self.addresses_of(key);
-        self.grants.remove(&**key);
+        if self.services.get(key).map(|old| old.version) != service.as_ref().map(|new| new.version) {
+            self.grants.remove(&**key);
+        }
         self.waiting.remove(key);
         self.vlan_users.remove(key);
         self.vlan_users.extend(service.as_ref().filter(|new| new.vlan.is_some()).map(|_| key.clone()));
@@ -165,6 +180,8 @@ impl Cache {
         }
         let is_new = |annotation: &_| old.as_ref().is_none_or(|old| !old.ignored.contains(annotation));
         service.iter().flat_map(|new| &new.ignored).copied().filter(is_new).for_each(|annotation| annotation.warn(key));
+        self.names.reindex(key, old.as_deref(), service.as_ref());
+        self.dhcp.reindex(key, service.as_ref());
         self.count_overwrite(key, old.as_deref(), service.as_ref());
         let leases = [old.and_then(|old| old.lease), service.as_ref().and_then(|new| new.lease.clone())];
         self.kube_vip_leases.reassign(key, leases);
@@ -262,6 +279,7 @@ impl Cache {
     fn apply_blocks(&mut self) {
         let changed = self.kube_vip_leases.take_changed(|| self.services.keys().cloned().collect());
         for key in changed {
+            self.review_dynamic(&key);
             self.dirty_addresses.extend(self.addresses_of(&key));
             self.reconsider(&key);
         }

@@ -59,7 +59,7 @@ impl Owner {
         matches!(self, Self::Group | Self::GroupOnLink)
     }
 
-    fn description(self) -> &'static str {
+    pub(super) fn description(self) -> &'static str {
         match self {
             Self::Group => "a group's VIP, which a Service shares only if it asks for it",
             Self::Node | Self::NodeAlias => "a Node's own address",

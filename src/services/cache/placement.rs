@@ -100,13 +100,19 @@ impl Cache {
         let of_pool = || match self.pools.containing(address)? {
             // kube-vip-cloud-provider leaves a Service that asks for its address as it is.
             Pool { form: Form::CloudProvider, .. } if !service.requested.is_empty() => None,
+            pool => self.link_of_pool(key, pool),
+        };
+        service.interface.clone().or_else(|| of_pool().map(Arc::from))
+    }
+
+    pub(super) fn link_of_pool<'a>(&'a self, key: &str, pool: &'a Pool) -> Option<&'a str> {
+        match pool {
             Pool { form: Form::CloudProvider, .. } => self.pools.cloud_provider.interface(namespace(key)),
             Pool { interfaces, .. } => interfaces
                 .iter()
                 .find(|link| self.placement.links.contains(*link))
                 .or(interfaces.first())
                 .map(|it| &**it),
-        };
-        service.interface.clone().or_else(|| of_pool().map(Arc::from))
+        }
     }
 }

@@ -55,7 +55,8 @@ impl Cache {
             let key = keys.iter().find(|key| {
                 let service = &self.services[*key];
                 let may_ask = service.asks_for(*address) && self.is_in_pools(key, service, *address);
-                service.role == Role::Served && service.assigned.contains(address) && !may_ask
+                let is_leased = service.recorded_leases().iter().any(|it| it.lease.address == *address);
+                service.role == Role::Served && service.assigned.contains(address) && !may_ask && !is_leased
             })?;
             Some(format!("{key} has {address}"))
         });

@@ -95,7 +95,7 @@ impl Cache {
         }
     }
 
-    fn applicant<'a>(&'a self, key: &'a Key, service: &'a Service) -> Applicant<'a> {
+    pub(super) fn applicant<'a>(&'a self, key: &'a Key, service: &'a Service) -> Applicant<'a> {
         let namespace = namespace(key);
         Applicant { namespace, namespace_labels: self.namespaces.get(namespace), labels: &service.labels }
     }

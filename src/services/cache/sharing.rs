@@ -20,7 +20,7 @@ impl Cache {
         will_have || service.assigned.contains(&address) || self.granted(key).contains(&address)
     }
 
-    fn other_holders(&self, key: &Key, address: IpAddr) -> impl Iterator<Item = (&Key, &Service)> {
+    pub(super) fn other_holders(&self, key: &Key, address: IpAddr) -> impl Iterator<Item = (&Key, &Service)> {
         let others = self.users_of(address).iter().filter(move |other| *other != key);
         others.map(|other| (other, &*self.services[other])).filter(move |(other, it)| self.holds(other, it, address))
     }

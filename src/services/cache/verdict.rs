@@ -108,7 +108,7 @@ impl Cache {
     fn verdict(&self, key: &Key, service: &Service, announcements: &[Announcement]) -> Option<Verdict> {
         if service.assigned.is_empty() {
             let why = "it asks for no address, and vipd has no pool";
-            let gets_none = !self.settings.allocates() && service.chosen().is_empty();
+            let gets_none = !self.settings.allocates() && service.asks_for_nothing();
             return gets_none.then(|| Verdict::new(Reason::NoAddress, why));
         }
         let mut summaries = Vec::from_iter(announcements.iter().map(Announcement::summary));

@@ -2,6 +2,7 @@
 
 mod beside_kube_vip;
 mod config_map;
+mod dhcp;
 mod kubectl;
 mod lifecycle;
 mod manager;

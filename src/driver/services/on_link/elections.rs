@@ -150,7 +150,9 @@ impl Elections {
         link.and_then(|link| self.running.get_mut(&link)).into_iter().for_each(|running| running.addresses += 1);
         if let Some(running) = before.and_then(|link| self.running.get_mut(&link)) {
             running.addresses -= 1;
-            running.with(|election| match cx.wanted_on_link(address).is_some() {
+            // While the API is down, an election keeps an address that is merely unwanted.
+            let must_go = cx.wanted_on_link(address).is_some() || cx.expired == Some(address);
+            running.with(|election| match must_go {
                 true => election.give_up(cx, network, address),
                 false => election.unwant(cx, network, address),
             });

@@ -137,7 +137,7 @@ impl LinkElection {
         self.handle(cx, network, Event::Unwanted(address));
     }
 
-    /// The address is still wanted, but no longer on this link. The leader may not know that, so it is released at once.
+    /// The address has moved to another link, or its lease has ended. The leader may not know, so it is released at once.
     pub fn give_up(&mut self, cx: &mut Context, network: &mut Network, address: IpAddr) {
         self.unwant(cx, network, address);
         if self.election.holds(address) {

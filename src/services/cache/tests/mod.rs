@@ -2,7 +2,9 @@
 
 mod annotations;
 mod announcing;
+mod dhcp;
 mod egress;
+mod names;
 mod nodes;
 mod owners;
 mod pools;
@@ -74,7 +76,7 @@ impl Cluster {
         let (namespace, name) = key.split_once('/').unwrap();
         let created = k8s_openapi::jiff::Timestamp::from_second(self.version as i64).unwrap().to_string();
         let object = self.objects.entry(key.into()).or_insert(json!({
-            "metadata": { "namespace": namespace, "name": name, "creationTimestamp": created },
+            "metadata": { "namespace": namespace, "name": name, "uid": key, "creationTimestamp": created },
             "spec": { "type": "LoadBalancer", "ports": [{ "port": self.version }] },
         }));
         merge(object, &patch);
@@ -99,14 +101,16 @@ impl Cluster {
         for round in 0.. {
             let Some(job) = self.cache.jobs(1).pop() else { break };
             assert!(round < 100, "the leader never stops writing: {job:?}");
-            let mut status = self.objects[&*job.key]["status"].clone();
+            let mut status = self.objects[&*job.key].get("status").cloned().unwrap_or(json!({ "conditions": [] }));
             crate::services::writer::set_status(&mut status, &job);
-            self.write(&job.key, json!({ "status": status }));
+            let mut patch = json!({ "status": status });
+            crate::services::writer::set_annotations(&mut patch, &job);
+            self.write(&job.key, patch);
         }
         for update in self.cache.updates() {
             match update {
                 Update::Wanted(address, want) => assert_ne!(self.wanted.insert(address, want.clone()), Some(want)),
-                Update::Unwanted(address) => assert!(self.wanted.remove(&address).is_some()),
+                Update::Unwanted(address) | Update::Expired(address) => assert!(self.wanted.remove(&address).is_some()),
                 Update::Fitness(fitness) => self.fitness = fitness,
                 other => panic!("{other:?}"),
             }
@@ -292,23 +296,17 @@ fn with_no_pool_a_service_has_what_it_asks_for_or_was_given() {
 
 #[test]
 fn a_service_that_needs_what_vipd_lacks_is_reported_and_left_alone() {
-    for (name, text) in [
-        ("kube-vip.io/egress", "true"),
-        ("kube-vip.io/loadbalancerIPs", "0.0.0.0"),
-        ("kube-vip.io/loadbalancerIPs", "web.example.com"),
-    ] {
-        let mut cluster = Cluster::new("POOL=192.0.2.1");
-        cluster.write("x/a", json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }] } } }));
-        cluster.apply("x/a", annotated(name, text));
-        cluster.apply("x/b", json!({}));
-        assert_eq!(
-            [cluster.shows("x/a"), cluster.shows("x/b"), cluster.wanted()],
-            ["192.0.2.1 Unsupported", "PoolExhausted", ""]
-        );
+    let mut cluster = Cluster::new("POOL=192.0.2.1");
+    cluster.write("x/a", json!({ "status": { "loadBalancer": { "ingress": [{ "ip": "192.0.2.1" }] } } }));
+    cluster.apply("x/a", annotated("kube-vip.io/egress", "true"));
+    cluster.apply("x/b", json!({}));
+    assert_eq!(
+        [cluster.shows("x/a"), cluster.shows("x/b"), cluster.wanted()],
+        ["192.0.2.1 Unsupported", "PoolExhausted", ""]
+    );
 
-        cluster.apply("x/a", json!({ "spec": { "type": "ClusterIP" } }));
-        assert!(!cluster.cache.services.contains_key("x/a"), "its condition is gone");
-    }
+    cluster.apply("x/a", json!({ "spec": { "type": "ClusterIP" } }));
+    assert!(!cluster.cache.services.contains_key("x/a"), "its condition is gone");
 }
 
 #[test]

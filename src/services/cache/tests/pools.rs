@@ -33,7 +33,7 @@ impl Cluster {
         self.settle();
     }
 
-    fn pool_problems(&self) -> String {
+    pub(super) fn pool_problems(&self) -> String {
         Vec::from_iter(self.cache.pool_problems().iter().map(|problem| problem.kind)).join(" ")
     }
 
@@ -101,7 +101,7 @@ fn the_cloud_providers_keys_mean_what_they_do_there() {
         ("interface-edge", "eth2"),
     ]);
     let given = ["x/a", "x/b", "edge/a", "edge/b", "edge/c", "dhcp/a"].map(|key| cluster.create(key, json!({})));
-    assert_eq!(given, ["192.0.3.1", "192.0.2.254", "192.0.2.202", "192.0.2.201", "PoolExhausted", "NoPool"]);
+    assert_eq!(given, ["192.0.3.1", "192.0.2.254", "192.0.2.202", "192.0.2.201", "PoolExhausted", ""]);
     assert_eq!(cluster.create("edge/global", asking("192.0.2.250")), "192.0.2.250");
     assert_eq!(cluster.create("x/outside", asking("192.0.2.9")), "192.0.2.9");
     cluster.delete("edge/c");
