@@ -339,6 +339,8 @@ sections! {
              A move ends an address's connections, so without it they stay until `vipd move --rebalance`";
         SERVICES_PORT_FILTER = switch("services-port-filter").default("true"),
             "Drop traffic to a Service's address on any port but the Service's";
+        SERVICES_VLANS = switch("services-vlans"),
+            "Create the VLAN link that a Service names in the annotation vipd/vlan. A pool's vlan needs no flag";
         SERVICES_EGRESS = switch("services-egress"),
             "Let a Service with the annotation vipd/egress be the source address of its pods' outgoing connections";
         EGRESS_POD_NETWORK = list("egress-pod-network", "CIDR"),

@@ -265,7 +265,7 @@ impl Service {
             Ok(request) => (request, None),
             Err(problem) => (Request::default(), Some(problem)),
         };
-        let VlanRequest { vlan, link, problem: vlan_problem } = VlanRequest::read(&metadata);
+        let VlanRequest { vlan, link, problem: vlan_problem } = VlanRequest::read(&metadata, settings);
         let link = link.as_deref().or(annotation(&metadata, INTERFACE));
         let spec_problem = spec_problem.or(vlan_problem);
         let spec_problem = egress::left_to_kube_vip(&metadata, settings).or(spec_problem);
@@ -388,7 +388,7 @@ impl Service {
     }
 }
 
-const UNSUPPORTED: &str = "Unsupported";
+pub const UNSUPPORTED: &str = "Unsupported";
 
 pub fn annotation<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a str> {
     metadata.annotations.get(name).map(|text| text.trim()).filter(|text| !text.is_empty())

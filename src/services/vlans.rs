@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::cache::ServiceEvent;
-use super::service::{Problem, annotation};
+use super::service::{Problem, UNSUPPORTED, annotation};
 use super::shared::Shared;
 use super::writer::report_event;
-use crate::config::{Vlan, quoted};
+use crate::config::{Services, Vlan, quoted};
 use crate::election::assign::SyncState;
 use crate::kubernetes::{Key, Metadata};
 use crate::net::vlans::{self, Changes};
@@ -31,9 +31,13 @@ pub struct VlanRequest {
 }
 
 impl VlanRequest {
-    pub fn read(metadata: &Metadata) -> Self {
+    pub fn read(metadata: &Metadata, settings: &Services) -> Self {
         let found = ANNOTATIONS.iter().find_map(|name| Some((name, annotation(metadata, name)?)));
         let Some((name, text)) = found else { return Self::default() };
+        if !settings.allows_vlans {
+            let why = format!("{name} is set, but Services may not name VLANs. Start vipd with --services-vlans");
+            return Self { problem: Some(Problem::new(UNSUPPORTED, why)), ..Self::default() };
+        }
         match Vlan::parse(text) {
             Ok(vlan) => Self { link: Some(vlan.to_string()), vlan: Some(vlan.into()), problem: None },
             Err(fix) => {

@@ -77,7 +77,8 @@ fn follows_router(vm: &Machine) -> bool {
 #[ignore = "`tests/run vm` runs it"]
 fn a_vlan_link_lasts_for_as_long_as_a_service_needs_it() {
     let (cluster, vm) = boot(&vipd_path());
-    let (lab, flags) = (&cluster.lab, format!("--services-prefix-length=28,64 --heartbeat={HEARTBEAT}"));
+    let (lab, flags) =
+        (&cluster.lab, format!("--services-vlans --services-prefix-length=28,64 --heartbeat={HEARTBEAT}"));
     let start = |unit: &str| {
         let command = format!("/media/program run --services --kubeconfig=/media/vip.conf {flags}");
         vm.sh(&format!("systemd-run --collect --unit={unit} {SANDBOX} {command}"));

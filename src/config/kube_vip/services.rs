@@ -55,6 +55,7 @@ impl Translator<'_> {
     }
 
     fn egress(&mut self) {
+        self.set(&SERVICES_VLANS, "svc_enable", ["true"]);
         self.set(&SERVICES_EGRESS, "svc_enable", ["true"]);
         self.copy(&EGRESS_POD_NETWORK, "egress_podcidr");
         self.copy(&EGRESS_SERVICE_NETWORK, "egress_servicecidr");

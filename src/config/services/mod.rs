@@ -73,6 +73,8 @@ pub struct Services {
     pub on_excluded_nodes: bool,
     pub follow_cordon: bool,
     pub filter_ports: bool,
+    /// A Service may name a VLAN. That lets the VLAN's hosts reach the node, so it is the operator's choice.
+    pub allows_vlans: bool,
     pub egress: Option<Egress>,
     /// A Service may have the gateway forward its ports.
     pub upnp: bool,
@@ -233,6 +235,7 @@ pub fn build(values: &Values, groups: &[Group], warnings: &mut Vec<String>) -> R
         on_excluded_nodes: values.get_or(&SERVICES_ON_EXCLUDED_NODES, Some(&on_excluded_nodes), parse::boolean)?,
         follow_cordon: values.switch(&FOLLOW_CORDON)?,
         filter_ports: values.switch(&SERVICES_PORT_FILTER)?,
+        allows_vlans: values.switch(&SERVICES_VLANS)?,
         egress: egress::build(values)?,
         upnp: values.switch(&SERVICES_UPNP)?,
         kube_vip: if on_link { beside_kube_vip(values, groups)? } else { BesideKubeVip::default() },

@@ -12,7 +12,7 @@ fn link<'a>(cluster: &'a Cluster, address: &str) -> Option<&'a str> {
 
 #[test]
 fn a_link_is_needed_for_as_long_as_a_service_of_vipds_names_it() {
-    let mut cluster = Cluster::new("POOL=192.0.2.1-192.0.2.9");
+    let mut cluster = Cluster::new("SERVICES_VLANS=true POOL=192.0.2.1-192.0.2.9");
     cluster.write("x/b", annotated("kube-vip.io/serviceInterface", "eth1"));
     cluster.apply("x/b", annotated("kube-vip.io/serviceVLAN", " eth0.0200 "));
     cluster.apply("x/a", annotated("vipd/vlan", "eth0.7"));
@@ -30,12 +30,20 @@ fn a_link_is_needed_for_as_long_as_a_service_of_vipds_names_it() {
 #[test]
 fn a_bad_value_is_a_problem_and_does_not_move_the_address_to_the_default_link() {
     for text in ["200", "eth0.0", "eth0.4095", "eth0.1.2", ".5", "eth0.x", "../x.1", "eth%d.1", "enx001122334455.10"] {
-        let mut cluster = Cluster::new("POOL=192.0.2.1");
+        let mut cluster = Cluster::new("SERVICES_VLANS=true POOL=192.0.2.1");
         cluster.apply("x/a", annotated("vipd/vlan", "eth0.7"));
         cluster.apply("x/a", annotated("vipd/vlan", text));
         assert_eq!((&*cluster.shows("x/a"), &*needed(&cluster)), ("192.0.2.1 BadRequest", ""), "{text}");
         assert_eq!(link(&cluster, "192.0.2.1"), Some(text));
     }
+}
+
+#[test]
+fn by_default_a_service_cannot_put_the_node_on_a_vlan() {
+    let mut cluster = Cluster::new("POOL=192.0.2.1");
+    cluster.apply("x/a", annotated("vipd/vlan", "eth0.7"));
+    assert!(cluster.shows("x/a").ends_with("Unsupported"));
+    assert_eq!((&*needed(&cluster), cluster.wanted.len()), ("", 0));
 }
 
 #[test]
