@@ -75,9 +75,10 @@ SECTIONS {
     .text.services_and_routes : {
         *(.text.*8election6assign* .text.*election..assign* .text.*6driver8services* .text.*driver..services*)
         *(.text.*4vipd3bgp* .text.*vipd..bgp* .text.*netgauze* .text.*3net8nftables* .text.*3net11port_filter*)
-        *(.text.*3net6egress* .text.*3net7signals*)
+        *(.text.*3net6egress* .text.*3net7signals* .text.*4base6egress* .text.*base..egress*)
         *(.text.*3net9wireguard* .text.*9wireguard6worker* .text.*netlink_packet_wireguard* .text.*netlink_packet_generic*)
         *(.text.*9wireguard7catalog* .text.*9wireguard6secret* .text.*9wireguard9endpoints* .text.*9wireguard6follow*)
+        *(.text.*9wireguard9handshake* .text.*9wireguard7publish* .text.*9wireguard6Runner*)
     }
 
     .text.start : { KEEP(*(.text.locked_start)) }
