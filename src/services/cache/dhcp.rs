@@ -64,6 +64,10 @@ impl Dhcp {
         }
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.services.keys()
+    }
+
     pub fn asking_since(&self, key: &Key) -> u64 {
         self.services.get(key).copied().unwrap_or(self.now)
     }

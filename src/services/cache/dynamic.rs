@@ -143,7 +143,8 @@ impl Cache {
             let has_one = service.assigned.iter().any(|address| Family::of(*address) == family && keeps(address));
             if let Some(pool) = first.filter(|pool| pool.dhcp.contains(&family) && !has_one) {
                 list.push(if family == Family::V4 { "0.0.0.0" } else { "::" });
-                let name = if pool.vlan.is_some() { "kube-vip.io/serviceVLAN" } else { INTERFACE };
+                let names_vlan = pool.vlan.is_some() && self.settings.allows_vlans;
+                let name = if names_vlan { "kube-vip.io/serviceVLAN" } else { INTERFACE };
                 let of_pool = self.link_of_pool(key, pool).filter(|_| service.interface.is_none());
                 link = link.or(of_pool.map(|link| (name, link.to_owned())));
             }

@@ -15,7 +15,11 @@ impl Cache {
             let vlan = pool.vlan.clone().filter(|_| is_for_this_node)?;
             let mut users =
                 pool.ranges.iter().flat_map(|range| self.users.range(range.bounds())).flat_map(|(_, it)| it);
-            Some((vlan, users.find(|key| self.services[*key].role == Role::Served)?.clone()))
+            let (name, is_served) = (vlan.to_string(), |key: &&Key| self.services[*key].role == Role::Served);
+            // A leased address is in none of the pool's ranges, and the link must be there before the lease.
+            let is_on_link = |key: &&Key| self.services[*key].interface.as_deref() == Some(name.as_str());
+            let user = users.find(is_served).or_else(|| self.dhcp.keys().filter(is_served).filter(is_on_link).min());
+            Some((vlan, user?.clone()))
         };
         let mut named = Vec::from_iter(&self.vlan_users);
         named.sort_by_key(|key| self.services[*key].created);

@@ -55,3 +55,13 @@ fn a_pools_link_is_needed_while_the_pool_has_a_service() {
     cluster.delete("x/a");
     assert_eq!(needed(&cluster), "");
 }
+
+#[test]
+fn a_dhcp_pools_link_needs_no_flag() {
+    let mut cluster = Cluster::new(r#"POOLS=[{"name":"dmz","addresses":"dhcp","vlan":"eth0.7"}]"#);
+    cluster.apply("x/a", json!({}));
+    assert!(!cluster.shows("x/a").ends_with("Unsupported"));
+    assert_eq!(needed(&cluster), "eth0.7");
+    cluster.delete("x/a");
+    assert_eq!(needed(&cluster), "");
+}
