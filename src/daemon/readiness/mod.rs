@@ -150,7 +150,7 @@ impl Readiness {
             objections.extend(placement::compare(old, new, has_halted(Subject::Placement)));
             objections.extend(tunnels::compare(&old.tunnels, new, &shared.tunnels.report()));
             let (of_sessions, of_peers) = tokio::join!(
-                sessions::compare(old, new, has_halted(Subject::Sessions)),
+                sessions::compare(old, new, known),
                 peers::compare(old, new, &shared.port, is_early || has_halted(Subject::Peers)),
             );
             objections.extend(of_sessions.into_iter().chain(of_peers));

@@ -15,8 +15,10 @@ use crate::status::SessionStatus;
 /// A session that has been down for less than this may only be restarting.
 const DOWN_AFTER_SECONDS: f64 = 5.0;
 
-/// A session that the predecessor has lost is not asked of its successor, unless the rollout `has_halted` over sessions.
-pub async fn compare(old: &Predecessor, new: &Settings, has_halted: bool) -> Vec<Objection> {
+/// A session that the predecessor has lost is not asked of its successor, unless the rollout has halted over that session.
+/// `known` are the objections of the last time.
+pub async fn compare(old: &Predecessor, new: &Settings, known: &[Objection]) -> Vec<Objection> {
+    let has_halted = known.iter().any(|objection| objection.subject == Subject::Sessions);
     let sessions = Vec::from_iter(old.routing().flat_map(|routing| &routing.sessions));
     if let Some(session) = sessions.iter().find(|it| !it.is_established() && it.for_seconds < DOWN_AFTER_SECONDS) {
         let message = format!("the running vipd is opening its session with {}", session.peer);
@@ -34,14 +36,25 @@ pub async fn compare(old: &Predecessor, new: &Settings, has_halted: bool) -> Vec
     let trials = new.sessions().into_iter().map(async |session| {
         let name = session.peer.to_string();
         let outcome = match sessions.iter().find(|status| status.peer == name) {
-            Some(status) if has_halted || status.is_established() => try_beside(session, old, status).await,
+            Some(status) if status.is_established() || has_halted_over(&name, known) => {
+                try_beside(session, old, status).await
+            }
             Some(_) => Ok(()),
             None => run(move || trial::open_session(session)).await,
         };
         let why = outcome.err()?;
-        Some(Subject::Sessions.objection(format!("no BGP session with {name}: {why}")))
+        Some(no_session(&name, &why))
     });
     join_all(trials).await.into_iter().flatten().collect()
+}
+
+fn no_session(router: &str, why: &str) -> Objection {
+    Subject::Sessions.objection(format!("no BGP session with {router}: {why}"))
+}
+
+fn has_halted_over(router: &str, known: &[Objection]) -> bool {
+    let beginning = no_session(router, "").message;
+    known.iter().any(|objection| objection.message.starts_with(&beginning))
 }
 
 /// The groups and the Services share their sessions.
@@ -67,4 +80,11 @@ async fn try_beside(new: BgpSession, old: Option<&Bgp>, status: &SessionStatus) 
 
 async fn run(trial: impl FnOnce() -> Result<(), String> + Send + 'static) -> Result<(), String> {
     spawn_blocking(trial).await.map_err(|error| error.to_string())?
+}
+
+#[test]
+fn a_halt_over_one_router_asks_nothing_of_another() {
+    let known = [no_session("192.0.2.10", "no answer")];
+    assert!(has_halted_over("192.0.2.10", &known));
+    assert!(!has_halted_over("192.0.2.1", &known));
 }
