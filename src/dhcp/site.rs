@@ -1,6 +1,8 @@
 //! What a client must know of the node: where its frames come from, and which addresses would harm the node.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
@@ -13,6 +15,11 @@ use crate::net::IPVS_LINK;
 use crate::net::topology::{Link, Topology};
 
 const READ_AGAIN_AFTER: Duration = Duration::from_secs(1);
+
+thread_local! {
+    /// All sites share one reading, since each Service can name a link of its own.
+    static READING: RefCell<Option<(BootTime, io::Result<Topology>)>> = const { RefCell::new(None) };
+}
 
 /// The link, as seen in one family.
 #[derive(Clone, Copy)]
@@ -123,13 +130,23 @@ impl RecentSite {
 
     pub fn get(&mut self, now: BootTime) -> &Site {
         self.latest.take_if(|(read, _)| now - *read >= READ_AGAIN_AFTER);
-        let read = || match Topology::read() {
-            Ok(topology) => Site::new(&topology, self.link.as_deref(), self.family),
+        let (link, family) = (self.link.as_deref(), self.family);
+        &self.latest.get_or_insert_with(|| read_site(link, family, now)).1
+    }
+}
+
+/// Also returns when the node's links were read.
+fn read_site(link: Option<&str>, family: Family, now: BootTime) -> (BootTime, Site) {
+    READING.with_borrow_mut(|reading| {
+        reading.take_if(|(read, _)| now - *read >= READ_AGAIN_AFTER);
+        let (read, topology) = &*reading.get_or_insert_with(|| (now, Topology::read()));
+        let site = match topology {
+            Ok(topology) => Site::new(topology, link, family),
             Err(error) => Site {
                 port: Err(format!("cannot list the node's links: {error}")),
-                ..Site::new(&Topology::default(), self.link.as_deref(), self.family)
+                ..Site::new(&Topology::default(), link, family)
             },
         };
-        &self.latest.get_or_insert_with(|| (now, read())).1
-    }
+        (*read, site)
+    })
 }
