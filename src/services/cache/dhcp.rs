@@ -168,7 +168,7 @@ impl Cache {
         let answered = service.published.verdict.as_ref().and_then(Verdict::foreign_hosts_address);
         let is_foreign_hosts = address.is_some() && answered == address;
         Some(Order {
-            link: service.interface.clone(),
+            link: service.interface.clone().filter(|_| self.may_choose_link(service)),
             start,
             is_disputed: is_foreign_hosts || address.is_some_and(|it| self.check_lease(id, it).is_err()),
             may_decline: is_foreign_hosts

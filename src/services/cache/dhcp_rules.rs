@@ -44,6 +44,11 @@ impl Cache {
             return Ok(());
         }
         request.families.iter().try_for_each(|family| self.check_pools_allow_dhcp(key, service, *family))?;
+        if !self.may_choose_link(service) {
+            let why =
+                "it asks for DHCP on a link that no DHCP pool has. Add the link to a pool's `interfaces`, or name none";
+            return Err(Problem::new("BadRequest", why));
+        }
         let left_behind = self.dhcp.left_behind.values().filter(|(other, _)| namespace(other) == namespace(key));
         let mut in_all = request.families.len() + self.dhcp.left_behind.len();
         let mut in_namespace = request.families.len() + left_behind.count();
@@ -69,6 +74,18 @@ impl Cache {
             Some((kind, name)) => Err(in_use(format!("its DHCP host name is that of the {kind} {name}. Give another"))),
             None => Ok(()),
         }
+    }
+
+    /// Whoever chooses the link chooses the server, which on a pod's link is that pod. So where pools limit a Service's
+    /// addresses, the link must be one that the operator has allowed.
+    pub(super) fn may_choose_link(&self, service: &Service) -> bool {
+        let Some(link) = service.interface.as_deref() else { return true };
+        let mut dhcp_pools = self.pools.list.iter().filter(|pool| !pool.dhcp.is_empty());
+        !self.settings.allocates()
+            || self.pools.cloud_provider.is_in_use
+            || service.vlan.is_some()
+            || self.settings.interface.as_deref() == Some(link)
+            || dhcp_pools.any(|pool| pool.interfaces.iter().any(|it| it == link))
     }
 
     /// Pools say which addresses a Service may have, so one of them must allow DHCP. kube-vip-cloud-provider's allow

@@ -291,6 +291,17 @@ fn ddns_leases_in_each_family_under_the_first_label_of_the_name() {
 }
 
 #[test]
+fn where_there_are_pools_a_service_cannot_choose_its_own_server() {
+    let mut cluster = Cluster::leading(r#"POOLS=[{"name":"lan","addresses":"dhcp","interfaces":"eth1"}]"#);
+    assert_eq!(cluster.create("x/a", with_dhcp(&[("serviceInterface", "cni0")])), "BadRequest");
+    assert!(cluster.orders_at(0).is_empty());
+    cluster.apply("x/a", annotated("kube-vip.io/serviceInterface", "eth1"));
+    assert_eq!(cluster.lease(0, "x/a", "192.0.2.150"), "192.0.2.150");
+    cluster.apply("x/a", annotated("kube-vip.io/serviceInterface", "cni0"));
+    assert_eq!(cluster.orders_at(0)[&v4("x/a")].link, None);
+}
+
+#[test]
 fn a_bad_value_is_named_and_starts_no_client() {
     for (more, named) in [
         (&[("hwaddr", "ff:ff:ff:ff:ff:ff")][..], "hwaddr"),
