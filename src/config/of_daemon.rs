@@ -55,7 +55,11 @@ impl Settings {
             let name = line.trim_start_matches([' ', '-']).split(':').next().unwrap_or_default();
             name == "groups" || COMPARED.iter().any(|key| key.name == name)
         };
-        let text = Vec::from_iter(description.lines().filter(is_compared)).join("\n");
+        // A group's dash stays even if its first setting does not.
+        let lines = description.lines();
+        let kept =
+            lines.filter_map(|line| Some(line).filter(is_compared).or(line.starts_with("  - ").then_some("  -")));
+        let text = Vec::from_iter(kept).join("\n");
         Ok(Sources::new(Layer::default(), [])?.over_daemon(&text)?.load()?.settings)
     }
 }
@@ -75,5 +79,16 @@ impl Sources {
         let mut sources = self.clone();
         sources.default_file = file;
         Ok(sources)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_is_read_although_its_first_setting_is_not_compared() {
+        let description = "groups:\n  - priority: 7\n    vip: [192.0.2.1]\n  - vip: [192.0.2.2]\n";
+        assert_eq!(Settings::of_another_daemon(description).unwrap().groups.len(), 2);
     }
 }
