@@ -27,7 +27,8 @@ pub fn faults(
         faults.extend(key_mismatch(&group.problems).filter(|_| group.nodes.iter().all(|node| node.udp != Some(true))));
     }
     if let Some(services) = services.filter(|services| services.routing.is_none() && services.link.is_some()) {
-        faults.extend(services.waiting.clone());
+        let api_answers = services.server.is_some() && services.trouble.is_none();
+        faults.extend(services.waiting.clone().filter(|_| api_answers));
         faults.extend(key_mismatch(&services.problems).filter(|_| services.nodes.len() <= 1));
     }
 
