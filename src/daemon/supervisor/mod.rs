@@ -66,7 +66,8 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
         supervisor.start_groups(&[]).await?;
         supervisor.components.leases.apply(&loaded.settings);
         supervisor.components.apply(&loaded.settings, &supervisor.node.shared).await?;
-        supervisor.restart_tasks();
+        supervisor.compare_with_predecessor();
+        supervisor.follow_key_files();
         loop {
             supervisor.publish().await;
             memory::settle(&supervisor.settings);
@@ -118,8 +119,9 @@ struct Supervisor {
     listeners: Listeners,
     registry: watch::Sender<Registry>,
     readiness: Readiness,
-    /// Those that start again with each reload's settings.
-    tasks: Vec<Task>,
+    /// These two start again with each reload's settings.
+    comparison: Option<Task>,
+    key_rotation: Option<Task>,
     events: mpsc::Sender<Event>,
 }
 
@@ -155,7 +157,8 @@ impl Supervisor {
             listeners: Listeners::default(),
             readiness: Readiness::new(registry.subscribe()),
             registry,
-            tasks: Vec::new(),
+            comparison: None,
+            key_rotation: None,
             events,
         }
     }
@@ -173,12 +176,12 @@ impl Supervisor {
         systemd::ready();
     }
 
-    fn restart_tasks(&mut self) {
-        let (settings, shared) = (&self.settings, &self.node.shared);
-        self.tasks = [self.readiness.compare(settings, shared)]
-            .into_iter()
-            .chain(key_rotation::follow(settings, shared))
-            .collect();
+    fn compare_with_predecessor(&mut self) {
+        self.comparison = Some(self.readiness.compare(&self.settings, &self.node.shared));
+    }
+
+    fn follow_key_files(&mut self) {
+        self.key_rotation = key_rotation::follow(&self.settings, &self.node.shared);
     }
 
     fn log_settings(&self) {
@@ -259,7 +262,7 @@ impl Supervisor {
 
     async fn stop(mut self, stop_reason: StopReason) {
         systemd::stopping();
-        self.tasks.clear();
+        (self.comparison, self.key_rotation) = (None, None);
         self.waiting.clear();
         self.switching.clear();
         self.listeners.close().await;

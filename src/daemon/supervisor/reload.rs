@@ -61,7 +61,7 @@ impl Supervisor {
         }
         let (reply, switching) = match self.check(read).await {
             Ok(loaded) => {
-                let Outcome { report, switching } = self.apply(loaded).await?;
+                let Outcome { report, switching } = self.apply(loaded, matches!(trigger, Trigger::Name(_))).await?;
                 self.set_reload_error(report.failures.first().cloned());
                 (Reply::Reloaded(report), switching)
             }
@@ -116,7 +116,7 @@ impl Supervisor {
         Ok(loaded)
     }
 
-    async fn apply(&mut self, loaded: Loaded) -> Result<Outcome, SetupError> {
+    async fn apply(&mut self, loaded: Loaded, is_automatic: bool) -> Result<Outcome, SetupError> {
         let Loaded { settings, mut warnings, description, names, .. } = loaded;
         let removed_leases = self.components.leases.apply(&settings);
         let old = std::mem::replace(&mut self.settings, self.components.leases.fill(&settings));
@@ -135,8 +135,12 @@ impl Supervisor {
             self.node.shared.set_identity(&self.settings.node_name, self.settings.peer_port);
         }
         self.node.shared.sessions.expect(&self.settings);
-        self.node.shared.set_keys(&self.settings.keys);
-        self.restart_tasks();
+        // Only an operator ends a rotation early, as other nodes may still sign with the old key.
+        if !(is_automatic && self.key_rotation.is_some() && old.key_rotation == self.settings.key_rotation) {
+            self.node.shared.set_keys(&self.settings.keys);
+            self.follow_key_files();
+        }
+        self.compare_with_predecessor();
         self.node.shared.set_wakes_clients(self.settings.wake_clients);
         self.move_saved_drains().await;
         self.change_groups(&old, identity_changed, &mut outcome).await?;
