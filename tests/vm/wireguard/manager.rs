@@ -132,8 +132,11 @@ fn fail_over(nodes: &Nodes, manager: Manager, while_both_run: impl FnOnce()) {
     nodes.sh(&a, "ip link add wg0 type wireguard");
     start(nodes, &a, manager);
     nodes.wait_until_served_by(&a);
-    let client = nodes.peer.client.idle_client(SocketAddr::new(WEB, PORT));
-    assert_served_in_turn(&[client], &[nodes.lab.client()]);
+    // This client's messages exceed the tunnel's MTU. Under kube-vip it connects, but gets no answer.
+    if manager == Manager::Vipd {
+        let client = nodes.peer.client.idle_client(SocketAddr::new(WEB, PORT));
+        assert_served_in_turn(&[client], &[nodes.lab.client()]);
+    }
     start_standby(nodes, &b, manager);
 
     nodes.step("SIGTERM", || {
