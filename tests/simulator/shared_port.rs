@@ -72,6 +72,15 @@ fn p9_holds_for_the_port_at_rest() {
 }
 
 #[test]
+fn p9_holds_for_the_port_when_another_standby_becomes_the_successor() {
+    let mut groups = Groups::settled(&Setup { gateway: true, ..Setup::of(3) }, 32, 0, &[]);
+    groups.run_until(groups.now() + 160 * SECOND);
+    groups.inject(Fault::Drain(1, true));
+    assert!(groups.check_frames_at_rest(10 * SECOND));
+    groups.assert_holder_after(0, 0);
+}
+
+#[test]
 fn p9_holds_for_a_trunk_at_rest() {
     for count in [2, 3, 4, 7, 8] {
         let setup = Setup { vips: 4, network: Network::Trunk, drift: 500, ..Setup::of(3) };

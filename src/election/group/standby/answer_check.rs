@@ -72,8 +72,12 @@ impl AnswerCheck {
     }
 
     /// Restarts the count, because lost probes prove nothing while heartbeats are lost too.
-    pub fn pause(&mut self) {
+    pub fn pause(&mut self, cx: &Context) {
         self.unanswered = 0;
+        // A routine check waits for its next slot, or a node that became the successor would send all its groups' at once.
+        if self.next_probe < cx.now() && self.proven.contains(self.vip) {
+            self.next_probe = cx.port.next_frame(Slot::Probe, cx.now(), Duration::ZERO);
+        }
     }
 
     /// Sends the next probe if it is due.

@@ -314,7 +314,7 @@ impl Standby {
         if self.successor == Some(me.address.into()) && cx.now() < cx.transmitter.sees_holder_until && !is_futile {
             check.advance(cx, *node);
         } else {
-            check.pause();
+            check.pause(cx);
         }
     }
 
