@@ -1,7 +1,5 @@
 //! What the real kubectl shows of the Services, and how vipd follows what it does to Nodes.
 
-use std::thread;
-
 use super::*;
 use crate::monitoring::wait_for_metric;
 use crate::routed::router::{Bird, Neighbour, Router};
@@ -131,9 +129,7 @@ fn services_without_traffic_say_why(cluster: &Cluster) {
     }
     b.wait_for_findings(&["service_not_served"]).assert_says(&faults.map(|(_, _, words)| words));
     cluster.wait_for_event("first", "a holds");
-    let before = writes(cluster);
-    thread::sleep(secs(2));
-    assert_eq!(writes(cluster), before, "nothing is written at rest");
+    assert_writes_end(cluster);
 
     lab.client().ip(&format!("address delete {}/24 dev eth0", ipv4(140)));
     kubectl(cluster, "wait --for=condition=vipd/Served --timeout=30s service/printer");

@@ -120,9 +120,7 @@ fn exhaust_the_pool(cluster: &Cluster, leaving: LoadBalancer) {
         assert_eq!(&service.addresses(), addresses);
         holder(lab, addresses[0]);
     }
-    let before = writes(cluster);
-    thread::sleep(secs(4));
-    assert_eq!(writes(cluster), before, "nothing is written at rest");
+    assert_writes_end(cluster);
 }
 
 /// Each node is cut off from the others and still reaches the API, so all three lead.

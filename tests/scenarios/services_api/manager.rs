@@ -1,6 +1,6 @@
 //! Real users' kube-vip configurations for Services, with kube-vip's role.
 
-use std::{fs, thread};
+use std::fs;
 
 use super::*;
 
@@ -64,10 +64,7 @@ fn services_are_served_with_kube_vips_settings_role_and_leases() {
     wait_until("its Lease is released", || lease_holder(&cluster, &mails_lease) == "");
     holder(lab, ipv4(110));
     wait_until("the last Lease is released", || lease_holder(&cluster, &web.lease()) == "");
-    thread::sleep(secs(1));
-    let before = writes(&cluster);
-    thread::sleep(secs(3));
-    assert_eq!(writes(&cluster), before, "nothing is written once no kube-vip contends");
+    assert_writes_end(&cluster);
 
     // Harvester has one Lease for all.
     lab.nodes().iter().for_each(|node| assert!(node.terminate().success()));

@@ -12,6 +12,7 @@ mod pod_egress;
 mod roles;
 
 use std::net::IpAddr;
+use std::thread;
 use std::time::Instant;
 
 use serde_json::{Value, json};
@@ -184,6 +185,16 @@ fn assert_stayed(lab: &Lab, address: IpAddr, node: &Host, since: Instant) {
 fn writes(cluster: &Cluster) -> usize {
     let is_write = |request: &&Value| !["get", "list", "watch"].contains(&request["verb"].as_str().unwrap());
     cluster.requests().iter().filter(is_write).filter(|request| request["objectRef"]["name"] != "plndr-cp-lock").count()
+}
+
+/// Statuses and events are written some time after the addresses have settled. Then nothing is.
+#[track_caller]
+fn assert_writes_end(cluster: &Cluster) {
+    wait_until("nothing is written for 4 s", || {
+        let before = writes(cluster);
+        thread::sleep(secs(4));
+        writes(cluster) == before
+    });
 }
 
 fn lease_holder(cluster: &Cluster, path: &str) -> Value {
