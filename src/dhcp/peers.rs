@@ -7,7 +7,6 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
-use ring::hmac;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tracing::debug;
@@ -15,9 +14,9 @@ use tracing::debug;
 use super::site::RecentSite;
 use super::socket::FrameSocket;
 use super::{Identity, Lease};
-use crate::config::Secret;
 use crate::net::bpf::Field;
 use crate::net::sys::boot_time;
+use crate::net::udp::{Key, Keyring};
 use crate::wire::frame::BROADCAST;
 
 /// IEEE 802 sets it aside for local use.
@@ -52,14 +51,14 @@ impl News {
 struct Format {
     tag: [u8; 4],
     /// The first signs, and any is accepted. With none, nothing is checked.
-    keys: Vec<hmac::Key>,
+    keys: Keyring,
 }
 
 impl Format {
-    fn new(identity: &Identity, keys: &[Secret]) -> Self {
+    fn new(identity: &Identity, keys: Keyring) -> Self {
         let mut tag = [0; 4];
         tag.copy_from_slice(&digest(&SHA256, &identity.client_id).as_ref()[..4]);
-        Self { tag, keys: keys.iter().map(|key| hmac::Key::new(hmac::HMAC_SHA256, key.expose())).collect() }
+        Self { tag, keys }
     }
 
     /// The label keeps a signature from passing for that of a datagram.
@@ -69,14 +68,15 @@ impl Format {
 
     fn encode(&self, news: &News) -> Vec<u8> {
         let json = serde_json::to_vec(news).expect("news has no map");
-        let signature = self.keys.first().map(|key| hmac::sign(key, &self.signed(&json)));
+        let signature = self.keys.get().first().map(|key| key.sign(&self.signed(&json)));
         [&self.tag[..], signature.as_ref().map_or(&[0; SHA256_OUTPUT_LEN][..], AsRef::as_ref), &json].concat()
     }
 
     fn decode(&self, payload: &[u8]) -> Option<News> {
         let (signature, json) = payload.strip_prefix(&self.tag)?.split_at_checked(SHA256_OUTPUT_LEN)?;
-        let is_signed = |key| hmac::verify(key, &self.signed(json), signature).is_ok();
-        serde_json::from_slice(json).ok().filter(|_| self.keys.is_empty() || self.keys.iter().any(is_signed))
+        let keys = self.keys.get();
+        let is_signed = |key: &Key| key.has_signed(&self.signed(json), signature);
+        serde_json::from_slice(json).ok().filter(|_| keys.is_empty() || keys.iter().any(is_signed))
     }
 }
 
@@ -88,7 +88,7 @@ pub struct Peers {
 
 impl Peers {
     /// It hears nothing until it has told something.
-    pub fn new(link: Option<&str>, identity: &Identity, keys: &[Secret]) -> Self {
+    pub fn new(link: Option<&str>, identity: &Identity, keys: Keyring) -> Self {
         Self { format: Format::new(identity, keys), site: RecentSite::new(link, identity.family), socket: None }
     }
 
@@ -130,8 +130,9 @@ impl Peers {
 #[test]
 fn with_keys_only_signed_news_of_the_same_lease_is_believed() {
     let format = |name, keys: &[&str]| {
-        let keys = Vec::from_iter(keys.iter().map(|key| Secret::new(*key)));
-        Format::new(&Identity::of_kube_vip(crate::base::Family::V4, name, None), &keys)
+        let keyring = Keyring::default();
+        keyring.set(keys.iter().map(|key| Key::new(key.as_bytes(), false)).collect());
+        Format::new(&Identity::of_kube_vip(crate::base::Family::V4, name, None), keyring)
     };
     let hears = |sender: Format| format("api", &["old", "new"]).decode(&sender.encode(&News::Lost)).is_some();
     assert!(hears(format("api", &["new"])));

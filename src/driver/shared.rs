@@ -10,13 +10,14 @@ use super::routes::Sessions;
 use crate::clients::{Clients, Progress};
 use crate::config::{ConfigError, Secret};
 use crate::net;
-use crate::net::udp::{Key, Port};
+use crate::net::udp::{Key, Keyring, Port};
 use crate::wireguard::Tunnels;
 
 #[derive(Clone)]
 pub struct Shared {
     pub node_name: String,
     pub port: Arc<Port>,
+    pub keys: Keyring,
     pub sessions: Sessions,
     pub tunnels: Tunnels,
     pub(super) switch_ports: SwitchPorts,
@@ -28,9 +29,11 @@ pub struct Shared {
 impl Shared {
     /// Opens nothing: the peer port is open only while an election runs.
     pub fn new(node_name: &str, peer_port: u16, keys: &[Secret]) -> Self {
+        let keyring = Keyring::default();
         let shared = Self {
             node_name: node_name.to_owned(),
-            port: Arc::new(Port::new(peer_port)),
+            port: Arc::new(Port::new(peer_port, keyring.clone())),
+            keys: keyring,
             sessions: Sessions::default(),
             tunnels: Tunnels::default(),
             switch_ports: SwitchPorts::default(),
@@ -42,9 +45,9 @@ impl Shared {
         shared
     }
 
-    /// For the elections that start from now on. Call [`Self::set_keys`] next.
+    /// For the elections that start from now on.
     pub fn set_identity(&mut self, node_name: &str, peer_port: u16) {
-        (self.node_name, self.port) = (node_name.to_owned(), Arc::new(Port::new(peer_port)));
+        (self.node_name, self.port) = (node_name.to_owned(), Arc::new(Port::new(peer_port, self.keys.clone())));
     }
 
     /// Takes effect at once in every running election.
@@ -54,7 +57,7 @@ impl Shared {
 
     /// The same, but `next`, which is among them, signs for the peers that sign with it.
     pub fn set_keys_with_next(&self, keys: &[Secret], next: Option<&Secret>) {
-        self.port.set_keys(keys.iter().map(|key| Key::new(key.expose(), Some(key) == next)).collect());
+        self.keys.set(keys.iter().map(|key| Key::new(key.expose(), Some(key) == next)).collect());
     }
 
     pub fn set_wakes_clients(&self, is_on: bool) {

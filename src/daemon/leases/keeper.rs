@@ -13,10 +13,11 @@ use tracing::{info, warn};
 use super::saved;
 use crate::base::{Family, lock};
 use crate::config::dhcp::Dhcp;
-use crate::config::{Group, Secret, Settings};
+use crate::config::{Group, Settings};
 use crate::daemon::in_use::find_user;
 use crate::dhcp::peers::{News, Peers};
 use crate::dhcp::{Client, Clients, Identity, Lease, Start, State};
+use crate::net::udp::Keyring;
 
 const ASK_PEERS_EVERY: Duration = Duration::from_secs(2);
 /// The DHCP server is often the DNS server too, and may be down.
@@ -36,7 +37,6 @@ pub struct Plan {
     pub dhcp: Dhcp,
     pub identity: Identity,
     pub file: PathBuf,
-    keys: Vec<Secret>,
     fixed_vips: Vec<IpAddr>,
 }
 
@@ -49,7 +49,6 @@ impl Plan {
                 dhcp: dhcp.clone(),
                 identity: Identity::of_kube_vip(family, &dhcp.host_name, None),
                 file: settings.state_directory.join(format!("dhcp-{}-{family}.json", dhcp.host_name)),
-                keys: settings.keys.clone(),
                 fixed_vips: settings.groups.iter().flat_map(|group| group.election.vips.clone()).collect(),
             })
         })
@@ -62,8 +61,8 @@ impl Plan {
         lock(clients).start(self.group.interface.as_deref(), self.identity.clone(), start, accepts)
     }
 
-    pub fn peers(&self) -> Peers {
-        Peers::new(self.group.interface.as_deref(), &self.identity, &self.keys)
+    pub fn peers(&self, keys: Keyring) -> Peers {
+        Peers::new(self.group.interface.as_deref(), &self.identity, keys)
     }
 
     /// The address of `--dhcp-request`.
@@ -102,10 +101,11 @@ impl Keeper {
     pub async fn run(
         plan: Arc<Plan>,
         clients: Arc<Mutex<Clients>>,
+        keys: Keyring,
         published: watch::Sender<State>,
         changed: Arc<Notify>,
     ) {
-        let (mut peers, inherited) = (plan.peers(), published.borrow().lease.clone());
+        let (mut peers, inherited) = (plan.peers(keys), published.borrow().lease.clone());
         let lease = match peers.ask().await.or(inherited) {
             Some(lease) => Some(lease),
             None => saved::read(plan.file.clone()).await,

@@ -20,6 +20,7 @@ use crate::base::logging::about;
 use crate::base::{Family, Task};
 use crate::config::Settings;
 use crate::dhcp::{Clients, Lease, State};
+use crate::net::udp::Keyring;
 use crate::status::DhcpStatus;
 
 #[derive(Default)]
@@ -63,26 +64,31 @@ impl Handle {
 
 impl Leases {
     /// Keeps the leases that these settings ask for, and returns those that they no longer do.
-    pub fn apply(&mut self, settings: &Settings) -> Vec<Removed> {
+    pub fn apply(&mut self, settings: &Settings, keys: &Keyring) -> Vec<Removed> {
         let mut old = std::mem::take(&mut self.keepers);
         for plan in Plan::all(settings) {
             let key = (plan.dhcp.host_name.clone(), plan.identity.family);
             let keeper = match old.remove(&key) {
                 Some(keeper) if *keeper.0.plan == plan => keeper,
-                other => self.start(plan, other.and_then(|(handle, _)| handle.lease())),
+                other => self.start(plan, keys.clone(), other.and_then(|(handle, _)| handle.lease())),
             };
             self.keepers.insert(key, keeper);
         }
         self.configured = (!self.keepers.is_empty()).then(|| Box::new(settings.clone()));
         let removed = |(handle, _): (Handle, Task)| {
-            Some(Removed { lease: handle.lease()?, plan: handle.plan, clients: self.clients.clone() })
+            Some(Removed {
+                lease: handle.lease()?,
+                plan: handle.plan,
+                clients: self.clients.clone(),
+                keys: keys.clone(),
+            })
         };
         old.into_values().filter_map(removed).collect()
     }
 
-    fn start(&self, plan: Plan, lease: Option<Lease>) -> (Handle, Task) {
+    fn start(&self, plan: Plan, keys: Keyring, lease: Option<Lease>) -> (Handle, Task) {
         let (plan, (sender, state)) = (Arc::new(plan), watch::channel(State { lease, problem: None }));
-        let keeper = Keeper::run(plan.clone(), self.clients.clone(), sender, self.changed.clone());
+        let keeper = Keeper::run(plan.clone(), self.clients.clone(), keys, sender, self.changed.clone());
         let saver = saved::keep_saving(plan.file.clone(), state.clone());
         let task = Task::spawn(async { _ = tokio::join!(keeper, saver) }.instrument(about(&plan.group.name)));
         (Handle { plan, state }, task)

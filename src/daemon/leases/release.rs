@@ -10,6 +10,7 @@ use super::keeper::Plan;
 use crate::base::logging::about;
 use crate::dhcp::{Clients, Lease, Start};
 use crate::driver::group::link_settings;
+use crate::net::udp::Keyring;
 use crate::net::{self, Inspection, Prober};
 
 const PROBES: usize = 3;
@@ -19,6 +20,7 @@ pub struct Removed {
     pub(super) plan: Arc<Plan>,
     pub(super) lease: Lease,
     pub(super) clients: Arc<Mutex<Clients>>,
+    pub(super) keys: Keyring,
 }
 
 impl Removed {
@@ -44,6 +46,6 @@ impl Removed {
             prober.ask(None, address).await?;
         }
         let is_here = net::locate(&settings).map_or(true, |places| places.iter().any(|place| place.held));
-        Ok(is_here || !prober.answerers(address).is_empty() || self.plan.peers().ask().await.is_some())
+        Ok(is_here || !prober.answerers(address).is_empty() || self.plan.peers(self.keys.clone()).ask().await.is_some())
     }
 }

@@ -64,7 +64,7 @@ pub async fn run(sources: Sources, loaded: &Loaded) -> Result<(), SetupError> {
     let work = async {
         supervisor.node.shared.sessions.expect(&loaded.settings);
         supervisor.start_groups(&[]).await?;
-        supervisor.components.leases.apply(&loaded.settings);
+        supervisor.components.leases.apply(&loaded.settings, &supervisor.node.shared.keys);
         supervisor.components.apply(&loaded.settings, &supervisor.node.shared).await?;
         supervisor.compare_with_predecessor();
         supervisor.follow_key_files();

@@ -118,7 +118,7 @@ impl Supervisor {
 
     async fn apply(&mut self, loaded: Loaded, is_automatic: bool) -> Result<Outcome, SetupError> {
         let Loaded { settings, mut warnings, description, names, .. } = loaded;
-        let removed_leases = self.components.leases.apply(&settings);
+        let removed_leases = self.components.leases.apply(&settings, &self.node.shared.keys);
         let old = std::mem::replace(&mut self.settings, self.components.leases.fill(&settings));
         self.in_effect.send_modify(|in_effect| in_effect.description = description);
         self.names.send_replace(names);

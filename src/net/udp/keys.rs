@@ -1,14 +1,29 @@
-//! The keys that sign and check datagrams.
+//! The keys that sign and check what nodes send each other.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ring::hmac;
 
 use super::Rejection;
+use crate::base::lock;
 use crate::wire::datagram::TAG_LEN;
 
 /// The first signs, and any is accepted.
 pub type Keys = Arc<[Key]>;
+
+/// The keys that are in force. Every copy sees the change when a reload or a rotation replaces them.
+#[derive(Clone, Default)]
+pub struct Keyring(Arc<Mutex<Keys>>);
+
+impl Keyring {
+    pub fn set(&self, keys: Keys) {
+        *lock(&self.0) = keys;
+    }
+
+    pub fn get(&self) -> Keys {
+        lock(&self.0).clone()
+    }
+}
 
 pub struct Key {
     hmac: hmac::Key,
@@ -21,8 +36,12 @@ impl Key {
         Self { hmac: hmac::Key::new(hmac::HMAC_SHA256, secret), is_next }
     }
 
-    pub(super) fn sign(&self, bytes: &[u8]) -> hmac::Tag {
+    pub fn sign(&self, bytes: &[u8]) -> hmac::Tag {
         hmac::sign(&self.hmac, bytes)
+    }
+
+    pub fn has_signed(&self, bytes: &[u8], tag: &[u8]) -> bool {
+        hmac::verify(&self.hmac, bytes, tag).is_ok()
     }
 }
 
@@ -30,7 +49,7 @@ impl Key {
 pub fn verify(keys: &[Key], is_signed: bool, datagram: &[u8]) -> Result<Option<usize>, Rejection> {
     let signer = || {
         let (content, tag) = datagram.split_last_chunk::<TAG_LEN>()?;
-        keys.iter().position(|key| hmac::verify(&key.hmac, content, tag).is_ok())
+        keys.iter().position(|key| key.has_signed(content, tag))
     };
     match (!keys.is_empty(), is_signed) {
         (true, true) => signer().map(Some).ok_or(Rejection::WrongKey),

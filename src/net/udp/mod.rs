@@ -18,7 +18,7 @@ use socket2::Socket;
 
 pub use self::echo::Echoes;
 use self::endpoint::{Endpoint, Origin, Outcome};
-pub use self::keys::Key;
+pub use self::keys::{Key, Keyring};
 pub use self::overhear::{Signature, overhear};
 use self::port::{BYTES_PER_DATAGRAM, Queue};
 pub use self::port::{Port, Readers};
@@ -222,7 +222,7 @@ impl<B: Protocol> Peers<B> {
     }
 
     pub fn send_to(&mut self, local: LocalEndpoint, to: SocketAddr, datagram: B, confirm: bool, now: BootTime) {
-        let bytes = self.endpoint.seal(&self.port.keys(), local.me, to.ip(), datagram, now);
+        let bytes = self.endpoint.seal(&self.port.keys.get(), local.me, to.ip(), datagram, now);
         self.transmit(local, to, &bytes, confirm);
     }
 
@@ -275,7 +275,7 @@ impl<B: Protocol> Peers<B> {
         introduce: impl Fn(Node),
     ) -> Option<(Node, B)> {
         let (origin, now) = (Origin { address: received.from.ip(), hop_limit: received.hop_limit }, sys::boot_time());
-        match self.endpoint.open(&self.port.keys(), local.me, origin, bytes, now) {
+        match self.endpoint.open(&self.port.keys.get(), local.me, origin, bytes, now) {
             Outcome::Accepted(from, datagram) => {
                 self.traffic.received += 1;
                 self.recovered = self.rejections.clear(origin.address, now).then_some(origin.address);

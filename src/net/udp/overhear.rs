@@ -43,7 +43,7 @@ pub async fn overhear(port: &Port, peers: &BTreeSet<IpAddr>) -> io::Result<BTree
                 let Ok(received) = sys::receive(socket, &mut buffer) else { break };
                 let sender = received.from.ip();
                 let bytes = buffer.get(headers_len(sender.is_ipv6()) as usize..received.len).unwrap_or_default();
-                let signature = match keys::verify(&port.keys(), datagram::is_signed(bytes), bytes) {
+                let signature = match keys::verify(&port.keys.get(), datagram::is_signed(bytes), bytes) {
                     Ok(None | Some(0)) => Signature::Same,
                     Ok(Some(_)) => Signature::OtherKey,
                     Err(reason) => Signature::Refused(reason),

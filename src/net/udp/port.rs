@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use socket2::{Domain, Socket, Type};
 
-use super::keys::Keys;
+use super::keys::Keyring;
 use crate::base::lock;
 use crate::net::bpf::{Field, Filter};
 use crate::net::poller::{Token, Waker};
@@ -31,7 +31,7 @@ pub type Buffer = [u8; ROOM + 1];
 
 pub struct Port {
     pub number: u16,
-    keys: Arc<Mutex<Keys>>,
+    pub(super) keys: Keyring,
     /// For IPv4 and for IPv6. Each closes when the last group that uses it stops.
     sockets: Mutex<[Weak<Socket>; 2]>,
     members: Mutex<Vec<Member>>,
@@ -102,8 +102,8 @@ fn receive_buffer(members: &[Member]) -> usize {
 }
 
 impl Port {
-    pub fn new(number: u16) -> Self {
-        let (keys, sockets, members, is_left_to_others) = Default::default();
+    pub fn new(number: u16, keys: Keyring) -> Self {
+        let (sockets, members, is_left_to_others) = Default::default();
         Self { number, keys, sockets, members, is_left_to_others }
     }
 
@@ -131,18 +131,9 @@ impl Port {
     /// tell each other their ports, as the Services' nodes do.
     pub fn or_next(self: &Arc<Self>, ipv6: bool) -> Arc<Self> {
         let is_free = |port: &Arc<Self>| !port.socket(ipv6).is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse);
-        let further =
-            self.candidates().skip(1).map(|number| Arc::new(Self { keys: self.keys.clone(), ..Self::new(number) }));
+        let further = self.candidates().skip(1).map(|number| Arc::new(Self::new(number, self.keys.clone())));
         let own = (!self.is_left_to_others.load(Ordering::Relaxed)).then(|| self.clone());
         own.into_iter().chain(further).find(is_free).unwrap_or_else(|| self.clone())
-    }
-
-    pub fn set_keys(&self, keys: Keys) {
-        *lock(&self.keys) = keys;
-    }
-
-    pub(super) fn keys(&self) -> Keys {
-        lock(&self.keys).clone()
     }
 
     pub(super) fn socket(&self, ipv6: bool) -> io::Result<Arc<Socket>> {

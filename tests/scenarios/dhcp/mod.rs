@@ -5,6 +5,7 @@ mod beside_kube_vip;
 use std::net::{IpAddr, UdpSocket};
 use std::time::Instant;
 
+use crate::keys::{NEW_KEY, OLD_KEY};
 use crate::lab::*;
 use crate::monitoring::wait_for_metric;
 
@@ -149,6 +150,25 @@ fn all_nodes_follow_a_changed_address_and_only_the_last_to_leave_releases_it() {
     assert!(!server.log().contains("RELEASE"));
     reload(&a, "{vip: 192.0.2.100}");
     wait_until("the leases are released", || addresses(&server).iter().all(|address| !new.contains(address)));
+}
+
+#[test]
+fn after_a_key_rotation_a_new_node_learns_the_lease_with_the_new_key() {
+    let lab = lab(&["a"], "--dhcp api --key-file mounted --key-rotation-delay 1s");
+    let [a] = lab.each_node();
+    let mut server = DhcpServer::dnsmasq(&lab);
+    lab.write("mounted", OLD_KEY);
+    a.start();
+    let (_, vips) = settle(&lab, &server, 1);
+
+    server.stop();
+    lab.write("mounted", NEW_KEY);
+    a.daemon().wait_for_log("the old key is no longer accepted");
+    let b = lab.add_node("b");
+    b.start();
+    settle_on(&lab, &vips);
+    a.power_off();
+    assert_eq!(settle_on(&lab, &vips), b);
 }
 
 #[test]
