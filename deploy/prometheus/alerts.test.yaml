@@ -119,6 +119,24 @@ tests:
           - {labels: '{alertname="VipdBalancerFailing", group="g"}', value: 1}
           - {labels: '{alertname="VipdOpenStackDown", group="g"}', value: 1}
 
+  - name: faults of DHCP and of tunnels
+    interval: 1m
+    input_series:
+      - {series: 'vipd_dhcp_lease_seconds{group="joining", instance="a"}', values: 600x20}
+      - {series: 'vipd_dhcp_lease_seconds{group="joining", instance="b"}', values: 0x20}
+      - {series: 'vipd_dhcp_failing{group="joining", instance="a"}', values: 0x20}
+      - {series: 'vipd_dhcp_failing{group="renewing", instance="a"}', values: 1x20}
+      - {series: 'vipd_dhcp_lease_seconds{group="expired", instance="a"}', values: 0x20}
+      - {series: 'vipd_wireguard_problems{instance="a"}', values: 1x20}
+      - {series: 'vipd_wireguard_problems{instance="b"}', values: 0x20}
+    promql_expr_test:
+      - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="VipdDhcpNoLease", group="expired"}', value: 1}
+          - {labels: '{alertname="VipdDhcpFailing", group="renewing"}', value: 1}
+          - {labels: '{alertname="VipdWireGuardProblem"}', value: 1}
+
   - name: faults of the Services
     interval: 1m
     input_series:

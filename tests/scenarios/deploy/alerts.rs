@@ -36,7 +36,9 @@ pub fn start_daemons_with_every_metric(lab: &Lab) {
         metrics-address: 2112
         local-proxy: 7445
         local-proxy-cache: none
+        wireguard-secret: kube-system/tunnels
         groups:
+          - {dhcp: api}
           - {vip: 192.0.2.100, control-plane: true, kubeconfig: absent, balance: true}
           - {vip: 192.0.2.101, openstack: true, openstack-credentials: clouds.yaml}
           - {vip: 203.0.113.1, bgp-as: 65000, bgp-peer: '192.0.2.1:65001', bfd: true}";

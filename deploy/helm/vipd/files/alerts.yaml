@@ -148,6 +148,32 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot check or repair the address pair for {{ $labels.group }}."
 
+  - name: vipd-dhcp
+    rules:
+      # A group with no lease does not run, so VipdNoHolder does not see it.
+      - alert: VipdDhcpNoLease
+        expr: max by (cluster, group, family) (vipd_dhcp_lease_seconds) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No node has a DHCP lease in {{ $labels.family }} for {{ $labels.group }}."
+
+      - alert: VipdDhcpFailing
+        expr: vipd_dhcp_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot get or renew the DHCP lease of {{ $labels.group }}."
+
+  - name: vipd-wireguard
+    rules:
+      - alert: VipdWireGuardProblem
+        expr: vipd_wireguard_problems > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "vipd has a problem with a tunnel. Run `vipd doctor` on {{ $labels.instance }}."
+
   - name: vipd-services
     rules:
       - alert: VipdServicesApiDown
