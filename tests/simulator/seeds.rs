@@ -119,6 +119,12 @@ fn a_filtered_holder_without_udp_hands_over_although_two_deaf_nodes_announce() {
     assert_eq!(play_plan(plan, 39960, 1, false).0[0].checker.broken, None);
 }
 
+/// In these seeds a node whose kernel had stopped answering claims the VIP again, adds it, and stalls at once.
+#[test]
+fn a_claimants_kernel_is_believed_again() {
+    assert_kept(&[474_761, 492_616]);
+}
+
 #[test]
 fn a_seed_always_gives_the_same_run() {
     for seed in 0..20 {

@@ -111,7 +111,7 @@ impl Search {
         self.stop_ignoring(mac);
     }
 
-    fn stop_ignoring(&mut self, mac: Mac) {
+    pub fn stop_ignoring(&mut self, mac: Mac) {
         for slot in &mut self.ignored {
             slot.take_if(|(ignored, _)| *ignored == mac);
         }

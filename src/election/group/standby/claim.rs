@@ -299,6 +299,8 @@ impl Standby {
             return;
         }
         if claims && received.is_new_role {
+            // It may add the VIP and stall before it says so. Its kernel's answer is then the only sign.
+            self.search.stop_ignoring(received.from.mac);
             self.search.delay_probes(now, received.from.mac);
         }
         let sees_holder = now < cx.transmitter.sees_holder_until;
