@@ -92,6 +92,12 @@ fn no_short_schedule_breaks_a_promise() {
     assert_promises_hold(0..4000, play);
 }
 
+/// In this seed a late answer of an earlier holder once made its next one look like a proxy's.
+#[test]
+fn a_successor_that_stalls_just_after_its_take_is_not_taken_for_a_proxy() {
+    assert_eq!(play(4_074_459, false).0[0].checker.broken, None);
+}
+
 #[test]
 fn a_short_schedule_depends_on_its_seed_alone() {
     let timeline = |seed| play(seed, true).0.remove(0).timeline;

@@ -178,8 +178,8 @@ impl Peers {
         }
     }
 
-    /// Notes that `mac` announced a VIP. Only a holder does that, so its answers are not a proxy's.
-    pub fn announced(&mut self, mac: Mac) {
+    /// Notes that `mac` announced a VIP, or was told to take it. Its next answers are therefore not a proxy's.
+    pub fn may_hold(&mut self, mac: Mac) {
         self.0.iter_mut().filter(|peer| peer.node.mac == mac).for_each(|peer| peer.proxy_evidence = ProxyEvidence::No);
     }
 

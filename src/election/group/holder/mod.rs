@@ -131,6 +131,7 @@ impl Holder {
         cx.transmitter.set_role(now, Role::Standby);
         if let Some(Offer { to, via, ticket, .. }) = self.acknowledged {
             let support = cx.quorum.as_ref().map(|quorum| Ballot::Support(quorum.supported_until - now));
+            cx.peers.may_hold(to.mac);
             match via {
                 Via::Udp => cx.send(to.address, Some(Note::Go(ticket)), support),
                 Via::Link => cx.frame(Some(to.mac), Ask::Nothing, Some(Note::Go(ticket))),

@@ -232,7 +232,7 @@ impl Standby {
     /// Handles an unmarked announcement. It is from a new holder whose presence probe is about to follow, or from a
     /// foreign host.
     pub fn on_announcement(&mut self, cx: &mut Context, from: Target) {
-        cx.peers.announced(from.mac);
+        cx.peers.may_hold(from.mac);
         self.search.began_to_hold(cx.now(), from.mac);
         note_owner(cx, from);
         match &mut self.followed {
