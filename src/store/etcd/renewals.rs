@@ -31,7 +31,8 @@ impl Renewals {
         let left = Duration::from_secs(sample.seconds_left.into());
         let (earliest, latest) = (sample.asked + left, sample.answered + left + Duration::from_secs(1));
         let known = self.ends_before.filter(|_| self.lease == sample.lease);
-        let is_renewed = known.is_some_and(|known| earliest >= known);
+        // etcd also answers 0 for a lease that has ended, until it revokes that.
+        let is_renewed = !left.is_zero() && known.is_some_and(|known| earliest >= known);
         self.lease = sample.lease;
         self.ends_before = Some(known.filter(|_| !is_renewed).map_or(latest, |known| known.min(latest)));
         self.count += u64::from(is_renewed);
@@ -49,9 +50,9 @@ mod tests {
         let shows_renewal = |now: &u64| {
             let ends = (*now).min(60_000) / renew_every * renew_every + 15_000;
             let [asked, answered] = [now - 1, now + 2].map(|millis| start + Duration::from_millis(millis));
-            renewals.observe(Sample { lease: 7, asked, answered, seconds_left: ((ends - now - 1) / 1000) as u32 })
+            renewals.observe(Sample { lease: 7, asked, answered, seconds_left: (ends.saturating_sub(now + 1) / 1000) as u32 })
         };
-        (first_sample..73_000).step_by(503).filter(shows_renewal).collect()
+        (first_sample..76_000).step_by(503).filter(shows_renewal).collect()
     }
 
     #[test]
