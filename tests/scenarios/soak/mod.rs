@@ -27,7 +27,7 @@ fn a_few_random_faults_break_no_promise() {
 }
 
 #[test]
-#[ignore = "takes two cores for about 12 minutes"]
+#[ignore = "takes two cores for about 10 minutes"]
 fn two_thousand_random_faults_break_no_promise() {
     let all = || SETUPS.iter().flat_map(|setup| vec![setup; setup.labs]).collect();
     let labs = env::var("LAB_SETUPS").map_or_else(|_| all(), |names| Setup::named(&names));
