@@ -50,7 +50,12 @@ mod tests {
         let shows_renewal = |now: &u64| {
             let ends = (*now).min(60_000) / renew_every * renew_every + 15_000;
             let [asked, answered] = [now - 1, now + 2].map(|millis| start + Duration::from_millis(millis));
-            renewals.observe(Sample { lease: 7, asked, answered, seconds_left: (ends.saturating_sub(now + 1) / 1000) as u32 })
+            renewals.observe(Sample {
+                lease: 7,
+                asked,
+                answered,
+                seconds_left: (ends.saturating_sub(now + 1) / 1000) as u32,
+            })
         };
         (first_sample..76_000).step_by(503).filter(shows_renewal).collect()
     }
