@@ -1,5 +1,6 @@
 //! Clients that sit on idle TCP connections. When their VIP moves, each is reset and then served by the new holder.
 
+mod lists;
 mod moves;
 mod on_kubernetes;
 mod routed;

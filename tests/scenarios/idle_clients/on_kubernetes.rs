@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Read};
 
 use serde_json::json;
 
+use super::lists::ListedClients;
 use super::*;
 use crate::commands::group;
 
@@ -45,8 +46,9 @@ fn watches_and_balanced_connections_follow(cluster: &Cluster, hosts: &[Host]) {
     cluster.add_default_service_account();
     let informer = Informer::start(cluster, lab.client(), &cluster.write_kubeconfig("admin.conf", "admin", VIP));
 
+    let listed_on_a = ListedClients::record(&a, (VIP, API_PORT).into());
     let power_loss = || {
-        a.wait_until_replicated(hosts.len() + 1);
+        listed_on_a.wait_for_clients_of(&b);
         b.power_off();
         lab.wait_until_held_by(&a);
     };

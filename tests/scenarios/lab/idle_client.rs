@@ -160,6 +160,7 @@ impl Host {
     }
 
     /// Waits until this node's daemon knows of this many connections to other nodes, which it can then wake.
+    /// Any connection counts, so the test must know of all that there are.
     #[track_caller]
     pub fn wait_until_replicated(&self, connections: usize) {
         wait_until(&format!("{self} knows of {connections} connections to other nodes"), || {
