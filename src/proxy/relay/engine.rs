@@ -332,7 +332,9 @@ impl Engine {
 
     fn has_stopped(&self) -> bool {
         let (Some((since, _)), Err(_)) = (&self.stopping, &self.listeners) else { return false };
-        let deadline = (self.last_event + QUIET_BEFORE_STOP).min(*since + STOP_DEADLINE);
-        self.open_connections() == 0 || self.context.now >= deadline
+        // A new connection that waits for a slow server's first answer is not idle.
+        let awaits_server = || self.slots.iter().flatten().any(Connection::can_retry);
+        let is_quiet = self.context.now >= self.last_event + QUIET_BEFORE_STOP && !awaits_server();
+        self.open_connections() == 0 || is_quiet || self.context.now >= *since + STOP_DEADLINE
     }
 }

@@ -244,6 +244,19 @@ mod in_a_namespace {
         sandbox::wait_until("the port is closed", || std::net::TcpStream::connect(PROXY).is_err());
     }
 
+    #[tokio::test]
+    #[ignore = "needs a network namespace: tests/run runs it"]
+    async fn a_stop_waits_for_a_slow_servers_first_answer() {
+        let harness = Harness::start(&[Health::Ready], 9).await;
+        let listener = listen(0).await;
+        let (mut client, mut server) = (greet().await, greeted(&listener).await);
+        let answer_slowly = async {
+            tokio::time::sleep(Duration::from_millis(700)).await;
+            pass(&mut server, &mut client).await;
+        };
+        tokio::join!(soon(harness.relay.stop()), answer_slowly);
+    }
+
     /// The clients have threads of their own, so that some of them are always arriving.
     #[tokio::test]
     #[ignore = "needs a network namespace: tests/run runs it"]
