@@ -146,7 +146,7 @@ pub async fn claim(name: &str, lead: IpAddr) -> Claim {
 
 /// Waits until the acting instance hands over or is gone.
 pub async fn wait(name: &str, vips: &[IpAddr], mut acting: Connection) -> Takeover {
-    info!(parent: &about(name), "another vipd acts for this group on this node, so this one waits as a spare");
+    info!(parent: &about(name), "another vipd acts for this group on this node");
     let mut predecessor = Predecessor::default();
     let mut refusal = None;
     loop {
@@ -158,7 +158,11 @@ pub async fn wait(name: &str, vips: &[IpAddr], mut acting: Connection) -> Takeov
                 }
                 sleep(Duration::from_millis(250)).await;
             }
-            Ok(_) => predecessor = wait_for_handover(acting).await,
+            Ok(_) => {
+                // Only from now on is it safe to stop the other instance.
+                info!(parent: &about(name), "this one waits as a spare, and takes over when the other stops");
+                predecessor = wait_for_handover(acting).await;
+            }
             Err(_) => sleep(Duration::from_millis(20)).await,
         }
         match claim(name, vips[0]).await {
