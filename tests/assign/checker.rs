@@ -1,9 +1,9 @@
 //! Checks the promises against the addresses that are really on the modelled links.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use crate::election::assign::{Change, Eligible, Location};
+use crate::election::assign::{Change, Departure, Eligible, Location};
 use crate::world::{MS, SECOND, World};
 
 /// The second that P2 allows after a partition heals, plus the simulator's step.
@@ -22,6 +22,8 @@ pub struct Checker {
     /// How often an address was added to a link.
     pub additions: usize,
     pub changes: Vec<Change>,
+    /// Why each address last left a member.
+    pub departures: BTreeMap<IpAddr, Departure>,
 }
 
 impl World {

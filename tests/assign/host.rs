@@ -330,7 +330,8 @@ impl World {
             }
             Action::Tell(change) => self.checker.changes.push(change),
             Action::AskGateway => self.ask_gateway(host),
-            Action::Placed(..) | Action::Departed(..) => {}
+            Action::Departed(address, departure) => _ = self.checker.departures.insert(address, departure),
+            Action::Placed(..) => {}
         }
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU32;
 
 use crate::base::{BootTime, Mac};
-use crate::election::assign::{Action, Change, Eligible, Event, Location};
+use crate::election::assign::{Action, Cause, Change, Departure, Eligible, Event, Location};
 use crate::election::guards::ServicesGuard;
 use crate::election::{LinkState, Node};
 use crate::fault::Fault;
@@ -67,6 +67,21 @@ pub fn cluster(hosts: usize, services: usize) -> World {
 
 pub fn only(names: &[&str]) -> Option<Eligible> {
     Some(Eligible::Only(names.iter().map(|name| (*name).into()).collect()))
+}
+
+#[test]
+fn a_lost_leader_is_said_to_have_fallen_silent_however_late_its_successor_is() {
+    for stall in [0, 500 * MS, 2 * SECOND] {
+        let mut world = cluster(3, 6);
+        let leader = world.leader();
+        let why = Departure { from: world.hosts[leader].name.clone(), cause: Cause::Silent };
+        let expected = BTreeMap::from_iter(world.hosts[leader].addresses.keys().map(|address| (*address, why.clone())));
+        assert_eq!(expected.len(), 2);
+        world.inject(Fault::PowerOff(leader));
+        (0..3).filter(|host| *host != leader).for_each(|host| world.inject(Fault::Stall(host, stall)));
+        world.time_to_serve(10 * MS);
+        assert_eq!(world.checker.departures, expected, "after a stall of {stall} µs");
+    }
 }
 
 #[test]

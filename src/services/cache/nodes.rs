@@ -145,9 +145,13 @@ impl Cache {
         let [was_up, is_up] = [&old, &node].map(|node| node.as_ref().is_some_and(|node| !node.is_not_ready));
         self.nodes.all.extend(node.map(|node| (name.into(), node)));
         self.nodes.fit = self.nodes.fit + usize::from(is_fit) - usize::from(was_fit);
+        let has_become_unfit = !self.nodes.is_fit(name) && old.is_none_or(|old| old.unfitness.is_none());
+        if has_become_unfit {
+            self.explain_again(name);
+        }
         if was_fit != is_fit && self.nodes.own_fitness() == Fitness::LastResort {
             self.dirty_addresses.extend(self.users.keys());
-        } else if !self.nodes.is_fit(name) && old.is_none_or(|old| old.unfitness.is_none()) {
+        } else if has_become_unfit {
             // This node may have to say that it routes what that one is named for.
             self.review_every_publication();
         }

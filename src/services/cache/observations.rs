@@ -27,6 +27,7 @@ pub struct OnLink {
     pub since: Timestamp,
     /// `None` if the address has not moved under this leader.
     pub moved_because: Option<Box<str>>,
+    departure: Option<Departure>,
 }
 
 pub struct Route {
@@ -52,8 +53,8 @@ impl Cache {
                 if known == Some(&outcome) && (departure.is_none() || !matches!(outcome, Outcome::Held(_))) {
                     return;
                 }
-                let moved_because = departure.map(|departure| self.explain(&departure).into());
-                self.observations.on_link.insert(address, OnLink { outcome, since, moved_because });
+                let moved_because = departure.as_ref().map(|departure| self.explain(departure).into());
+                self.observations.on_link.insert(address, OnLink { outcome, since, moved_because, departure });
                 self.review_publications_at(address);
             }
             Observation::NotLeading(address) => {
@@ -75,6 +76,23 @@ impl Cache {
         let changed = Vec::from_iter(vips.symmetric_difference(&self.observations.heard_vips).copied());
         self.observations.heard_vips = vips;
         changed.into_iter().for_each(|vip| self.review_publications_at(vip));
+    }
+
+    /// A node can leave before this one's watch shows that it is unfit. A move that a Service shows keeps its reason.
+    pub(super) fn explain_again(&mut self, unfit: &str) {
+        let explain = |(address, on_link): (&IpAddr, &OnLink)| {
+            let departure = on_link.departure.as_ref().filter(|departure| *departure.from == *unfit)?;
+            (!self.is_shown(*address, on_link)).then(|| (*address, self.explain(departure).into()))
+        };
+        for (address, why) in Vec::from_iter(self.observations.on_link.iter().filter_map(explain)) {
+            self.observations.on_link.entry(address).and_modify(|on_link| on_link.moved_because = Some(why));
+        }
+    }
+
+    fn is_shown(&self, address: IpAddr, on_link: &OnLink) -> bool {
+        let services = self.users.get(&address).into_iter().flatten().filter_map(|key| self.services.get(key));
+        let mut shown = services.flat_map(|service| service.published.announcements());
+        shown.any(|it| it.address == address && it.since == on_link.since && it.moved_because == on_link.moved_because)
     }
 
     /// The election sees only that a member is leaving or drained. Its Node may say why.

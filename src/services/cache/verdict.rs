@@ -66,7 +66,7 @@ impl Cache {
         old: Option<&Announcement>,
         believed: Option<&Announcement>,
     ) -> Option<Announcement> {
-        let Some(OnLink { outcome, since, moved_because }) = self.observations.on_link.get(&address) else {
+        let Some(OnLink { outcome, since, moved_because, .. }) = self.observations.on_link.get(&address) else {
             return believed.cloned();
         };
         let Outcome::Held(node) = outcome else { return None };

@@ -54,7 +54,10 @@ impl Placements {
             // It may start to answer without any change in the table.
             let is_watched = matches!(outcome, Outcome::Unreachable(_));
             self.reported.insert(address);
-            observations.push(Observation::OnLink { address, outcome, departure: departure.take() });
+            // A node that only seemed silent still has the address.
+            let has_stayed = |it: &Departure| it.cause == Cause::Silent && outcome == Outcome::Held(it.from.clone());
+            let departure = departure.take().filter(|it| !has_stayed(it));
+            observations.push(Observation::OnLink { address, outcome, departure });
             is_watched
         });
         self.send(observations);

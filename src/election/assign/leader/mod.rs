@@ -31,7 +31,7 @@ use super::held::HeldAddresses;
 use super::leader_election::Heard;
 use super::table::{Replica, Table};
 use super::timing::PROBE_FIRST_FOR;
-use super::{Beacon, Change, Datagram, Entry, MAX_MEMBERS, Outcome, Owner, Precedence, Report, Update, Version};
+use super::{Beacon, Cause, Change, Datagram, Entry, MAX_MEMBERS, Outcome, Owner, Precedence, Report, Update, Version};
 use crate::base::{BootTime, Mac};
 use crate::election::Node;
 use crate::election::timing::PEER_LIVES_FOR;
@@ -136,7 +136,12 @@ impl Leader {
                     self.track_owner(cx, address, Some(owner));
                 }
                 Owner::Nobody if inherited.is_recent => self.track_owner(cx, address, Some(owner)),
-                _ => self.look_up(cx, address, Effort::Thorough),
+                _ => {
+                    if matches!(owner, Owner::Member(node, _) if Some(node) == self.predecessor) {
+                        self.depart(cx, address, Cause::Silent);
+                    }
+                    self.look_up(cx, address, Effort::Thorough);
+                }
             }
         }
         self.inherited_version = self.table.latest;

@@ -123,6 +123,21 @@ fn each_move_is_written_once_with_its_reason_and_outlasts_the_leader() {
 }
 
 #[test]
+fn a_reason_that_the_watch_brings_late_is_used_unless_the_move_is_shown_already() {
+    for (seconds_late, why) in [(0, "(n2 is cordoned)"), (2, "(n2 was drained)")] {
+        let mut leader = Publisher::new("FOLLOW_CORDON=true", true);
+        leader.cluster.node("n2", json!({}));
+        leader.on_link(ADDRESS, held("n2"));
+        leader.run_for(1);
+        leader.moved(ADDRESS, "n2", "n3", Cause::Drained);
+        leader.run_for(seconds_late);
+        leader.cluster.node("n2", json!({ "spec": { "unschedulable": true } }));
+        leader.run_for(2);
+        assert_eq!(leader.annotation("x/web"), format!("{ADDRESS} is on n3 {SINCE} {why}"));
+    }
+}
+
+#[test]
 fn a_new_address_is_not_served_until_it_is_announced_and_a_former_load_balancer_shows_nothing() {
     let mut leader = Publisher::new("", true);
     leader.on_link(ADDRESS, held("n2"));
