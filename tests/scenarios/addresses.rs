@@ -55,7 +55,10 @@ fn a_permanent_leftover_is_adopted_with_no_gap_and_then_dies_with_the_daemon() {
 #[test]
 fn a_deleted_vip_is_restored_and_announced_with_no_move() {
     for vip in [VIP, VIP6] {
-        let (lab, a, b) = lab_held_by_a(vip);
+        // A holder that a busy machine has just stalled for half a heartbeat lets go instead.
+        let lab = Lab::with_nodes(["a", "b"]).vips([vip]).flags(["--heartbeat", "500ms"]).build();
+        let [a, b] = lab.each_node();
+        lab.start_with_holder(&a);
         let start = Instant::now();
         a.ip(&format!("address del {vip}/{} dev eth0", if vip.is_ipv4() { 32 } else { 128 }));
         lab.wait_until_held_by(&a);

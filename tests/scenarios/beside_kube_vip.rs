@@ -51,7 +51,7 @@ impl<'a> Meter<'a> {
 fn settled(cluster: &Cluster) -> Host {
     let mut last = Value::Null;
     wait_for_within(LONG, "the holder renews the Lease", || {
-        let spec = cluster.lease()["spec"].take();
+        let spec = cluster.try_lease()["spec"].take();
         let before = std::mem::replace(&mut last, spec);
         let renewed = !before.is_null() && before != last;
         cluster.lab.holder().filter(|holder| renewed && last["holderIdentity"] == holder.name())

@@ -175,7 +175,7 @@ fn a_drain_outlasts_a_restart_and_a_reboot_until_undrained() {
     let since = Instant::now();
     a.terminate();
     start_a();
-    b.wait_for_status("standby, drained");
+    a.wait_for_status("standby, drained");
     a.power_off();
     a.power_on();
     start_a();

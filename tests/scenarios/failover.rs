@@ -112,6 +112,8 @@ fn the_vip_leaves_a_node_whose_service_is_dead(network: Network) {
 
 fn a_healed_partition_leaves_one_holder_whose_mac_clients_have(network: Network) {
     let (lab, old) = network.start();
+    // Rivals compare their time as holder in whole seconds.
+    lab.assert_holder_stays_for(&old, secs(1));
     lab.partition([&old], &lab.nodes_other_than(&old));
     for &vip in lab.vips() {
         wait_until("each side has a holder", || lab.answerers(vip).len() == 2);

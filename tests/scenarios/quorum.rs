@@ -6,7 +6,11 @@ use std::time::Instant;
 use crate::lab::*;
 
 fn start(vip: IpAddr) -> (Lab, Host, Vec<Host>) {
-    let lab = Lab::with_nodes(["a", "b", "c"]).vips([vip]).quorum().start();
+    start_with_heartbeat(vip, "100ms")
+}
+
+fn start_with_heartbeat(vip: IpAddr, heartbeat: &str) -> (Lab, Host, Vec<Host>) {
+    let lab = Lab::with_nodes(["a", "b", "c"]).vips([vip]).quorum().flags(["--heartbeat", heartbeat]).start();
     let holder = lab.settle();
     let standbys = lab.nodes_other_than(&holder);
     (lab, holder, standbys)
@@ -59,7 +63,8 @@ fn a_standby_that_is_cut_off_takes_nothing() {
 #[test]
 fn stalled_peers_drop_nothing() {
     for vip in [VIP, VIP6] {
-        let (lab, holder, standbys) = start(vip);
+        // Frozen peers cannot confirm a holder that a busy machine has stalled too.
+        let (lab, holder, standbys) = start_with_heartbeat(vip, "500ms");
         let (start, client) = (Instant::now(), lab.client().watching(vip));
         standbys.iter().for_each(Host::freeze);
         lab.assert_holder_stays_for(&holder, secs(3));

@@ -77,7 +77,8 @@ fn the_vip_is_held_even_when_no_node_is_ready() {
 
 #[test]
 fn the_highest_priority_succeeds_but_does_not_pre_empt() {
-    let lab = Lab::with_nodes(["a", "b", "c"]).build();
+    // An offer lasts one heartbeat, and then goes to the next node.
+    let lab = Lab::with_nodes(["a", "b", "c"]).flags(["--heartbeat", "500ms"]).build();
     let [a, b, c] = lab.each_node();
     a.start();
     lab.wait_until_held_by(&a);
@@ -184,7 +185,8 @@ fn arp_alone_keeps_one_holder_and_status_names_the_block() {
 
 #[test]
 fn a_standby_that_alone_cannot_hear_the_holder_defers_to_one_that_can() {
-    let lab = Lab::with_nodes(["a", "b", "c"]).build();
+    // A claim waits about one heartbeat for an objection.
+    let lab = Lab::with_nodes(["a", "b", "c"]).flags(["--heartbeat", "500ms"]).build();
     let [a, b, _] = lab.each_node();
     lab.start_with_holder(&a);
     lab.let_frame_budgets_refill();

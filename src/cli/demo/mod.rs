@@ -141,19 +141,21 @@ impl Demo {
     /// Gives the standbys time to learn of the idle client. On a busy machine, one that has just started needs it.
     fn wait_for_replication(&self, holder: usize) -> Result<()> {
         let start = Instant::now();
-        for standby in (0..NODES.len()).filter(|node| *node != holder) {
-            while !self.knows_a_connection(standby)? && start.elapsed() < WAKE_TIMEOUT {
+        // The holder comes first, as a standby may still count a connection to an earlier holder.
+        let standbys = (0..NODES.len()).filter(|node| *node != holder).map(|node| (node, "replicated"));
+        for (node, list) in [(holder, "local")].into_iter().chain(standbys) {
+            while !self.knows_a_connection(node, list)? && start.elapsed() < WAKE_TIMEOUT {
                 thread::sleep(Duration::from_millis(100));
             }
         }
         Ok(())
     }
 
-    fn knows_a_connection(&self, node: usize) -> Result<bool> {
+    fn knows_a_connection(&self, node: usize, list: &str) -> Result<bool> {
         let mut command = sandbox::this_program()?;
         let output = self.network.on_node(node, || command.env_clear().args(["status", "--json"]).output())?;
         let status: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
-        Ok(status["groups"][0]["clients"]["replicated"].as_u64().is_some_and(|count| count > 0))
+        Ok(status["groups"][0]["clients"][list].as_u64().is_some_and(|count| count > 0))
     }
 
     fn check_daemons(&mut self) -> Result<()> {

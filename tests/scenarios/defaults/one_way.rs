@@ -86,7 +86,14 @@ fn a_holder_that_receives_nothing_is_replaced() {
 fn a_node_whose_port_drops_the_vip_passes_it_on_and_is_named() {
     in_each_lab(|lab, vip, a, b| {
         drop_what_is_sent_from(lab, b, vip);
+        // If b were slow to accept the VIP, a third node would get it, unless that one is drained.
+        let third = lab.nodes().into_iter().nth(2);
+        if let Some(c) = &third {
+            c.vipd(["drain"]).expect_success();
+            a.wait_for_status("drained");
+        }
         a.terminate();
+        third.iter().for_each(|c| drop(c.vipd(["undrain"]).expect_success()));
         b.daemon().wait_for_log("handed it over");
         if lab.nodes().len() == 2 {
             a.start();

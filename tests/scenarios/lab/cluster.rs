@@ -167,8 +167,11 @@ impl Cluster {
 
     /// Asks as `admin`, from this host to this address. An answer that is not JSON comes as null.
     pub fn request_at(&self, from: &Host, to: IpAddr, method: &str, path: &str, body: &Value) -> Option<Value> {
+        // These two cannot be repeated once they have taken effect, so they wait longer for their answer.
+        let seconds = if matches!(method, "POST" | "DELETE") { "25" } else { "3" };
         let mut curl = from.command(program_path("curl"));
-        curl.args(["--disable", "--silent", "--fail", "--globoff", "--max-time", "3", "--request", method])
+        curl.args(["--disable", "--silent", "--fail", "--globoff", "--connect-timeout", "3"])
+            .args(["--max-time", seconds, "--request", method])
             .args(["--cacert", "ca.crt", "--cert", "admin.crt", "--key", "admin.key"])
             .args(["--connect-to", &format!("::{}", SocketAddr::new(to, API_PORT))])
             .arg(format!("https://kubernetes{path}"));
@@ -181,8 +184,14 @@ impl Cluster {
     }
 
     /// The control-plane Lease, or null if it is absent or no server answers.
-    pub fn lease(&self) -> Value {
+    pub fn try_lease(&self) -> Value {
         self.request("GET", LEASE, &Value::Null).unwrap_or_default()
+    }
+
+    /// Waits until the control-plane Lease can be read.
+    #[track_caller]
+    pub fn lease(&self) -> Value {
+        self.insist("GET", LEASE, &Value::Null)
     }
 
     /// Waits for a renewal in this node's name, so that a Lease left from before a fault does not count.

@@ -89,8 +89,10 @@ impl Cluster {
                 "endpoints": Vec::from_iter(pods.iter().map(endpoint)),
                 "ports": [{ "port": port }],
             });
-            let patched = self.request("PATCH", &format!("{path}/{name}-{index}"), &slice);
-            patched.unwrap_or_else(|| self.insist("POST", &path, &slice));
+            super::wait_for("the slice is written", || {
+                let patched = self.request("PATCH", &format!("{path}/{name}-{index}"), &slice);
+                patched.or_else(|| self.request("POST", &path, &slice))
+            });
         }
         self.lab.note(format!("* {key} has the pods {:?}", Vec::from_iter(pods.iter().map(|pod| &pod.host))));
     }

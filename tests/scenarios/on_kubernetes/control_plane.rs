@@ -43,7 +43,8 @@ fn the_only_control_plane_node_keeps_a_vip_after_sigterm_but_not_one_that_a_relo
 
     wait_until("a holds the new VIP", || a.has_address(kept));
     a.wait_until_ready();
-    wait_until("the store answers", || crate::commands::group(&a)["store"]["answers"] == true);
+    // The Nodes are listed only after the store's first answer.
+    (0..2).for_each(|_| cluster.wait_until_lease_names(&a));
     daemon.terminate();
     assert!(a.has_address(kept));
 }

@@ -35,7 +35,7 @@ fn delete_lease(cluster: &Cluster) {
 
 /// Writes a later term in the name of a holder that does not exist.
 fn give_lease_to_a_ghost(cluster: &Cluster, seconds: u32) {
-    let term = cluster.lease()["spec"]["leaseTransitions"].as_u64().unwrap_or(0) + 1;
+    let term = cluster.try_lease()["spec"]["leaseTransitions"].as_u64().unwrap_or(0) + 1;
     let spec = json!({ "holderIdentity": "ghost", "leaseDurationSeconds": seconds, "leaseTransitions": term });
     cluster.insist("PATCH", LEASE, &json!({ "spec": spec }));
     cluster.lab.note("* gave the Lease to a ghost");

@@ -56,7 +56,7 @@ fn each_configuration_puts_the_vip_on_its_link_and_elects_on_its_lease() {
             lab.wait_until_held_by(node);
             assert!(node.ip("address show dev eth0").contains(&format!("inet {VIP}/32")));
             wait_until(&format!("the Lease names {identity}"), || {
-                let spec = cluster.lease()["spec"].take();
+                let spec = cluster.try_lease()["spec"].take();
                 spec["holderIdentity"] == identity && spec["leaseDurationSeconds"] == case.seconds
             });
         };

@@ -1,6 +1,6 @@
 //! The Lease when others write it too, and when it is required.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{cluster_apart, delete_lease, give_lease_to_a_ghost};
 use crate::lab::*;
@@ -18,7 +18,7 @@ fn vipd_and_client_go_respect_and_succeed_each_other() {
     };
     let holder = || cluster.lease()["spec"]["holderIdentity"].as_str().unwrap_or_default().to_owned();
     let scheduler_leads = || holder().starts_with("client_");
-    let term = || cluster.insist("GET", LEASE, &Value::Null)["spec"]["leaseTransitions"].as_u64().unwrap();
+    let term = || cluster.lease()["spec"]["leaseTransitions"].as_u64().unwrap();
 
     let scheduler = start_scheduler();
     wait_until("the scheduler leads", scheduler_leads);
@@ -49,9 +49,11 @@ fn vipd_and_client_go_respect_and_succeed_each_other() {
     assert!(scheduler_leads() && term() == 2);
 
     scheduler.terminate();
+    lab.wait_until_held_by(&a);
     cluster.wait_until_lease_names(&a);
     assert!(a.terminate().success());
-    assert_eq!((holder(), &cluster.lease()["spec"]["leaseDurationSeconds"]), (String::new(), &json!(1)));
+    wait_until("the Lease is released", || holder().is_empty());
+    assert_eq!(cluster.lease()["spec"]["leaseDurationSeconds"], 1);
     start_scheduler();
     wait_until("the scheduler takes the released Lease", scheduler_leads);
     assert_eq!(term(), 4);
@@ -64,7 +66,7 @@ fn whatever_befalls_the_lease_a_node_stands_again() {
     let daemons: Vec<_> = lab.nodes().iter().map(|node| node.start_pod(&[])).collect();
     let settle = || {
         wait_for_within(secs(60), "the Lease names the holder", || {
-            lab.holder().filter(|holder| cluster.lease()["spec"]["holderIdentity"] == holder.name())
+            lab.holder().filter(|holder| cluster.try_lease()["spec"]["holderIdentity"] == holder.name())
         })
     };
     for round in 0..50 {

@@ -25,13 +25,12 @@ fn cluster_apis_template_announces_the_address_that_it_had_put_on_lo() {
     start_as(&a, "cluster-api-equinix-bgp");
     assert_eq!(router.wait_for_path(VIP).as_path, [65000]);
 
-    let metrics = a.run(a.command("curl").args(["-s", "127.0.0.1:2112/metrics"])).expect_success();
     for line in [
         r#"kube_vip_manager_bgp_session_info{peer="192.0.2.1:179",state="SESSION_STATE_ESTABLISHED"} 1"#,
         r#"vipd_bgp_session_up{group="192.0.2.100",peer="192.0.2.1"} 1"#,
         r#"vipd_bgp_announced{group="192.0.2.100",peer="192.0.2.1"} 1"#,
     ] {
-        assert!(metrics.contains(line), "{metrics}");
+        crate::monitoring::wait_for_metric(&a, line);
     }
     assert!(a.terminate().success());
     assert!(!a.has_address(VIP));

@@ -56,7 +56,7 @@ fn a_node_announces_while_its_api_server_serves_and_a_stalled_etcd_withdraws_non
 
     cluster.api(&a).kill();
     router.wait_for_announcers(lab, [&b]);
-    assert!(cluster.lease().is_null());
+    assert!(cluster.try_lease().is_null());
 }
 
 #[test]
@@ -78,6 +78,9 @@ fn with_elect_all_announce_until_the_lease_names_one() {
     client.wait_until_served_by(&holder);
     let since = Instant::now();
 
+    // The handover below has one second for two writes.
+    api.raise_priority();
+    cluster.etcd.member(lab.router()).raise_priority();
     api.freeze();
     assert_announcers_stay(&router, lab, &[&holder], 12); // P4
     api.thaw();

@@ -116,6 +116,7 @@ fn report_pools_that_do_not_fit(cluster: &Cluster, exposed: LoadBalancer) {
     cluster.add_node_object(&newcomer);
     newcomer.start_services(&format!("{FLAG} --pool=192.0.2.150 --metrics-address=:2112"));
     newcomer.wait_for_status("while y/exposed has it");
+    cluster.insist("DELETE", "/api/v1/namespaces/kube-system/events", &Value::Null);
     exposed.delete();
     wait_for_event(cluster, "Applied", "is in force");
     let kinds = ["pools_differ", "outside_pools", "pool_outside_subnets"];

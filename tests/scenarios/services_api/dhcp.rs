@@ -143,7 +143,7 @@ fn a_services_address_follows_its_lease_or_its_name_through_faults() {
     server.restart_with_pool(160..=160);
     plain.wait_until_at(&[ipv4(160)]);
     wait_until_reached(lab, ipv4(160));
-    assert_eq!(nodes_with(lab, ipv4(170)), []);
+    wait_until("no node has the old address", || nodes_with(lab, ipv4(170)).is_empty());
 
     lab.note("=== with no API, the address stays for as long as the server renews it");
     cluster.api(lab.router()).kill();

@@ -202,6 +202,11 @@ fn by_bgp(cluster: &Cluster) {
     wait_for_announcers(web, &[&c]);
     wait_for_announcers(local, &[&b]);
     wait_until_shown(cluster, "first", &["is routed to b"]);
+    // A node takes back only what its watch has shown it.
+    wait_until("b has seen its own write", || {
+        let services = b.services_status()["services"].take();
+        services.as_array().unwrap().iter().any(|it| it["name"] == "default/first" && it["problem"].is_null())
+    });
     assert!(b.terminate().success());
     wait_until("first is not shown as served", || condition("first") != "True");
 }

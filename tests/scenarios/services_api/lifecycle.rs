@@ -208,7 +208,7 @@ fn with_a_routing_table_one_lease_elects_the_node_that_writes() {
     let faults: [fn(&Host); 3] = [|node| assert!(node.terminate().success()), Host::power_off, |_| {}];
     for (number, fault) in (110..).zip(faults) {
         LoadBalancer::create(&cluster, "x", &format!("s{number}"), 80, json!({})).wait_until_at(&[ipv4(number)]);
-        let leader = lab.node(lease_holder(&cluster, lease).as_str().unwrap());
+        let leader = lab.node(cluster.insist("GET", lease, &Value::Null)["spec"]["holderIdentity"].as_str().unwrap());
         assert!(leader.has_daemon());
         wait_until("it has the route", || leader.ip("route show table all").contains(&format!("{} ", ipv4(number))));
         fault(&leader);

@@ -75,6 +75,7 @@ fn services_are_served_with_kube_vips_settings_role_and_leases() {
     assert!(lab.answerers(ipv4(110)).is_empty());
     give_to_a_ghost(&cluster, ALL_SERVICES, 1);
     holder(lab, ipv4(110));
-    assert!(is_vipds(ALL_SERVICES));
+    let lease = cluster.insist("GET", ALL_SERVICES, &Value::Null);
+    assert!(["a", "b"].contains(&lease["spec"]["holderIdentity"].as_str().unwrap()));
     lab.assert_never_two_answerers();
 }

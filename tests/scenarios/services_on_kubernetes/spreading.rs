@@ -61,14 +61,13 @@ fn the_addresses_outlast_five_minutes_without_the_api() {
     cluster.lab.assert_never_two_answerers();
 }
 
-fn nodes_that_start_together_share_evenly(Cluster { lab, .. }: &Cluster) {
+fn nodes_that_start_together_share_evenly(cluster @ Cluster { lab, .. }: &Cluster) {
     // Until the API answers, no daemon can begin. So they start together even on a busy machine.
-    lab.drop_frames("tcp dport 6443");
-    let daemons = lab.each_node::<3>().map(|node| node.start_services(FLAGS));
+    let api = cluster.api(lab.router());
+    api.freeze();
+    lab.nodes().iter().for_each(|node| drop(node.start_services(FLAGS)));
     lab.nodes().iter().for_each(|node| drop(node.wait_for_status("have not been listed yet")));
-    daemons.iter().for_each(Process::freeze);
-    lab.heal();
-    daemons.iter().for_each(Process::thaw);
+    api.thaw();
     assert_clients_reach(lab, &wait_for_shares(lab, [4, 4, 4]));
 }
 
@@ -108,6 +107,7 @@ fn a_local_service_follows_its_endpoints(cluster: &Cluster) {
         let overlap = Instant::now();
         cluster.set_endpoints("local", &[old, new]);
         sleep(millis(300));
+        client.wait_until_served_by(old);
         assert_eq!(client.servers_since(overlap), std::slice::from_ref(old));
         cluster.set_endpoints("local", &[new]);
         client.wait_until_served_by(new);
