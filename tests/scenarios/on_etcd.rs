@@ -216,12 +216,13 @@ fn kube_vips_own_etcd_manifest_campaigns_under_its_prefix() {
         assert!(node.ip("address show dev eth0").contains(&format!("inet {VIP}/32")));
         wait_until(&format!("{identity} leads, with a lease of 2 s"), || {
             let names = etcd.candidates(node, PREFIX, &[]).unwrap_or_default();
-            let prefix = format!("{PREFIX}/");
-            let keys = etcd.try_ctl(node, &["get", "--prefix", &prefix, "--sort-by=CREATE", "--keys-only"]).stdout;
-            let lease = keys.lines().next().and_then(|key| key.strip_prefix(&prefix));
+            // A successor keeps the leading key, so the id in the key's name may be that of an earlier lease.
+            let get = ["get", "--prefix", &format!("{PREFIX}/"), "--sort-by=CREATE", "--write-out=json"];
+            let keys: serde_json::Value = serde_json::from_str(&etcd.try_ctl(node, &get).stdout).unwrap_or_default();
+            let lease = keys["kvs"][0]["lease"].as_i64().map(|id| format!("{id:x}"));
             names.first().is_some_and(|name| name == identity)
                 && lease.is_some_and(|id| {
-                    etcd.try_ctl(node, &["lease", "timetolive", "--", id]).stdout.contains("granted with TTL(2s)")
+                    etcd.try_ctl(node, &["lease", "timetolive", &id]).stdout.contains("granted with TTL(2s)")
                 })
         });
     };
@@ -232,6 +233,9 @@ fn kube_vips_own_etcd_manifest_campaigns_under_its_prefix() {
     start(&b);
     b.wait_until_following(&a);
     assert!(a.terminate().success());
+    expect_holder(&b, "node-2");
+    // By now the lease of a has ended.
+    lab.assert_holder_stays_for(&b, secs(3));
     expect_holder(&b, "node-2");
     // The manifest asks for debug logs, and no API server answers the check.
     assert!(!a.daemon().log().contains("failed with error"));
