@@ -38,8 +38,8 @@ impl Running {
 #[derive(Clone, Default)]
 pub struct Registry {
     pub running: Vec<Running>,
-    /// The names of the groups for which this instance is a spare.
-    pub spare_for: Vec<String>,
+    /// The groups for which this instance is a spare.
+    pub spare_for: Vec<Arc<Group>>,
     pub components: Handles,
     /// Why the last reload failed.
     pub reload_error: Option<String>,
@@ -71,6 +71,7 @@ pub struct Statuses {
 impl Statuses {
     pub fn metrics(&self) -> String {
         let settings = Vec::from_iter(self.registry.running.iter().map(|group| &*group.settings));
-        metrics::render(&self.groups, &settings, &self.process, &self.registry.spare_for)
+        let spare_for = Vec::from_iter(self.registry.spare_for.iter().map(|group| group.name.clone()));
+        metrics::render(&self.groups, &settings, &self.process, &spare_for)
     }
 }

@@ -11,6 +11,7 @@ mod predecessor;
 mod sessions;
 mod tunnels;
 
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -144,7 +145,9 @@ impl Readiness {
             let spare_for = self.registry.borrow().spare_for.clone();
             let is_awaited =
                 |group: &&Group| group.dhcp.is_some() && old.groups.iter().any(|it| it.vips == group.election.vips);
-            if let Some(group) = new.groups.iter().filter(is_awaited).find(|group| !spare_for.contains(&group.name)) {
+            let is_leased = |vip: &IpAddr| spare_for.iter().any(|group| group.has_vip(*vip));
+            if let Some(group) = new.groups.iter().filter(is_awaited).find(|it| !it.election.vips.iter().all(is_leased))
+            {
                 objections.push(Subject::Undecided.objection(format!("it has no DHCP lease for {} yet", group.name)));
             }
             objections.extend(placement::compare(old, new, has_halted(Subject::Placement)));

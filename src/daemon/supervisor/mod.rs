@@ -168,7 +168,7 @@ impl Supervisor {
         let spare_for = self.waiting.keys().filter_map(|lead| find(&self.settings, *lead));
         self.registry.send_replace(Registry {
             running: self.active.values().map(ActiveGroup::running).collect(),
-            spare_for: spare_for.map(|group| group.name.clone()).collect(),
+            spare_for: spare_for.map(|group| group.clone().into()).collect(),
             components: self.components.handles(),
             reload_error: self.in_effect.borrow().reload_error.clone(),
         });

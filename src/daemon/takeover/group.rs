@@ -159,7 +159,7 @@ pub async fn wait(name: &str, vips: &[IpAddr], mut acting: Connection) -> Takeov
                 sleep(Duration::from_millis(250)).await;
             }
             Ok(_) => {
-                // Only from now on is it safe to stop the other instance.
+                // Until now, the other instance would not have handed over to this one.
                 info!(parent: &about(name), "this one waits as a spare, and takes over when the other stops");
                 predecessor = wait_for_handover(acting).await;
             }

@@ -81,3 +81,24 @@ fn a_leased_vip_is_compared_like_any_other() {
     assert_halts(&a, start("--interface storage"), "would move from eth0 to storage");
     replace(&a, &old, start("")).wait_for_log("left it in place");
 }
+
+#[test]
+fn a_new_daemon_with_only_one_of_two_leases_is_not_ready() {
+    let lab = Lab::with_nodes(["a"]).vips([]).build();
+    let (a, mut server) = (lab.node("a"), DhcpServer::dnsmasq(&lab));
+    let start = || run(&a, "--dhcp api --dhcp-family dual --state-dir state");
+    let old = start();
+    let [ipv4_lease, ipv6_lease] = ["IPv4", "IPv6"].map(|family| lab.path(&format!("state/dhcp-api-{family}.json")));
+    wait_until("both leases are saved", || ipv4_lease.exists() && ipv6_lease.exists());
+    wait_until("the group has both", || a.status()["groups"][0]["vips"].as_array().is_some_and(|vips| vips.len() == 2));
+
+    server.stop();
+    std::fs::remove_file(ipv6_lease).unwrap();
+    let new = start();
+    new.wait_for_log("waits as a spare");
+    // It compares itself with the old one again within this time.
+    std::thread::sleep(secs(2));
+    wait_until_unready(&a, &new, "it has no DHCP lease for api yet");
+    server.start();
+    replace(&a, &old, new).wait_for_log("left it in place");
+}
