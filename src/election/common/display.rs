@@ -24,7 +24,7 @@ impl Display for Loss {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
         match self {
             Self::HandedOver { to, cause } => write!(out, "handed over to {}: {cause}", to.address),
-            Self::Stopping => write!(out, "vipd is stopping, and no other node accepted it"),
+            Self::Stopping => write!(out, "this node is leaving the election, and no other node accepted it"),
             Self::NoCarrier => write!(out, "the link has no carrier"),
             Self::NoAddress => write!(out, "the node lost its own address on the link"),
             Self::Lapsed => write!(out, "the address ended while vipd was stalled"),
@@ -53,7 +53,7 @@ impl Display for Ineligible {
 impl Display for Cause {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
         out.write_str(match self {
-            Self::Stopping => "vipd is stopping",
+            Self::Stopping => "this node is leaving the election",
             Self::Asked => "asked by `vipd move`",
             Self::Drained => "the node is drained",
             Self::Unreachable => "the network drops what this node sends from the VIP",
