@@ -15,6 +15,8 @@ fn lab_with_etcd(etcd_flags: &[&str]) -> (Lab, Etcd, [Host; 3], [Host; 3]) {
     let [a, b, c, x, y, z] = lab.each_node();
     let members = [x, y, z];
     let etcd = Etcd::start(&members, etcd_flags);
+    // A node takes a vacant VIP if etcd is slow to answer.
+    members.iter().for_each(|member| etcd.member(member).raise_priority());
     (lab, etcd, [a, b, c], members)
 }
 
@@ -43,6 +45,7 @@ fn an_election_at_rest_adds_no_revision_and_outlasts_its_lease() {
     let lab = Lab::with_nodes(["a", "b", "x"]).build();
     let [a, b, x] = lab.each_node();
     let etcd = Etcd::start(std::slice::from_ref(&x), &[]);
+    etcd.member(&x).raise_priority();
     // A routed group has only etcd to tell it that the holder is alive.
     let routed = ipv4(101);
     let file =

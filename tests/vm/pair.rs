@@ -106,6 +106,8 @@ impl<'a> Pair<'a> {
         self.wait_until_ready_to_move();
         self.vm.ports.into_iter().for_each(|port| self.vm.unplug(port));
         self.assert_moved();
+        // An emulated machine may notice the loss later than its peer does.
+        wait_until("the machine has let go", || self.election(&self.vm.host)["role"] != "holder");
         self.vm.ports.into_iter().for_each(|port| self.vm.plug(port));
         self.wait_until_ready_to_move();
     }

@@ -97,7 +97,8 @@ fn start_database(lab: &Lab, host: &Host, name: &str, schema: &str) {
 
 fn start_hypervisor(lab: &Lab, host: &Host, address: &str) -> Process {
     start_database(lab, host, &format!("{host}/db"), "openvswitch/vswitch");
-    host.spawn(&mut command(host, "ovs-vswitchd --disable-system --pidfile"));
+    // Every frame passes through it, so its stall is an outage of the network.
+    host.spawn(&mut command(host, "ovs-vswitchd --disable-system --pidfile")).raise_priority();
     let southbound = lab.path("ovnsb_db.sock");
     run(
         host,

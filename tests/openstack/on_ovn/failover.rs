@@ -26,7 +26,10 @@ fn the_client_follows(vip: IpAddr) {
     // The strictest comes first, so that no flow is left over from a laxer one.
     for security in [Security::ApiPortBothWays, Security::ApiPortInwards, Security::Default] {
         project.secure(&project.servers(), security);
-        assert_eq!(datagram_passes(&b, &a, vip), security == Security::Default);
+        match security {
+            Security::Default => wait_until("a datagram passes", || datagram_passes(&b, &a, vip)),
+            _ => assert!(!datagram_passes(&b, &a, vip)),
+        }
         a.start();
         judge.assert_served_by(&a);
         standbys_probe_and_claim_nothing(&project, &judge);

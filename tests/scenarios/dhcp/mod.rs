@@ -76,6 +76,8 @@ fn the_lease_and_the_name_outlive_every_node_and_the_server() {
     let (first, vips) = settle(&lab, &server, 2);
     assert_eq!(server.resolve(lab.client(), "api.lab.test"), vips);
     first.doctor("").assert_nothing();
+    let is_saved = |family| lab.path(&format!("state-of-{first}/dhcp-api-{family}.json")).exists();
+    wait_until("both leases are on the disk", || is_saved("IPv4") && is_saved("IPv6"));
 
     server.stop();
     first.power_off();
@@ -97,7 +99,7 @@ fn the_lease_and_the_name_outlive_every_node_and_the_server() {
     server.start();
     wait_for_renewal(&server);
     assert_held_since(&lab, &first, since);
-    assert_eq!(addresses(&server), vips);
+    wait_until("the server has the same leases", || addresses(&server) == vips);
 
     server.restart_with_pool(200..=200);
     let vips = [ipv4(200), vips[1]];
@@ -140,8 +142,7 @@ fn all_nodes_follow_a_changed_address_and_only_the_last_to_leave_releases_it() {
     a.terminate();
     a.start_with(["--config", "a.yaml"]);
     let replaced = b.daemon();
-    b.start_with(["--config", "b.yaml"]).wait_for_log("spare");
-    replaced.terminate();
+    crate::rollout::replace(&b, &replaced, b.start_with(["--config", "b.yaml"]));
     settle_on(&lab, &new);
     assert_held_since(&lab, &b, since);
     reload(&b, "{vip: 192.0.2.100}");
@@ -241,7 +242,9 @@ fn it_works_through_a_relay_and_a_snooping_switch_and_leaves_the_nodes_own_lease
         seen.push(vips);
     }
     assert_eq!(seen[0], seen[1]);
-    assert!(server.leases().iter().any(|lease| lease.address == own && lease.client_id == "*"));
+    wait_until("the node still has its own lease", || {
+        server.leases().iter().any(|lease| lease.address == own && lease.client_id == "*")
+    });
 }
 
 #[test]

@@ -190,10 +190,14 @@ fn writes(cluster: &Cluster) -> usize {
 /// Statuses and events are written some time after the addresses have settled. Then nothing is.
 #[track_caller]
 fn assert_writes_end(cluster: &Cluster) {
-    wait_until("nothing is written for 4 s", || {
-        let before = writes(cluster);
-        thread::sleep(secs(4));
-        writes(cluster) == before
+    let mut last_change = (writes(cluster), Instant::now());
+    wait_until("nothing is written for 11 s", || {
+        thread::sleep(secs(1));
+        let count = writes(cluster);
+        if count != last_change.0 {
+            last_change = (count, Instant::now());
+        }
+        last_change.1.elapsed() > secs(11)
     });
 }
 
