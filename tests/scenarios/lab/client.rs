@@ -91,13 +91,20 @@ impl Host {
     }
 
     /// Opens a new TCP connection from this host to `vip`, or gives up after three seconds.
+    ///
+    /// Behind a router with ECMP, it can also be reset. A repeated SYN gives the socket a new hash, which a veth passes on
+    /// to the router, so the handshake can end on another node than it began.
     pub fn connect(&self, vip: IpAddr) -> Option<Connection> {
         let (port, listeners) = self.bind_on_every_host(vip, CLIENT_TCP_PORTS, TcpListener::bind);
         listeners.iter().for_each(|(_, listener)| listener.set_nonblocking(true).unwrap());
         let client_end = self.enter(|| TcpStream::connect_timeout(&SocketAddr::new(vip, port), secs(3))).ok()?;
-        let (server, server_end) = wait_for("a host accepts the connection", || {
-            listeners.iter().find_map(|(host, listener)| Some((host.clone(), listener.accept().ok()?.0)))
-        });
+        let (server, server_end) = wait_for("a host accepts the connection, or resets it", || {
+            if let Some(error) = client_end.take_error().unwrap() {
+                self.note(format!("a new connection to {vip} failed: {error}"));
+                return Some(None);
+            }
+            listeners.iter().find_map(|(host, listener)| Some((host.clone(), listener.accept().ok()?.0))).map(Some)
+        })?;
         Some(Connection { server, client_end, server_end })
     }
 
