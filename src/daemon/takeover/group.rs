@@ -160,7 +160,7 @@ pub async fn wait(name: &str, vips: &[IpAddr], mut acting: Connection) -> Takeov
             }
             Ok(_) => {
                 // Until now, the other instance would not have handed over to this one.
-                info!(parent: &about(name), "this one waits as a spare, and takes over when the other stops");
+                info!(parent: &about(name), "this vipd waits as a spare, and takes over when the other one stops");
                 predecessor = wait_for_handover(acting).await;
             }
             Err(_) => sleep(Duration::from_millis(20)).await,

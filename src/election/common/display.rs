@@ -24,7 +24,7 @@ impl Display for Loss {
     fn fmt(&self, out: &mut Formatter<'_>) -> Result {
         match self {
             Self::HandedOver { to, cause } => write!(out, "handed over to {}: {cause}", to.address),
-            Self::Stopping => write!(out, "this node is leaving the election, and no other node accepted it"),
+            Self::Stopping => write!(out, "this node is leaving the election, and no other node has taken over"),
             Self::NoCarrier => write!(out, "the link has no carrier"),
             Self::NoAddress => write!(out, "the node lost its own address on the link"),
             Self::Lapsed => write!(out, "the address ended while vipd was stalled"),
