@@ -176,6 +176,7 @@ fn a_drain_outlasts_a_restart_and_a_reboot_until_undrained() {
     a.terminate();
     start_a();
     a.wait_for_status("standby, drained");
+    b.wait_for_status("standby, drained");
     a.power_off();
     a.power_on();
     start_a();

@@ -20,9 +20,15 @@ fn lab_with_etcd(etcd_flags: &[&str]) -> (Lab, Etcd, [Host; 3], [Host; 3]) {
     (lab, etcd, [a, b, c], members)
 }
 
-fn keys(etcd: &Etcd, member: &Host, login: &[&str]) -> Option<Value> {
-    let get = [&["get", "--prefix", ELECTION, "--write-out=json"], login].concat();
+fn keys(etcd: &Etcd, member: &Host, election: &str, login: &[&str]) -> Option<Value> {
+    let get = [&["get", "--prefix", election, "--sort-by=CREATE", "--write-out=json"], login].concat();
     serde_json::from_str(&etcd.try_ctl(member, &get).stdout).ok()
+}
+
+/// The id of the leading key's lease. A successor keeps that key, so the id in its name may be an earlier one.
+fn leading_lease(etcd: &Etcd, member: &Host, election: &str, login: &[&str]) -> Option<String> {
+    let id = keys(etcd, member, election, login)?["kvs"].as_array()?.iter().find_map(|key| key["lease"].as_i64())?;
+    Some(format!("{id:x}"))
 }
 
 /// Waits for a renewal after which the node leads, so that a key left from before a fault does not count.
@@ -30,8 +36,7 @@ fn keys(etcd: &Etcd, member: &Host, login: &[&str]) -> Option<Value> {
 fn wait_until_leader(etcd: &Etcd, member: &Host, node: &Host, login: &[&str]) {
     let mut ends_before = None;
     wait_for_within(secs(60), &format!("{node} renews the leading key"), || {
-        let lease = keys(etcd, member, login)?["kvs"].as_array()?.iter().find_map(|key| key["lease"].as_i64())?;
-        let (lease, asked) = (format!("{lease:x}"), Instant::now());
+        let (lease, asked) = (leading_lease(etcd, member, ELECTION, login)?, Instant::now());
         let answer = etcd.try_ctl(member, &[&["lease", "timetolive", &lease, "--write-out=json"], login].concat());
         let left = secs(serde_json::from_str::<Value>(&answer.stdout).ok()?["ttl"].as_u64()?);
         let renewed = asked + left >= *ends_before.get_or_insert(Instant::now() + left + secs(1));
@@ -62,7 +67,7 @@ fn an_election_at_rest_adds_no_revision_and_outlasts_its_lease() {
     start(&b);
     b.wait_until_following(&a);
 
-    let revision = || keys(&etcd, &x, &[]).unwrap()["header"]["revision"].as_u64().unwrap();
+    let revision = || keys(&etcd, &x, ELECTION, &[]).unwrap()["header"]["revision"].as_u64().unwrap();
     let before = revision();
     lab.assert_holder_stays_for(&a, secs(6));
     assert_eq!(revision(), before);
@@ -219,10 +224,7 @@ fn kube_vips_own_etcd_manifest_campaigns_under_its_prefix() {
         assert!(node.ip("address show dev eth0").contains(&format!("inet {VIP}/32")));
         wait_until(&format!("{identity} leads, with a lease of 2 s"), || {
             let names = etcd.candidates(node, PREFIX, &[]).unwrap_or_default();
-            // A successor keeps the leading key, so the id in the key's name may be that of an earlier lease.
-            let get = ["get", "--prefix", &format!("{PREFIX}/"), "--sort-by=CREATE", "--write-out=json"];
-            let keys: serde_json::Value = serde_json::from_str(&etcd.try_ctl(node, &get).stdout).unwrap_or_default();
-            let lease = keys["kvs"][0]["lease"].as_i64().map(|id| format!("{id:x}"));
+            let lease = leading_lease(&etcd, node, PREFIX, &[]);
             names.first().is_some_and(|name| name == identity)
                 && lease.is_some_and(|id| {
                     etcd.try_ctl(node, &["lease", "timetolive", &id]).stdout.contains("granted with TTL(2s)")

@@ -6,11 +6,11 @@ use std::time::Instant;
 use crate::lab::*;
 
 fn start(vip: IpAddr) -> (Lab, Host, Vec<Host>) {
-    start_with_heartbeat(vip, "100ms")
+    start_with(vip, &[])
 }
 
-fn start_with_heartbeat(vip: IpAddr, heartbeat: &str) -> (Lab, Host, Vec<Host>) {
-    let lab = Lab::with_nodes(["a", "b", "c"]).vips([vip]).quorum().flags(["--heartbeat", heartbeat]).start();
+fn start_with(vip: IpAddr, flags: &[&str]) -> (Lab, Host, Vec<Host>) {
+    let lab = Lab::with_nodes(["a", "b", "c"]).vips([vip]).quorum().flags(flags.iter().copied()).start();
     let holder = lab.settle();
     let standbys = lab.nodes_other_than(&holder);
     (lab, holder, standbys)
@@ -64,7 +64,7 @@ fn a_standby_that_is_cut_off_takes_nothing() {
 fn stalled_peers_drop_nothing() {
     for vip in [VIP, VIP6] {
         // Frozen peers cannot confirm a holder that a busy machine has stalled too.
-        let (lab, holder, standbys) = start_with_heartbeat(vip, "500ms");
+        let (lab, holder, standbys) = start_with(vip, &["--heartbeat", "500ms"]);
         let (start, client) = (Instant::now(), lab.client().watching(vip));
         standbys.iter().for_each(Host::freeze);
         lab.assert_holder_stays_for(&holder, secs(3));

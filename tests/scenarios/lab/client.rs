@@ -93,7 +93,7 @@ impl Host {
     /// Opens a new TCP connection from this host to `vip`, or gives up after three seconds.
     ///
     /// Behind a router with ECMP, it can also be reset. A repeated SYN gives the socket a new hash, which a veth passes on
-    /// to the router, so the handshake can end on another node than it began.
+    /// to the router, so the handshake can begin on one node and end on another.
     pub fn connect(&self, vip: IpAddr) -> Option<Connection> {
         let (port, listeners) = self.bind_on_every_host(vip, CLIENT_TCP_PORTS, TcpListener::bind);
         listeners.iter().for_each(|(_, listener)| listener.set_nonblocking(true).unwrap());
