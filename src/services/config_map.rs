@@ -10,13 +10,13 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::cache::ServiceEvent;
 use super::settings_record::{self, Recorded, Version};
 use super::shared::{Component, Shared};
-use super::{Mismatch, watches, writer};
+use super::{Mismatch, events, watches};
 use crate::base::list_some;
 use crate::config::{ObjectName, Pools};
 use crate::election::assign::SyncState;
@@ -27,7 +27,6 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 /// How often an edit that removes a pool in use is tried again.
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 const POOL_IN_USE: &str = "PoolInUse";
-const EVENT_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
@@ -245,10 +244,10 @@ async fn post_events(shared: &Shared, name: &ObjectName, mut news: watch::Receiv
         }
         let _ = leading.wait_for(|leading| *leading).await;
         let latest = news.borrow_and_update().clone().filter(|news| news.event.is_warning == is_warning);
-        if let Some((News { uid, event }, api)) = latest.zip(shared.api()) {
+        if let Some(News { uid, event }) = latest {
             let metadata = json!({ "namespace": name.namespace, "name": name.name, "uid": uid });
             let object = json!({ "kind": "ConfigMap", "metadata": metadata });
-            let _ = timeout(EVENT_DEADLINE, writer::post_event(&api, &object, &event, &shared.node_name)).await;
+            events::post(shared, &object, &event).await;
         }
     }
 }

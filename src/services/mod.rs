@@ -16,6 +16,7 @@ mod config_map;
 mod connection;
 mod dynamic;
 mod egress;
+mod events;
 mod ignored;
 mod labels;
 mod lease;
@@ -130,6 +131,7 @@ pub fn start(
     tasks.spawn(lease_renewer::run(shared.clone()).in_current_span());
     tasks.spawn(writer::run(shared.clone()).in_current_span());
     tasks.spawn(publisher::run(shared.clone()).in_current_span());
+    tasks.spawn(events::run(shared.clone()).in_current_span());
     tasks.spawn(passwords::run(shared.clone()).in_current_span());
     tasks.spawn(egress::run(shared.clone()).in_current_span());
     tasks.spawn(upnp::run(shared.clone()).in_current_span());

@@ -9,10 +9,11 @@ use serde_json::Value;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::cache::{PACE, Publication};
+use super::events;
 use super::published::ANNOTATION;
 use super::service::HOST;
 use super::shared::{Component, Shared};
-use super::writer::{field, post_event, service_path, set_condition};
+use super::writer::{field, service_path, set_condition};
 use crate::base::jitter;
 use crate::election::assign::SyncState;
 use crate::kubernetes::{Api, ApiError, retry_while_busy};
@@ -77,7 +78,7 @@ async fn publish(shared: &Shared, api: &Api, publication: &Publication) {
             shared.set_error(Component::Publisher, None);
             for event in &publication.events {
                 event.log(key);
-                let _ = timeout(DEADLINE, post_event(api, &service, event, &shared.node_name)).await;
+                events::post(shared, &service, event).await;
             }
         }
         // After a conflict or a deletion, the watch brings the Service up again.

@@ -8,6 +8,7 @@ use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::cache::{Cache, Forwarding, Mismatch, Needs};
+use super::events::Unsent;
 use super::lease::LeaseWriter;
 use super::{Attachment, LocalNetwork, Report, Update};
 use crate::base::lock;
@@ -65,6 +66,7 @@ pub struct Shared {
     /// The first list is number 1.
     pub lists_asked: watch::Sender<u64>,
     pub lists_done: watch::Sender<u64>,
+    pub unsent_events: watch::Sender<Unsent>,
     pub wake_writer: Notify,
     pub wake_renewer: Notify,
     pub wake_publisher: Notify,
@@ -116,6 +118,7 @@ impl Shared {
             sync_state: watch::Sender::new(SyncState::Missing),
             lists_asked: watch::Sender::new(1),
             lists_done: watch::Sender::new(0),
+            unsent_events: watch::Sender::default(),
             wake_writer: Notify::new(),
             wake_renewer: Notify::new(),
             wake_publisher: Notify::new(),

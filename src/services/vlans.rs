@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use super::cache::ServiceEvent;
+use super::events;
 use super::service::{Problem, UNSUPPORTED, annotation};
 use super::shared::Shared;
-use super::writer::report_event;
 use crate::config::{Services, Vlan, quoted};
 use crate::election::assign::SyncState;
 use crate::kubernetes::{Key, Metadata};
@@ -110,7 +110,7 @@ async fn report(shared: &Shared, needed: &[(Vlan, Key)], mut failed: BTreeMap<Vl
         }
         match is_leading {
             true => {
-                report_event(shared, key, &ServiceEvent { is_warning: true, reason: "NoVlan".into(), message }).await
+                events::report(shared, key, &ServiceEvent { is_warning: true, reason: "NoVlan".into(), message }).await
             }
             false => warn!("Service {key}: {message}"),
         }

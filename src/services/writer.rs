@@ -14,12 +14,13 @@ use tracing::{debug, info, warn};
 use super::allocation_record::AllocationRecord;
 use super::cache::{Grants, Job, ServiceEvent};
 use super::dynamic::Binding;
+use super::events;
 use super::published::{Reason, Verdict};
 use super::service::{CLEANUP_FINALIZER, CONDITION, JOINED, Problem};
 use super::shared::{Component, Shared};
 use crate::base::{Backoff, Family};
 use crate::election::assign::SyncState;
-use crate::kubernetes::{Api, ApiError, Key, escape, retry_while_busy, within};
+use crate::kubernetes::{Api, ApiError, Key, escape, retry_while_busy};
 
 const BATCH: usize = 64;
 const AT_ONCE: usize = 8;
@@ -114,9 +115,13 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
             let last_given = shared.lock().cache.last_given();
             record = Some(last.write(&api, &grants, &last_given).await?);
         }
-        let (api, node_name) = (&*api, &shared.node_name);
+        let api = &*api;
         let attempt = |job: Job| async move {
-            (retry_while_busy(DEADLINE, || write(api, &job, node_name)).await, job.key.clone())
+            let outcome = retry_while_busy(DEADLINE, || write(api, &job)).await;
+            if let Ok(Some(service)) = &outcome {
+                report(shared, &job, service).await;
+            }
+            (outcome, job.key)
         };
         let mut outcomes = stream::iter(jobs).map(attempt).buffer_unordered(AT_ONCE);
         while let Some((outcome, key)) = outcomes.next().await {
@@ -136,11 +141,12 @@ async fn term(shared: &Shared) -> Result<std::convert::Infallible, ApiError> {
 }
 
 /// kube-vip's role may update a Service but not patch it, so the whole object is read and sent back.
-async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
+/// Returns the Service, unless it has changed meanwhile.
+async fn write(api: &Api, job: &Job) -> Result<Option<Value>, ApiError> {
     let path = service_path(&job.key);
     let mut service = api.get(&path).await?;
     if service["metadata"]["resourceVersion"].as_str() != Some(&job.version.to_string()) {
-        return Ok(());
+        return Ok(None);
     }
     set_status(field(&mut service, "status"), job);
     set_annotations(&mut service, job);
@@ -150,7 +156,11 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
             items(&service["metadata"]["finalizers"]).filter(|it| **it != CLEANUP_FINALIZER).cloned().collect();
         *field(field(&mut service, "metadata"), "finalizers") = others;
     }
-    service = api.write(Method::PUT, &format!("{path}/status"), &service).await?;
+    api.write(Method::PUT, &format!("{path}/status"), &service).await.map(Some)
+}
+
+/// Tells of a job that has been written.
+async fn report(shared: &Shared, job: &Job, service: &Value) {
     if let Some((addresses, _)) =
         job.ingress.as_ref().filter(|(all, _)| job.is_grant || job.bindings.is_some() && !all.is_empty())
     {
@@ -163,9 +173,8 @@ async fn write(api: &Api, job: &Job, node_name: &str) -> Result<(), ApiError> {
         warn!("Service {}: {}", job.key, problem.message);
         let event =
             ServiceEvent { is_warning: true, reason: problem.reason.clone(), message: problem.message.to_string() };
-        post_event(api, &service, &event, node_name).await;
+        events::post(shared, service, &event).await;
     }
-    Ok(())
 }
 
 pub(super) fn service_path(key: &str) -> String {
@@ -257,33 +266,4 @@ pub(super) fn set_condition(status: &mut Value, verdict: Option<&Verdict>) {
         json!({ "type": CONDITION, "status": value, "reason": reason.name(), "message": message, "lastTransitionTime": since })
     });
     *field(status, "conditions") = condition.into_iter().chain(others).collect();
-}
-
-/// Logs an event and posts it on the Service, whose condition stays as it is.
-pub(super) async fn report_event(shared: &Shared, key: &str, event: &ServiceEvent) {
-    event.log(key);
-    let Some(api) = shared.api() else { return };
-    let post = async {
-        post_event(&api, &api.get(&service_path(key)).await?, event, &shared.node_name).await;
-        Ok(())
-    };
-    let _ = within(DEADLINE, post).await;
-}
-
-/// A failure is ignored, as kube-vip's role has no right to make events.
-pub(super) async fn post_event(api: &Api, object: &Value, event: &ServiceEvent, node_name: &str) {
-    let [namespace, name, uid] = ["namespace", "name", "uid"].map(|name| &object["metadata"][name]);
-    let event = json!({
-        "metadata": { "generateName": "vipd-" },
-        "involvedObject": { "apiVersion": "v1", "kind": object["kind"], "namespace": namespace, "name": name, "uid": uid },
-        "type": if event.is_warning { "Warning" } else { "Normal" },
-        "reason": event.reason,
-        "message": event.message,
-        "source": { "component": "vipd", "host": node_name },
-        "firstTimestamp": now(),
-        "lastTimestamp": now(),
-        "count": 1,
-    });
-    let path = format!("/api/v1/namespaces/{}/events", escape(namespace.as_str().unwrap_or_default()));
-    let _ = api.write(Method::POST, &path, &event).await;
 }

@@ -16,9 +16,10 @@ use crate::base::{Backoff, jitter, list_some};
 use crate::http::dial::excerpt;
 use crate::kubernetes::{Api, ApiError, Key, within};
 use crate::services::cache::{Forward, ServiceEvent};
+use crate::services::events;
 use crate::services::service::PROXY_MODE;
 use crate::services::shared::Shared;
-use crate::services::writer::{field, report_event, service_path};
+use crate::services::writer::{field, service_path};
 use crate::services::{Port, Protocol};
 use crate::upnp::{Error, Gateway, Mapping, Transport};
 
@@ -157,7 +158,7 @@ impl Forwarder {
         match event.filter(|event| report.posted.as_ref() != Some(event)) {
             // One failure may be only a lost datagram, or a port that another node is just closing.
             Some(event) if event.is_warning && !is_repeated => return false,
-            Some(event) => report_event(&self.shared, &service.key, report.posted.insert(event)).await,
+            Some(event) => events::report(&self.shared, &service.key, report.posted.insert(event)).await,
             None => {}
         }
         is_done

@@ -3,6 +3,7 @@
 mod beside_kube_vip;
 mod config_map;
 mod dhcp;
+mod events;
 mod kubectl;
 mod lifecycle;
 mod manager;
