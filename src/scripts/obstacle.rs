@@ -13,10 +13,12 @@ use rustix::process::geteuid;
 use tokio::task::spawn_blocking;
 
 use super::account::Account;
+use super::ownership::require_safe_program;
 use crate::config::{Command, User};
 
 /// As far as the kernel reads a file to learn how to run it.
 const HEAD_BYTES: u64 = 256;
+const MISSING: &str = "it does not exist. Check the path";
 
 /// For a command that this process would run.
 pub async fn verify(command: &Command) -> Result<(), String> {
@@ -42,8 +44,21 @@ pub(super) fn packaged_account() -> Option<Account> {
 fn examine(command: &Command, daemon: Option<&Account>) -> Result<(), String> {
     let explain = |why| format!("cannot run {}: {why}", command.program);
     let named = command.user.as_ref().map(Account::look_up).transpose().map_err(explain)?;
-    let path = find(&command.program).map_err(explain)?;
+    let path = find_for(&command.program, named.as_ref()).map_err(explain)?;
     examine_file(&path, named.as_ref().or(daemon)).map_err(explain)
+}
+
+/// Like [`find`], but if the command names root as its user, refuses a program that another user can change.
+pub(super) fn find_for(program: &str, named: Option<&Account>) -> Result<PathBuf, String> {
+    let path = find(program)?;
+    if named.is_some_and(|account| account.uid == 0) {
+        // In a directory such as /tmp, anyone could still create it.
+        if path.try_exists().is_ok_and(|exists| !exists) {
+            return Err(MISSING.into());
+        }
+        require_safe_program(&path).map_err(|why| format!("it would run as root, but {why}"))?;
+    }
+    Ok(path)
 }
 
 pub(super) fn find(program: &str) -> Result<PathBuf, String> {
@@ -63,9 +78,7 @@ fn examine_file(path: &Path, account: Option<&Account>) -> Result<(), String> {
     };
     let metadata = match fs::metadata(path) {
         Ok(metadata) => metadata,
-        Err(error) if error.kind() != ErrorKind::PermissionDenied => {
-            return Err("it does not exist. Check the path".into());
-        }
+        Err(error) if error.kind() != ErrorKind::PermissionDenied => return Err(MISSING.into()),
         Err(_) if account.is_some() => return Ok(()),
         Err(_) => return Err(forbidden()),
     };

@@ -6,20 +6,19 @@ use std::path::{self, Path};
 
 use rustix::process::{Uid, geteuid};
 
-use super::account::Account;
 use super::obstacle;
 use crate::config::Command;
 
 const STICKY: u32 = 0o1000;
+/// The kernel follows 40, but here a link can be met more than once.
+const MAX_LINKS: usize = 256;
 
-/// What others can change, among the programs that run as root and the settings file that gives a command a user.
+/// What others can change, among the programs that a root daemon runs as itself and the settings file that gives a
+/// command a user. A command whose user is root has an [obstacle] instead.
 pub fn unsafe_files<'a>(commands: impl IntoIterator<Item = &'a Command>, settings: Option<&Path>) -> Vec<String> {
     let commands = Vec::from_iter(commands);
     let is_daemon_root = !commands.is_empty() && geteuid().is_root() && obstacle::packaged_account().is_none();
-    let runs_as_root = |command: &&&Command| match &command.user {
-        Some(user) => Account::look_up(user).is_ok_and(|account| account.uid == 0),
-        None => is_daemon_root,
-    };
+    let runs_as_root = |command: &&&Command| is_daemon_root && command.user.is_none();
     let mut found = Vec::from_iter(commands.iter().filter(runs_as_root).filter_map(|command| {
         let why = require_safe_program(&obstacle::find(&command.program).ok()?).err()?;
         Some(format!("{} runs as root, but {why}", command.program))
@@ -32,20 +31,25 @@ pub fn unsafe_files<'a>(commands: impl IntoIterator<Item = &'a Command>, setting
     found
 }
 
-/// Judges the file and every directory above it, both as written and with symbolic links followed.
-fn require_safe_program(program: &Path) -> Result<(), String> {
-    let paths = Vec::from_iter([path::absolute(program), fs::canonicalize(program)].into_iter().flatten());
+/// Judges the file and every directory above it, and likewise the target of each symbolic link among those.
+pub(super) fn require_safe_program(program: &Path) -> Result<(), String> {
     // In a user namespace, the host's root has another number.
     let root = fs::metadata("/").map_or(0, |metadata| metadata.uid());
-    for path in paths.iter().flat_map(|path| path.ancestors()) {
-        let Ok(metadata) = fs::symlink_metadata(path) else { continue };
-        // A link's mode means nothing, and in a directory such as /tmp nobody can replace another's file.
-        let is_mode_harmless = metadata.is_symlink() || (metadata.is_dir() && metadata.mode() & STICKY != 0);
-        if !(is_mode_harmless && [0, root].contains(&metadata.uid())) {
-            require_sole_ownership(path, &metadata, Uid::from_raw(root))?;
+    let mut unjudged = Vec::from_iter(path::absolute(program));
+    for _ in 0..MAX_LINKS {
+        let Some(path) = unjudged.pop() else { return Ok(()) };
+        // A slash at the end would hide a link.
+        for path in path.components().as_path().ancestors() {
+            let Ok(metadata) = fs::symlink_metadata(path) else { continue };
+            // A link's mode means nothing, and in a directory such as /tmp nobody can replace another's file.
+            let is_mode_harmless = metadata.is_symlink() || (metadata.is_dir() && metadata.mode() & STICKY != 0);
+            if !(is_mode_harmless && [0, root].contains(&metadata.uid())) {
+                require_sole_ownership(path, &metadata, Uid::from_raw(root))?;
+            }
+            unjudged.extend(fs::read_link(path).map(|target| path.with_file_name(target)));
         }
     }
-    Ok(())
+    Err("its symbolic links form a loop. Check the path".into())
 }
 
 /// Opens the file if only root and `reader` can change it, as whoever can change it can run anything as `reader`.

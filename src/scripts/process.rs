@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::account::Account;
 use super::{Notice, obstacle};
 use crate::base::children::ProcessGroup;
-use crate::config::Command;
+use crate::config::{Command, User};
 use crate::http::dial::excerpt;
 
 /// How many lines of one run are passed on.
@@ -91,16 +91,25 @@ async fn run_to_end(
 }
 
 async fn prepare(command: &Command, notice: Option<&Notice>) -> io::Result<tokio::process::Command> {
-    let mut child = tokio::process::Command::new(&command.program);
+    let mut child = match (command.program.clone(), command.user.clone()) {
+        (program, None) => tokio::process::Command::new(program),
+        (program, Some(user)) => {
+            spawn_blocking(move || prepare_as(&user, &program)).await?.map_err(io::Error::other)?
+        }
+    };
     child.args(&command.arguments).env_remove("NOTIFY_SOCKET");
     if let Some(notice) = notice {
         child.args(notice.arguments()).envs(notice.variables());
     }
-    if let Some(user) = command.user.clone() {
-        let Account { name, uid, gid, home } =
-            spawn_blocking(move || Account::look_up(&user)).await?.map_err(io::Error::other)?;
-        child.uid(uid).gid(gid).env("HOME", home).env("USER", &name).env("LOGNAME", &name);
-    }
+    Ok(child)
+}
+
+/// The child gets the path that was examined, as a second search of PATH could find another file.
+fn prepare_as(user: &User, program: &str) -> Result<tokio::process::Command, String> {
+    let account = Account::look_up(user)?;
+    let mut child = tokio::process::Command::new(obstacle::find_for(program, Some(&account))?);
+    let Account { name, uid, gid, home } = account;
+    child.arg0(program).uid(uid).gid(gid).env("HOME", home).env("USER", &name).env("LOGNAME", &name);
     Ok(child)
 }
 

@@ -12,6 +12,7 @@ use std::time::Instant;
 use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
 
 use crate::commands::{assert_fails, wait_until_acquainted};
+use crate::hooks;
 use crate::lab::*;
 use crate::monitoring::get;
 
@@ -241,4 +242,48 @@ fn a_root_program_or_a_settings_file_that_another_user_can_change_is_named() {
         }
         std::os::unix::fs::chown(path, Some(0), None).unwrap();
     }
+}
+
+#[test]
+fn every_link_on_the_way_to_a_root_program_is_judged() {
+    let lab = open_lab(["a"]);
+    let [a] = lab.each_node();
+    fs::create_dir(lab.path("middle")).unwrap();
+    for (link, target) in [("first", "middle/second/"), ("middle/second", "/bin"), ("loop", "loop")] {
+        std::os::unix::fs::symlink(target, lab.path(link)).unwrap();
+    }
+    let warnings = |hook: &str| {
+        let hook = lab.path(hook).display().to_string();
+        a.vipd(["run", "--dry-run", "--vip", &VIP.to_string(), "--script-user", "root", "--on-fault", &hook]).stderr
+    };
+    assert_eq!(warnings("first/true"), "");
+    for name in ["middle", "middle/second"] {
+        let path = lab.path(name);
+        std::os::unix::fs::lchown(&path, Some(VISITOR), None).unwrap();
+        let said = warnings("first/true");
+        assert!(said.contains(&format!("not only root can change {}.", path.display())), "{said}");
+        std::os::unix::fs::lchown(&path, Some(0), None).unwrap();
+    }
+    assert!(warnings("loop").contains("its symbolic links form a loop"));
+}
+
+#[test]
+fn a_hook_is_not_run_as_root_while_another_user_can_change_it() {
+    let lab = open_lab(["a"]);
+    let [a] = lab.each_node();
+    let hook = lab.write("hook", "#!/bin/sh\necho $VIPD_EVENT >> a.events\n");
+    fs::set_permissions(&hook, Permissions::from_mode(0o755)).unwrap();
+    std::os::unix::fs::chown(&hook, Some(VISITOR), None).unwrap();
+    let daemon = a.start_with(["--script-user", "root", "--on-holder", &hook]);
+    daemon.wait_for_log(&format!(
+        "command failed: cannot run {hook}: it would run as root, but not only root can change"
+    ));
+    lab.wait_until_held_by(&a);
+    assert_eq!(hooks::events(&lab, &a), "");
+
+    std::os::unix::fs::chown(&hook, Some(0), None).unwrap();
+    a.lose_carrier();
+    wait_until("the VIP has gone", || !a.has_address(VIP));
+    a.regain_carrier();
+    hooks::wait_for_events(&lab, &a, "gained");
 }

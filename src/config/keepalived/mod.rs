@@ -51,11 +51,8 @@ pub fn translate(path: &Path, text: &str, host: &Host) -> Result<Translation, Co
     for globals in root.all("global_defs") {
         context.script_user = scripts::user_in(globals, "script_user")?.unwrap_or(context.script_user);
         context.is_strict |= globals.block.iter().any(|setting| setting.keyword == "vrrp_strict");
-        if let Some(setting) = globals.get("enable_script_security") {
-            let text =
-                "vipd runs a root script that another user can change. Its --dry-run and doctor name such a script.";
-            remarks.note(&setting.place, text);
-        }
+        // vipd always refuses a root script that another user can change.
+        globals.all("enable_script_security").into_iter().for_each(Statement::use_all);
     }
 
     let groups = groups(&context, &mut remarks)?;
