@@ -4,7 +4,6 @@ use std::fs;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::path::Path;
 
-use serde_json::Value;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::ipvs::fill_media;
@@ -25,6 +24,7 @@ fn public() -> [IpAddr; 2] {
 fn boot(program: &Path) -> (Cluster, Machine) {
     let cluster = Lab::with_nodes(["peer"]).ask_every(secs(1)).cluster_for_services();
     let lab = &cluster.lab;
+    cluster.allow_events();
     fill_media(&cluster);
     fs::copy(program, lab.path("media/program")).unwrap();
     let vm = Machine::boot(lab);
@@ -89,7 +89,7 @@ fn a_vlan_link_lasts_for_as_long_as_a_service_needs_it() {
     assert_served_by(lab, &public(), "vm");
     let index = index_of(&vm, "trunk.10");
 
-    lab.note("=== an existing link is used and stays, and a bad value is named");
+    lab.note("=== an existing link is used and stays, and a bad value gets an event");
     let others = [("existing", "trunk.20"), ("typo", "trunk.5000"), ("orphan", "eth9.7"), ("renamed", "trunk.30")];
     for (number, (name, vlan)) in (1..).zip(others) {
         add_service(&cluster, name, &[IpAddr::from([198, 51, 100, number])], vlan);
@@ -97,13 +97,9 @@ fn a_vlan_link_lasts_for_as_long_as_a_service_needs_it() {
     wait_until("the existing link is used", || {
         vm.try_sh("ip address show dev trunk.20").stdout.contains("198.51.100.1/")
     });
-    // An event is lost if the API is late, as it often is for an emulated machine. The condition and the log say the same.
-    wait_until("the typo is named", || {
-        cluster.insist("GET", &format!("{SERVICES}/typo"), &Value::Null).to_string().contains("Choose an ID from 1")
-    });
-    for words in ["there is no link named eth9", "that VLAN has a link of another name"] {
-        wait_until(words, || vm.try_sh("journalctl --unit=first").stdout.contains(words));
-    }
+    cluster.wait_for_event("typo", "Choose an ID from 1 to 4094");
+    cluster.wait_for_event("orphan", "there is no link named eth9");
+    cluster.wait_for_event("renamed", "that VLAN has a link of another name");
     others.iter().for_each(|(name, _)| cluster.delete_service(name));
 
     lab.note("=== the node follows no router on the VLAN");
@@ -132,6 +128,8 @@ fn a_vlan_link_lasts_for_as_long_as_a_service_needs_it() {
     peer.start_services(&flags);
     peer.daemon().wait_for_log("using trunk.10");
     vm.sh("systemctl kill --signal=KILL second");
+    // Nothing would wake a client that reached the dead daemon's address before it expired.
+    wait_until("the peer holds the addresses", || public().iter().all(|&address| peer.has_address(address)));
     assert_served_by(lab, &public(), "peer");
     cluster.delete_service("public");
     assert!(index_of(&vm, "trunk.10").is_some());
