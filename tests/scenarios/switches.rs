@@ -120,7 +120,9 @@ fn proxy_arp_on_a_standby_is_reported_and_does_not_keep_the_vip_down() {
     wait_until("a has the VIP", || a.has_address(VIP) || b.vipd(["move", "a"]).succeeded());
     a.wait_for_status(&b.mac().to_string());
     assert!(!b.has_address(VIP));
-    lab.assert_frame_budget_kept();
+    assert!(lab.busiest_second(&a).len() <= FRAME_BUDGET);
+    // b's kernel answers every question on the link, which vipd cannot limit.
+    assert!(lab.busiest_second(&b).iter().filter(|frame| frame.to != a.mac()).count() <= FRAME_BUDGET);
 }
 
 #[test]
