@@ -25,6 +25,10 @@ impl Frr {
             if daemon == "bfdd" {
                 command.arg("--bfdctl").arg(file("bfdd.sock"));
             }
+            if daemon == "zebra" {
+                // Otherwise it deletes an IPv6 route before it adds the changed one, and a packet can be lost between.
+                command.arg("--v6-rr-semantics");
+            }
             let process = host.spawn(&mut command);
             process.wait_for_log("starting");
             process
