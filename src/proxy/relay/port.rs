@@ -83,10 +83,11 @@ mod in_a_namespace {
     use super::*;
     use crate::net::sandbox;
 
-    fn accept_one(listener: &Socket) -> Socket {
-        let _client = TcpStream::connect(listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
+    /// Returns the accepted socket and the client's. A FIN from that would start a timer that changes how ACKs are sent.
+    fn accept_one(listener: &Socket) -> (Socket, TcpStream) {
+        let client = TcpStream::connect(listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
         listener.set_nonblocking(false).unwrap();
-        listener.accept().unwrap().0
+        (listener.accept().unwrap().0, client)
     }
 
     #[test]
@@ -95,9 +96,9 @@ mod in_a_namespace {
         sandbox::enter();
         let own = listen("127.0.0.1:7445".parse().unwrap()).unwrap();
         let adopted = adopt(TcpListener::bind("127.0.0.1:7446").unwrap()).unwrap();
-        for client in [&own, &adopted].map(accept_one) {
-            assert!(client.tcp_nodelay().unwrap() && client.keepalive().unwrap());
-            assert!(!client.tcp_quickack().unwrap());
+        for (accepted, _client) in [&own, &adopted].map(accept_one) {
+            assert!(accepted.tcp_nodelay().unwrap() && accepted.keepalive().unwrap());
+            assert!(!accepted.tcp_quickack().unwrap());
         }
     }
 
@@ -106,7 +107,7 @@ mod in_a_namespace {
     #[ignore = "needs a network namespace: tests/run runs it"]
     fn only_clients_on_the_loopback_link_lose_the_hosts_congestion_control() {
         sandbox::enter();
-        let congestion = |listener: io::Result<Socket>| accept_one(&listener.unwrap()).tcp_congestion().unwrap();
+        let congestion = |listener: io::Result<Socket>| accept_one(&listener.unwrap()).0.tcp_congestion().unwrap();
         let default = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap().tcp_congestion().unwrap();
         assert!(congestion(listen("127.0.0.1:7445".parse().unwrap())).starts_with(b"reno\0"));
         assert_eq!(congestion(listen("0.0.0.0:7446".parse().unwrap())), default);
