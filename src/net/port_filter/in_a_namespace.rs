@@ -187,7 +187,8 @@ fn a_flush_opens_nothing_and_a_saved_ruleset_loads_and_is_put_right() {
     assert_eq!(nft("list ruleset").matches("expires").count(), 2);
     let without_filter = PortFilter::start(Default::default(), || {}).unwrap();
     set(&without_filter, SERVICES, None);
-    assert_eq!(nft("list tables"), "table inet firewall\n");
+    // An owned table lasts until its socket is closed, and a child that another test is starting can have a copy of that.
+    wait_until("only the firewall is left", || nft("list tables") == "table inet firewall\n");
 }
 
 #[test]
