@@ -14,7 +14,7 @@ const STICKY: u32 = 0o1000;
 const MAX_LINKS: usize = 256;
 
 /// What others can change, among the programs that a root daemon runs as itself and the settings file that gives a
-/// command a user. A command whose user is root has an [obstacle] instead.
+/// command a user. For a command whose user is root, [`obstacle::find_for`] refuses such a program.
 pub fn unsafe_files<'a>(commands: impl IntoIterator<Item = &'a Command>, settings: Option<&Path>) -> Vec<String> {
     let commands = Vec::from_iter(commands);
     let is_daemon_root = !commands.is_empty() && geteuid().is_root() && obstacle::packaged_account().is_none();

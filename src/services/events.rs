@@ -77,7 +77,7 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// A refusal is final and not reported, as kube-vip's role has no right to make events.
+/// An event that is refused at the first try is dropped silently, as kube-vip's role has no right to make events.
 async fn send_or_keep(shared: &Shared, subject: Subject, content: &ServiceEvent) {
     let name = format!("vipd-{:016x}", fastrand::u64(..));
     let event = Event { subject, content: content.clone(), name, at: Timestamp::now() };

@@ -159,7 +159,7 @@ async fn write(api: &Api, job: &Job) -> Result<Option<Value>, ApiError> {
     api.write(Method::PUT, &format!("{path}/status"), &service).await.map(Some)
 }
 
-/// Tells of a job that has been written.
+/// Logs what a written job has changed, and posts its problem as an event.
 async fn report(shared: &Shared, job: &Job, service: &Value) {
     if let Some((addresses, _)) =
         job.ingress.as_ref().filter(|(all, _)| job.is_grant || job.bindings.is_some() && !all.is_empty())

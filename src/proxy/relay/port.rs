@@ -83,7 +83,7 @@ mod in_a_namespace {
     use super::*;
     use crate::net::sandbox;
 
-    /// Returns the accepted socket and the client's. A FIN from that would start a timer that changes how ACKs are sent.
+    /// Also returns the client, to keep it open. Its FIN would change how the accepted socket sends ACKs.
     fn accept_one(listener: &Socket) -> (Socket, TcpStream) {
         let client = TcpStream::connect(listener.local_addr().unwrap().as_socket().unwrap()).unwrap();
         listener.set_nonblocking(false).unwrap();
