@@ -7,6 +7,7 @@ use std::time::Duration;
 use hyper::{Method, StatusCode};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::info;
 
@@ -59,17 +60,13 @@ pub async fn run(shared: Arc<Shared>) {
     let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
     let mut refused_since = None;
     while unsent.wait_for(|unsent| !unsent.is_empty()).await.is_ok() {
-        let mut next = None;
-        shared.unsent_events.send_modify(|unsent| next = unsent.pop_front());
-        let Some((event, due)) = next.filter(|(event, _)| Timestamp::now().duration_since(event.at) < MAX_AGE) else {
-            continue;
-        };
+        let Some((event, due)) = take_next(&shared.unsent_events) else { continue };
         sleep_until(due).await;
         let error = within(DEADLINE, send(&shared, &event)).await.err();
         refused_since = error.as_ref().is_some_and(is_refusal).then(|| refused_since.unwrap_or_else(Instant::now));
         match error {
             Some(error) if is_temporary(&error) || refused_since.is_some_and(|at| at.elapsed() < SERVER_START) => {
-                keep(&shared, event, &error);
+                keep(&shared.unsent_events, event, &error);
                 sleep(backoff.next_pause()).await;
             }
             _ => backoff.reset(),
@@ -85,15 +82,15 @@ async fn send_or_keep(shared: &Shared, subject: Subject, content: &ServiceEvent)
     if shared.unsent_events.borrow().is_empty() {
         info!("an event will be posted later, as the API server {error}");
     }
-    keep(shared, event, &error);
+    keep(&shared.unsent_events, event, &error);
 }
 
-fn keep(shared: &Shared, event: Event, error: &ApiError) {
+fn keep(unsent: &watch::Sender<Unsent>, event: Event, error: &ApiError) {
     let due = match error {
         ApiError::Busy(busy) => busy.until,
         _ => Instant::now() + FIRST_PAUSE,
     };
-    shared.unsent_events.send_modify(|unsent| {
+    unsent.send_modify(|unsent| {
         if unsent.len() == MAX_UNSENT {
             unsent.pop_front();
         }
@@ -101,8 +98,15 @@ fn keep(shared: &Shared, event: Event, error: &ApiError) {
     });
 }
 
+/// `None` if the first event is too old, and was dropped.
+fn take_next(unsent: &watch::Sender<Unsent>) -> Option<(Event, Instant)> {
+    let mut next = None;
+    unsent.send_modify(|unsent| next = unsent.pop_front());
+    next.filter(|(event, _)| Timestamp::now().duration_since(event.at) < MAX_AGE)
+}
+
 fn is_temporary(error: &ApiError) -> bool {
-    matches!(error, ApiError::Busy(_)) || error.status().is_none_or(|status| status.is_server_error())
+    error.status().is_none_or(|status| status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS)
 }
 
 fn is_refusal(error: &ApiError) -> bool {
@@ -133,4 +137,40 @@ async fn send(shared: &Shared, Event { subject, content, name, at }: &Event) -> 
 fn reference_to(object: &Value) -> Value {
     let [namespace, name, uid] = ["namespace", "name", "uid"].map(|name| &object["metadata"][name]);
     json!({ "apiVersion": "v1", "kind": object["kind"], "namespace": namespace, "name": name, "uid": uid })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn keep_event(unsent: &watch::Sender<Unsent>, name: impl ToString, at: Timestamp) {
+        let content = ServiceEvent { is_warning: false, reason: "Test".into(), message: String::new() };
+        let event = Event { subject: Subject::Reference(Value::Null), content, name: name.to_string(), at };
+        keep(unsent, event, &ApiError::Late);
+    }
+
+    #[test]
+    fn an_event_is_kept_for_a_server_that_is_failing_or_shutting_down() {
+        let answer = |code| ApiError::Status { status: StatusCode::from_u16(code).unwrap(), message: String::new() };
+        let kept = [403, 404, 409, 422, 429, 500, 503].into_iter().filter(|code| is_temporary(&answer(*code)));
+        assert_eq!(Vec::from_iter(kept), [429, 500, 503]);
+        assert!(is_temporary(&ApiError::Late));
+    }
+
+    #[test]
+    fn a_full_queue_drops_its_first_event() {
+        let unsent = watch::Sender::default();
+        (0..=MAX_UNSENT).for_each(|number| keep_event(&unsent, number, Timestamp::now()));
+        assert_eq!(unsent.borrow().len(), MAX_UNSENT);
+        assert_eq!(take_next(&unsent).unwrap().0.name, "1");
+    }
+
+    #[test]
+    fn an_event_that_is_too_old_is_dropped() {
+        let unsent = watch::Sender::default();
+        keep_event(&unsent, "old", Timestamp::now() - MAX_AGE);
+        keep_event(&unsent, "recent", Timestamp::now() - MAX_AGE / 2);
+        assert!(take_next(&unsent).is_none());
+        assert_eq!(take_next(&unsent).unwrap().0.name, "recent");
+    }
 }
