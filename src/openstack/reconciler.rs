@@ -1,5 +1,8 @@
 //! Checks and repairs what one group needs in the cloud, in the background, and publishes the result.
 
+use std::collections::BTreeMap;
+use std::mem;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
@@ -53,7 +56,9 @@ pub struct Reconciler {
     /// The credentials that Keystone last refused, and when.
     refused: Option<(Credentials, Instant)>,
     /// The reservations and the pairing, as last seen.
-    last_seen: Option<(Vec<String>, Option<Pairing>)>,
+    last_seen: Option<(BTreeMap<IpAddr, String>, Option<Pairing>)>,
+    /// Those have changed since the last repair. OVN may then lack a parent, which no check shows and a repair restores.
+    needs_repair: bool,
     /// The warnings of this round and of the last one, so that each is logged once.
     warnings: Vec<String>,
     last_warnings: Vec<String>,
@@ -63,12 +68,9 @@ impl Reconciler {
     pub fn new(settings: OpenStack, mut wanted: Wanted) -> (Self, watch::Receiver<CloudState>) {
         // Without a group to repair, the daemon need not read any: it detects blocked peer UDP itself.
         wanted.peer_port.take_if(|_| wanted.security_group.is_none());
-        let (warnings, last_warnings) = Default::default();
+        let (cloud, refused, last_seen, needs_repair, warnings, last_warnings) = Default::default();
         let (state, watched) = watch::channel(CloudState::default());
-        (
-            Self { settings, wanted, state, cloud: None, refused: None, last_seen: None, warnings, last_warnings },
-            watched,
-        )
+        (Self { settings, wanted, state, cloud, refused, last_seen, needs_repair, warnings, last_warnings }, watched)
     }
 
     /// Runs until dropped. Calls `announce_again` when the cloud may have lost this node's announcements.
@@ -101,10 +103,10 @@ impl Reconciler {
         };
         let Some(mut cloud) = self.log_in(credentials).await? else { return Ok(()) };
         // A repair may take long, and the election should know meanwhile.
-        if self.pass(&mut cloud, Mode::Check, announce_again).await? {
+        if self.pass(&mut cloud, Mode::Check, announce_again).await? || self.needs_repair {
             self.pass(&mut cloud, Mode::Apply, announce_again).await?;
         }
-        self.last_warnings = std::mem::take(&mut self.warnings);
+        self.last_warnings = mem::take(&mut self.warnings);
         self.cloud = Some(cloud);
         Ok(())
     }
@@ -150,8 +152,11 @@ impl Reconciler {
         });
         // Another node, or a person, may have done the repair. The first result always counts as a change.
         let seen = Some((reservations, pairing));
-        let has_changed = outcome.is_ok() && std::mem::replace(&mut self.last_seen, seen.clone()) != seen;
-        if has_changed || changes().any(|entry| matches!(entry.piece, Piece::Pair | Piece::Reservation)) {
+        let has_changed = outcome.is_ok() && mem::replace(&mut self.last_seen, seen.clone()) != seen;
+        self.needs_repair |= has_changed;
+        let was_repaired = mode == Mode::Apply && outcome.is_ok() && mem::take(&mut self.needs_repair);
+        if has_changed || was_repaired || changes().any(|entry| matches!(entry.piece, Piece::Pair | Piece::Reservation))
+        {
             announce_again();
         }
         // A wrong name in a later requirement must not keep a pair from being restored. The repair reports it.

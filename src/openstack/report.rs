@@ -1,5 +1,6 @@
 //! What one reconciliation found and did.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 /// Something that a VIP needs in the cloud.
@@ -67,6 +68,6 @@ pub struct Report {
     pub entries: Vec<Entry>,
     /// The worst among the members, once all of them have been seen.
     pub pairing: Option<Pairing>,
-    /// The IDs of the ports that reserve the VIPs.
-    pub reservations: Vec<String>,
+    /// The ID of the port that reserves each VIP.
+    pub reservations: BTreeMap<IpAddr, String>,
 }

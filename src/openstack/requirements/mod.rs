@@ -5,6 +5,7 @@
 
 mod floating_ip;
 mod pair;
+mod parents;
 mod peer_rule;
 mod reservation;
 
@@ -132,6 +133,11 @@ impl<'a> Pass<'a> {
             reserved.push(self.converge(place, Goal::Reserved).await?);
         }
         self.report.pairing = pairing(&places);
+        if self.mode == Mode::Apply {
+            for place in &places {
+                parents::refresh(&mut self, place).await?;
+            }
+        }
         for (place, reserved) in places.iter().zip(reserved) {
             if let Some((source, _)) = floating.filter(|(_, vip)| **vip == place.vip && reserved != State::Failed) {
                 self.converge(place, Goal::Floating(source)).await?;
@@ -241,7 +247,7 @@ impl<'a> Pass<'a> {
                     return Ok(self.record(place, goal, State::Failed, text, change.advice_on(&refusal)));
                 }
             }
-            sleep(Duration::from_millis(50 + fastrand::u64(..100 * u64::from(races.min(10))))).await;
+            pause_after(races).await;
         }
     }
 
@@ -296,6 +302,10 @@ impl<'a> Pass<'a> {
         ports.retain(|port| self.hosts_paired_on(port).any(|address| address == place.vip));
         Ok((!ports.is_empty()).then(|| format!("there is still a pair for {} on {}", place.vip, list_ports(&ports))))
     }
+}
+
+async fn pause_after(failures: u32) {
+    sleep(Duration::from_millis(50 + fastrand::u64(..100 * u64::from(failures.min(10))))).await;
 }
 
 fn pairing(places: &[Placement]) -> Option<Pairing> {

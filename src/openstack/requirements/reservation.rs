@@ -24,7 +24,9 @@ pub async fn find(cloud: &mut Cloud, place: &Placement) -> Result<Option<Port>, 
 pub async fn ensure(pass: &mut Pass<'_>, place: &Placement) -> Result<Decision, Error> {
     let Placement { vip, subnet, members, .. } = place;
     if let Some(port) = find(pass.cloud, place).await? {
-        pass.report.reservations.push(port.id.clone());
+        if !port.is_attached() {
+            pass.report.reservations.insert(*vip, port.id.clone());
+        }
         return Ok(check_existing(&port, place));
     }
     // OVN sends a reserved address's traffic to its port, unless some pair makes that port virtual.

@@ -1,6 +1,8 @@
 //! Who has a project's VIPs: as the servers, OVN's database and the client behind the router each see it.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::rest::id_of;
@@ -75,6 +77,17 @@ impl Judge<'_> {
         }
     }
 
+    /// OVN may bind each VIP to every server of the project, and to no other port.
+    pub fn has_every_parent(&self) -> bool {
+        let servers = BTreeSet::from_iter(self.project.servers().into_iter().map(|server| server.port));
+        self.vips.iter().all(|vip| self.project.cloud.ovn.parents(&vip.port) == servers)
+    }
+
+    /// Leaves this server as each VIP's only parent. A race in Neutron does that, but too rarely for a test.
+    pub fn lose_parents_except(&self, server: &Server) {
+        self.vips.iter().for_each(|vip| self.project.cloud.ovn.set_parent(&vip.port, &server.port));
+    }
+
     /// How often OVN has bound a VIP to this server.
     pub fn claims_by(&self, server: &Server) -> usize {
         self.vips.iter().map(|vip| self.project.cloud.ovn.claims(&vip.port, &server.port)).sum()
@@ -91,5 +104,18 @@ impl Judge<'_> {
 
     pub fn longest_outage_since(&self, since: Instant) -> Duration {
         self.vips.iter().map(|vip| vip.client.outage_since(since).length).max().unwrap_or_default()
+    }
+}
+
+impl Drop for Judge<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            for Vip { address, port, .. } in &self.vips {
+                eprintln!("--- OVN's port for {address} ---\n{}", self.project.cloud.ovn.describe(port));
+            }
+            for server in self.project.servers() {
+                eprintln!("{server} has the port {}", server.port);
+            }
+        }
     }
 }

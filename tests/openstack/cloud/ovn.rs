@@ -1,5 +1,6 @@
 //! OVN on two hypervisors joined by Geneve. Races between `ovn-controller`s do not show on one.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::debian::{command, run, unpacked};
@@ -50,6 +51,29 @@ impl Ovn {
     pub fn binding(&self, port: &str, column: &str) -> String {
         let query = format!("ovn-sbctl --bare --columns={column} find port_binding logical_port={port}");
         run(&self.hypervisors[0], &query).trim().to_owned()
+    }
+
+    /// The ports to which OVN may bind this virtual port.
+    pub fn parents(&self, port: &str) -> BTreeSet<String> {
+        let query = format!("ovn-nbctl --if-exists get logical_switch_port {port} options:virtual-parents");
+        run(&self.hypervisors[0], &query).trim().trim_matches('"').split_terminator(',').map(str::to_owned).collect()
+    }
+
+    pub fn set_parent(&self, port: &str, parent: &str) {
+        run(
+            &self.hypervisors[0],
+            &format!("ovn-nbctl set logical_switch_port {port} options:virtual-parents={parent}"),
+        );
+    }
+
+    /// What OVN's databases and controllers say about a port.
+    pub fn describe(&self, port: &str) -> String {
+        let rows =
+            [format!("ovn-nbctl list logical_switch_port {port}"), format!("ovn-sbctl list port_binding {port}")];
+        let logs = self.controllers.iter().map(Process::log).collect::<String>();
+        let claims = Vec::from_iter(logs.lines().filter(|line| line.contains(port)));
+        rows.map(|query| run(&self.hypervisors[0], &query)).concat()
+            + &claims[claims.len().saturating_sub(10)..].join("\n")
     }
 
     /// How often a virtual port has been bound to this parent, however briefly.

@@ -47,10 +47,16 @@ fn remove_undoes_what_ensure_made_once_the_last_node_has_left() {
     let rule = &udp_rules()[0];
     assert_eq!((&rule["remote_group_id"], &rule["port_range_max"]), (&json!(group), &json!(7446)));
 
-    let made = state();
+    // The empty update of the VIP's port changes only its revision.
+    let without_revision = |(revision, port, floating, rules): (_, Option<Value>, _, _)| {
+        let mut port = port.unwrap();
+        port.as_object_mut().unwrap().retain(|key, _| key != "revision_number" && key != "updated_at");
+        (revision, port, floating, rules)
+    };
+    let made = without_revision(state());
     let again = expect(openstack(&a, &format!("ensure {all}")), 0, &[]);
     assert!(again.lines().all(|line| line.starts_with("ok")), "{again}");
-    assert_eq!(state(), made);
+    assert_eq!(without_revision(state()), made);
 
     // A floating IP that has come loose is put back, as clients know its address.
     let loose = format!("floatingips/{}", made.2[0]["id"].as_str().unwrap());

@@ -81,4 +81,8 @@ fn each_refusal_names_its_cause_and_whom_to_ask() {
     admin.update_port(&guests_port, pairs(["192.0.2.101"]));
     admin.create("port", port(json!({ "project_id": guest_id, "fixed_ips": [{ "ip_address": "192.0.2.101" }] })));
     expect(openstack(&a, &format!("{as_guest} --port guest")), 0, &["has the pair", "reserves 192.0.2.101"]);
+
+    // The network's owner sees the guest's port, but may not update it.
+    let warning = "warning  cannot update the port of 192.0.2.101";
+    expect(openstack(&a, "ensure --vip 192.0.2.101"), 0, &["added the pair", warning, "ask the port's owner"]);
 }

@@ -35,6 +35,7 @@ fn ensure_on_three_nodes_at_once_lets_clients_through_port_security() {
     });
     let judge = project.judge();
     judge.wait_until_virtual();
+    assert!(judge.has_every_parent());
     for server in [&a, &b, &c] {
         assert_eq!(project.pairs_of(server), [VIP.to_string(), VIP6.to_string()]);
     }
@@ -57,6 +58,34 @@ fn ensure_on_three_nodes_at_once_lets_clients_through_port_security() {
     serves_everybody(&first);
     first.vipd(["move", &second.address().to_string()]).expect_success();
     serves_everybody(second);
+}
+
+#[test]
+fn a_parent_that_neutron_has_lost_is_restored_by_ensure_and_by_a_starting_daemon() {
+    let project = Project::new(Lab::with_nodes(["a", "b"]).vips([VIP, VIP6]));
+    let [a, b] = project.each_server();
+    project.allow_vips();
+    let judge = project.judge();
+    a.start();
+    judge.assert_served_by(&a);
+
+    judge.lose_parents_except(&a);
+    assert!(!judge.has_every_parent());
+    openstack(&b, &format!("ensure --vip {VIP} --vip {VIP6}"));
+    assert!(judge.has_every_parent());
+
+    judge.lose_parents_except(&a);
+    b.start_with(WITH_OPENSTACK);
+    wait_until("b is a parent again", || judge.has_every_parent());
+    project.cloud.ovn.sync();
+    b.wait_until_ready();
+    assert_eq!(project.settle().host, a.host);
+
+    // Neutron 21 notes the holder's hypervisor in the VIP's port. Updating the port must not tie it there.
+    a.terminate();
+    judge.assert_served_by(&b);
+    project.add_server("c", project.pairs_for_vips());
+    assert!(judge.has_every_parent());
 }
 
 #[test]
