@@ -247,7 +247,7 @@ impl<'a> Pass<'a> {
                     return Ok(self.record(place, goal, State::Failed, text, change.advice_on(&refusal)));
                 }
             }
-            pause_after(races).await;
+            sleep(Duration::from_millis(50 + fastrand::u64(..100 * u64::from(races.min(10))))).await;
         }
     }
 
@@ -302,10 +302,6 @@ impl<'a> Pass<'a> {
         ports.retain(|port| self.hosts_paired_on(port).any(|address| address == place.vip));
         Ok((!ports.is_empty()).then(|| format!("there is still a pair for {} on {}", place.vip, list_ports(&ports))))
     }
-}
-
-async fn pause_after(failures: u32) {
-    sleep(Duration::from_millis(50 + fastrand::u64(..100 * u64::from(failures.min(10))))).await;
 }
 
 fn pairing(places: &[Placement]) -> Option<Pairing> {

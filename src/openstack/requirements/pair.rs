@@ -52,7 +52,7 @@ impl Port {
     }
 }
 
-fn tag(vip: IpAddr) -> String {
+pub fn tag(vip: IpAddr) -> String {
     format!("vipd:{vip}")
 }
 

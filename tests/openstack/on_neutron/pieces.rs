@@ -98,6 +98,21 @@ fn remove_undoes_what_ensure_made_once_the_last_node_has_left() {
 }
 
 #[test]
+fn the_vips_port_is_not_updated_where_something_else_adds_the_pairs() {
+    let project = Project::new(Lab::with_nodes(["a"]));
+    let [a] = project.each_server();
+    project.allow_vips();
+    let revision = || project.port_with(VIP).unwrap()["revision_number"].as_u64().unwrap();
+    let before = revision();
+    expect(openstack(&a, &format!("ensure --vip {VIP}")), 0, &["has the pair"]);
+    assert_eq!(revision(), before);
+
+    project.member.update_port(&a.port, pairs([""; 0]));
+    expect(openstack(&a, &format!("ensure --vip {VIP}")), 0, &["added the pair"]);
+    assert!(revision() > before);
+}
+
+#[test]
 fn writers_that_race_for_one_port_lose_no_pair() {
     let project = Project::new(Lab::with_nodes(["a"]));
     let [a] = project.each_server();

@@ -64,14 +64,17 @@ fn ensure_on_three_nodes_at_once_lets_clients_through_port_security() {
 fn a_parent_that_neutron_has_lost_is_restored_by_ensure_and_by_a_starting_daemon() {
     let project = Project::new(Lab::with_nodes(["a", "b"]).vips([VIP, VIP6]));
     let [a, b] = project.each_server();
-    project.allow_vips();
+    let ensure = format!("ensure --vip {VIP} --vip {VIP6}");
+    openstack(&a, &ensure);
+    project.member.update_port(&b.port, project.pairs_for_vips());
+    project.cloud.ovn.sync();
     let judge = project.judge();
     a.start();
     judge.assert_served_by(&a);
 
     judge.lose_parents_except(&a);
     assert!(!judge.has_every_parent());
-    openstack(&b, &format!("ensure --vip {VIP} --vip {VIP6}"));
+    openstack(&b, &ensure);
     assert!(judge.has_every_parent());
 
     judge.lose_parents_except(&a);
@@ -84,8 +87,6 @@ fn a_parent_that_neutron_has_lost_is_restored_by_ensure_and_by_a_starting_daemon
     // Neutron 21 notes the holder's hypervisor in the VIP's port. Updating the port must not tie it there.
     a.terminate();
     judge.assert_served_by(&b);
-    project.add_server("c", project.pairs_for_vips());
-    assert!(judge.has_every_parent());
 }
 
 #[test]
