@@ -42,6 +42,7 @@ pub fn octets(address: IpAddr) -> Vec<u8> {
 #[derive(Clone, Copy)]
 pub enum Hook {
     Prerouting = 0,
+    Input = 1,
     Output = 3,
     Postrouting = 4,
 }

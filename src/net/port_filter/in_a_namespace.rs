@@ -1,4 +1,5 @@
 use std::net::{Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, UdpSocket};
+use std::sync::mpsc;
 
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
@@ -104,8 +105,8 @@ fn ports_are_judged_before_kube_proxy_rewrites_them() {
     let _filter = filter_with(LONG);
     // NAT is decided in the output hook for a local client, so the client needs a network of its own.
     let node = rustix::thread::gettid().as_raw_nonzero();
-    let (connected, is_connected) = std::sync::mpsc::channel();
-    let (configured, is_configured) = std::sync::mpsc::channel();
+    let (connected, is_connected) = mpsc::channel();
+    let (configured, is_configured) = mpsc::channel();
     let client = thread::spawn(move || {
         sandbox::enter();
         ip(&format!("link add name eth0 up type veth peer name eth0 netns {node}"));
@@ -122,8 +123,51 @@ fn ports_are_judged_before_kube_proxy_rewrites_them() {
     ip("link set dev eth0 up");
     nft("add table ip proxy");
     nft("add chain ip proxy services { type nat hook prerouting priority dstnat ; }");
-    nft("add rule ip proxy services tcp dport { 80, 30080 } dnat to 192.0.2.11:22");
+    nft("add rule ip proxy services tcp dport 80 dnat to :22");
+    nft("add rule ip proxy services tcp dport 30080 dnat to 192.0.2.11:22");
     configured.send(()).unwrap();
+    client.join().unwrap();
+}
+
+#[test]
+#[ignore = "needs a network namespace: tests/run runs it"]
+fn no_datagram_slips_through_while_an_address_is_being_added() {
+    const MAX_ROUNDS: usize = 5_000_000;
+    sandbox::enter();
+    let filter = filter_with(LONG);
+    let node = rustix::thread::gettid().as_raw_nonzero();
+    let server = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 161)).unwrap();
+    let (connected, is_connected) = mpsc::channel();
+    let (running, is_running) = mpsc::channel::<()>();
+    let client = thread::spawn(move || {
+        sandbox::enter();
+        ip(&format!("link add name eth0 up type veth peer name eth0 address 02:00:00:00:00:0b netns {node}"));
+        ip("address add 192.0.2.2/24 dev eth0");
+        ip("address add 2001:db8:1::2/64 dev eth0 nodad");
+        for service in SERVICES {
+            ip(&format!("route add {service} dev eth0"));
+            ip(&format!("neighbour add {service} dev eth0 lladdr 02:00:00:00:00:0b"));
+        }
+        let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).unwrap();
+        connected.send(()).unwrap();
+        for _ in (0..MAX_ROUNDS).take_while(|_| is_running.try_recv() == Err(mpsc::TryRecvError::Empty)) {
+            SERVICES.iter().for_each(|service| drop(socket.send_to(b"?", (*service, 161))));
+        }
+    });
+    is_connected.recv().unwrap();
+    ip("address add 192.0.2.11/24 dev eth0");
+    ip("link set dev eth0 up");
+    for verb in ["add", "delete"].repeat(200) {
+        ip(&format!("address {verb} {} dev eth0", v4(0)));
+        ip(&format!("address {verb} {} dev eth0 nodad", v6(0)));
+    }
+    server.set_nonblocking(true).unwrap();
+    assert!(server.recv(&mut [0]).is_err());
+
+    ip(&format!("address add {} dev eth0", v4(0)));
+    filter.held_addresses().release(SERVICES);
+    wait_until("datagrams arrive without the filter", || server.recv(&mut [0]).is_ok());
+    drop(running);
     client.join().unwrap();
 }
 

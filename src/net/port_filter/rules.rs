@@ -37,15 +37,13 @@ impl Rules {
             Rule::new().protocol(libc::IPPROTO_ICMPV6).accept(),
             Rule::new().reply().accept(),
         ];
-        let (mut prerouting, mut signals) = (Vec::new(), Vec::new());
+        let mut signals = Vec::new();
         for family in Family::BOTH {
             let address = [Field::Destination(family)];
             let port = [Field::Destination(family), Field::Protocol, Field::DestinationPort];
             transaction.add_set(open(family), &port, Filled::ByTransactions);
             transaction.add_set(filtered(family), &address, Filled::ByTransactions);
             transaction.add_set(held(family), &address, Filled::ByPackets);
-            let is_held = Rule::new().family(family).in_set(held(family), &address);
-            prerouting.push(is_held.in_set(filtered(family), &address).go_to(CHECK_PORTS));
             check_ports.push(Rule::new().family(family).not_in_set(open(family), &port).for_this_node().discard());
             signals.extend(signal_rules(family, timeout));
         }
@@ -54,7 +52,10 @@ impl Rules {
         check_ports.extend(with_ports.map(|protocol| Rule::new().protocol(protocol).accept()));
         check_ports.push(Rule::new().for_this_node().discard());
         transaction.add_regular_chain(CHECK_PORTS, check_ports);
-        transaction.add_chain("prerouting", Hook::Prerouting, FILTER_PRIORITY, prerouting);
+        transaction.add_chain("prerouting", Hook::Prerouting, FILTER_PRIORITY, Family::BOTH.map(check_if_filtered));
+        // An address can be added between that chain and the routing of a packet, which then comes here unchecked.
+        let input = [Rule::new().has_dnat().accept()].into_iter().chain(Family::BOTH.map(check_if_filtered));
+        transaction.add_chain("input", Hook::Input, FILTER_PRIORITY, input);
         transaction.add_chain("signals", Hook::Output, SIGNAL_PRIORITY - i32::from(table.is_owned()), signals);
         if !table.is_owned() {
             let discard = [Signal::Hold, Signal::Release, Signal::Reset].map(|signal| matching(signal as u8).discard());
@@ -139,6 +140,11 @@ impl Rules {
         }
         Ok(())
     }
+}
+
+fn check_if_filtered(family: Family) -> Rule {
+    let address = [Field::Destination(family)];
+    Rule::new().family(family).in_set(held(family), &address).in_set(filtered(family), &address).go_to(CHECK_PORTS)
 }
 
 /// A signal is for both tables of every installation on the node, so a later chain discards it.
