@@ -66,13 +66,12 @@ impl Ovn {
         );
     }
 
-    /// What OVN's databases and controllers say about a port.
+    /// What OVN's databases and controllers say about a port. A missing port is no error, as this runs during a panic.
     pub fn describe(&self, port: &str) -> String {
-        let rows =
-            [format!("ovn-nbctl list logical_switch_port {port}"), format!("ovn-sbctl list port_binding {port}")];
+        let lists = ["ovn-nbctl --if-exists list logical_switch_port", "ovn-sbctl --if-exists list port_binding"];
         let logs = self.controllers.iter().map(Process::log).collect::<String>();
         let claims = Vec::from_iter(logs.lines().filter(|line| line.contains(port)));
-        rows.map(|query| run(&self.hypervisors[0], &query)).concat()
+        lists.map(|list| run(&self.hypervisors[0], &format!("{list} {port}"))).concat()
             + &claims[claims.len().saturating_sub(10)..].join("\n")
     }
 
