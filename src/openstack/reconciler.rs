@@ -57,7 +57,8 @@ pub struct Reconciler {
     refused: Option<(Credentials, Instant)>,
     /// The reservations and the pairing, as last seen.
     last_seen: Option<(BTreeMap<IpAddr, String>, Option<Pairing>)>,
-    /// Those have changed since the last repair. OVN may then lack a parent, which no check shows and a repair restores.
+    /// `last_seen` has changed since the last repair. Neutron may then have left a node out of the parents of the VIP's
+    /// port. A check cannot see that, so a repair is run anyway.
     needs_repair: bool,
     /// The warnings of this round and of the last one, so that each is logged once.
     warnings: Vec<String>,

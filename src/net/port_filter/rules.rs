@@ -54,6 +54,7 @@ impl Rules {
         transaction.add_regular_chain(CHECK_PORTS, check_ports);
         transaction.add_chain("prerouting", Hook::Prerouting, FILTER_PRIORITY, Family::BOTH.map(check_if_filtered));
         // An address can be added between that chain and the routing of a packet, which then comes here unchecked.
+        // A translated packet no longer has the port that the client asked for, so it is not judged again.
         let input = [Rule::new().has_dnat().accept()].into_iter().chain(Family::BOTH.map(check_if_filtered));
         transaction.add_chain("input", Hook::Input, FILTER_PRIORITY, input);
         transaction.add_chain("signals", Hook::Output, SIGNAL_PRIORITY - i32::from(table.is_owned()), signals);
